@@ -1,0 +1,90 @@
+# Every target is explained by "make help". docs/development.md has the details.
+FLINT := dist/bin/flint
+ASSERT_DIST := $(CURDIR)/dist-assert
+PREFIX ?= /usr/local
+
+.PHONY: build run stop package install image test test-long test-upstream test-deploy
+.PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
+.NOTPARALLEL:
+
+build: deps ## Build everything into dist/
+	@scripts/build
+
+run: build ## Start Flint with a primary and a replica, and print how to connect
+	@$(FLINT) up
+	@$(FLINT) endpoint start replica --replica >/dev/null
+	@echo
+	@echo "Flint is running. Connect to it with:"
+	@echo "  primary:  dist/pgsql/bin/psql $$($(FLINT) endpoint url primary)"
+	@echo "  replica:  dist/pgsql/bin/psql $$($(FLINT) endpoint url replica)"
+	@echo "Stop it with 'make stop'."
+
+stop: ## Stop what "make run" started, and keep the data
+	@$(FLINT) down
+
+package: build ## Pack dist/ as a tarball in package/
+	@scripts/package tarball
+
+install: build ## Install into PREFIX
+	@scripts/package install "$(PREFIX)"
+
+image: build ## Build the package, and from it the Docker image for docker-compose.yml
+	@scripts/package image
+
+test: build ## Run the Rust tests and pytest; PYTEST_ARGS chooses among the latter
+	scripts/cargo test --locked --workspace
+	scripts/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+
+test-long: ## Run the long forms of the randomised tests, on Postgres with assertions
+	FLAVOR=assert DIST=$(ASSERT_DIST) $(MAKE) --no-print-directory build
+	FLINT_DIST=$(ASSERT_DIST) FLINT_LONG=1 scripts/pytest -s -m has_long_form $(PYTEST_ARGS)
+
+test-upstream: ## Run upstream's suites on Flint, and import and export their database, with assertions
+	FLAVOR=assert DIST=$(ASSERT_DIST) $(MAKE) --no-print-directory build
+	FLINT_DIST=$(ASSERT_DIST) scripts/pytest -n 2 --dist worksteal -o python_files='long_*.py' \
+		test_runner/upstream test_runner/system/test_features.py $(PYTEST_ARGS)
+
+test-deploy: build ## Test Compose, the package, the page in Chromium, and the API with schemathesis
+	@scripts/deps chromium chromium-driver debootstrap
+	MORE_REQUIREMENTS=test_runner/deploy/requirements.txt \
+		scripts/pytest -o python_files='long_*.py' test_runner/deploy $(PYTEST_ARGS)
+
+fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
+	@scripts/fuzz
+
+lint: deps ## Run rustfmt, clippy, ruff and mypy
+	scripts/cargo fmt --all --check
+	rustfmt --edition 2024 --check fuzz/*.rs
+	scripts/cargo clippy --locked --workspace --all-targets -- -D warnings
+	scripts/venv ruff format --check --no-cache
+	scripts/venv ruff check --no-cache
+	scripts/venv mypy
+
+format: ## Format the Rust and Python source
+	scripts/cargo fmt --all
+	rustfmt --edition 2024 fuzz/*.rs
+	scripts/venv ruff format --no-cache
+
+check: lint test ## Run what CI runs
+
+bench: build ## Run the benchmarks, beside unpatched Postgres built with the same flags
+	STOCK=source scripts/pytest -s -o python_files='bench_*.py' test_runner/benchmarks $(PYTEST_ARGS)
+
+pg-tree: deps ## Turn the Postgres patch series into a git tree to work in
+	@scripts/postgres tree
+
+pg-patches: ## Write that tree's commits back to the series
+	@scripts/postgres patches
+
+pg-check: ## Run upstream's check-world on the patched tree, on a plain disk
+	@FLAVOR=assert scripts/deps
+	@FLAVOR=assert scripts/postgres check
+
+deps: ## Install missing Debian packages
+	@scripts/deps
+
+clean: ## Remove dist/, and keep the build cache
+	rm -rf dist package $(ASSERT_DIST)
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

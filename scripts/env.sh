@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# Sourced by the build scripts: where the checkout and the build cache are.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Root's cache is outside its home, because Postgres runs from it as another user.
+if [ "$(id -u)" = 0 ]; then
+    CACHE=${FLINT_CACHE:-/var/cache/flint}
+else
+    CACHE=${FLINT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/flint}
+fi
+JOBS=${JOBS:-$(nproc)}
+# shellcheck source=../vendor/postgres/release.env
+. "$ROOT/vendor/postgres/release.env"
+mkdir -p "$CACHE"
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+# Holds a lock on one part of the cache until the calling shell ends, so that
+# two checkouts can build at the same time.
+lock() {
+    local fd
+    exec {fd}>"$CACHE/$1.lock"
+    flock -n "$fd" || { say "waiting for another build of $1"; flock -w 3600 "$fd"; }
+}
+
+# logged LOG COMMAND...: keeps the output in LOG and prints a dot for every 25
+# lines of it. On failure it shows the end of the log.
+logged() {
+    local log=$1 status=0
+    shift
+    "$@" 2>&1 | tee "$log" | awk 'NR % 25 == 0 { printf "."; fflush() } END { if (NR >= 25) print "" }' >&2 || status=$?
+    [ "$status" = 0 ] || { tail -n 40 "$log" >&2; die "'$*' failed; the full log is $log"; }
+}
