@@ -1,0 +1,43 @@
+//! State files of a data directory that Postgres reads at start.
+
+use crate::layout::Scalar;
+use crate::{FullXid, Lsn};
+
+pub const ORIGINS_PATH: &str = "pg_logical/replorigin_checkpoint";
+/// From `origin.c`, as is the layout of an entry.
+const ORIGINS_MAGIC: u32 = 0x1257_DADE;
+
+pub fn two_phase_path(xid: FullXid) -> String {
+    format!("pg_twophase/{:016X}", xid.get())
+}
+
+/// The file of a prepared transaction, from the state in its prepare record.
+pub fn two_phase_file(state: &[u8]) -> Vec<u8> {
+    with_crc(state.to_vec())
+}
+
+/// The file of replication origins, from each one's id and remote LSN.
+pub fn origins_file(origins: impl IntoIterator<Item = (u16, Lsn)>) -> Vec<u8> {
+    let mut file = ORIGINS_MAGIC.to_ne_bytes().to_vec();
+    for (id, lsn) in origins {
+        file.extend(id.to_ne_bytes());
+        file.extend([0; 6]);
+        file.extend(lsn.get().to_ne_bytes());
+    }
+    with_crc(file)
+}
+
+/// The inverse of [`origins_file`], or `None` if the file is damaged.
+pub fn parse_origins_file(file: &[u8]) -> Option<Vec<(u16, Lsn)>> {
+    let (body, crc) = file.split_last_chunk()?;
+    let (entries, rest) = body.strip_prefix(&ORIGINS_MAGIC.to_ne_bytes())?.as_chunks::<16>();
+    let entry = |entry: &[u8; 16]| (u16::read(entry), Lsn::new(u64::read(&entry[8..])));
+    (rest.is_empty() && u32::from_ne_bytes(*crc) == crc32c::crc32c(body))
+        .then(|| entries.iter().map(entry).collect())
+}
+
+fn with_crc(mut file: Vec<u8>) -> Vec<u8> {
+    let crc = crc32c::crc32c(&file);
+    file.extend(crc.to_ne_bytes());
+    file
+}

@@ -1,0 +1,35 @@
+//! PostgreSQL's formats. Nothing here does I/O.
+
+pub mod control;
+pub mod files;
+pub mod heap;
+mod layout;
+mod lsn;
+pub mod page;
+pub mod redo;
+mod relation;
+pub mod slru;
+pub mod truncate;
+pub mod wal;
+mod xid;
+
+pub use control::{CheckPoint, ControlFile};
+pub use lsn::{Lsn, ParseLsnError};
+pub use relation::{BlockNumber, BlockTag, Fork, Oid, RelFileLocator};
+pub use wal::{Effect, Record, WalDecoder, WalError, WalScanner};
+pub use xid::{FullXid, MultiXactId, Xid};
+
+/// Layouts and constants from Postgres's headers. The structs only supply
+/// offsets and sizes: no bytes are ever cast to them.
+#[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod sys {
+    include!(concat!(env!("OUT_DIR"), "/sys.rs"));
+}
+
+/// The size of a relation's or an SLRU's page.
+pub const PAGE_SIZE: usize = sys::BLCKSZ as usize;
+/// The blocks in each file of a relation's fork.
+pub const BLOCKS_PER_FILE: u32 = sys::RELSEG_SIZE;
+/// What `PG_VERSION` files hold.
+pub const MAJOR_VERSION: u32 = sys::PG_MAJORVERSION_NUM;
+pub const CATALOG_VERSION: u32 = sys::CATALOG_VERSION_NO;

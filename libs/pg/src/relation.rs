@@ -1,0 +1,107 @@
+//! The names of relations, forks and blocks.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::sys;
+use crate::xid::number_type;
+
+pub type BlockNumber = u32;
+
+number_type! {
+    /// An object id, or a relfilenumber.
+    #[derive(PartialOrd, Ord)]
+    Oid(u32)
+}
+
+impl Oid {
+    pub const INVALID: Oid = Oid(0);
+    pub const DEFAULT_TABLESPACE: Oid = Oid(sys::DEFAULTTABLESPACE_OID);
+    pub const GLOBAL_TABLESPACE: Oid = Oid(sys::GLOBALTABLESPACE_OID);
+}
+
+/// A relation's storage. Shared catalogs have database 0.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RelFileLocator {
+    pub tablespace: Oid,
+    pub database: Oid,
+    pub relation: Oid,
+}
+
+impl RelFileLocator {
+    pub const fn new(tablespace: u32, database: u32, relation: u32) -> RelFileLocator {
+        RelFileLocator {
+            tablespace: Oid(tablespace),
+            database: Oid(database),
+            relation: Oid(relation),
+        }
+    }
+}
+
+impl fmt::Display for RelFileLocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.tablespace, self.database, self.relation)
+    }
+}
+
+impl fmt::Debug for RelFileLocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[repr(u8)]
+pub enum Fork {
+    Main = sys::MAIN_FORKNUM as u8,
+    Fsm = sys::FSM_FORKNUM as u8,
+    Vm = sys::VISIBILITYMAP_FORKNUM as u8,
+    Init = sys::INIT_FORKNUM as u8,
+}
+
+impl Fork {
+    /// In the order of their numbers.
+    pub const ALL: [Fork; 4] = [Fork::Main, Fork::Fsm, Fork::Vm, Fork::Init];
+
+    pub const fn number(self) -> u8 {
+        self as u8
+    }
+
+    pub fn from_number(number: u8) -> Option<Fork> {
+        Fork::ALL.get(usize::from(number)).copied()
+    }
+
+    /// The name in file names, after the underscore.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Fork::Main => "main",
+            Fork::Fsm => "fsm",
+            Fork::Vm => "vm",
+            Fork::Init => "init",
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Fork> {
+        Fork::ALL.into_iter().find(|fork| fork.name() == name)
+    }
+}
+
+impl fmt::Display for Fork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BlockTag {
+    pub rel: RelFileLocator,
+    pub fork: Fork,
+    pub block: BlockNumber,
+}
+
+impl fmt::Display for BlockTag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rel {} fork {} blk {}", self.rel, self.fork, self.block)
+    }
+}

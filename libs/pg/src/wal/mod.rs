@@ -1,0 +1,44 @@
+//! The WAL: its pages and segments, and the records in them.
+
+mod decoder;
+mod effect;
+mod record;
+mod rmgr;
+mod scanner;
+mod segment;
+mod xact;
+
+pub use decoder::WalDecoder;
+pub use effect::{Effect, RunningXacts};
+pub use record::{BlockRef, Image, Record};
+pub use rmgr::RecordType;
+pub use scanner::WalScanner;
+pub use segment::{parse_segment_file_name, segment_file_name, start_headers};
+pub use xact::{ExclusiveLock, Origin, Prepare, Timestamp, XactEnd};
+
+use crate::{Lsn, sys};
+
+pub const WAL_PAGE_SIZE: usize = sys::XLOG_BLCKSZ as usize;
+pub const SEGMENT_SIZE: usize = 16 << 20;
+/// History never forks within a branch, so Postgres's timeline ID never changes.
+pub const TIMELINE: u32 = 1;
+pub const SHORT_PAGE_HEADER_SIZE: usize = sys::FLINT_SHORT_PAGE_HEADER as usize;
+/// The header of a segment's first page.
+pub const LONG_PAGE_HEADER_SIZE: usize = sys::FLINT_LONG_PAGE_HEADER as usize;
+pub const RECORD_HEADER_SIZE: usize = sys::FLINT_RECORD_HEADER as usize;
+pub const RECORD_BYTES_MAX: usize = sys::XLogRecordMaxSize as usize;
+
+/// WAL that is damaged or that this build does not understand. Retrying cannot help.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("invalid WAL at {lsn}: {reason}")]
+pub struct WalError {
+    /// The start of the record or page at fault.
+    pub lsn: Lsn,
+    pub reason: String,
+}
+
+impl WalError {
+    pub(crate) fn new(lsn: Lsn, reason: impl Into<String>) -> WalError {
+        WalError { lsn, reason: reason.into() }
+    }
+}

@@ -1,0 +1,286 @@
+//! The parts that every record has: header, block references and main data.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::{RECORD_HEADER_SIZE, WalError};
+use crate::layout::{Reader, get, offset};
+use crate::{BlockTag, Fork, Lsn, PAGE_SIZE, RelFileLocator, Xid, page, sys};
+
+/// One whole record, checked against its CRC and split into its parts.
+#[derive(Debug, Clone)]
+pub struct Record {
+    start: Lsn,
+    end: Lsn,
+    bytes: Bytes,
+    blocks: Vec<BlockRef>,
+    main_data_length: usize,
+    origin: u16,
+    top_xid: Xid,
+}
+
+/// A block that a record registers. A record can register one block twice.
+#[derive(Debug, Clone)]
+pub struct BlockRef {
+    pub id: u8,
+    pub tag: BlockTag,
+    /// Redo builds the page from nothing.
+    pub will_init: bool,
+    pub image: Option<Image>,
+    data: Range<usize>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Image {
+    /// False for an image that is only there for `wal_consistency_checking`.
+    pub apply: bool,
+    pub compressed: bool,
+    hole: Range<usize>,
+    bytes: Range<usize>,
+}
+
+impl BlockRef {
+    /// Whether redo of this record gives the same page whatever the page was before.
+    pub fn determines_page(&self) -> bool {
+        self.will_init || self.image.as_ref().is_some_and(|image| image.apply)
+    }
+}
+
+impl Record {
+    /// Splits a record whose length and CRC the scanner has checked.
+    pub(super) fn parse(start: Lsn, end: Lsn, bytes: Bytes) -> Result<Record, WalError> {
+        let mut record = Record {
+            start,
+            end,
+            bytes: Bytes::new(),
+            blocks: Vec::new(),
+            main_data_length: 0,
+            origin: 0,
+            top_xid: Xid::INVALID,
+        };
+        record
+            .parse_headers(&bytes)
+            .map_err(|reason| WalError::new(start, format!("record is malformed: {reason}")))?;
+        record.bytes = bytes;
+        Ok(record)
+    }
+
+    /// Checks and splits what [`bytes`](Self::bytes) once gave. Its start is not known.
+    pub(crate) fn from_stored(end: Lsn, bytes: Bytes) -> Option<Record> {
+        let (header, body) = bytes.split_at_checked(RECORD_HEADER_SIZE)?;
+        let summed = &header[..offset!(XLogRecord.xl_crc)];
+        let is_whole = get!(header, XLogRecord.xl_tot_len) as usize == bytes.len()
+            && crc32c::crc32c_append(crc32c::crc32c(body), summed)
+                == get!(header, XLogRecord.xl_crc);
+        is_whole.then(|| Record::parse(Lsn::ZERO, end, bytes).ok())?
+    }
+
+    /// Follows `DecodeXLogRecord`.
+    fn parse_headers(&mut self, bytes: &[u8]) -> Result<(), String> {
+        let mut reader = Reader(&bytes[RECORD_HEADER_SIZE..]);
+        let mut payload = 0;
+        while reader.0.len() > payload {
+            match u32::from(reader.scalar::<u8>()?) {
+                sys::XLR_BLOCK_ID_DATA_SHORT => {
+                    self.main_data_length = reader.scalar::<u8>()?.into();
+                    break;
+                }
+                sys::XLR_BLOCK_ID_DATA_LONG => {
+                    self.main_data_length = reader.scalar::<u32>()? as usize;
+                    break;
+                }
+                sys::XLR_BLOCK_ID_ORIGIN => self.origin = reader.scalar()?,
+                sys::XLR_BLOCK_ID_TOPLEVEL_XID => self.top_xid = Xid::new(reader.scalar()?),
+                id @ ..=sys::XLR_MAX_BLOCK_ID => {
+                    let block = parse_block(&mut reader, id as u8, self.blocks.last(), payload)?;
+                    payload = block.data.end;
+                    self.blocks.push(block);
+                }
+                id => return Err(format!("it has the invalid block id {id}")),
+            }
+        }
+        if reader.0.len() != payload + self.main_data_length {
+            return Err("its parts do not add up to its length".into());
+        }
+
+        let headers = bytes.len() - reader.0.len();
+        let shift = |range: &mut Range<usize>| *range = range.start + headers..range.end + headers;
+        for block in &mut self.blocks {
+            shift(&mut block.data);
+            if let Some(image) = &mut block.image {
+                shift(&mut image.bytes);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn start(&self) -> Lsn {
+        self.start
+    }
+
+    /// Postgres's `EndRecPtr`: the LSN that redo puts on pages.
+    pub fn end(&self) -> Lsn {
+        self.end
+    }
+
+    /// The whole record with its header, and without page headers or padding.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    pub fn previous(&self) -> Lsn {
+        Lsn::new(get!(self.bytes, XLogRecord.xl_prev))
+    }
+
+    /// Invalid if the record belongs to no transaction.
+    pub fn xid(&self) -> Xid {
+        Xid::new(get!(self.bytes, XLogRecord.xl_xid))
+    }
+
+    /// With `wal_level = logical`, a subtransaction's first record names its top-level xid.
+    pub fn top_xid(&self) -> Option<Xid> {
+        self.top_xid.is_valid().then_some(self.top_xid)
+    }
+
+    /// The replication origin, or 0.
+    pub fn origin(&self) -> u16 {
+        self.origin
+    }
+
+    pub fn rmgr_id(&self) -> u8 {
+        get!(self.bytes, XLogRecord.xl_rmid)
+    }
+
+    /// The resource manager's bits of `xl_info`.
+    pub fn info(&self) -> u8 {
+        get!(self.bytes, XLogRecord.xl_info) & sys::XLR_RMGR_INFO_MASK as u8
+    }
+
+    /// Whether `wal_consistency_checking` asks redo to compare its pages with the images.
+    pub(crate) fn checks_consistency(&self) -> bool {
+        u32::from(get!(self.bytes, XLogRecord.xl_info)) & sys::XLR_CHECK_CONSISTENCY != 0
+    }
+
+    pub fn blocks(&self) -> &[BlockRef] {
+        &self.blocks
+    }
+
+    pub fn main_data(&self) -> &[u8] {
+        &self.bytes[self.bytes.len() - self.main_data_length..]
+    }
+
+    /// The data of one of this record's blocks.
+    pub fn block_data(&self, block: &BlockRef) -> &[u8] {
+        &self.bytes[block.data.clone()]
+    }
+
+    /// The image of one of this record's blocks with its hole zeroed, unless it is compressed.
+    pub fn restore_image(&self, block: &BlockRef) -> Option<Vec<u8>> {
+        let image = block.image.as_ref().filter(|image| !image.compressed)?;
+        let (before, after) = self.bytes[image.bytes.clone()].split_at(image.hole.start);
+        let mut page = Vec::with_capacity(PAGE_SIZE);
+        page.extend_from_slice(before);
+        page.resize(image.hole.end, 0);
+        page.extend_from_slice(after);
+        Some(page)
+    }
+
+    /// The page as redo would leave it, if that takes no redo routine. Other
+    /// records can go on to change a page after they restore its image.
+    pub fn final_image(&self, block: &BlockRef) -> Option<Vec<u8>> {
+        if !(self.is_xlog(sys::XLOG_FPI) || self.is_xlog(sys::XLOG_FPI_FOR_HINT)) {
+            return None;
+        }
+        let mut page = self.restore_image(block)?;
+        // A page that was never initialised is valid only while it is all zeros.
+        if !page::is_new(&page) {
+            page::set_lsn(&mut page, self.end);
+        }
+        Some(page)
+    }
+
+    /// Whether redo ignores this block: with `full_page_writes` off, a hint's record has no image.
+    pub fn ignores(&self, block: &BlockRef) -> bool {
+        self.is_xlog(sys::XLOG_FPI_FOR_HINT) && block.image.is_none()
+    }
+
+    /// Whether the heap wrote it, which shows that its relations are heaps.
+    pub fn is_heap(&self) -> bool {
+        matches!(u32::from(self.rmgr_id()), sys::RM_HEAP_ID | sys::RM_HEAP2_ID)
+    }
+
+    fn is_xlog(&self, info: u32) -> bool {
+        (u32::from(self.rmgr_id()), u32::from(self.info())) == (sys::RM_XLOG_ID, info)
+    }
+}
+
+/// The ranges count from the end of the record's headers; this block's begin at `payload`.
+fn parse_block(
+    reader: &mut Reader,
+    id: u8,
+    previous: Option<&BlockRef>,
+    payload: usize,
+) -> Result<BlockRef, String> {
+    if previous.is_some_and(|previous| previous.id >= id) {
+        return Err(format!("block {id} is out of order"));
+    }
+    let flags = u32::from(reader.scalar::<u8>()?);
+    let fork = (flags & sys::BKPBLOCK_FORK_MASK) as u8;
+    let fork = Fork::from_number(fork).ok_or_else(|| format!("block {id} is in fork {fork}"))?;
+    let length = usize::from(reader.scalar::<u16>()?);
+    if (flags & sys::BKPBLOCK_HAS_DATA != 0) != (length > 0) {
+        return Err(format!("the flags of block {id} contradict its {length} bytes of data"));
+    }
+    let image =
+        (flags & sys::BKPBLOCK_HAS_IMAGE != 0).then(|| parse_image(reader, payload)).transpose()?;
+    let rel = if flags & sys::BKPBLOCK_SAME_REL == 0 {
+        read_locator(reader.take_struct::<sys::RelFileLocator>()?)
+    } else {
+        previous.ok_or_else(|| format!("block {id} has no relation"))?.tag.rel
+    };
+    let block = reader.scalar()?;
+    if block == u32::MAX {
+        return Err(format!("block {id} has an invalid number"));
+    }
+    let data = image.as_ref().map_or(payload, |image| image.bytes.end);
+    Ok(BlockRef {
+        id,
+        tag: BlockTag { rel, fork, block },
+        will_init: flags & sys::BKPBLOCK_WILL_INIT != 0,
+        image,
+        data: data..data + length,
+    })
+}
+
+fn parse_image(reader: &mut Reader, payload: usize) -> Result<Image, String> {
+    const COMPRESSED: u32 =
+        sys::BKPIMAGE_COMPRESS_PGLZ | sys::BKPIMAGE_COMPRESS_LZ4 | sys::BKPIMAGE_COMPRESS_ZSTD;
+    let length = usize::from(reader.scalar::<u16>()?);
+    let hole_offset = usize::from(reader.scalar::<u16>()?);
+    let info = u32::from(reader.scalar::<u8>()?);
+    let (has_hole, compressed) = (info & sys::BKPIMAGE_HAS_HOLE != 0, info & COMPRESSED != 0);
+    let hole_length = match (compressed, has_hole) {
+        (true, true) => reader.scalar::<u16>()?.into(),
+        (true, false) => 0,
+        (false, _) => PAGE_SIZE.saturating_sub(length),
+    };
+    let hole = hole_offset..hole_offset + hole_length;
+    let valid = length <= PAGE_SIZE - usize::from(compressed)
+        && hole.end <= PAGE_SIZE
+        && has_hole == (hole_offset > 0)
+        && has_hole == (hole_length > 0);
+    if !valid {
+        return Err(format!("an image has flags {info:#x}, {length} bytes and the hole {hole:?}"));
+    }
+    let apply = info & sys::BKPIMAGE_APPLY != 0;
+    Ok(Image { apply, compressed, hole, bytes: payload..payload + length })
+}
+
+pub(super) fn read_locator(bytes: &[u8]) -> RelFileLocator {
+    RelFileLocator::new(
+        get!(bytes, RelFileLocator.spcOid),
+        get!(bytes, RelFileLocator.dbOid),
+        get!(bytes, RelFileLocator.relNumber),
+    )
+}

@@ -1,0 +1,180 @@
+//! The HTTP API of an agent. A compute is named by its tenant and its endpoint.
+//!
+//! | Route | Body | Answer |
+//! |---|---|---|
+//! | `GET /v1/computes` | | Every [`ComputeStatus`] |
+//! | `GET /v1/computes/{tenant}/{endpoint}` | | [`ComputeStatus`], or `null` if it is stopped |
+//! | `PUT /v1/computes/{tenant}/{endpoint}?`[`StartQuery`] | [`ComputeSpec`] | [`ComputeStatus`], once it takes queries with that spec |
+//! | `POST /v1/computes/{tenant}/{endpoint}/promote?`[`StartQuery`] | A primary's [`ComputeSpec`] | [`ComputeStatus`], once it takes writes |
+//! | `DELETE /v1/computes/{tenant}/{endpoint}?`[`StopQuery`] | | 204, once it is stopped |
+//! | `GET /v1/computes/{tenant}/{endpoint}/log` | | The end of its log, as text |
+//! | `GET /v1/computes/{tenant}/{endpoint}/pages` | | The list of the pages in its caches |
+//! | `PUT /v1/computes/{tenant}/{endpoint}/pages` | Another's list | 204. It reads them in the background. |
+//! | `PUT /v1/computes/{tenant}/{endpoint}/password` | [`SetPassword`] | An LSN just before the change's commit |
+//! | `GET /v1/identity` | | A number that tells this agent from any other |
+//! | `GET /health/{tenant}/{endpoint}?max_lag=&role=` | | 200 while it should get new connections. It needs no token. |
+//!
+//! A `PUT` that fails leaves the compute as it was or stopped, never half started.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use flint_pg::Lsn;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use crate::host_rule::HostRule;
+pub use crate::name::Name;
+use crate::pageserver_api::Micros;
+use crate::{BranchId, TenantId};
+
+/// The error code of a start that failed because another program has the compute's port.
+pub const PORT_TAKEN: &str = "port_taken";
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ComputeKey {
+    pub tenant: Name,
+    pub endpoint: Name,
+}
+
+/// Prints as it appears in a route.
+impl fmt::Display for ComputeKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.tenant, self.endpoint)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Primary,
+    Replica,
+    /// Stays at one LSN.
+    Reader,
+}
+
+impl Role {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Role::Primary => "primary",
+            Role::Replica => "replica",
+            Role::Reader => "reader",
+        }
+    }
+}
+
+/// `host:port` of each port of the services that store a branch.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Storage {
+    pub safekeeper_http: Vec<String>,
+    pub safekeeper_push: Vec<String>,
+    pub safekeeper_replication: Vec<String>,
+    pub pageserver_http: Vec<String>,
+    pub pageserver_pages: Vec<String>,
+}
+
+/// Postgres settings by their lower-case names.
+pub type Settings = BTreeMap<String, String>;
+
+/// All that a compute is started from. A running compute is left alone unless this changes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ComputeSpec {
+    pub tenant: TenantId,
+    pub branch: BranchId,
+    pub role: Role,
+    pub port: u16,
+    /// A reader's.
+    pub at: Option<Lsn>,
+    pub settings: Settings,
+    /// With none, every login is asked for its password.
+    #[serde(default)]
+    pub host_rules: Vec<HostRule>,
+    pub storage: Storage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ComputeState {
+    /// Being started, on request or after a crash.
+    Starting,
+    Running,
+    /// It takes no new connections, and stops when the others have finished their work.
+    Draining,
+    /// Another primary took the branch. Only a `PUT` starts this one again.
+    Fenced,
+}
+
+/// How far a replica is behind what the safekeepers have.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Lag {
+    pub bytes: u64,
+    pub seconds: f64,
+}
+
+/// What a running compute says of itself, twice a second.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// While it is in recovery, it reads at no earlier LSN.
+    pub oldest_read: Lsn,
+    /// Those in a transaction.
+    pub busy_sessions: u32,
+    pub warming: bool,
+    /// `None` unless it has just heard from a safekeeper.
+    pub lag: Option<Lag>,
+    pub counters: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Started {
+    pub at: Micros,
+    /// Until it took queries.
+    pub seconds: f64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ComputeStatus {
+    #[serde(flatten)]
+    pub key: ComputeKey,
+    pub spec: ComputeSpec,
+    pub state: ComputeState,
+    /// The postmaster, while the compute runs.
+    pub pid: Option<u32>,
+    /// The data directory, while the compute runs.
+    pub dir: Option<PathBuf>,
+    /// Why the last attempt to restart it failed.
+    pub error: Option<String>,
+    /// A running primary's.
+    pub epoch: Option<u64>,
+    /// The primary's, as of this compute's start. A replica has raised its own to match.
+    pub primary_settings: Option<flint_pg::control::Settings>,
+    pub started: Option<Started>,
+    pub report: Option<Report>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StartQuery {
+    /// The branch's epoch when the order was given. If it arrives after another primary has
+    /// started, it fences nobody and fails. The default is whichever is current.
+    pub epoch: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StopQuery {
+    /// The endpoint is being deleted, so its log goes too.
+    pub forget: bool,
+    /// How long transactions that are under way get to finish.
+    pub drain_millis: u32,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SetPassword {
+    pub role: String,
+    /// As Postgres stores it.
+    pub verifier: String,
+}

@@ -1,0 +1,57 @@
+//! Who may log in from where.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+const IDENTIFIER_BYTES_MAX: usize = 63;
+
+/// The first rule that matches a login decides, and one that none matches is refused.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct HostRule {
+    /// Any, if it is left out
+    pub database: Option<String>,
+    /// Any, if it is left out
+    pub user: Option<String>,
+    /// A network, such as `10.0.0.0/8`. Any, if it is left out.
+    pub address: Option<String>,
+    /// Refuse the login, in place of asking for its password
+    pub reject: bool,
+}
+
+impl HostRule {
+    /// A line of `pg_hba.conf`, from the database on.
+    pub fn line(&self) -> Result<String, String> {
+        let (database, user) = (quoted(&self.database)?, quoted(&self.user)?);
+        let address = self.address.as_deref().map_or(Ok("all".into()), network)?;
+        // The method md5 uses SCRAM, except for an imported role that has only an MD5 password.
+        Ok(format!("{database} {user} {address} {}", if self.reject { "reject" } else { "md5" }))
+    }
+}
+
+/// Even in quotes, Postgres takes a name that begins with a slash for a regular expression.
+fn quoted(name: &Option<String>) -> Result<String, String> {
+    let Some(name) = name else { return Ok("all".into()) };
+    let is_plain = (1..=IDENTIFIER_BYTES_MAX).contains(&name.len())
+        && !name.starts_with('/')
+        && !name.contains(|it: char| it == '"' || it.is_control());
+    is_plain.then(|| format!("\"{name}\"")).ok_or_else(|| {
+        format!(
+            "a host rule cannot name {name:?}: use 1 to {IDENTIFIER_BYTES_MAX} bytes, with no double \
+             quote, control character or leading slash"
+        )
+    })
+}
+
+fn network(text: &str) -> Result<String, String> {
+    let parse = || {
+        let (address, bits) = text.split_once('/').map_or((text, None), |(a, b)| (a, Some(b)));
+        let address: IpAddr = address.parse().ok()?;
+        let all = if address.is_ipv4() { 32 } else { 128 };
+        let bits: u8 = bits.map_or(Ok(all), str::parse).ok()?;
+        (bits <= all).then(|| format!("{address}/{bits}"))
+    };
+    parse().ok_or_else(|| format!("{text:?} is not a network; write it like 10.0.0.0/8"))
+}

@@ -1,0 +1,14 @@
+//! Flint's wire protocols and API types. `docs/protocols.md` describes them.
+
+pub mod agent_api;
+pub mod bundle;
+pub mod frame;
+mod host_rule;
+mod id;
+mod name;
+pub mod page;
+pub mod pageserver_api;
+pub mod push;
+pub mod safekeeper_api;
+
+pub use id::{BranchId, ParseIdError, TenantId};

@@ -1,0 +1,135 @@
+//! The HTTP API of a page server.
+//!
+//! | Route | Body | Answer |
+//! |---|---|---|
+//! | `PUT /v1/tenants/{tenant}/first-state` | A tar of a cleanly stopped data directory | 204, once it is in the object store |
+//! | `PUT /v1/tenants/{tenant}/branches/{branch}` | [`AttachBranch`] | [`BranchStatus`], once the branch can be read |
+//! | `GET /v1/tenants/{tenant}/branches/{branch}` | | [`BranchStatus`] |
+//! | `GET /v1/tenants/{tenant}/branches/{branch}/bundle?`[`BundleQuery`] | | An encoded [`StartBundle`](crate::bundle::StartBundle) |
+//! | `GET /v1/tenants/{tenant}/branches/{branch}/position?`[`PositionQuery`] | | [`Position`] |
+//! | `PUT /v1/tenants/{tenant}/branches/{branch}/retention` | [`Retention`] | 204. The rest of its history goes in the background. |
+//! | `GET /v1/tenants/{tenant}/branches/{branch}/export-plan?`[`ExportQuery`] | | [`ExportPlan`] |
+//! | `GET /v1/tenants/{tenant}/branches/{branch}/export?`[`ExportQuery`] | | A tar of a data directory as of the plan's `redo`, without WAL or configuration, and with `pg_control` last |
+//! | `DELETE /v1/tenants/{tenant}/branches/{branch}` | | 204, once this server has nothing of the branch |
+//! | `DELETE /v1/tenants/{tenant}/first-state` | | 204, once the object store has nothing of the tenant |
+//! | `GET /v1/branches` | | Each attached branch's [`AttachBranch`], by its id |
+//! | `GET /v1/histories` | | Each attached branch's [`History`], by its id |
+//! | `POST /v1/upload` | | 204, once the object store has a copy of all that was ingested before the call |
+
+use std::collections::BTreeSet;
+
+use flint_pg::{Lsn, control};
+use serde::{Deserialize, Serialize};
+
+use crate::BranchId;
+
+/// Microseconds since 1970.
+pub type Micros = i64;
+
+/// Follows the branch's WAL from now on, also after a restart. Safe to repeat.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttachBranch {
+    /// `host:port` of each safekeeper's replication port.
+    pub safekeepers: Vec<String>,
+    /// Without one, the branch begins with the tenant's first state.
+    #[serde(default)]
+    pub parent: Option<BranchPoint>,
+    /// It has no primary, so its WAL need be followed only when a reader waits for some.
+    #[serde(default)]
+    pub idle: bool,
+}
+
+/// The end of a record on a branch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BranchPoint {
+    pub branch: BranchId,
+    pub lsn: Lsn,
+}
+
+/// The LSNs at which a branch can be read.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    /// This and all later ones.
+    pub from: Lsn,
+    /// Earlier ones.
+    pub points: BTreeSet<Lsn>,
+}
+
+impl Retention {
+    pub fn has(&self, lsn: Lsn) -> bool {
+        lsn >= self.from || self.points.contains(&lsn)
+    }
+
+    /// What both have. So nothing that was given up comes back, and an order that arrives late
+    /// takes away nothing that it did not mean to.
+    pub fn narrowed(&self, other: &Retention) -> Retention {
+        let points = self.points.union(&other.points).copied();
+        let points = points.filter(|point| self.has(*point) && other.has(*point));
+        Retention { from: self.from.max(other.from), points: points.collect() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    pub ingested_lsn: Lsn,
+    /// Where ingest would go on from after the loss of the server's disk, at least.
+    pub uploaded_lsn: Lsn,
+    pub retention: Retention,
+}
+
+/// Asks for the last record that ends at or before `lsn`. With `time`, for the last of those which
+/// ends a transaction by that time, or for the start of the history if there is none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PositionQuery {
+    pub lsn: Lsn,
+    pub time: Option<Micros>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub system_id: u64,
+    /// The record's end.
+    pub lsn: Lsn,
+    pub last_record: Lsn,
+    /// The latest time at which a transaction has ended up to here.
+    pub time: Micros,
+    /// The earlier LSNs whose pages an export from here on can need.
+    pub export_points: [Lsn; 2],
+    /// Where the WAL that it can need begins.
+    pub export_wal: Lsn,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BranchStatus {
+    pub ingested_lsn: Lsn,
+    /// Where ingest would go on from after a crash.
+    pub durable_lsn: Lsn,
+    /// Why ingest has stopped for good, if it has.
+    pub halted: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BundleQuery {
+    /// The bundle is for the newest ingested position, once that is at least this.
+    pub min_lsn: Lsn,
+    /// It is for `min_lsn` itself, and for a server that will never see a later record.
+    #[serde(default)]
+    pub pinned: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExportQuery {
+    pub lsn: Lsn,
+}
+
+/// What an export needs beside its pages.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExportPlan {
+    /// Where recovery starts: the redo point of the last checkpoint.
+    pub redo: Lsn,
+    /// The end of the last record that ends at or before the LSN that was asked for.
+    pub end: Lsn,
+    /// The primary's settings at `redo` and at `end`.
+    pub settings: [control::Settings; 2],
+    pub has_tablespaces: bool,
+}

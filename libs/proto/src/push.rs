@@ -1,0 +1,159 @@
+//! The push protocol, by which a primary sends its WAL to the leading safekeeper.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use flint_pg::Lsn;
+use serde::{Deserialize, Serialize};
+
+use crate::frame::{Frame, FrameError, Protocol, put_frame};
+
+pub const PROTOCOL: Protocol = Protocol { name: "push", magic: *b"FLWP", version: 1 };
+
+const TAG_APPEND: u8 = b'A';
+const TAG_KEEPALIVE: u8 = b'K';
+const TAG_PROGRESS: u8 = b'P';
+
+pub const APPEND_BYTES_MAX: usize = 1 << 20;
+/// A primary waits once it has sent this much that is not acknowledged.
+pub const UNACKED_BYTES_MAX: usize = 16 << 20;
+/// The longest frame after the hello: a tag, an LSN and the WAL.
+pub const FRAME_BYTES_MAX: usize = 1 + 8 + APPEND_BYTES_MAX;
+
+/// WAL that continues the branch at `start`. It may end inside a record.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Append {
+    pub start: Lsn,
+    pub wal: Bytes,
+}
+
+impl Append {
+    pub fn encode(&self, out: &mut BytesMut) {
+        put_frame(out, TAG_APPEND, |out| {
+            out.put_u64_le(self.start.get());
+            out.put_slice(&self.wal);
+        });
+    }
+
+    /// `None` for a keepalive.
+    pub fn decode(mut frame: Frame) -> Result<Option<Append>, FrameError> {
+        if frame.tag == TAG_KEEPALIVE {
+            return frame.finish().map(|()| None);
+        }
+        expect_tag(&frame, TAG_APPEND, "an append")?;
+        let start = Lsn::new(frame.body.try_get_u64_le()?);
+        match frame.body.len() {
+            1..=APPEND_BYTES_MAX => Ok(Some(Append { start, wal: frame.body })),
+            length => Err(FrameError::Malformed(format!(
+                "an append has 1 to {APPEND_BYTES_MAX} bytes of WAL, and this one has {length}"
+            ))),
+        }
+    }
+}
+
+/// The oldest xids that standbys still need, each with its epoch in the high half, or 0.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Feedback {
+    pub xmin: u64,
+    pub catalog_xmin: u64,
+}
+
+impl Feedback {
+    /// What satisfies both.
+    pub fn merge(self, other: Feedback) -> Feedback {
+        let older = |a: u64, b: u64| if a == 0 || b == 0 { a.max(b) } else { a.min(b) };
+        Feedback {
+            xmin: older(self.xmin, other.xmin),
+            catalog_xmin: older(self.catalog_xmin, other.catalog_xmin),
+        }
+    }
+}
+
+/// A service whose disk is full, with its id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum FullDisk {
+    Safekeeper(u32),
+    PageServer(u32),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Progress {
+    /// The end of the bytes that a quorum has on disk and that were accepted for this epoch.
+    pub accepted: Lsn,
+    pub feedback: Feedback,
+    /// How far the most advanced page server has come, or 0 if none has said.
+    pub ingested: Lsn,
+    pub full: Option<FullDisk>,
+}
+
+impl Progress {
+    pub fn encode(&self, out: &mut BytesMut) {
+        put_frame(out, TAG_PROGRESS, |out| {
+            out.put_u64_le(self.accepted.get());
+            out.put_u64_le(self.feedback.xmin);
+            out.put_u64_le(self.feedback.catalog_xmin);
+            out.put_u64_le(self.ingested.get());
+            let (role, id) = match self.full {
+                None => (0, 0),
+                Some(FullDisk::Safekeeper(id)) => (1, id),
+                Some(FullDisk::PageServer(id)) => (2, id),
+            };
+            out.put_u32_le(role);
+            out.put_u32_le(id);
+        });
+    }
+
+    pub fn decode(mut frame: Frame) -> Result<Progress, FrameError> {
+        expect_tag(&frame, TAG_PROGRESS, "a progress message")?;
+        let accepted = Lsn::new(frame.body.try_get_u64_le()?);
+        let xmin = frame.body.try_get_u64_le()?;
+        let catalog_xmin = frame.body.try_get_u64_le()?;
+        let ingested = Lsn::new(frame.body.try_get_u64_le()?);
+        let full = match (frame.body.try_get_u32_le()?, frame.body.try_get_u32_le()?) {
+            (0, _) => None,
+            (1, id) => Some(FullDisk::Safekeeper(id)),
+            (2, id) => Some(FullDisk::PageServer(id)),
+            (role, _) => return Err(FrameError::Malformed(format!("there is no role {role}"))),
+        };
+        frame.finish()?;
+        Ok(Progress { accepted, feedback: Feedback { xmin, catalog_xmin }, ingested, full })
+    }
+}
+
+fn expect_tag(frame: &Frame, tag: u8, name: &str) -> Result<(), FrameError> {
+    match frame.tag {
+        found if found == tag => Ok(()),
+        found => Err(FrameError::Malformed(format!("expected {name}, and got tag {found:#04x}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn only_frame(encoded: BytesMut) -> Frame {
+        let mut bytes = encoded.freeze();
+        assert_eq!(bytes.get_u32_le() as usize, bytes.len());
+        Frame { tag: bytes.get_u8(), body: bytes }
+    }
+
+    #[test]
+    fn messages_survive_the_wire_and_are_not_taken_for_each_other() {
+        let append = Append { start: Lsn::new(7 << 32), wal: Bytes::from_static(b"wal") };
+        let feedback = Feedback { xmin: 2, catalog_xmin: 3 };
+        let full = Some(FullDisk::PageServer(5));
+        let progress = Progress { accepted: Lsn::new(1), feedback, ingested: Lsn::new(4), full };
+        let (mut first, mut second) = (BytesMut::new(), BytesMut::new());
+        append.encode(&mut first);
+        progress.encode(&mut second);
+        let (first, second) = (only_frame(first), only_frame(second));
+        assert_eq!(Append::decode(first.clone()).unwrap(), Some(append));
+        assert_eq!(Progress::decode(second.clone()).unwrap(), progress);
+        assert!(Append::decode(second).is_err() && Progress::decode(first).is_err());
+    }
+
+    #[test]
+    fn merged_feedback_is_the_oldest_that_is_set() {
+        let late = Feedback { xmin: 1 << 32 | 5, catalog_xmin: 9 };
+        let early = Feedback { xmin: 4_000_000_000, catalog_xmin: 0 };
+        assert_eq!(late.merge(early), Feedback { xmin: 4_000_000_000, catalog_xmin: 9 });
+    }
+}

@@ -1,0 +1,102 @@
+//! The HTTP API of a safekeeper. Any member answers: a follower asks its leader.
+//!
+//! | Route | Body | Answer |
+//! |---|---|---|
+//! | `PUT /v1/branches/{branch}?`[`CreateBranch`] | The WAL from the start of a segment to `start_lsn` | [`BranchStatus`] |
+//! | `GET /v1/branches/{branch}` | | [`BranchStatus`], with every commit acknowledged before the call |
+//! | `POST /v1/branches/{branch}/epochs?`[`NewEpoch`] | | [`BranchStatus`] of the new epoch |
+//! | `GET /v1/branches/{branch}/wal?`[`WalRange`] | | Those bytes |
+//! | `DELETE /v1/branches/{branch}` | | 204. The id can never be used again. |
+//! | `POST /v1/branches/{branch}/restore` | | [`BranchStatus`], once the group has the branch as the object store has it |
+//! | `POST /v1/branches/{branch}/expire` | [`KeptWal`] | 204, once the object store has none of its other segments |
+//! | `POST /v1/offload?`[`Offload`] | | 204, once the object store has all WAL that was acknowledged before the call |
+
+use std::collections::BTreeSet;
+
+use flint_pg::Lsn;
+use serde::{Deserialize, Serialize};
+
+use crate::{BranchId, TenantId};
+
+/// Repeating the call with the same values changes nothing.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CreateBranch {
+    pub tenant: TenantId,
+    pub system_id: u64,
+    /// The start of the last record before the branch: the first state's checkpoint, or a parent's.
+    pub last_record: Lsn,
+    /// The end of that record. The first primary writes from here.
+    pub start_lsn: Lsn,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BranchStatus {
+    /// 0 until the branch has had a primary.
+    pub epoch: u64,
+    /// The end of the last whole record that a quorum has.
+    pub end_lsn: Lsn,
+    /// Whether the leader has heard from this epoch's primary in the last two seconds.
+    pub has_primary: bool,
+}
+
+/// With both values, a call that is repeated or arrives late fences nobody.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewEpoch {
+    /// The call fails with 409 unless the branch is in this epoch. The default is any.
+    pub after: Option<u64>,
+    /// A random number. A call that repeats the one which began the current epoch succeeds.
+    pub claim: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Offload {
+    /// The caller has stopped every primary.
+    pub at_rest: bool,
+}
+
+/// Segments by their numbers.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeptWal {
+    /// This and all later ones.
+    pub from: u64,
+    pub earlier: BTreeSet<u64>,
+}
+
+/// How far the object store has a branch. It is also the name of an object, and the greatest
+/// name in [`Tail::folder`] counts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tail {
+    pub epoch: u64,
+    pub end: Lsn,
+    /// No primary was running, so nothing after `end` had been acknowledged.
+    pub at_rest: bool,
+}
+
+impl Tail {
+    pub fn folder(branch: BranchId) -> String {
+        format!("v1/wal/{branch}/tails")
+    }
+
+    pub fn name(&self) -> String {
+        format!("{:016X}-{:016X}-{}", self.epoch, self.end.get(), u8::from(self.at_rest))
+    }
+
+    pub fn parse(name: &str) -> Option<Tail> {
+        let mut numbers = name.split('-').map(|number| u64::from_str_radix(number, 16).ok());
+        let (epoch, end, at_rest) = (numbers.next()??, numbers.next()??, numbers.next()??);
+        Some(Tail { epoch, end: Lsn::new(end), at_rest: at_rest != 0 })
+    }
+
+    pub fn newest(names: &[String]) -> Option<Tail> {
+        names.iter().filter_map(|name| Tail::parse(name)).max()
+    }
+}
+
+/// At most one segment's worth, below the branch's end.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WalRange {
+    pub start: Lsn,
+    pub end: Lsn,
+}

@@ -1,0 +1,43 @@
+//! Small files that a crash leaves whole or absent. All get mode 0600.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+/// Creates or replaces the file.
+pub fn write_durably(path: &Path, contents: &[u8]) -> io::Result<()> {
+    publish(path, contents, |draft| fs::rename(draft, path))
+}
+
+/// Creates the file, unless it exists.
+pub fn create_durably(path: &Path, contents: &[u8]) -> io::Result<()> {
+    publish(path, contents, |draft| match fs::hard_link(draft, path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    })
+}
+
+fn publish(
+    path: &Path,
+    contents: &[u8],
+    give_name: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
+    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    let draft = folder.join(format!(".draft-{}", crate::random_hex(8)));
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let result =
+        file.write_all(contents).and_then(|()| file.sync_all()).and_then(|()| give_name(&draft));
+    missing_is_fine(fs::remove_file(&draft))?;
+    result?;
+    File::open(folder)?.sync_all()
+}
+
+/// For removals: what is not there needs no removing.
+pub fn missing_is_fine(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}

@@ -1,0 +1,216 @@
+//! Listening, and the HTTP server with its token check and JSON errors.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::serve::Listener;
+use axum::{Json, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+
+use crate::metrics::{self, Scrape, Timings};
+use crate::tls::{self, Identity};
+use crate::{ApiError, Shutdown, Token};
+
+/// How long requests in progress get to finish at shutdown.
+const DRAIN_WAIT: Duration = Duration::from_secs(2);
+/// More wait in the kernel's queue.
+const CONNECTIONS_MAX: u32 = 512;
+/// For a request's headers. It is longer than our own client keeps an idle connection.
+const HEADER_WAIT: Duration = Duration::from_secs(120);
+const PORT_RELEASE_WAIT: Duration = Duration::from_secs(1);
+const REJECTION_BYTES_MAX: usize = 4096;
+
+static REQUESTS: Timings = Timings::new(|| {
+    metrics::timings("flint_http_request_seconds", "Time until an HTTP answer begins", "status")
+});
+
+/// What the HTTP server asks of the service behind it.
+pub trait Service: Send + Sync + 'static {
+    fn storage_token(&self) -> &Token;
+
+    fn measure(&self, scrape: &mut Scrape);
+
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    /// Routes that need no token.
+    fn open_routes(self: Arc<Self>) -> Router {
+        Router::new()
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        tls::service_identity()
+    }
+
+    fn admit(&self, token: &str, _method: &Method, _path: &str) -> Result<(), ApiError> {
+        self.storage_token()
+            .matches(token.as_bytes())
+            .then_some(())
+            .ok_or_else(ApiError::wrong_token)
+    }
+}
+
+/// Listens on `address` (`host:port`). The error names the address.
+pub async fn bind(address: impl Display) -> anyhow::Result<TcpListener> {
+    let address = address.to_string();
+    TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+/// Whether a server could listen on `address` now. It never listens, so it is in nobody's way.
+pub fn check_free(address: SocketAddr) -> anyhow::Result<()> {
+    let check = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)
+    };
+    check().with_context(|| format!("cannot listen on {address}"))
+}
+
+/// Like [`check_free`], but gives a dying process a moment to let go of the port.
+pub async fn wait_until_free(address: SocketAddr) -> anyhow::Result<()> {
+    let deadline = Instant::now() + PORT_RELEASE_WAIT;
+    while check_free(address).is_err() && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    check_free(address)
+}
+
+/// Serves `routes` and `GET /metrics` behind the token, and an open `GET /health`.
+///
+/// Axum's own rejections become JSON errors. Buffered bodies are limited to
+/// 2 MB, unless a route has its own `DefaultBodyLimit`. Returns after `shutdown`.
+pub async fn serve(
+    mut listener: TcpListener,
+    routes: Router,
+    service: Arc<dyn Service>,
+    shutdown: Shutdown,
+) -> anyhow::Result<()> {
+    // Nested whole, so that not even the choice of a route comes before the token check.
+    let guarded = Router::new()
+        .route("/metrics", get(scrape).with_state(service.clone()))
+        .fallback_service(routes)
+        .layer(middleware::from_fn_with_state(service.clone(), admit));
+    let app = (service.clone().open_routes())
+        .route("/health", get(health).with_state(service.clone()))
+        .fallback_service(guarded)
+        .layer(middleware::from_fn(errors_as_json));
+
+    tracing::info!("serving HTTP on {}", listener.local_addr()?);
+    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX as usize));
+    while let Some((place, (stream, _))) = shutdown
+        .run_until_cancelled(async {
+            (places.clone().acquire_owned().await, Listener::accept(&mut listener).await)
+        })
+        .await
+    {
+        let (app, identity, shutdown) = (app.clone(), service.identity(), shutdown.clone());
+        tokio::spawn(async move {
+            converse(stream, identity, app, shutdown).await;
+            drop(place);
+        });
+    }
+    drop(listener);
+    tokio::time::timeout(DRAIN_WAIT, places.acquire_many(CONNECTIONS_MAX)).await.ok();
+    Ok(())
+}
+
+/// An error here is the client's: garbage, silence or a hang-up.
+async fn converse(socket: TcpStream, identity: Option<Identity>, app: Router, shutdown: Shutdown) {
+    socket.set_nodelay(true).ok();
+    let stream = match identity {
+        Some(identity) => identity.accept(socket).await,
+        None => Ok(tls::Stream::Left(socket)),
+    };
+    let Ok(stream) = stream else { return };
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(HEADER_WAIT);
+    let service = TowerToHyperService::new(app);
+    let mut connection = pin!(server.serve_connection(TokioIo::new(stream), service));
+    if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        connection.await.ok();
+    }
+}
+
+async fn health(State(service): State<Arc<dyn Service>>) -> Response {
+    match service.is_ready() {
+        true => Json(serde_json::json!({"status": "ready"})).into_response(),
+        false => ApiError::unavailable("the service is not ready").into_response(),
+    }
+}
+
+async fn scrape(State(service): State<Arc<dyn Service>>) -> Response {
+    let mut scrape = Scrape::default();
+    let version = env!("CARGO_PKG_VERSION");
+    scrape.flag(
+        "flint_ready",
+        "Whether /health is 200",
+        &[("version", &version)],
+        service.is_ready(),
+    );
+    tokio::task::block_in_place(|| service.measure(&mut scrape));
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], scrape.text()).into_response()
+}
+
+async fn admit(State(service): State<Arc<dyn Service>>, request: Request, next: Next) -> Response {
+    let offered = request
+        .headers()
+        .get(header::AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let path = request.uri().path();
+    let scrapes = |token: &str| service.storage_token().for_metrics().matches(token.as_bytes());
+    let verdict = match offered {
+        Some((_, token)) if path == "/metrics" && scrapes(token) => Ok(()),
+        Some((_, token)) => service.admit(token, request.method(), path),
+        None => Err(ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            "the request has no token; send the header \"Authorization: Bearer TOKEN\"",
+        )),
+    };
+    match verdict {
+        Ok(()) => next.run(request).await,
+        Err(error) => ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response(),
+    }
+}
+
+async fn errors_as_json(request: Request, next: Next) -> Response {
+    const JSON: HeaderValue = HeaderValue::from_static("application/json");
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let started = Instant::now();
+    let response = next.run(request).await;
+    REQUESTS
+        .with_label_values(&[response.status().as_str()])
+        .observe(started.elapsed().as_secs_f64());
+    if response.status().as_u16() < 400
+        || response.headers().get(header::CONTENT_TYPE) == Some(&JSON)
+    {
+        return response;
+    }
+    let (mut head, body) = response.into_parts();
+    let text = axum::body::to_bytes(body, REJECTION_BYTES_MAX).await.unwrap_or_default();
+    let message = match head.status {
+        _ if !text.is_empty() => String::from_utf8_lossy(&text).into_owned(),
+        StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED => {
+            format!("there is no route {method} {}", uri.path())
+        }
+        status => status.to_string(),
+    };
+    head.headers.remove(header::CONTENT_LENGTH);
+    head.headers.insert(header::CONTENT_TYPE, JSON);
+    (head.headers, ApiError::new(head.status, message)).into_response()
+}

@@ -1,0 +1,232 @@
+//! The object store: a folder, or a bucket of S3 or of a service like it.
+
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::buffered::BufWriter;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
+use reqwest::Url;
+
+use crate::files::{create_durably, missing_is_fine};
+
+/// S3 takes no part under 5 MB.
+const PART_BYTES: usize = 8 << 20;
+const PARTS_IN_FLIGHT_MAX: usize = 2;
+/// Callers retry for as long as an outage lasts, and say so in their logs.
+const RETRIES_MAX: usize = 3;
+const RETRY_WAIT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Clone, clap::Args)]
+pub struct ObjectSettings {
+    /// A folder, or s3://BUCKET/PREFIX[?endpoint=URL&region=NAME] with credentials in AWS_*
+    #[arg(long, value_name = "FOLDER|URL")]
+    pub object_store: String,
+}
+
+/// Every method that fails says so with "the object store failed".
+#[derive(Clone)]
+pub struct Objects {
+    store: Arc<dyn ObjectStore>,
+    folder: Option<PathBuf>,
+}
+
+const MARK: &str = "flint-object-store";
+const FAILED: &str = "the object store failed";
+
+impl Objects {
+    /// Only a service that has no data yet should say `may_be_new`. Otherwise a disk that is not
+    /// mounted could pass for an empty store, and take uploads. A bucket is not contacted.
+    pub fn open(location: &str, may_be_new: bool) -> anyhow::Result<Objects> {
+        match location.contains("://") {
+            // The URL is not repeated, in case someone has put a secret in it.
+            true => Objects::in_bucket(location).context("cannot use the object store's URL"),
+            false => Objects::in_folder(location.as_ref(), may_be_new)
+                .with_context(|| format!("cannot open the object store in {location}")),
+        }
+    }
+
+    fn in_folder(folder: &std::path::Path, may_be_new: bool) -> anyhow::Result<Objects> {
+        if may_be_new && folder.join(MARK).try_exists().is_ok_and(|exists| !exists) {
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            std::fs::File::open(folder.join(".."))?.sync_all()?;
+            create_durably(&folder.join(MARK), b"")?;
+        }
+        let folder = folder.canonicalize().or_else(|_| std::path::absolute(folder))?;
+        let files = LocalFileSystem::new().with_fsync(true);
+        let store = Arc::new(PrefixStore::new(files, Path::from_absolute_path(&folder)?));
+        Ok(Objects { store, folder: Some(folder) })
+    }
+
+    fn store(&self) -> anyhow::Result<&Arc<dyn ObjectStore>> {
+        if let Some(mark) = self.folder.as_ref().map(|folder| folder.join(MARK)) {
+            ensure!(mark.exists(), "{FAILED}: {} is not there", mark.display());
+        }
+        Ok(&self.store)
+    }
+
+    fn in_bucket(location: &str) -> anyhow::Result<Objects> {
+        let url = Url::parse(location)?;
+        ensure!(url.scheme() == "s3", "it must begin with s3://");
+        ensure!(
+            url.username().is_empty() && url.password().is_none(),
+            "credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        );
+        let bucket = url.host_str().filter(|name| !name.is_empty()).context("it has no bucket")?;
+        let retry = RetryConfig {
+            max_retries: RETRIES_MAX,
+            retry_timeout: RETRY_WAIT,
+            ..Default::default()
+        };
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        for (name, value) in url.query_pairs() {
+            builder = match &*name {
+                "endpoint" => builder.with_config(AmazonS3ConfigKey::S3Endpoint, value),
+                "region" => builder.with_region(value),
+                _ => anyhow::bail!("it takes \"endpoint\" and \"region\", not {name:?}"),
+            };
+        }
+        let endpoints = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
+        let endpoint = endpoints.iter().find_map(|key| builder.get_config_value(key));
+        if endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")) {
+            builder = builder.with_allow_http(true);
+        }
+        let store = PrefixStore::new(builder.build()?, Path::from_url_path(url.path())?);
+        Ok(Objects { store: Arc::new(store), folder: None })
+    }
+
+    /// The object is whole or absent.
+    pub async fn put(&self, path: &str, contents: impl Into<PutPayload>) -> anyhow::Result<()> {
+        self.store()?.put(&path.into(), contents.into()).await.map(drop).context(FAILED)
+    }
+
+    /// Returns false, and changes nothing, if the object exists.
+    pub async fn create(
+        &self,
+        path: &str,
+        contents: impl Into<PutPayload>,
+    ) -> anyhow::Result<bool> {
+        match self.store()?.put_opts(&path.into(), contents.into(), PutMode::Create.into()).await {
+            Ok(_) => Ok(true),
+            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            Err(error) => Err(error).context(FAILED),
+        }
+    }
+
+    /// For an object of any size. It exists once the writer has been shut down.
+    pub fn writer(&self, path: &str) -> anyhow::Result<BufWriter> {
+        let writer = BufWriter::with_capacity(self.store()?.clone(), path.into(), PART_BYTES);
+        Ok(writer.with_max_concurrency(PARTS_IN_FLIGHT_MAX))
+    }
+
+    /// For a small object. `None` if it does not exist.
+    pub async fn get(&self, path: &str) -> anyhow::Result<Option<Bytes>> {
+        match self.store()?.get(&path.into()).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => found.context(FAILED)?.bytes().await.map(Some).context(FAILED),
+        }
+    }
+
+    /// `None` if the object does not exist. The range may go past its end.
+    pub async fn get_range(
+        &self,
+        path: &str,
+        range: std::ops::Range<u64>,
+    ) -> anyhow::Result<Option<Bytes>> {
+        match self.store()?.get_range(&path.into(), range).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => found.map(Some).context(FAILED),
+        }
+    }
+
+    /// An object of any size, in pieces that each have their own time limit.
+    pub async fn download(
+        &self,
+        path: &str,
+    ) -> anyhow::Result<Option<impl futures_util::Stream<Item = anyhow::Result<Bytes>> + use<>>>
+    {
+        let (store, path) = (self.store()?.clone(), Path::from(path));
+        let size = match store.head(&path).await {
+            Err(object_store::Error::NotFound { .. }) => return Ok(None),
+            found => found.context(FAILED)?.size,
+        };
+        let pieces = futures_util::stream::iter((0..size).step_by(PART_BYTES)).map(move |start| {
+            let (store, path, end) = (store.clone(), path.clone(), start + PART_BYTES as u64);
+            // A task, so that it goes on while the caller works on the piece before.
+            let piece =
+                tokio::spawn(async move { store.get_range(&path, start..end.min(size)).await });
+            async { piece.await?.context(FAILED) }
+        });
+        Ok(Some(pieces.buffered(PARTS_IN_FLIGHT_MAX)))
+    }
+
+    /// The names of the objects and folders directly in a folder, sorted.
+    pub async fn list(&self, folder: &str) -> anyhow::Result<Vec<String>> {
+        let found =
+            self.store()?.list_with_delimiter(Some(&folder.into())).await.context(FAILED)?;
+        let paths =
+            found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
+        let mut names: Vec<_> = paths.filter_map(Path::filename).map(String::from).collect();
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// What is not there needs no deleting.
+    pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
+        match self.store()?.delete(&path.into()).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            other => other.context(FAILED),
+        }
+    }
+
+    pub async fn delete_folder(&self, folder: &str) -> anyhow::Result<()> {
+        let store = self.store()?;
+        // Not object by object: a listing hides the pieces of an upload that a crash cut off.
+        if let Some(root) = &self.folder {
+            return missing_is_fine(tokio::fs::remove_dir_all(root.join(folder)).await)
+                .context(FAILED);
+        }
+        let paths = store.list(Some(&folder.into())).map_ok(|object| object.location);
+        store.delete_stream(paths.boxed()).map_ok(drop).try_collect().await.context(FAILED)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_folder_that_is_gone_is_not_made_again() {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = parent.path().join("a 100% store");
+        let objects = Objects::open(folder.to_str().unwrap(), true).unwrap();
+        objects.put("a/b", "c").await.unwrap();
+        assert_eq!(objects.list("a").await.unwrap(), ["b"]);
+        assert_eq!(std::fs::read(folder.join("a/b")).unwrap(), b"c");
+        std::fs::rename(&folder, parent.path().join("unmounted")).unwrap();
+        let reopened = Objects::open(folder.to_str().unwrap(), false).unwrap();
+        assert!(objects.put("a/b", "c").await.is_err() && reopened.list("a").await.is_err());
+        assert!(!folder.exists());
+    }
+
+    #[test]
+    fn a_wrong_url_is_explained_and_not_repeated() {
+        for (url, cause) in [
+            ("gs://bucket", "must begin with s3://"),
+            ("s3:///prefix", "no bucket"),
+            ("s3://key:hunter2@bucket", "credentials go in"),
+            ("s3://bucket?secret=hunter2", "not \"secret\""),
+        ] {
+            let error = format!("{:#}", Objects::open(url, true).err().unwrap());
+            assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Running Postgres's programs, which refuse to run as root.
+
+use std::fs::{self, Metadata, Permissions};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use nix::unistd::{User, geteuid};
+
+use crate::Annex;
+use crate::files::missing_is_fine;
+
+const USER_DEFAULT: &str = "nobody";
+const READ: u32 = 0o4;
+const ENTER: u32 = 0o1;
+
+/// The flags of a service that runs Postgres, for `#[command(flatten)]`.
+#[derive(Debug, Clone, clap::Args)]
+pub struct PgSettings {
+    /// Flint's Postgres install, with bin, lib and share in it
+    #[arg(long)]
+    pub pg_dir: PathBuf,
+    /// The user that runs Postgres's programs when the service is root
+    #[arg(long, default_value = USER_DEFAULT)]
+    pub pg_user: String,
+}
+
+impl PgSettings {
+    /// For a program that has no such flags: the user is `FLINT_PG_USER`, or `nobody`.
+    pub fn from_environment(pg_dir: &Path) -> PgSettings {
+        let pg_user = std::env::var("FLINT_PG_USER").unwrap_or(USER_DEFAULT.into());
+        PgSettings { pg_dir: pg_dir.to_owned(), pg_user }
+    }
+
+    /// Opens the install for the service that has `dir` locked. If the Postgres
+    /// user cannot reach it, a copy is kept in the [`Annex`] of `dir`.
+    pub fn open(&self, dir: &Path) -> anyhow::Result<PgInstall> {
+        let mut install = PgInstall::in_place(&self.pg_dir, &self.pg_user)?;
+        if !install.is_usable() {
+            install.stage(&Annex::open(dir)?)?;
+        }
+        Ok(install)
+    }
+}
+
+/// A Postgres install, and the user who runs its programs.
+#[derive(Debug, Clone)]
+pub struct PgInstall {
+    dir: PathBuf,
+    /// `None` unless this process is root.
+    user: Option<User>,
+    _copy: Option<Arc<RemoveOnDrop>>,
+}
+
+#[derive(Debug)]
+struct RemoveOnDrop(Annex);
+
+impl Drop for RemoveOnDrop {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir_all(self.0.path()) {
+            tracing::warn!("cannot remove {}: {error}", self.0.path().display());
+        }
+    }
+}
+
+impl PgInstall {
+    /// Opens an install for the user `FLINT_PG_USER`, or `nobody`. If that user cannot reach it, a
+    /// copy is made, which goes with the last clone. A service uses [`PgSettings::open`], whose copy
+    /// is found again after a crash.
+    pub fn open(pg_dir: impl AsRef<Path>) -> anyhow::Result<PgInstall> {
+        let PgSettings { pg_dir, pg_user } = PgSettings::from_environment(pg_dir.as_ref());
+        let mut install = PgInstall::in_place(&pg_dir, &pg_user)?;
+        if !install.is_usable() {
+            let copy = RemoveOnDrop(Annex::unlinked()?);
+            install.stage(&copy.0)?;
+            install._copy = Some(Arc::new(copy));
+        }
+        Ok(install)
+    }
+
+    fn in_place(pg_dir: &Path, user_name: &str) -> anyhow::Result<PgInstall> {
+        ensure!(
+            pg_dir.join("bin/postgres").is_file(),
+            "{} is not a Postgres install: it has no bin/postgres",
+            pg_dir.display()
+        );
+        let mut user = None;
+        if geteuid().is_root() {
+            let found = User::from_name(user_name)?.with_context(|| {
+                format!("there is no user {user_name:?} to run Postgres; set FLINT_PG_USER")
+            })?;
+            ensure!(!found.uid.is_root(), "Postgres cannot run as {user_name:?}, who is root");
+            user = Some(found);
+        }
+        Ok(PgInstall { dir: pg_dir.canonicalize()?, user, _copy: None })
+    }
+
+    /// Where the programs run from: the install, or its copy.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// A command for `bin/PROGRAM`, as the Postgres user without supplementary
+    /// groups, in `/`, with nothing of this process's environment.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(self.dir.join("bin").join(program));
+        command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").current_dir("/");
+        if let Some(user) = &self.user {
+            // Given a uid, the standard library also clears the supplementary groups.
+            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+        }
+        command
+    }
+
+    /// Makes the Postgres user the owner of a file, or of a folder and all that is in it.
+    ///
+    /// A folder changes hands after its contents, so one of mode 0700 cannot
+    /// be tampered with on the way. Links are not followed.
+    pub fn hand_over(&self, path: &Path) -> io::Result<()> {
+        let Some(user) = &self.user else { return Ok(()) };
+        if fs::symlink_metadata(path)?.is_dir() {
+            for entry in fs::read_dir(path)? {
+                self.hand_over(&entry?.path())?;
+            }
+        }
+        std::os::unix::fs::lchown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
+    }
+
+    /// A folder for Postgres's data directories that the Postgres user can
+    /// reach: `dir/name` if possible, and otherwise `name` in the [`Annex`] of `dir`.
+    ///
+    /// The caller has `dir` locked. The folder stays ours: [`hand_over`](Self::hand_over) what goes in it.
+    pub fn work_dir(&self, dir: &Path, name: &str) -> anyhow::Result<PathBuf> {
+        let dir = dir.canonicalize().with_context(|| format!("cannot find {}", dir.display()))?;
+        // An annex in use stays in use: processes may be running in it.
+        let path = match Annex::find(&dir).map(|annex| annex.path().join(name)) {
+            Some(path) if path.exists() => path,
+            _ if self.can_enter(&dir) => dir.join(name),
+            _ => Annex::open(&dir)?.path().join(name),
+        };
+        fs::create_dir_all(&path)
+            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o711)))
+            .with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(path)
+    }
+
+    fn allows(&self, path: &Path, wanted: u32) -> bool {
+        let Some(user) = &self.user else { return true };
+        fs::metadata(path).is_ok_and(|found| {
+            let shift = match (found.uid(), found.gid()) {
+                (uid, _) if uid == user.uid.as_raw() => 6,
+                (_, gid) if gid == user.gid.as_raw() => 3,
+                _ => 0,
+            };
+            (found.mode() >> shift) & wanted == wanted
+        })
+    }
+
+    fn can_enter(&self, canonical: &Path) -> bool {
+        canonical.ancestors().all(|folder| self.allows(folder, ENTER))
+    }
+
+    fn is_usable(&self) -> bool {
+        self.can_enter(&self.dir.join("bin"))
+            && self.allows(&self.dir.join("bin/postgres"), READ | ENTER)
+    }
+
+    /// Switches to a copy in `annex`. The copy's name comes from the install's
+    /// files, so a rebuilt install gets a new one and running programs keep theirs.
+    fn stage(&mut self, annex: &Annex) -> anyhow::Result<()> {
+        let stage = || -> io::Result<PathBuf> {
+            let mut files = Vec::new();
+            list(&self.dir, Path::new(""), &mut files)?;
+            let mut key = DefaultHasher::new();
+            for (path, found) in &files {
+                (path, found.len(), found.modified()?, found.mode()).hash(&mut key);
+            }
+            let copy = annex.path().join(format!("pgsql-{:016x}", key.finish()));
+            if !files.iter().all(|(path, _)| copy.join(path).exists()) {
+                let draft = annex.path().join("pgsql-draft");
+                missing_is_fine(fs::remove_dir_all(&draft))?;
+                for (path, found) in &files {
+                    copy_readable(&self.dir.join(path), found, &draft.join(path))?;
+                }
+                missing_is_fine(fs::remove_dir_all(&copy))?;
+                fs::rename(&draft, &copy)?;
+            }
+            Ok(copy)
+        };
+        self.dir = stage().with_context(|| {
+            format!("cannot copy {} to {}", self.dir.display(), annex.path().display())
+        })?;
+        ensure!(self.is_usable(), "the Postgres user cannot reach {}", self.dir.display());
+        Ok(())
+    }
+}
+
+/// Lists what a running Postgres needs under `root`, parents first, following links.
+fn list(root: &Path, relative: &Path, files: &mut Vec<(PathBuf, Metadata)>) -> io::Result<()> {
+    let found = fs::metadata(root.join(relative))?;
+    let is_dir = found.is_dir();
+    files.push((relative.to_owned(), found));
+    if is_dir {
+        let entries = fs::read_dir(root.join(relative))?;
+        let mut paths = entries
+            .map(|entry| Ok(relative.join(entry?.file_name())))
+            .collect::<io::Result<Vec<_>>>()?;
+        paths.sort();
+        for path in paths.iter().filter(|path| *path != Path::new("include")) {
+            list(root, path, files)?;
+        }
+    }
+    Ok(())
+}
+
+fn copy_readable(from: &Path, found: &Metadata, to: &Path) -> io::Result<()> {
+    let mode = if found.mode() & 0o100 != 0 { 0o755 } else { 0o644 };
+    if found.is_dir() {
+        fs::create_dir(to)?;
+    } else if found.mode() & 0o7777 == mode && fs::hard_link(from.canonicalize()?, to).is_ok() {
+        return Ok(());
+    } else {
+        fs::copy(from, to)?;
+    }
+    fs::set_permissions(to, Permissions::from_mode(mode))
+}

@@ -1,0 +1,179 @@
+//! TLS. A folder of certificates has `tls.crt`, `tls.key` and the authority's `ca.crt`.
+//!
+//! Between services it is on for a whole process or off. Every service shows a certificate for the
+//! name `flint`, whatever its address, and clients prove who they are by a token as before.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::Context;
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{
+    ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, ServerConnection,
+    SignatureScheme, StreamOwned,
+};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_util::either::Either;
+
+pub const SERVICE_NAME: &str = "flint";
+pub const CERTIFICATE: &str = "tls.crt";
+pub const KEY: &str = "tls.key";
+pub const AUTHORITY: &str = "ca.crt";
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
+
+static SERVICES: OnceLock<Services> = OnceLock::new();
+
+/// What is written to it must be flushed.
+pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+/// A server's certificate and key.
+#[derive(Clone)]
+pub struct Identity(Arc<ServerConfig>);
+
+pub struct Services {
+    pub folder: PathBuf,
+    pub identity: Identity,
+    pub(crate) client: Arc<ClientConfig>,
+}
+
+/// For a flag that names such a folder. Compose can only leave a variable empty, not unset.
+pub fn chosen(flag: &Option<String>) -> Option<&Path> {
+    flag.as_deref().filter(|folder| !folder.is_empty()).map(Path::new)
+}
+
+/// Turns TLS between services on. Call it before any connection is made.
+pub fn enable(folder: &Path) -> anyhow::Result<()> {
+    let identity = Identity::load(folder)?;
+    let mut roots = RootCertStore::empty();
+    for authority in certificates(&folder.join(AUTHORITY))? {
+        roots.add(authority)?;
+    }
+    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
+    let own = certificates(&folder.join(CERTIFICATE))?;
+    verifier.verify_server_cert(&own[0], &own[1..], &name(), &[], UnixTime::now()).with_context(
+        || format!("the other services would refuse {}", folder.join(CERTIFICATE).display()),
+    )?;
+    let client = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(AnyAddress(verifier)))
+        .with_no_client_auth();
+    SERVICES.get_or_init(|| Services { folder: folder.into(), identity, client: client.into() });
+    Ok(())
+}
+
+pub fn services() -> Option<&'static Services> {
+    SERVICES.get()
+}
+
+pub fn service_identity() -> Option<Identity> {
+    services().map(|services| services.identity.clone())
+}
+
+pub(crate) fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let read = || {
+        let all = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
+        anyhow::ensure!(!all.is_empty(), "it has none in PEM format");
+        Ok(all)
+    };
+    read().with_context(|| format!("cannot read a certificate from {}", path.display()))
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
+}
+
+fn name() -> ServerName<'static> {
+    SERVICE_NAME.try_into().expect("it is a valid name")
+}
+
+impl Identity {
+    pub fn load(folder: &Path) -> anyhow::Result<Identity> {
+        let (chain, path) = (certificates(&folder.join(CERTIFICATE))?, folder.join(KEY));
+        let key = PrivateKeyDer::from_pem_file(&path)
+            .with_context(|| format!("cannot read a key from {}", path.display()))?;
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let config = config.with_no_client_auth().with_single_cert(chain, key);
+        let mut config = config.with_context(|| format!("cannot use {}", path.display()))?;
+        // A ticket would make a compute's idle socket readable.
+        config.send_tls13_tickets = 0;
+        Ok(Identity(config.into()))
+    }
+
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<Stream> {
+        let handshake = TlsAcceptor::from(self.0.clone()).accept(socket);
+        Ok(Either::Right(Box::new(timeout(HANDSHAKE_WAIT, handshake).await??.into())))
+    }
+
+    /// The handshake happens at the first read.
+    pub fn accept_blocking<S: io::Read + io::Write>(
+        &self,
+        socket: S,
+    ) -> io::Result<StreamOwned<ServerConnection, S>> {
+        let connection = ServerConnection::new(self.0.clone()).map_err(io::Error::other)?;
+        Ok(StreamOwned::new(connection, socket))
+    }
+}
+
+/// Takes a connection from another service.
+pub async fn accept(socket: TcpStream) -> io::Result<Stream> {
+    match services() {
+        Some(services) => services.identity.accept(socket).await,
+        None => Ok(Either::Left(socket)),
+    }
+}
+
+/// Begins a connection to another service.
+pub async fn connect(socket: TcpStream) -> io::Result<Stream> {
+    let Some(services) = services() else { return Ok(Either::Left(socket)) };
+    let handshake = TlsConnector::from(services.client.clone()).connect(name(), socket);
+    Ok(Either::Right(Box::new(timeout(HANDSHAKE_WAIT, handshake).await??.into())))
+}
+
+/// Checks a certificate in full, for the services' name in place of the address that was dialled.
+#[derive(Debug)]
+struct AnyAddress(Arc<WebPkiServerVerifier>);
+
+impl ServerCertVerifier for AnyAddress {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        self.0.verify_server_cert(certificate, intermediates, &name(), ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.0.verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.0.verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
+    }
+}
