@@ -1,0 +1,130 @@
+//! How a member with an empty disk joins its group without breaking a promise that it forgot.
+//!
+//! It may have voted, and acknowledged entries. So it first asks every other member how far it
+//! has come. A vote of ours is in the candidate's term, and an entry that we helped to commit is
+//! in some other log. From then on it acts as if it had the highest term and log that it heard of.
+//!
+//! A group also has a random id, so that a disk from an earlier group with the same members,
+//! whose terms and entries mean nothing here, is turned away.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use flint_service::files::write_durably;
+use flint_service::stamp::Format;
+use openraft::raft::VoteRequest;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::raft::{LogId, Types};
+
+const FORMAT: Format = Format { name: "safekeeper's floor", magic: *b"FLSF", version: 1 };
+
+/// How far a member has come.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub group: Option<u64>,
+    pub term: u64,
+    pub last: Option<LogId>,
+}
+
+impl Standing {
+    pub fn max(self, other: Standing) -> Standing {
+        Standing {
+            group: self.group.or(other.group),
+            term: self.term.max(other.term),
+            last: self.last.max(other.last),
+        }
+    }
+
+    /// A founder writes entry 0 by itself. Every later one needs an election.
+    pub fn has_history(&self) -> bool {
+        self.last.is_some_and(|last| last.index > 0)
+    }
+}
+
+/// The floor for a member with an empty disk, given every other member's standing. `None` if
+/// too many are as empty, so that a majority without any of the rest could have committed,
+/// or if they are of different groups.
+pub fn floor_from(others: &[Standing]) -> Option<Standing> {
+    let members = others.len() + 1;
+    let with_history = others.iter().filter(|other| other.has_history()).count();
+    let group = others.iter().find_map(|other| other.group);
+    match with_history {
+        _ if others.iter().any(|other| other.group.is_some_and(|it| Some(it) != group)) => None,
+        0 => Some(Standing { group, ..Standing::default() }),
+        _ if members - with_history > members / 2 => None,
+        _ => others.iter().copied().reduce(Standing::max),
+    }
+}
+
+pub struct Admission {
+    path: PathBuf,
+    /// `None` until this member may take part.
+    floor: Mutex<Option<Standing>>,
+    /// The group that this member was about to join when it last stopped.
+    pub earlier_group: Option<u64>,
+}
+
+impl Admission {
+    /// `has_voted` is whether the Raft log has anything in it.
+    pub fn open(dir: &Path, has_voted: bool) -> anyhow::Result<Admission> {
+        let path = dir.join("floor");
+        let stored: Option<Standing> = match std::fs::read(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound && !has_voted => Ok(None),
+            Err(error) => Err(error.into()),
+            Ok(bytes) => FORMAT.decode(&bytes).map(|(floor, _)| Some(floor)),
+        }
+        .with_context(|| format!("cannot read {}", path.display()))?;
+        // A log that is gone may have had promises above the old floor.
+        let floor = Mutex::new(stored.filter(|_| has_voted));
+        Ok(Admission { path, floor, earlier_group: stored.and_then(|floor| floor.group) })
+    }
+
+    pub fn group(&self) -> Option<u64> {
+        self.floor()?.group
+    }
+
+    pub fn floor(&self) -> Option<Standing> {
+        *self.floor.lock()
+    }
+
+    pub fn store(&self, floor: Standing) -> anyhow::Result<()> {
+        crate::disk::when_space_allows(|| write_durably(&self.path, &FORMAT.encode(&floor)))
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    /// Call once the floor is stored, and Raft has its term.
+    pub fn admit(&self, floor: Standing) {
+        *self.floor.lock() = Some(floor);
+    }
+
+    pub fn may_vote(&self, request: &VoteRequest<Types>) -> bool {
+        self.floor().is_some_and(|floor| {
+            request.vote.leader_id.term > floor.term && request.last_log_id >= floor.last
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_members_without_history_must_be_all_or_a_minority() {
+        let at = |term, index| Standing {
+            group: Some(5),
+            term,
+            last: Some(openraft::testing::log_id::<Types>(1, 1, index)),
+        };
+        let (blank, founder) = (Standing::default(), at(1, 0));
+        assert_eq!(floor_from(&[]), Some(blank));
+        assert_eq!(floor_from(&[founder, blank]), Some(Standing { group: Some(5), ..blank }));
+        assert_eq!(floor_from(&[at(3, 9), Standing { group: Some(6), ..at(3, 9) }]), None);
+        assert_eq!(floor_from(&[at(3, 9)]), Some(at(3, 9)));
+        assert_eq!(floor_from(&[at(3, 9), at(4, 7)]), Some(at(4, 9)));
+        assert_eq!(floor_from(&[at(3, 9), blank]), None);
+        assert_eq!(floor_from(&[at(3, 9), at(3, 9), at(3, 9), blank]), Some(at(3, 9)));
+        assert_eq!(floor_from(&[at(3, 9), at(3, 9), founder, blank]), None);
+    }
+}

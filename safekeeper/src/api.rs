@@ -1,0 +1,216 @@
+//! The HTTP API, which `flint_proto::safekeeper_api` describes.
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, FromRequest, Path, Query, Request, State};
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use flint_pg::wal::{SEGMENT_SIZE, WAL_PAGE_SIZE};
+use flint_pg::{Lsn, WalScanner};
+use flint_proto::BranchId;
+use flint_proto::push::APPEND_BYTES_MAX;
+use flint_proto::safekeeper_api::{
+    BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, WalRange,
+};
+use flint_service::ApiError;
+use tokio::sync::Semaphore;
+use tokio::time::{Duration, timeout};
+
+use crate::branch::{Action, Command, Origin, Rejection};
+use crate::disk;
+use crate::member::Member;
+use crate::offload::Extent;
+
+/// A segment, and the page into which its last record may run.
+const PREFIX_BYTES_MAX: usize = SEGMENT_SIZE + WAL_PAGE_SIZE;
+const PREFIX_WAIT: Duration = Duration::from_secs(30);
+/// Where `xlp_sysid` is in a segment's first page.
+const SYSTEM_ID_BYTES: std::ops::Range<usize> = 24..32;
+/// A primary of an epoch that the object store never heard of may still be running.
+const EPOCHS_SKIPPED_BY_A_RESTORE: u64 = 1 << 32;
+/// Each creation holds its prefix in memory, so only this many run at once.
+static CREATIONS: Semaphore = Semaphore::const_new(2);
+
+type Reply = Result<Json<BranchStatus>, ApiError>;
+
+pub fn routes(member: Arc<Member>) -> Router {
+    Router::new()
+        .route("/v1/branches/{branch}", get(status).put(create).delete(delete))
+        .route("/v1/branches/{branch}/wal", get(wal))
+        .route("/v1/branches/{branch}/epochs", post(new_epoch))
+        .route("/v1/branches/{branch}/restore", post(restore))
+        .route("/v1/branches/{branch}/expire", post(expire))
+        .route("/v1/offload", post(offload))
+        .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
+        .with_state(member)
+}
+
+async fn propose(member: &Member, branch: BranchId, action: Action) -> Reply {
+    match member.propose(Command { branch, action }).await.map_err(ApiError::unavailable)? {
+        Ok(now) => {
+            Ok(Json(BranchStatus { epoch: now.epoch, end_lsn: now.end, has_primary: false }))
+        }
+        Err(rejection @ Rejection::NoBranch(_)) => Err(ApiError::not_found(rejection)),
+        Err(rejection) => Err(ApiError::conflict(rejection)),
+    }
+}
+
+async fn status(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>) -> Reply {
+    let status = member.status(branch).await.map_err(ApiError::unavailable)?;
+    status.map(Json).ok_or_else(|| ApiError::not_found(Rejection::NoBranch(branch)))
+}
+
+async fn new_epoch(
+    State(member): State<Arc<Member>>,
+    Path(branch): Path<BranchId>,
+    Query(NewEpoch { after, claim }): Query<NewEpoch>,
+) -> Reply {
+    let after = match after {
+        Some(after) => after,
+        None => status(State(member.clone()), Path(branch)).await?.epoch,
+    };
+    let claim = claim.unwrap_or_else(flint_service::random_number);
+    let status = propose(&member, branch, Action::NewEpoch { after, claim }).await?;
+    tracing::info!("branch {branch} begins epoch {} at {}", status.epoch, status.end_lsn);
+    Ok(status)
+}
+
+async fn delete(
+    State(member): State<Arc<Member>>,
+    Path(branch): Path<BranchId>,
+) -> Result<StatusCode, ApiError> {
+    let outcome = member.propose(Command { branch, action: Action::Delete }).await;
+    outcome.map(drop).map_err(ApiError::unavailable)?;
+    // The leader removes what it was uploading meanwhile.
+    member.copies.archive.delete(branch).await.map_err(unavailable)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn expire(
+    State(member): State<Arc<Member>>,
+    Path(branch): Path<BranchId>,
+    Json(kept): Json<KeptWal>,
+) -> Result<StatusCode, ApiError> {
+    let end = status(State(member.clone()), Path(branch)).await?.end_lsn;
+    if kept.from > end.segment_number() {
+        return Err(ApiError::conflict(format!("the branch ends at {end}, before that segment")));
+    }
+    member.copies.archive.expire(branch, &kept).await.map_err(unavailable)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn offload(
+    State(member): State<Arc<Member>>,
+    Query(Offload { at_rest }): Query<Offload>,
+) -> Result<StatusCode, ApiError> {
+    member.catch_up().await.map_err(ApiError::unavailable)?;
+    let mut offloader = member.offloader.lock().await;
+    offloader.offload(&member, Extent::Everything { at_rest }).await.map_err(unavailable)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// The caller answers for it that nobody has seen the branch go further.
+async fn restore(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>) -> Reply {
+    let _turn = CREATIONS.acquire().await;
+    if let Some(status) = member.status(branch).await.map_err(ApiError::unavailable)? {
+        return Ok(Json(status));
+    }
+    let archive = &member.copies.archive;
+    let tail = archive.newest_tail(branch).await.map_err(unavailable)?.ok_or_else(|| {
+        ApiError::not_found(format!("the object store has no WAL of branch {branch}"))
+    })?;
+    let (mut origin, prefix) = archive.get_tail(branch, tail).await.map_err(unavailable)?;
+    origin.epoch += EPOCHS_SKIPPED_BY_A_RESTORE;
+    tracing::info!("restoring branch {branch} from the object store, up to {}", origin.start);
+    fill(&member, branch, origin, prefix).await
+}
+
+fn unavailable(error: anyhow::Error) -> ApiError {
+    ApiError::unavailable(format!("{error:#}"))
+}
+
+async fn wal(
+    State(member): State<Arc<Member>>,
+    Path(branch): Path<BranchId>,
+    Query(WalRange { start, end }): Query<WalRange>,
+) -> Result<Bytes, ApiError> {
+    member.catch_up().await.map_err(ApiError::unavailable)?;
+    let view = member.views.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
+    let (first, last) = (view.origin.first, view.position.borrow().end);
+    if start < first || end < start || last < end || end - start > SEGMENT_SIZE as u64 {
+        return Err(ApiError::bad_request(format!(
+            "cannot read from {start} to {end}: ask for a segment at most, from {first} to {last}"
+        )));
+    }
+    member.copies.reader(branch, view).read_all(start..end).await.map_err(unavailable)
+}
+
+async fn create(
+    State(member): State<Arc<Member>>,
+    Path(branch): Path<BranchId>,
+    Query(values): Query<CreateBranch>,
+    request: Request,
+) -> Reply {
+    let _turn = CREATIONS.acquire().await;
+    let prefix = timeout(PREFIX_WAIT, Bytes::from_request(request, &()))
+        .await
+        .map_err(|_| ApiError::bad_request("the body did not arrive in time"))?
+        .map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
+    let origin = disk::run_sized(prefix.len(), || check_origin(&values, &prefix));
+    fill(&member, branch, origin.map_err(ApiError::bad_request)?, prefix).await
+}
+
+async fn fill(member: &Member, branch: BranchId, origin: Origin, mut prefix: Bytes) -> Reply {
+    let mut start = origin.prefix;
+    loop {
+        // A copy, so that an entry kept in memory does not keep the whole prefix there.
+        let wal = Bytes::copy_from_slice(&prefix.split_to(prefix.len().min(APPEND_BYTES_MAX)));
+        let end = start + wal.len() as u64;
+        let action = Action::Create { origin, start, wal };
+        let status = propose(member, branch, action).await?;
+        // The branch may exist before the last piece, if this call is a repetition.
+        if status.end_lsn >= origin.start {
+            return Ok(status);
+        }
+        start = end;
+    }
+}
+
+fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<Origin, String> {
+    let &CreateBranch { tenant, system_id, last_record, start_lsn: start } = values;
+    if !start.can_end_record() || start.checked_add(2 * SEGMENT_SIZE as u64).is_none() {
+        return Err(format!("no record can end at start_lsn {start}"));
+    }
+    if last_record >= start {
+        return Err(format!("last_record {last_record} is not before start_lsn {start}"));
+    }
+    let first = start.get().checked_sub(prefix.len() as u64).map(Lsn::new);
+    let first = first.filter(|first| first.segment_offset() == 0).ok_or_else(|| {
+        format!("{} bytes do not reach from the start of a segment to {start}", prefix.len())
+    })?;
+    if prefix.get(SYSTEM_ID_BYTES).is_some_and(|found| found != system_id.to_le_bytes()) {
+        return Err(format!("the body is not WAL of database system {system_id}"));
+    }
+    // What comes before the last record is served as it is: it can begin inside another.
+    if last_record.canonical() >= first {
+        let mut scanner = WalScanner::new(last_record.canonical(), None, Some(system_id));
+        let record = &prefix[(scanner.position() - first) as usize..];
+        scanner.feed(record).map_err(|error| error.to_string())?;
+        if (scanner.last_record(), scanner.end()) != (Some(last_record), start) {
+            return Err(format!("the body has no record from {last_record} to {start}"));
+        }
+    }
+    let prefix_checksum = crc32c::crc32c(prefix);
+    Ok(Origin {
+        tenant,
+        system_id,
+        first,
+        prefix: first,
+        epoch: 0,
+        last_record,
+        start,
+        prefix_checksum,
+    })
+}

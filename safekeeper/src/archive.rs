@@ -1,0 +1,146 @@
+//! WAL in the object store.
+//!
+//! ```text
+//! v1/wal/BRANCH/segments/NAME         a whole segment, after the checksums of its chunks
+//! v1/wal/BRANCH/tails/EPOCH-END-REST  all that a group needs to continue the branch from END
+//! ```
+//!
+//! An object's name fixes its contents, so any number of members can upload at once. A tail is
+//! written after all the segments before its own, and deleted only for a later tail.
+
+use std::ops::Range;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use flint_pg::Lsn;
+use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
+use flint_proto::BranchId;
+use flint_proto::safekeeper_api::{KeptWal, Tail};
+use flint_service::Objects;
+use flint_service::stamp::Format;
+
+use crate::branch::Origin;
+use crate::sums::{CHUNK_BYTES, chunk_start};
+
+const SEGMENT: Format = Format { name: "offloaded segment", magic: *b"FLWS", version: 1 };
+const TAIL: Format = Format { name: "offloaded tail", magic: *b"FLWT", version: 1 };
+const HEAD_BYTES: u64 = 512;
+const READ_BYTES_MAX: u64 = 4 * CHUNK_BYTES;
+
+#[derive(Clone)]
+pub struct Archive(pub Objects);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the object store does not have it; WAL from before a tenant's history is removed")]
+pub struct Removed;
+
+fn segment_path(branch: BranchId, lsn: Lsn) -> String {
+    format!("v1/wal/{branch}/segments/{}", segment_file_name(lsn.segment_number()))
+}
+
+fn tail_path(branch: BranchId, tail: Tail) -> String {
+    format!("{}/{}", Tail::folder(branch), tail.name())
+}
+
+fn joined(head: Vec<u8>, pieces: Vec<Bytes>) -> object_store::PutPayload {
+    [head.into()].into_iter().chain(pieces).collect()
+}
+
+impl Archive {
+    pub async fn branches(&self) -> anyhow::Result<Vec<BranchId>> {
+        Ok(self.0.list("v1/wal").await?.iter().filter_map(|name| name.parse().ok()).collect())
+    }
+
+    pub async fn delete(&self, branch: BranchId) -> anyhow::Result<()> {
+        self.0.delete_folder(&format!("v1/wal/{branch}")).await
+    }
+
+    pub async fn expire(&self, branch: BranchId, kept: &KeptWal) -> anyhow::Result<()> {
+        let folder = format!("v1/wal/{branch}/segments");
+        let spared: Vec<_> = kept.earlier.iter().copied().map(segment_file_name).collect();
+        let first = segment_file_name(kept.from);
+        for name in self.0.list(&folder).await?.iter().take_while(|name| **name < first) {
+            if spared.binary_search(name).is_err() {
+                self.0.delete(&format!("{folder}/{name}")).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn put_segment(
+        &self,
+        branch: BranchId,
+        start: Lsn,
+        wal: Bytes,
+    ) -> anyhow::Result<()> {
+        assert_eq!((start.segment_offset(), wal.len()), (0, SEGMENT_SIZE));
+        let sums = || wal.chunks(CHUNK_BYTES as usize).map(crc32c::crc32c).collect::<Vec<_>>();
+        let mut head = SEGMENT.encode(&(branch, start, tokio::task::block_in_place(sums)));
+        assert!(head.len() <= HEAD_BYTES as usize);
+        head.resize(HEAD_BYTES as usize, 0);
+        self.0.put(&segment_path(branch, start), joined(head, vec![wal])).await
+    }
+
+    /// Some checked WAL from `start`, up to a chunk's end. `sums` remembers a segment's checksums.
+    pub async fn read(
+        &self,
+        branch: BranchId,
+        start: Lsn,
+        sums: &mut Option<(BranchId, Lsn, Vec<u32>)>,
+    ) -> anyhow::Result<Bytes> {
+        let (path, segment) = (segment_path(branch, start), start.segment_start());
+        let get = async |range: Range<u64>| {
+            anyhow::Ok(self.0.get_range(&path, range).await?.ok_or(Removed)?)
+        };
+        let read = async {
+            sums.take_if(|(of, at, _)| (*of, *at) != (branch, segment));
+            let (of, at, sums) = match sums {
+                Some(known) => known,
+                None => sums.insert(SEGMENT.decode(&get(0..HEAD_BYTES).await?)?.0),
+            };
+            ensure!((*of, *at) == (branch, segment), "it has {at} of branch {of}");
+            let offset = chunk_start(start) - segment;
+            let end = (offset + READ_BYTES_MAX).min(SEGMENT_SIZE as u64);
+            let wal = get(HEAD_BYTES + offset..HEAD_BYTES + end).await?;
+            let found = wal.chunks(CHUNK_BYTES as usize).map(crc32c::crc32c).collect::<Vec<_>>();
+            let expected = sums.get((offset / CHUNK_BYTES) as usize..(end / CHUNK_BYTES) as usize);
+            ensure!(expected == Some(&found), "it is damaged: a checksum is wrong");
+            Ok(wal.slice((start - chunk_start(start)) as usize..))
+        };
+        read.await.with_context(|| format!("cannot read {path}"))
+    }
+
+    pub async fn newest_tail(&self, branch: BranchId) -> anyhow::Result<Option<Tail>> {
+        Ok(Tail::newest(&self.0.list(&Tail::folder(branch)).await?))
+    }
+
+    /// `origin` is that of a branch which would begin where this one ends.
+    pub async fn put_tail(
+        &self,
+        branch: BranchId,
+        tail: Tail,
+        origin: Origin,
+        prefix: Bytes,
+    ) -> anyhow::Result<()> {
+        self.0.put(&tail_path(branch, tail), joined(TAIL.encode(&origin), vec![prefix])).await?;
+        let names = self.0.list(&Tail::folder(branch)).await?;
+        for older in names.iter().filter_map(|name| Tail::parse(name)).filter(|old| *old < tail) {
+            self.0.delete(&tail_path(branch, older)).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn get_tail(&self, branch: BranchId, tail: Tail) -> anyhow::Result<(Origin, Bytes)> {
+        let path = tail_path(branch, tail);
+        let read = async {
+            let object = self.0.get(&path).await?.context("the object store does not have it")?;
+            let (origin, length): (Origin, _) = TAIL.decode(&object)?;
+            let prefix = object.slice(length..);
+            let sound = crc32c::crc32c(&prefix) == origin.prefix_checksum
+                && origin.prefix + prefix.len() as u64 == origin.start;
+            ensure!(sound, "it is damaged: its checksum is wrong");
+            Ok((origin, prefix))
+        };
+        read.await.with_context(|| format!("cannot read {path}"))
+    }
+}

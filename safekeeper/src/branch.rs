@@ -1,0 +1,307 @@
+//! The rules that every member applies to the log's commands. Nothing here does I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::Range;
+
+use bytes::Bytes;
+use flint_pg::{Lsn, WalScanner};
+use flint_proto::{BranchId, TenantId};
+use serde::{Deserialize, Serialize};
+
+use crate::sums::{Sums, chunk_start};
+
+/// What a branch was created from. Two requests with equal origins are the same request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub tenant: TenantId,
+    pub system_id: u64,
+    /// The segment boundary at which the branch's WAL begins.
+    pub first: Lsn,
+    /// The one at which the prefix begins. Any WAL before it is in the object store.
+    pub prefix: Lsn,
+    pub epoch: u64,
+    pub last_record: Lsn,
+    /// Where the prefix ends and the first primary writes.
+    pub start: Lsn,
+    pub prefix_checksum: u32,
+}
+
+impl Origin {
+    pub fn scanner(&self) -> WalScanner {
+        WalScanner::new(self.start, Some(self.last_record), Some(self.system_id))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Command {
+    pub branch: BranchId,
+    pub action: Action,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Action {
+    /// One piece of the prefix. The branch exists once it has them all.
+    Create {
+        origin: Origin,
+        start: Lsn,
+        wal: Bytes,
+    },
+    /// Fences the current primary, and cuts the branch back to its last whole record.
+    NewEpoch {
+        after: u64,
+        /// Tells a repetition from a rival.
+        claim: u64,
+    },
+    /// The object store has the segments before this, so the members can drop theirs.
+    Trim {
+        first: Lsn,
+    },
+    /// Changes nothing. Its outcome reflects every append that was proposed before it.
+    Greet {
+        tenant: TenantId,
+        epoch: u64,
+    },
+    Append {
+        epoch: u64,
+        start: Lsn,
+        wal: Bytes,
+    },
+    /// Forgets the branch, whether or not it exists, and refuses its id from now on.
+    Delete,
+}
+
+impl Command {
+    pub fn wal(&self) -> &[u8] {
+        match &self.action {
+            Action::Create { wal, .. } | Action::Append { wal, .. } => wal,
+            _ => &[],
+        }
+    }
+}
+
+impl fmt::Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "branch {}: ", self.branch)?;
+        match &self.action {
+            Action::Create { start, wal, .. } => write!(f, "create {start}+{}", wal.len()),
+            Action::NewEpoch { after, .. } => write!(f, "end epoch {after}"),
+            Action::Trim { first } => write!(f, "trim to {first}"),
+            Action::Delete => write!(f, "delete"),
+            Action::Greet { epoch, .. } => write!(f, "greet in epoch {epoch}"),
+            Action::Append { epoch, start, wal } => {
+                write!(f, "append {start}+{} in epoch {epoch}", wal.len())
+            }
+        }
+    }
+}
+
+/// Leaves out the WAL, which holds users' data.
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub epoch: u64,
+    /// The bytes before this never change. Invariant: `end <= accepted`.
+    pub end: Lsn,
+    /// The bytes from `end` to here are part of a record, which a new epoch would cut off.
+    pub accepted: Lsn,
+    /// The start of the record that ends at `end`.
+    pub last_record: Lsn,
+}
+
+/// Why a command changed nothing. A deletion, which leaves no branch, also says `NoBranch`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Rejection {
+    #[error("branch {0} does not exist")]
+    NoBranch(BranchId),
+    #[error("branch {0} has been, or is being, created with other values")]
+    OtherOrigin(BranchId),
+    #[error("the branch does not belong to tenant {0}")]
+    OtherTenant(TenantId),
+    #[error("epoch {offered} is fenced: the branch is in epoch {current}")]
+    Fenced { offered: u64, current: u64 },
+    #[error("epoch {offered} was never begun: the branch is in epoch {current}")]
+    UnknownEpoch { offered: u64, current: u64 },
+    #[error("the branch is in epoch {current}, not {after}: another primary has started")]
+    OtherEpoch { after: u64, current: u64 },
+    #[error("the append starts at {offered}, and the branch continues at {expected}")]
+    WrongStart { offered: Lsn, expected: Lsn },
+    #[error("{0}")]
+    InvalidWal(String),
+}
+
+pub type Outcome = Result<Position, Rejection>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Branch {
+    pub origin: Origin,
+    /// How far the prefix has arrived. Invariant: `origin.prefix <= filled <= origin.start`.
+    filled: Lsn,
+    epoch: u64,
+    /// Of the command that began the epoch.
+    claim: Option<u64>,
+    scanner: WalScanner,
+    sums: Sums,
+}
+
+impl Branch {
+    fn new(origin: Origin) -> Branch {
+        let (filled, epoch, scanner) = (origin.prefix, origin.epoch, origin.scanner());
+        Branch { origin, filled, epoch, claim: None, scanner, sums: Sums::new(filled) }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.filled == self.origin.start
+    }
+
+    /// Until the branch exists another creation can take its place, so nothing is final.
+    pub fn position(&self) -> Position {
+        let (end, accepted) = match self.exists() {
+            true => (self.scanner.end(), self.scanner.position()),
+            false => (self.origin.prefix, self.filled),
+        };
+        let last_record = self.scanner.last_record().expect("the origin has one");
+        Position { epoch: self.epoch, end, accepted, last_record }
+    }
+
+    pub fn sums(&self) -> &Sums {
+        &self.sums
+    }
+
+    /// The WAL that a member with the `old` state may lack, from a chunk's start. That goes back
+    /// to the old end, not to what was accepted: a new epoch rewrites the rest.
+    pub fn since(&self, old: Option<&Branch>) -> Range<Lsn> {
+        let had = old.map_or(Lsn::ZERO, |old| chunk_start(old.position().end));
+        had.max(self.sums.first())..self.position().accepted
+    }
+
+    fn check_epoch(&self, offered: u64) -> Result<(), Rejection> {
+        match self.epoch {
+            current if offered == 0 || offered > current => {
+                Err(Rejection::UnknownEpoch { offered, current })
+            }
+            current if offered < current => Err(Rejection::Fenced { offered, current }),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Branches {
+    live: BTreeMap<BranchId, Branch>,
+    /// Tells a member that gets a snapshot which of its folders to remove.
+    deleted: BTreeSet<BranchId>,
+}
+
+/// The effect of a command that was accepted.
+pub struct Accepted<'a> {
+    pub branch: &'a Branch,
+    /// Where the command's WAL must be stored, if it is new.
+    pub store_at: Option<Lsn>,
+}
+
+impl Branches {
+    /// Includes those that are still being created.
+    pub fn iter(&self) -> impl Iterator<Item = (BranchId, &Branch)> {
+        self.live.iter().map(|(id, branch)| (*id, branch))
+    }
+
+    pub fn deleted(&self) -> &BTreeSet<BranchId> {
+        &self.deleted
+    }
+
+    pub fn existing(&self, id: BranchId) -> Option<&Branch> {
+        self.live.get(&id).filter(|branch| branch.exists())
+    }
+
+    /// The result depends only on the state and the command, so all members agree on it.
+    pub fn apply(&mut self, command: &Command) -> Result<Accepted<'_>, Rejection> {
+        let id = command.branch;
+        match &command.action {
+            _ if self.deleted.contains(&id) => Err(Rejection::NoBranch(id)),
+            Action::Delete => {
+                self.live.remove(&id);
+                self.deleted.insert(id);
+                Err(Rejection::NoBranch(id))
+            }
+            Action::Create { origin, start, wal } => self.create(id, *origin, *start, wal),
+            &Action::NewEpoch { after, claim } => {
+                let branch = self.existing_mut(id)?;
+                if branch.claim != Some(claim) {
+                    if after != branch.epoch {
+                        return Err(Rejection::OtherEpoch { after, current: branch.epoch });
+                    }
+                    (branch.epoch, branch.claim) = (after + 1, Some(claim));
+                    branch.scanner.rewind();
+                    branch.sums.rewind();
+                }
+                Ok(Accepted { branch, store_at: None })
+            }
+            Action::Trim { first } => {
+                let branch = self.existing_mut(id)?;
+                branch.sums.trim(branch.scanner.end().min(*first).segment_start());
+                Ok(Accepted { branch, store_at: None })
+            }
+            Action::Greet { tenant, epoch } => {
+                let branch = self.existing_mut(id)?;
+                if branch.origin.tenant != *tenant {
+                    return Err(Rejection::OtherTenant(*tenant));
+                }
+                branch.check_epoch(*epoch)?;
+                Ok(Accepted { branch, store_at: None })
+            }
+            Action::Append { epoch, start, wal } => {
+                let branch = self.existing_mut(id)?;
+                branch.check_epoch(*epoch)?;
+                let expected = branch.scanner.position();
+                if *start != expected {
+                    return Err(Rejection::WrongStart { offered: *start, expected });
+                }
+                let fed = branch.scanner.feed(wal);
+                fed.map_err(|error| Rejection::InvalidWal(error.to_string()))?;
+                let (whole, rest) =
+                    wal.split_at(branch.scanner.end().saturating_sub(*start) as usize);
+                if !whole.is_empty() {
+                    branch.sums.add(whole);
+                    branch.sums.settle();
+                }
+                branch.sums.add(rest);
+                Ok(Accepted { branch, store_at: Some(*start) })
+            }
+        }
+    }
+
+    fn existing_mut(&mut self, id: BranchId) -> Result<&mut Branch, Rejection> {
+        self.live.get_mut(&id).filter(|branch| branch.exists()).ok_or(Rejection::NoBranch(id))
+    }
+
+    fn create(
+        &mut self,
+        id: BranchId,
+        origin: Origin,
+        start: Lsn,
+        wal: &[u8],
+    ) -> Result<Accepted<'_>, Rejection> {
+        let vacant = self.live.get(&id).is_none_or(|old| !old.exists() && old.origin != origin);
+        if vacant && start == origin.prefix {
+            self.live.insert(id, Branch::new(origin));
+        }
+        let branch =
+            self.live.get_mut(&id).filter(|old| old.origin == origin && start <= old.filled);
+        let branch = branch.ok_or(Rejection::OtherOrigin(id))?;
+        let end = start + wal.len() as u64;
+        assert!(end <= origin.start, "a piece lies within its prefix");
+        let store_at = (end > branch.filled).then_some(start);
+        if end > branch.filled {
+            branch.sums.add(&wal[(branch.filled - start) as usize..]);
+            branch.sums.settle();
+            branch.filled = end;
+        }
+        Ok(Accepted { branch, store_at })
+    }
+}

@@ -1,0 +1,40 @@
+//! Keeps the Raft log bounded in bytes, by taking snapshots and purging what they cover.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::async_runtime::WatchReceiver;
+use tokio::sync::Notify;
+
+use crate::log::LogReader;
+use crate::raft::Raft;
+
+/// A slow log gets a snapshot this often, so that a restart has little to replay.
+const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(30);
+/// openraft ignores a request for a snapshot while it builds one.
+const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
+
+/// `keep_bytes` of the log before the snapshot stay, for members that are a little behind.
+/// Returns when Raft has stopped.
+pub async fn run(raft: Raft, log: LogReader, due: Arc<Notify>, keep_bytes: usize) {
+    let metrics = raft.metrics();
+    loop {
+        tokio::time::timeout(SNAPSHOT_INTERVAL, due.notified()).await.ok();
+        // Not from the metrics, which do not show a batch that is still being applied.
+        let applied = raft.with_state_machine(|own| Box::pin(async { own.state.meta.last_log_id }));
+        let Ok(applied) = applied.await else { return };
+        while metrics.borrow_watched().snapshot < applied {
+            if raft.trigger().snapshot().await.is_err() {
+                return;
+            }
+            let wait = raft.wait(Some(REQUEST_INTERVAL));
+            wait.metrics(|now| now.snapshot >= applied, "a snapshot").await.ok();
+        }
+        let snapshot = metrics.borrow_watched().snapshot;
+        if let Some(last) = snapshot.and_then(|last| log.purge_point(last.index, keep_bytes))
+            && raft.trigger().purge_log(last).await.is_err()
+        {
+            return;
+        }
+    }
+}

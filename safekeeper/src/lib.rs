@@ -1,0 +1,180 @@
+//! The safekeeper: one member of the Raft group that keeps every branch's WAL.
+
+mod admission;
+mod api;
+mod archive;
+mod branch;
+mod compaction;
+mod disk;
+mod feedback;
+mod joining;
+mod listen;
+mod log;
+mod machine;
+mod member;
+mod metrics;
+mod offload;
+mod peer;
+mod push;
+mod raft;
+mod reader;
+mod replication;
+mod segments;
+mod snapshot;
+mod sums;
+mod view;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::ensure;
+use flint_proto::push::FullDisk;
+use flint_service::{DirLock, ObjectSettings, Objects, SpaceSettings, Token, bind, http};
+use tokio::task::JoinSet;
+
+use crate::member::Member;
+use crate::raft::MemberId;
+
+/// Keeps Flint's WAL on a majority of a group's disks, and serves it.
+#[derive(clap::Parser)]
+#[command(version)]
+struct Settings {
+    /// The data directory
+    #[arg(long)]
+    dir: PathBuf,
+    /// The file with the storage token; generated if it is missing
+    #[arg(long)]
+    token_file: PathBuf,
+    /// This member's id in its group
+    #[arg(long, default_value_t = 1)]
+    id: MemberId,
+    /// The address of the HTTP API
+    #[arg(long, default_value = "127.0.0.1:7100")]
+    listen_http: String,
+    /// The address to which primaries push WAL
+    #[arg(long, default_value = "127.0.0.1:7101")]
+    listen_push: String,
+    /// The address from which readers stream WAL
+    #[arg(long, default_value = "127.0.0.1:7102")]
+    listen_replication: String,
+    /// The address for the other members
+    #[arg(long, default_value = "127.0.0.1:7103")]
+    listen_raft: String,
+    /// Each member of the group, this one included; none makes a group of one
+    #[arg(long, value_name = "ID=RAFT_ADDRESS", value_parser = parse_member)]
+    member: Vec<(MemberId, String)>,
+    /// Megabytes of Raft log between snapshots; as much again is kept for members that are behind
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..=256))]
+    log_megabytes: u16,
+    /// Megabytes of each branch's newest WAL that stay on disk although the object store has them
+    #[arg(long, default_value_t = 64)]
+    keep_megabytes: u32,
+    /// The time between uploads of a segment that is not full, which bounds what is lost with every disk
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u8).range(1..=60))]
+    offload_seconds: u8,
+    #[command(flatten)]
+    objects: ObjectSettings,
+    #[command(flatten)]
+    space: SpaceSettings,
+}
+
+fn parse_member(text: &str) -> Result<(MemberId, String), &'static str> {
+    let parse = || {
+        let (id, address) = text.split_once('=')?;
+        address.rsplit_once(':')?.1.parse::<u16>().ok()?;
+        Some((id.parse().ok()?, address.to_owned()))
+    };
+    parse().ok_or("write a member like 2=127.0.0.1:7103")
+}
+
+async fn run(settings: Settings) -> anyhow::Result<()> {
+    let shutdown = flint_service::shutdown_signal()?;
+    let Settings { dir, id, .. } = settings;
+    let mut others: BTreeMap<_, _> = settings.member.iter().cloned().collect();
+    ensure!(others.len() == settings.member.len(), "--member gives an id twice");
+    ensure!(others.is_empty() || others.remove(&id).is_some(), "--member lacks this member, {id}");
+    let token = Token::load_or_create(&settings.token_file)?;
+    let http_port = bind(&settings.listen_http).await?;
+    let push_port = bind(&settings.listen_push).await?;
+    let replication_port = bind(&settings.listen_replication).await?;
+    let raft_port = bind(&settings.listen_raft).await?;
+
+    let log_bytes = usize::from(settings.log_megabytes) << 20;
+    let objects = Objects::open(&settings.objects.object_store, !dir.join("log").exists())?;
+    disk::SHUTDOWN.get_or_init(|| shutdown.clone());
+    let member =
+        Member::start(&dir, id, others, log_bytes, objects, token, shutdown.clone()).await?;
+    let tail_interval = Duration::from_secs(settings.offload_seconds.into());
+    tokio::spawn(offload::run(
+        member.clone(),
+        u64::from(settings.keep_megabytes) << 20,
+        tail_interval,
+    ));
+    let (mut space, watcher) = (settings.space.watch(&dir), member.clone());
+    tokio::spawn(async move {
+        while space.changed().await.is_ok() {
+            let full = space.borrow().then_some(FullDisk::Safekeeper(id as u32));
+            watcher.feedback.set_own_disk(full);
+        }
+    });
+    let mut servers = JoinSet::new();
+    servers.spawn(http::serve(http_port, api::routes(member.clone()), member.clone(), shutdown));
+    servers.spawn(push::serve(member.clone(), push_port));
+    servers.spawn(replication::serve(member.clone(), replication_port));
+    servers.spawn(peer::serve(member.clone(), raft_port));
+    let serving = async {
+        while let Some(result) = servers.join_next().await {
+            result??;
+        }
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        error = joining::run(&member) => return Err(error),
+        result = serving => result?,
+    }
+    Ok(member.raft.shutdown().await?)
+}
+
+/// Gives the same bytes to every decoder of what arrives on a safekeeper's own ports, for fuzzing.
+#[doc(hidden)]
+pub fn decode_as_every_message(bytes: &[u8]) {
+    peer::decode_as_every_message(bytes);
+    replication::decode_as_every_message(bytes);
+}
+
+pub fn main() -> ExitCode {
+    // openraft warns of routine events, such as a member that is down. What stops it is reported.
+    let settings: Settings = flint_service::prepare("info,openraft=off");
+    // Held until the runtime, and so every writer, has stopped.
+    let mut lock = None;
+    // A commit passes through five tasks, and with one worker none of those steps wakes a
+    // thread. The log has a thread of its own, and bulk work leaves the worker.
+    flint_service::run(tokio::runtime::Builder::new_multi_thread().worker_threads(1), async {
+        lock = Some(DirLock::acquire(&settings.dir)?);
+        run(settings).await
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 5000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn no_message_makes_a_decoder_panic(
+            bytes in prop::collection::vec(prop_oneof![3 => 0..5u8, 1 => any::<u8>()], 0..200),
+        ) {
+            super::decode_as_every_message(&bytes);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What the log holds, in memory: where each entry is, and the newest entries themselves.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::file::{self, Record};
+use crate::disk::failed;
+use crate::raft::{Entry, LogId, Vote, weight};
+
+/// Written entries leave memory beyond this. It covers what a primary has in flight.
+const RECENT_BYTES_MAX: usize = 20 << 20;
+
+pub struct LogFile {
+    pub path: PathBuf,
+    pub salt: u64,
+    pub handle: File,
+}
+
+/// Where an entry is on disk. It stays readable after its file is deleted.
+#[derive(Clone)]
+pub struct Place {
+    pub file: Arc<LogFile>,
+    pub offset: u32,
+    pub length: u32,
+}
+
+impl Place {
+    pub fn read(&self) -> io::Result<Entry> {
+        let LogFile { path, salt, handle } = &*self.file;
+        let mut bytes = vec![0; self.length as usize];
+        handle.read_exact_at(&mut bytes, self.offset.into()).map_err(failed("read", path))?;
+        match file::read_record(*salt, self.offset, &bytes) {
+            Some(Record::Entry(entry)) => Ok(entry),
+            _ => Err(io::Error::other(format!(
+                "the record at byte {} of {} is damaged",
+                self.offset,
+                path.display()
+            ))),
+        }
+    }
+}
+
+struct Slot {
+    log_id: LogId,
+    weight: usize,
+    /// Invariant: an entry without a place is in `recent`.
+    place: Option<Place>,
+}
+
+pub enum Found {
+    InMemory(Entry),
+    OnDisk(Place),
+}
+
+#[derive(Default)]
+pub struct Index {
+    pub vote: Option<Vote>,
+    purged: Option<LogId>,
+    slots: BTreeMap<u64, Slot>,
+    recent: BTreeMap<u64, Entry>,
+    recent_bytes: usize,
+}
+
+impl Index {
+    pub fn purged(&self) -> Option<LogId> {
+        self.purged
+    }
+
+    pub fn last(&self) -> Option<LogId> {
+        self.slots.last_key_value().map(|(_, slot)| slot.log_id).or(self.purged)
+    }
+
+    /// The first index after the purged entries that has no entry although a later one has.
+    pub fn first_hole(&self) -> Option<u64> {
+        let expected = self.purged.map_or(0, |purged| purged.index + 1)..;
+        expected.zip(self.slots.keys()).find(|(index, found)| index != *found).map(|pair| pair.0)
+    }
+
+    /// Adds an entry that is on disk at `place`, or else is yet to be written.
+    pub fn insert(&mut self, entry: &Entry, place: Option<Place>) {
+        let (log_id, weight) = (entry.log_id, weight(entry));
+        if place.is_none() {
+            self.recent.insert(log_id.index, entry.clone());
+            self.recent_bytes += weight;
+        }
+        self.slots.insert(log_id.index, Slot { log_id, weight, place });
+    }
+
+    pub fn set_place(&mut self, index: u64, place: Place) {
+        if let Some(slot) = self.slots.get_mut(&index) {
+            slot.place = Some(place);
+        }
+        while self.recent_bytes > RECENT_BYTES_MAX
+            && let Some(oldest) = self.recent.first_entry()
+            && self.slots[oldest.key()].place.is_some()
+        {
+            self.recent_bytes -= weight(&oldest.remove());
+        }
+    }
+
+    pub fn truncate(&mut self, first_gone: u64) {
+        self.slots.split_off(&first_gone);
+        self.recent.split_off(&first_gone);
+        self.recent_bytes = self.recent.values().map(weight).sum();
+    }
+
+    pub fn purge(&mut self, last_gone: LogId) {
+        self.purged = self.purged.max(Some(last_gone));
+        self.slots = self.slots.split_off(&(last_gone.index + 1));
+        self.recent = self.recent.split_off(&(last_gone.index + 1));
+        self.recent_bytes = self.recent.values().map(weight).sum();
+    }
+
+    /// The entries in `start..end`, stopping after the one that reaches `bytes_max`.
+    pub fn find(&self, start: u64, end: u64, bytes_max: usize) -> Vec<Found> {
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        for (index, slot) in self.slots.range(start..end.max(start)) {
+            found.push(match self.recent.get(index) {
+                Some(entry) => Found::InMemory(entry.clone()),
+                None => Found::OnDisk(slot.place.clone().expect("it left memory once written")),
+            });
+            bytes += slot.weight;
+            if bytes >= bytes_max {
+                break;
+            }
+        }
+        found
+    }
+
+    /// The last index that can be purged so that at most `keep_bytes` remain up to `last`.
+    pub fn purge_point(&self, last: u64, keep_bytes: usize) -> Option<u64> {
+        let mut bytes = 0;
+        self.slots.range(..=last).rev().find_map(|(index, slot)| {
+            bytes += slot.weight;
+            (bytes > keep_bytes).then_some(*index)
+        })
+    }
+}

@@ -1,0 +1,311 @@
+use std::fs;
+
+use bytes::{BufMut, Bytes};
+use flint_pg::Lsn;
+use flint_proto::{BranchId, TenantId};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tempfile::TempDir;
+
+use super::*;
+use crate::branch::{Action, Origin, Position, Rejection};
+use crate::snapshot::FORMAT;
+use crate::sums::CHUNK_BYTES;
+
+const BRANCH: BranchId = BranchId::from_bytes([1; 16]);
+const FIRST: Lsn = Lsn::of_segment(1);
+const ORIGIN: Origin = Origin {
+    tenant: TenantId::from_bytes([2; 16]),
+    system_id: 3,
+    first: FIRST,
+    prefix: FIRST,
+    epoch: 0,
+    last_record: Lsn::new(40),
+    start: FIRST,
+    prefix_checksum: 0,
+};
+
+fn command(action: Action) -> Command {
+    Command { branch: BRANCH, action }
+}
+
+fn new_epoch(after: u64) -> Command {
+    command(Action::NewEpoch { after, claim: after })
+}
+
+/// A primary's WAL from `FIRST`, and the start and end of each record in it.
+#[derive(Default)]
+struct Primary {
+    wal: Vec<u8>,
+    records: Vec<(Lsn, usize)>,
+}
+
+impl Primary {
+    fn write(&mut self, length: usize, fill: u8) {
+        let previous = self.records.last().map_or(ORIGIN.last_record, |record| record.0);
+        let (mut record, body) = (Vec::new(), vec![fill; length]);
+        record.put_u64_le(24 + length as u64);
+        record.put_u64_le(previous.get());
+        record.put_slice(&[0, 21, 0, 0]);
+        record.put_u32_le(crc32c::crc32c_append(crc32c::crc32c(&body), &record));
+        record.put_slice(&body);
+
+        let start = (FIRST + self.wal.len() as u64).next_record_start();
+        let mut rest = &record[..];
+        while !rest.is_empty() {
+            if self.wal.len().is_multiple_of(8192) {
+                self.page_header(if rest.len() < record.len() { rest.len() } else { 0 });
+            }
+            let (here, later) = rest.split_at(rest.len().min(8192 - self.wal.len() % 8192));
+            self.wal.put_slice(here);
+            rest = later;
+        }
+        self.wal.resize(self.wal.len().next_multiple_of(8), 0);
+        self.records.push((start, self.wal.len()));
+    }
+
+    fn page_header(&mut self, continued: usize) {
+        let (page, long) = (FIRST + self.wal.len() as u64, self.wal.is_empty());
+        self.wal.put_u16_le(0xD118);
+        self.wal.put_u16_le(u16::from(continued > 0) | u16::from(long) << 1);
+        self.wal.put_u32_le(1);
+        self.wal.put_u64_le(page.get());
+        self.wal.put_u64_le(continued as u64);
+        if long {
+            self.wal.put_u64_le(ORIGIN.system_id);
+            self.wal.put_u32_le(16 << 20);
+            self.wal.put_u32_le(8192);
+        }
+    }
+
+    fn whole(&self, sent: usize) -> usize {
+        self.records.iter().map(|record| record.1).rfind(|&end| end <= sent).unwrap_or(0)
+    }
+}
+
+/// A state machine without Raft around it.
+struct Node {
+    dir: TempDir,
+    machine: StateMachine,
+}
+
+impl Node {
+    fn new() -> Node {
+        let dir = TempDir::new().unwrap();
+        Node { machine: StateMachine::open(dir.path(), usize::MAX).unwrap(), dir }
+    }
+
+    fn applied(&self) -> usize {
+        self.machine.state.meta.last_log_id.map_or(0, |last| last.index as usize + 1)
+    }
+
+    /// Applies what it has not yet of `log`, and returns the last outcome.
+    fn apply(&mut self, log: &[Command]) -> Option<Outcome> {
+        let mut outcome = None;
+        for (index, command) in log.iter().enumerate().skip(self.applied()) {
+            outcome = Some(self.machine.execute(command).unwrap());
+            let log_id = openraft::testing::log_id::<Types>(1, 1, index as u64);
+            self.machine.state.meta.last_log_id = Some(log_id);
+        }
+        outcome
+    }
+
+    /// Loses what no snapshot made durable.
+    fn lose_power(&mut self) {
+        let snapshot = self.machine.snapshots.current().unwrap_or_default();
+        let durable = snapshot.branches.existing(BRANCH).map_or(FIRST, |b| b.position().accepted);
+        let path = self.machine.segments.path(BRANCH, FIRST);
+        if let Ok(mut bytes) = fs::read(&path) {
+            bytes.iter_mut().skip((durable - FIRST) as usize).for_each(|byte| *byte = 0xEE);
+            fs::write(path, bytes).unwrap();
+        }
+        self.machine = StateMachine::open(self.dir.path(), usize::MAX).unwrap();
+    }
+
+    fn install_from(&mut self, leader: &Node) {
+        let Some(snapshot) = leader.machine.snapshots.current() else { return };
+        if snapshot.meta.last_log_id > self.machine.state.meta.last_log_id {
+            let folder = Arc::new(tokio::sync::Mutex::new(self.dir.path().join("incoming")));
+            let incoming = Incoming::begin(folder.try_lock_owned().unwrap()).unwrap();
+            let accepted = snapshot.branches.existing(BRANCH).unwrap().position().accepted;
+            let mut wal = fs::read(leader.machine.segments.path(BRANCH, FIRST)).unwrap_or_default();
+            wal.resize((accepted - FIRST) as usize, 0);
+            incoming.segments.writer().write(BRANCH, FIRST, &wal).unwrap();
+            self.machine.install(snapshot, Some(incoming)).unwrap();
+        }
+    }
+
+    /// What a reader would get.
+    fn served(&self) -> Vec<u8> {
+        let end = self.machine.views.get(BRANCH).map_or(FIRST, |view| view.position.borrow().end);
+        let mut wal = vec![0; (end - FIRST) as usize];
+        self.machine.segments.reader(BRANCH).read(FIRST, &mut wal).unwrap();
+        for (number, chunk) in wal.chunks(CHUNK_BYTES as usize).enumerate() {
+            let view = self.machine.views.get(BRANCH).unwrap();
+            let (_, sum) = view.sums.lock().covering(FIRST + number as u64 * CHUNK_BYTES).unwrap();
+            assert_eq!(sum, crc32c::crc32c(chunk));
+        }
+        wal
+    }
+}
+
+#[derive(Debug, Clone)]
+enum Step {
+    Send { bytes: usize, record_bytes: usize },
+    NewEpoch,
+    SendFenced,
+    SendElsewhere,
+    SendDamaged,
+    Snapshot(usize),
+    LosePower(usize),
+    FollowerApplies(usize),
+    FollowerInstalls,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let size = || prop_oneof![1..100usize, 1..20_000usize];
+    prop_oneof![
+        8 => (size(), size()).prop_map(|(bytes, record_bytes)| Step::Send { bytes, record_bytes }),
+        2 => Just(Step::NewEpoch),
+        1 => Just(Step::SendFenced),
+        1 => Just(Step::SendElsewhere),
+        1 => Just(Step::SendDamaged),
+        2 => (0..2usize).prop_map(Step::Snapshot),
+        2 => (0..2usize).prop_map(Step::LosePower),
+        2 => (1..6usize).prop_map(Step::FollowerApplies),
+        2 => Just(Step::FollowerInstalls),
+    ]
+}
+
+fn run(steps: Vec<Step>) {
+    let create = Action::Create { origin: ORIGIN, start: FIRST, wal: Bytes::new() };
+    let mut log = vec![command(create), new_epoch(0)];
+    let mut nodes = [Node::new(), Node::new()];
+    let (mut primary, mut epoch, mut sent) = (Primary::default(), 1, 0);
+    for (number, step) in steps.into_iter().enumerate() {
+        nodes[0].apply(&log);
+        let append = |epoch, offset: usize, wal: &[u8]| {
+            let (start, wal) = (FIRST + offset as u64, Bytes::copy_from_slice(wal));
+            command(Action::Append { epoch, start, wal })
+        };
+        match step {
+            Step::Send { bytes, record_bytes } => {
+                while primary.wal.len() < sent + bytes {
+                    primary.write(record_bytes, number as u8);
+                }
+                log.push(append(epoch, sent, &primary.wal[sent..sent + bytes]));
+                sent += bytes;
+            }
+            Step::NewEpoch => {
+                log.push(new_epoch(epoch));
+                (epoch, sent) = (epoch + 1, primary.whole(sent));
+                primary.wal.truncate(sent);
+                primary.records.retain(|record| record.1 <= sent);
+            }
+            Step::SendFenced | Step::SendElsewhere | Step::SendDamaged => {
+                primary.write(100, number as u8);
+                let mut wal = primary.wal[sent..].to_vec();
+                log.push(match step {
+                    Step::SendFenced => append(epoch - 1, sent, &wal),
+                    Step::SendElsewhere => append(epoch, sent + 8, &wal),
+                    _ => {
+                        wal.iter_mut().rev().take(40).for_each(|byte| *byte ^= 0xFF);
+                        append(epoch, sent, &wal)
+                    }
+                });
+                assert!(nodes[0].apply(&log).unwrap().is_err());
+            }
+            Step::Snapshot(node) if nodes[node].applied() > 0 => {
+                nodes[node].machine.snapshots.save(&nodes[node].machine.state).unwrap();
+            }
+            Step::Snapshot(_) => {}
+            Step::LosePower(node) => nodes[node].lose_power(),
+            Step::FollowerApplies(count) => {
+                let end = log.len().min(nodes[1].applied() + count);
+                nodes[1].apply(&log[..end]);
+            }
+            Step::FollowerInstalls => {
+                let [leader, follower] = &mut nodes;
+                follower.install_from(leader);
+            }
+        }
+        nodes[0].apply(&log);
+        let end = primary.whole(sent);
+        let last = primary.records.iter().rfind(|record| record.1 <= sent);
+        let expected = Position {
+            epoch,
+            end: FIRST + end as u64,
+            accepted: FIRST + sent as u64,
+            last_record: last.map_or(ORIGIN.last_record, |record| record.0),
+        };
+        assert_eq!(nodes[0].machine.state.branches.existing(BRANCH).unwrap().position(), expected);
+        assert!(nodes[0].served() == primary.wal[..end], "the leader serves other bytes");
+        assert!(primary.wal.starts_with(&nodes[1].served()), "the follower serves other bytes");
+    }
+    nodes[1].apply(&log);
+    assert_eq!(nodes[1].machine.state, nodes[0].machine.state);
+    assert!(nodes[1].served() == nodes[0].served(), "the members differ");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 200,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn members_serve_exactly_the_whole_accepted_records(
+        steps in prop::collection::vec(step(), 20..60),
+    ) {
+        run(steps);
+    }
+}
+
+#[test]
+fn an_interrupted_creation_can_be_repeated_or_replaced() {
+    let piece = |checksum, offset, fill| {
+        let origin = Origin { start: FIRST + 200, prefix_checksum: checksum, ..ORIGIN };
+        command(Action::Create { origin, start: FIRST + offset, wal: vec![fill; 100].into() })
+    };
+    let mut node = Node::new();
+    let mut execute = |command| node.machine.execute(&command).unwrap().map(|now| now.end);
+    assert_eq!(execute(piece(1, 0, b'a')), Ok(FIRST));
+    assert_eq!(execute(new_epoch(0)), Err(Rejection::NoBranch(BRANCH)));
+    assert_eq!(execute(piece(2, 100, b'x')), Err(Rejection::OtherOrigin(BRANCH)));
+    assert_eq!(execute(piece(2, 0, b'b')), Ok(FIRST));
+    assert_eq!(execute(piece(1, 100, b'x')), Err(Rejection::OtherOrigin(BRANCH)));
+    assert_eq!(execute(piece(2, 0, b'b')), Ok(FIRST));
+    assert_eq!(execute(piece(2, 100, b'c')), Ok(FIRST + 200));
+    assert_eq!(execute(piece(2, 0, b'b')), Ok(FIRST + 200));
+    assert_eq!(execute(piece(1, 0, b'x')), Err(Rejection::OtherOrigin(BRANCH)));
+    assert_eq!(node.served(), [[b'b'; 100], [b'c'; 100]].concat());
+}
+
+/// The encodings follow openraft's and the scanner's types. If this fails, the stored
+/// formats and the peer protocol have changed, and each needs a new version.
+#[test]
+fn encodings_have_not_changed() {
+    let mut primary = Primary::default();
+    primary.write(9000, 5);
+    let log = [
+        command(Action::Create { origin: ORIGIN, start: FIRST, wal: Bytes::new() }),
+        new_epoch(0),
+        command(Action::Greet { tenant: ORIGIN.tenant, epoch: 1 }),
+        command(Action::Append {
+            epoch: 1,
+            start: FIRST,
+            wal: primary.wal[..8200].to_vec().into(),
+        }),
+    ];
+    let mut node = Node::new();
+    node.apply(&log).unwrap().unwrap();
+    let log_id = node.machine.state.meta.last_log_id.unwrap();
+    let entries =
+        log.map(|each| crate::raft::Entry { log_id, payload: EntryPayload::Normal(each) });
+    let entries = postcard::to_stdvec(&(entries, crate::raft::Vote::new(4, 5))).unwrap();
+    let snapshot = FORMAT.encode(&node.machine.state);
+    assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 249589310));
+}

@@ -1,0 +1,302 @@
+//! This safekeeper as a member of its group: starting Raft, and asking the leader.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::ensure;
+use flint_proto::BranchId;
+use flint_proto::safekeeper_api::BranchStatus;
+use flint_service::files::missing_is_fine;
+use flint_service::{Objects, Shutdown, Token};
+use openraft::async_runtime::WatchReceiver;
+use openraft::errors::{ClientWriteError, RaftError};
+use openraft::{Instant as _, ReadPolicy};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::admission::{Admission, Standing};
+use crate::archive::Archive;
+use crate::branch::{Command, Outcome};
+use crate::feedback::{Board, REPORT_INTERVAL};
+use crate::log::{LogReader, LogStore};
+use crate::machine::StateMachine;
+use crate::offload::Offloader;
+use crate::peer::{Peer, Peers, Source};
+use crate::raft::{self, MemberId, Raft};
+use crate::reader::Copies;
+use crate::view::Views;
+use crate::{compaction, disk};
+
+/// How long a call waits for a leader and its answer. It outlasts an election.
+pub const LEADER_WAIT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// A leader that no quorum has answered for this long sends its primaries away.
+const QUORUM_SILENCE_MAX: Duration = Duration::from_secs(3);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// Two of these outlast an election.
+const PROBE_WAIT: Duration = Duration::from_secs(2);
+/// A primary says something twice a second.
+const PRIMARY_SILENCE_MAX: Duration = Duration::from_secs(2);
+
+/// What only the leader can answer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Call {
+    Propose(Command),
+    Status(BranchId),
+    /// An index at or after that of every entry acknowledged so far.
+    ReadIndex,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Outcome(Outcome),
+    Status(Option<BranchStatus>),
+    Index(u64),
+}
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Unavailable {
+    /// The call had no effect.
+    #[error("this safekeeper has no leader with a quorum")]
+    NoLeader,
+    /// The call may have had its effect, or may yet have it.
+    #[error("the leading safekeeper did not answer: {0}")]
+    NoAnswer(String),
+}
+
+pub struct Member {
+    pub id: MemberId,
+    pub token: Token,
+    pub shutdown: Shutdown,
+    pub raft: Raft,
+    pub peers: Peers,
+    pub admission: Arc<Admission>,
+    pub copies: Copies,
+    pub offloader: Mutex<Offloader>,
+    pub views: Views,
+    pub feedback: Board,
+    /// The folder for WAL that comes with a snapshot, locked during a transfer.
+    pub incoming: Arc<Mutex<PathBuf>>,
+    /// Whether this member has lately been as far as a leader with a quorum.
+    pub in_touch: watch::Sender<bool>,
+    log: LogReader,
+}
+
+impl Member {
+    /// `others` has the Raft address of every other member.
+    pub async fn start(
+        dir: &Path,
+        id: MemberId,
+        others: BTreeMap<MemberId, String>,
+        log_bytes: usize,
+        objects: Objects,
+        token: Token,
+        shutdown: Shutdown,
+    ) -> anyhow::Result<Arc<Member>> {
+        let incoming = dir.join("incoming");
+        missing_is_fine(std::fs::remove_dir_all(&incoming))
+            .map_err(disk::failed("delete", &incoming))?;
+        disk::create_folder(dir)?;
+        let machine = StateMachine::open(dir, log_bytes)?;
+        let log = LogStore::open(&dir.join("log"), id, (log_bytes / 4).try_into()?)?;
+        let (reader, snapshot) = (log.reader(), machine.state.meta.last_log_id);
+        ensure!(
+            reader.state().last_purged_log_id <= snapshot,
+            "the snapshot in {} is missing, or older than the Raft log",
+            dir.display()
+        );
+        ensure!(
+            snapshot.is_none() || reader.has_vote(),
+            "{} has a snapshot, but its Raft log is missing",
+            dir.display()
+        );
+
+        let voters: BTreeSet<_> = others.keys().copied().chain([id]).collect();
+        let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
+        let admission = Arc::new(Admission::open(dir, reader.has_vote())?);
+        let (views, snapshot_due) = (machine.views.clone(), machine.snapshot_due.clone());
+        let peers = others
+            .into_iter()
+            .map(|(to, at)| Peer::new(id, to, at, token.clone(), admission.clone()));
+        let (segments, archive) = (machine.segments.clone(), Archive(objects));
+        let copies = Copies { segments, peers: peers.collect(), archive };
+        let peers = Peers::new(Source {
+            copies: copies.clone(),
+            views: views.clone(),
+            snapshot_due: snapshot_due.clone(),
+        });
+        let raft = Raft::new(id, Arc::new(raft::config()), peers.clone(), log, machine).await?;
+        let stored: BTreeSet<_> = raft
+            .with_raft_state(|state| state.membership_state.effective().voter_ids().collect())
+            .await?;
+        ensure!(
+            stored.is_empty() || stored == voters,
+            "the group in {} has the members {stored:?}, and --member gives {voters:?}",
+            dir.display()
+        );
+
+        let member = Arc::new(Member {
+            id,
+            token,
+            shutdown,
+            raft: raft.clone(),
+            peers,
+            admission,
+            copies,
+            offloader: Mutex::default(),
+            views,
+            feedback: Board::default(),
+            incoming: Arc::new(Mutex::new(incoming)),
+            in_touch: watch::Sender::new(false),
+            log: reader.clone(),
+        });
+        tokio::spawn(compaction::run(raft, reader, snapshot_due, keep_bytes));
+        tokio::spawn(member.clone().keep_in_touch());
+        for peer in member.peers.iter() {
+            tokio::spawn(member.clone().report_feedback(peer.clone()));
+        }
+        Ok(member)
+    }
+
+    pub fn own_log(&self) -> Standing {
+        let term = self.log.term();
+        Standing { group: None, term, last: self.log.state().last_log_id }
+    }
+
+    /// Includes what this member may have promised before it lost its disk.
+    pub fn standing(&self) -> Standing {
+        self.own_log().max(self.admission.floor().unwrap_or_default())
+    }
+
+    async fn keep_in_touch(self: Arc<Self>) {
+        loop {
+            // Twice, because the first can time out only because this process was paused.
+            let probe = async || self.catch_up_within(PROBE_WAIT).await.is_ok();
+            let now = probe().await || probe().await;
+            if self.in_touch.send_if_modified(|before| std::mem::replace(before, now) != now) {
+                tracing::info!("{} the leader", if now { "in step with" } else { "cut off from" });
+            }
+            self.feedback.forget_the_silent();
+            if now {
+                sleep(PROBE_INTERVAL).await;
+            }
+        }
+    }
+
+    async fn report_feedback(self: Arc<Self>, peer: Arc<Peer>) {
+        let mut own = self.feedback.own.subscribe();
+        loop {
+            let report = own.borrow_and_update().clone();
+            // The next report makes up for one that is lost.
+            peer.report_feedback(report).await.ok();
+            timeout(REPORT_INTERVAL, own.changed()).await.ok();
+        }
+    }
+
+    /// Whether this member leads, and a quorum still answers it.
+    pub fn leads(&self) -> bool {
+        self.raft.as_leader().is_ok_and(|leader| {
+            let answered = leader.last_quorum_acked();
+            self.peers.is_empty() || answered.is_some_and(|at| at.elapsed() < QUORUM_SILENCE_MAX)
+        })
+    }
+
+    /// Answers a call if this member leads. The caller bounds the wait.
+    pub async fn answer(&self, call: Call) -> Result<Answer, Unavailable> {
+        match call {
+            Call::Propose(command) => match self.raft.client_write(command).await {
+                Ok(done) => Ok(Answer::Outcome(done.data.expect("a command has an outcome"))),
+                Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => {
+                    Err(Unavailable::NoLeader)
+                }
+                Err(error) => Err(Unavailable::NoAnswer(error.to_string())),
+            },
+            Call::Status(branch) => {
+                let confirmed = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
+                confirmed.map_err(|_| Unavailable::NoLeader)?;
+                Ok(Answer::Status(self.views.get(branch).map(|view| {
+                    let now = *view.position.borrow();
+                    let has_primary = view.heard.lock().is_some_and(|(epoch, at)| {
+                        epoch == now.epoch && at.elapsed() < PRIMARY_SILENCE_MAX
+                    });
+                    BranchStatus { epoch: now.epoch, end_lsn: now.end, has_primary }
+                })))
+            }
+            Call::ReadIndex => {
+                let confirmed = self.raft.get_read_log_id(ReadPolicy::ReadIndex).await;
+                Ok(Answer::Index(confirmed.map_err(|_| Unavailable::NoLeader)?.0.index()))
+            }
+        }
+    }
+
+    /// Every call is safe to repeat.
+    async fn ask_leader(&self, call: Call, wait: Duration) -> Result<Answer, Unavailable> {
+        let mut metrics = self.raft.server_metrics();
+        let attempts = async {
+            loop {
+                let leader = metrics.borrow_watched().current_leader;
+                let result = match leader.and_then(|id| self.peers.get(id)) {
+                    // A leader that is frozen or cut off leaves its connections open.
+                    Some(peer) => tokio::select! {
+                        result = peer.call(call.clone()) => result,
+                        () = self.another_leader(peer.id) => {
+                            Err(Unavailable::NoAnswer("another member has taken its place".into()))
+                        }
+                    },
+                    None => self.answer(call.clone()).await,
+                };
+                if result.is_ok() {
+                    return result;
+                }
+                if let Ok(Err(_stopped)) = timeout(RETRY_PAUSE, metrics.changed()).await {
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        };
+        let late = || Unavailable::NoAnswer(format!("no quorum within {wait:?}"));
+        timeout(wait, attempts).await.unwrap_or_else(|_| Err(late()))
+    }
+
+    async fn another_leader(&self, old: MemberId) {
+        let mut metrics = self.raft.server_metrics();
+        while metrics.borrow_watched().current_leader.is_none_or(|leader| leader == old) {
+            if metrics.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Has the leader commit a command.
+    pub async fn propose(&self, command: Command) -> Result<Outcome, Unavailable> {
+        match self.ask_leader(Call::Propose(command), LEADER_WAIT).await? {
+            Answer::Outcome(outcome) => Ok(outcome),
+            _ => Err(Unavailable::NoAnswer("it answered another call".into())),
+        }
+    }
+
+    /// `None` if the branch does not exist.
+    pub async fn status(&self, branch: BranchId) -> Result<Option<BranchStatus>, Unavailable> {
+        match self.ask_leader(Call::Status(branch), LEADER_WAIT).await? {
+            Answer::Status(status) => Ok(status),
+            _ => Err(Unavailable::NoAnswer("it answered another call".into())),
+        }
+    }
+
+    /// Returns once this member has applied every entry that was acknowledged before the call.
+    pub async fn catch_up(&self) -> Result<(), String> {
+        self.catch_up_within(LEADER_WAIT).await
+    }
+
+    async fn catch_up_within(&self, wait: Duration) -> Result<(), String> {
+        let answer = self.ask_leader(Call::ReadIndex, wait).await.map_err(|why| why.to_string())?;
+        let Answer::Index(index) = answer else {
+            return Err("the leading safekeeper answered another call".into());
+        };
+        let wait = self.raft.wait(Some(LEADER_WAIT));
+        let applied = wait.applied_index_at_least(Some(index), "catching up").await;
+        applied.map(drop).map_err(|_| "this safekeeper is still catching up with the leader".into())
+    }
+}

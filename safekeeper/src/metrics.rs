@@ -1,0 +1,29 @@
+//! What a member tells of itself over HTTP.
+
+use flint_service::Token;
+use flint_service::http::Service;
+use flint_service::metrics::Scrape;
+
+use crate::member::Member;
+
+impl Service for Member {
+    fn storage_token(&self) -> &Token {
+        &self.token
+    }
+
+    fn is_ready(&self) -> bool {
+        *self.in_touch.borrow()
+    }
+
+    fn measure(&self, scrape: &mut Scrape) {
+        scrape.flag("flint_safekeeper_leader", "Whether it leads a quorum", &[], self.leads());
+        for (id, view) in self.views.all() {
+            let (now, kept) = (*view.position.borrow(), view.sums.lock().first());
+            let mut gauge =
+                |name, help, value: u64| scrape.gauge(name, help, &[("branch", &id)], value as f64);
+            gauge("flint_safekeeper_end_lsn", "The end of the branch's WAL", now.end.get());
+            gauge("flint_safekeeper_epoch", "Rises with each start of a primary", now.epoch);
+            gauge("flint_safekeeper_wal_bytes", "WAL on its disk", now.end.saturating_sub(kept));
+        }
+    }
+}

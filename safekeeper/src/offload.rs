@@ -1,0 +1,151 @@
+//! Copying WAL to the object store, and trimming what is there and no page server still needs.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use flint_pg::Lsn;
+use flint_pg::wal::SEGMENT_SIZE;
+use flint_proto::BranchId;
+use flint_proto::safekeeper_api::Tail;
+use flint_service::Trouble;
+
+use crate::branch::{Action, Command, Origin};
+use crate::member::Member;
+use crate::view::View;
+
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What the object store has of a branch, at least.
+struct Stored {
+    /// All segments before this.
+    segments_end: Lsn,
+    tail: Option<Tail>,
+    tail_written: Instant,
+}
+
+#[derive(Default)]
+pub struct Offloader {
+    /// `None` until the object store has been looked at.
+    stored: Option<HashMap<BranchId, Stored>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    /// With the time between two tails, each of which is up to a segment long.
+    WhatIsDue(Duration),
+    Everything {
+        at_rest: bool,
+    },
+}
+
+/// Only the leader does this by itself, to save the others the traffic.
+pub async fn run(member: Arc<Member>, keep_bytes: u64, tail_interval: Duration) {
+    let mut trouble = Trouble::new("offload WAL");
+    loop {
+        tokio::time::sleep(ROUND_INTERVAL).await;
+        let mut offloader = member.offloader.lock().await;
+        if member.leads() && *member.in_touch.borrow() {
+            trouble.note(offloader.offload(&member, Extent::WhatIsDue(tail_interval)).await);
+            offloader.trim(&member, keep_bytes).await;
+        } else {
+            offloader.stored = None;
+        }
+    }
+}
+
+impl Offloader {
+    /// One branch's failure does not hold up the next, unless the object store is away.
+    pub async fn offload(&mut self, member: &Member, extent: Extent) -> anyhow::Result<()> {
+        let archive = &member.copies.archive;
+        let (mut gone, all): (Vec<_>, _) = match &mut self.stored {
+            Some(all) => (all.keys().copied().collect(), all),
+            unknown => (archive.branches().await?, unknown.insert(HashMap::new())),
+        };
+        gone.retain(|id| member.views.is_deleted(*id));
+        for id in gone {
+            archive.delete(id).await?;
+            all.remove(&id);
+        }
+        let mut outcome = Ok(());
+        for (id, view) in member.views.all() {
+            let stored = match all.entry(id) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(unknown) => {
+                    let tail = archive.newest_tail(id).await?;
+                    let kept = view.sums.lock().first();
+                    let segments_end = tail.map_or(kept, |tail| tail.end.max(kept)).segment_start();
+                    unknown.insert(Stored { segments_end, tail, tail_written: Instant::now() })
+                }
+            };
+            if let Err(error) = stored.extend(member, id, &view, extent).await
+                && !member.views.is_deleted(id)
+            {
+                if archive.newest_tail(id).await.is_err() {
+                    return Err(error);
+                }
+                outcome = Err(error);
+            }
+        }
+        outcome
+    }
+
+    /// Readers can get trimmed WAL from the object store, but a page server that restarts
+    /// during an outage of that could not. So its own disk must have it too.
+    async fn trim(&self, member: &Member, keep_bytes: u64) {
+        for (&branch, stored) in self.stored.iter().flatten() {
+            let Some(view) = member.views.get(branch) else { continue };
+            let Some(durable) = member.feedback.needs(branch).durable else { continue };
+            let recent = Lsn::new(view.position.borrow().end.get().saturating_sub(keep_bytes));
+            let first = stored.segments_end.min(durable).min(recent).segment_start();
+            let (trim, kept) = (Action::Trim { first }, view.sums.lock().first());
+            // Without a quorum the next round, or the next leader, tries again.
+            if first > kept && member.propose(Command { branch, action: trim }).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+impl Stored {
+    async fn extend(
+        &mut self,
+        member: &Member,
+        id: BranchId,
+        view: &Arc<View>,
+        extent: Extent,
+    ) -> anyhow::Result<()> {
+        let (archive, now) = (&member.copies.archive, *view.position.borrow());
+        let reader = || member.copies.reader(id, view.clone());
+        while self.segments_end < now.end.segment_start() {
+            let segment = self.segments_end..self.segments_end + SEGMENT_SIZE as u64;
+            archive
+                .put_segment(id, segment.start, reader().read_all(segment.clone()).await?)
+                .await?;
+            self.segments_end = segment.end;
+        }
+
+        // No primary has written in a branch's first epoch.
+        let at_rest =
+            extent == Extent::Everything { at_rest: true } || now.epoch == view.origin.epoch;
+        let tail = Tail { epoch: now.epoch, end: now.end, at_rest };
+        // A new epoch is due at once, since it ends the rest.
+        let due = !matches!(extent, Extent::WhatIsDue(wait) if self.tail_written.elapsed() < wait)
+            || self.tail.is_none_or(|old| old.epoch < tail.epoch || old.at_rest);
+        if due && Some(tail) > self.tail {
+            let wal = reader().read_all(now.end.segment_start()..now.end).await?;
+            let origin = Origin {
+                prefix: now.end.segment_start(),
+                epoch: now.epoch,
+                last_record: now.last_record,
+                start: now.end,
+                prefix_checksum: tokio::task::block_in_place(|| crc32c::crc32c(&wal)),
+                ..view.origin
+            };
+            archive.put_tail(id, tail, origin, wal).await?;
+            (self.tail, self.tail_written) = (Some(tail), Instant::now());
+        }
+        Ok(())
+    }
+}

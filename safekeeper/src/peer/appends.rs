@@ -1,0 +1,150 @@
+//! Pipelined replication of log entries, from both sides.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use openraft::base::BoxStream;
+use openraft::errors::RPCError;
+use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout};
+
+use super::client::unreachable;
+use super::{ANSWER_WAIT, Connection, IDLE_WAIT, Peer, PeerError, Purpose};
+use crate::member::Member;
+use crate::raft::{Types, weight};
+
+const UNANSWERED_BYTES_MAX: usize = 8 << 20;
+/// The follower takes this many requests without having answered one, and their answers
+/// fit in a socket's buffer. So neither side has to read while it writes.
+const UNANSWERED_REQUESTS_MAX: usize = 32;
+/// How long the news of a commit may wait for an entry to travel with.
+const NOTICE_WAIT: Duration = Duration::from_millis(10);
+
+type Request = AppendEntriesRequest<Types>;
+type Answer = StreamAppendResult<Types>;
+
+struct Pipeline<'a, S> {
+    peer: &'a Peer,
+    /// Gets the connection back only if every request on it succeeded.
+    kept: &'a mut Option<Connection>,
+    connection: Option<Connection>,
+    /// `None` once it has ended.
+    requests: Option<S>,
+    /// The size of each unanswered request, and when its answer is due.
+    unanswered: VecDeque<(usize, Instant)>,
+}
+
+/// Sends the requests as they come and yields their answers, up to the first failure.
+pub fn send<'a>(
+    peer: &'a Peer,
+    kept: &'a mut Option<Connection>,
+    requests: impl Stream<Item = Request> + Send + Unpin + 'static,
+) -> BoxStream<'a, Result<Answer, RPCError<Types>>> {
+    let (requests, unanswered) = (Some(with_fewer_notices(peer, requests)), VecDeque::new());
+    let pipeline = Pipeline { peer, kept, connection: None, requests, unanswered };
+    Box::pin(stream::unfold(Some(pipeline), |pipeline| async {
+        let mut pipeline = pipeline?;
+        let answer = pipeline.next_answer().await.map_err(unreachable).transpose()?;
+        let rest = matches!(answer, Ok(Ok(_))).then_some(pipeline);
+        Some((answer, rest))
+    }))
+}
+
+/// Every commit is followed by a request with no entries, which wakes both sides once more. A
+/// member that has no readers can do without it if another follows soon, because that one names
+/// the same entry as its previous, and a commit at least as late. A stream's first is never held.
+fn with_fewer_notices<'a>(
+    peer: &'a Peer,
+    requests: impl Stream<Item = Request> + Send + Unpin + 'a,
+) -> BoxStream<'a, Request> {
+    Box::pin(stream::unfold((requests.fuse(), true), move |(mut requests, is_first)| async move {
+        let mut request = requests.next().await?;
+        if request.entries.is_empty()
+            && !is_first
+            && !peer.has_readers.load(Ordering::Relaxed)
+            && let Ok(Some(next)) = timeout(NOTICE_WAIT, requests.next()).await
+        {
+            request = next;
+        }
+        Some((request, (requests, false)))
+    }))
+}
+
+impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
+    async fn next_answer(&mut self) -> Result<Option<Answer>, PeerError> {
+        loop {
+            let request = match (self.unanswered.front(), &mut self.connection) {
+                (Some(&(_, due)), Some(connection)) => {
+                    let bytes: usize = self.unanswered.iter().map(|(bytes, _)| bytes).sum();
+                    let room = bytes < UNANSWERED_BYTES_MAX
+                        && self.unanswered.len() < UNANSWERED_REQUESTS_MAX;
+                    let requests = self.requests.as_mut().filter(|_| room);
+                    tokio::select! {
+                        biased;
+                        answer = connection.receive(due - Instant::now()) => {
+                            self.unanswered.pop_front();
+                            return answer.map(Some);
+                        }
+                        Some(request) = async { Some(requests?.next().await) } => request,
+                    }
+                }
+                _ => match &mut self.requests {
+                    Some(requests) => requests.next().await,
+                    None => {
+                        *self.kept = self.connection.take().or(self.kept.take());
+                        return Ok(None);
+                    }
+                },
+            };
+            match request {
+                Some(request) => self.send(request).await?,
+                None => self.requests = None,
+            }
+        }
+    }
+
+    /// Connects only once there is a request, because openraft pauses after a failure
+    /// while it makes the next one.
+    async fn send(&mut self, request: Request) -> Result<(), PeerError> {
+        let mut connection = self.connection.take().or(self.kept.take());
+        if self.unanswered.is_empty() {
+            connection.take_if(|idle| !idle.is_usable());
+        }
+        let connection = match connection {
+            Some(connection) => connection,
+            None => self.peer.connect(Purpose::Appends).await?,
+        };
+        self.connection.insert(connection).send(&request).await?;
+        let bytes = request.entries.iter().map(weight).sum();
+        self.unanswered.push_back((bytes, Instant::now() + ANSWER_WAIT));
+        Ok(())
+    }
+}
+
+/// Answers each request once its entries are durable, up to the first that fails.
+pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(), PeerError> {
+    let (requests, mut queue) = mpsc::channel::<Request>(UNANSWERED_REQUESTS_MAX);
+    let mut answers =
+        pin!(member.raft.stream_append(stream::poll_fn(move |cx| queue.poll_recv(cx))));
+    loop {
+        tokio::select! {
+            biased;
+            answer = answers.next() => {
+                let Some(Ok(answer)) = answer else { return Ok(()) };
+                connection.send(&answer).await?;
+                if answer.is_err() {
+                    return Ok(());
+                }
+            }
+            request = connection.receive(IDLE_WAIT) => {
+                if let Err(mpsc::error::TrySendError::Full(_)) = requests.try_send(request?) {
+                    return Err(PeerError::Refused("too many appends are unanswered".into()));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The port on which a member hears from the others.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bytes::{Buf, Bytes, BytesMut};
+use flint_proto::frame::{ErrorCode, Frame, HELLO_BYTES_MAX, TAG_HELLO, put_error, read_frame};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+
+use super::{
+    Connection, IDLE_WAIT, Introduction, PROTOCOL, PeerError, Purpose, Request, appends,
+    not_admitted, transfer,
+};
+use crate::listen::{HANDSHAKE_WAIT, Port, client_name, encode_retry, say_goodbye, secure};
+use crate::member::{LEADER_WAIT, Member, Unavailable};
+use crate::raft::MemberId;
+use crate::sums::CHUNK_BYTES;
+
+const PORT: Port = Port { name: PROTOCOL.name, connections_max: 128, encode_busy: encode_retry };
+
+pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
+    PORT.serve(listener, member.shutdown.clone(), |socket| handle(member.clone(), socket)).await
+}
+
+async fn handle(member: Arc<Member>, socket: TcpStream) {
+    let client = client_name(&socket);
+    let Some(socket) = secure(socket, &client).await else { return };
+    let mut connection = Connection::new(socket);
+    let session = converse(&member, &mut connection);
+    let Some(result) = member.shutdown.run_until_cancelled(session).await else { return };
+    let mut out: BytesMut = connection.out;
+    match result {
+        Ok(()) => {}
+        Err(PeerError::Closed | PeerError::Silent(_)) => return,
+        Err(error) => {
+            tracing::info!("closing the peer connection from {client}: {error}");
+            let refused = matches!(error, PeerError::Refused(_));
+            let code = if refused { ErrorCode::Refused } else { ErrorCode::Retry };
+            put_error(&mut out, code, &error.to_string());
+        }
+    }
+    say_goodbye(connection.frames.get_mut(), &out).await;
+}
+
+async fn converse(member: &Member, connection: &mut Connection) -> Result<(), PeerError> {
+    let hello = read_frame(connection.frames.get_mut(), HELLO_BYTES_MAX);
+    let hello = timeout(HANDSHAKE_WAIT, hello).await;
+    let hello = hello.map_err(|_| PeerError::Busy("no hello came in time".into()))?;
+    let hello = hello.map_err(|error| PeerError::Refused(error.to_string()))?;
+    let Introduction { from, purpose, group, .. } =
+        check_hello(member, hello.ok_or(PeerError::Closed)?).map_err(PeerError::Refused)?;
+    connection.send(&()).await?;
+    match purpose {
+        Purpose::Appends | Purpose::Snapshot if !is_own(member, group) => Err(not_admitted()),
+        Purpose::Appends => appends::receive(member, connection).await,
+        Purpose::Requests => answer_requests(member, from, group, connection).await,
+        Purpose::Snapshot => transfer::receive(member, connection).await,
+    }
+}
+
+fn check_hello(member: &Member, frame: Frame) -> Result<Introduction, String> {
+    let stranger = || "this port speaks Flint's peer protocol".to_owned();
+    let body = frame.body.strip_prefix(&PROTOCOL.magic).filter(|_| frame.tag == TAG_HELLO);
+    let mut body = body.ok_or_else(stranger)?;
+    let (theirs, ours) = (body.try_get_u32_le().map_err(|_| stranger())?, PROTOCOL.version);
+    if theirs != ours {
+        return Err(format!(
+            "the client speaks version {theirs} of the peer protocol, and this server version {ours}"
+        ));
+    }
+    let (introduction, token) = postcard::take_from_bytes(body).map_err(|_| stranger())?;
+    let Introduction { from, to, group, .. } = introduction;
+    if !member.token.matches(token) {
+        Err("the token is wrong".into())
+    } else if to != member.id {
+        Err(format!("this is member {}, not member {to}", member.id))
+    } else if member.peers.get(from).is_none() {
+        Err(format!("member {from} is not in this group"))
+    } else if group.zip(member.admission.group()).is_some_and(|(theirs, ours)| theirs != ours) {
+        Err("the two have disks of different groups; empty the one that is out of date".into())
+    } else {
+        Ok(introduction)
+    }
+}
+
+fn is_own(member: &Member, group: Option<u64>) -> bool {
+    group.is_some() && group == member.admission.group()
+}
+
+async fn answer_requests(
+    member: &Member,
+    from: MemberId,
+    group: Option<u64>,
+    connection: &mut Connection,
+) -> Result<(), PeerError> {
+    let stopped = |_| PeerError::Busy("the member is stopping".into());
+    loop {
+        match connection.receive(IDLE_WAIT).await? {
+            Request::Standing => connection.send(&member.standing()).await?,
+            _ if !is_own(member, group) => return Err(not_admitted()),
+            Request::PreVote(request) | Request::Vote(request)
+                if !member.admission.may_vote(&request) =>
+            {
+                return Err(not_admitted());
+            }
+            Request::Chunk(branch, range) => {
+                let mut wal =
+                    vec![0; range.end.saturating_sub(range.start).min(CHUNK_BYTES) as usize];
+                let known = member.views.get(branch);
+                let known = known.is_some_and(|view| range.start < view.position.borrow().end);
+                let mut files = member.copies.segments.reader(branch);
+                let found = known && block_in_place(|| files.read(range.start, &mut wal)).is_ok();
+                connection.send(&found.then(|| Bytes::from(wal))).await?;
+            }
+            Request::PreVote(request) => {
+                connection.send(&member.raft.pre_vote(request).await.map_err(stopped)?).await?;
+            }
+            Request::Vote(request) => {
+                connection.send(&member.raft.vote(request).await.map_err(stopped)?).await?;
+            }
+            Request::Call(call) => {
+                let late = || Unavailable::NoAnswer("it has no quorum".into());
+                let answer = timeout(LEADER_WAIT, member.answer(call)).await;
+                connection.send(&answer.unwrap_or_else(|_| Err(late()))).await?;
+            }
+            Request::Feedback(report) => {
+                if let Some(peer) = member.peers.get(from) {
+                    peer.has_readers.store(report.streams > 0, Ordering::Relaxed);
+                }
+                member.feedback.receive(from, report);
+                connection.send(&()).await?;
+            }
+        }
+    }
+}

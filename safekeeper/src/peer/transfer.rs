@@ -1,0 +1,144 @@
+//! Sends a snapshot to a member that is behind the kept log.
+//!
+//! The leader offers the manifest, the follower names the WAL that it lacks, the
+//! leader sends that, and the follower answers once the snapshot is installed.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use flint_pg::Lsn;
+use flint_proto::BranchId;
+use openraft::raft::SnapshotResponse;
+use tokio::sync::Notify;
+use tokio::task::block_in_place;
+
+use super::{ANSWER_WAIT, Connection, Peer, PeerError, Purpose};
+use crate::machine::{Snapshot, to_snapshot};
+use crate::member::Member;
+use crate::raft::{Types, Vote};
+use crate::reader::Copies;
+use crate::segments::by_segment;
+use crate::snapshot::{Incoming, Manifest};
+use crate::sums::{CHUNK_BYTES, Verdict, chunk_start};
+use crate::view::Views;
+
+/// Before it answers, a follower applies what it has queued, or syncs every segment it moved.
+const INSTALL_WAIT: Duration = Duration::from_secs(120);
+
+pub type Wanted = Vec<(BranchId, Range<Lsn>)>;
+
+/// What a leader sends snapshots from.
+#[derive(Clone)]
+pub struct Source {
+    pub copies: Copies,
+    pub views: Views,
+    pub snapshot_due: Arc<Notify>,
+}
+
+pub async fn send(
+    peer: &Peer,
+    source: &Source,
+    vote: Vote,
+    snapshot: Snapshot,
+) -> Result<SnapshotResponse<Types>, PeerError> {
+    let manifest = Manifest { meta: snapshot.meta, branches: snapshot.snapshot.branches };
+    let connection = peer.connect(Purpose::Snapshot).await?;
+    let result = offer(peer, source, connection, vote, manifest).await;
+    if result.is_err() {
+        // The follower may have found this one outdated. If so a later entry has been applied.
+        source.snapshot_due.notify_one();
+    }
+    result
+}
+
+async fn offer(
+    peer: &Peer,
+    source: &Source,
+    mut connection: Connection,
+    vote: Vote,
+    manifest: Manifest,
+) -> Result<SnapshotResponse<Types>, PeerError> {
+    connection.send(&(vote, &manifest)).await?;
+    for (id, range) in connection.receive::<Wanted>(INSTALL_WAIT).await? {
+        let (view, mut start) = (source.views.get(id), range.start);
+        let settled = view.as_ref().map_or(Lsn::ZERO, |view| view.position.borrow().end);
+        let mut reader = view.map(|view| source.copies.reader(id, view));
+        while start < range.end {
+            let end = range.end.min(chunk_start(start) + CHUNK_BYTES);
+            let split = settled.clamp(start, end);
+            let read = async {
+                let mut wal = match &mut reader {
+                    Some(reader) => Vec::from(reader.read_all(start..split).await?),
+                    None => Vec::new(),
+                };
+                wal.resize((end - start) as usize, 0);
+                let rest = &mut wal[(split - start) as usize..];
+                block_in_place(|| source.copies.segments.reader(id).read(split, rest))?;
+                anyhow::Ok(Bytes::from(wal))
+            };
+            let wal = read.await.map_err(|error| {
+                if !source.views.is_deleted(id) {
+                    tracing::error!("cannot send a snapshot to member {}: {error:#}", peer.id);
+                }
+                PeerError::Closed
+            })?;
+            connection.send(&wal).await?;
+            start = end;
+        }
+    }
+    connection.receive(INSTALL_WAIT).await
+}
+
+pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(), PeerError> {
+    let stopped = |_| PeerError::Busy("the member is stopping".into());
+    let (vote, manifest): (Vote, Manifest) = connection.receive(ANSWER_WAIT).await?;
+    let folder = member.incoming.clone().try_lock_owned();
+    let folder = folder.map_err(|_| PeerError::Busy("another snapshot is on its way".into()))?;
+    let incoming = block_in_place(|| Incoming::begin(folder))?;
+
+    // This member's ends only grow, so what it lacks at the install is within what it lacks now.
+    let own = member.raft.with_state_machine(|own| Box::pin(async { own.state.branches.clone() }));
+    let own = own.await.map_err(stopped)?;
+    let wanted: Wanted =
+        manifest.branches.iter().map(|(id, new)| (id, new.since(own.existing(id)))).collect();
+    connection.send(&wanted).await?;
+
+    let mut total = 0;
+    for ((id, range), (_, new)) in wanted.into_iter().zip(manifest.branches.iter()) {
+        total += range.end.saturating_sub(range.start);
+        let (mut writer, mut position, mut synced) =
+            (incoming.segments.writer(), range.start, range.start);
+        while position < range.end {
+            let wal: Bytes = connection.receive(ANSWER_WAIT).await?;
+            block_in_place(|| {
+                match new.sums().judge(position, &wal) {
+                    Verdict::Sound => {}
+                    // Only a newer snapshot can tell damage from a later epoch's bytes.
+                    Verdict::Changed => {
+                        return Err(PeerError::Busy("the partial record has changed".into()));
+                    }
+                    Verdict::Damaged => {
+                        let why = format!("the WAL of branch {id} at {position} came damaged");
+                        tracing::error!("{why}");
+                        return Err(PeerError::Refused(why));
+                    }
+                }
+                writer.write(id, position, &wal)?;
+                position += wal.len() as u64;
+                // Segment by segment, so that the install, which holds up the log, is short.
+                if position >= range.end || by_segment(synced..position).count() > 1 {
+                    incoming.segments.sync(id, synced..position)?;
+                    synced = position;
+                }
+                Ok::<_, PeerError>(())
+            })?;
+        }
+    }
+
+    let snapshot = to_snapshot(manifest, Some(incoming));
+    let response = member.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+    tracing::info!("received a snapshot with {total} bytes of WAL");
+    connection.send(&response).await
+}

@@ -1,0 +1,64 @@
+//! Our types for openraft, and its settings.
+
+use openraft::type_config::alias;
+use openraft::{Config, SnapshotPolicy};
+
+use crate::branch::{Command, Outcome};
+use crate::machine::StateMachine;
+
+openraft::declare_raft_types!(
+    pub Types:
+        D = Command,
+        R = Option<Outcome>,
+        Node = openraft::EmptyNode,
+        LeaderId = openraft::impls::leader_id_std::LeaderId<u64, u64>,
+);
+
+pub type MemberId = u64;
+pub type Raft = openraft::Raft<Types, StateMachine>;
+pub type Entry = alias::EntryOf<Types>;
+pub type LogId = alias::LogIdOf<Types>;
+pub type Vote = alias::VoteOf<Types>;
+pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
+
+/// What an entry counts for beside its WAL, so that a bound in bytes also bounds memory.
+const ENTRY_OVERHEAD_BYTES: usize = 256;
+
+/// The size of an entry, for every limit that is given in bytes.
+pub fn weight(entry: &Entry) -> usize {
+    match &entry.payload {
+        openraft::EntryPayload::Normal(command) => command_weight(command),
+        _ => ENTRY_OVERHEAD_BYTES,
+    }
+}
+
+pub fn command_weight(command: &Command) -> usize {
+    ENTRY_OVERHEAD_BYTES + command.wal().len()
+}
+
+pub fn config() -> Config {
+    let config = Config {
+        cluster_name: "safekeepers".into(),
+        // A follower stands for election after the leader's lease, which is the
+        // maximum here, and a random timeout: 1.1 to 1.3 s of silence.
+        heartbeat_interval: 100,
+        election_timeout_min: 450,
+        election_timeout_max: 650,
+        // Until `joining` has found that this member's log lacks nothing that it promised.
+        enable_elect: false,
+        enable_pre_vote: Some(true),
+        // The commit index is not stored. A restarted leader must win a new term
+        // and commit in it before it knows what was acknowledged.
+        enable_leader_restore: Some(false),
+        // A member whose disk was emptied gets the log again.
+        allow_log_reversion: Some(true),
+        broadcast_submitted_on_append: Some(true),
+        backoff: "10ms 20ms ...200ms".into(),
+        // openraft counts entries, and `compaction` counts bytes.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        max_payload_entries: 4096,
+        ..Config::default()
+    };
+    config.validate().expect("the settings are constants")
+}

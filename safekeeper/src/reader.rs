@@ -1,0 +1,128 @@
+//! The one way in which settled WAL leaves a member: checked, and from wherever it is.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use bytes::Bytes;
+use flint_pg::Lsn;
+use flint_proto::BranchId;
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+
+use crate::archive::Archive;
+use crate::disk;
+use crate::peer::Peer;
+use crate::segments::{SegmentReader, Segments};
+use crate::sums::Mark;
+use crate::view::View;
+
+const PEER_WAIT: Duration = Duration::from_secs(2);
+
+/// Every place that may have a copy.
+#[derive(Clone)]
+pub struct Copies {
+    pub segments: Segments,
+    pub peers: Arc<[Arc<Peer>]>,
+    pub archive: Archive,
+}
+
+pub struct WalReader {
+    copies: Copies,
+    branch: BranchId,
+    view: Arc<View>,
+    files: SegmentReader,
+    /// Where the last read ended. One that goes on from there need not read its chunk again.
+    checked: Mark,
+    archived_sums: Option<(BranchId, Lsn, Vec<u32>)>,
+}
+
+impl Copies {
+    pub fn reader(&self, branch: BranchId, view: Arc<View>) -> WalReader {
+        let (copies, files) = (self.clone(), self.segments.reader(branch));
+        WalReader { copies, branch, view, files, checked: (Lsn::ZERO, 0), archived_sums: None }
+    }
+}
+
+impl WalReader {
+    /// Some WAL from `start`, up to a chunk's end or the branch's. That may be further than the
+    /// caller has seen the branch go, and in a later epoch.
+    pub async fn read(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
+        let covering = self.view.sums.lock().covering(start);
+        let Some((chunk, sum)) = covering else { return self.read_archived(start).await };
+        let (from, seed) = match self.checked {
+            (at, seed) if at == start && start > chunk.start => (start, seed),
+            _ => (chunk.start, 0),
+        };
+        let length = (chunk.end - from) as usize;
+        // A reader that is far behind takes whole chunks, which may have to wait for the disk.
+        let read = disk::run_sized(length, || {
+            let mut wal = vec![0; length];
+            self.files.read(from, &mut wal).map_err(|error| error.to_string())?;
+            let sound = crc32c::crc32c_append(seed, &wal) == sum;
+            if sound { Ok(Bytes::from(wal)) } else { Err("its checksum is wrong".to_owned()) }
+        });
+        let wal = match read {
+            Ok(wal) => wal,
+            Err(_) if start < self.view.sums.lock().first() => {
+                return self.read_archived(start).await;
+            }
+            Err(cause) => self.repair(chunk.clone(), sum, cause).await?,
+        };
+        self.checked = (chunk.end, sum);
+        Ok(wal.slice(wal.len() - (chunk.end - start) as usize..))
+    }
+
+    pub async fn read_all(&mut self, range: Range<Lsn>) -> anyhow::Result<Bytes> {
+        let length = (range.end - range.start) as usize;
+        let mut all = Vec::with_capacity(length);
+        while all.len() < length {
+            let wal = self.read(range.start + all.len() as u64).await?;
+            all.extend_from_slice(&wal[..wal.len().min(length - all.len())]);
+        }
+        Ok(all.into())
+    }
+
+    async fn read_archived(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
+        self.copies.archive.read(self.branch, start, &mut self.archived_sums).await
+    }
+
+    async fn repair(
+        &mut self,
+        chunk: Range<Lsn>,
+        sum: u32,
+        cause: String,
+    ) -> anyhow::Result<Bytes> {
+        let (branch, length) = (self.branch, (chunk.end - chunk.start) as usize);
+        let damage = format!("the WAL of branch {branch} at {} is damaged ({cause})", chunk.start);
+        let sound = |wal: Bytes| {
+            let wal = wal.slice(..length.min(wal.len()));
+            (wal.len() == length && crc32c::crc32c(&wal) == sum).then_some(wal)
+        };
+        let mut found = None;
+        for peer in self.copies.peers.clone().iter() {
+            if found.is_none()
+                && let Ok(Ok(copy)) = timeout(PEER_WAIT, peer.chunk(branch, chunk.clone())).await
+            {
+                found = copy.and_then(sound);
+            }
+        }
+        if found.is_none() {
+            found = self.read_archived(chunk.start).await.ok().and_then(sound);
+        }
+        let Some(wal) = found else {
+            bail!("{damage}, and no other member, nor the object store, has a sound copy");
+        };
+        let segments = &self.copies.segments;
+        match block_in_place(|| {
+            segments.writer().write(branch, chunk.start, &wal)?;
+            segments.sync(branch, chunk.clone())
+        }) {
+            Ok(()) => tracing::warn!("{damage}; repaired it from another copy"),
+            Err(error) => tracing::warn!("{damage}; serving another copy: {error}"),
+        }
+        self.files = segments.reader(branch);
+        Ok(wal)
+    }
+}

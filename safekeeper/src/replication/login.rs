@@ -1,0 +1,111 @@
+//! From a new connection to a client that has shown the token.
+
+use bytes::{Buf, BufMut, Bytes};
+use flint_proto::TenantId;
+use flint_service::{Grant, Token, tls};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::wire::{Stop, Wire, put_string, sqlstate, take_string, violation};
+
+const CANCEL_REQUEST: (u16, u16) = (1234, 5678);
+const SSL_REQUEST: (u16, u16) = (1234, 5679);
+const GSS_REQUEST: (u16, u16) = (1234, 5680);
+/// 3.2 differs from 3.0 only in allowing longer cancel keys, and none is ever sent.
+const NEWEST_MINOR: u16 = 2;
+const AUTH_CLEARTEXT_PASSWORD: u32 = 3;
+
+/// Returns the socket, and whether it may go on. With TLS on, only a client that asks for it may.
+pub async fn negotiate(mut socket: TcpStream) -> std::io::Result<(tls::Stream, bool)> {
+    while tls::services().is_some() {
+        // No more than the request is read, so nothing that was sent in the clear counts as secure.
+        let length = socket.read_u32().await?;
+        let (major, minor) = (socket.read_u16().await?, socket.read_u16().await?);
+        match (length, (major, minor)) {
+            (8, GSS_REQUEST) => socket.write_u8(b'N').await?,
+            (8, SSL_REQUEST) => {
+                socket.write_u8(b'S').await?;
+                return Ok((tls::accept(socket).await?, true));
+            }
+            _ => return Ok((tls::Stream::Left(socket), false)),
+        }
+    }
+    Ok((tls::Stream::Left(socket), true))
+}
+
+/// Returns the user name, and the one tenant that the password is for, unless it is for all.
+/// The caller reports success once it has checked those.
+pub async fn authenticate(
+    wire: &mut Wire,
+    token: &Token,
+) -> Result<(String, Option<TenantId>), Stop> {
+    let (minor, body) = loop {
+        let mut body = wire.read_startup().await?;
+        match (body.try_get_u16()?, body.try_get_u16()?) {
+            SSL_REQUEST | GSS_REQUEST => {
+                wire.out.0.put_u8(b'N');
+                wire.flush().await?;
+            }
+            CANCEL_REQUEST => return Err(Stop::Gone),
+            (3, minor) => break (minor, body),
+            (major, minor) => {
+                let text = format!(
+                    "unsupported frontend protocol {major}.{minor}: server supports 3.0 to 3.{NEWEST_MINOR}"
+                );
+                return Err(Stop::Fatal(sqlstate::FEATURE_NOT_SUPPORTED, text));
+            }
+        }
+    };
+
+    let (user, physical, extensions) = parse_parameters(body)?;
+    if minor > NEWEST_MINOR || !extensions.is_empty() {
+        wire.out.message(b'v', |out| {
+            out.put_u16(3);
+            out.put_u16(minor.min(NEWEST_MINOR));
+            out.put_u32(extensions.len() as u32);
+            extensions.iter().for_each(|name| put_string(out, name));
+        });
+    }
+    if !physical {
+        let text = "a safekeeper takes only physical replication connections: set replication=true";
+        return Err(Stop::Fatal(sqlstate::FEATURE_NOT_SUPPORTED, text.into()));
+    }
+
+    wire.out.message(b'R', |out| out.put_u32(AUTH_CLEARTEXT_PASSWORD));
+    wire.flush().await?;
+    let (b'p', mut body) = wire.read().await? else {
+        return Err(violation("expected a password"));
+    };
+    let password = take_string(&mut body)?;
+    let tenant = password.split_once('.').and_then(|(tenant, _)| tenant.parse().ok());
+    let tenant = tenant.filter(|tenant: &TenantId| {
+        let grants = [Grant::Compute, Grant::ReadWal];
+        grants.iter().any(|grant| token.for_tenant(tenant, *grant).matches(password.as_bytes()))
+    });
+    if tenant.is_none() && !token.matches(password.as_bytes()) {
+        let text = "password authentication failed: `flint branch url --wal` has the password";
+        return Err(Stop::Fatal(sqlstate::INVALID_PASSWORD, text.into()));
+    }
+    Ok((user, tenant))
+}
+
+/// The user, whether physical replication is asked for, and the protocol's extensions.
+pub fn parse_parameters(mut body: Bytes) -> Result<(String, bool, Vec<String>), Stop> {
+    let (mut user, mut physical, mut extensions) = (String::new(), false, Vec::new());
+    loop {
+        let name = take_string(&mut body)?;
+        if name.is_empty() {
+            break;
+        }
+        let value = take_string(&mut body)?;
+        match name.as_str() {
+            "user" => user = value,
+            "replication" => {
+                physical = ["true", "on", "yes", "1"].contains(&&*value.to_lowercase())
+            }
+            _ if name.starts_with("_pq_.") => extensions.push(name),
+            _ => {}
+        }
+    }
+    Ok((user, physical, extensions))
+}

@@ -1,0 +1,180 @@
+//! The port on which readers get WAL, by Postgres's physical replication protocol.
+
+mod command;
+mod login;
+mod stream;
+mod wire;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BufMut;
+use flint_proto::BranchId;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+
+use self::command::{Command, EPOCH, REPORTED};
+use self::wire::{INT8_OID, Output, Stop, TEXT_OID, Wire, sqlstate, take_string, violation};
+use crate::listen::{HANDSHAKE_WAIT, Port, client_name, say_goodbye};
+use crate::member::Member;
+use crate::view::View;
+
+const PORT: Port = Port { name: "replication", connections_max: 256, encode_busy };
+/// How long a client that is not streaming may say nothing.
+const IDLE_WAIT: Duration = Duration::from_secs(600);
+
+fn encode_busy(text: &str) -> Vec<u8> {
+    let mut out = Output::default();
+    out.error("FATAL", sqlstate::TOO_MANY_CONNECTIONS, text);
+    out.0.into()
+}
+
+pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
+    PORT.serve(listener, member.shutdown.clone(), |socket| handle(member.clone(), socket)).await
+}
+
+async fn handle(member: Arc<Member>, socket: TcpStream) {
+    let client = client_name(&socket);
+    let Ok(Ok((socket, may_go_on))) = timeout(HANDSHAKE_WAIT, login::negotiate(socket)).await
+    else {
+        return tracing::info!("no TLS handshake with {client}");
+    };
+    let mut wire = Wire::new(socket);
+    let stop = tokio::select! {
+        biased;
+        () = std::future::ready(()), if !may_go_on => {
+            Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, "this safekeeper requires TLS".into())
+        }
+        () = member.shutdown.cancelled() => {
+            let text = "terminating connection due to administrator command";
+            Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into())
+        }
+        Err(stop) = converse(&member, &mut wire) => stop,
+    };
+    if let Stop::Error(code, text) | Stop::Fatal(code, text) = stop {
+        tracing::info!("closing the replication connection from {client}: {text}");
+        wire.out.error("FATAL", code, &text);
+        say_goodbye(&mut wire.socket, &wire.out.0).await;
+    }
+}
+
+async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> {
+    let user = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
+    let (user, tenant) = user.map_err(|_| violation("the login did not finish in time"))??;
+    let unknown = |text: String| Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text);
+    // The name is not repeated, because a client that mixed up its settings has the token there.
+    let branch: BranchId = user.parse().map_err(|_| {
+        unknown("the user name must be a branch's id, of 32 hexadecimal digits".into())
+    })?;
+    catch_up(member).await?;
+    let view = member.views.get(branch);
+    let view = view.filter(|view| tenant.is_none_or(|tenant| tenant == view.origin.tenant));
+    let view = view.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
+
+    wire.out.message(b'R', |out| out.put_u32(0));
+    for (name, value) in REPORTED {
+        wire.out.parameter(name, value);
+    }
+    Session { member, wire, branch, view, is_service: tenant.is_none(), reported_epoch: None }
+        .run()
+        .await
+}
+
+/// Without this a restarted or lagging member would report an old end or an old epoch.
+async fn catch_up(member: &Member) -> Result<(), Stop> {
+    member.catch_up().await.map_err(|why| Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, why))
+}
+
+struct Session<'a> {
+    member: &'a Member,
+    wire: &'a mut Wire,
+    branch: BranchId,
+    view: Arc<View>,
+    /// The client has the storage token itself.
+    is_service: bool,
+    reported_epoch: Option<u64>,
+}
+
+impl Session<'_> {
+    async fn run(mut self) -> Result<Infallible, Stop> {
+        loop {
+            let epoch = *self.view.epoch.borrow();
+            self.report_epoch(epoch);
+            self.wire.out.message(b'Z', |out| out.put_u8(b'I'));
+            self.wire.flush().await?;
+            let query = self.next_query().await?;
+            match self.execute(&query).await {
+                Ok(()) => {}
+                Err(Stop::Error(code, text)) => self.wire.out.error("ERROR", code, &text),
+                Err(stop) => return Err(stop),
+            }
+        }
+    }
+
+    async fn next_query(&mut self) -> Result<String, Stop> {
+        loop {
+            let message = timeout(IDLE_WAIT, self.wire.read()).await.map_err(|_| {
+                let text = format!("no command came for {IDLE_WAIT:?}");
+                Stop::Fatal(sqlstate::IDLE_SESSION_TIMEOUT, text)
+            })?;
+            match message? {
+                (b'Q', mut body) => return take_string(&mut body),
+                (b'X', _) => return Err(Stop::Gone),
+                // The rest of a copy that has ended.
+                (b'd' | b'c' | b'f', _) => {}
+                (tag, _) => {
+                    return Err(violation(format!(
+                        "a replication connection takes only simple queries, not message {:?}",
+                        char::from(tag)
+                    )));
+                }
+            }
+        }
+    }
+
+    fn report_epoch(&mut self, epoch: u64) {
+        if self.reported_epoch < Some(epoch) {
+            self.reported_epoch = Some(epoch);
+            self.wire.out.parameter(EPOCH, &epoch.to_string());
+        }
+    }
+
+    async fn execute(&mut self, query: &str) -> Result<(), Stop> {
+        match command::parse(query)? {
+            Command::Empty => self.wire.out.message(b'I', |_| {}),
+            Command::IdentifySystem => {
+                catch_up(self.member).await?;
+                let system_id = self.view.origin.system_id.to_string();
+                let end = self.view.position.borrow().end.to_string();
+                self.wire.out.row(&[
+                    ("systemid", TEXT_OID, Some(&system_id)),
+                    ("timeline", INT8_OID, Some("1")),
+                    ("xlogpos", TEXT_OID, Some(&end)),
+                    ("dbname", TEXT_OID, None),
+                ]);
+                self.wire.out.complete("IDENTIFY_SYSTEM");
+            }
+            Command::Show(name, value) => self.show(name, value),
+            Command::ShowEpoch => {
+                catch_up(self.member).await?;
+                let epoch = self.view.epoch.borrow().to_string();
+                self.show(EPOCH, &epoch);
+            }
+            Command::StartReplication(start) => self.stream(start).await?,
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, name: &str, value: &str) {
+        self.wire.out.row(&[(name, TEXT_OID, Some(value))]);
+        self.wire.out.complete("SHOW");
+    }
+}
+
+pub fn decode_as_every_message(bytes: &[u8]) {
+    let body = bytes::Bytes::copy_from_slice(bytes);
+    login::parse_parameters(body.clone()).ok();
+    stream::parse_reply(body).ok();
+    command::parse(&String::from_utf8_lossy(bytes)).ok();
+}

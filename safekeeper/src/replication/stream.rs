@@ -1,0 +1,177 @@
+//! `START_REPLICATION`: WAL and keepalives out, status and feedback in.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use flint_pg::Lsn;
+use flint_proto::push::{Feedback, FullDisk};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Session;
+use super::wire::{Stop, put_now, sqlstate, violation};
+use crate::archive::Removed;
+use crate::feedback::Needs;
+use crate::member::LEADER_WAIT;
+use crate::reader::WalReader;
+
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
+/// A standby that holds feedback is asked for a reply after half of this silence, and
+/// dropped after all of it. Otherwise a dead host would stop the primary's vacuum for good.
+const STANDBY_SILENCE_MAX: Duration = Duration::from_secs(60);
+const FIRST_NORMAL_XID: u32 = 3;
+
+impl Session<'_> {
+    pub(super) async fn stream(&mut self, start: Lsn) -> Result<(), Stop> {
+        self.check_start(start).await?;
+        self.wire.out.message(b'W', |out| out.put_slice(&[0; 3]));
+
+        let mut reader = self.member.copies.reader(self.branch, self.view.clone());
+        let mut position = self.view.position.subscribe();
+        let mut standby = self.member.feedback.add_standby(self.branch);
+        let mut keepalive = pin!(sleep(KEEPALIVE_INTERVAL));
+        let (mut sent, mut heard) = (start, Instant::now());
+        loop {
+            let now = *position.borrow_and_update();
+            self.report_epoch(now.epoch);
+            if sent < now.end {
+                sent = self.put_wal(&mut reader, sent, now.end).await?;
+            }
+            self.wire.flush().await?;
+
+            tokio::select! {
+                biased;
+                message = self.wire.read() => {
+                    heard = Instant::now();
+                    match message? {
+                        (b'd', body) => match parse_reply(body)? {
+                            Reply::Status { answer, page_server } => {
+                                if let Some((id, needs)) = page_server.filter(|_| self.is_service) {
+                                    self.member.feedback.set_page_server(self.branch, id, needs);
+                                }
+                                if answer {
+                                    self.put_keepalive(sent, false);
+                                }
+                            }
+                            Reply::Feedback(feedback) => standby.set(feedback),
+                        },
+                        (b'c', _) => break,
+                        (b'X', _) => return Err(Stop::Gone),
+                        (tag, _) => {
+                            let tag = char::from(tag);
+                            return Err(violation(format!("invalid standby message type {tag:?}")));
+                        }
+                    }
+                }
+                () = &mut keepalive => {
+                    if self.member.views.get(self.branch).is_none() {
+                        let text = "the branch has been deleted";
+                        return Err(Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into()));
+                    }
+                    // The reader can then find a member that gets new WAL.
+                    if !*self.member.in_touch.borrow() {
+                        let text = "this safekeeper is cut off from its leader";
+                        return Err(Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, text.into()));
+                    }
+                    let silence = if standby.holds() { heard.elapsed() } else { Duration::ZERO };
+                    if silence > STANDBY_SILENCE_MAX {
+                        return Err(violation("the standby has stopped replying"));
+                    }
+                    self.put_keepalive(sent, silence > STANDBY_SILENCE_MAX / 2);
+                    keepalive.as_mut().reset(Instant::now() + KEEPALIVE_INTERVAL);
+                }
+                () = std::future::ready(()), if sent < now.end => {}
+                // The primary's acknowledgement is due too, and must not wait for the readers.
+                _ = position.changed() => tokio::task::yield_now().await,
+            }
+        }
+        self.wire.out.message(b'c', |_| {});
+        // Postgres sends both, and walreceiver is written for that.
+        self.wire.out.complete("START_STREAMING");
+        self.wire.out.complete("START_REPLICATION");
+        Ok(())
+    }
+
+    async fn check_start(&self, start: Lsn) -> Result<(), Stop> {
+        let first = self.view.origin.first;
+        if start < first {
+            let text = format!("requested WAL at {start} is before the branch begins, at {first}");
+            return Err(Stop::Error(sqlstate::UNDEFINED_FILE, text));
+        }
+        // The reader may have been on a member that is ahead of this one.
+        let mut position = self.view.position.subscribe();
+        if timeout(LEADER_WAIT, position.wait_for(|now| now.end >= start)).await.is_ok() {
+            return Ok(());
+        }
+        let end = position.borrow().end;
+        let text =
+            format!("requested starting point {start} is ahead of the WAL's end here, {end}");
+        Err(Stop::Error(sqlstate::INVALID_PARAMETER_VALUE, text))
+    }
+
+    /// Queues one message, which ends at a record's end or a page boundary, and returns where.
+    async fn put_wal(&mut self, reader: &mut WalReader, start: Lsn, end: Lsn) -> Result<Lsn, Stop> {
+        let wal = reader.read(start).await.map_err(|error| {
+            // Retention waits for page servers, and for no other reader beyond its lease.
+            let is_expected = error.is::<Removed>() && !self.is_service;
+            if !is_expected && !self.member.views.is_deleted(self.branch) {
+                tracing::error!("{error:#}");
+            }
+            Stop::Fatal(sqlstate::IO_ERROR, format!("cannot read the WAL at {start}: {error:#}"))
+        })?;
+        // Looked up after the read, so that the epoch is reported before any of its WAL.
+        let (epoch, stop) = (*self.view.epoch.borrow(), start + wal.len() as u64);
+        self.report_epoch(epoch);
+        self.wire.out.message(b'd', |out| {
+            out.put_u8(b'w');
+            out.put_u64(start.get());
+            out.put_u64(end.max(stop).get());
+            put_now(out);
+            out.put_slice(&wal);
+        });
+        Ok(stop)
+    }
+
+    fn put_keepalive(&mut self, sent: Lsn, reply: bool) {
+        self.wire.out.message(b'd', |out| {
+            out.put_u8(b'k');
+            out.put_u64(sent.get());
+            put_now(out);
+            out.put_u8(reply.into());
+        });
+    }
+}
+
+pub enum Reply {
+    Status { answer: bool, page_server: Option<(u32, Needs)> },
+    Feedback(Feedback),
+}
+
+pub fn parse_reply(mut body: Bytes) -> Result<Reply, Stop> {
+    match body.try_get_u8()? {
+        b'r' => {
+            let (_written, flushed) = (body.try_get_u64()?, Lsn::new(body.try_get_u64()?));
+            let (ingested, _time) = (Lsn::new(body.try_get_u64()?), body.try_get_u64()?);
+            let answer = body.try_get_u8()? != 0;
+            // A page server adds its id, and whether its disk is full.
+            let mut page_server = None;
+            if body.has_remaining() {
+                let id = body.try_get_u32()?;
+                let full = (body.try_get_u8()? != 0).then_some(FullDisk::PageServer(id));
+                let needs = Needs { ingested, durable: Some(flushed), full, ..Needs::default() };
+                page_server = Some((id, needs));
+            }
+            Ok(Reply::Status { answer, page_server })
+        }
+        b'h' => {
+            let _time = body.try_get_u64()?;
+            let mut full_xid = || {
+                let (xid, epoch) = (body.try_get_u32()?, body.try_get_u32()?);
+                let full = u64::from(epoch) << 32 | u64::from(xid);
+                Ok::<_, Stop>(if xid < FIRST_NORMAL_XID { 0 } else { full })
+            };
+            Ok(Reply::Feedback(Feedback { xmin: full_xid()?, catalog_xmin: full_xid()? }))
+        }
+        kind => Err(violation(format!("unexpected standby message {:?}", char::from(kind)))),
+    }
+}

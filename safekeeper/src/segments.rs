@@ -1,0 +1,169 @@
+//! Applied WAL: a folder for each branch, with files named as Postgres names its segments.
+//!
+//! A file may go on past its branch's end, with bytes that an epoch cut off.
+//! They are never served, and later appends overwrite them.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use flint_pg::Lsn;
+use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
+use flint_proto::BranchId;
+use flint_service::files::missing_is_fine;
+
+use crate::disk::{self, failed};
+
+/// Readers are seldom further behind. Older WAL leaves the page cache once it is synced.
+const CACHED_BYTES: u64 = 2 * SEGMENT_SIZE as u64;
+
+const OPEN_FILES_MAX: usize = 64;
+
+/// The parts of a range that lie in one segment each.
+pub fn by_segment(range: Range<Lsn>) -> impl Iterator<Item = Range<Lsn>> {
+    let mut start = range.start;
+    std::iter::from_fn(move || {
+        let end = range.end.min(Lsn::of_segment(start.segment_number() + 1));
+        (start < end).then(|| std::mem::replace(&mut start, end)..end)
+    })
+}
+
+#[derive(Clone)]
+pub struct Segments {
+    pub root: PathBuf,
+}
+
+impl Segments {
+    pub fn folder(&self, branch: BranchId) -> PathBuf {
+        self.root.join(branch.to_string())
+    }
+
+    /// The file that has the byte at `lsn`.
+    pub fn path(&self, branch: BranchId, lsn: Lsn) -> PathBuf {
+        self.folder(branch).join(segment_file_name(lsn.segment_number()))
+    }
+
+    /// Makes these bytes durable, with the names that lead to them.
+    pub fn sync(&self, branch: BranchId, range: Range<Lsn>) -> io::Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        for part in by_segment(range) {
+            disk::sync(&self.path(branch, part.start))?;
+            let older = part.start.get().checked_sub(CACHED_BYTES).map(Lsn::new);
+            if let Some(Ok(file)) = older.map(|at| File::open(self.path(branch, at))) {
+                disk::uncache(&file, SEGMENT_SIZE);
+            }
+        }
+        disk::sync(&self.folder(branch))?;
+        disk::sync(&self.root)
+    }
+
+    /// Fails if a file that should have these bytes is missing or too short.
+    pub fn check(&self, branch: BranchId, range: Range<Lsn>) -> io::Result<()> {
+        for part in by_segment(range) {
+            let path = self.path(branch, part.start);
+            let length = fs::metadata(&path).map_err(failed("find", &path))?.len();
+            if length < part.end - part.start.segment_start() {
+                let message = format!("{} ends before {}", path.display(), part.end);
+                return Err(io::Error::other(message));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove(&self, branch: BranchId) -> io::Result<()> {
+        let folder = self.folder(branch);
+        missing_is_fine(fs::remove_dir_all(&folder)).map_err(failed("delete", &folder))
+    }
+
+    /// Removes the files that end at or before `first`.
+    pub fn trim(&self, branch: BranchId, first: Lsn) -> io::Result<()> {
+        let (folder, kept) = (self.folder(branch), segment_file_name(first.segment_number()));
+        let trim = || {
+            for entry in fs::read_dir(&folder)? {
+                let entry = entry?;
+                if entry.file_name() < *kept {
+                    fs::remove_file(entry.path())?;
+                }
+            }
+            Ok(())
+        };
+        missing_is_fine(trim()).map_err(failed("trim", &folder))
+    }
+
+    pub fn writer(&self) -> SegmentWriter {
+        SegmentWriter { segments: self.clone(), open: HashMap::new() }
+    }
+
+    pub fn reader(&self, branch: BranchId) -> SegmentReader {
+        SegmentReader { segments: self.clone(), branch, open: None }
+    }
+}
+
+pub struct SegmentWriter {
+    segments: Segments,
+    /// The last segment that each recently written branch used.
+    open: HashMap<BranchId, (u64, File)>,
+}
+
+impl SegmentWriter {
+    /// Writes to the page cache.
+    pub fn write(&mut self, branch: BranchId, start: Lsn, wal: &[u8]) -> io::Result<()> {
+        for part in by_segment(start..start + wal.len() as u64) {
+            let bytes = &wal[(part.start - start) as usize..(part.end - start) as usize];
+            let offset = part.start.segment_offset() as u64;
+            disk::when_space_allows(|| self.file(branch, part.start)?.write_all_at(bytes, offset))
+                .map_err(|error| failed("write", &self.segments.path(branch, part.start))(error))?;
+        }
+        Ok(())
+    }
+
+    pub fn close(&mut self, branch: BranchId) {
+        self.open.remove(&branch);
+    }
+
+    fn file(&mut self, branch: BranchId, lsn: Lsn) -> io::Result<&File> {
+        if self.open.get(&branch).is_none_or(|(number, _)| *number != lsn.segment_number()) {
+            if self.open.len() >= OPEN_FILES_MAX {
+                self.open.clear();
+            }
+            fs::create_dir_all(self.segments.folder(branch))?;
+            let mut options = File::options();
+            options.write(true).create(true).truncate(false).mode(0o600);
+            let file = options.open(self.segments.path(branch, lsn))?;
+            self.open.insert(branch, (lsn.segment_number(), file));
+        }
+        Ok(&self.open[&branch].1)
+    }
+}
+
+pub struct SegmentReader {
+    segments: Segments,
+    branch: BranchId,
+    open: Option<(u64, File)>,
+}
+
+impl SegmentReader {
+    pub fn read(&mut self, start: Lsn, wal: &mut [u8]) -> io::Result<()> {
+        for part in by_segment(start..start + wal.len() as u64) {
+            let bytes = &mut wal[(part.start - start) as usize..(part.end - start) as usize];
+            let offset = part.start.segment_offset() as u64;
+            self.file(part.start).and_then(|file| file.read_exact_at(bytes, offset)).map_err(
+                |error| failed("read", &self.segments.path(self.branch, part.start))(error),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn file(&mut self, lsn: Lsn) -> io::Result<&File> {
+        let open = match self.open.take() {
+            Some(open) if open.0 == lsn.segment_number() => open,
+            _ => (lsn.segment_number(), File::open(self.segments.path(self.branch, lsn))?),
+        };
+        Ok(&self.open.insert(open).1)
+    }
+}

@@ -1,0 +1,133 @@
+//! Snapshots. One is a manifest of the branches' states, stored once the WAL it names is durable.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use flint_proto::BranchId;
+use flint_service::files::{missing_is_fine, write_durably};
+use flint_service::stamp::Format;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
+
+use crate::branch::{Branch, Branches};
+use crate::disk::{self, failed};
+use crate::raft::SnapshotMeta;
+use crate::segments::{Segments, by_segment};
+
+pub const FORMAT: Format = Format { name: "safekeeper snapshot", magic: *b"FLSM", version: 1 };
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub meta: SnapshotMeta,
+    pub branches: Branches,
+}
+
+/// The stored snapshot.
+pub struct SnapshotStore {
+    path: PathBuf,
+    segments: Segments,
+    /// Held through a whole `save`, so that building and installing take turns.
+    saving: Mutex<()>,
+    current: Mutex<Option<Manifest>>,
+}
+
+impl SnapshotStore {
+    pub fn open(path: &Path, segments: Segments) -> anyhow::Result<SnapshotStore> {
+        let current: Option<Manifest> = match fs::read(path) {
+            Ok(bytes) => Some(FORMAT.decode(&bytes).with_context(|| path.display().to_string())?.0),
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            Err(error) => return Err(failed("read", path)(error).into()),
+        };
+        for (id, branch) in current.iter().flat_map(|manifest| manifest.branches.iter()) {
+            let named = branch.since(None);
+            segments.trim(id, named.start)?;
+            segments.check(id, named).context("WAL that the snapshot names is missing")?;
+        }
+        for id in current.iter().flat_map(|manifest| manifest.branches.deleted()) {
+            segments.remove(*id)?;
+        }
+        let (path, current) = (path.to_owned(), Mutex::new(current));
+        Ok(SnapshotStore { path, segments, saving: Mutex::new(()), current })
+    }
+
+    pub fn current(&self) -> Option<Manifest> {
+        self.current.lock().clone()
+    }
+
+    /// Syncs the WAL that `new` adds and then stores it, unless a later one is stored already.
+    pub fn save(&self, new: &Manifest) -> io::Result<()> {
+        let _turn = self.saving.lock();
+        let old = self.current().unwrap_or_default();
+        if new.meta.last_log_id < old.meta.last_log_id {
+            return Ok(());
+        }
+        for (id, branch) in new.branches.iter() {
+            let before = old.branches.existing(id);
+            if before != Some(branch) {
+                self.segments.sync(id, branch.since(before))?;
+            }
+        }
+        let bytes = FORMAT.encode(new);
+        disk::when_space_allows(|| write_durably(&self.path, &bytes))
+            .map_err(failed("write", &self.path))?;
+        *self.current.lock() = Some(new.clone());
+        for (id, branch) in new.branches.iter() {
+            let first = branch.sums().first();
+            if old.branches.existing(id).is_none_or(|old| old.sums().first() < first) {
+                self.segments.trim(id, first)?;
+            }
+        }
+        let mut deleted = new.branches.deleted().difference(old.branches.deleted());
+        deleted.try_for_each(|id| self.segments.remove(*id))
+    }
+}
+
+/// WAL that came with the leader's snapshot. It waits in a folder of its own, because until
+/// the snapshot is installed this member may still apply older entries to the same positions.
+pub struct Incoming {
+    pub segments: Segments,
+    _folder: OwnedMutexGuard<PathBuf>,
+}
+
+impl Incoming {
+    pub fn begin(folder: OwnedMutexGuard<PathBuf>) -> io::Result<Incoming> {
+        missing_is_fine(fs::remove_dir_all(&*folder)).map_err(failed("delete", &folder))?;
+        disk::create_folder(&folder)?;
+        Ok(Incoming { segments: Segments { root: folder.clone() }, _folder: folder })
+    }
+
+    /// Moves into `target` what the `new` state of a branch has beyond the `old` one.
+    pub fn move_into(
+        &self,
+        target: &Segments,
+        id: BranchId,
+        old: Option<&Branch>,
+        new: &Branch,
+    ) -> io::Result<()> {
+        for part in by_segment(new.since(old)) {
+            let path = target.path(id, part.start);
+            // A file is never replaced: readers may have it open, and until this snapshot
+            // is stored, the one before it counts on the file's length.
+            if !path.try_exists()? {
+                fs::create_dir_all(target.folder(id))
+                    .and_then(|()| fs::rename(self.segments.path(id, part.start), &path))
+                    .map_err(failed("create", &path))?;
+            } else {
+                let mut wal = vec![0; (part.end - part.start) as usize];
+                self.segments.reader(id).read(part.start, &mut wal)?;
+                target.writer().write(id, part.start, &wal)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        // What remains is deleted before the next transfer.
+        fs::remove_dir_all(&self.segments.root).ok();
+    }
+}

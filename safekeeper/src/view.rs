@@ -1,0 +1,73 @@
+//! What the state machine has applied, published for the connections to wait on.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use flint_proto::BranchId;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::branch::{Branch, Origin, Position};
+use crate::sums::Sums;
+
+pub struct View {
+    pub origin: Origin,
+    /// The segment files have every byte up to its `end`. Waiters wake when that or the epoch moves.
+    pub position: watch::Sender<Position>,
+    /// For waiters that need not wake at every commit. It is never older than `sums`.
+    pub epoch: watch::Sender<u64>,
+    /// Never older than `position`.
+    pub sums: Mutex<Sums>,
+    /// When this member last heard from a primary, and of which epoch.
+    pub heard: Mutex<Option<(u64, Instant)>>,
+}
+
+#[derive(Default)]
+struct State {
+    live: HashMap<BranchId, Arc<View>>,
+    deleted: HashSet<BranchId>,
+}
+
+#[derive(Clone, Default)]
+pub struct Views(Arc<Mutex<State>>);
+
+impl Views {
+    pub fn get(&self, id: BranchId) -> Option<Arc<View>> {
+        self.0.lock().live.get(&id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<(BranchId, Arc<View>)> {
+        self.0.lock().live.iter().map(|(id, view)| (*id, view.clone())).collect()
+    }
+
+    pub fn is_deleted(&self, id: BranchId) -> bool {
+        self.0.lock().deleted.contains(&id)
+    }
+
+    pub fn remove(&self, id: BranchId) {
+        let mut state = self.0.lock();
+        state.live.remove(&id);
+        state.deleted.insert(id);
+    }
+
+    pub fn publish(&self, id: BranchId, branch: &Branch) {
+        if !branch.exists() {
+            return;
+        }
+        let new = branch.position();
+        let mut state = self.0.lock();
+        let view = state.live.entry(id).or_insert_with(|| {
+            let (position, epoch) = (watch::Sender::new(new), watch::Sender::new(new.epoch));
+            let sums = Mutex::new(Sums::new(branch.sums().first()));
+            Arc::new(View { origin: branch.origin, position, epoch, sums, heard: Mutex::default() })
+        });
+        view.epoch.send_if_modified(|epoch| std::mem::replace(epoch, new.epoch) != new.epoch);
+        view.sums.lock().follow(branch.sums());
+        view.position.send_if_modified(|position| {
+            let old = std::mem::replace(position, new);
+            assert!(old.epoch <= new.epoch && old.end <= new.end, "history only grows");
+            (old.epoch, old.end) != (new.epoch, new.end)
+        });
+    }
+}
