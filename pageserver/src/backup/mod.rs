@@ -1,0 +1,58 @@
+//! Copies of the page store in the object store, so that a lost disk costs a download.
+//!
+//! ```text
+//! v1/pageservers/ID/generations/G      one for each uploader that there has been
+//! v1/pageservers/ID/files/G-N-NAME     a file of RocksDB's, from that uploader's N-th attempt
+//! v1/pageservers/ID/manifests/G-N      the files of one checkpoint; the greatest name counts
+//! ```
+//!
+//! Nothing is ever overwritten. Two processes can have one id, so an uploader claims a generation
+//! before it looks at which files it can reuse, and deletes files only if no later generation had
+//! been claimed when its own manifest was already there. So it never deletes what another counts on.
+
+mod restore;
+mod upload;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Context;
+use flint_service::Objects;
+use flint_service::stamp::Format;
+use serde::{Deserialize, Serialize};
+
+pub use self::restore::{drop_deleted_branches, restore_if_empty};
+pub use self::upload::{Uploader, upload_regularly};
+
+const FORMAT: Format = Format { name: "page server's manifest", magic: *b"FLPM", version: 1 };
+const ROOT: &str = "v1/pageservers";
+/// The last manifest that was made from, or into, the store that this file is in.
+const LEDGER: &str = "flint-manifest";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Copy {
+    object: String,
+    length: u64,
+    crc: u32,
+}
+
+/// By the files' names.
+type Manifest = BTreeMap<String, Copy>;
+
+/// The name of a server's newest manifest, and its bytes.
+async fn newest_manifest(
+    objects: &Objects,
+    id: &str,
+) -> anyhow::Result<Option<(String, bytes::Bytes)>> {
+    let Some(name) = objects.list(&format!("{ROOT}/{id}/manifests")).await?.pop() else {
+        return Ok(None);
+    };
+    let bytes = objects.get(&format!("{ROOT}/{id}/manifests/{name}")).await?;
+    Ok(Some((name, bytes.context("a newer manifest has just replaced the newest")?)))
+}
+
+fn write_ledger(store_dir: &Path, manifest: &Manifest) -> anyhow::Result<()> {
+    let path = store_dir.join(LEDGER);
+    flint_service::files::write_durably(&path, &FORMAT.encode(manifest))
+        .with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,149 @@
+//! Filling an empty disk from the object store.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use flint_proto::safekeeper_api::Tail;
+use flint_service::files::missing_is_fine;
+use flint_service::stamp::OtherVersion;
+use flint_service::{Objects, Trouble};
+use futures_util::TryStreamExt;
+use tokio::task::block_in_place;
+
+use super::{Copy, FORMAT, Manifest, ROOT, newest_manifest, write_ledger};
+use crate::branch::StoredBranch;
+use crate::store::Store;
+
+/// In a restored store that may still have deleted branches.
+const UNSWEPT: &str = "flint-unswept";
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// Takes this server's own checkpoint, or else another's. With none, the store starts empty, and
+/// its branches are rebuilt from their first states and their WAL.
+pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> anyhow::Result<()> {
+    if store_dir.join("CURRENT").try_exists()? {
+        return Ok(());
+    }
+    let draft = store_dir.with_extension("restoring");
+    for folder in [store_dir, &draft] {
+        missing_is_fine(std::fs::remove_dir_all(folder))?;
+    }
+    std::fs::create_dir_all(&draft)?;
+    let mut download = Download { objects, draft, have: Manifest::new() };
+    let (mut trouble, started) = (Trouble::new("fill the empty disk"), Instant::now());
+    let manifest = loop {
+        match download.any(&id.to_string()).await {
+            Err(error) if error.is::<OtherVersion>() => return Err(error),
+            outcome => match trouble.note(outcome) {
+                Some(manifest) => break manifest,
+                None => tokio::time::sleep(RETRY_PAUSE).await,
+            },
+        }
+    };
+    let Some(manifest) = manifest else {
+        return Ok(std::fs::remove_dir_all(&download.draft)?);
+    };
+    std::fs::write(download.draft.join(UNSWEPT), "")?;
+    // This also syncs the folder.
+    write_ledger(&download.draft, &manifest)?;
+    std::fs::rename(&download.draft, store_dir)?;
+    std::fs::File::open(store_dir.join(".."))?.sync_all()?;
+    let megabytes = manifest.values().map(|copy| copy.length).sum::<u64>() >> 20;
+    tracing::info!("restored {megabytes} MB from the object store in {:.1?}", started.elapsed());
+    Ok(())
+}
+
+/// A branch that was uploaded had WAL in the object store, and only its deletion removes that.
+pub async fn drop_deleted_branches(
+    objects: &Objects,
+    store: &Store,
+    store_dir: &Path,
+) -> anyhow::Result<()> {
+    if !store_dir.join(UNSWEPT).try_exists()? {
+        return Ok(());
+    }
+    let mut kept = store.branches::<StoredBranch>()?;
+    let mut gone = Vec::new();
+    for (id, _) in &kept {
+        if objects.list(&Tail::folder(*id)).await?.is_empty() {
+            gone.push(*id);
+        }
+    }
+    // A branch's own branches go before it.
+    let is_leaf = |id, kept: &[(_, StoredBranch)]| {
+        kept.iter().all(|(_, other)| other.origin.parent != Some(id))
+    };
+    while let Some(index) = gone.iter().position(|id| is_leaf(*id, &kept)) {
+        let id = gone.swap_remove(index);
+        block_in_place(|| store.delete_branch(id))?;
+        kept.retain(|(other, _)| *other != id);
+    }
+    Ok(std::fs::remove_file(store_dir.join(UNSWEPT))?)
+}
+
+struct Download<'a> {
+    objects: &'a Objects,
+    draft: PathBuf,
+    have: Manifest,
+}
+
+impl Download<'_> {
+    async fn any(&mut self, own: &str) -> anyhow::Result<Option<Manifest>> {
+        let mut ids = self.objects.list(ROOT).await?;
+        ids.sort_by_key(|id| id != own);
+        for id in ids {
+            let mut tried = None;
+            // Its uploader may replace it meanwhile. Then most files are the same in the next.
+            while let Some((name, bytes)) = newest_manifest(self.objects, &id).await? {
+                if let Some((_, flaw)) = tried.take().filter(|(before, _)| *before == name) {
+                    tracing::error!("page server {id}'s upload {name} is of no use: {flaw}");
+                    break;
+                }
+                let flaw = match FORMAT.decode(&bytes) {
+                    Err(error) if error.is::<OtherVersion>() => return Err(error),
+                    Err(error) => error.to_string(),
+                    Ok((manifest, _)) => match self.all(&manifest).await? {
+                        Ok(()) => return Ok(Some(manifest)),
+                        Err(flaw) => flaw,
+                    },
+                };
+                tried = Some((name, flaw));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The inner error is a flaw in the upload, which waiting would not mend.
+    async fn all(&mut self, manifest: &Manifest) -> anyhow::Result<Result<(), String>> {
+        self.have.retain(|name, copy| manifest.get(name) == Some(copy));
+        for entry in std::fs::read_dir(&self.draft)? {
+            let entry = entry?;
+            if !entry.file_name().to_str().is_some_and(|name| self.have.contains_key(name)) {
+                std::fs::remove_file(entry.path())?;
+            }
+        }
+        for (name, copy) in manifest {
+            if name.contains('/') || !self.have.contains_key(name) && !self.file(name, copy).await?
+            {
+                return Ok(Err(format!("{} is missing or damaged", copy.object)));
+            }
+            self.have.insert(name.clone(), copy.clone());
+        }
+        Ok(Ok(()))
+    }
+
+    async fn file(&self, name: &str, copy: &Copy) -> anyhow::Result<bool> {
+        let Some(pieces) = self.objects.download(&copy.object).await? else { return Ok(false) };
+        let (mut pieces, path) = (std::pin::pin!(pieces), self.draft.join(name));
+        let failed = || format!("cannot write {}", path.display());
+        let (mut file, mut crc) = (std::fs::File::create(&path).with_context(failed)?, 0);
+        while let Some(piece) = pieces.try_next().await? {
+            crc = crc32c::crc32c_append(crc, &piece);
+            block_in_place(|| file.write_all(&piece)).with_context(failed)?;
+        }
+        block_in_place(|| file.sync_all()).with_context(failed)?;
+        Ok((file.metadata()?.len(), crc) == (copy.length, copy.crc))
+    }
+}

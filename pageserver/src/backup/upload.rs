@@ -1,0 +1,240 @@
+//! Uploading checkpoints of the store. RocksDB never changes a table file, so each goes up once.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use flint_pg::Lsn;
+use flint_proto::BranchId;
+use flint_proto::safekeeper_api::Tail;
+use flint_service::files::missing_is_fine;
+use flint_service::{Objects, Trouble};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::block_in_place;
+
+use super::{Copy, FORMAT, LEDGER, Manifest, ROOT, newest_manifest, write_ledger};
+use crate::branch::Branch;
+use crate::server::Server;
+use crate::state::Progress;
+use crate::store::{Fingerprint, Key};
+
+const READ_BYTES: usize = 1 << 20;
+/// The safekeepers offload at least once a minute.
+const WAL_WAIT: Duration = Duration::from_secs(90);
+const WAL_POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Uploader {
+    objects: Objects,
+    id: String,
+    store_dir: PathBuf,
+    generation: Option<u64>,
+    attempts: u64,
+    /// The store's files that are in the object store, and that nobody else will delete there.
+    copies: Manifest,
+    published: Option<Fingerprint>,
+    offloaded: HashMap<BranchId, Tail>,
+}
+
+pub async fn upload_regularly(server: Arc<Server>, interval: Duration) {
+    let mut trouble = Trouble::new("upload pages");
+    let work = async {
+        loop {
+            tokio::time::sleep(interval).await;
+            trouble.note(server.uploader.lock().await.upload(&server).await);
+        }
+    };
+    server.shutdown.run_until_cancelled(work).await;
+}
+
+impl Uploader {
+    pub fn new(objects: Objects, id: u32, store_dir: &Path) -> Uploader {
+        // Without it, everything goes up again.
+        let ledger = std::fs::read(store_dir.join(LEDGER)).unwrap_or_default();
+        Uploader {
+            objects,
+            id: id.to_string(),
+            store_dir: store_dir.to_owned(),
+            generation: None,
+            attempts: 0,
+            copies: FORMAT.decode(&ledger).map(|(copies, _)| copies).unwrap_or_default(),
+            published: None,
+            offloaded: HashMap::new(),
+        }
+    }
+
+    fn path(&self, rest: &str) -> String {
+        format!("{ROOT}/{}/{rest}", self.id)
+    }
+
+    /// Returns once the object store has all that was ingested before the call.
+    pub async fn upload(&mut self, server: &Server) -> anyhow::Result<()> {
+        let branches = server.branches();
+        let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
+        self.publish(server).await?;
+        branches.iter().zip(ingested).for_each(|(branch, lsn)| branch.note_uploaded(lsn));
+        Ok(())
+    }
+
+    async fn publish(&mut self, server: &Server) -> anyhow::Result<()> {
+        block_in_place(|| server.flush())?;
+        let fingerprint = Some(server.store.fingerprint()?);
+        if fingerprint == self.published {
+            return Ok(());
+        }
+        let generation = match self.generation {
+            Some(generation) => generation,
+            None => self.claim().await?,
+        };
+        self.attempts += 1;
+        let name = format!("{generation:016X}-{:016X}", self.attempts);
+
+        // Its links keep files alive that RocksDB has dropped, so it does not outlast an attempt.
+        let checkpoint = Scratch(self.store_dir.with_extension("checkpoint"));
+        let reach = block_in_place(|| {
+            missing_is_fine(std::fs::remove_dir_all(&checkpoint.0))?;
+            server.store.checkpoint(&checkpoint.0)?;
+            reach(server)
+        })?;
+        for (branch, at_least) in reach {
+            self.await_wal(&branch, at_least).await?;
+        }
+        let manifest = self.upload_files(&checkpoint.0, &name).await?;
+        drop(checkpoint);
+        let path = self.path(&format!("manifests/{name}"));
+        self.objects.put(&path, FORMAT.encode(&manifest)).await?;
+        self.copies = manifest;
+        block_in_place(|| write_ledger(&self.store_dir, &self.copies))?;
+        self.delete_the_rest(generation, &name).await?;
+        self.published = fingerprint;
+        Ok(())
+    }
+
+    async fn newest_generation(&self) -> anyhow::Result<u64> {
+        let names = self.objects.list(&self.path("generations")).await?;
+        Ok(names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).max().unwrap_or(0))
+    }
+
+    async fn claim(&mut self) -> anyhow::Result<u64> {
+        let generation = self.newest_generation().await? + 1;
+        let path = self.path(&format!("generations/{generation:016X}"));
+        ensure!(self.objects.create(&path, "").await?, "{}", self.rival());
+        let newest = newest_manifest(&self.objects, &self.id).await?;
+        let newest = newest.and_then(|(_, bytes)| FORMAT.decode::<Manifest>(&bytes).ok());
+        let (newest, _) = newest.unwrap_or_default();
+        self.copies.retain(|name, copy| newest.get(name) == Some(copy));
+        Ok(*self.generation.insert(generation))
+    }
+
+    fn rival(&self) -> String {
+        format!("another page server uploads with --id {} too", self.id)
+    }
+
+    async fn upload_files(&mut self, folder: &Path, attempt: &str) -> anyhow::Result<Manifest> {
+        let mut manifest = Manifest::new();
+        for entry in std::fs::read_dir(folder)? {
+            let entry = entry?;
+            let (name, length) = (entry.file_name().display().to_string(), entry.metadata()?.len());
+            let known = self.copies.get(&name).filter(|copy| copy.length == length);
+            let copy = match known.filter(|_| name.ends_with(".sst")) {
+                Some(copy) => copy.clone(),
+                None => {
+                    let object = self.path(&format!("files/{attempt}-{name}"));
+                    let crc = self.upload_file(&entry.path(), &object).await;
+                    Copy {
+                        crc: crc.with_context(|| format!("cannot write {object}"))?,
+                        object,
+                        length,
+                    }
+                }
+            };
+            // The next attempt goes on from here if this one fails.
+            self.copies.insert(name.clone(), copy.clone());
+            manifest.insert(name, copy);
+        }
+        Ok(manifest)
+    }
+
+    async fn upload_file(&self, path: &Path, object: &str) -> anyhow::Result<u32> {
+        let (mut file, mut writer) =
+            (tokio::fs::File::open(path).await?, self.objects.writer(object)?);
+        let (mut buffer, mut crc) = (vec![0; READ_BYTES], 0);
+        let copy = async {
+            while let length @ 1.. = file.read(&mut buffer).await? {
+                crc = crc32c::crc32c_append(crc, &buffer[..length]);
+                writer.write_all(&buffer[..length]).await?;
+            }
+            std::io::Result::Ok(())
+        };
+        if let Err(error) = copy.await {
+            writer.abort().await.ok();
+            return Err(error.into());
+        }
+        writer.shutdown().await?;
+        Ok(crc)
+    }
+
+    /// Were the pages ahead of the WAL in the object store, a restore from it alone would
+    /// continue the branch at a point that they have passed.
+    async fn await_wal(&mut self, branch: &Branch, at_least: Tail) -> anyhow::Result<()> {
+        let covers = |tail: &Tail| tail.epoch >= at_least.epoch && tail.end >= at_least.end;
+        let started = Instant::now();
+        while !self.offloaded.get(&branch.id).is_some_and(covers) {
+            match Tail::newest(&self.objects.list(&Tail::folder(branch.id)).await?).filter(covers) {
+                Some(tail) => drop(self.offloaded.insert(branch.id, tail)),
+                None if branch.deleted.is_cancelled() => break,
+                None => {
+                    ensure!(
+                        started.elapsed() < WAL_WAIT,
+                        "the safekeepers have not offloaded branch {} up to {}",
+                        branch.id,
+                        at_least.end
+                    );
+                    tokio::time::sleep(WAL_POLL_INTERVAL).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn delete_the_rest(&mut self, generation: u64, newest: &str) -> anyhow::Result<()> {
+        let mut doomed = Vec::new();
+        for folder in ["manifests", "files"] {
+            let names = self.objects.list(&self.path(folder)).await?.into_iter();
+            let names = names.filter(|name| name.as_str() < newest);
+            doomed.extend(names.map(|name| self.path(&format!("{folder}/{name}"))));
+        }
+        if self.newest_generation().await? != generation {
+            self.generation = None;
+            anyhow::bail!(self.rival());
+        }
+        let used: std::collections::HashSet<_> = self.copies.values().map(|c| &c.object).collect();
+        for path in doomed.iter().filter(|path| !used.contains(path)) {
+            self.objects.delete(path).await?;
+        }
+        Ok(())
+    }
+}
+
+/// How far a checkpoint that was just made can have each branch, at most.
+fn reach(server: &Server) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
+    let mut reach = Vec::new();
+    for (id, stored) in server.store.branches::<crate::branch::StoredBranch>()? {
+        let progress: Option<Progress> = server.store.view(id, Lsn::MAX).get(Key::Progress)?;
+        if let (Some(branch), Some(progress)) = (server.branch(stored.origin.tenant, id), progress)
+        {
+            reach.push((branch, Tail { epoch: stored.epoch, end: progress.end, at_rest: false }));
+        }
+    }
+    Ok(reach)
+}
+
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // What remains is removed before the next checkpoint.
+        std::fs::remove_dir_all(&self.0).ok();
+    }
+}

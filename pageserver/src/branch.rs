@@ -1,0 +1,324 @@
+//! An attached branch: what ingest has reached, and the readers that wait for it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flint_pg::Lsn;
+use flint_proto::pageserver_api::{AttachBranch, BranchPoint, BranchStatus, History, Retention};
+use flint_proto::{BranchId, TenantId};
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::changes::Changes;
+use crate::error::ReadError;
+use crate::store::{Store, StoreError, View};
+
+const WAIT_MAX: Duration = Duration::from_secs(10);
+
+/// What never changes about a branch.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub tenant: TenantId,
+    pub system_id: u64,
+    /// The end of the first state, or where the branch leaves its parent.
+    pub start_lsn: Lsn,
+    /// The first state's, for the fields that no record changes.
+    pub control_file: Bytes,
+    pub parent: Option<BranchId>,
+}
+
+/// What is stored of a branch besides its history. It is written after the
+/// whole first state, so a branch that has one is complete.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct StoredBranch {
+    pub origin: Origin,
+    pub safekeepers: Vec<String>,
+    pub idle: bool,
+    pub epoch: u64,
+    pub retention: Retention,
+}
+
+/// Names a branch in the caches. One that is deleted and attached again gets another, since its
+/// ingest starts over and [`Changes`] then knows nothing of what was cached.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Attachment(u64);
+
+pub struct Branch {
+    pub id: BranchId,
+    pub attachment: Attachment,
+    pub origin: Origin,
+    pub changes: Changes,
+    parent: Option<Arc<Branch>>,
+    /// Held while the branch is stored, which `state` never is.
+    stored: Mutex<StoredBranch>,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Notified when a branch that rests may have to be followed again, or a reader waits.
+    demand: Notify,
+    /// Cancelled when the branch is deleted.
+    pub deleted: CancellationToken,
+    /// Has the tasks that write the branch.
+    pub tasks: TaskTracker,
+}
+
+struct State {
+    /// The store has every record up to here. It never moves backwards.
+    ingested: Lsn,
+    /// A crash would keep every record up to here. Invariant: `durable <= ingested`.
+    durable: Lsn,
+    uploaded: Lsn,
+    /// Nothing is left before this but what retention needs.
+    collected: Lsn,
+    /// The furthest that a reader has waited for.
+    wanted: Lsn,
+    /// Invariant: no WAL up to `ingested` is of a later epoch, in memory or on disk.
+    epoch: u64,
+    /// Invariant: it begins at or before `ingested`, and the store has all of it.
+    retention: Arc<Retention>,
+    halted: Option<String>,
+    closed: bool,
+}
+
+impl Origin {
+    pub fn branch_point(&self) -> Option<BranchPoint> {
+        self.parent.map(|branch| BranchPoint { branch, lsn: self.start_lsn })
+    }
+}
+
+impl Branch {
+    pub fn new(
+        id: BranchId,
+        stored: StoredBranch,
+        parent: Option<Arc<Branch>>,
+        ingested: Lsn,
+    ) -> Branch {
+        static ATTACHMENTS: AtomicU64 = AtomicU64::new(0);
+        Branch {
+            id,
+            attachment: Attachment(ATTACHMENTS.fetch_add(1, Ordering::Relaxed)),
+            origin: stored.origin.clone(),
+            changes: Changes::new(ingested),
+            parent,
+            state: Mutex::new(State {
+                ingested,
+                durable: ingested,
+                uploaded: Lsn::ZERO,
+                collected: Lsn::ZERO,
+                wanted: Lsn::ZERO,
+                epoch: stored.epoch,
+                retention: stored.retention.clone().into(),
+                halted: None,
+                closed: false,
+            }),
+            stored: Mutex::new(stored),
+            changed: Condvar::new(),
+            demand: Notify::new(),
+            deleted: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        }
+    }
+
+    /// This branch, or the ancestor that keeps the state at `lsn`, or else the first of them.
+    pub fn owner_of(&self, lsn: Lsn) -> &Branch {
+        let mut owner = self;
+        while let Some(parent) = owner.parent.as_deref().filter(|_| lsn <= owner.origin.start_lsn) {
+            owner = parent;
+        }
+        owner
+    }
+
+    pub fn check_retained(&self, lsn: Lsn) -> Result<(), ReadError> {
+        match self.owner_of(lsn).retention().has(lsn) {
+            true => Ok(()),
+            false => Err(ReadError::BeforeHistory { lsn, start: self.retention().from }),
+        }
+    }
+
+    /// For an LSN that has been ingested. The check comes second: if the LSN is retained
+    /// then, nothing that it needs had been removed when the view was made.
+    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> Result<View<'a>, ReadError> {
+        let view = store.view(self.id, lsn);
+        self.check_retained(lsn).map(|()| view)
+    }
+
+    pub fn retention(&self) -> Arc<Retention> {
+        self.state.lock().retention.clone()
+    }
+
+    pub fn history(&self) -> History {
+        let state = self.state.lock();
+        History {
+            ingested_lsn: state.ingested,
+            uploaded_lsn: state.uploaded,
+            retention: (*state.retention).clone(),
+        }
+    }
+
+    /// `order` must begin at an LSN that has been ingested.
+    pub fn narrow_retention(&self, store: &Store, order: &Retention) -> Result<(), StoreError> {
+        self.store(store, |stored| stored.retention = stored.retention.narrowed(order))
+    }
+
+    pub fn status(&self) -> BranchStatus {
+        let state = self.state.lock();
+        let (ingested_lsn, durable_lsn) = (state.ingested, state.durable);
+        BranchStatus { ingested_lsn, durable_lsn, halted: state.halted.clone() }
+    }
+
+    pub fn ingested(&self) -> Lsn {
+        self.state.lock().ingested
+    }
+
+    /// Returns the ingested LSN once that is at least `lsn`. `epoch` is the
+    /// asking primary's, or 0.
+    pub fn wait_for(&self, lsn: Lsn, epoch: u64) -> Result<Lsn, ReadError> {
+        let mut deadline = None;
+        let mut state = self.state.lock();
+        loop {
+            // Under the same lock as `ingested`, or a fenced primary could be
+            // given its successor's pages.
+            if epoch != 0 && epoch < state.epoch {
+                return Err(ReadError::Fenced { yours: epoch, latest: state.epoch });
+            }
+            if self.deleted.is_cancelled() {
+                return Err(ReadError::Deleted);
+            }
+            if state.ingested >= lsn {
+                return Ok(state.ingested);
+            }
+            if let Some(reason) = &state.halted {
+                return Err(ReadError::Halted { ingested: state.ingested, reason: reason.clone() });
+            }
+            if state.closed {
+                return Err(ReadError::Closing);
+            }
+            if lsn > state.wanted {
+                state.wanted = lsn;
+                self.demand.notify_one();
+            }
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + WAIT_MAX);
+            if Instant::now() >= deadline {
+                return Err(ReadError::Behind { wanted: lsn, ingested: state.ingested });
+            }
+            self.changed.wait_until(&mut state, deadline);
+        }
+    }
+
+    /// Call only once the store has everything up to `lsn`.
+    pub fn advance(&self, lsn: Lsn) {
+        self.change(|state| {
+            assert!(state.ingested <= lsn);
+            state.ingested = lsn;
+        });
+    }
+
+    pub fn note_durable(&self, lsn: Lsn) {
+        let mut state = self.state.lock();
+        state.durable = state.durable.max(lsn);
+    }
+
+    pub fn note_uploaded(&self, lsn: Lsn) {
+        self.state.lock().uploaded = lsn;
+    }
+
+    pub fn collected(&self) -> Lsn {
+        self.state.lock().collected
+    }
+
+    pub fn note_collected(&self, lsn: Lsn) {
+        self.state.lock().collected = lsn;
+    }
+
+    /// Whether nobody needs more of its WAL.
+    pub fn may_rest(&self) -> bool {
+        let idle = self.stored.lock().idle;
+        let state = self.state.lock();
+        idle && state.wanted <= state.ingested
+    }
+
+    pub async fn rest(&self) {
+        while self.may_rest() {
+            self.demand.notified().await;
+        }
+    }
+
+    /// Lets WAL gather for a while, unless a reader waits for it.
+    pub async fn linger(&self, time: Duration) {
+        let is_awaited = || {
+            let state = self.state.lock();
+            state.wanted > state.ingested
+        };
+        let awaited = async {
+            while !is_awaited() {
+                self.demand.notified().await;
+            }
+        };
+        tokio::time::timeout(time, awaited).await.ok();
+    }
+
+    pub fn halt(&self, reason: String) {
+        self.change(|state| state.halted = Some(reason));
+    }
+
+    /// Ends all waits, for shutdown.
+    pub fn close(&self) {
+        self.change(|state| state.closed = true);
+    }
+
+    /// Call before writing any WAL of `epoch`. The store keeps writes in order
+    /// across a crash, so the epoch is then never lost while that WAL is kept.
+    pub fn raise_epoch(&self, store: &Store, epoch: u64) -> Result<(), StoreError> {
+        self.store(store, |stored| stored.epoch = stored.epoch.max(epoch))
+    }
+
+    pub fn attachment(&self) -> AttachBranch {
+        let StoredBranch { safekeepers, idle, .. } = &*self.stored.lock();
+        AttachBranch {
+            safekeepers: safekeepers.clone(),
+            parent: self.origin.branch_point(),
+            idle: *idle,
+        }
+    }
+
+    /// New safekeepers count from the next time that ingest connects.
+    pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<(), StoreError> {
+        let old = self.attachment();
+        let has_moved = old.safekeepers != new.safekeepers;
+        if old != new {
+            self.store(store, |stored| {
+                (stored.safekeepers, stored.idle) = (new.safekeepers, new.idle)
+            })?;
+            self.demand.notify_one();
+        }
+        if has_moved { store.flush() } else { Ok(()) }
+    }
+
+    /// Readers learn of a change after it is written.
+    fn store(
+        &self,
+        store: &Store,
+        change: impl FnOnce(&mut StoredBranch),
+    ) -> Result<(), StoreError> {
+        let mut stored = self.stored.lock();
+        let mut new = stored.clone();
+        change(&mut new);
+        if new != *stored {
+            store.put_branch(self.id, &new)?;
+            self.change(|state| {
+                (state.epoch, state.retention) = (new.epoch, new.retention.clone().into())
+            });
+            *stored = new;
+        }
+        Ok(())
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.changed.notify_all();
+    }
+}

@@ -1,0 +1,166 @@
+//! Removing history that a branch no longer retains.
+//!
+//! A branch's retention is narrowed in the store, and for readers, before anything is removed.
+//! Writes survive a crash in order, so the store never claims an LSN that it has lost.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use flint_pg::{Lsn, RelFileLocator};
+use flint_proto::BranchId;
+use flint_proto::pageserver_api::Retention;
+use flint_service::Trouble;
+use tokio::task::block_in_place;
+
+use crate::branch::Branch;
+use crate::error::ReadError;
+use crate::server::Server;
+use crate::slru;
+use crate::state::Relation;
+use crate::store::{Key, StoreError, Sweep, Tally};
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+/// A pass reads the whole branch. The next waits until this share of that has expired,
+const EXPIRED_SHARE: u64 = 8;
+/// or for long enough that passes read no more than this on average.
+const READ_BYTES_PER_SECOND: f64 = 30e6;
+const KEYS_PER_STEP: usize = 256;
+/// A page's old versions give way to an image once they have this much besides their base.
+const FOLD_BYTES_MIN: usize = 2048;
+/// A stretch of this much is compacted if a quarter of it has gone. RocksDB gets to the others.
+const STRETCH_BYTES: u64 = 256 << 20;
+
+struct Done {
+    retention: Arc<Retention>,
+    kept_bytes: u64,
+    rested_at: Instant,
+}
+
+pub async fn regularly(server: Arc<Server>) {
+    let (mut trouble, mut done) =
+        (Trouble::new("remove old history"), HashMap::<BranchId, Done>::new());
+    while server.shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
+        for branch in server.branches() {
+            let retention = branch.retention();
+            let is_due = done.get(&branch.id).is_none_or(|last| {
+                let expired = retention.from - last.retention.from;
+                last.retention != retention
+                    && (expired > last.kept_bytes / EXPIRED_SHARE
+                        || Instant::now() > last.rested_at)
+            });
+            if !is_due || retention.from <= branch.origin.start_lsn {
+                continue;
+            }
+            let (_before_any_deletion, started) = (branch.tasks.token(), Instant::now());
+            let outcome = block_in_place(|| Pass::new(&server, &branch, &retention).run());
+            if let Some(Some(Tally { kept, removed })) = trouble.note(outcome.map_err(Into::into)) {
+                branch.note_collected(retention.from);
+                let took = started.elapsed();
+                tracing::debug!(branch = %branch.id, "removed {removed} bytes in {took:.1?}");
+                let rested_at =
+                    Instant::now() + Duration::from_secs_f64(kept as f64 / READ_BYTES_PER_SECOND);
+                done.insert(branch.id, Done { retention, kept_bytes: kept, rested_at });
+            }
+        }
+        done.retain(|id, _| server.has_branch(*id));
+    }
+}
+
+struct Pass<'a> {
+    server: &'a Server,
+    branch: &'a Branch,
+    /// Descending, from the cutoff.
+    points: Vec<Lsn>,
+    /// The last relation that was looked at, as of each point.
+    relation: Option<(RelFileLocator, Vec<Relation>)>,
+}
+
+impl<'a> Pass<'a> {
+    fn new(server: &'a Server, branch: &'a Branch, retention: &Retention) -> Pass<'a> {
+        let points = [retention.from].into_iter().chain(retention.points.iter().rev().copied());
+        Pass { server, branch, points: points.collect(), relation: None }
+    }
+
+    /// `None` if it was interrupted.
+    fn run(mut self) -> Result<Option<Tally>, ReadError> {
+        let (store, id) = (&self.server.store, self.branch.id);
+        let (mut total, mut stretch) = (Tally::default(), Tally::default());
+        let (mut stretch_start, mut next) = (Key::Progress, Some(Key::Progress));
+        while let Some(first) = next {
+            if self.server.shutdown.is_cancelled() || self.branch.deleted.is_cancelled() {
+                return Ok(None);
+            }
+            let mut keys = store.own_keys(id, first..=Key::Clock, KEYS_PER_STEP + 1)?;
+            next = if keys.len() > KEYS_PER_STEP { keys.pop() } else { None };
+            stretch += self.step(&keys)?;
+            if next.is_none() || stretch.kept + stretch.removed > STRETCH_BYTES {
+                let end = next.unwrap_or(Key::Clock);
+                if stretch.removed > stretch.kept / 3 {
+                    store.compact(id, stretch_start..=end);
+                }
+                total += std::mem::take(&mut stretch);
+                stretch_start = end;
+            }
+        }
+        Ok(Some(total))
+    }
+
+    fn step(&mut self, keys: &[Key]) -> Result<Tally, ReadError> {
+        let (store, id, cutoff) = (&self.server.store, self.branch.id, self.points[0]);
+        let (mut sweep, mut long) = (store.sweep(id, cutoff), Vec::new());
+        for key in keys {
+            long.extend(self.sweep(&mut sweep, *key)?.map(|lsn| (*key, lsn)));
+        }
+        let first = sweep.finish()?;
+
+        let (view, mut pages) = (&mut store.view(id, cutoff), Vec::new());
+        for &(key, lsn) in &long {
+            match key {
+                Key::Page(tag) => pages.push((tag, lsn)),
+                _ => slru::Page::load(view.move_to(lsn), key)?.store_image(store, id, key)?,
+            }
+        }
+        match self.server.pages.store_images(self.branch, view, &pages) {
+            // Their chains stay, and whoever needs such a page hears what is wrong with it.
+            Err(error @ (ReadError::Rebuild { .. } | ReadError::Busy(_))) => {
+                tracing::info!(branch = %id, "some old versions stay: {error}");
+            }
+            outcome => outcome?,
+        }
+
+        let mut sweep = store.sweep(id, cutoff);
+        for (key, _) in long {
+            self.sweep(&mut sweep, key)?;
+        }
+        let folded = sweep.finish()?.removed;
+        Ok(Tally { kept: first.kept.saturating_sub(folded), removed: first.removed + folded })
+    }
+
+    /// Returns the LSN at which an image would let more go.
+    fn sweep(&mut self, sweep: &mut Sweep<'_>, key: Key) -> Result<Option<Lsn>, StoreError> {
+        let foldable = match key {
+            // A block beyond its fork's end is never read, and gets a base when the fork grows.
+            Key::Page(tag) => {
+                self.look_at(tag.rel)?;
+                let sizes =
+                    self.relation.iter().flat_map(|(_, all)| all).map(|it| it.size(tag.fork));
+                let points =
+                    self.points.iter().zip(sizes).filter(|(_, size)| Some(tag.block) < *size);
+                sweep.key(key, points.map(|(point, _)| *point))?
+            }
+            Key::Slru(..) => sweep.key(key, self.points.iter().copied())?,
+            _ => sweep.key(key, self.points.iter().copied()).map(|_| None)?,
+        };
+        Ok(foldable.filter(|part| part.extra_bytes >= FOLD_BYTES_MIN).map(|part| part.lsn))
+    }
+
+    fn look_at(&mut self, rel: RelFileLocator) -> Result<(), StoreError> {
+        if self.relation.as_ref().is_none_or(|(last, _)| *last != rel) {
+            let view = &mut self.server.store.view(self.branch.id, self.points[0]);
+            let all = self.points.iter().map(|point| Relation::load(view.move_to(*point), rel));
+            self.relation = Some((rel, all.collect::<Result<_, _>>()?));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! Why a read fails, sorted by what the client should do next.
+
+use axum::http::StatusCode;
+use flint_pg::{Lsn, RelFileLocator};
+use flint_proto::frame::ErrorCode;
+use flint_service::ApiError;
+
+use crate::redo::RedoError;
+use crate::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("the page server has WAL up to {ingested}, and timed out waiting for {wanted}")]
+    Behind { wanted: Lsn, ingested: Lsn },
+    #[error("the page server is shutting down")]
+    Closing,
+    #[error("the branch has been deleted")]
+    Deleted,
+    #[error("the page server is overloaded: {0}")]
+    Busy(RedoError),
+    #[error("this primary has epoch {yours}, and the branch has moved on to epoch {latest}")]
+    Fenced { yours: u64, latest: u64 },
+    #[error("ingest has halted at {ingested}: {reason}")]
+    Halted { ingested: Lsn, reason: String },
+    #[error("cannot read at {lsn}: the branch's history begins at {start}")]
+    BeforeHistory { lsn: Lsn, start: Lsn },
+    #[error("relation {rel} does not exist at {lsn}")]
+    NoRelation { rel: RelFileLocator, lsn: Lsn },
+    #[error("cannot rebuild {what} at {lsn}: {reason}")]
+    Rebuild { what: String, lsn: Lsn, reason: String },
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl ReadError {
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            ReadError::Behind { .. } | ReadError::Closing | ReadError::Busy(_) => ErrorCode::Retry,
+            ReadError::Fenced { .. } => ErrorCode::Fenced,
+            _ => ErrorCode::Failed,
+        }
+    }
+
+    /// Whether this server is at fault, so that an operator should hear of it.
+    pub fn is_fault(&self) -> bool {
+        matches!(self, ReadError::Rebuild { .. } | ReadError::Store(_))
+    }
+}
+
+impl From<ReadError> for ApiError {
+    fn from(error: ReadError) -> ApiError {
+        let status = match error.code() {
+            ErrorCode::Retry => StatusCode::SERVICE_UNAVAILABLE,
+            _ if error.is_fault() => StatusCode::INTERNAL_SERVER_ERROR,
+            _ => StatusCode::CONFLICT,
+        };
+        ApiError::new(status, error)
+    }
+}

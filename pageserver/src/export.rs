@@ -1,0 +1,146 @@
+//! A data directory for stock Postgres.
+//!
+//! Stock recovery needs a real checkpoint record, and one that we made up would not be in the
+//! branch's stream. So an export has the state at the last checkpoint's redo point, and looks
+//! like a server that crashed. With the WAL from there, recovery brings it to any later LSN.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+
+use anyhow::Result;
+use bytes::Bytes;
+use flint_pg::control::DbState;
+use flint_pg::slru::{PAGES_PER_SEGMENT, Slru, segment_file_name};
+use flint_pg::{BLOCKS_PER_FILE, ControlFile, Fork, Lsn, PAGE_SIZE, RelFileLocator};
+use flint_proto::page::READ_BLOCKS_MAX;
+use flint_proto::pageserver_api::ExportPlan;
+use flint_service::tar;
+
+use crate::branch::Branch;
+use crate::error::ReadError;
+use crate::pages::zero_page;
+use crate::server::Server;
+use crate::state::{Cluster, Folder, Progress, Tables, relations_in};
+use crate::store::{Key, View};
+use crate::{bundle, position, slru};
+
+pub struct Export<'a> {
+    server: &'a Server,
+    branch: &'a Branch,
+    control: ControlFile,
+    /// The LSN of the state.
+    at: Lsn,
+    pub plan: ExportPlan,
+}
+
+impl<'a> Export<'a> {
+    pub fn plan(server: &'a Server, branch: &'a Branch, lsn: Lsn) -> Result<Export<'a>, ReadError> {
+        branch.wait_for(lsn, 0)?;
+        let view = &mut branch.view(&server.store, lsn)?;
+        let (progress, last): (Progress, Cluster) =
+            (view.require(Key::Progress)?, view.require(Key::Cluster)?);
+        let (record, checkpoint) = last.last_checkpoint;
+        let at = position::state_at(branch, checkpoint.redo);
+        let earlier = &mut branch.view(&server.store, at)?;
+        let first: Cluster = earlier.require(Key::Cluster)?;
+
+        let mut control = ControlFile::parse(&branch.origin.control_file)
+            .expect("it was checked when the branch was attached");
+        control.set_state(DbState::InProduction);
+        control.set_checkpoint_lsn(record);
+        control.set_checkpoint(&checkpoint);
+        control.set_settings(&first.settings);
+        let tables = [Tables::load(earlier)?, Tables::load(view)?];
+        let plan = ExportPlan {
+            redo: checkpoint.redo,
+            end: progress.end,
+            settings: [first.settings, last.settings],
+            has_tablespaces: tables.iter().any(|tables| !tables.tablespaces.rows().is_empty()),
+        };
+        Ok(Export { server, branch, control, at, plan })
+    }
+
+    /// A new one for each step, so that a slow client keeps no old files of the store alive.
+    fn view(&self) -> Result<View<'a>, ReadError> {
+        self.branch.view(&self.server.store, self.at)
+    }
+
+    pub fn write(&self, out: &mut impl Write) -> Result<()> {
+        let (folders, files) = bundle::skeleton(&Tables::load(&mut self.view()?)?);
+        for folder in folders {
+            out.write_all(&tar::folder(&folder))?;
+        }
+        for file in files {
+            out.write_all(&tar::file(&file.path, &file.extents[0].1))?;
+        }
+        for kind in Slru::ALL {
+            self.write_slru(kind, out)?;
+        }
+        for (rel, relation) in relations_in(&mut self.view()?, None, None)? {
+            for fork in Fork::ALL {
+                if let Some(size) = relation.size(fork) {
+                    self.write_fork(rel, fork, size, out)?;
+                }
+            }
+        }
+        // Had the branch or the LSN gone meanwhile, lists of keys would have been short.
+        self.branch.wait_for(self.at, 0)?;
+        self.branch.check_retained(self.at)?;
+        // Last, so that a folder which was not written to the end cannot be started.
+        out.write_all(&tar::file("global/pg_control", &self.control.encode()))?;
+        Ok(out.write_all(&tar::END)?)
+    }
+
+    fn write_slru(&self, slru: Slru, out: &mut impl Write) -> Result<()> {
+        let (kind, view) = (slru::kind_of(slru), &mut self.view()?);
+        let mut segments = BTreeMap::<u64, BTreeSet<u64>>::new();
+        let stored = view.keys(Key::Slru(kind, 0)..=Key::Slru(kind, u64::MAX))?;
+        for key in stored.into_iter().chain(slru::next_pages(view)?) {
+            if let Key::Slru(found, page) = key
+                && found == kind
+            {
+                segments.entry(page / PAGES_PER_SEGMENT).or_default().insert(page);
+            }
+        }
+        for (segment, numbers) in segments {
+            let (view, mut pages) = (&mut self.view()?, Vec::<Bytes>::new());
+            for number in numbers {
+                if let Some(page) = slru::serve(view, kind, number)? {
+                    pages.resize((number % PAGES_PER_SEGMENT) as usize, zero_page());
+                    pages.push(page);
+                }
+            }
+            if !pages.is_empty() {
+                let path = format!("{}/{}", slru.folder(), segment_file_name(segment));
+                out.write_all(&tar::file(&path, &pages.concat()))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_fork(
+        &self,
+        rel: RelFileLocator,
+        fork: Fork,
+        size: u32,
+        out: &mut impl Write,
+    ) -> Result<()> {
+        let mut path = format!("{}/{}", bundle::folder_path(Folder::of(rel)), rel.relation);
+        if fork != Fork::Main {
+            path += &format!("_{}", fork.name());
+        }
+        for number in 0..size.div_ceil(BLOCKS_PER_FILE).max(1) {
+            let first = number * BLOCKS_PER_FILE;
+            let end = size.min(first.saturating_add(BLOCKS_PER_FILE));
+            let path = if number == 0 { path.clone() } else { format!("{path}.{number}") };
+            out.write_all(&tar::header(&path, u64::from(end - first) * PAGE_SIZE as u64))?;
+            for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
+                let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
+                let pages =
+                    self.server.pages.read(self.branch, &mut self.view()?, rel, fork, blocks);
+                pages?.iter().try_for_each(|page| out.write_all(page))?;
+            }
+        }
+        Ok(())
+    }
+}

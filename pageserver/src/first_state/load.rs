@@ -1,0 +1,164 @@
+//! Writing a first state to the store.
+//!
+//! Its versions are at LSN 0, below every LSN that can be read. A load that is
+//! cut off leaves keys that the next one writes again with the same values.
+
+use std::io::Read;
+
+use flint_pg::slru::{Slru, XactStatus};
+use flint_pg::{ControlFile, Effect, Fork, FullXid, Lsn, Record, WalDecoder, Xid};
+use flint_proto::BranchId;
+
+use super::FirstStateError;
+use super::archive::{self, Contents};
+use crate::pages::version_of;
+use crate::slru::{Edit, Page, csn_key_of, key_of};
+use crate::state::{Clock, Cluster, Lock, Progress, Tables};
+use crate::store::{Batch, Key, Store, StoreError, Version};
+
+const BATCH_BYTES_MAX: usize = 4 << 20;
+const LSN: Lsn = Lsn::ZERO;
+
+struct Loader<'a> {
+    store: &'a Store,
+    branch: BranchId,
+    batch: Batch,
+}
+
+/// Returns the end of the first state's last record.
+pub fn load(
+    tar: impl Read,
+    control: &ControlFile,
+    store: &Store,
+    branch: BranchId,
+) -> Result<Lsn, FirstStateError> {
+    let mut loader = Loader { store, branch, batch: Batch::default() };
+    // The decoder starts at the end of the record before, which can be ahead of a page header.
+    let wal_from = control.checkpoint_lsn().canonical();
+    let (_, contents) = archive::read(tar, Some(wal_from), |key, page| {
+        let version =
+            if matches!(key, Key::Page(_)) { version_of(page) } else { Version::Whole(page) };
+        loader.batch.push(key, LSN, version);
+        loader.write_if_full()
+    })?;
+    loader.write()?;
+    let checkpoint = checkpoint_record(control, &contents).map_err(|reason| {
+        FirstStateError::Invalid(format!("cannot read its shutdown checkpoint: {reason}"))
+    })?;
+
+    let mut counters = control.checkpoint();
+    let (next_xid, settings) = (counters.next_xid, control.settings());
+    if !settings.track_commit_timestamp {
+        counters.oldest_commit_ts_xid = Xid::INVALID;
+        counters.newest_commit_ts_xid = Xid::INVALID;
+    }
+    let prepared = contents.prepared.iter().map(|prepare| next_xid.widen(prepare.xid));
+    let progress = Progress {
+        end: checkpoint.end(),
+        last_record: checkpoint.start(),
+        next_xid,
+        oldest_running_xid: prepared.min().unwrap_or(next_xid),
+    };
+    let last_checkpoint = (checkpoint.start(), control.checkpoint());
+    let (retired_below, checkpoint_began) = (next_xid, Lsn::ZERO);
+    let cluster = Cluster { counters, settings, retired_below, last_checkpoint, checkpoint_began };
+    let clock = Clock { lsn: progress.end, time: counters.time.saturating_mul(1_000_000) };
+    loader.write_csns(&progress)?;
+    loader.write_next_offset(&cluster)?;
+    loader.write_contents(contents, next_xid)?;
+    loader.batch.put(Key::Cluster, LSN, &cluster);
+    loader.batch.put(Key::Clock, LSN, &clock);
+    loader.batch.put(Key::Progress, LSN, &progress);
+    loader.write()?;
+    Ok(progress.end)
+}
+
+fn checkpoint_record(control: &ControlFile, contents: &Contents) -> Result<Record, String> {
+    let start = control.checkpoint_lsn().canonical();
+    let wal: Vec<u8> = contents.checkpoint_wal.values().flatten().copied().collect();
+    let mut decoder = WalDecoder::new(start, None, Some(control.system_id()));
+    let record = decoder.next_record(&mut &wal[..]).map_err(|error| error.to_string())?;
+    let record = record.ok_or("the WAL ends inside it")?;
+    match record.effect().map_err(|error| error.to_string())? {
+        Effect::Checkpoint { shutdown: true, checkpoint } if checkpoint == control.checkpoint() => {
+            Ok(record)
+        }
+        _ => Err(format!("the record at {start} is not the one in pg_control")),
+    }
+}
+
+impl Loader<'_> {
+    fn write(&mut self) -> Result<(), StoreError> {
+        self.store.write(self.branch, std::mem::take(&mut self.batch))
+    }
+
+    fn write_if_full(&mut self) -> Result<(), StoreError> {
+        if self.batch.bytes() >= BATCH_BYTES_MAX { self.write() } else { Ok(()) }
+    }
+
+    /// A replica asks the CSN log about every xid from the oldest running one, so
+    /// those that committed before the first state need an entry that all snapshots see.
+    fn write_csns(&mut self, progress: &Progress) -> Result<(), StoreError> {
+        let view = &mut self.store.view(self.branch, LSN);
+        let mut xid = progress.oldest_running_xid;
+        while xid < progress.next_xid {
+            // A page of the CSN log lies within one page of the commit log.
+            let (key, statuses) =
+                (csn_key_of(xid), Page::load(view, key_of(Slru::Xact, xid.xid().get()))?);
+            let mut committed = Vec::new();
+            while xid < progress.next_xid && csn_key_of(xid) == key {
+                if statuses.status(xid.xid()) == XactStatus::Committed {
+                    committed.push(xid.xid());
+                }
+                xid = xid.next();
+            }
+            let mut page = Page::ABSENT;
+            page.edit(&mut self.batch, key, LSN, &Edit::Csn(progress.end, committed));
+            self.write_if_full()?;
+        }
+        Ok(())
+    }
+
+    /// The last multixact's members end at the next one's offset, which earlier
+    /// minor releases did not set. Postgres sets it at start, without a record.
+    fn write_next_offset(&mut self, cluster: &Cluster) -> Result<(), StoreError> {
+        let (id, offset) = (cluster.counters.next_multi, cluster.counters.next_multi_offset);
+        let key = key_of(Slru::MultiXactOffsets, id.get());
+        let mut page = Page::load(&mut self.store.view(self.branch, LSN), key)?;
+        // Whole, because this run takes the place of the one that has the file's page.
+        page.edit_whole(&mut self.batch, key, LSN, &Edit::Offset(id, offset));
+        Ok(())
+    }
+
+    fn write_contents(&mut self, contents: Contents, next_xid: FullXid) -> Result<(), StoreError> {
+        for (rel, mut relation) in contents.relations {
+            // The other forks of an unlogged relation live on its primary alone.
+            if let Some(blocks) = relation.size(Fork::Init) {
+                relation.sizes = [None; 4];
+                relation.resize(Fork::Init, blocks);
+            }
+            self.batch.put(Key::Relation(rel), LSN, &relation);
+            self.write_if_full()?;
+        }
+        // In one batch, since each table's changes are one key's versions at one LSN.
+        let (mut tables, batch) = (Tables::empty(), &mut self.batch);
+        for tablespace in contents.tablespaces {
+            tables.tablespaces.insert(batch, LSN, tablespace, ());
+        }
+        for (folder, files) in contents.folders {
+            tables.folders.insert(batch, LSN, folder, files);
+        }
+        for (origin, lsn) in contents.origins {
+            tables.origins.insert(batch, LSN, origin, lsn);
+        }
+        for prepare in contents.prepared {
+            let xid = next_xid.widen(prepare.xid);
+            tables.prepared.insert(batch, LSN, xid, prepare.state);
+            for lock in prepare.locks {
+                let lock = Lock { xid, database: lock.database, relation: lock.relation };
+                tables.locks.insert(batch, LSN, lock, ());
+            }
+        }
+        Ok(())
+    }
+}

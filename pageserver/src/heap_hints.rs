@@ -1,0 +1,103 @@
+//! Hint bits on the outgoing copy of a heap page, so that a cold compute's first
+//! scan need not ask the commit log about every row.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use flint_pg::slru::{Slru, XactStatus};
+use flint_pg::{BlockNumber, FullXid, Lsn, Xid, heap, page};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::branch::Attachment;
+use crate::slru;
+use crate::store::{StoreError, View};
+
+/// 8 MB, for 33 million transactions.
+const PAGES_MAX: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
+const XIDS_PER_PAGE: u64 = Slru::Xact.entries_per_page() as u64;
+
+/// Recently used pages of the commit log, numbered by full xid.
+///
+/// An outcome never changes. So a page as of one LSN is right at every later one
+/// about the transactions that had ended, and nothing has to invalidate it.
+pub struct HeapHints(Mutex<LruCache<(Attachment, u64), Arc<slru::Page>>>);
+
+/// One request's look-ups.
+struct Reader<'a, 'view> {
+    hints: &'a HeapHints,
+    branch: Attachment,
+    view: &'a mut View<'view>,
+    oldest_running: FullXid,
+    /// The few pages that this request has used, and whether each is as of its view.
+    used: Vec<(u64, Arc<slru::Page>, bool)>,
+}
+
+impl Default for HeapHints {
+    fn default() -> HeapHints {
+        HeapHints(Mutex::new(LruCache::new(PAGES_MAX)))
+    }
+}
+
+impl HeapHints {
+    /// Hints consecutive blocks of a heap, for the transactions before `oldest_running`
+    /// that have a commit or an abort record as of the view.
+    pub fn set(
+        &self,
+        branch: Attachment,
+        view: &mut View<'_>,
+        oldest_running: FullXid,
+        first: BlockNumber,
+        pages: &mut [Bytes],
+    ) -> Result<(), StoreError> {
+        let mut reader = Reader { hints: self, branch, view, oldest_running, used: Vec::new() };
+        for (block, page) in (first..).zip(pages) {
+            if let Some(mut hinted) = heap::with_hints(page, |xid| reader.status(xid))? {
+                page::set_checksum(&mut hinted, block);
+                *page = hinted.into();
+            }
+        }
+        Ok(())
+    }
+
+    fn cached(&self, branch: Attachment, number: u64, lsn: Lsn) -> Option<Arc<slru::Page>> {
+        self.0.lock().get(&(branch, number)).filter(|page| page.lsn() <= lsn).cloned()
+    }
+}
+
+impl Reader<'_, '_> {
+    const USED_MAX: usize = 16;
+
+    fn status(&mut self, xid: Xid) -> Result<XactStatus, StoreError> {
+        let full = self.oldest_running.widen(xid);
+        if full >= self.oldest_running {
+            return Ok(XactStatus::InProgress);
+        }
+        let number = full.get() / XIDS_PER_PAGE;
+        let known = self.used.iter().rposition(|(used, ..)| *used == number).or_else(|| {
+            let page = self.hints.cached(self.branch, number, self.view.lsn())?;
+            Some(self.remember(number, page, false))
+        });
+        if let Some((_, page, is_current)) = known.map(|index| &self.used[index]) {
+            let status = page.status(xid);
+            if *is_current || status != XactStatus::InProgress {
+                return Ok(status);
+            }
+        }
+
+        let page = Arc::new(slru::Page::load(self.view, slru::key_of(Slru::Xact, xid.get()))?);
+        self.hints.0.lock().put((self.branch, number), page.clone());
+        let status = page.status(xid);
+        self.remember(number, page, true);
+        Ok(status)
+    }
+
+    fn remember(&mut self, number: u64, page: Arc<slru::Page>, is_current: bool) -> usize {
+        if self.used.len() == Self::USED_MAX {
+            self.used.remove(0);
+        }
+        self.used.push((number, page, is_current));
+        self.used.len() - 1
+    }
+}

@@ -1,0 +1,231 @@
+//! What records do to relations, their pages and their folders.
+//!
+//! Dropping or truncating a fork changes only its size. Its old pages are hidden
+//! when it grows back over them, so every block below a fork's size has a version
+//! that hides those of any earlier life.
+
+use bytes::BytesMut;
+use flint_pg::truncate::{self, MapCut};
+use flint_pg::{BlockNumber, BlockTag, Fork, Oid, Record, RelFileLocator};
+use flint_proto::page::READ_BLOCKS_MAX;
+
+use super::writer::{BATCH_BYTES_MAX, Writer};
+use crate::error::ReadError;
+use crate::pages::version_of;
+use crate::state::{Folder, FolderFiles, Relation, relations_in};
+use crate::store::{Batch, Key, StoreError, Version};
+
+/// One record in two to the power of this asks for an image of its pages. That
+/// keeps chains short on average, even on pages that nobody reads, with no count
+/// to keep for each page or to lose at a restart.
+const IMAGE_ODDS_BITS: u32 = 8;
+
+impl Writer<'_> {
+    pub(super) fn change_blocks(&mut self, record: &Record) -> Result<(), StoreError> {
+        let lsn = record.end();
+        let wants_images =
+            lsn.get().wrapping_mul(0x9E37_79B9_7F4A_7C15).leading_zeros() >= IMAGE_ODDS_BITS;
+        for (index, block) in record.blocks().iter().enumerate() {
+            let (tag, key) = (block.tag, Key::Page(block.tag));
+            let mut relation = self.relation(tag.rel)?;
+            if record.is_heap() && !relation.has_heap_records {
+                relation.has_heap_records = true;
+                self.set_relation(tag.rel, relation);
+            }
+            // A compute logs these pages as it evicts them, which can be after the drop.
+            let orphan = tag.fork == Fork::Fsm && relation.size(Fork::Main).is_none();
+            if orphan || record.ignores(block) {
+                continue;
+            }
+            self.extend(tag, relation);
+            if let Some(page) = record.final_image(block) {
+                self.batch.push(key, lsn, version_of(page.into()));
+            } else if record.blocks()[..index].iter().all(|earlier| earlier.tag != tag) {
+                if block.determines_page() {
+                    self.batch.push(key, lsn, Version::Absent);
+                } else if wants_images {
+                    self.images_wanted.push(tag);
+                }
+                self.batch.push(key, lsn, Version::Change(record.bytes().clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the fork reach a block. The blocks that it gains are zeros.
+    fn extend(&mut self, tag: BlockTag, mut relation: Relation) {
+        let size = relation.size(tag.fork);
+        if size.is_some_and(|size| tag.block < size) {
+            return;
+        }
+        for block in size.unwrap_or(0)..relation.high_water(tag.fork).min(tag.block + 1) {
+            self.batch.push(
+                Key::Page(BlockTag { block, ..tag }),
+                self.progress.end,
+                Version::Absent,
+            );
+        }
+        relation.resize(tag.fork, tag.block + 1);
+        self.set_relation(tag.rel, relation);
+    }
+
+    /// A fork that exists stays as it is.
+    pub(super) fn create_fork(
+        &mut self,
+        rel: RelFileLocator,
+        fork: Fork,
+    ) -> Result<(), StoreError> {
+        let mut relation = self.relation(rel)?;
+        if relation.size(fork).is_none() {
+            relation.resize(fork, 0);
+            self.set_relation(rel, relation);
+        }
+        Ok(())
+    }
+
+    pub(super) fn truncate(
+        &mut self,
+        rel: RelFileLocator,
+        blocks: BlockNumber,
+        main: bool,
+        fsm: bool,
+        vm: bool,
+    ) -> Result<(), ReadError> {
+        self.create_fork(rel, Fork::Main)?;
+        if main {
+            self.cut(rel, Fork::Main, MapCut { blocks, clear_tail: false }, |_| {})?;
+        }
+        if fsm {
+            let clear_tail = |page: &mut [u8]| truncate::clear_fsm_tail(page, blocks);
+            self.cut(rel, Fork::Fsm, truncate::fsm_cut(blocks), clear_tail)?;
+        }
+        if vm {
+            let clear_tail = |page: &mut [u8]| truncate::clear_vm_tail(page, blocks);
+            self.cut(rel, Fork::Vm, truncate::vm_cut(blocks), clear_tail)?;
+        }
+        Ok(())
+    }
+
+    fn cut(
+        &mut self,
+        rel: RelFileLocator,
+        fork: Fork,
+        cut: MapCut,
+        clear_tail: impl FnOnce(&mut [u8]),
+    ) -> Result<(), ReadError> {
+        let mut relation = self.relation(rel)?;
+        if relation.size(fork).is_none_or(|size| size < cut.blocks) {
+            return Ok(());
+        }
+        if cut.clear_tail {
+            let (block, stored) = (cut.blocks - 1, &mut self.stored());
+            let old = self.server.pages.read(self.branch, stored, rel, fork, block..cut.blocks)?;
+            let mut page = BytesMut::from(&old[0][..]);
+            clear_tail(&mut page);
+            if page != old[0] {
+                let key = Key::Page(BlockTag { rel, fork, block });
+                self.batch.push(key, self.progress.end, Version::Whole(page.freeze()));
+            }
+        }
+        relation.resize(fork, cut.blocks);
+        self.set_relation(rel, relation);
+        Ok(())
+    }
+
+    pub(super) fn drop_relation(&mut self, rel: RelFileLocator) -> Result<(), StoreError> {
+        let relation = self.relation(rel)?;
+        if relation.exists() {
+            self.set_relation(
+                rel,
+                Relation { high_water: relation.high_water, ..Relation::default() },
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn drop_folder(&mut self, folder: Folder) -> Result<(), StoreError> {
+        let Folder { database, tablespace } = folder;
+        for (rel, _) in relations_in(&mut self.stored(), Some(database), Some(tablespace))? {
+            self.drop_relation(rel)?;
+        }
+        self.tables.folders.remove(&mut self.batch, self.progress.end, &folder);
+        Ok(())
+    }
+
+    /// Copies every fork. The pages may not fit in memory, so they go ahead of the
+    /// record's batch. No reader looks at their LSN until that batch is written,
+    /// and after a crash the same keys are written again with the same values.
+    pub(super) fn copy_folder(&mut self, source: Folder, target: Folder) -> Result<(), ReadError> {
+        self.drop_folder(target)?;
+        let (lsn, Folder { database, tablespace }) = (self.progress.end, target);
+        let mut ahead = Batch::default();
+        let sources =
+            relations_in(&mut self.stored(), Some(source.database), Some(source.tablespace))?;
+        for (from, relation) in sources {
+            let rel = RelFileLocator { tablespace, database, ..from };
+            let mut copy = self.relation(rel)?;
+            copy.has_heap_records = relation.has_heap_records;
+            for fork in Fork::ALL {
+                let Some(size) = relation.size(fork) else { continue };
+                copy.resize(fork, size);
+                for first in (0..size).step_by(READ_BLOCKS_MAX.into()) {
+                    if self.server.shutdown.is_cancelled() {
+                        return Err(ReadError::Closing);
+                    }
+                    let blocks = first..size.min(first.saturating_add(READ_BLOCKS_MAX.into()));
+                    let pages = self.server.pages.read(
+                        self.branch,
+                        &mut self.stored(),
+                        from,
+                        fork,
+                        blocks,
+                    )?;
+                    for (block, page) in (first..).zip(pages) {
+                        ahead.push(Key::Page(BlockTag { rel, fork, block }), lsn, version_of(page));
+                    }
+                    if ahead.bytes() >= BATCH_BYTES_MAX {
+                        self.write(std::mem::take(&mut ahead))?;
+                    }
+                }
+            }
+            self.set_relation(rel, copy);
+        }
+        self.write(ahead)?;
+        let files = self.tables.folders.rows().get(&source).cloned().unwrap_or_default();
+        self.change_folder(target, |copy| *copy = files);
+        Ok(())
+    }
+
+    pub(super) fn drop_tablespace(&mut self, tablespace: Oid) {
+        let folders = self.tables.folders.rows().keys().copied();
+        for folder in folders.filter(|folder| folder.tablespace == tablespace).collect::<Vec<_>>() {
+            self.tables.folders.remove(&mut self.batch, self.progress.end, &folder);
+        }
+        self.tables.tablespaces.remove(&mut self.batch, self.progress.end, &tablespace);
+    }
+
+    /// Creates the folder if it is new.
+    pub(super) fn change_folder(&mut self, folder: Folder, change: impl FnOnce(&mut FolderFiles)) {
+        let mut files = self.tables.folders.rows().get(&folder).cloned().unwrap_or_default();
+        change(&mut files);
+        self.tables.folders.insert(&mut self.batch, self.progress.end, folder, files);
+    }
+
+    fn relation(&mut self, rel: RelFileLocator) -> Result<Relation, StoreError> {
+        if let Some(relation) = self.relations.get(&rel) {
+            return Ok(*relation);
+        }
+        let relation = Relation::load(&mut self.stored(), rel)?;
+        self.relations.insert(rel, relation);
+        Ok(relation)
+    }
+
+    fn set_relation(&mut self, rel: RelFileLocator, relation: Relation) {
+        self.relations.insert(rel, relation);
+        self.batch.put(Key::Relation(rel), self.progress.end, &relation);
+        // Postgres makes a database's folder in another tablespace on first use, with no record.
+        if relation.exists() && !self.tables.folders.rows().contains_key(&Folder::of(rel)) {
+            self.change_folder(Folder::of(rel), |_| {});
+        }
+    }
+}

@@ -1,0 +1,287 @@
+//! Turns records into versions of keys.
+
+use std::sync::Arc;
+
+use flint_pg::control::{Settings, WAL_LEVEL_MINIMAL};
+use flint_pg::slru::Slru;
+use flint_pg::{
+    BlockTag, CheckPoint, Effect, Lsn, MultiXactId, Oid, Record, RelFileLocator, WalError, Xid,
+};
+use foldhash::{HashMap, HashMapExt};
+
+use super::IngestError;
+use crate::branch::Branch;
+use crate::server::Server;
+use crate::slru;
+use crate::state::{Clock, Cluster, Folder, Progress, Relation, Tables};
+use crate::store::{Batch, Key, StoreError, View};
+
+pub const BATCH_BYTES_MAX: usize = 4 << 20;
+/// What a branch remembers between batches. Beyond these it starts afresh.
+const RELATIONS_KEPT_MAX: usize = 16_384;
+const SLRU_PAGES_KEPT_MAX: usize = 16;
+
+/// A branch as of the last record applied. Its fields are ahead of the store by
+/// exactly `batch`, so whatever is not in `relations` or `slru_pages` can be read
+/// from the store. After an error other than bad WAL it must be dropped.
+pub struct Writer<'a> {
+    pub(super) server: &'a Server,
+    pub(super) branch: &'a Arc<Branch>,
+    pub(super) batch: Batch,
+    /// While a record is applied, `end` is already that record's.
+    pub(super) progress: Progress,
+    pub(super) cluster: Cluster,
+    pub(super) clock: Clock,
+    pub(super) tables: Tables,
+    pub(super) relations: HashMap<RelFileLocator, Relation>,
+    pub(super) slru_pages: HashMap<Key, slru::Page>,
+    pub(super) images_wanted: Vec<BlockTag>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn load(server: &'a Server, branch: &'a Arc<Branch>) -> Result<Writer<'a>, StoreError> {
+        let view = &mut server.store.view(branch.id, branch.ingested());
+        Ok(Writer {
+            server,
+            branch,
+            batch: Batch::default(),
+            progress: view.require(Key::Progress)?,
+            cluster: view.require(Key::Cluster)?,
+            clock: view.require(Key::Clock)?,
+            tables: Tables::load(view)?,
+            relations: HashMap::new(),
+            slru_pages: HashMap::new(),
+            images_wanted: Vec::new(),
+        })
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress
+    }
+
+    /// The branch without the batch.
+    pub(super) fn stored(&self) -> View<'a> {
+        self.server.store.view(self.branch.id, self.branch.ingested())
+    }
+
+    pub(super) fn write(&self, batch: Batch) -> Result<(), StoreError> {
+        batch.newest().for_each(|(key, lsn)| self.branch.changes.note(key, lsn));
+        self.server.store.write(self.branch.id, batch)
+    }
+
+    /// Writes the batch, and only then lets readers at it.
+    pub fn commit(&mut self) -> Result<(), StoreError> {
+        if self.batch.bytes() == 0 {
+            return Ok(());
+        }
+        let batch = std::mem::take(&mut self.batch);
+        self.write(batch)?;
+        self.branch.advance(self.progress.end);
+        for tag in self.images_wanted.drain(..) {
+            self.server.images_wanted.try_send((self.branch.clone(), tag)).ok();
+        }
+        if self.relations.len() > RELATIONS_KEPT_MAX {
+            self.relations = HashMap::new();
+        }
+        if self.slru_pages.len() > SLRU_PAGES_KEPT_MAX {
+            self.slru_pages = HashMap::new();
+        }
+        Ok(())
+    }
+
+    pub(super) fn apply(&mut self, record: &Record) -> Result<(), IngestError> {
+        let effect = record.effect()?;
+        if let Effect::ParameterChange(Settings { wal_level: WAL_LEVEL_MINIMAL, .. }) = effect {
+            let reason = "the primary has wal_level = minimal, which leaves data out of WAL".into();
+            return Err(WalError { lsn: record.start(), reason }.into());
+        }
+        if reads_the_store(&effect) || self.batch.bytes() >= BATCH_BYTES_MAX {
+            self.commit()?;
+        }
+
+        let (lsn, cluster) = (record.end(), self.cluster);
+        self.progress.end = lsn;
+        self.progress.last_record = record.start();
+        self.observe(record.xid());
+        self.change_blocks(record)?;
+        self.take_effect(record, effect)?;
+        if self.cluster != cluster {
+            self.batch.put(Key::Cluster, lsn, &self.cluster);
+        }
+        self.batch.put(Key::Progress, lsn, &self.progress);
+        Ok(())
+    }
+
+    fn take_effect(&mut self, record: &Record, effect: Effect) -> Result<(), IngestError> {
+        let lsn = record.end();
+        match effect {
+            Effect::None | Effect::LogicalRewrite => {}
+            Effect::EndOfRecovery { .. } => self.retire_all()?,
+            Effect::Checkpoint { shutdown, checkpoint } => {
+                self.cluster.last_checkpoint = (record.start(), checkpoint);
+                self.checkpoint(shutdown, &checkpoint)?
+            }
+            Effect::CheckpointBegins => self.cluster.checkpoint_began = record.start(),
+            Effect::NextOid(oid) => self.cluster.counters.next_oid = oid,
+            Effect::ParameterChange(settings) => self.change_settings(settings)?,
+            Effect::FullPageWrites(on) => self.cluster.counters.full_page_writes = on,
+
+            Effect::Commit(end) => self.commit_transaction(&end, record.origin())?,
+            Effect::Abort(end) => self.abort_transaction(&end)?,
+            Effect::Prepare(prepare) => self.prepare(prepare),
+            Effect::Assignment { subxids, .. } => {
+                subxids.into_iter().for_each(|xid| self.observe(xid))
+            }
+            Effect::Locks(locks) => locks.into_iter().try_for_each(|lock| self.lock(lock))?,
+            Effect::RunningXacts(running) => {
+                let next_xid = self.progress.next_xid;
+                self.progress.next_xid = next_xid.max(next_xid.widen(running.next_xid));
+                self.retire_below(next_xid.widen(running.oldest_running_xid))?;
+            }
+
+            Effect::ZeroSlruPage { slru, page } => {
+                let key = Key::Slru(slru::kind_of(slru), page);
+                self.slru_pages.insert(key, slru::Page::zeroed(&mut self.batch, key, lsn));
+            }
+            Effect::TruncateXact { page, oldest_xid, oldest_xid_database } => {
+                self.advance_oldest_xid(oldest_xid, oldest_xid_database);
+                self.retire_below(self.progress.next_xid.widen(oldest_xid))?;
+                self.remove_segments(Slru::Xact, |it| Slru::Xact.segment_precedes(it, page))?;
+                self.truncate_csns(self.progress.next_xid.widen(oldest_xid))?;
+            }
+            Effect::TruncateCommitTs { page, oldest_xid } => {
+                self.advance_oldest_commit_ts(oldest_xid);
+                self.remove_segments(Slru::CommitTs, |it| {
+                    Slru::CommitTs.segment_precedes(it, page)
+                })?;
+            }
+            Effect::CreateMultiXact { id, offset, members } => {
+                self.create_multixact(id, offset, members)?;
+            }
+            Effect::TruncateMultiXact {
+                oldest_database, end, start_offset, end_offset, ..
+            } => {
+                self.advance_oldest_multi(end, oldest_database);
+                self.truncate_multixacts(end, start_offset, end_offset)?;
+            }
+
+            Effect::CreateFork { rel, fork } => self.create_fork(rel, fork)?,
+            Effect::Truncate { rel, blocks, main, fsm, vm } => {
+                self.truncate(rel, blocks, main, fsm, vm)?
+            }
+            Effect::CreateDatabase { database, tablespace } => {
+                self.change_folder(Folder { tablespace, database }, |files| {
+                    files.has_version = true
+                });
+            }
+            Effect::RelationMap { database, tablespace, file } => {
+                let folder = Folder { tablespace, database };
+                self.change_folder(folder, |files| files.relation_map = Some(file));
+            }
+            Effect::CopyDatabase { database, tablespace, source_database, source_tablespace } => {
+                let source = Folder { tablespace: source_tablespace, database: source_database };
+                self.copy_folder(source, Folder { tablespace, database })?;
+            }
+            Effect::DropDatabase { database, tablespaces } => {
+                for tablespace in tablespaces {
+                    self.drop_folder(Folder { tablespace, database })?;
+                }
+            }
+            // Relations are found by the tablespace's OID, so its path is of no use here.
+            Effect::CreateTablespace { tablespace, .. } => {
+                self.tables.tablespaces.insert(&mut self.batch, lsn, tablespace, ());
+            }
+            Effect::DropTablespace { tablespace } => self.drop_tablespace(tablespace),
+
+            Effect::SetOrigin { origin, lsn, force } => self.advance_origin(origin, lsn, force),
+            Effect::DropOrigin { origin } => {
+                self.tables.origins.remove(&mut self.batch, lsn, &origin)
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the next xid past one that a record mentions.
+    pub(super) fn observe(&mut self, xid: Xid) {
+        self.progress.next_xid = self.progress.next_xid.advanced_past(xid);
+    }
+
+    /// An online checkpoint's values date from its start, so counters only move forwards.
+    fn checkpoint(&mut self, shutdown: bool, checkpoint: &CheckPoint) -> Result<(), StoreError> {
+        self.progress.next_xid = self.progress.next_xid.max(checkpoint.next_xid);
+        self.advance_next_multi(checkpoint.next_multi, checkpoint.next_multi_offset);
+        self.advance_oldest_xid(checkpoint.oldest_xid, checkpoint.oldest_xid_database);
+        self.advance_oldest_multi(checkpoint.oldest_multi, checkpoint.oldest_multi_database);
+        self.advance_oldest_commit_ts(checkpoint.oldest_commit_ts_xid);
+        self.cluster.counters.time = checkpoint.time;
+        if shutdown {
+            self.cluster.counters.next_oid = checkpoint.next_oid;
+            self.cluster.counters.full_page_writes = checkpoint.full_page_writes;
+            self.retire_all()?;
+        }
+        Ok(())
+    }
+
+    fn change_settings(&mut self, settings: Settings) -> Result<(), StoreError> {
+        let tracked = self.cluster.settings.track_commit_timestamp;
+        self.cluster.settings = settings;
+        if settings.track_commit_timestamp == tracked {
+            return Ok(());
+        }
+        let limit = if tracked { Xid::INVALID } else { self.progress.next_xid.xid() };
+        self.cluster.counters.oldest_commit_ts_xid = limit;
+        self.cluster.counters.newest_commit_ts_xid = limit;
+        self.remove_segments(Slru::CommitTs, |_| true)
+    }
+
+    pub(super) fn advance_next_multi(&mut self, next: MultiXactId, offset: u32) {
+        let counters = &mut self.cluster.counters;
+        if counters.next_multi.precedes(next) {
+            counters.next_multi = next;
+        }
+        if (offset.wrapping_sub(counters.next_multi_offset) as i32) > 0 {
+            counters.next_multi_offset = offset;
+        }
+    }
+
+    fn advance_oldest_xid(&mut self, oldest: Xid, database: Oid) {
+        let counters = &mut self.cluster.counters;
+        if counters.oldest_xid.precedes(oldest) {
+            (counters.oldest_xid, counters.oldest_xid_database) = (oldest, database);
+        }
+    }
+
+    fn advance_oldest_multi(&mut self, oldest: MultiXactId, database: Oid) {
+        let counters = &mut self.cluster.counters;
+        if counters.oldest_multi.precedes(oldest) {
+            (counters.oldest_multi, counters.oldest_multi_database) = (oldest, database);
+        }
+    }
+
+    fn advance_oldest_commit_ts(&mut self, oldest: Xid) {
+        let current = &mut self.cluster.counters.oldest_commit_ts_xid;
+        if current.is_valid() && current.precedes(oldest) {
+            *current = oldest;
+        }
+    }
+
+    pub(super) fn advance_origin(&mut self, origin: u16, remote: Lsn, force: bool) {
+        if force || self.tables.origins.rows().get(&origin).is_none_or(|known| *known < remote) {
+            self.tables.origins.insert(&mut self.batch, self.progress.end, origin, remote);
+        }
+    }
+}
+
+/// These list keys or rebuild pages, so the store must have every record before them.
+fn reads_the_store(effect: &Effect) -> bool {
+    matches!(
+        effect,
+        Effect::Truncate { .. }
+            | Effect::CopyDatabase { .. }
+            | Effect::DropDatabase { .. }
+            | Effect::TruncateXact { .. }
+            | Effect::TruncateCommitTs { .. }
+            | Effect::TruncateMultiXact { .. }
+            | Effect::ParameterChange(_)
+    )
+}

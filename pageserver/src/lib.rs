@@ -1,0 +1,136 @@
+//! The page server: turns WAL into pages. `README.md` has the design.
+
+mod backup;
+mod branch;
+mod bundle;
+mod changes;
+mod collect;
+mod error;
+mod export;
+mod first_state;
+mod heap_hints;
+mod http;
+mod ingest;
+mod metrics;
+mod page_service;
+mod pages;
+mod position;
+pub mod redo;
+mod server;
+mod slru;
+mod state;
+mod store;
+mod table;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use flint_service::{
+    DirLock, ObjectSettings, Objects, PgSettings, Shutdown, SpaceSettings, Token, bind,
+};
+
+use crate::backup::Uploader;
+use crate::first_state::FirstStates;
+use crate::pages::Pages;
+use crate::redo::RedoPool;
+use crate::server::{Parts, Server};
+use crate::store::Store;
+
+/// Turns WAL into pages, and serves them to computes.
+#[derive(Debug, clap::Parser)]
+#[command(name = "flint-pageserver", version)]
+pub struct Settings {
+    /// The folder for this server's data
+    #[arg(long)]
+    dir: PathBuf,
+    /// The file with the storage token; it is generated if missing
+    #[arg(long)]
+    token_file: PathBuf,
+    /// The address of the HTTP API
+    #[arg(long, default_value = "127.0.0.1:7420")]
+    listen_http: String,
+    /// The address that computes read pages from
+    #[arg(long, default_value = "127.0.0.1:7421")]
+    listen_pages: String,
+    #[command(flatten)]
+    postgres: PgSettings,
+    /// This server's number among those that share the object store
+    #[arg(long, default_value_t = 1)]
+    id: u32,
+    #[command(flatten)]
+    objects: ObjectSettings,
+    /// The time between uploads to the object store
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    upload_seconds: u32,
+    #[command(flatten)]
+    space: SpaceSettings,
+    /// The memory to stay within, in megabytes
+    #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(64..))]
+    memory_mb: u32,
+    /// The most connections on the page port; each Postgres process has one
+    #[arg(long, default_value_t = 2048, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    connections_max: u32,
+    /// The most redo processes at a time [default: the number of CPUs]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    redo_processes_max: Option<u16>,
+}
+
+pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
+    let _lock = DirLock::acquire(&settings.dir)?;
+    let token = Token::load_or_create(&settings.token_file)?;
+    let http_listener = bind(&settings.listen_http).await?;
+    let page_listener = bind(&settings.listen_pages).await?;
+
+    // The rest is for batches, replies, compactions and the allocator's slack.
+    let memory_bytes = (settings.memory_mb as usize) << 20;
+    let (store_bytes, cache_bytes) = (memory_bytes / 4, memory_bytes / 16 * 7);
+    let path = settings.dir.join("store");
+    let (id, objects) =
+        (settings.id, Objects::open(&settings.objects.object_store, !path.exists())?);
+    let restore = shutdown.run_until_cancelled(backup::restore_if_empty(&objects, id, &path));
+    let Some(()) = restore.await.transpose()? else { return Ok(()) };
+    let store = Store::open(&path, store_bytes)
+        .with_context(|| format!("cannot open {}", path.display()))?;
+    // RocksDB syncs what is in its folder, but not the folder's own name.
+    for folder in [&settings.dir, &settings.dir.join("..")] {
+        std::fs::File::open(folder)?.sync_all()?;
+    }
+    backup::drop_deleted_branches(&objects, &store, &path).await?;
+    let store = Arc::new(store);
+
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let install = Arc::new(settings.postgres.open(&settings.dir)?);
+    let redo = RedoPool::new(install, settings.redo_processes_max.map_or(cpus, usize::from));
+    let pages = Pages::new(store.clone(), redo, cache_bytes);
+    let parts = Parts {
+        id,
+        space: settings.space.watch(&settings.dir),
+        uploader: Uploader::new(objects.clone(), id, &path),
+        store,
+        pages,
+        first_states: FirstStates::new(objects, shutdown.clone()),
+        token,
+        shutdown: shutdown.clone(),
+    };
+    let server = Server::start(parts, Duration::from_secs(settings.upload_seconds.into()))?;
+
+    tracing::info!("serving pages on {}", page_listener.local_addr()?);
+    let routes = http::routes(server.clone());
+    let (served, ()) = tokio::join!(
+        async {
+            let _stop_the_rest = shutdown.drop_guard_ref();
+            flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone())
+                .await
+        },
+        page_service::serve(
+            page_listener,
+            server.clone(),
+            settings.connections_max,
+            shutdown.clone()
+        ),
+    );
+    server.stop().await.context("cannot flush the page store")?;
+    served
+}

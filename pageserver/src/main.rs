@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    flint_service::main(flint_pageserver::run)
+}

@@ -1,0 +1,60 @@
+//! What a page server tells of itself over HTTP.
+
+use std::sync::atomic::Ordering;
+
+use flint_service::Token;
+use flint_service::http::Service;
+use flint_service::metrics::{self, Scrape, Timings};
+
+use crate::server::Server;
+
+pub static PAGE_REQUESTS: Timings = Timings::new(|| {
+    metrics::timings("flint_pageserver_request_seconds", "Time to answer a compute", "outcome")
+});
+
+impl Service for Server {
+    fn storage_token(&self) -> &Token {
+        &self.token
+    }
+
+    fn measure(&self, scrape: &mut Scrape) {
+        let is_full = *self.space.borrow();
+        scrape.flag("flint_pageserver_disk_full", "Whether its disk stops writes", &[], is_full);
+        if let Ok(bytes) = self.store.disk_bytes() {
+            scrape.gauge("flint_pageserver_store_bytes", "Its tables on disk", &[], bytes as f64);
+        }
+        for (name, help, count) in [
+            (
+                "flint_pageserver_redo_records_total",
+                "Applied to pages",
+                &self.pages.records_applied,
+            ),
+            (
+                "flint_pageserver_redo_pool_records_total",
+                "Those that a redo process applied",
+                &self.pages.records_sent_to_postgres,
+            ),
+        ] {
+            scrape.counter(name, help, &[], count.load(Ordering::Relaxed));
+        }
+        for branch in self.branches() {
+            let (status, history) = (branch.status(), branch.history());
+            let labels: metrics::Labels = &[("branch", &branch.id)];
+            for (name, help, lsn) in [
+                ("flint_pageserver_ingested_lsn", "How far it has the WAL", status.ingested_lsn),
+                ("flint_pageserver_uploaded_lsn", "How far its upload has", history.uploaded_lsn),
+                ("flint_pageserver_history_lsn", "Where history begins", history.retention.from),
+                ("flint_pageserver_collected_lsn", "How far it is removed", branch.collected()),
+            ] {
+                scrape.gauge(name, help, labels, lsn.get() as f64);
+            }
+            let halted = status.halted.is_some();
+            scrape.flag(
+                "flint_pageserver_halted",
+                "Whether bad WAL has stopped it",
+                labels,
+                halted,
+            );
+        }
+    }
+}

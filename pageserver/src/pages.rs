@@ -1,0 +1,262 @@
+//! Rebuilding the pages of relations.
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::{Bytes, BytesMut};
+use flint_pg::{BlockNumber, BlockTag, Fork, Lsn, PAGE_SIZE, RelFileLocator, page};
+use foldhash::fast::RandomState;
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::branch::{Attachment, Branch};
+use crate::error::ReadError;
+use crate::redo::{RedoError, RedoJob, RedoPool};
+use crate::state::Relation;
+use crate::store::{Key, Store, Version, View};
+
+/// A page is stored whole once it costs this much to rebuild it from the store. A record that
+/// is applied natively costs 1. A page that was filled row by row usually stays below this, or
+/// the first scan after a load would write the table a second time.
+const IMAGE_COST_MIN: usize = 96;
+/// For each run of versions, and for each record that goes to Postgres.
+const STEP_COST: usize = 3;
+const RELATIONS_MAX: NonZeroUsize = NonZeroUsize::new(16_384).expect("it is not zero");
+/// A read goes to the redo pool in one piece, unless its records come to more than this.
+const REDO_BYTES_MAX: usize = 8 << 20;
+const CACHE_ENTRY_BYTES: usize = PAGE_SIZE + 256;
+
+pub fn zero_page() -> Bytes {
+    static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+    Bytes::from_static(&ZEROS)
+}
+
+/// A fact that never stops being true, so nothing has to invalidate it. A read beyond `through`
+/// still asks for later versions, and a drop or truncation is one.
+#[derive(Clone)]
+struct Cached {
+    /// The LSN of the newest version in `page`.
+    lsn: Lsn,
+    /// There is no later version up to here.
+    through: Lsn,
+    /// Ready to send.
+    page: Bytes,
+    /// Of rebuilding it from the newest whole page in the store.
+    cost: usize,
+}
+
+/// What to do with the result of a redo job.
+struct Pending {
+    index: usize,
+    lsn: Lsn,
+    /// Without the job's own records.
+    cost: usize,
+    may_store: bool,
+}
+
+type Cache<K, V> = Mutex<LruCache<(Attachment, K), V, RandomState>>;
+
+pub struct Pages {
+    store: Arc<Store>,
+    redo: RedoPool,
+    cache: Cache<BlockTag, Cached>,
+    /// Each as of an LSN.
+    relations: Cache<RelFileLocator, (Lsn, Relation)>,
+    pub records_applied: AtomicU64,
+    pub records_sent_to_postgres: AtomicU64,
+}
+
+impl Pages {
+    pub fn new(store: Arc<Store>, redo: RedoPool, cache_bytes: usize) -> Pages {
+        let entries =
+            NonZeroUsize::new(cache_bytes / CACHE_ENTRY_BYTES).unwrap_or(NonZeroUsize::MIN);
+        let (records_applied, records_sent_to_postgres) = Default::default();
+        let cache = Mutex::new(LruCache::with_hasher(entries, RandomState::default()));
+        let relations = Mutex::new(LruCache::with_hasher(RELATIONS_MAX, RandomState::default()));
+        Pages { store, redo, cache, relations, records_applied, records_sent_to_postgres }
+    }
+
+    pub fn relation(
+        &self,
+        branch: &Branch,
+        view: &mut View<'_>,
+        rel: RelFileLocator,
+    ) -> Result<Relation, ReadError> {
+        if let Some((lsn, relation)) = self.relations.lock().get(&(branch.attachment, rel))
+            && branch.changes.is_same(Key::Relation(rel), *lsn, view.lsn())
+        {
+            return Ok(*relation);
+        }
+        let relation = Relation::load(view, rel)?;
+        self.relations.lock().put((branch.attachment, rel), (view.lsn(), relation));
+        Ok(relation)
+    }
+
+    /// The blocks as of the view, ready to send.
+    pub fn read(
+        &self,
+        branch: &Branch,
+        view: &mut View<'_>,
+        rel: RelFileLocator,
+        fork: Fork,
+        blocks: Range<BlockNumber>,
+    ) -> Result<Vec<Bytes>, ReadError> {
+        let relation = self.relation(branch, view, rel)?;
+        self.read_of(branch, view, (rel, relation), fork, blocks)
+    }
+
+    /// The same, for a caller that has loaded the relation from the view.
+    pub fn read_of(
+        &self,
+        branch: &Branch,
+        view: &mut View<'_>,
+        (rel, relation): (RelFileLocator, Relation),
+        fork: Fork,
+        blocks: Range<BlockNumber>,
+    ) -> Result<Vec<Bytes>, ReadError> {
+        if !relation.exists() {
+            return Err(ReadError::NoRelation { rel, lsn: view.lsn() });
+        }
+        let mut pages = vec![zero_page(); blocks.len()];
+        let (mut jobs, mut pending, mut job_bytes) = (Vec::new(), Vec::new(), 0);
+        let end = blocks.end.min(relation.size(fork).unwrap_or(0));
+        let at = view.lsn();
+        for (index, block) in (blocks.start..end).enumerate() {
+            let tag = BlockTag { rel, fork, block };
+            let cached = self.cache.lock().get(&(branch.attachment, tag)).cloned();
+            let is_current = |it: &Cached| {
+                (it.lsn..=it.through).contains(&at)
+                    || branch.changes.is_same(Key::Page(tag), it.through, at)
+            };
+            match cached {
+                Some(cached) if is_current(&cached) => pages[index] = cached.page,
+                _ => {
+                    let known = cached.as_ref().map(|it| (it.lsn, &it.page));
+                    let chain = view.chain(Key::Page(tag), known)?;
+                    let earlier = cached.filter(|_| chain.from_known).map_or(0, |it| it.cost);
+                    let (lsn, cost) = (chain.newest, earlier + STEP_COST * chain.runs);
+                    if !chain.changes.is_empty() {
+                        pending.push(Pending { index, lsn, cost, may_store: !chain.inside_run });
+                        job_bytes += chain.changes.iter().map(|(_, it)| it.len()).sum::<usize>();
+                        jobs.push(RedoJob { block: tag, base: chain.base, records: chain.changes });
+                    } else if let Some(mut page) = chain.base {
+                        if !chain.from_known {
+                            page = self.finish(branch, view, tag, page.into())?;
+                        }
+                        pages[index] = page.clone();
+                        self.keep(branch, tag, Cached { lsn, through: at, page, cost }, false);
+                    }
+                }
+            }
+            if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || block + 1 == end) {
+                let what = || format!("blocks {blocks:?} of fork {fork} of relation {rel}");
+                let rebuilt = self.apply(branch, &jobs, view.lsn(), what)?;
+                for ((job, pending), (page, cost)) in
+                    jobs.drain(..).zip(pending.drain(..)).zip(rebuilt)
+                {
+                    let page = self.finish(branch, view, job.block, page)?;
+                    pages[pending.index] = page.clone();
+                    let cached =
+                        Cached { lsn: pending.lsn, through: at, page, cost: pending.cost + cost };
+                    self.keep(branch, job.block, cached, pending.may_store);
+                }
+                job_bytes = 0;
+            }
+        }
+        Ok(pages)
+    }
+
+    /// Stores each page as of its LSN, which is the end of one of the branch's own runs.
+    pub fn store_images(
+        &self,
+        branch: &Branch,
+        view: &mut View<'_>,
+        pages: &[(BlockTag, Lsn)],
+    ) -> Result<(), ReadError> {
+        let store = |tag, lsn, page| self.store.write_image(branch.id, Key::Page(tag), lsn, page);
+        let (mut jobs, mut lsns, mut job_bytes) = (Vec::new(), Vec::new(), 0);
+        for (index, &(tag, lsn)) in pages.iter().enumerate() {
+            let chain = view.move_to(lsn).chain(Key::Page(tag), None)?;
+            assert!(chain.newest == lsn && !chain.inside_run, "a run of {tag} ends at {lsn}");
+            if chain.changes.is_empty() {
+                store(tag, lsn, chain.base.unwrap_or_else(zero_page))?;
+            } else {
+                job_bytes += chain.changes.iter().map(|(_, record)| record.len()).sum::<usize>();
+                jobs.push(RedoJob { block: tag, base: chain.base, records: chain.changes });
+                lsns.push(lsn);
+            }
+            if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || index + 1 == pages.len()) {
+                let rebuilt =
+                    self.apply(branch, &jobs, lsn, || format!("the pages up to {tag}"))?;
+                for ((job, lsn), (page, _)) in jobs.drain(..).zip(lsns.drain(..)).zip(rebuilt) {
+                    store(job.block, lsn, page.freeze())?;
+                }
+                job_bytes = 0;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each page with what its records cost.
+    fn apply(
+        &self,
+        branch: &Branch,
+        jobs: &[RedoJob],
+        lsn: Lsn,
+        what: impl FnOnce() -> String,
+    ) -> Result<Vec<(BytesMut, usize)>, ReadError> {
+        let native: Vec<_> = jobs.iter().map(RedoJob::apply_natively).collect();
+        let declined = jobs.iter().zip(&native).filter(|(_, page)| page.is_none());
+        let declined: Vec<_> = declined.map(|(job, _)| job.clone()).collect();
+        let records = |jobs: &[RedoJob]| jobs.iter().map(|it| it.records.len() as u64).sum::<u64>();
+        self.records_applied.fetch_add(records(jobs), Relaxed);
+        self.records_sent_to_postgres.fetch_add(records(&declined), Relaxed);
+
+        let rest =
+            self.redo.apply(branch.origin.tenant, &declined).map_err(|error| match error {
+                RedoError::Busy(_) => ReadError::Busy(error),
+                RedoError::Failed(reason) => ReadError::Rebuild { what: what(), lsn, reason },
+            })?;
+        let mut rest = rest.iter().map(|page| BytesMut::from(&page[..]));
+        let pages = native.into_iter().zip(jobs).map(|(page, job)| match page {
+            Some(page) => Some((page, job.records.len())),
+            None => Some((rest.next()?, STEP_COST * job.records.len())),
+        });
+        Ok(pages.collect::<Option<_>>().expect("the pool answers every job"))
+    }
+
+    /// The last step of every reconstruction.
+    fn finish(
+        &self,
+        branch: &Branch,
+        view: &mut View<'_>,
+        tag: BlockTag,
+        mut page: BytesMut,
+    ) -> Result<Bytes, ReadError> {
+        page::clear_standby_safe_flag(&mut page, tag.block, || {
+            self.read(branch, view, tag.rel, tag.fork, 0..1).map(|mut first| first.remove(0))
+        })?;
+        page::set_checksum(&mut page, tag.block);
+        Ok(page.freeze())
+    }
+
+    fn keep(&self, branch: &Branch, tag: BlockTag, mut new: Cached, may_store: bool) {
+        if may_store
+            && new.cost >= IMAGE_COST_MIN
+            && self.store.offer_image(branch.id, Key::Page(tag), new.lsn, new.page.clone())
+        {
+            new.cost = 0;
+        }
+        let mut cache = self.cache.lock();
+        if cache.peek(&(branch.attachment, tag)).is_none_or(|cached| cached.through < new.through) {
+            cache.put((branch.attachment, tag), new);
+        }
+    }
+}
+
+/// A page as a version of its key. Zeros take no room.
+pub fn version_of(page: Bytes) -> Version {
+    if page == zero_page() { Version::Absent } else { Version::Whole(page) }
+}

@@ -1,0 +1,172 @@
+//! The values that describe a cluster at an LSN, pages aside. They are stored
+//! with postcard, so changing one changes the store's format.
+
+use bytes::Bytes;
+use flint_pg::control::Settings;
+use flint_pg::{BlockNumber, CheckPoint, Fork, FullXid, Lsn, Oid, RelFileLocator};
+use flint_proto::pageserver_api::Micros;
+use serde::{Deserialize, Serialize};
+
+use crate::store::{Key, StoreError, TableId, View};
+use crate::table::Table;
+
+/// What changes with nearly every record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The end of the last record.
+    pub end: Lsn,
+    /// Its start.
+    pub last_record: Lsn,
+    pub next_xid: FullXid,
+    /// The lowest xid that has neither ended nor been retired, or else `next_xid`.
+    pub oldest_running_xid: FullXid,
+}
+
+/// The counters, limits and settings that few records change.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cluster {
+    /// Kept current, except for the fields that [`Progress`] has.
+    pub counters: CheckPoint,
+    pub settings: Settings,
+    /// Below this only prepared transactions can be running. The others that
+    /// have no commit or abort record went down with their primary.
+    pub retired_below: FullXid,
+    /// The start of the last checkpoint record, and its contents. An export starts from it.
+    pub last_checkpoint: (Lsn, CheckPoint),
+    /// The redo point of the last online checkpoint to have begun.
+    pub checkpoint_began: Lsn,
+}
+
+/// The last end of a transaction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Clock {
+    pub lsn: Lsn,
+    /// The latest so far, since commit records are not quite in the order of their times.
+    pub time: Micros,
+}
+
+/// A relation's forks. One that was dropped, or never made, has none.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Relation {
+    /// By fork number.
+    pub sizes: [Option<BlockNumber>; 4],
+    /// The most blocks that each fork has ever had, under this or an earlier use of
+    /// the relfilenumber. Blocks from the size up to here may have old versions.
+    pub high_water: [BlockNumber; 4],
+    /// A record of the heap's has changed it, in this use of the relfilenumber.
+    pub has_heap_records: bool,
+}
+
+impl Relation {
+    pub fn load(view: &mut View<'_>, rel: RelFileLocator) -> Result<Relation, StoreError> {
+        Ok(view.get(Key::Relation(rel))?.unwrap_or_default())
+    }
+
+    pub fn exists(&self) -> bool {
+        self.sizes.iter().any(Option::is_some)
+    }
+
+    /// An extension's pages can look like the heap's, so only this tells.
+    pub fn is_heap(&self) -> bool {
+        self.has_heap_records || self.size(Fork::Vm).is_some()
+    }
+
+    pub fn size(&self, fork: Fork) -> Option<BlockNumber> {
+        self.sizes[usize::from(fork.number())]
+    }
+
+    pub fn high_water(&self, fork: Fork) -> BlockNumber {
+        self.high_water[usize::from(fork.number())]
+    }
+
+    pub fn resize(&mut self, fork: Fork, blocks: BlockNumber) {
+        let index = usize::from(fork.number());
+        self.sizes[index] = Some(blocks);
+        self.high_water[index] = self.high_water[index].max(blocks);
+    }
+}
+
+/// The relations that exist in a database and a tablespace. `None` stands for all.
+pub fn relations_in(
+    view: &mut View<'_>,
+    database: Option<Oid>,
+    tablespace: Option<Oid>,
+) -> Result<Vec<(RelFileLocator, Relation)>, StoreError> {
+    let bound = |end: u32| {
+        let or_end = |oid: Option<Oid>| oid.map_or(end, Oid::get);
+        Key::Relation(RelFileLocator::new(or_end(tablespace), or_end(database), end))
+    };
+    let mut relations = Vec::new();
+    for key in view.keys(bound(0)..=bound(u32::MAX))? {
+        if let Key::Relation(rel) = key
+            && tablespace.is_none_or(|tablespace| tablespace == rel.tablespace)
+        {
+            relations.push((rel, Relation::load(view, rel)?));
+        }
+    }
+    relations.retain(|(_, relation)| relation.exists());
+    Ok(relations)
+}
+
+/// A database's folder in one tablespace. `global` is database 0's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Folder {
+    pub tablespace: Oid,
+    pub database: Oid,
+}
+
+impl Folder {
+    pub fn of(rel: RelFileLocator) -> Folder {
+        Folder { tablespace: rel.tablespace, database: rel.database }
+    }
+}
+
+/// Only the folder in a database's default tablespace has these. Elsewhere they
+/// would keep Postgres from dropping the tablespace or moving the database in.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FolderFiles {
+    pub has_version: bool,
+    pub relation_map: Option<Bytes>,
+}
+
+/// An access exclusive lock. It sorts by xid, so a transaction's locks are one range.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lock {
+    pub xid: FullXid,
+    pub database: Oid,
+    pub relation: Oid,
+}
+
+pub struct Tables {
+    /// Other than the two built in.
+    pub tablespaces: Table<Oid, ()>,
+    pub folders: Table<Folder, FolderFiles>,
+    /// A prepared transaction's are all under its top-level xid.
+    pub locks: Table<Lock, ()>,
+    /// The state in each one's prepare record.
+    pub prepared: Table<FullXid, Bytes>,
+    /// Each replication origin's remote LSN.
+    pub origins: Table<u16, Lsn>,
+}
+
+impl Tables {
+    pub fn empty() -> Tables {
+        Tables {
+            tablespaces: Table::new(TableId::Tablespaces),
+            folders: Table::new(TableId::Folders),
+            locks: Table::new(TableId::Locks),
+            prepared: Table::new(TableId::Prepared),
+            origins: Table::new(TableId::Origins),
+        }
+    }
+
+    pub fn load(view: &mut View<'_>) -> Result<Tables, StoreError> {
+        Ok(Tables {
+            tablespaces: Table::load(view, TableId::Tablespaces)?,
+            folders: Table::load(view, TableId::Folders)?,
+            locks: Table::load(view, TableId::Locks)?,
+            prepared: Table::load(view, TableId::Prepared)?,
+            origins: Table::load(view, TableId::Origins)?,
+        })
+    }
+}

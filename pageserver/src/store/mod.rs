@@ -1,0 +1,312 @@
+//! Versioned keys in RocksDB. This module knows nothing of what the values mean.
+
+mod key;
+mod sweep;
+#[cfg(test)]
+mod tests;
+mod version;
+mod view;
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use bytes::Bytes;
+use flint_pg::Lsn;
+use flint_proto::BranchId;
+use flint_proto::pageserver_api::BranchPoint;
+use parking_lot::RwLock;
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBRawIterator, LogLevel, Options,
+    ReadOptions, SliceTransform, WriteBatch, WriteOptions,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::key::Layer;
+pub use self::key::{Key, TableId};
+pub use self::sweep::{Sweep, Tally};
+pub use self::version::Version;
+pub use self::view::View;
+
+/// The version of the keys and of everything in the values.
+const FORMAT_VERSION: u32 = 1;
+const BLOCK_BYTES: usize = 16 << 10;
+const MEMTABLES_MAX: usize = 3;
+const MEMTABLE_BYTES_MAX: usize = 64 << 20;
+const OPEN_FILES_MAX: i32 = 512;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("RocksDB failed: {0}")]
+    RocksDb(#[from] rocksdb::Error),
+    #[error("the page store is damaged: {0}")]
+    Damaged(String),
+    #[error("the page store has format version {0}, and this build reads version {FORMAT_VERSION}")]
+    Format(u32),
+}
+
+pub fn encode<T: Serialize>(value: &T) -> Bytes {
+    // Most values are this small, and then take one allocation.
+    match postcard::to_slice(value, &mut [0; 64]) {
+        Ok(small) => Bytes::copy_from_slice(small),
+        Err(_) => postcard::to_stdvec(value).expect("writing to memory cannot fail").into(),
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {
+    postcard::from_bytes(bytes).map_err(|error| {
+        StoreError::Damaged(format!("cannot decode a {}: {error}", std::any::type_name::<T>()))
+    })
+}
+
+/// New versions that are written together or not at all.
+#[derive(Default)]
+pub struct Batch {
+    runs: foldhash::HashMap<Key, Vec<(Lsn, Version)>>,
+    bytes: usize,
+}
+
+impl Batch {
+    /// Adds a version. One key's versions must come in order, and all that a
+    /// record does to a key must be in one batch.
+    pub fn push(&mut self, key: Key, lsn: Lsn, version: Version) {
+        let run = self.runs.entry(key).or_default();
+        assert!(run.last().is_none_or(|(last, _)| *last <= lsn), "{key:?} goes back to {lsn}");
+        self.bytes += version::HEADER_BYTES + version.payload().len();
+        if run.is_empty() {
+            self.bytes += key::KEY_BYTES;
+        }
+        run.push((lsn, version));
+    }
+
+    pub fn put<T: Serialize>(&mut self, key: Key, lsn: Lsn, value: &T) {
+        self.push(key, lsn, Version::Whole(encode(value)));
+    }
+
+    /// Each key, with the LSN of its newest version.
+    pub fn newest(&self) -> impl Iterator<Item = (Key, Lsn)> {
+        self.runs.iter().filter_map(|(key, run)| Some((*key, run.last()?.0)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// Two are equal if the store has had no write and no compaction between them.
+#[derive(PartialEq, Eq)]
+pub struct Fingerprint(u64, BTreeSet<String>);
+
+/// All branches, in one column family. RocksDB's log is off, so a crash keeps
+/// the writes up to some point and none after it.
+pub struct Store {
+    db: DB,
+    parents: RwLock<HashMap<BranchId, BranchPoint>>,
+}
+
+impl Store {
+    pub fn open(path: &Path, memory_bytes: usize) -> Result<Store, StoreError> {
+        let store =
+            Store { db: DB::open(&options(memory_bytes), path)?, parents: RwLock::default() };
+        match store.db.get(key::FORMAT)? {
+            Some(stored) => match decode(&stored)? {
+                FORMAT_VERSION => {}
+                other => return Err(StoreError::Format(other)),
+            },
+            None => {
+                store.put(key::FORMAT, &encode(&FORMAT_VERSION))?;
+                store.flush()?;
+            }
+        }
+        Ok(store)
+    }
+
+    /// `lsn` must be one whose batch has been written.
+    pub fn view(&self, branch: BranchId, lsn: Lsn) -> View<'_> {
+        View::new(self, branch, lsn)
+    }
+
+    /// Makes reads of `branch` go on into its parent. The store does not remember it.
+    pub fn link(&self, branch: BranchId, parent: BranchPoint) {
+        self.parents.write().insert(branch, parent);
+    }
+
+    fn parent(&self, branch: BranchId) -> Option<BranchPoint> {
+        self.parents.read().get(&branch).copied()
+    }
+
+    /// The first keys in a range of which the branch itself has a version.
+    pub fn own_keys(
+        &self,
+        branch: BranchId,
+        range: RangeInclusive<Key>,
+        count_max: usize,
+    ) -> Result<Vec<Key>, StoreError> {
+        let mut options = ReadOptions::default();
+        options.set_total_order_seek(true);
+        options.fill_cache(false);
+        options.set_iterate_upper_bound(range.end().past(branch));
+        let mut iterator = self.db.raw_iterator_opt(options);
+        iterator.seek(range.start().at(branch, Lsn::MAX, Layer::Image));
+        let mut keys = Vec::new();
+        while let Some(stored) = iterator.key().filter(|_| keys.len() < count_max) {
+            let key = key::parse(stored)?;
+            keys.push(key);
+            iterator.seek(key.past(branch));
+        }
+        iterator.status()?;
+        Ok(keys)
+    }
+
+    pub fn sweep(&self, branch: BranchId, cutoff: Lsn) -> Sweep<'_> {
+        Sweep::new(&self.db, branch, cutoff)
+    }
+
+    /// Frees the disk space of what has been removed from these keys.
+    pub fn compact(&self, branch: BranchId, range: RangeInclusive<Key>) {
+        let first = range.start().at(branch, Lsn::MAX, Layer::Image);
+        self.db.compact_range(Some(first), Some(range.end().past(branch)));
+    }
+
+    pub fn disk_bytes(&self) -> Result<u64, StoreError> {
+        Ok(self.db.property_int_value(rocksdb::properties::TOTAL_SST_FILES_SIZE)?.unwrap_or(0))
+    }
+
+    pub fn write(&self, branch: BranchId, batch: Batch) -> Result<(), StoreError> {
+        let mut write = WriteBatch::with_capacity_bytes(batch.bytes + 8 * batch.runs.len());
+        let mut runs: Vec<_> = batch
+            .runs
+            .iter()
+            .map(|(key, run)| (key.at(branch, run[0].0, Layer::Run), run))
+            .collect();
+        // The memtable takes keys much faster in order.
+        runs.sort_unstable_by_key(|(key, _)| *key);
+        let mut value = Vec::new();
+        for (key, run) in runs {
+            value.clear();
+            version::encode_run(run, &mut value);
+            write.put(key, &value);
+        }
+        Ok(self.db.write_without_wal(write)?)
+    }
+
+    /// Stores the value of a chain so that later reads stop there. It changes
+    /// no read's result, so it needs no order with ingest. `newest` is the
+    /// chain's, which must not be `inside_run`.
+    pub fn write_image(
+        &self,
+        branch: BranchId,
+        key: Key,
+        newest: Lsn,
+        image: Bytes,
+    ) -> Result<(), StoreError> {
+        Ok(self.db.write_without_wal(image_write(branch, key, newest, image))?)
+    }
+
+    /// The same for a reader, which has its answer and must not wait. Returns whether the store
+    /// took the image. It does not while flushes or compactions are behind, or while writes
+    /// fail, which ingest reports.
+    pub fn offer_image(&self, branch: BranchId, key: Key, newest: Lsn, image: Bytes) -> bool {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        options.set_low_pri(true);
+        options.set_no_slowdown(true);
+        self.db.write_opt(image_write(branch, key, newest, image), &options).is_ok()
+    }
+
+    /// Stores what the server knows of a branch apart from its history.
+    pub fn put_branch<T: Serialize>(&self, branch: BranchId, value: &T) -> Result<(), StoreError> {
+        self.put(&key::branch(branch), &encode(value))
+    }
+
+    /// Removes the branch and its history in one write, and frees their disk space.
+    pub fn delete_branch(&self, branch: BranchId) -> Result<(), StoreError> {
+        let (first, end) = key::versions_of(branch);
+        let mut write = WriteBatch::default();
+        write.delete(key::branch(branch));
+        write.delete_range(&first, &end);
+        self.db.write_without_wal(write)?;
+        self.flush()?;
+        self.db.compact_range(Some(first), Some(end));
+        self.parents.write().remove(&branch);
+        Ok(())
+    }
+
+    pub fn branches<T: DeserializeOwned>(&self) -> Result<Vec<(BranchId, T)>, StoreError> {
+        let mut options = ReadOptions::default();
+        options.set_total_order_seek(true);
+        let mut iterator: DBRawIterator<'_> = self.db.raw_iterator_opt(options);
+        iterator.seek(key::branch(BranchId::from_bytes([0; 16])));
+        let mut branches = Vec::new();
+        while let Some((stored, value)) = iterator.item() {
+            let Some(branch) = key::parse_branch(stored) else { break };
+            branches.push((branch, decode(value)?));
+            iterator.next();
+        }
+        iterator.status()?;
+        Ok(branches)
+    }
+
+    /// Makes every write so far durable.
+    pub fn flush(&self) -> Result<(), StoreError> {
+        Ok(self.db.flush()?)
+    }
+
+    pub fn fingerprint(&self) -> Result<Fingerprint, StoreError> {
+        let files = self.db.live_files()?.into_iter().map(|file| file.name);
+        Ok(Fingerprint(self.db.latest_sequence_number(), files.collect()))
+    }
+
+    /// Makes a folder that opens as the store is now. Its table files are hard links.
+    pub fn checkpoint(&self, folder: &Path) -> Result<(), StoreError> {
+        Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(folder)?)
+    }
+
+    fn put(&self, key: &[u8], value: &[u8]) -> Result<(), StoreError> {
+        let mut write = WriteBatch::default();
+        write.put(key, value);
+        Ok(self.db.write_without_wal(write)?)
+    }
+}
+
+fn image_write(branch: BranchId, key: Key, newest: Lsn, image: Bytes) -> WriteBatch {
+    let mut value = Vec::new();
+    version::encode_run(&[(newest, Version::Whole(image))], &mut value);
+    let mut write = WriteBatch::default();
+    write.put(key.at(branch, newest, Layer::Image), value);
+    write
+}
+
+fn options(memory_bytes: usize) -> Options {
+    let memtable_bytes = (memory_bytes / 2 / MEMTABLES_MAX).min(MEMTABLE_BYTES_MAX);
+    let mut table = BlockBasedOptions::default();
+    table.set_block_cache(&Cache::new_lru_cache(memory_bytes - MEMTABLES_MAX * memtable_bytes));
+    table.set_block_size(BLOCK_BYTES);
+    // A whole file's index or filter is too large to load again each time the cache drops it.
+    table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+    table.set_partition_filters(true);
+    table.set_cache_index_and_filter_blocks(true);
+    table.set_pin_l0_filter_and_index_blocks_in_cache(true);
+    table.set_bloom_filter(10.0, false);
+    table.set_whole_key_filtering(false);
+
+    let mut options = Options::default();
+    options.create_if_missing(true);
+    options.set_block_based_table_factory(&table);
+    options.set_prefix_extractor(SliceTransform::create_fixed_prefix(key::PREFIX_BYTES));
+    options.set_memtable_prefix_bloom_ratio(0.02);
+    options.set_write_buffer_size(memtable_bytes);
+    options.set_max_write_buffer_number(MEMTABLES_MAX as i32);
+    // Most keys are in few files, and the filters skip the others. So merging can wait.
+    options.set_level_zero_file_num_compaction_trigger(10);
+    options.set_max_bytes_for_level_base(10 * memtable_bytes as u64);
+    options.set_max_open_files(OPEN_FILES_MAX);
+    options.set_bytes_per_sync(1 << 20);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(2);
+    options.set_max_log_file_size(8 << 20);
+    options.set_stats_dump_period_sec(0);
+    options.set_stats_persist_period_sec(0);
+    options
+}

@@ -1,0 +1,139 @@
+//! Reading one branch as of one LSN.
+
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+
+use bytes::{Bytes, BytesMut};
+use flint_pg::Lsn;
+use flint_proto::BranchId;
+use rocksdb::{DBRawIterator, ReadOptions};
+use serde::de::DeserializeOwned;
+
+use super::key::{Key, Layer};
+use super::version::{Stored, Version};
+use super::{Store, StoreError, decode};
+
+/// A key's value: a base and the changes to apply to it.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Chain {
+    pub base: Option<Bytes>,
+    /// Oldest first.
+    pub changes: Vec<(Lsn, Bytes)>,
+    /// The LSN of the newest version in the chain.
+    pub newest: Lsn,
+    /// How many runs the changes came from. Each costs a step in the store.
+    pub runs: usize,
+    /// The base is the value that the caller already knew.
+    pub from_known: bool,
+    /// The newest version shares its run with later ones, or is an ancestor's. An
+    /// image of this chain could then hide later versions from later readers.
+    pub inside_run: bool,
+}
+
+/// A branch as of an LSN, with what it has from its ancestors. Nothing that is written or
+/// removed later shows in it.
+pub struct View<'a> {
+    store: &'a Store,
+    iterator: DBRawIterator<'a>,
+    branch: BranchId,
+    lsn: Lsn,
+    /// Small changes share its allocations.
+    changes: BytesMut,
+}
+
+impl<'a> View<'a> {
+    pub(super) fn new(store: &'a Store, branch: BranchId, lsn: Lsn) -> View<'a> {
+        let mut options = ReadOptions::default();
+        options.set_prefix_same_as_start(true);
+        let iterator = store.db.raw_iterator_opt(options);
+        View { store, iterator, branch, lsn, changes: BytesMut::new() }
+    }
+
+    pub fn lsn(&self) -> Lsn {
+        self.lsn
+    }
+
+    /// Looks at another LSN, in the store as it was when the view was made.
+    pub fn move_to(&mut self, lsn: Lsn) -> &mut Self {
+        self.lsn = lsn;
+        self
+    }
+
+    /// Collects a key's versions back to the newest base. `known` is the key's
+    /// value as of some LSN, and serves as the base if none is newer.
+    pub fn chain(&mut self, key: Key, known: Option<(Lsn, &Bytes)>) -> Result<Chain, StoreError> {
+        let known = known.filter(|(lsn, _)| *lsn <= self.lsn);
+        let (mut chain, mut branch, mut lsn) = (Chain::default(), self.branch, self.lsn);
+        while !self.extend(&mut chain, key.at(branch, lsn, Layer::Image), lsn, known)?
+            && let Some(parent) = self.store.parent(branch)
+        {
+            chain.inside_run |= chain.changes.is_empty();
+            (branch, lsn) = (parent.branch, lsn.min(parent.lsn));
+        }
+        chain.changes.reverse();
+        Ok(chain)
+    }
+
+    /// Adds one branch's versions, newest first. Returns whether they came to a base.
+    fn extend(
+        &mut self,
+        chain: &mut Chain,
+        from: impl AsRef<[u8]>,
+        lsn: Lsn,
+        known: Option<(Lsn, &Bytes)>,
+    ) -> Result<bool, StoreError> {
+        self.iterator.seek(from);
+        while let Some(mut run) = self.iterator.value() {
+            while !run.is_empty() {
+                let stored = Stored::take(&mut run)?;
+                if stored.lsn > lsn {
+                    chain.inside_run |= chain.changes.is_empty();
+                    continue;
+                }
+                chain.newest = chain.newest.max(stored.lsn);
+                if let Some((_, value)) = known.filter(|(lsn, _)| stored.lsn <= *lsn) {
+                    (chain.base, chain.from_known) = (Some(value.clone()), true);
+                    return Ok(true);
+                }
+                match stored.to_version(&mut self.changes)? {
+                    Version::Change(change) => chain.changes.push((stored.lsn, change)),
+                    Version::Absent => return Ok(true),
+                    Version::Whole(value) => {
+                        chain.base = Some(value);
+                        return Ok(true);
+                    }
+                }
+            }
+            chain.runs += 1;
+            self.iterator.next();
+        }
+        self.iterator.status()?;
+        Ok(false)
+    }
+
+    /// Reads a key whose versions are always whole.
+    pub fn get<T: DeserializeOwned>(&mut self, key: Key) -> Result<Option<T>, StoreError> {
+        let chain = self.chain(key, None)?;
+        if !chain.changes.is_empty() {
+            return Err(StoreError::Damaged(format!("{key:?} has a change for a version")));
+        }
+        chain.base.map(|value| decode(&value)).transpose()
+    }
+
+    /// Reads a key that every branch has from its first state on.
+    pub fn require<T: DeserializeOwned>(&mut self, key: Key) -> Result<T, StoreError> {
+        self.get(key)?.ok_or_else(|| StoreError::Damaged(format!("{key:?} is missing")))
+    }
+
+    /// Lists the keys in a range that have a version at any LSN, at the cost of
+    /// one seek each. Some may be absent in this view.
+    pub fn keys(&self, range: RangeInclusive<Key>) -> Result<Vec<Key>, StoreError> {
+        let (mut keys, mut seen) = (Vec::new(), HashSet::new());
+        let parent = |branch: &BranchId| self.store.parent(*branch).map(|parent| parent.branch);
+        for branch in std::iter::successors(Some(self.branch), parent) {
+            let own = self.store.own_keys(branch, range.clone(), usize::MAX)?;
+            keys.extend(own.into_iter().filter(|key| seen.insert(*key)));
+        }
+        Ok(keys)
+    }
+}

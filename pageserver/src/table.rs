@@ -1,0 +1,72 @@
+//! Small maps that can be read whole as of any LSN.
+//!
+//! A map is one key. Each insert or removal is a change to it, and the whole
+//! map is stored again once the changes outnumber its rows. So a change costs a
+//! constant on average, and a read costs the map's size whatever its history.
+
+use std::collections::BTreeMap;
+
+use flint_pg::Lsn;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::store::{Batch, Key, StoreError, TableId, Version, View, decode, encode};
+
+/// Keeps a map that is nearly empty from being stored again at every change.
+const CHANGES_MIN: usize = 32;
+
+pub struct Table<K, V> {
+    id: TableId,
+    rows: BTreeMap<K, V>,
+    /// Since the map was last stored whole.
+    changes: usize,
+}
+
+impl<K, V> Table<K, V>
+where
+    K: Ord + Serialize + DeserializeOwned,
+    V: Serialize + DeserializeOwned,
+{
+    pub fn new(id: TableId) -> Self {
+        Table { id, rows: BTreeMap::new(), changes: 0 }
+    }
+
+    pub fn load(view: &mut View<'_>, id: TableId) -> Result<Self, StoreError> {
+        let chain = view.chain(Key::Table(id), None)?;
+        let mut rows: BTreeMap<K, V> =
+            chain.base.map(|base| decode(&base)).transpose()?.unwrap_or_default();
+        for (_, change) in &chain.changes {
+            match decode(change)? {
+                (key, Some(value)) => rows.insert(key, value),
+                (key, None) => rows.remove(&key),
+            };
+        }
+        Ok(Table { id, rows, changes: chain.changes.len() })
+    }
+
+    pub fn rows(&self) -> &BTreeMap<K, V> {
+        &self.rows
+    }
+
+    pub fn insert(&mut self, batch: &mut Batch, lsn: Lsn, key: K, value: V) {
+        let change = encode(&(&key, Some(&value)));
+        self.rows.insert(key, value);
+        self.record(batch, lsn, Version::Change(change));
+    }
+
+    pub fn remove(&mut self, batch: &mut Batch, lsn: Lsn, key: &K) {
+        if self.rows.remove(key).is_some() {
+            self.record(batch, lsn, Version::Change(encode(&(key, None::<&V>))));
+        }
+    }
+
+    fn record(&mut self, batch: &mut Batch, lsn: Lsn, change: Version) {
+        self.changes += 1;
+        if self.changes > self.rows.len().max(CHANGES_MIN) {
+            self.changes = 0;
+            batch.put(Key::Table(self.id), lsn, &self.rows);
+        } else {
+            batch.push(Key::Table(self.id), lsn, change);
+        }
+    }
+}
