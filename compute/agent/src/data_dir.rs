@@ -1,0 +1,86 @@
+//! Writes data directories, and files in them. Nothing is synced, because no compute starts from its own disk twice.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use flint_proto::agent_api::Name;
+use flint_proto::bundle::BundleFile;
+use flint_service::PgInstall;
+use flint_service::files::missing_is_fine;
+use nix::libc;
+
+use crate::layout::create_private_dir;
+use crate::leftovers;
+
+/// A path under `data_root` that no run has had. Its name fits in `cluster_name`.
+pub fn fresh_path(data_root: &Path, endpoint: &Name) -> PathBuf {
+    data_root.join(format!("{:.40}-{}", endpoint.as_str(), flint_service::random_hex(6)))
+}
+
+/// Creates `path` with these contents, for the Postgres user. A failure leaves nothing.
+pub fn write(
+    postgres: &PgInstall,
+    path: &Path,
+    directories: &[String],
+    files: &[BundleFile],
+) -> anyhow::Result<()> {
+    let write = || -> io::Result<()> {
+        // Someone may have deleted the computes' directories together with their parent.
+        let parent = path.parent().expect("a data directory is in a folder");
+        if !parent.exists() {
+            DirBuilder::new().create(parent)?;
+            std::fs::set_permissions(parent, PermissionsExt::from_mode(0o711))?;
+        }
+        DirBuilder::new().mode(0o700).create(path)?;
+        for directory in directories {
+            create_private_dir(&path.join(directory))?;
+        }
+        for file in files {
+            let mut options = File::options();
+            let out = options.write(true).create(true).truncate(true).mode(0o600);
+            let out = out.open(path.join(&file.path))?;
+            for (offset, bytes) in &file.extents {
+                out.write_all_at(bytes, *offset)?;
+            }
+            out.set_len(file.length)?;
+        }
+        postgres.hand_over(path)
+    };
+    let result = write();
+    if result.is_err() {
+        leftovers::remove_dir(path);
+    }
+    result.with_context(|| format!("cannot write the data directory {}", path.display()))
+}
+
+/// Creates or replaces a file of a running compute. The folder is not ours, so this never
+/// writes through a link that is already there.
+pub fn put(dir: &Path, name: &str, contents: &[u8]) -> anyhow::Result<()> {
+    let draft = dir.join(format!("{name}.draft"));
+    let write = || {
+        missing_is_fine(std::fs::remove_file(&draft))?;
+        let mut file = File::create_new(&draft)?;
+        file.set_permissions(PermissionsExt::from_mode(0o644))?;
+        file.write_all(contents)?;
+        std::fs::rename(&draft, dir.join(name))
+    };
+    write().with_context(|| format!("cannot write its file {name}"))
+}
+
+/// Reads a file of a running compute, with the time since it changed. It follows no link.
+pub fn get(dir: &Path, name: &str, bytes_max: u64) -> io::Result<(Vec<u8>, Duration)> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = File::options().read(true).custom_flags(flags).open(dir.join(name))?;
+    let (age, mut bytes) = (file.metadata()?.modified()?.elapsed().unwrap_or_default(), Vec::new());
+    file.take(bytes_max).read_to_end(&mut bytes)?;
+    Ok((bytes, age))
+}
+
+/// Removes a data directory without making the caller wait.
+pub fn discard(path: PathBuf) {
+    tokio::task::spawn_blocking(move || leftovers::remove_dir(&path));
+}

@@ -1,0 +1,69 @@
+//! Taking a branch's next epoch, without ever fencing a successor by mistake.
+
+use axum::http::StatusCode;
+use flint_proto::agent_api::ComputeSpec;
+use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
+use flint_service::{ApiError, Client};
+
+use crate::storage;
+
+pub const SUPERSEDED: &str = "superseded";
+
+/// What one compute knows of its right to the branch.
+#[derive(Default)]
+pub struct Epochs {
+    /// The last one taken here.
+    own: Option<u64>,
+    /// One that the controller has said may be ended.
+    granted: Option<u64>,
+    /// A request that may have succeeded unheard. No server has run in that epoch.
+    unanswered: Option<NewEpoch>,
+}
+
+impl Epochs {
+    pub fn holding(own: Option<u64>) -> Epochs {
+        Epochs { own, ..Epochs::default() }
+    }
+
+    pub async fn grant(
+        &mut self,
+        client: &Client,
+        spec: &ComputeSpec,
+        epoch: Option<u64>,
+    ) -> Result<(), ApiError> {
+        self.granted = match epoch {
+            Some(epoch) => Some(epoch),
+            None => Some(storage::branch_status(client, spec).await?.epoch),
+        };
+        Ok(())
+    }
+
+    /// Fails with [`SUPERSEDED`] if the branch is in an epoch that is neither ours nor granted.
+    /// Safe to cancel.
+    pub async fn take(
+        &mut self,
+        client: &Client,
+        spec: &ComputeSpec,
+    ) -> Result<BranchStatus, ApiError> {
+        loop {
+            let is_repeat = self.unanswered.is_some();
+            let request = *self.unanswered.get_or_insert_with(|| NewEpoch {
+                after: Some(self.own.max(self.granted).unwrap_or(0)),
+                claim: Some(flint_service::random_number()),
+            });
+            match storage::new_epoch(client, spec, request).await {
+                Ok(branch) => {
+                    *self = Epochs::holding(Some(branch.epoch));
+                    return Ok(branch);
+                }
+                Err(error) if error.status == StatusCode::CONFLICT => {
+                    self.unanswered = None;
+                    if !is_repeat {
+                        return Err(error.with_code(SUPERSEDED));
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}

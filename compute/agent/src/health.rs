@@ -1,0 +1,103 @@
+//! What an agent tells load balancers and Prometheus.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, Query, State};
+use axum::routing::get;
+use axum::{Json, Router};
+use flint_proto::agent_api::{ComputeKey, ComputeState, ComputeStatus, Role};
+use flint_service::http::Service;
+use flint_service::metrics::{Labels, Scrape};
+use flint_service::{ApiError, Token};
+
+use crate::registry::Registry;
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Demands {
+    max_lag: Option<String>,
+    role: Option<Role>,
+}
+
+impl Service for Registry {
+    fn storage_token(&self) -> &Token {
+        &self.host.token
+    }
+
+    fn open_routes(self: Arc<Self>) -> Router {
+        Router::new().route("/health/{tenant}/{endpoint}", get(readiness)).with_state(self)
+    }
+
+    fn measure(&self, scrape: &mut Scrape) {
+        for ComputeStatus { key, spec, state, started, report, .. } in self.list() {
+            let (tenant, endpoint) = (&key.tenant, &key.endpoint);
+            let labels: Labels = &[("tenant", tenant), ("endpoint", endpoint)];
+            let role = spec.role.as_str();
+            let with_role = [labels, &[("role", &role)]].concat();
+            let runs = state == ComputeState::Running;
+            scrape.flag("flint_compute_up", "Whether it takes queries", &with_role, runs);
+            if let Some(started) = started {
+                scrape.gauge(
+                    "flint_compute_start_seconds",
+                    "Its last start",
+                    labels,
+                    started.seconds,
+                );
+            }
+            let lag = report.as_ref().and_then(|report| report.lag);
+            if spec.role == Role::Replica {
+                scrape.flag(
+                    "flint_compute_lag_stale",
+                    "Whether its lag is unknown",
+                    labels,
+                    lag.is_none(),
+                );
+            }
+            if let Some(lag) = lag.filter(|_| spec.role == Role::Replica) {
+                scrape.gauge("flint_compute_lag_bytes", "WAL to replay", labels, lag.bytes as f64);
+                scrape.gauge(
+                    "flint_compute_lag_seconds",
+                    "The age of its data",
+                    labels,
+                    lag.seconds,
+                );
+            }
+            for (name, value) in report.iter().flat_map(|report| &report.counters) {
+                let labels = [labels, &[("event", name)]].concat();
+                scrape.counter(
+                    "flint_compute_events_total",
+                    "flint_stat_counters",
+                    &labels,
+                    *value,
+                );
+            }
+        }
+    }
+}
+
+async fn readiness(
+    State(registry): State<Arc<Registry>>,
+    Path(key): Path<ComputeKey>,
+    Query(demands): Query<Demands>,
+) -> Result<Json<serde_json::Value>, ApiError> {
+    let max_lag = demands.max_lag.as_deref().map(humantime::parse_duration).transpose();
+    let max_lag = max_lag.map_err(|_| ApiError::bad_request("write max_lag like 5s or 200ms"))?;
+    let not = |cause: String| Err(ApiError::unavailable(cause).with_code("not_ready"));
+    let status = registry.status(&key).filter(|status| status.state == ComputeState::Running);
+    let Some(ComputeStatus { spec, report, .. }) = status else {
+        return not("it takes no new connections".into());
+    };
+    if demands.role.is_some_and(|role| role != spec.role) {
+        return not(format!("it is a {}", spec.role.as_str()));
+    }
+    if let Some(limit) = max_lag.filter(|_| spec.role == Role::Replica) {
+        match report.and_then(|report| report.lag) {
+            None => return not("its lag is stale: it does not hear from the safekeepers".into()),
+            Some(lag) if lag.seconds > limit.as_secs_f64() => {
+                return not(format!("it is {} s behind", lag.seconds));
+            }
+            Some(_) => {}
+        }
+    }
+    Ok(Json(serde_json::json!({"status": "ready"})))
+}

@@ -1,0 +1,233 @@
+//! The steps of starting Postgres on this host.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use axum::http::StatusCode;
+use flint_pg::ControlFile;
+use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, Settings};
+use flint_proto::bundle::{BundleFile, StartBundle};
+use flint_proto::safekeeper_api::BranchStatus;
+use flint_service::process::{Process, detach};
+use flint_service::{ApiError, Client, Grant, PgInstall, Token, tls};
+use tokio::process::Command;
+use tokio::task::block_in_place;
+
+use crate::layout::Layout;
+use crate::log::{self, RunLog};
+use crate::run::Run;
+use crate::{config, data_dir, storage};
+
+const CHECK_WAIT: Duration = Duration::from_secs(30);
+const READY_WAIT: Duration = Duration::from_secs(60);
+/// A start takes some tens of milliseconds. One that takes this long is no longer watched closely.
+const CLOSE_WATCH: Duration = Duration::from_secs(1);
+
+/// What all the computes of an agent share.
+pub struct Host {
+    pub layout: Layout,
+    pub data_root: PathBuf,
+    pub postgres: PgInstall,
+    pub client: Client,
+    pub token: Token,
+    pub listen_sql: IpAddr,
+    pub sql_tls: Option<PathBuf>,
+}
+
+pub fn bad_setting(message: impl std::fmt::Display) -> ApiError {
+    ApiError::bad_request(message).with_code("bad_setting")
+}
+
+fn start_failed(what: &str, log: &RunLog) -> ApiError {
+    let message = format!("Postgres {what}: {}", log::cause(&log.text()));
+    ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, message).with_code("start_failed")
+}
+
+impl Host {
+    /// Has Postgres read the user's settings, in a folder of their own.
+    pub async fn check_settings(
+        &self,
+        key: &ComputeKey,
+        spec: &ComputeSpec,
+    ) -> Result<(), ApiError> {
+        config::hba(&spec.host_rules, false).map_err(ApiError::bad_request)?;
+        if spec.at.is_some() != (spec.role == Role::Reader) {
+            return Err(ApiError::bad_request(
+                "a reader needs an LSN, and no other role takes one",
+            ));
+        }
+        if spec.settings.is_empty() {
+            return Ok(());
+        }
+        config::refuse_reserved(&spec.settings).map_err(bad_setting)?;
+        let dir = data_dir::fresh_path(&self.data_root, &key.endpoint);
+        let files = config_files(&spec.settings, &Settings::new());
+        block_in_place(|| data_dir::write(&self.postgres, &dir, &[], &files))?;
+        let mut command = Command::from(self.postgres.command("postgres"));
+        command.args(["-C", "port", "-D"]).arg(&dir).stdin(Stdio::null()).kill_on_drop(true);
+        let output = tokio::time::timeout(CHECK_WAIT, command.output()).await;
+        data_dir::discard(dir);
+        let output = output
+            .context("Postgres's check of the settings hangs")?
+            .context("cannot run postgres")?;
+        if output.status.success() {
+            return Ok(());
+        }
+        // The rest is about a file that the user never saw.
+        let complaints = String::from_utf8_lossy(&output.stderr);
+        let lines = complaints.lines().map(log::message);
+        let lines = lines.filter(|line| !line.starts_with("FATAL:  configuration file"));
+        let lines = lines.map(|line| line.split(" in file \"").next().unwrap_or(line));
+        let lines: Vec<_> = lines.map(|line| line.trim_start_matches("LOG:  ")).collect();
+        Err(bad_setting(format!("Postgres refuses the settings: {}", lines.join("\n"))))
+    }
+
+    pub async fn check_port(&self, spec: &ComputeSpec) -> Result<(), ApiError> {
+        flint_service::http::wait_until_free(SocketAddr::new(self.listen_sql, spec.port))
+            .await
+            .map_err(|error| ApiError::conflict(error).with_code(PORT_TAKEN))
+    }
+
+    /// The bundle at `branch`'s end. A replica's may be later.
+    pub async fn fetch_bundle(
+        &self,
+        spec: &ComputeSpec,
+        branch: &BranchStatus,
+    ) -> Result<StartBundle, ApiError> {
+        let bundle = storage::bundle(&self.client, spec, branch.end_lsn).await?;
+        // Starting a primary anywhere else would fork the branch's history.
+        if bundle.lsn < branch.end_lsn
+            || (spec.role != Role::Replica && bundle.lsn > branch.end_lsn)
+        {
+            return Err(ApiError::conflict(format!(
+                "the page server's bundle is at {}, but the branch ended at {} in epoch {}; \
+                 has another primary started?",
+                bundle.lsn, branch.end_lsn, branch.epoch
+            )));
+        }
+        Ok(bundle)
+    }
+
+    /// Writes a data directory and starts a postmaster in it. It is synchronous so that
+    /// a cancelled start cannot lose track of either.
+    pub fn spawn(
+        &self,
+        key: &ComputeKey,
+        spec: &ComputeSpec,
+        branch: &BranchStatus,
+        bundle: StartBundle,
+    ) -> Result<(Run, RunLog), ApiError> {
+        let dir = data_dir::fresh_path(&self.data_root, &key.endpoint);
+        let address = SocketAddr::new(self.listen_sql, spec.port);
+        let epoch = (spec.role == Role::Primary).then_some((branch.epoch, branch.end_lsn));
+        let primary_settings = control_file(&bundle)?.settings();
+        let start = config::Start {
+            run_name: &dir.file_name().unwrap_or_default().to_string_lossy(),
+            address,
+            has_sql_tls: self.sql_tls.is_some(),
+            epoch,
+        };
+        let mut files = bundle.files;
+        files.extend(config_files(
+            &config::chosen(spec, &primary_settings),
+            &config::fixed(spec, &start),
+        ));
+        files.extend(self.access_files(spec)?);
+        if spec.role != Role::Primary {
+            files.push(BundleFile::whole("standby.signal", ""));
+        }
+
+        let (log, log_file) = RunLog::open(self.layout.log(key)).context("cannot open the log")?;
+        let stdout = log_file.try_clone().context("cannot open the log")?;
+        data_dir::write(&self.postgres, &dir, &bundle.directories, &files)?;
+        let mut command = self.postgres.command("postgres");
+        command.arg("-D").arg(&dir).stdin(Stdio::null()).stdout(stdout).stderr(log_file);
+        detach(&mut command);
+        // Tokio reaps a child whose handle was dropped.
+        let child = Command::from(command).spawn().context("cannot run postgres");
+        let postmaster = child.map_err(ApiError::from).and_then(|child| {
+            child.id().and_then(Process::find).ok_or_else(|| start_failed("did not start", &log))
+        });
+        let postmaster = postmaster.inspect_err(|_| data_dir::discard(dir.clone()))?;
+        let (key, spec, epoch) = (key.clone(), spec.clone(), epoch.map(|(epoch, _)| epoch));
+        let run = Run {
+            key,
+            spec,
+            epoch,
+            primary_settings,
+            address,
+            data_dir: dir,
+            postmaster,
+            has_sql_tls: self.sql_tls.is_some(),
+            started: None,
+            fenced: false,
+        };
+        Ok((run, log))
+    }
+
+    /// Who may connect to the compute, and what it shows to storage and to its clients.
+    fn access_files(&self, spec: &ComputeSpec) -> Result<Vec<BundleFile>, ApiError> {
+        let hba = config::hba(&spec.host_rules, self.sql_tls.is_some());
+        let token = self.token.for_tenant(spec.tenant, Grant::Compute);
+        let mut files = vec![
+            BundleFile::whole("pg_hba.conf", hba.map_err(ApiError::bad_request)?),
+            BundleFile::whole("pg_ident.conf", ""),
+            BundleFile::whole("flint_token", token.expose().to_owned()),
+            BundleFile::whole(config::PASSFILE, config::passfile(token.expose())),
+        ];
+        let services = tls::services().map(|services| &services.folder);
+        for (name, folder, source) in [
+            (config::AUTHORITY, services, tls::AUTHORITY),
+            ("server.crt", self.sql_tls.as_ref(), tls::CERTIFICATE),
+            ("server.key", self.sql_tls.as_ref(), tls::KEY),
+        ] {
+            if let Some(path) = folder.map(|folder| folder.join(source)) {
+                let read = std::fs::read(&path);
+                let bytes = read.with_context(|| format!("cannot read {}", path.display()))?;
+                files.push(BundleFile::whole(name, bytes));
+            }
+        }
+        Ok(files)
+    }
+}
+
+fn config_files(chosen: &Settings, fixed: &Settings) -> [BundleFile; 2] {
+    [("postgresql.conf", chosen), ("postgresql.auto.conf", fixed)]
+        .map(|(name, settings)| BundleFile::whole(name, config::render(settings)))
+}
+
+fn control_file(bundle: &StartBundle) -> anyhow::Result<ControlFile> {
+    let file = bundle.files.iter().find(|file| file.path == "global/pg_control");
+    let Some([(0, bytes), ..]) = file.map(|file| file.extents.as_slice()) else {
+        anyhow::bail!("the start bundle has no pg_control");
+    };
+    Ok(ControlFile::parse(bytes)?)
+}
+
+pub async fn wait_until_ready(run: &Run, log: &RunLog) -> Result<(), ApiError> {
+    let started = Instant::now();
+    while !run.says_ready() {
+        if !run.postmaster.is_alive() {
+            return Err(start_failed("did not start", log));
+        }
+        if started.elapsed() > READY_WAIT {
+            return Err(start_failed(&format!("is not ready after {READY_WAIT:?}"), log));
+        }
+        let pause_ms = if started.elapsed() < CLOSE_WATCH { 1 } else { 20 };
+        tokio::time::sleep(Duration::from_millis(pause_ms)).await;
+    }
+
+    // An extension checks its settings only when it is loaded, and then only warns.
+    for name in run.spec.settings.keys().filter(|name| name.contains('.')) {
+        let (text, quoted) = (log.text(), format!("\"{name}\""));
+        let mut lines = text.lines().map(log::message);
+        if let Some(line) = lines.find(|line| line.starts_with("WARNING") && line.contains(&quoted))
+        {
+            return Err(bad_setting(format!("Postgres refuses the settings: {line}")));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! The files in an agent's folder.
+
+use std::path::{Path, PathBuf};
+
+use flint_proto::agent_api::ComputeKey;
+use flint_service::Annex;
+
+/// The folder of data directories: in the agent's folder, or in its annex.
+pub const DATA: &str = "data";
+
+#[derive(Debug, Clone)]
+pub struct Layout {
+    dir: PathBuf,
+}
+
+impl Layout {
+    pub fn new(dir: &Path) -> Layout {
+        Layout { dir: dir.to_owned() }
+    }
+
+    /// Postgres's log, across all the starts of one endpoint.
+    pub fn log(&self, key: &ComputeKey) -> PathBuf {
+        self.dir.join(format!("logs/{key}.log"))
+    }
+
+    pub(crate) fn records(&self) -> PathBuf {
+        self.dir.join("runs")
+    }
+
+    pub(crate) fn record(&self, key: &ComputeKey) -> PathBuf {
+        self.records().join(format!("{}.{}.json", key.tenant, key.endpoint))
+    }
+
+    pub(crate) fn find_data_root(&self) -> Option<PathBuf> {
+        let in_annex = Annex::find(&self.dir).map(|annex| annex.path().join(DATA));
+        let in_place = self.dir.canonicalize().ok()?.join(DATA);
+        Some(in_annex.filter(|path| path.exists()).unwrap_or(in_place))
+    }
+}
+
+/// Creates a folder and its missing parents, for our eyes only.
+pub(crate) fn create_private_dir(path: &Path) -> std::io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+}

@@ -1,0 +1,154 @@
+//! Runs the Postgres servers of one host. The README has the rules that it keeps.
+//!
+//! Besides the service, this exports what `flint` needs to see and stop an
+//! agent's computes when the agent itself is not running.
+
+mod compute;
+mod config;
+mod data_dir;
+mod drain;
+mod epochs;
+mod health;
+mod launch;
+mod layout;
+mod leftovers;
+mod log;
+mod password;
+mod promote;
+mod registry;
+mod reload;
+mod report;
+mod routes;
+mod run;
+mod storage;
+mod warm;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use flint_proto::agent_api::{ComputeStatus, StopQuery};
+use flint_service::{Client, DirLock, PgSettings, Shutdown, Token, tls};
+use futures_util::future::{join_all, try_join_all};
+
+pub use crate::config::{refuse_reserved, render, with_minimums};
+use crate::launch::Host;
+pub use crate::layout::Layout;
+use crate::registry::Registry;
+pub use crate::run::CLEAN_STOP_WAIT;
+use crate::run::Run;
+
+const ROTATE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Runs the Postgres servers of one host. They keep running when the agent stops.
+#[derive(Debug, clap::Parser)]
+#[command(name = "flint-agent", version)]
+pub struct Settings {
+    /// Where the agent keeps its computes and their logs
+    #[arg(long)]
+    dir: PathBuf,
+    /// The storage token; generated if the file is missing
+    #[arg(long)]
+    token_file: PathBuf,
+    /// The address of the HTTP API
+    #[arg(long, default_value = "127.0.0.1:7430")]
+    listen_http: String,
+    /// The IP address on which computes take SQL connections
+    #[arg(long, default_value_t = Ipv4Addr::LOCALHOST.into())]
+    listen_sql: IpAddr,
+    /// Makes SQL connections use TLS: a folder with tls.crt and tls.key
+    #[arg(long, value_name = "FOLDER")]
+    sql_tls: Option<String>,
+    /// Stop the computes with the agent, as a container needs
+    #[arg(long)]
+    stop_computes: bool,
+    #[command(flatten)]
+    postgres: PgSettings,
+}
+
+pub async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
+    let _lock = DirLock::acquire(&settings.dir)?;
+    let token = Token::load_or_create(&settings.token_file)?;
+    let listener = flint_service::bind(&settings.listen_http).await?;
+    let postgres = settings.postgres.open(&settings.dir)?;
+    let sql_tls = tls::chosen(&settings.sql_tls);
+    sql_tls.map(tls::Identity::load).transpose()?;
+    let host = Arc::new(Host {
+        layout: Layout::new(&settings.dir),
+        data_root: postgres.work_dir(&settings.dir, layout::DATA)?,
+        postgres,
+        client: Client::new(token.clone()),
+        token,
+        listen_sql: settings.listen_sql,
+        sql_tls: sql_tls.map(Path::to_owned),
+    });
+
+    let survivors = take_stock(&host.layout).await?;
+    leftovers::clear_strays(&host.data_root, &survivors).await?;
+    let registry = Registry::new(host, survivors);
+    tokio::spawn(rotate_logs(registry.clone()));
+    let routes = routes::router(registry.clone());
+    flint_service::http::serve(listener, routes, Arc::new(registry.clone()), shutdown).await?;
+    if settings.stop_computes {
+        let stop = |status: ComputeStatus| registry.stop(status.key, StopQuery::default());
+        join_all(registry.list().into_iter().map(stop))
+            .await
+            .into_iter()
+            .collect::<Result<(), _>>()?;
+    }
+    Ok(())
+}
+
+async fn rotate_logs(registry: Registry) {
+    loop {
+        tokio::time::sleep(ROTATE_INTERVAL).await;
+        for ComputeStatus { key, .. } in registry.list() {
+            if let Err(error) =
+                tokio::task::block_in_place(|| log::rotate(&registry.host.layout.log(&key)))
+            {
+                tracing::debug!("cannot rotate the log of {key}: {error}");
+            }
+        }
+    }
+}
+
+/// The computes that are running for the agent whose folder is `dir`.
+pub fn running_computes(dir: &Path) -> anyhow::Result<Vec<ComputeStatus>> {
+    let runs = Run::load_all(&Layout::new(dir))?;
+    Ok(runs.iter().filter(|run| run.is_alive()).map(Run::status).collect())
+}
+
+/// Stops the computes of an agent that is not running, and removes their data directories.
+/// Each gets `patience` for a clean shutdown.
+pub async fn stop_computes(dir: &Path, patience: Duration) -> anyhow::Result<()> {
+    let _lock = DirLock::acquire(dir)?;
+    let layout = Layout::new(dir);
+    let survivors = take_stock(&layout).await?;
+    let running = survivors.iter().filter(|run| !run.fenced);
+    try_join_all(running.map(|run| run.stop(&layout, patience))).await?;
+    match layout.find_data_root() {
+        Some(data_root) => leftovers::clear_strays(&data_root, &[]).await,
+        None => Ok(()),
+    }
+}
+
+/// Returns the recorded runs that are alive or were fenced, and clears up after the dead.
+///
+/// A dead one is not started again from its record, which may be out of date:
+/// the controller says what should run.
+async fn take_stock(layout: &Layout) -> anyhow::Result<Vec<Run>> {
+    let mut survivors = Vec::new();
+    for mut run in Run::load_all(layout)? {
+        if !run.is_alive() && !run.fenced {
+            run.fenced = run.left_fence_mark();
+            run.stop(layout, Duration::ZERO).await?;
+            if !run.fenced {
+                continue;
+            }
+            run.save(layout)?;
+        }
+        survivors.push(run);
+    }
+    Ok(survivors)
+}

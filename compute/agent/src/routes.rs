@@ -1,0 +1,114 @@
+//! The routes that `flint_proto::agent_api` describes.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Path, Query, State};
+use axum::http::StatusCode;
+use axum::routing::{get, post, put};
+use axum::{Json, Router};
+use flint_pg::Lsn;
+use flint_proto::agent_api::{
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, SetPassword, StartQuery, StopQuery,
+};
+use flint_service::ApiError;
+
+use crate::registry::Registry;
+use crate::{password, warm};
+
+const BODY_BYTES_MAX: usize = 1 << 20;
+
+pub fn router(registry: Registry) -> Router {
+    let identity = flint_service::random_number();
+    let pages = get(list_pages).put(read_pages).layer(DefaultBodyLimit::max(warm::LIST_BYTES_MAX));
+    Router::new()
+        .route("/v1/identity", get(async move || Json(identity)))
+        .route("/v1/computes/{tenant}/{endpoint}/pages", pages)
+        .route("/v1/computes/{tenant}/{endpoint}/password", put(set_password))
+        .route("/v1/computes", get(list))
+        .route("/v1/computes/{tenant}/{endpoint}", get(status).put(start).delete(stop))
+        .route("/v1/computes/{tenant}/{endpoint}/promote", post(promote))
+        .route("/v1/computes/{tenant}/{endpoint}/log", get(log))
+        .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
+        .with_state(registry)
+}
+
+async fn list(State(registry): State<Registry>) -> Json<Vec<ComputeStatus>> {
+    Json(registry.list())
+}
+
+async fn status(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+) -> Json<Option<ComputeStatus>> {
+    Json(registry.status(&key))
+}
+
+async fn start(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+    Query(query): Query<StartQuery>,
+    Json(spec): Json<ComputeSpec>,
+) -> Result<Json<ComputeStatus>, ApiError> {
+    registry.start(key, spec, query.epoch).await.map(Json)
+}
+
+async fn promote(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+    Query(query): Query<StartQuery>,
+    Json(spec): Json<ComputeSpec>,
+) -> Result<Json<ComputeStatus>, ApiError> {
+    registry.promote(key, spec, query.epoch).await.map(Json)
+}
+
+async fn stop(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+    Query(query): Query<StopQuery>,
+) -> Result<StatusCode, ApiError> {
+    registry.stop(key, query).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+async fn log(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+) -> Result<String, ApiError> {
+    let path = registry.host.layout.log(&key);
+    tokio::task::block_in_place(|| crate::log::tail(&path, 0)).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => ApiError::not_found(format!("{key} has no log here")),
+        _ => ApiError::internal(format!("cannot read {}: {error}", path.display())),
+    })
+}
+
+/// Its data directory and its port.
+fn running(registry: &Registry, key: &ComputeKey) -> Result<(PathBuf, u16), ApiError> {
+    let status = registry.status(key).filter(|status| status.state == ComputeState::Running);
+    let place = status.and_then(|status| Some((status.dir?, status.spec.port)));
+    place.ok_or_else(|| ApiError::conflict(format!("{key} is not running")))
+}
+
+async fn list_pages(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+) -> Result<Vec<u8>, ApiError> {
+    warm::list(&running(&registry, &key)?.0).await
+}
+
+async fn read_pages(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+    list: Bytes,
+) -> Result<StatusCode, ApiError> {
+    warm::begin(&running(&registry, &key)?.0, &list).map(|()| StatusCode::NO_CONTENT)
+}
+
+async fn set_password(
+    State(registry): State<Registry>,
+    Path(key): Path<ComputeKey>,
+    Json(request): Json<SetPassword>,
+) -> Result<Json<Lsn>, ApiError> {
+    let (dir, port) = running(&registry, &key)?;
+    password::set(&registry.host.postgres, (&dir, port), &request).await.map(Json)
+}

@@ -1,0 +1,195 @@
+//! One life of a compute: a postmaster and the data directory that was made for it.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use flint_pg::{ControlFile, control};
+use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, Started};
+use flint_service::files::missing_is_fine;
+use flint_service::process::{Process, Signal};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::layout::{Layout, create_private_dir};
+use crate::leftovers;
+
+/// How long a primary gets to write its shutdown checkpoint and push its last WAL.
+pub const CLEAN_STOP_WAIT: Duration = Duration::from_secs(60);
+/// A replica has nothing to save. Its clean shutdown only tells its clients why they are cut off.
+const REPLICA_STOP_WAIT: Duration = Duration::from_secs(2);
+const IMMEDIATE_STOP_WAIT: Duration = Duration::from_secs(3);
+const KILL_WAIT: Duration = Duration::from_secs(30);
+
+const RECORD_VERSION: u32 = 1;
+
+/// It is saved from when the server takes queries until it is told to stop. So a restarted
+/// agent can adopt what has a record, and must kill what has none.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Run {
+    pub key: ComputeKey,
+    pub spec: ComputeSpec,
+    /// A primary's epoch.
+    pub epoch: Option<u64>,
+    /// The primary's settings as of the start bundle.
+    pub primary_settings: control::Settings,
+    pub address: SocketAddr,
+    pub data_dir: PathBuf,
+    pub postmaster: Process,
+    pub has_sql_tls: bool,
+    /// Set once it takes queries.
+    pub started: Option<Started>,
+    /// The postmaster is gone, and another primary has the branch.
+    pub fenced: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record<R> {
+    version: u32,
+    /// After a reboot, another process can have the postmaster's pid and even its start time.
+    boot_id: String,
+    run: R,
+}
+
+fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+impl Run {
+    /// Not synced: a record describes a process, and no process survives a power loss.
+    pub fn save(&self, layout: &Layout) -> anyhow::Result<()> {
+        let path = layout.record(&self.key);
+        let draft = path.with_extension("draft");
+        let record = Record { version: RECORD_VERSION, boot_id: boot_id(), run: self };
+        let record = serde_json::to_vec(&record)?;
+        create_private_dir(&layout.records())
+            .and_then(|()| fs::write(&draft, record))
+            .and_then(|()| fs::rename(&draft, &path))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub fn unsave(&self, layout: &Layout) -> anyhow::Result<()> {
+        Ok(missing_is_fine(fs::remove_file(layout.record(&self.key)))?)
+    }
+
+    pub fn load_all(layout: &Layout) -> anyhow::Result<Vec<Run>> {
+        let entries = match fs::read_dir(layout.records()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            other => other.context("cannot list the agent's records")?,
+        };
+        let mut runs: Vec<Run> = Vec::new();
+        for entry in entries {
+            let path = entry?.path();
+            if path.extension() != Some("json".as_ref()) {
+                continue;
+            }
+            let bytes = match fs::read(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                other => other.with_context(|| format!("cannot read {}", path.display()))?,
+            };
+            // Only a power loss tears a record.
+            let Ok(Record { version, boot_id: boot, run }) = serde_json::from_slice(&bytes) else {
+                continue;
+            };
+            ensure!(
+                version <= RECORD_VERSION,
+                "{} has version {version}, and this build reads version {RECORD_VERSION}",
+                path.display()
+            );
+            if boot != boot_id() {
+                continue;
+            }
+            let run = serde_json::from_value(run);
+            runs.push(run.with_context(|| format!("cannot understand {}", path.display()))?);
+        }
+        runs.sort_by(|a, b| a.key.cmp(&b.key));
+        Ok(runs)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.postmaster.is_alive()
+    }
+
+    pub fn left_fence_mark(&self) -> bool {
+        self.data_dir.join("flint_fenced").exists()
+    }
+
+    pub fn has_data_dir(&self) -> bool {
+        self.data_dir.join("global/pg_control").exists()
+    }
+
+    /// `None` also if Postgres was just writing it.
+    pub fn control_file(&self) -> Option<ControlFile> {
+        ControlFile::parse(&fs::read(self.data_dir.join("global/pg_control")).ok()?).ok()
+    }
+
+    /// Whether a replica shut itself down, to be started with the primary's new settings.
+    pub fn was_outgrown(&self) -> bool {
+        self.control_file().is_some_and(|file| {
+            file.state() == control::DbState::ShutDownInRecovery
+                && file.settings() != self.primary_settings
+        })
+    }
+
+    /// Whether the postmaster says that it accepts connections, on the eighth line of its pid file.
+    pub fn says_ready(&self) -> bool {
+        let text = fs::read_to_string(self.data_dir.join("postmaster.pid")).unwrap_or_default();
+        text.lines().nth(7).is_some_and(|state| state.trim_end() == "ready")
+    }
+
+    /// Starts a login, and gives it up at the password prompt, of which Postgres logs nothing.
+    pub async fn answers(&self) -> std::io::Result<bool> {
+        let login = format!("\0\x03\0\0user\0{}\0\0", crate::config::PROBE_NAME);
+        const TOO_MANY_CONNECTIONS: &[u8] = b"C53300";
+        let mut stream = tokio::net::TcpStream::connect(self.address).await?;
+        stream
+            .write_all(&[&(4 + login.len() as u32).to_be_bytes(), login.as_bytes()].concat())
+            .await?;
+        let mut reply = Vec::with_capacity(1024);
+        stream.read_buf(&mut reply).await?;
+        Ok(reply.starts_with(b"R")
+            || reply.split(|byte| *byte == 0).any(|field| field == TOO_MANY_CONNECTIONS))
+    }
+
+    pub fn status(&self) -> ComputeStatus {
+        ComputeStatus {
+            key: self.key.clone(),
+            spec: self.spec.clone(),
+            state: if self.fenced { ComputeState::Fenced } else { ComputeState::Running },
+            pid: (!self.fenced).then(|| self.postmaster.pid()),
+            dir: (!self.fenced).then(|| self.data_dir.clone()),
+            error: None,
+            epoch: self.epoch,
+            primary_settings: Some(self.primary_settings),
+            started: self.started,
+            report: None,
+        }
+    }
+
+    /// Ends every process of the run: cleanly if that takes less than `patience`, and otherwise by
+    /// force. It leaves the data directory to the caller, and is safe to cancel and to repeat.
+    pub async fn stop(&self, layout: &Layout, patience: Duration) -> anyhow::Result<()> {
+        self.unsave(layout)?;
+        let patience = match self.spec.role {
+            Role::Primary => patience,
+            Role::Replica | Role::Reader => patience.min(REPLICA_STOP_WAIT),
+        };
+        let steps = [
+            (Signal::SIGINT, patience),
+            (Signal::SIGQUIT, IMMEDIATE_STOP_WAIT),
+            (Signal::SIGKILL, KILL_WAIT),
+        ];
+        if self.is_alive() {
+            let steps = &steps[usize::from(patience.is_zero())..];
+            let signal = self.postmaster.stop(steps).await.with_context(|| {
+                format!("process {} of {} does not die", self.postmaster.pid(), self.key)
+            })?;
+            tracing::info!("{} stopped on {signal}", self.key);
+        }
+        leftovers::clear_after(self.postmaster.pid(), &self.data_dir).await;
+        Ok(())
+    }
+}

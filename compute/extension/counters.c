@@ -1,0 +1,96 @@
+/*
+ * counters.c
+ *	  What a compute has done since it started.
+ *
+ * Index scans count for every page, so each process has a row of its own and
+ * no cache line is contended.  A row passes on to the next such process.
+ */
+#include "postgres.h"
+
+#include "access/standbyhints.h"
+#include "miscadmin.h"
+#include "port/atomics.h"
+#include "storage/proc.h"
+
+#include "counters.h"
+#include "shared.h"
+
+#define ROWS (MaxBackends + NUM_AUXILIARY_PROCS)
+
+typedef union Row
+{
+	pg_atomic_uint64 values[COUNTERS];
+	char		padding[CACHELINEALIGN(COUNTERS * sizeof(pg_atomic_uint64))];
+} Row;
+
+static Row *rows;
+
+static const char *const names[COUNTERS] = {
+	[COUNTER_PAGE_REQUESTS] = "page_requests",
+	[COUNTER_PAGES_FETCHED] = "pages_fetched",
+	[COUNTER_READ_AHEAD_PAGES_USED] = "read_ahead_pages_used",
+	[COUNTER_SIZE_REQUESTS] = "size_requests",
+	[COUNTER_SLRU_PAGES_FETCHED] = "slru_pages_fetched",
+	[COUNTER_CSN_PAGES_FETCHED] = "csn_pages_fetched",
+	[COUNTER_LOCAL_CACHE_HITS] = "local_cache_hits",
+	[COUNTER_LOCAL_CACHE_WRITES] = "local_cache_writes",
+	[COUNTER_LOCAL_CACHE_FAILURES] = "local_cache_failures",
+	[COUNTER_HELD_PAGES_WRITTEN] = "held_pages_written",
+	[COUNTER_HELD_PAGES_READ] = "held_pages_read",
+	[COUNTER_INDEX_HINTS_SET] = "index_hints_set",
+	[COUNTER_INDEX_ENTRIES_SKIPPED] = "index_entries_skipped",
+	[COUNTER_STANDBY_SAFE_FLAGS_CLEARED] = "standby_safe_flags_cleared",
+	[COUNTER_PAGES_WARMED] = "pages_warmed",
+	[COUNTER_REPLAY_BLOCKS_SKIPPED] = "replay_blocks_skipped",
+};
+
+void
+counters_request_memory(void)
+{
+	shared_request("flint counters", ROWS * sizeof(Row), &rows);
+}
+
+static void
+count_hints(StandbyHintEvent event, int count)
+{
+	static const Counter counters[] = {
+		[STANDBY_HINT_SET] = COUNTER_INDEX_HINTS_SET,
+		[STANDBY_HINT_USED] = COUNTER_INDEX_ENTRIES_SKIPPED,
+		[STANDBY_HINT_FLAG_CLEARED] = COUNTER_STANDBY_SAFE_FLAGS_CLEARED,
+	};
+
+	counter_add(counters[event], count);
+}
+
+void
+counters_install(void)
+{
+	standby_hint_count_hook = count_hints;
+}
+
+void
+counter_add(Counter counter, int amount)
+{
+	pg_atomic_uint64 *value;
+
+	if (MyProcNumber == INVALID_PROC_NUMBER)
+		return;
+	value = &rows[MyProcNumber].values[counter];
+	pg_atomic_write_u64(value, pg_atomic_read_u64(value) + amount);
+}
+
+uint64
+counter_value(Counter counter)
+{
+	uint64		sum = 0;
+
+	for (int i = 0; i < ROWS; i++)
+		sum += pg_atomic_read_u64(&rows[i].values[counter]);
+	return sum;
+}
+
+const char *
+counter_name(Counter counter)
+{
+	return names[counter];
+}

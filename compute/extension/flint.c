@@ -1,0 +1,273 @@
+/*
+ * flint.c
+ *	  Turns a Postgres server into a Flint compute: settings, the checks that
+ *	  it may start, and the installation of every hook.
+ */
+#include "postgres.h"
+
+#include <unistd.h>
+
+#include "access/startlabel.h"
+#include "access/xlog.h"
+#include "access/xlog_internal.h"
+#include "common/controldata_utils.h"
+#include "common/string.h"
+#include "fmgr.h"
+#include "miscadmin.h"
+#include "storage/fd.h"
+#include "storage/ipc.h"
+#include "tcop/utility.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/pg_lsn.h"
+
+#include "admission.h"
+#include "counters.h"
+#include "epoch.h"
+#include "flint.h"
+#include "held.h"
+#include "janitor.h"
+#include "local_cache.h"
+#include "page_client.h"
+#include "pusher.h"
+#include "quorum.h"
+#include "relations.h"
+#include "replay.h"
+#include "report.h"
+#include "shared.h"
+#include "slru.h"
+#include "storage.h"
+#include "throttle.h"
+#include "tls.h"
+#include "versions.h"
+
+PG_MODULE_MAGIC_EXT(.name = "flint", .version = "1.0");
+
+#define TOKEN_FILE "flint_token"
+
+/* The pusher, the janitor and Postgres's logical replication launcher */
+#define WORKERS_NEEDED 3
+
+char	   *flint_pageservers;
+char	   *flint_safekeepers;
+int			flint_last_written_entries;
+int			flint_relation_cache_entries;
+
+uint8		flint_tenant[FLINT_ID_BYTES];
+uint8		flint_branch[FLINT_ID_BYTES];
+char		flint_token[FLINT_TOKEN_BYTES_MAX + 1];
+XLogRecPtr	flint_start_lsn;
+
+static char *tenant_setting;
+static char *branch_setting;
+static char *epoch_setting;
+static char *epoch_start_setting;
+
+static shmem_request_hook_type next_shmem_request_hook;
+static shmem_startup_hook_type next_shmem_startup_hook;
+static ProcessUtility_hook_type next_utility_hook;
+
+#define refuse(...) \
+	ereport(FATAL, errcode(ERRCODE_INVALID_PARAMETER_VALUE), __VA_ARGS__)
+
+static void
+define_string(const char *name, const char *description, char **value)
+{
+	DefineCustomStringVariable(name, description, NULL, value, "", PGC_POSTMASTER, 0,
+							   NULL, NULL, NULL);
+}
+
+static void
+define_settings(void)
+{
+	define_string("flint.tenant", "The tenant's id.", &tenant_setting);
+	define_string("flint.branch", "The branch's id.", &branch_setting);
+	define_string("flint.epoch", "The epoch in which this primary writes.", &epoch_setting);
+	define_string("flint.epoch_start", "The LSN at which that epoch begins.",
+				  &epoch_start_setting);
+	define_string("flint.pageservers", "The page servers, as a list of host:port.",
+				  &flint_pageservers);
+	define_string("flint.safekeepers", "The safekeepers, as a list of host:port.",
+				  &flint_safekeepers);
+	DefineCustomIntVariable("flint.last_written_entries",
+							"Size of the table of LSNs at which pages last changed.",
+							"A smaller table makes more reads wait for the page server.",
+							&flint_last_written_entries, 1 << 18, 1, 1 << 27,
+							PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	DefineCustomIntVariable("flint.relation_cache_entries",
+							"Number of relations whose sizes are kept in memory.",
+							NULL,
+							&flint_relation_cache_entries, 1 << 15, 1, 1 << 24,
+							PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	local_cache_define_settings();
+	throttle_define_settings();
+	MarkGUCPrefixReserved("flint");
+
+	/* Nothing can restart from this directory, or keep what is written to it. */
+	SetConfigOption("restart_after_crash", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
+	SetConfigOption("allow_alter_system", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
+
+	/* It would fetch the very pages that replay is going to skip. */
+	SetConfigOption("recovery_prefetch", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
+}
+
+static void
+parse_id(const char *name, const char *text, uint8 *id)
+{
+	if (strlen(text) != 2 * FLINT_ID_BYTES)
+		refuse(errmsg("\"%s\" must be 32 hexadecimal digits", name));
+	hex_decode(text, 2 * FLINT_ID_BYTES, (char *) id);
+}
+
+static void
+read_token(void)
+{
+	FILE	   *file = AllocateFile(TOKEN_FILE, "r");
+
+	if (file == NULL || fgets(flint_token, sizeof(flint_token), file) == NULL)
+		refuse(errmsg("could not read a token from file \"%s\": %m", TOKEN_FILE));
+	FreeFile(file);
+	pg_strip_crlf(flint_token);
+}
+
+static void
+begin_first_epoch(void)
+{
+	uint64		epoch = strtou64(epoch_setting, NULL, 10);
+	bool		is_replica = access(STANDBY_SIGNAL_FILE, F_OK) == 0;
+	bool		bad_lsn;
+
+	if (is_replica != (epoch == 0))
+		refuse(errmsg("\"flint.epoch\" must be set on a primary, and only there"));
+	if (is_replica)
+		return;
+
+	/* Writing from any other point would fork the branch's history. */
+	if (pg_lsn_in_internal(epoch_start_setting, &bad_lsn) != flint_start_lsn)
+		refuse(errmsg("the start bundle is for %X/%X, but the epoch begins at \"%s\"",
+					  LSN_FORMAT_ARGS(flint_start_lsn), epoch_start_setting));
+	epoch_begin(epoch, flint_start_lsn);
+}
+
+static void
+check_start_bundle(void)
+{
+	bool		crc_ok;
+
+	if (access(START_LABEL_FILE, F_OK) != 0)
+		refuse(errmsg("this data directory is not a fresh start bundle"),
+			   errhint("A compute never restarts from its own files.  Start the endpoint with the flint command."));
+
+	parse_id("flint.tenant", tenant_setting, flint_tenant);
+	parse_id("flint.branch", branch_setting, flint_branch);
+	read_token();
+	flint_start_lsn = get_controlfile(DataDir, &crc_ok)->checkPointCopy.redo;
+
+	if (flint_pageservers[0] == '\0' || flint_safekeepers[0] == '\0')
+		refuse(errmsg("\"flint.pageservers\" and \"flint.safekeepers\" must be set"));
+	if (max_worker_processes < WORKERS_NEEDED)
+		refuse(errmsg("\"max_worker_processes\" must be at least %d on Flint", WORKERS_NEEDED));
+	if (wal_level == WAL_LEVEL_MINIMAL)
+		refuse(errmsg("\"wal_level\" cannot be \"minimal\" on Flint"),
+			   errdetail("Storage is built from WAL, and that level leaves new tables out of it."));
+
+	for (int id = RM_MIN_CUSTOM_ID; id <= RM_MAX_CUSTOM_ID; id++)
+		if (RmgrIdExists(id))
+			refuse(errmsg("an extension's own WAL resource manager, \"%s\", is not supported on Flint",
+						  GetRmgr(id).rm_name),
+				   errdetail("The page server could not rebuild pages from its records."));
+
+	/* Without them, setting a page all-visible would not advance its LSN. */
+	if (!DataChecksumsEnabled())
+		refuse(errmsg("Flint needs data checksums"));
+}
+
+static void
+request_shared_memory(void)
+{
+	if (next_shmem_request_hook)
+		next_shmem_request_hook();
+
+	admission_request_memory();
+	epoch_request_memory();
+	held_request_memory();
+	local_cache_request_memory();
+	page_client_request_memory();
+	quorum_request_memory();
+	relations_request_memory();
+	report_request_memory();
+	slru_request_memory();
+	throttle_request_memory();
+	versions_request_memory();
+	counters_request_memory();
+}
+
+/* Unlike _PG_init, this is not reached by "postgres -C". */
+static void
+start_compute(void)
+{
+	if (next_shmem_startup_hook)
+		next_shmem_startup_hook();
+
+	check_start_bundle();
+	shared_attach();
+	shared_make_directory(FLINT_DIR);
+	held_start();
+	local_cache_start();
+	page_client_start();
+	quorum_start();
+	relations_start();
+	report_start();
+	throttle_start();
+	tls_start();
+	versions_start();
+	begin_first_epoch();
+}
+
+/* Its path would be in WAL, and every replica would try to use it. */
+static void
+refuse_outside_tablespaces(PlannedStmt *statement, const char *text, bool read_only_tree,
+						   ProcessUtilityContext context, ParamListInfo params,
+						   QueryEnvironment *environment, DestReceiver *destination,
+						   QueryCompletion *completion)
+{
+	if (IsA(statement->utilityStmt, CreateTableSpaceStmt) &&
+		is_absolute_path(castNode(CreateTableSpaceStmt, statement->utilityStmt)->location))
+		ereport(ERROR,
+				errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("tablespaces outside the data directory are not supported on Flint"),
+				errdetail("Relations are stored by the page server, not on this host."),
+				errhint("Set \"allow_in_place_tablespaces\" and give an empty location."));
+
+	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)
+		(statement, text, read_only_tree, context, params, environment,
+		 destination, completion);
+}
+
+void
+_PG_init(void)
+{
+	/* Loaded by CREATE EXTENSION elsewhere: the SQL functions will say so. */
+	if (!process_shared_preload_libraries_in_progress)
+		return;
+
+	define_settings();
+	DataDirIsCache = true;
+
+	next_shmem_request_hook = shmem_request_hook;
+	shmem_request_hook = request_shared_memory;
+	next_shmem_startup_hook = shmem_startup_hook;
+	shmem_startup_hook = start_compute;
+	next_utility_hook = ProcessUtility_hook;
+	ProcessUtility_hook = refuse_outside_tablespaces;
+
+	storage_install();
+	slru_install();
+	replay_install();
+	epoch_install();
+	quorum_install();
+	throttle_install();
+	pusher_install();
+	janitor_install();
+	counters_install();
+}

@@ -1,0 +1,27 @@
+/*
+ * flint.h
+ *	  The extension's settings, and what is known from the start bundle.
+ */
+#ifndef FLINT_H
+#define FLINT_H
+
+#include "access/xlogdefs.h"
+
+#define FLINT_ID_BYTES 16
+#define FLINT_TOKEN_BYTES_MAX 512
+
+/* Our files, relative to the data directory */
+#define FLINT_DIR "flint"
+
+extern char *flint_pageservers;
+extern char *flint_safekeepers;
+extern int	flint_last_written_entries;
+extern int	flint_relation_cache_entries;
+
+/* The rest is fixed in the postmaster and inherited by every process. */
+extern uint8 flint_tenant[FLINT_ID_BYTES];
+extern uint8 flint_branch[FLINT_ID_BYTES];
+extern char flint_token[FLINT_TOKEN_BYTES_MAX + 1];
+extern XLogRecPtr flint_start_lsn;	/* invalid if this is not a compute */
+
+#endif

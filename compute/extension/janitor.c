@@ -1,0 +1,109 @@
+/*
+ * janitor.c
+ *	  The background worker that looks after a compute: it sizes
+ *	  and warms the caches, releases the pages that need holding no longer,
+ *	  watches the disk and the WAL receiver, and reports to the agent.
+ */
+#include "postgres.h"
+
+#include <signal.h>
+
+#include "access/xlog.h"
+#include "miscadmin.h"
+#include "postmaster/bgworker.h"
+#include "postmaster/interrupt.h"
+#include "replication/walreceiver.h"
+#include "storage/latch.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "held.h"
+#include "janitor.h"
+#include "local_cache.h"
+#include "report.h"
+#include "throttle.h"
+#include "warm.h"
+
+#define ROUND_MS 500
+#define SWEEP_REST_MS_MIN 2000
+
+/* A safekeeper says something every second. */
+#define SILENT_ROUNDS_MAX 6
+
+/* After a sweep of the held pages, rest this many times as long as it took. */
+#define SWEEP_REST_FACTOR 20
+
+/*
+ * The WAL receiver has no time limit for connecting, and its limit for silence
+ * is also that of subscriptions.  Its successor picks a safekeeper at random.
+ */
+static void
+replace_silent_receiver(void)
+{
+	static TimestampTz heard_before;
+	static int	silent_rounds;
+	TimestampTz heard;
+	pid_t		pid;
+
+	SpinLockAcquire(&WalRcv->mutex);
+	pid = WalRcv->walRcvState == WALRCV_STREAMING ? WalRcv->pid : 0;
+	heard = WalRcv->lastMsgReceiptTime;
+	SpinLockRelease(&WalRcv->mutex);
+
+	silent_rounds = pid != 0 && heard == heard_before ? silent_rounds + 1 : 0;
+	heard_before = heard;
+	if (silent_rounds == SILENT_ROUNDS_MAX)
+	{
+		ereport(LOG, errmsg("trying another safekeeper, because this one is silent"));
+		kill(pid, SIGTERM);
+	}
+}
+
+void
+flint_janitor_main(Datum argument)
+{
+	TimestampTz next_sweep = 0;
+
+	pqsignal(SIGHUP, SignalHandlerForConfigReload);
+	pqsignal(SIGTERM, SignalHandlerForShutdownRequest);
+	BackgroundWorkerUnblockSignals();
+
+	for (;;)
+	{
+		TimestampTz began;
+
+		report_write(warm_continue());
+		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+						 ROUND_MS, PG_WAIT_EXTENSION);
+		ResetLatch(MyLatch);
+		ProcessMainLoopInterrupts();
+
+		local_cache_resize();
+		throttle_check_own_disk();
+		replace_silent_receiver();
+		warm_write_list_if_asked();
+
+		began = GetCurrentTimestamp();
+		if (began >= next_sweep && !RecoveryInProgress())
+		{
+			held_sweep();
+			next_sweep = began + Max(SWEEP_REST_FACTOR * (GetCurrentTimestamp() - began),
+									 SWEEP_REST_MS_MIN * 1000);
+		}
+	}
+}
+
+void
+janitor_install(void)
+{
+	BackgroundWorker worker = {
+		.bgw_name = "flint janitor",
+		.bgw_library_name = "flint",
+		.bgw_function_name = "flint_janitor_main",
+		.bgw_flags = BGWORKER_SHMEM_ACCESS,
+		.bgw_start_time = BgWorkerStart_ConsistentState,
+		.bgw_restart_time = 10,
+	};
+
+	RegisterBackgroundWorker(&worker);
+}

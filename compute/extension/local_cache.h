@@ -1,0 +1,29 @@
+/*
+ * local_cache.h
+ *	  Pages kept on the compute's disk after they leave shared buffers.
+ */
+#ifndef FLINT_LOCAL_CACHE_H
+#define FLINT_LOCAL_CACHE_H
+
+#include "storage/buf_internals.h"
+
+extern void local_cache_define_settings(void);
+extern void local_cache_request_memory(void);
+extern void local_cache_start(void);
+
+extern bool local_cache_contains(const BufferTag *tag);
+extern bool local_cache_read(const BufferTag *tag, void *page);
+extern void local_cache_write(const BufferTag *first, const void *const *pages, int count);
+
+/* "end" may be InvalidBlockNumber. */
+extern void local_cache_forget(RelFileLocator locator, ForkNumber fork,
+							   BlockNumber first, BlockNumber end);
+extern void local_cache_forget_database(Oid database);
+extern void local_cache_clear(void);
+
+extern void local_cache_resize(void);
+extern uint32 local_cache_capacity(void);
+extern Size local_cache_capacity_max(void);
+extern int	local_cache_list(BufferTag *tags, int count_max);
+
+#endif

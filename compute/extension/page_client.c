@@ -1,0 +1,431 @@
+/*
+ * page_client.c
+ *	  A process's connection to the page server.
+ *
+ * Replies come in the order of the requests.  Runs that were asked for ahead
+ * of need wait in a queue, and are received into their own memory when a later
+ * reply is wanted.  A request is safe to repeat, so after any trouble we drop
+ * the connection, with the runs that are in flight, and try the next server.
+ *
+ * SLRU reads and truncation reach this code in critical sections, so it does
+ * not allocate.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "miscadmin.h"
+#include "postmaster/startup.h"
+#include "storage/aio.h"
+#include "storage/ipc.h"
+#include "storage/pmsignal.h"
+#include "storage/proc.h"
+#include "utils/resowner.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "counters.h"
+#include "epoch.h"
+#include "flint.h"
+#include "page_client.h"
+#include "quorum.h"
+#include "report.h"
+#include "shared.h"
+#include "wire.h"
+
+/* Longer than the page server's own wait for WAL */
+#define REPLY_TIMEOUT_MS_MAX 30000
+
+/* With another server to turn to.  It doubles each time that all were tried. */
+#define REPLY_TIMEOUT_MS_MIN 1000
+#define RETRY_PAUSE_MS_MAX 200
+#define COMPLAINT_INTERVAL_MS 10000
+
+#define TAG_WELCOME 'K'
+
+typedef struct pg_attribute_packed() ReadRequest
+{
+	RelFileLocator locator;
+	uint8		fork;
+	BlockNumber first;
+	uint16		count;
+	uint64		oldest_running_xid;
+} ReadRequest;
+
+typedef struct pg_attribute_packed() SlruRequest
+{
+	uint8		kind;
+	int64		number;
+} SlruRequest;
+
+/* Where the body of a reply goes: a fixed part, and then pages. */
+typedef struct Reply
+{
+	char		tag;
+	void	   *head;
+	Size		head_bytes;
+	void	  **pages;
+	int			page_count;
+	bool		may_be_empty;
+	bool		was_empty;
+} Reply;
+
+typedef enum Outcome
+{
+	OUTCOME_DONE,
+	OUTCOME_RETRY,
+	OUTCOME_GIVE_UP,
+} Outcome;
+
+static void handle_interrupts(void);
+
+static Wire wire = {"FLPG", REPLY_TIMEOUT_MS_MAX, handle_interrupts};
+static int	server_count;
+static unsigned server_choice;
+static uint32 wait_event;
+
+/* The server that last answered when another had not.  New connections go there. */
+static pg_atomic_uint32 *good_server;
+
+/* How often our caller holds interrupts only for its own sake */
+static uint32 harmless_holds;
+
+/* Of the latest request */
+static XLogRecPtr request_lsn = PG_UINT64_MAX;
+
+/* Stays set if an error interrupts us, perhaps in the middle of a frame. */
+static bool in_use;
+
+static PageRun *runs[RUNS_IN_FLIGHT_MAX];
+static int	run_count;
+
+void
+page_client_request_memory(void)
+{
+	shared_request("flint page server", sizeof(*good_server), &good_server);
+}
+
+void
+page_client_start(void)
+{
+	/* So that computes spread over the servers */
+	pg_atomic_init_u32(good_server, MyProcPid);
+	server_count = wire_count_addresses(flint_pageservers);
+	wait_event = WaitEventExtensionNew("FlintPageServer");
+}
+
+/* AIO's own exit callback comes first, and insists that no read is open. */
+static void
+abandon_read(int code, Datum argument)
+{
+	ReleaseAuxProcessResources(false);
+}
+
+static void
+count_lock(LWLock *lock, LWLockMode mode, void *count)
+{
+	++*(uint32 *) count;
+}
+
+/*
+ * smgr.c holds interrupts to protect its file descriptors, and so does every
+ * lightweight lock.  A read can fail under all of those, so unless someone
+ * else is holding interrupts too, let a cancel or a shutdown through.
+ */
+static void
+handle_interrupts(void)
+{
+	uint32		held = InterruptHoldoffCount;
+	uint32		harmless = harmless_holds;
+
+	/* Replay may move on while we wait, and retention must not follow it. */
+	report_waiting_read(request_lsn);
+
+	ForEachLWLockHeldByMe(count_lock, &harmless);
+	if (held > (AmStartupProcess() ? 1 : harmless) || CritSectionCount > 0)
+		return;
+
+	InterruptHoldoffCount = 0;
+	if (AmStartupProcess())
+	{
+		before_shmem_exit(abandon_read, 0);
+		ProcessStartupProcInterrupts();
+		cancel_before_shmem_exit(abandon_read, 0);
+	}
+	else
+		CHECK_FOR_INTERRUPTS();
+	InterruptHoldoffCount = held;
+}
+
+static void
+disconnect(void)
+{
+	wire_close(&wire);
+	while (run_count > 0)
+		runs[--run_count]->state = RUN_EMPTY;
+}
+
+static void
+begin_use(char tag)
+{
+	harmless_holds = (tag == 'R' || tag == 'S');
+	wire.timeout_ms = server_count > 1 ? REPLY_TIMEOUT_MS_MIN : REPLY_TIMEOUT_MS_MAX;
+
+	/* After a promotion, requests must fail if the new epoch is fenced. */
+	if (in_use || !wire.connected || wire.epoch != epoch_current())
+		disconnect();
+	in_use = true;
+
+	/* Others may be waiting for reads that we have staged. */
+	if (CritSectionCount == 0)
+		pgaio_submit_staged();
+}
+
+/* The page server waits for WAL, so see to it that the WAL is on its way. */
+static void
+release_wal(Version version)
+{
+	if (!RecoveryInProgress() && version.unchanged_since > quorum_lsn())
+	{
+		XLogFlush(version.unchanged_since);
+		quorum_wake_pusher();
+	}
+}
+
+static Outcome
+receive(Reply *reply)
+{
+	char		tag;
+	uint32		bytes;
+
+	if (!wire_receive_header(&wire, &tag, &bytes))
+		return OUTCOME_RETRY;
+	if (tag == WIRE_TAG_ERROR)
+		return wire_receive_error(&wire, bytes) == WIRE_RETRY ? OUTCOME_RETRY : OUTCOME_GIVE_UP;
+
+	reply->was_empty = (bytes == 0);
+	if (tag == reply->tag && reply->was_empty && reply->may_be_empty)
+		return OUTCOME_DONE;
+	if (tag != reply->tag || bytes != reply->head_bytes + reply->page_count * BLCKSZ)
+	{
+		wire_fail(&wire, "unexpected reply with tag %d and %u bytes", tag, bytes);
+		return OUTCOME_GIVE_UP;
+	}
+
+	if (!wire_receive(&wire, reply->head, reply->head_bytes))
+		return OUTCOME_RETRY;
+	for (int i = 0, adjacent; i < reply->page_count; i += adjacent)
+	{
+		char	   *first = reply->pages[i];
+
+		for (adjacent = 1; i + adjacent < reply->page_count; adjacent++)
+			if (reply->pages[i + adjacent] != first + adjacent * BLCKSZ)
+				break;
+		if (!wire_receive(&wire, first, adjacent * BLCKSZ))
+			return OUTCOME_RETRY;
+	}
+	return OUTCOME_DONE;
+}
+
+static void
+receive_oldest_run(void)
+{
+	PageRun    *run = runs[0];
+	void	   *pages[REQUEST_BLOCKS_MAX];
+	Reply		reply = {'r', &run->lsn, sizeof(run->lsn), pages, run->count};
+
+	for (int i = 0; i < run->count; i++)
+		pages[i] = run->pages + i * BLCKSZ;
+	run->state = receive(&reply) == OUTCOME_DONE ? RUN_READY : RUN_EMPTY;
+	memmove(runs, runs + 1, --run_count * sizeof(runs[0]));
+	if (!wire.connected)
+		disconnect();
+}
+
+static Outcome
+try_request(char tag, Version version, const void *body, Size bytes, Reply *reply)
+{
+	if (!wire.connected)
+	{
+		Reply		welcome = {TAG_WELCOME};
+		Outcome		outcome = OUTCOME_RETRY;
+
+		if (wire_connect(&wire, flint_pageservers, server_choice))
+			outcome = receive(&welcome);
+		if (outcome != OUTCOME_DONE)
+			return outcome;
+	}
+
+	if (!wire_send(&wire, tag, &version, sizeof(version), body, bytes))
+		return OUTCOME_RETRY;
+	while (run_count > 0)
+		receive_oldest_run();
+	return wire.connected ? receive(reply) : OUTCOME_RETRY;
+}
+
+static void
+request(char tag, Version version, const void *body, Size bytes, Reply *reply)
+{
+	TimestampTz complained_at = 0;
+	int			pause_ms = 0;
+	int			failures = 0;
+	char		verdict[sizeof(wire.address) + sizeof(wire.error) + 32];
+	int			last_chance = INT_MAX;
+
+	request_lsn = version.lsn;
+	release_wal(version);
+	begin_use(tag);
+	if (!wire.connected)
+		server_choice = pg_atomic_read_u32(good_server);
+	for (;;)
+	{
+		Outcome		outcome;
+
+		pgstat_report_wait_start(wait_event);
+		outcome = try_request(tag, version, body, bytes, reply);
+		if (outcome == OUTCOME_DONE)
+			break;
+
+		disconnect();
+		failures++;
+
+		/* The damage may be this server's alone. */
+		if (outcome == OUTCOME_GIVE_UP)
+		{
+			snprintf(verdict, sizeof(verdict), "%s could not answer: %s", wire.address, wire.error);
+			last_chance = Min(last_chance, failures + server_count - 1);
+		}
+		if (failures == last_chance)
+			ereport(ERROR, errcode(ERRCODE_IO_ERROR), errmsg("page server %s", verdict));
+		if (failures % server_count == 0)
+			wire.timeout_ms = Min(2 * wire.timeout_ms, REPLY_TIMEOUT_MS_MAX);
+
+		if (TimestampDifferenceExceeds(complained_at, GetCurrentTimestamp(), COMPLAINT_INTERVAL_MS))
+		{
+			ereport(LOG_SERVER_ONLY,
+					errmsg("waiting for page server %s: %s", wire.address, wire.error),
+					errhidestmt(true), errhidecontext(true));
+			complained_at = GetCurrentTimestamp();
+		}
+		server_choice++;
+		pgstat_report_wait_start(wait_event);
+		pg_usleep(pause_ms * 1000L);
+		pause_ms = Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);
+		if (!PostmasterIsAlive())
+			proc_exit(1);
+		handle_interrupts();
+	}
+	pgstat_report_wait_end();
+	in_use = false;
+	request_lsn = PG_UINT64_MAX;
+	if (failures > 0)
+		pg_atomic_write_u32(good_server, server_choice);
+}
+
+/*
+ * The page server sets hint bits only for transactions older than this.  It
+ * can have a commit record before that backend has left the procarray, and a
+ * hint so early would let another update the row, commit and be seen first.
+ */
+static uint64
+oldest_running_xid(void)
+{
+	if (!TransactionIdIsNormal(MyProc->xmin))
+		return 0;
+	return FullTransactionIdFromAllowableAt(ReadNextFullTransactionId(), MyProc->xmin).value;
+}
+
+static ReadRequest
+count_read_request(const BufferTag *first, int count)
+{
+	Assert(count >= 1 && count <= REQUEST_BLOCKS_MAX);
+	counter_add(COUNTER_PAGE_REQUESTS, 1);
+	counter_add(COUNTER_PAGES_FETCHED, count);
+	return (ReadRequest) {BufTagGetRelFileLocator(first), BufTagGetForkNum(first),
+	first->blockNum, count, oldest_running_xid()};
+}
+
+void
+page_client_read(const BufferTag *first, int count, Version version, void **pages)
+{
+	ReadRequest body = count_read_request(first, count);
+	XLogRecPtr	lsn;
+	Reply		reply = {'r', &lsn, sizeof(lsn), pages, count};
+
+	request('R', version, &body, sizeof(body), &reply);
+	if (lsn < version.unchanged_since || lsn > version.lsn)
+		ereport(ERROR,
+				errcode(ERRCODE_DATA_CORRUPTED),
+				errmsg("page server %s read at %X/%X, outside the range from %X/%X to %X/%X",
+					   wire.address, LSN_FORMAT_ARGS(lsn),
+					   LSN_FORMAT_ARGS(version.unchanged_since), LSN_FORMAT_ARGS(version.lsn)));
+}
+
+/* A fork that does not exist has the size InvalidBlockNumber. */
+void
+page_client_sizes(RelFileLocator locator, Version version, BlockNumber *sizes)
+{
+	Reply		reply = {'s', sizes, (MAX_FORKNUM + 1) * sizeof(BlockNumber)};
+
+	counter_add(COUNTER_SIZE_REQUESTS, 1);
+	request('S', version, &locator, sizeof(locator), &reply);
+}
+
+/* Returns false if the page does not exist. */
+bool
+page_client_slru(SlruKind kind, int64 number, Version version, char *page)
+{
+	SlruRequest body = {kind, number};
+	Reply		reply = {'l', page, BLCKSZ, .may_be_empty = true};
+
+	counter_add(kind == SLRU_CSN ? COUNTER_CSN_PAGES_FETCHED : COUNTER_SLRU_PAGES_FETCHED, 1);
+	request('L', version, &body, sizeof(body), &reply);
+	return !reply.was_empty;
+}
+
+/* InvalidOid stands for all. */
+Usage
+page_client_usage(Oid database, Oid tablespace)
+{
+	Oid			body[] = {database, tablespace};
+	Usage		usage;
+	Reply		reply = {'d', &usage, sizeof(usage)};
+
+	request('D', version_of_everything(), body, sizeof(body), &reply);
+	return usage;
+}
+
+void
+page_client_send_run(PageRun *run, Version version)
+{
+	Assert(run->state != RUN_IN_FLIGHT);
+	run->state = RUN_EMPTY;
+
+	release_wal(version);
+	begin_use('R');
+	pgstat_report_wait_start(wait_event);
+	if (wire.connected && run_count < RUNS_IN_FLIGHT_MAX)
+	{
+		ReadRequest body = count_read_request(&run->first, run->count);
+
+		run->state = RUN_IN_FLIGHT;
+		runs[run_count++] = run;
+		if (!wire_send(&wire, 'R', &version, sizeof(version), &body, sizeof(body)))
+			disconnect();
+	}
+	pgstat_report_wait_end();
+	in_use = false;
+}
+
+void
+page_client_await_run(PageRun *run)
+{
+	if (run->state != RUN_IN_FLIGHT)
+		return;
+
+	begin_use('R');
+	pgstat_report_wait_start(wait_event);
+	while (run->state == RUN_IN_FLIGHT)
+		receive_oldest_run();
+	pgstat_report_wait_end();
+	in_use = false;
+}

@@ -1,0 +1,56 @@
+/*
+ * page_client.h
+ *	  A process's connection to the page server.
+ */
+#ifndef FLINT_PAGE_CLIENT_H
+#define FLINT_PAGE_CLIENT_H
+
+#include "versions.h"
+
+#define REQUEST_BLOCKS_MAX 128
+#define RUNS_IN_FLIGHT_MAX 64
+
+typedef enum SlruKind
+{
+	SLRU_XACT,
+	SLRU_MULTIXACT_OFFSETS,
+	SLRU_MULTIXACT_MEMBERS,
+	SLRU_COMMIT_TS,
+	SLRU_CSN,
+} SlruKind;
+
+typedef struct Usage
+{
+	uint64		blocks;
+	uint64		relations;
+} Usage;
+
+/* Blocks that are asked for ahead of need. */
+typedef struct PageRun
+{
+	enum
+	{
+		RUN_EMPTY,				/* also after any failure */
+		RUN_IN_FLIGHT,
+		RUN_READY,
+	}			state;
+	BufferTag	first;
+	int			count;
+	XLogRecPtr	lsn;			/* when ready: the pages are as of this LSN */
+	char	   *pages;
+} PageRun;
+
+extern void page_client_request_memory(void);
+extern void page_client_start(void);
+
+/* These wait for as long as storage is away, but can be cancelled. */
+extern void page_client_read(const BufferTag *first, int count, Version version, void **pages);
+extern void page_client_sizes(RelFileLocator locator, Version version, BlockNumber *sizes);
+extern bool page_client_slru(SlruKind kind, int64 number, Version version, char *page);
+extern Usage page_client_usage(Oid database, Oid tablespace);
+
+/* These try once. */
+extern void page_client_send_run(PageRun *run, Version version);
+extern void page_client_await_run(PageRun *run);
+
+#endif

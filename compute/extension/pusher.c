@@ -1,0 +1,296 @@
+/*
+ * pusher.c
+ *	  The background worker that sends a primary's WAL to the safekeepers.
+ *
+ * It finds the leader by trying each member, and continues from wherever the
+ * leader says the branch ends.  It has no database connection, so it never
+ * needs a page, which could be waiting for the WAL that it has yet to send.
+ */
+#include "postgres.h"
+
+#include "access/transam.h"
+#include "access/xlog.h"
+#include "access/xlogreader.h"
+#include "access/xlogutils.h"
+#include "miscadmin.h"
+#include "postmaster/bgworker.h"
+#include "postmaster/interrupt.h"
+#include "replication/walsender.h"
+#include "replication/walsender_private.h"
+#include "storage/ipc.h"
+#include "storage/latch.h"
+#include "storage/proc.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "flint.h"
+#include "pusher.h"
+#include "quorum.h"
+#include "throttle.h"
+#include "wire.h"
+
+#define APPEND_BYTES_MAX (1 << 20)
+#define UNACKNOWLEDGED_BYTES_MAX (16 << 20)
+#define SILENCE_MS_MAX 2500
+#define KEEPALIVE_INTERVAL_MS 400
+#define RETRY_PAUSE_MS_MAX 50
+#define COMPLAINT_INTERVAL_MS 10000
+#define SHUTDOWN_WAIT_MS 10000
+
+/* With max_wal_senders = 0 nothing announces a flush that nobody waits for. */
+#define IDLE_WAIT_MS 200
+
+#define TAG_APPEND 'A'
+#define TAG_KEEPALIVE 'K'
+#define TAG_PROGRESS 'P'
+
+typedef struct Progress
+{
+	XLogRecPtr	accepted;
+	FullTransactionId xmin;
+	FullTransactionId catalog_xmin;
+	XLogRecPtr	ingested;
+	FullDisk	full;
+} Progress;
+
+static void exit_if_done(void);
+
+static Wire wire = {"FLWP", SILENCE_MS_MAX, exit_if_done};
+static XLogReaderState *reader;
+static char *wal;
+
+/* Invariant: quorum_lsn() <= sent <= the local flush position */
+static XLogRecPtr sent;
+static TimestampTz heard_at;
+static TimestampTz keepalive_at;
+
+/* The last member that was tried will not take our WAL, however long we wait. */
+static bool refused;
+
+/* After the shutdown checkpoint there is no more WAL to come. */
+static void
+exit_if_done(void)
+{
+	static TimestampTz requested_at;
+
+	if (!ShutdownRequestPending)
+		return;
+	if (quorum_lsn() >= GetFlushRecPtr(NULL))
+		proc_exit(0);
+
+	if (requested_at == 0)
+		requested_at = GetCurrentTimestamp();
+	if (TimestampDifferenceExceeds(requested_at, GetCurrentTimestamp(), SHUTDOWN_WAIT_MS))
+	{
+		ereport(WARNING,
+				errmsg("stopping although the safekeepers have WAL only up to %X/%X",
+					   LSN_FORMAT_ARGS(quorum_lsn())),
+				errdetail("Only commits made with \"synchronous_commit\" off can be lost."));
+		proc_exit(0);
+	}
+}
+
+/* Holds back vacuum for the standbys, as a walsender's feedback does. */
+static void
+apply_feedback(const Progress *progress)
+{
+	FullTransactionId next = ReadNextFullTransactionId();
+	FullTransactionId oldest = next;
+	FullTransactionId reported[] = {progress->xmin, progress->catalog_xmin};
+	TransactionId xmin = InvalidTransactionId;
+
+	for (int i = 0; i < lengthof(reported); i++)
+	{
+		if (TransactionIdIsNormal(XidFromFullTransactionId(reported[i])) &&
+			FullTransactionIdPrecedesOrEquals(reported[i], oldest) &&
+			next.value - reported[i].value < MaxTransactionId / 2)
+		{
+			oldest = reported[i];
+			xmin = XidFromFullTransactionId(oldest);
+		}
+	}
+	MyProc->xmin = xmin;
+}
+
+static bool
+receive_progress(void)
+{
+	XLogRecPtr	flushed;
+	char		tag;
+	uint32		bytes;
+	Progress	progress;
+
+	if (!wire_receive_header(&wire, &tag, &bytes))
+		return false;
+	if (tag == WIRE_TAG_ERROR)
+	{
+		refused = wire_receive_error(&wire, bytes) != WIRE_RETRY;
+		return false;
+	}
+	if (tag != TAG_PROGRESS || bytes != sizeof(progress))
+		return wire_fail(&wire, "unexpected message with tag %d and %u bytes", tag, bytes);
+	if (!wire_receive(&wire, &progress, sizeof(progress)))
+		return false;
+
+	flushed = GetFlushRecPtr(NULL);
+	if (progress.accepted < quorum_lsn() || progress.accepted > flushed)
+		return wire_fail(&wire, "its WAL ends at %X/%X, outside the range from %X/%X to %X/%X",
+						 LSN_FORMAT_ARGS(progress.accepted),
+						 LSN_FORMAT_ARGS(quorum_lsn()), LSN_FORMAT_ARGS(flushed));
+
+	if (progress.accepted > quorum_lsn())
+	{
+		quorum_advance(progress.accepted);
+		if (XLogLogicalInfoActive())
+			WalSndWakeup(false, true);
+	}
+	apply_feedback(&progress);
+	throttle_note_ingested(progress.ingested);
+	throttle_note_storage(progress.full);
+
+	/* An append from before a reconnection can still have got in. */
+	sent = Max(sent, progress.accepted);
+	heard_at = GetCurrentTimestamp();
+	return true;
+}
+
+static bool
+send_wal(Size bytes, TimeLineID timeline)
+{
+	Size		cached = WALReadFromBuffers(wal, sent, bytes, timeline);
+	WALReadError error;
+
+	if (cached < bytes &&
+		!WALRead(reader, wal + cached, sent + cached, bytes - cached, timeline, &error))
+		WALReadRaiseError(&error);
+	if (!wire_send(&wire, TAG_APPEND, &sent, sizeof(sent), wal, bytes))
+		return false;
+	sent += bytes;
+	return true;
+}
+
+/* Returns when the connection has failed. */
+static void
+push(WaitEventSet *events)
+{
+	for (;;)
+	{
+		TimeLineID	timeline;
+		XLogRecPtr	end;
+		WaitEvent	event;
+		TimestampTz now;
+
+		ResetLatch(MyLatch);
+		exit_if_done();
+
+		/* Before we look at the flush position, so that no flush is missed */
+		ConditionVariablePrepareToSleep(&WalSndCtl->wal_flush_cv);
+		end = GetFlushRecPtr(&timeline);
+		end = Min(end, quorum_lsn() + UNACKNOWLEDGED_BYTES_MAX);
+		if (sent < end && !send_wal(Min(end - sent, APPEND_BYTES_MAX), timeline))
+			return;
+
+		if (sent >= end)
+			(void) WaitEventSetWait(events, IDLE_WAIT_MS, &event, 1, PG_WAIT_EXTENSION);
+
+		/* A set latch hides a readable socket, so ask the socket itself. */
+		while (wire_has_input(&wire))
+			if (!receive_progress())
+				return;
+		now = GetCurrentTimestamp();
+		if (TimestampDifferenceExceeds(heard_at, now, SILENCE_MS_MAX))
+		{
+			wire_fail(&wire, "no answer in %d ms", SILENCE_MS_MAX);
+			return;
+		}
+		if (TimestampDifferenceExceeds(keepalive_at, now, KEEPALIVE_INTERVAL_MS))
+		{
+			if (!wire_send(&wire, TAG_KEEPALIVE, NULL, 0, NULL, 0))
+				return;
+			keepalive_at = now;
+		}
+	}
+}
+
+/* Returns at once if this member is not the leader, or cannot be reached. */
+static void
+push_to_member(unsigned member)
+{
+	WaitEventSet *events;
+
+	sent = InvalidXLogRecPtr;
+	refused = false;
+	if (!wire_connect(&wire, flint_safekeepers, member) || !receive_progress())
+		return;
+	ereport(LOG,
+			errmsg("pushing WAL to safekeeper %s from %X/%X in epoch " UINT64_FORMAT,
+				   wire.address, LSN_FORMAT_ARGS(sent), wire.epoch));
+
+	events = CreateWaitEventSet(NULL, 3);
+	AddWaitEventToSet(events, WL_LATCH_SET, PGINVALID_SOCKET, MyLatch, NULL);
+	AddWaitEventToSet(events, WL_EXIT_ON_PM_DEATH, PGINVALID_SOCKET, NULL, NULL);
+	AddWaitEventToSet(events, WL_SOCKET_READABLE, wire.socket, NULL, NULL);
+	push(events);
+	FreeWaitEventSet(events);
+	ConditionVariableCancelSleep();
+}
+
+void
+flint_pusher_main(Datum argument)
+{
+	TimestampTz complained_at[2] = {0};
+	int			pause_ms = 0;
+
+	pqsignal(SIGTERM, SIG_IGN);
+	pqsignal(SIGUSR2, SignalHandlerForShutdownRequest);
+	BackgroundWorkerUnblockSignals();
+
+	/* Join the ProcArray, where vacuum sees the standbys' xmin as ours. */
+	MyProc->statusFlags |= PROC_AFFECTS_ALL_HORIZONS;
+	InitProcessPhase2();
+	quorum_register_pusher();
+
+	MemoryContextSwitchTo(TopMemoryContext);
+	wal = palloc(APPEND_BYTES_MAX);
+	reader = XLogReaderAllocate(wal_segment_size, NULL,
+								XL_ROUTINE(.segment_open = wal_segment_open,
+										   .segment_close = wal_segment_close),
+								NULL);
+	if (reader == NULL)
+		ereport(ERROR, errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"));
+
+	for (unsigned member = 0;; member++)
+	{
+		XLogRecPtr	before = quorum_lsn();
+
+		push_to_member(member);
+		wire_close(&wire);
+		pause_ms = quorum_lsn() > before ? 0 : Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);
+
+		if (TimestampDifferenceExceeds(complained_at[refused], GetCurrentTimestamp(),
+									   COMPLAINT_INTERVAL_MS))
+		{
+			ereport(refused ? WARNING : LOG,
+					errmsg("cannot push WAL to safekeeper %s: %s", wire.address, wire.error));
+			complained_at[refused] = GetCurrentTimestamp();
+		}
+		(void) WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, pause_ms, PG_WAIT_EXTENSION);
+		exit_if_done();
+	}
+}
+
+void
+pusher_install(void)
+{
+	BackgroundWorker worker = {
+		.bgw_name = "flint WAL pusher",
+		.bgw_library_name = "flint",
+		.bgw_function_name = "flint_pusher_main",
+		.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_SHIPS_WAL,
+		.bgw_start_time = BgWorkerStart_RecoveryFinished,
+		.bgw_restart_time = 1,
+	};
+
+	RegisterBackgroundWorker(&worker);
+}

@@ -1,0 +1,72 @@
+/*
+ * shared.c
+ *	  What the processes of a compute share: memory and folders.
+ */
+#include "postgres.h"
+
+#include <fcntl.h>
+
+#include "port/atomics.h"
+#include "storage/fd.h"
+#include "storage/ipc.h"
+#include "storage/shmem.h"
+
+#include "shared.h"
+
+#if defined(EXEC_BACKEND) || defined(PG_HAVE_ATOMIC_U64_SIMULATION)
+#error "Flint needs fork(), and 64-bit atomics for which zeroed memory is valid"
+#endif
+
+typedef struct Region
+{
+	const char *name;
+	Size		size;
+	void	   *pointer;
+} Region;
+
+static Region regions[16];
+static int	region_count;
+
+void
+shared_request(const char *name, Size size, void *pointer)
+{
+	Assert(region_count < lengthof(regions));
+	regions[region_count++] = (Region) {name, size, pointer};
+	RequestAddinShmemSpace(size);
+}
+
+/* The segment is a new mapping, so its memory is zero without our help. */
+void
+shared_attach(void)
+{
+	for (int i = 0; i < region_count; i++)
+	{
+		bool		found;
+		void	   *address = ShmemInitStruct(regions[i].name, regions[i].size, &found);
+
+		memcpy(regions[i].pointer, &address, sizeof(address));
+	}
+}
+
+void
+shared_make_directory(const char *path)
+{
+	if (MakePGDirectory(path) != 0)
+		ereport(FATAL,
+				errcode_for_file_access(),
+				errmsg("could not create directory \"%s\": %m", path));
+}
+
+/*
+ * Call after reading a file that we never sync.  If the kernel could not write
+ * it back, it may have dropped the changes and given us older contents.  It
+ * says so only once, so, as after a failed fsync, the whole server must stop.
+ */
+void
+shared_check_writeback(int fd, off_t offset, const char *path)
+{
+	if (sync_file_range(fd, offset, 1, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 && errno != ENOSYS)
+		ereport(PANIC,
+				errcode_for_file_access(),
+				errmsg("could not write back file \"%s\": %m", path));
+}

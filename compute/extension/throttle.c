@@ -1,0 +1,236 @@
+/*
+ * throttle.c
+ *	  Holding writers back when storage is behind or full.
+ *
+ * A process that writes WAL beyond the allowed lag runs up a debt.  It pays at
+ * its next check for interrupts, where it holds no lightweight lock and can be
+ * cancelled, by waiting until ingest has caught up or until its turn in a
+ * trickle that all share.  With the trickle, feedback that is lost makes the
+ * primary slow, and cannot freeze it.
+ */
+#include "postgres.h"
+
+#include <sys/statvfs.h>
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "access/xloginsert.h"
+#include "executor/executor.h"
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "storage/pmsignal.h"
+#include "storage/proc.h"
+#include "tcop/tcopprot.h"
+#include "utils/backend_status.h"
+#include "utils/guc.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "shared.h"
+#include "throttle.h"
+
+#define MB (INT64CONST(1) << 20)
+#define TRICKLE_BYTES_PER_S (128 * 1024)
+#define DEBT_BYTES_MAX BLCKSZ
+#define POLL_US 2000
+
+typedef struct Throttle
+{
+	pg_atomic_uint64 ingested;	/* only rises */
+	pg_atomic_uint64 next_turn; /* a TimestampTz */
+	pg_atomic_uint64 full_storage;	/* role in the high half and id, or 0 */
+	pg_atomic_uint32 own_disk_is_full;
+} Throttle;
+
+int			flint_disk_reserve_mb;
+static int	lag_mb_max;
+
+static Throttle *throttle;
+static uint32 wait_event;
+static ExecutorStart_hook_type next_executor_start_hook;
+
+static uint64 debt;
+static XLogRecPtr last_end;
+static bool due;
+
+void
+throttle_define_settings(void)
+{
+	DefineCustomIntVariable("flint.max_ingest_lag",
+							"WAL that no page server has yet, beyond which writers are slowed.",
+							NULL, &lag_mb_max, 128, 1, INT_MAX,
+							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
+	DefineCustomIntVariable("flint.disk_reserve",
+							"Free space on this host's disk below which writes are refused.",
+							NULL, &flint_disk_reserve_mb, 256, 0, INT_MAX,
+							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
+}
+
+void
+throttle_request_memory(void)
+{
+	shared_request("flint throttle", sizeof(Throttle), &throttle);
+}
+
+void
+throttle_start(void)
+{
+	wait_event = WaitEventExtensionNew("FlintIngestLag");
+}
+
+void
+throttle_note_ingested(XLogRecPtr lsn)
+{
+	if (lsn > pg_atomic_read_u64(&throttle->ingested))
+	{
+		pg_atomic_write_u64(&throttle->ingested, lsn);
+		pg_atomic_write_u64(&throttle->next_turn, 0);
+	}
+}
+
+void
+throttle_note_storage(FullDisk full)
+{
+	uint64		packed = full.role ? (uint64) full.role << 32 | full.id : 0;
+
+	if (packed != pg_atomic_read_u64(&throttle->full_storage))
+		pg_atomic_write_u64(&throttle->full_storage, packed);
+}
+
+/* Without room for its WAL, Postgres would panic. */
+void
+throttle_check_own_disk(void)
+{
+	struct statvfs disk;
+
+	if (statvfs("pg_wal", &disk) == 0)
+		pg_atomic_write_u32(&throttle->own_disk_is_full,
+							(int64) disk.f_bavail * disk.f_frsize < flint_disk_reserve_mb * MB);
+}
+
+static bool
+is_behind(void)
+{
+	return last_end > pg_atomic_read_u64(&throttle->ingested) + lag_mb_max * MB;
+}
+
+static bool
+is_full(void)
+{
+	return pg_atomic_read_u64(&throttle->full_storage) != 0 ||
+		pg_atomic_read_u32(&throttle->own_disk_is_full);
+}
+
+static void
+refuse_if_full(void)
+{
+	uint64		storage = pg_atomic_read_u64(&throttle->full_storage);
+
+	if (is_full() && !RecoveryInProgress())
+		ereport(ERROR,
+				errcode(ERRCODE_DISK_FULL),
+				storage == 0 ?
+				errmsg("cannot write because the disk of this compute is full") :
+				errmsg("cannot write because the disk of %s %u is full",
+					   storage >> 32 == 1 ? "safekeeper" : "page server", (uint32) storage),
+				errhint("Writes resume when that disk has free space again."));
+}
+
+/* A query that only reads can write some WAL too, when it prunes a page. */
+static bool
+is_writer(void)
+{
+	return TransactionIdIsValid(GetTopTransactionIdIfAny()) ||
+		(MyProc->statusFlags & PROC_IN_VACUUM) != 0 ||
+		(MyBEEntry && MyBEEntry->st_progress_command == PROGRESS_COMMAND_CREATE_INDEX);
+}
+
+static void
+note_record(XLogRecPtr end)
+{
+	last_end = end;
+	if (likely(!is_behind() && !is_full()))
+		debt = 0;
+	else if (AmRegularBackendProcess() || AmBackgroundWorkerProcess() ||
+			 AmAutoVacuumWorkerProcess())
+	{
+		debt += end - ProcLastRecPtr;
+		if (debt >= DEBT_BYTES_MAX)
+		{
+			due = true;
+			InterruptPending = true;
+		}
+	}
+}
+
+static TimestampTz
+take_turn(void)
+{
+	uint64		before = pg_atomic_read_u64(&throttle->next_turn);
+	TimestampTz turn;
+
+	do
+		turn = Max(before, GetCurrentTimestamp()) + debt * USECS_PER_SEC / TRICKLE_BYTES_PER_S;
+	while (!pg_atomic_compare_exchange_u64(&throttle->next_turn, &before, turn));
+	return turn;
+}
+
+static void
+pay(void)
+{
+	TimestampTz turn = debt > 0 && is_behind() ? take_turn() : 0;
+
+	debt = 0;
+	due = false;
+	for (;;)
+	{
+		if (is_writer())
+			refuse_if_full();
+		if (turn == 0 || !is_behind() || GetCurrentTimestamp() >= turn)
+			break;
+
+		/* Not on the latch, which the code that we have interrupted may be using */
+		pgstat_report_wait_start(wait_event);
+		pg_usleep(POLL_US);
+		pgstat_report_wait_end();
+		if (!PostmasterIsAlive())
+			proc_exit(1);
+		CHECK_FOR_INTERRUPTS();
+	}
+}
+
+static void
+pay_if_due(void)
+{
+	/* A wait for the page server lets interrupts through, and may hold locks. */
+	if (due && *my_wait_event_info == 0 && IsTransactionState())
+		pay();
+}
+
+static void
+end_transaction(XactEvent event, void *argument)
+{
+	if ((event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) &&
+		TransactionIdIsValid(GetTopTransactionIdIfAny()))
+		pay();
+	due = false;
+}
+
+/* Or clients that try again and again would use up the reserve. */
+static void
+start_executor(QueryDesc *query, int flags)
+{
+	if (query->operation != CMD_SELECT && (flags & EXEC_FLAG_EXPLAIN_ONLY) == 0)
+		refuse_if_full();
+	(next_executor_start_hook ? next_executor_start_hook : standard_ExecutorStart) (query, flags);
+}
+
+void
+throttle_install(void)
+{
+	wal_inserted_hook = note_record;
+	query_interrupt_hook = pay_if_due;
+	next_executor_start_hook = ExecutorStart_hook;
+	ExecutorStart_hook = start_executor;
+	RegisterXactCallback(end_transaction, NULL);
+}

@@ -1,0 +1,329 @@
+/*
+ * wire.c
+ *	  A connection that carries the frames of docs/protocols.md.
+ *
+ * The socket blocks, with a short timeout.  That makes a round trip two system
+ * calls, and unlike a wait on the process latch it cannot swallow a wake-up
+ * that was meant for the code that called the storage manager.
+ */
+#include "postgres.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/file_utils.h"
+#include "miscadmin.h"
+#include "storage/fd.h"
+#include "storage/ipc.h"
+#include "storage/pmsignal.h"
+#include "utils/timestamp.h"
+
+#include "epoch.h"
+#include "flint.h"
+#include "wire.h"
+
+#define PROTOCOL_VERSION 1
+#define TAG_HELLO 'H'
+#define WAIT_SLICE_MS 200
+#define CONNECT_TIMEOUT_MS 2000
+
+typedef struct pg_attribute_packed() FrameHeader
+{
+	uint32		length;			/* of the tag and the body */
+	char		tag;
+} FrameHeader;
+
+typedef struct pg_attribute_packed() Hello
+{
+	char		magic[4];
+	uint32		version;
+	uint8		tenant[FLINT_ID_BYTES];
+	uint8		branch[FLINT_ID_BYTES];
+	uint64		epoch;
+} Hello;
+
+void
+wire_close(Wire *wire)
+{
+	if (wire->connected)
+	{
+		tls_close(wire->tls);
+		wire->tls = NULL;
+		close(wire->socket);
+		ReleaseExternalFD();
+	}
+	wire->connected = false;
+	wire->input_start = wire->input_end = 0;
+}
+
+bool
+wire_fail(Wire *wire, const char *format,...)
+{
+	va_list		arguments;
+
+	va_start(arguments, format);
+	vsnprintf(wire->error, sizeof(wire->error), format, arguments);
+	va_end(arguments);
+	wire_close(wire);
+	return false;
+}
+
+/*
+ * A system call has failed with errno.  Returns whether to repeat it.
+ * *waiting_since is 0 when the last call made progress.
+ */
+static bool
+should_repeat(Wire *wire, TimestampTz *waiting_since, int timeout_ms)
+{
+	if (errno == EPROTO && wire->tls)
+		return wire_fail(wire, "TLS failed: %s", tls_error());
+	if (errno != EINTR && errno != EAGAIN)
+		return wire_fail(wire, "%m");
+	if (!PostmasterIsAlive())
+		proc_exit(1);
+	if (wire->while_waiting)
+		wire->while_waiting();
+
+	if (*waiting_since == 0)
+		*waiting_since = GetCurrentTimestamp();
+	else if (TimestampDifferenceExceeds(*waiting_since, GetCurrentTimestamp(), timeout_ms))
+		return wire_fail(wire, "no answer in %d ms", timeout_ms);
+	return true;
+}
+
+static bool
+connect_socket(Wire *wire, const struct addrinfo *peer)
+{
+	const struct timeval slice = {.tv_usec = WAIT_SLICE_MS * 1000};
+	const int	on = 1;
+	TimestampTz waiting_since = 0;
+
+	wire->socket = socket(peer->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	if (wire->socket < 0)
+		return wire_fail(wire, "%m");
+	wire->connected = true;
+	ReserveExternalFD();
+
+	if (setsockopt(wire->socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) != 0 ||
+		setsockopt(wire->socket, SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof(slice)) != 0 ||
+		setsockopt(wire->socket, SOL_SOCKET, SO_SNDTIMEO, &slice, sizeof(slice)) != 0)
+		return wire_fail(wire, "%m");
+
+	while (connect(wire->socket, peer->ai_addr, peer->ai_addrlen) != 0 && errno != EISCONN)
+	{
+		if (errno == EINPROGRESS || errno == EALREADY)
+			errno = EAGAIN;
+		if (!should_repeat(wire, &waiting_since, CONNECT_TIMEOUT_MS))
+			return false;
+	}
+
+	if (tls_is_on() && (wire->tls = tls_open(wire->socket)) == NULL)
+		return wire_fail(wire, "%m");
+	while (wire->tls && tls_handshake(wire->tls) < 0)
+		if (!should_repeat(wire, &waiting_since, CONNECT_TIMEOUT_MS))
+			return false;
+	return true;
+}
+
+int
+wire_count_addresses(const char *list)
+{
+	int			count = 1;
+
+	for (const char *c = list; *c; c++)
+		count += (*c == ',');
+	return count;
+}
+
+/* Copies one entry of a list that commas separate; choice wraps around. */
+static void
+choose_address(const char *list, unsigned choice, char *address, Size size)
+{
+	for (choice %= wire_count_addresses(list); choice > 0; choice--)
+		list = strchr(list, ',') + 1;
+	list += strspn(list, " ");
+	strlcpy(address, list, Min(size, strcspn(list, ", ") + 1));
+}
+
+/* Connects to one of the addresses and sends the hello. */
+bool
+wire_connect(Wire *wire, const char *addresses, unsigned choice)
+{
+	const struct addrinfo wanted = {.ai_socktype = SOCK_STREAM};
+	static struct addrinfo *peers;	/* static, in case while_waiting throws */
+	char		host[sizeof(wire->address)];
+	char	   *port;
+	int			status;
+	bool		bracketed;
+	Hello		hello = {.version = PROTOCOL_VERSION, .epoch = epoch_current()};
+
+	wire_close(wire);
+	choose_address(addresses, choice, wire->address, sizeof(wire->address));
+	wire->epoch = hello.epoch;
+
+	bracketed = wire->address[0] == '[';
+	strcpy(host, wire->address + bracketed);
+	port = strrchr(host, ':');
+	if (port == NULL || port == host)
+		return wire_fail(wire, "the address is not host:port");
+	*(port - bracketed) = '\0';
+
+	if (peers)
+		freeaddrinfo(peers);
+	peers = NULL;
+	status = getaddrinfo(host, port + 1, &wanted, &peers);
+	if (status != 0)
+		return wire_fail(wire, "%s", gai_strerror(status));
+	for (struct addrinfo *peer = peers; !connect_socket(wire, peer);)
+		if ((peer = peer->ai_next) == NULL)
+			return false;
+
+	memcpy(hello.magic, wire->magic, sizeof(hello.magic));
+	memcpy(hello.tenant, flint_tenant, FLINT_ID_BYTES);
+	memcpy(hello.branch, flint_branch, FLINT_ID_BYTES);
+	return wire_send(wire, TAG_HELLO, &hello, sizeof(hello),
+					 flint_token, strlen(flint_token));
+}
+
+/* Like sendmsg.  Short parts are joined, so that a request is one TLS record. */
+static ssize_t
+send_some(Wire *wire, const struct msghdr *message)
+{
+	static char joined[2 * BLCKSZ];
+	Size		bytes = 0;
+
+	if (wire->tls == NULL)
+		return sendmsg(wire->socket, message, MSG_NOSIGNAL);
+	for (int i = 0; i < message->msg_iovlen; i++)
+	{
+		Size		more = Min(message->msg_iov[i].iov_len, sizeof(joined) - bytes);
+
+		memcpy(joined + bytes, message->msg_iov[i].iov_base, more);
+		bytes += more;
+	}
+	return tls_send(wire->tls, joined, bytes);
+}
+
+/* Sends a frame whose body is head followed by tail. */
+bool
+wire_send(Wire *wire, char tag, const void *head, Size head_bytes,
+		  const void *tail, Size tail_bytes)
+{
+	FrameHeader header = {1 + head_bytes + tail_bytes, tag};
+	struct iovec parts[] = {
+		{&header, sizeof(header)},
+		{unconstify(void *, head), head_bytes},
+		{unconstify(void *, tail), tail_bytes},
+	};
+	struct msghdr message = {.msg_iov = parts, .msg_iovlen = tail_bytes ? 3 : head_bytes ? 2 : 1};
+	TimestampTz waiting_since = 0;
+
+	while (message.msg_iovlen > 0)
+	{
+		ssize_t		sent = send_some(wire, &message);
+
+		if (sent > 0)
+		{
+			message.msg_iovlen = compute_remaining_iovec(parts, parts, message.msg_iovlen, sent);
+			waiting_since = 0;
+		}
+		else if (!should_repeat(wire, &waiting_since, wire->timeout_ms))
+			return false;
+	}
+	return true;
+}
+
+/* Would a receive find something, be it only the end of the connection? */
+bool
+wire_has_input(Wire *wire)
+{
+	struct pollfd socket = {.fd = wire->socket, .events = POLLIN};
+
+	return wire->input_start < wire->input_end ||
+		(wire->tls && tls_has_input(wire->tls)) || poll(&socket, 1, 0) > 0;
+}
+
+bool
+wire_receive(Wire *wire, void *into, Size bytes)
+{
+	char	   *next = into;
+	TimestampTz waiting_since = 0;
+
+	while (bytes > 0)
+	{
+		Size		buffered = Min(bytes, wire->input_end - wire->input_start);
+		bool		is_direct;
+		char	   *place;
+		Size		room;
+		ssize_t		received;
+
+		if (buffered > 0)
+		{
+			memcpy(next, wire->input + wire->input_start, buffered);
+			wire->input_start += buffered;
+			next += buffered;
+			bytes -= buffered;
+			continue;
+		}
+
+		/* Much goes straight to its place. */
+		is_direct = bytes > sizeof(wire->input);
+		room = is_direct ? bytes : sizeof(wire->input);
+		place = is_direct ? next : wire->input;
+		received = wire->tls ? tls_receive(wire->tls, place, room) : recv(wire->socket, place, room, 0);
+		if (received > 0)
+		{
+			wire->input_start = 0;
+			wire->input_end = is_direct ? 0 : received;
+			next += received - wire->input_end;
+			bytes -= received - wire->input_end;
+			waiting_since = 0;
+		}
+		else if (received == 0)
+			return wire_fail(wire, "the server closed the connection");
+		else if (!should_repeat(wire, &waiting_since, wire->timeout_ms))
+			return false;
+	}
+	return true;
+}
+
+bool
+wire_receive_header(Wire *wire, char *tag, uint32 *body_bytes)
+{
+	FrameHeader header;
+
+	if (!wire_receive(wire, &header, sizeof(header)))
+		return false;
+	if (header.length == 0)
+		return wire_fail(wire, "the server sent an empty frame");
+	*tag = header.tag;
+	*body_bytes = header.length - 1;
+	return true;
+}
+
+/*
+ * Reads the body of an error message into wire->error.  Does not return if
+ * the message says that this primary is fenced.
+ */
+WireErrorCode
+wire_receive_error(Wire *wire, uint32 body_bytes)
+{
+	uint8		code;
+
+	if (body_bytes < 1 || body_bytes > sizeof(wire->error))
+	{
+		wire_fail(wire, "the server sent an error message of %u bytes", body_bytes);
+		return WIRE_RETRY;
+	}
+	if (!wire_receive(wire, &code, 1) || !wire_receive(wire, wire->error, body_bytes - 1))
+		return WIRE_RETRY;
+	wire->error[body_bytes - 1] = '\0';
+
+	if (code == WIRE_FENCED)
+		epoch_stop_fenced(wire->error);
+	return code == WIRE_RETRY || code == WIRE_REFUSED ? code : WIRE_FAILED;
+}

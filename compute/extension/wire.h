@@ -1,0 +1,58 @@
+/*
+ * wire.h
+ *	  A connection that carries the frames of docs/protocols.md.
+ *
+ * Nothing here allocates from a memory context or raises an error by itself,
+ * so it can be used in a critical section.  A call that returns false has
+ * closed the connection and left the reason in wire->error.
+ */
+#ifndef FLINT_WIRE_H
+#define FLINT_WIRE_H
+
+#include "tls.h"
+
+#ifdef WORDS_BIGENDIAN
+#error "messages are sent as packed structs, and the protocols are little-endian"
+#endif
+
+#define WIRE_TAG_ERROR 'E'
+
+typedef enum WireErrorCode
+{
+	WIRE_RETRY = 1,
+	WIRE_FENCED = 2,
+	WIRE_REFUSED = 3,
+	WIRE_FAILED = 4,
+} WireErrorCode;
+
+typedef struct Wire
+{
+	const char *magic;			/* four characters that name the protocol */
+	int			timeout_ms;		/* for one call to make no progress */
+	void		(*while_waiting) (void);	/* may raise an error */
+
+	bool		connected;
+	int			socket;
+	Tls		   *tls;			/* or NULL */
+	uint64		epoch;			/* as given in the hello */
+	char		address[300];
+	char		error[1024];
+
+	/* Big enough for a reply with one page to arrive in one system call */
+	char		input[BLCKSZ + 64];
+	int			input_start;
+	int			input_end;
+} Wire;
+
+extern int	wire_count_addresses(const char *list);
+extern bool wire_connect(Wire *wire, const char *addresses, unsigned choice);
+extern void wire_close(Wire *wire);
+extern bool wire_fail(Wire *wire, const char *format,...) pg_attribute_printf(2, 3);
+extern bool wire_send(Wire *wire, char tag, const void *head, Size head_bytes,
+					  const void *tail, Size tail_bytes);
+extern bool wire_has_input(Wire *wire);
+extern bool wire_receive_header(Wire *wire, char *tag, uint32 *body_bytes);
+extern bool wire_receive(Wire *wire, void *into, Size bytes);
+extern WireErrorCode wire_receive_error(Wire *wire, uint32 body_bytes);
+
+#endif
