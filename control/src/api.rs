@@ -1,0 +1,316 @@
+//! The bodies of the management API. Their comments become `/openapi.json`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use chrono::{DateTime, Utc};
+use flint_pg::Lsn;
+use flint_proto::agent_api::{HostRule, Lag, Name, Role, Settings};
+use flint_proto::{BranchId, TenantId};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+/// The branch that a tenant starts with.
+pub const MAIN_BRANCH: &str = "main";
+/// The tenant and the endpoint that a new Flint starts with.
+pub const FIRST_TENANT: &str = "default";
+pub const FIRST_ENDPOINT: &str = "primary";
+pub const PAGE_ITEMS_MAX: u32 = 1000;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct PageQuery {
+    /// The `next` of the page before
+    pub after: Option<Name>,
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    pub limit: Option<u32>,
+}
+
+/// Part of a list, in the order of the names.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// Give it as `after` for the rest. Null on the last page.
+    pub next: Option<Name>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Tenant {
+    pub name: Name,
+    #[schema(value_type = String)]
+    pub id: TenantId,
+    /// How far back its branches can be read
+    pub history_seconds: u32,
+    /// How much further back a replica that is behind can hold that
+    pub replica_lease_seconds: u32,
+    pub host_rules: Vec<HostRule>,
+}
+
+/// What is left out stays as it is.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ChangeTenant {
+    pub history_seconds: Option<u32>,
+    pub replica_lease_seconds: Option<u32>,
+    /// Replaces the rules on all its endpoints. With none, every login is asked for its password.
+    #[schema(max_items = 256)]
+    pub host_rules: Option<Vec<HostRule>>,
+}
+
+/// The first line of an import's body. A tar of the data directory follows it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Import {
+    /// The password that the superuser `postgres` has in that directory.
+    pub password: String,
+    /// What the tenant's new endpoints start with.
+    #[serde(default)]
+    pub settings: Settings,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ExportQuery {
+    /// An LSN or a time. The default is the branch's end.
+    pub at: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Reconcile {
+    /// Continue a branch that the safekeepers have lost from where the object store has it
+    #[param(required = false)]
+    pub accept_loss: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Branch {
+    pub name: Name,
+    #[schema(value_type = String)]
+    pub id: BranchId,
+    pub parent: Option<Name>,
+    /// Where it leaves its parent, or where the tenant begins
+    pub origin: Moment,
+    /// The earliest point that can be asked for
+    pub history_start: Moment,
+    /// What keeps history that is older than the tenant's window, up to 16
+    pub held_by: Vec<Hold>,
+    pub replicas: Replicas,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+pub struct Moment {
+    #[schema(value_type = String, examples("0/16B3748"))]
+    pub lsn: Lsn,
+    /// When the last transaction before it ended
+    pub time: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Holder {
+    /// Keeps the state at one LSN
+    Branch,
+    /// Keeps the state at one LSN
+    Reader,
+    /// Keeps all from its LSN on, within its lease
+    Replica,
+    /// Keeps all that its upload lacks
+    Pageserver,
+    /// An export, or a start, keeps all there is, for as long as a replica could
+    Request,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Hold {
+    pub kind: Holder,
+    pub name: String,
+    #[schema(value_type = String)]
+    pub lsn: Lsn,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateBranch {
+    /// The default is `main`
+    pub from: Option<Name>,
+    /// An LSN, a time with its zone, or one like `10m ago`. The default is the parent's end.
+    pub at: Option<String>,
+}
+
+/// The replicas that the controller keeps running on a branch.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Replicas {
+    /// Those that were started by name count too, but are never removed
+    #[schema(maximum = 64)]
+    pub count: u32,
+    /// Postgres settings for those that the controller makes
+    #[serde(default)]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub settings: Settings,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct BranchUrls {
+    /// For stock tools that stream WAL. Its password reads this tenant's WAL, and nothing else.
+    pub wal: String,
+    /// For whichever endpoint is the primary. Null if the branch has no endpoint.
+    pub write: Option<String>,
+    /// For any replica, or else the primary
+    pub read: Option<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Password {
+    /// The default is `postgres`, whose password is in the URLs
+    pub role: Option<String>,
+    /// The default is a random one
+    pub password: Option<String>,
+}
+
+/// What is left out stays as it is. A new endpoint is a replica of `main`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StartEndpoint {
+    pub branch: Option<Name>,
+    pub role: Option<Role>,
+    /// Makes it a reader at an LSN, a time with its zone, or one like `10m ago`
+    pub at: Option<String>,
+    /// Added to the settings that the endpoint has. Null removes one.
+    pub settings: BTreeMap<String, Option<String>>,
+    /// A running endpoint whose cached pages it then reads in the background
+    pub warm_from: Option<Name>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Drain {
+    /// How long its transactions get to finish. The default is 0 for a primary, and otherwise 5.
+    #[param(maximum = 240)]
+    pub drain_seconds: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EndpointState {
+    Running,
+    /// It should be running, and is not yet, or not yet again
+    Starting,
+    Draining,
+    Stopped,
+    /// Its agent does not answer
+    Unknown,
+}
+
+impl EndpointState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            EndpointState::Running => "running",
+            EndpointState::Starting => "starting",
+            EndpointState::Draining => "draining",
+            EndpointState::Stopped => "stopped",
+            EndpointState::Unknown => "unknown",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Endpoint {
+    pub tenant: Name,
+    pub name: Name,
+    pub branch: Name,
+    pub role: Role,
+    /// A reader's LSN
+    #[schema(value_type = Option<String>)]
+    pub at: Option<Lsn>,
+    /// The controller made it to keep the branch's number of replicas, and may remove it
+    pub managed: bool,
+    pub state: EndpointState,
+    /// What is wrong with it
+    pub error: Option<String>,
+    pub agent: Name,
+    /// `host:port`
+    pub address: String,
+    /// For load balancers. It needs no token, and takes `max_lag=5s` and `role=primary`.
+    pub readiness_url: String,
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub settings: Settings,
+    /// With the superuser's password. Lists leave it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    pub pid: Option<u32>,
+    #[schema(value_type = Option<String>)]
+    pub dir: Option<PathBuf>,
+    pub started_at: Option<DateTime<Utc>>,
+    /// How long that start took
+    pub start_seconds: Option<f64>,
+    /// A replica's, unless it is stale
+    pub lag: Option<Lag>,
+    /// It is a running replica that has not heard from a safekeeper for three seconds
+    pub lag_is_stale: bool,
+    /// It is still reading another endpoint's pages
+    pub warming: bool,
+    /// As in its view `flint_stat_counters`
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// A service.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Node {
+    /// `safekeeper`, `pageserver` or `agent`
+    pub role: String,
+    pub name: Name,
+    pub address: String,
+    pub ready: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AddNode {
+    /// The agent's `host:port`. Its endpoints' URLs have the same host.
+    pub address: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateToken {
+    /// The one tenant that it is for. Without one it is an admin token.
+    pub tenant: Option<Name>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct ApiToken {
+    pub name: Name,
+    pub tenant: Option<Name>,
+    /// Only in the answer that makes it
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct MetricsToken {
+    /// Opens `/metrics` on every service, and nothing else
+    pub secret: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct HeldHistory {
+    pub tenant: Name,
+    pub branch: Name,
+    pub held_by: Vec<Hold>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    pub services: Vec<Node>,
+    /// Of every tenant
+    pub endpoints: Vec<Endpoint>,
+    /// The branches that keep more than their windows
+    pub held_history: Vec<HeldHistory>,
+}

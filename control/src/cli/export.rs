@@ -1,0 +1,84 @@
+//! `flint export`
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use flint_control::api::{ExportQuery, MAIN_BRANCH};
+use flint_control::data_dir;
+use flint_proto::agent_api::Name;
+use futures_util::{StreamExt, TryStreamExt};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::output::{self, Meter};
+use crate::target::Api;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A folder that is empty or does not exist
+    #[arg(id = "folder", value_name = "DIR")]
+    dir: PathBuf,
+    /// The branch to export
+    #[arg(long, default_value = MAIN_BRANCH)]
+    branch: Name,
+    /// An LSN, a time with its zone, or one like "10m ago" [default: its end]
+    #[arg(long, value_name = "LSN|TIME")]
+    at: Option<String>,
+}
+
+pub async fn run(api: &Api, tenant: &Name, arguments: Arguments) -> anyhow::Result<()> {
+    let Arguments { dir, branch, at } = arguments;
+    let existed = match fs::read_dir(&dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => false,
+        entries => {
+            let mut entries = entries.with_context(|| format!("cannot use {}", dir.display()))?;
+            ensure!(entries.next().is_none(), "{} is not empty", dir.display());
+            true
+        }
+    };
+    let call = api.get(&format!("/v1/tenants/{tenant}/branches/{branch}/export"));
+    let tar = call.query(&ExportQuery { at }).download().await;
+    let tar = tar.map_err(|error| api.explain(error))?;
+
+    let interrupted = flint_service::shutdown_signal()?;
+    let tar = tar.take_until(interrupted.clone().cancelled_owned());
+    let target = dir.clone();
+    let unpacked = tokio::task::spawn_blocking(move || {
+        let mut meter = Meter::new("received");
+        let tar = StreamReader::new(tar.inspect_ok(|chunk| meter.add(chunk.len())).boxed());
+        unpack(SyncIoBridge::new(tar), &target)?;
+        meter.report();
+        anyhow::Ok(())
+    });
+    let Err(error) = unpacked.await? else {
+        output::progress(format_args!("{} is ready for PostgreSQL 18", dir.display()));
+        return output::quietly(&serde_json::json!({"dir": dir}));
+    };
+    let cause =
+        if interrupted.is_cancelled() { "interrupted".into() } else { format!("{error:#}") };
+    match remove(&dir, existed) {
+        Ok(()) => anyhow::bail!("the export failed, and left nothing: {cause}"),
+        Err(error) => anyhow::bail!("the export failed: {cause}; cannot remove its files: {error}"),
+    }
+}
+
+fn unpack(tar: impl io::Read, dir: &Path) -> anyhow::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+    tar::Archive::new(tar).unpack(dir)?;
+    // It comes last, so it shows that nothing was cut off.
+    data_dir::read_control_file(dir).context("the transfer was cut off")?;
+    Ok(nix::unistd::syncfs(File::open(dir)?)?)
+}
+
+fn remove(dir: &Path, keep_folder: bool) -> io::Result<()> {
+    if !keep_folder {
+        return flint_service::files::missing_is_fine(fs::remove_dir_all(dir));
+    }
+    fs::read_dir(dir)?.try_for_each(|entry| {
+        let path = entry?.path();
+        if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+    })
+}

@@ -1,0 +1,91 @@
+//! `flint import`
+//!
+//! The source is copied to a scratch folder, and only read. Our Postgres recovers the copy and
+//! checks it, and the result goes to the controller as a tenant's first state.
+
+mod conf;
+mod password;
+mod prepare;
+mod scratch;
+mod source;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use flint_control::api::{Import, Tenant};
+use flint_control::{data_dir, portable};
+use flint_proto::agent_api::{Name, Settings};
+use flint_service::{PgInstall, Shutdown, tar};
+use futures_util::{StreamExt, TryStreamExt};
+
+use self::prepare::Copy;
+use self::scratch::Scratch;
+use self::source::Source;
+use crate::local::Install;
+use crate::output::{Meter, progress};
+use crate::target::Api;
+use crate::tenant;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The new tenant
+    #[arg(value_name = "TENANT")]
+    name: Name,
+    /// A running server's URL, for a role that may replicate, or a stopped one's data directory
+    #[arg(long, value_name = "URL|DIR")]
+    from: String,
+    /// A folder with room for a copy of the source
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp", env = "TMPDIR")]
+    scratch: PathBuf,
+}
+
+pub async fn run(api: &Api, arguments: Arguments) -> anyhow::Result<()> {
+    let name = &arguments.name;
+    let exists = api.list::<Tenant>("/v1/tenants").await?.iter().any(|tenant| tenant.name == *name);
+    ensure!(!exists, "tenant \"{name}\" exists already; an import makes a new one");
+
+    let interrupted = flint_service::shutdown_signal()?;
+    match import(api, &arguments, &interrupted).await {
+        Err(_) if interrupted.is_cancelled() => anyhow::bail!("the import was interrupted"),
+        outcome => outcome.with_context(|| format!("cannot import tenant \"{name}\""))?,
+    }
+    tenant::announce(&api.fetch(api.get(&format!("/v1/tenants/{name}"))).await?)
+}
+
+async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> anyhow::Result<()> {
+    let source = Source::parse(&arguments.from)?;
+    let postgres = PgInstall::open(Install::find()?.pg_dir)?;
+    let scratch = Scratch::new(&arguments.scratch)?;
+    let data = scratch.data();
+    let found = source.copy_to(&postgres, &data, interrupted).await?;
+
+    let rest = async {
+        let (kept, left): (Settings, Settings) =
+            found.into_iter().partition(|(name, _)| portable::is_portable(name));
+        let control = data_dir::read_control_file(&data)?;
+        let settings = portable::with_primarys(&kept, &control.settings());
+        let left: Vec<_> = left.into_keys().filter(|name| !settings.contains_key(name)).collect();
+
+        let copy = Copy { postgres: &postgres, data: &data, settings: &settings };
+        let password = copy.prepare(source.superuser_password()).await?;
+        upload(api, &arguments.name, Import { password, settings }, data.clone()).await?;
+        if !left.is_empty() {
+            progress(format_args!("these settings were not kept: {}", left.join(", ")));
+        }
+        Ok(())
+    };
+    interrupted.run_until_cancelled(rest).await.context("interrupted")?
+}
+
+async fn upload(api: &Api, name: &Name, import: Import, data: PathBuf) -> anyhow::Result<()> {
+    let body = tar::written_by(move |out| {
+        writeln!(out, "{}", serde_json::to_string(&import)?)?;
+        data_dir::write_tar(&data, out)
+    });
+    progress("sending the copy to storage");
+    let mut meter = Meter::new("sent");
+    let body = body.inspect_ok(move |chunk| meter.add(chunk.len())).boxed();
+    let call = api.post(&format!("/v1/tenants/{name}/import")).upload(body);
+    call.send().await.map(drop).map_err(|error| api.explain(error))
+}

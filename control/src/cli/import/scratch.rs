@@ -1,0 +1,65 @@
+//! The folder in which an import keeps its copy.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use flint_service::{DirLock, random_hex};
+
+use crate::output::progress;
+
+const PREFIX: &str = "flint-import-";
+
+/// Removed when it is dropped, or else by the next import.
+pub struct Scratch {
+    path: PathBuf,
+    _lock: DirLock,
+}
+
+impl Scratch {
+    pub fn new(parent: &Path) -> anyhow::Result<Scratch> {
+        let make = || {
+            remove_abandoned(parent)?;
+            let path = parent.canonicalize()?.join(format!("{PREFIX}{}", random_hex(8)));
+            let scratch = Scratch { _lock: DirLock::acquire(&path)?, path };
+            // The Postgres user has to reach the data directory, which keeps others out itself.
+            fs::set_permissions(&scratch.path, Permissions::from_mode(0o711))?;
+            anyhow::Ok(scratch)
+        };
+        make().with_context(|| format!("cannot make a scratch folder in {}", parent.display()))
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.path.join("data")
+    }
+}
+
+fn remove_abandoned(parent: &Path) -> anyhow::Result<()> {
+    for entry in fs::read_dir(parent)? {
+        let entry = entry?;
+        let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && entry
+                .metadata()
+                .is_ok_and(|it| it.is_dir() && it.uid() == nix::unistd::geteuid().as_raw());
+        // A folder without data may be one that another import has not locked yet.
+        if is_ours
+            && entry.path().join("data").exists()
+            && let Ok(Some(lock)) = DirLock::try_acquire(&entry.path())
+        {
+            drop(Scratch { path: entry.path(), _lock: lock });
+        }
+    }
+    Ok(())
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // A program that has just been killed may create one more file.
+        if let Err(error) =
+            fs::remove_dir_all(&self.path).or_else(|_| fs::remove_dir_all(&self.path))
+        {
+            progress(format_args!("cannot remove {}: {error}", self.path.display()));
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The services on this machine: `flint up`, `down` and `restart`.
+
+mod cluster;
+mod install;
+mod service;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use flint_control::api::{FIRST_ENDPOINT, FIRST_TENANT, Reconcile, StartEndpoint};
+use flint_proto::agent_api::Role as EndpointRole;
+use flint_proto::safekeeper_api::Offload;
+use flint_service::{Annex, DirLock, first_answer};
+use futures_util::future::{join_all, try_join_all};
+
+pub use self::cluster::Cluster;
+use self::cluster::Counts;
+pub use self::install::Install;
+use self::service::{Role, Service};
+use crate::output::progress;
+
+const LOCK_WAIT: Duration = Duration::from_secs(600);
+/// Without storage a primary may never finish a clean shutdown.
+const STOP_WAIT_WITHOUT_STORAGE: Duration = Duration::from_secs(2);
+const OFFLOAD_WAIT: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Up {
+    #[command(flatten)]
+    counts: Counts,
+    /// The object store, the first time: a folder, or s3://BUCKET/PREFIX[?endpoint=URL&region=NAME]
+    /// with credentials in AWS_* [default: the folder "objects"]
+    #[arg(long, value_name = "FOLDER|URL", env = "FLINT_OBJECT_STORE")]
+    object_store: Option<String>,
+    /// Continue branches that the safekeepers have lost from where the object store has them
+    #[arg(long)]
+    accept_loss: bool,
+    /// Use TLS from now on, for the API, for SQL and between the services, with the certificates in "tls"
+    #[arg(long)]
+    tls: bool,
+}
+
+pub async fn up(
+    dir: &Path,
+    Up { counts, object_store, accept_loss, tls }: Up,
+) -> anyhow::Result<()> {
+    let install = Install::find()?;
+    cluster::create_dir(dir)?;
+    let _lock = lock(dir).await?;
+    let mut cluster = Cluster::load_or_plan(dir, counts, object_store).await?;
+    cluster.create_tokens()?;
+    if tls {
+        cluster.turn_on_tls()?;
+    }
+    let api = cluster.api()?;
+    let install = install.for_postgres_user(dir)?;
+
+    // The controller goes last, so that its first look finds the others ready.
+    let (controller, others): (Vec<_>, Vec<_>) =
+        cluster.services().into_iter().partition(|service| service.role == Role::Controller);
+    for services in [others, controller] {
+        let starts = services.iter().map(|service| service.ensure(&cluster, &install));
+        try_join_all(starts).await?;
+    }
+
+    let explain = |error| api.explain(error);
+    if !cluster.has_first_tenant() {
+        // Both calls are safe to repeat, so an `up` that was killed is finished by the next.
+        progress(format_args!(
+            "creating tenant \"{FIRST_TENANT}\" and endpoint \"{FIRST_ENDPOINT}\""
+        ));
+        let tenant = format!("/v1/tenants/{FIRST_TENANT}");
+        api.put(&tenant).send().await.map_err(explain)?;
+        let request = StartEndpoint { role: Some(EndpointRole::Primary), ..Default::default() };
+        let start = api.post(&format!("{tenant}/endpoints/{FIRST_ENDPOINT}/start")).json(&request);
+        start.send().await.map_err(explain)?;
+        cluster.note_first_tenant()?;
+    }
+    api.post("/v1/reconcile").query(&Reconcile { accept_loss }).send().await.map_err(explain)?;
+    progress(format_args!(
+        "Flint is up; `flint endpoint url {FIRST_ENDPOINT}` tells how to connect"
+    ));
+    Ok(())
+}
+
+/// Each service is ready before the next is stopped, so that a quorum is never lost.
+pub async fn restart(dir: &Path) -> anyhow::Result<()> {
+    let cluster = Cluster::load(dir)?;
+    let _lock = lock(dir).await?;
+    let (install, mut services) = (Install::find()?.for_postgres_user(dir)?, cluster.services());
+    for service in &services {
+        ensure!(
+            service.is_ready(&cluster).await?,
+            "{} is not ready; run `flint up` first",
+            service.name
+        );
+    }
+    // The controller goes last, so that it never asks an older service for something new.
+    services.rotate_left(1);
+    for service in services {
+        service.stop().await?;
+        service.ensure(&cluster, &install).await?;
+    }
+    Ok(())
+}
+
+/// Goes on after a failure, so that as little as possible is left running.
+pub async fn down(dir: &Path) -> anyhow::Result<()> {
+    if !Cluster::exists(dir) {
+        progress(format_args!("there is no Flint in {}, so nothing to stop", dir.display()));
+        return Ok(());
+    }
+    let _lock = lock(dir).await?;
+    let cluster = Cluster::load(dir)?;
+    let services = cluster.services();
+    let with_role = |role| services.iter().filter(move |service| service.role == role);
+    let running =
+        |role| with_role(role).filter(|service| matches!(service.pid(), Ok(Some(_)))).count();
+    let mut outcomes = Vec::new();
+
+    // These two would start the computes again. Neither is on the path of a query.
+    for role in [Role::Controller, Role::Agent] {
+        outcomes.extend(join_all(with_role(role).map(Service::stop)).await);
+    }
+    let has_quorum = running(Role::Safekeeper) * 2 > with_role(Role::Safekeeper).count();
+    let patience = match has_quorum && running(Role::Pageserver) > 0 {
+        true => flint_agent::CLEAN_STOP_WAIT,
+        false => STOP_WAIT_WITHOUT_STORAGE,
+    };
+    let agents = with_role(Role::Agent).filter(|agent| agent.dir.exists());
+    outcomes.extend(
+        join_all(agents.map(|agent| flint_agent::stop_computes(&agent.dir, patience))).await,
+    );
+    if running(Role::Safekeeper) > 0 {
+        let at_rest = outcomes.iter().all(Result::is_ok);
+        let safekeepers: Vec<_> = with_role(Role::Safekeeper).map(Service::http).collect();
+        let client = cluster.storage_client()?;
+        let offload = |server| {
+            client
+                .post(server, "/v1/offload")
+                .query(&Offload { at_rest })
+                .timeout(OFFLOAD_WAIT)
+                .send()
+        };
+        if let Err(errors) = first_answer(&safekeepers, offload).await {
+            let cause = errors.last().map(|(_, error)| error.to_string()).unwrap_or_default();
+            progress(format_args!("the newest WAL is only on the safekeepers' disks: {cause}"));
+        }
+    }
+    for role in [Role::Pageserver, Role::Safekeeper] {
+        outcomes.extend(join_all(with_role(role).map(Service::stop)).await);
+    }
+    outcomes.into_iter().collect::<anyhow::Result<()>>().context("not everything has stopped")?;
+
+    for dir in services.iter().map(|service| service.dir.as_path()).chain([dir]) {
+        Annex::remove(dir)?;
+    }
+    progress("Flint is down");
+    Ok(())
+}
+
+/// Lets one `up` or `down` at a time work on a folder.
+async fn lock(dir: &Path) -> anyhow::Result<DirLock> {
+    let started = Instant::now();
+    let mut told = false;
+    loop {
+        if let Some(lock) = DirLock::try_acquire(dir)? {
+            return Ok(lock);
+        }
+        if let Some(pid) = DirLock::holder(dir)? {
+            if started.elapsed() > LOCK_WAIT {
+                bail!("process {pid} is still starting or stopping {}", dir.display());
+            }
+            if !std::mem::replace(&mut told, true) {
+                progress(format_args!("waiting for another flint command, process {pid}"));
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}

@@ -1,0 +1,190 @@
+//! One service on this machine. It is running if, and only if, its folder is locked.
+
+use std::collections::BTreeMap;
+use std::fs::{DirBuilder, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use flint_service::DirLock;
+use flint_service::process::{Process, Signal, detach};
+
+use super::cluster::{Cluster, create_passable_dir};
+use super::install::Install;
+use crate::output::progress;
+
+const READY_WAIT: Duration = Duration::from_secs(120);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
+const STOP_WAIT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A longer log is moved aside when its service starts.
+const LOG_BYTES_MAX: u64 = 64 << 20;
+const LOG_TAIL_BYTES: u64 = 8192;
+const LOG_TAIL_LINES: usize = 5;
+
+/// By what follows `--listen-` in the service's flag.
+pub type Ports = BTreeMap<String, u16>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Controller,
+    Safekeeper,
+    Pageserver,
+    Agent,
+}
+
+impl Role {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Role::Controller => "controller",
+            Role::Safekeeper => "safekeeper",
+            Role::Pageserver => "pageserver",
+            Role::Agent => "agent",
+        }
+    }
+
+    pub fn port_names(self) -> &'static [&'static str] {
+        match self {
+            Role::Controller | Role::Agent => &["http"],
+            Role::Safekeeper => &["http", "push", "replication", "raft"],
+            Role::Pageserver => &["http", "pages"],
+        }
+    }
+}
+
+pub struct Service {
+    pub role: Role,
+    /// From 1, within its role.
+    pub number: u32,
+    pub name: String,
+    pub dir: PathBuf,
+    pub log: PathBuf,
+    pub ports: Ports,
+}
+
+impl Service {
+    pub fn new(root: &Path, role: Role, number: u32, ports: &Ports) -> Service {
+        let name = match role {
+            Role::Controller => role.as_str().to_owned(),
+            _ => format!("{}-{number}", role.as_str()),
+        };
+        let (dir, log) = (root.join(&name), root.join(format!("logs/{name}.log")));
+        Service { role, number, name, dir, log, ports: ports.clone() }
+    }
+
+    pub fn address(&self, port: &str) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, self.ports[port]).into()
+    }
+
+    pub fn http(&self) -> String {
+        self.address("http").to_string()
+    }
+
+    pub fn pid(&self) -> anyhow::Result<Option<u32>> {
+        DirLock::holder(&self.dir)
+    }
+
+    /// The lock is tested too, because another program may answer on the port.
+    pub async fn is_ready(&self, cluster: &Cluster) -> anyhow::Result<bool> {
+        if !matches!(self.pid(), Ok(Some(_))) {
+            return Ok(false);
+        }
+        let call = match self.role {
+            Role::Controller => cluster.api()?.get("/health"),
+            _ => cluster.storage_client()?.get(&self.http(), "/health"),
+        };
+        Ok(call.timeout(HEALTH_TIMEOUT).send().await.is_ok())
+    }
+
+    /// Returns when the service is ready. A process that is dying keeps its lock for a
+    /// moment but is never ready, so it is simply waited for and then replaced.
+    pub async fn ensure(&self, cluster: &Cluster, install: &Install) -> anyhow::Result<()> {
+        let deadline = Instant::now() + READY_WAIT;
+        let mut child = None;
+        while !self.is_ready(cluster).await? {
+            if self.pid()?.is_none() {
+                match &mut child {
+                    None => child = self.start(cluster, install).await?,
+                    Some(child) => {
+                        if let Some(status) = child.try_wait()? {
+                            bail!("{} did not start ({status}){}", self.name, self.log_tail());
+                        }
+                    }
+                }
+            }
+            if Instant::now() > deadline {
+                bail!("{} is not ready after {READY_WAIT:?}{}", self.name, self.log_tail());
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    /// `None` if it turns out that an `up` that was killed has just started it.
+    async fn start(&self, cluster: &Cluster, install: &Install) -> anyhow::Result<Option<Child>> {
+        for port in self.ports.keys() {
+            let free = flint_service::http::wait_until_free(self.address(port)).await;
+            if self.pid()?.is_some() {
+                return Ok(None);
+            }
+            free.with_context(|| format!("{} needs its {port} port", self.name))?;
+        }
+        progress(format_args!("starting {}", self.name));
+        if matches!(self.role, Role::Controller | Role::Agent) {
+            create_passable_dir(&self.dir)?;
+        }
+        let logs = self.log.parent().expect("a log is in a folder");
+        if self.log.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX) {
+            std::fs::rename(&self.log, self.log.with_extension("log.1"))?;
+        }
+        let log = (DirBuilder::new().recursive(true).mode(0o700).create(logs))
+            .and_then(|()| File::options().append(true).create(true).open(&self.log))
+            .with_context(|| format!("cannot open {}", self.log.display()))?;
+
+        let program = install.bin.join(format!("flint-{}", self.role.as_str()));
+        let mut command = Command::new(&program);
+        command.args(cluster.arguments(self, install)).current_dir("/");
+        command.env_remove("FLINT_TOKEN").env_remove("FLINT_CONFIG");
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        let child = detach(&mut command).spawn();
+        child.map(Some).with_context(|| format!("cannot run {}", program.display()))
+    }
+
+    pub async fn stop(&self) -> anyhow::Result<()> {
+        if let Some(process) = self.pid()?.and_then(Process::find) {
+            progress(format_args!("stopping {}", self.name));
+            let steps = [(Signal::SIGTERM, STOP_WAIT), (Signal::SIGKILL, STOP_WAIT)];
+            if process.stop(&steps).await == Some(Signal::SIGKILL) {
+                progress(format_args!(
+                    "{} did not stop in {STOP_WAIT:?}, and was killed",
+                    self.name
+                ));
+            }
+        }
+        // A process's last thread, which lets go of the lock, can outlive its first.
+        let deadline = Instant::now() + STOP_WAIT;
+        while let Some(pid) = self.pid()? {
+            if Instant::now() > deadline {
+                bail!("{} still runs as process {pid}", self.name);
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    fn log_tail(&self) -> String {
+        let mut bytes = Vec::new();
+        let read = File::open(&self.log).and_then(|mut file| {
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
+            file.read_to_end(&mut bytes)
+        });
+        let text = String::from_utf8_lossy(&bytes);
+        let lines: Vec<_> = text.lines().collect();
+        let tail = lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].join("\n");
+        read.map(|_| format!("; {} ends with:\n{tail}", self.log.display())).unwrap_or_default()
+    }
+}

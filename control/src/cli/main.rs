@@ -1,0 +1,144 @@
+//! `flint`: a client of the management API, which can also run the services on this machine.
+
+mod branch;
+mod certificate;
+mod endpoint;
+mod export;
+mod import;
+mod local;
+mod node;
+mod output;
+mod status;
+mod target;
+mod tenant;
+mod token;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use flint_control::api::FIRST_TENANT;
+use flint_proto::agent_api::Name;
+
+use crate::target::Target;
+
+const EXAMPLES: &str = "\
+Examples:
+  flint up                                     Run Flint on this machine, with a primary
+  psql \"$(flint endpoint start reports)\"       Start a replica, and connect to it
+  flint endpoint start before --at '10m ago'   Read the data as it was
+  flint branch create staging                  Make a copy that can be written to
+  flint branch replicas main 3                 Keep three replicas running";
+
+/// PostgreSQL with its storage in a separate service, made for read replicas.
+#[derive(Parser)]
+#[command(name = "flint", version, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(flatten)]
+    target: target::Flags,
+    /// The tenant whose branches and endpoints are meant [default: default]
+    #[arg(long, global = true, value_name = "NAME")]
+    tenant: Option<Name>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start whatever should be running and is not; the first time, also make a primary
+    #[command(after_help = "Example:\n  flint up --safekeepers 3 --agents 2 --tls")]
+    Up(local::Up),
+    /// Stop everything, and keep the data
+    Down,
+    /// Restart the services one at a time, while the endpoints keep running
+    Restart,
+    /// Show the services, the endpoints, and what holds history back
+    Status,
+    /// Print the log of an endpoint, or of a service such as controller or pageserver-1
+    Logs { name: Name },
+    /// Start, stop and find Postgres servers
+    #[command(subcommand, after_help = endpoint::EXAMPLES)]
+    Endpoint(endpoint::Command),
+    /// Make branches, keep their replicas, and find their servers
+    #[command(subcommand, after_help = branch::EXAMPLES)]
+    Branch(branch::Command),
+    /// Create, change and delete tenants, each a Postgres cluster of its own
+    #[command(subcommand, after_help = tenant::EXAMPLES)]
+    Tenant(tenant::Command),
+    /// List the services, and add and remove compute hosts
+    #[command(subcommand, after_help = node::EXAMPLES)]
+    Node(node::Command),
+    /// Make and delete tokens of the API
+    #[command(subcommand, after_help = token::EXAMPLES)]
+    Token(token::Command),
+    /// Make a tenant from a running or cleanly stopped PostgreSQL 18, which is left as it is
+    #[command(
+        after_help = "Example:\n  flint import shop --from postgresql://postgres@db.example.com"
+    )]
+    Import(import::Arguments),
+    /// Write a branch as a data directory for stock PostgreSQL 18
+    #[command(after_help = "Example:\n  flint export /srv/copy --at '2026-01-31 14:30+01'")]
+    Export(export::Arguments),
+    /// Write a folder with a TLS certificate, its key and an authority of its own
+    #[command(after_help = "Example:\n  flint certificate tls/api --host flint.example.com")]
+    Certificate(certificate::Arguments),
+    /// Succeed if a service is ready, as a container's health check
+    Health(node::Health),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(flint completion bash)")]
+    Completion { shell: clap_complete::Shell },
+}
+
+async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> anyhow::Result<()> {
+    output::choose_json(json);
+    let tenant = chosen.clone().map_or_else(|| FIRST_TENANT.parse(), Ok)?;
+    let target = || Target::choose(&target);
+    let summary = async || match json {
+        true => status::show(&target()?, &tenant).await,
+        false => Ok(()),
+    };
+    match command {
+        Command::Up(options) => {
+            local::up(target()?.local_dir("up")?, options).await?;
+            summary().await
+        }
+        Command::Down => {
+            local::down(target()?.local_dir("down")?).await?;
+            output::quietly(&serde_json::json!({"processes": []}))
+        }
+        Command::Restart => {
+            local::restart(target()?.local_dir("restart")?).await?;
+            summary().await
+        }
+        Command::Status => status::show(&target()?, &tenant).await,
+        Command::Logs { name } => status::logs(&target()?, tenant, name).await,
+        Command::Endpoint(command) => endpoint::run(&target()?.api()?, &tenant, command).await,
+        Command::Branch(command) => branch::run(&target()?.api()?, &tenant, command).await,
+        Command::Tenant(command) => tenant::run(&target()?.api()?, command).await,
+        Command::Node(command) => node::run(&target()?.api()?, command).await,
+        Command::Token(command) => token::run(&target()?.api()?, chosen, command).await,
+        Command::Import(arguments) => import::run(&target()?.api()?, arguments).await,
+        Command::Export(arguments) => export::run(&target()?.api()?, &tenant, arguments).await,
+        Command::Certificate(arguments) => certificate::run(arguments),
+        Command::Health(arguments) => node::health(arguments).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "flint", &mut script);
+            output::result(String::from_utf8(script)?)
+        }
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    match run(Arguments::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::progress(format_args!("flint: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

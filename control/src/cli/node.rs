@@ -1,0 +1,73 @@
+//! `flint node` and `flint health`
+
+use flint_control::api::{AddNode, Node};
+use flint_proto::agent_api::Name;
+use flint_service::{Client, Token, tls};
+
+use crate::output;
+use crate::target::Api;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  flint node add host-7 10.0.0.7:7430
+  flint node delete host-3";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the safekeepers, page servers and agents
+    List,
+    /// Add a running agent, or change its address
+    Add {
+        name: Name,
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Move an agent's endpoints to the others, and forget it; it need not answer
+    Delete { name: Name },
+}
+
+pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::List => output::show(&api.list::<Node>("/v1/nodes").await?, |all| {
+            let rows = all.iter().map(|Node { role, name, address, ready }| {
+                [
+                    name.to_string(),
+                    role.clone(),
+                    address.clone(),
+                    if *ready { "ready" } else { "down" }.into(),
+                ]
+            });
+            output::table(["NODE", "ROLE", "ADDRESS", "STATE"], rows)
+        }),
+        Command::Add { name, address } => {
+            let call = api.put(&format!("/v1/nodes/{name}")).json(&AddNode { address });
+            output::quietly(&api.fetch::<Node>(call).await?)
+        }
+        Command::Delete { name } => {
+            api.send(api.delete(&format!("/v1/nodes/{name}"))).await?;
+            output::deleted(&name)
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Health {
+    /// A service's HTTP address, or the origin of the API
+    #[arg(value_name = "HOST:PORT|URL")]
+    address: String,
+    /// The folder of the services' certificates, if they use TLS
+    #[arg(long, value_name = "FOLDER", env = "FLINT_TLS")]
+    tls: Option<String>,
+    /// The authority that signed the API's certificate
+    #[arg(long, value_name = "FILE", env = "FLINT_CA_FILE")]
+    authority: Option<String>,
+}
+
+pub async fn health(Health { address, tls, authority }: Health) -> anyhow::Result<()> {
+    tls::chosen(&tls).map(tls::enable).transpose()?;
+    let client = match address.contains("://") {
+        true => Client::for_api(&address, Token::random(), tls::chosen(&authority))?,
+        false => Client::new(Token::random()),
+    };
+    output::quietly(&client.get(&address, "/health").fetch::<serde_json::Value>().await?)
+}

@@ -1,0 +1,92 @@
+//! Results go to stdout, and progress to stderr.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+static JSON: AtomicBool = AtomicBool::new(false);
+
+pub fn choose_json(json: bool) {
+    JSON.store(json, Ordering::Relaxed);
+}
+
+pub fn is_json() -> bool {
+    JSON.load(Ordering::Relaxed)
+}
+
+/// Prints `value` with `--json`, and otherwise leaves the printing to `for_people`.
+pub fn show<T: serde::Serialize>(
+    value: &T,
+    for_people: impl FnOnce(&T) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    if is_json() { result(serde_json::to_string_pretty(value)?) } else { for_people(value) }
+}
+
+/// For a command of which people need no result.
+pub fn quietly(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    show(value, |_| Ok(()))
+}
+
+pub fn deleted(name: &impl serde::Serialize) -> anyhow::Result<()> {
+    quietly(&serde_json::json!({"deleted": name}))
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn result(text: impl Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+/// Work goes on even if nobody reads about it.
+pub fn progress(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Reports a transfer's bytes every few seconds, and at its end.
+pub struct Meter {
+    verb: &'static str,
+    bytes: u64,
+    reported_at: Instant,
+}
+
+impl Meter {
+    const INTERVAL: Duration = Duration::from_secs(2);
+
+    pub fn new(verb: &'static str) -> Meter {
+        Meter { verb, bytes: 0, reported_at: Instant::now() }
+    }
+
+    pub fn add(&mut self, bytes: usize) {
+        self.bytes += bytes as u64;
+        if self.reported_at.elapsed() >= Meter::INTERVAL {
+            self.report();
+        }
+    }
+
+    pub fn report(&mut self) {
+        progress(format_args!("{} {} MB", self.verb, self.bytes.div_ceil(1 << 20)));
+        self.reported_at = Instant::now();
+    }
+}
+
+/// Whether the reader of our output, such as `head`, has seen enough.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> anyhow::Result<()> {
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    for row in rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        result(cells.collect::<String>().trim_end())?;
+    }
+    Ok(())
+}

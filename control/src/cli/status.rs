@@ -1,0 +1,173 @@
+//! `flint status` and `flint logs`. On this machine both work with the services down.
+
+use std::io::{Cursor, Read, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use flint_control::api::{Endpoint, HeldHistory, Node, Status};
+use flint_proto::agent_api::{ComputeKey, Name};
+use flint_service::ClientError;
+use futures_util::future::join_all;
+use serde::Serialize;
+
+use crate::local::Cluster;
+use crate::target::{Api, Target};
+use crate::{branch, endpoint, output};
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Serialize)]
+struct Report {
+    api: String,
+    /// Those that are running. Through `--api`, only computes are known.
+    processes: Vec<Process>,
+    services: Vec<Node>,
+    /// `None` if the controller does not answer.
+    endpoints: Option<Vec<Endpoint>>,
+    held_history: Vec<HeldHistory>,
+}
+
+#[derive(Serialize)]
+struct Process {
+    role: &'static str,
+    name: String,
+    /// Of a compute.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<Name>,
+    pid: u32,
+    dir: PathBuf,
+}
+
+impl Process {
+    fn compute(
+        tenant: &Name,
+        name: &Name,
+        pid: Option<u32>,
+        dir: Option<PathBuf>,
+    ) -> Option<Process> {
+        let (name, tenant) = (name.to_string(), Some(tenant.clone()));
+        Some(Process { role: "compute", name, tenant, pid: pid?, dir: dir? })
+    }
+}
+
+async fn ask(api: &Api) -> Result<Status, ClientError> {
+    api.get("/v1/status").timeout(STATUS_TIMEOUT).fetch().await
+}
+
+async fn remote_report(api: &Api) -> anyhow::Result<Report> {
+    let Status { services, endpoints, held_history } = ask(api).await?;
+    let computes = endpoints.iter().filter_map(|endpoint| {
+        Process::compute(&endpoint.tenant, &endpoint.name, endpoint.pid, endpoint.dir.clone())
+    });
+    let processes = computes.collect();
+    Ok(Report {
+        api: api.origin.clone(),
+        processes,
+        services,
+        endpoints: Some(endpoints),
+        held_history,
+    })
+}
+
+async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
+    let (api, all) = (cluster.api()?, cluster.services());
+    let services = join_all(all.iter().map(|service| async {
+        let (role, name) = (service.role.as_str().to_owned(), service.name.parse()?);
+        anyhow::Ok(Node {
+            role,
+            name,
+            address: service.http(),
+            ready: service.is_ready(cluster).await?,
+        })
+    }));
+    let mut processes = Vec::new();
+    for service in &all {
+        if let Some(pid) = service.pid()? {
+            let (role, name, dir) =
+                (service.role.as_str(), service.name.clone(), service.dir.clone());
+            processes.push(Process { role, name, tenant: None, pid, dir });
+        }
+    }
+    let controller_runs = processes.iter().any(|process| process.role == "controller");
+    for agent in cluster.agents() {
+        let computes = flint_agent::running_computes(&agent.dir)?.into_iter();
+        processes.extend(computes.filter_map(|compute| {
+            Process::compute(&compute.key.tenant, &compute.key.endpoint, compute.pid, compute.dir)
+        }));
+    }
+    let endpoints = async { if controller_runs { ask(&api).await.ok() } else { None } };
+    let (services, status) = tokio::join!(services, endpoints);
+    let mut services = services.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+    let (endpoints, held_history) = status.map_or((None, Vec::new()), |status| {
+        let is_added = |node: &Node| all.iter().all(|own| own.name != node.name.as_str());
+        services.extend(status.services.into_iter().filter(is_added));
+        (Some(status.endpoints), status.held_history)
+    });
+    Ok(Report { api: api.origin, processes, services, endpoints, held_history })
+}
+
+pub async fn show(target: &Target, tenant: &Name) -> anyhow::Result<()> {
+    let report = match target {
+        Target::Local(dir) => local_report(&Cluster::load(dir)?).await?,
+        Target::Remote(api) => remote_report(api).await?,
+    };
+    output::show(&report, |report| print_tables(report, tenant))
+}
+
+fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
+    let rows = report.services.iter().map(|Node { role, name, address, ready }| {
+        let process =
+            report.processes.iter().find(|found| found.role == role && found.name == name.as_str());
+        let state = match (ready, process) {
+            (true, _) => "ready",
+            (false, Some(_)) => "not ready",
+            (false, None) => "down",
+        };
+        let pid = output::or_dash(process.map(|process| process.pid));
+        [name.to_string(), address.clone(), pid, state.to_owned()]
+    });
+    output::table(["SERVICE", "ADDRESS", "PID", "STATE"], rows)?;
+    output::result("")?;
+    if let Some(endpoints) = &report.endpoints {
+        endpoint::print_table(endpoints, tenant)?;
+        output::result("")?;
+        for HeldHistory { tenant, branch, held_by } in &report.held_history {
+            let holds = branch::list_holds(held_by);
+            output::result(format_args!(
+                "The history of {tenant}/{branch} is held back by {holds}."
+            ))?;
+        }
+        return output::result(format_args!(
+            "The page and the API are at {}/",
+            report.api.trim_end_matches('/')
+        ));
+    }
+    let computes = report.processes.iter().filter(|process| process.role == "compute");
+    let names: Vec<_> = computes.map(|compute| compute.name.as_str()).collect();
+    let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+    output::result(format_args!("The controller does not answer. Running endpoints: {names}."))
+}
+
+pub async fn logs(target: &Target, tenant: Name, name: Name) -> anyhow::Result<()> {
+    let mut log: Box<dyn Read> = match target {
+        Target::Local(dir) => {
+            let path = Cluster::load(dir)?.find_log(&ComputeKey { tenant, endpoint: name })?;
+            Box::new(
+                std::fs::File::open(&path)
+                    .with_context(|| format!("cannot read {}", path.display()))?,
+            )
+        }
+        Target::Remote(api) => {
+            let path = format!("/v1/tenants/{tenant}/endpoints/{name}/log");
+            Box::new(Cursor::new(api.get(&path).send().await?))
+        }
+    };
+    if output::is_json() {
+        let mut bytes = Vec::new();
+        log.read_to_end(&mut bytes)?;
+        return output::quietly(&serde_json::json!({"log": String::from_utf8_lossy(&bytes)}));
+    }
+    std::io::copy(&mut log, &mut std::io::stdout())?;
+    Ok(std::io::stdout().flush()?)
+}

@@ -1,0 +1,105 @@
+//! `flint tenant`
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use flint_control::api::{ChangeTenant, Tenant};
+use flint_control::point::parse_duration;
+use flint_proto::agent_api::{HostRule, Name};
+
+use crate::output;
+use crate::target::Api;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  flint tenant create shop
+  flint tenant set shop --history 7d
+  flint tenant set shop --host-rule user=postgres,address=10.0.0.0/8 \\
+      --host-rule user=postgres,reject --host-rule all";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make an empty cluster with the branch main and no endpoint, unless it exists
+    Create { name: Name },
+    /// List the tenants
+    List,
+    /// Change a tenant's history window or host rules
+    #[command(after_help = EXAMPLES)]
+    Set {
+        name: Name,
+        /// How far back its branches can be read; a day at first
+        #[arg(long, value_name = "TIME", value_parser = seconds)]
+        history: Option<u32>,
+        /// How much further back a replica that is behind can hold that; six hours at first
+        #[arg(long, value_name = "TIME", value_parser = seconds)]
+        replica_lease: Option<u32>,
+        /// Replaces the rules, of which the first that matches a login decides: "all", or some
+        /// of database=NAME, user=NAME, address=NETWORK and reject, with commas between
+        #[arg(long, value_name = "RULE", value_parser = host_rule)]
+        host_rule: Vec<HostRule>,
+    },
+    /// Delete a tenant with its endpoints and all its data, for good
+    Delete { name: Name },
+}
+
+pub fn seconds(text: &str) -> anyhow::Result<u32> {
+    let length = parse_duration(text).map_err(anyhow::Error::msg)?;
+    length.as_millis().div_ceil(1000).try_into().context("that is too long")
+}
+
+fn host_rule(text: &str) -> anyhow::Result<HostRule> {
+    let mut rule = HostRule::default();
+    for word in text.split(',').map(str::trim) {
+        match word.split_once('=') {
+            Some(("database", name)) => rule.database = Some(name.into()),
+            Some(("user", name)) => rule.user = Some(name.into()),
+            Some(("address", network)) => rule.address = Some(network.into()),
+            None if word == "reject" => rule.reject = true,
+            None if word == "all" => {}
+            _ => bail!(
+                "{word:?} is none of all, database=NAME, user=NAME, address=NETWORK and reject"
+            ),
+        }
+    }
+    Ok(rule)
+}
+
+pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Create { name } => {
+            announce(&api.fetch(api.put(&format!("/v1/tenants/{name}"))).await?)
+        }
+        Command::List => output::show(&api.list("/v1/tenants").await?, |all| print_table(all)),
+        Command::Set { name, history, replica_lease, host_rule } => {
+            let change = ChangeTenant {
+                history_seconds: history,
+                replica_lease_seconds: replica_lease,
+                host_rules: Some(host_rule).filter(|rules| !rules.is_empty()),
+            };
+            let tenant = api.fetch(api.patch(&format!("/v1/tenants/{name}")).json(&change)).await?;
+            output::show(&tenant, |one| print_table(std::slice::from_ref(one)))
+        }
+        Command::Delete { name } => {
+            api.send(api.delete(&format!("/v1/tenants/{name}"))).await?;
+            output::deleted(&name)
+        }
+    }
+}
+
+fn print_table(tenants: &[Tenant]) -> anyhow::Result<()> {
+    let time =
+        |seconds: u32| humantime::format_duration(Duration::from_secs(seconds.into())).to_string();
+    let rows = tenants.iter().map(|it| {
+        let (history, lease) = (time(it.history_seconds), time(it.replica_lease_seconds));
+        [it.name.to_string(), it.id.to_string(), history, lease, it.host_rules.len().to_string()]
+    });
+    output::table(["TENANT", "ID", "HISTORY", "REPLICA LEASE", "HOST RULES"], rows)
+}
+
+pub fn announce(tenant: &Tenant) -> anyhow::Result<()> {
+    let name = &tenant.name;
+    output::progress(format_args!(
+        "tenant \"{name}\" is ready; `flint --tenant {name} endpoint start primary --primary` starts it"
+    ));
+    output::quietly(tenant)
+}

@@ -1,0 +1,320 @@
+//! Starting, stopping and deleting endpoints.
+//!
+//! A start is recorded after it has succeeded, and a stop before it is tried. So
+//! after a failure or a crash, going back to what is recorded is always right.
+
+use flint_control::api::{Drain, Endpoint, StartEndpoint};
+use flint_control::ports;
+use flint_proto::BranchId;
+use flint_proto::agent_api::{
+    ComputeKey, ComputeSpec, ComputeStatus, Name, PORT_TAKEN, Role, StopQuery,
+};
+use flint_service::ApiError;
+
+use crate::claims::Claim;
+use crate::store::EndpointRow;
+use crate::{Controller, branches, describe, points, reconcile, storage, tenants};
+
+pub const FENCED: &str = "another primary took the branch, and fenced this one";
+const PORT_ATTEMPTS_MAX: usize = 20;
+pub const SETTINGS_BYTES_MAX: usize = 64 << 10;
+const DRAIN_SECONDS_DEFAULT: u32 = 5;
+const DRAIN_SECONDS_MAX: u32 = 240;
+
+/// An endpoint that a user starts or stops becomes theirs, and the controller then leaves it alone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    User,
+    Controller,
+}
+
+impl Owner {
+    fn check(self, row: &EndpointRow) -> Result<(), ApiError> {
+        match self == Owner::User || row.managed {
+            true => Ok(()),
+            false => Err(ApiError::conflict(format!(
+                "endpoint \"{}\" has just been taken over",
+                row.name
+            ))),
+        }
+    }
+}
+
+pub fn find(controller: &Controller, key: &ComputeKey) -> Result<EndpointRow, ApiError> {
+    let ComputeKey { tenant, endpoint } = key;
+    tenants::find(controller, tenant)?;
+    controller.store.endpoint(key)?.ok_or_else(|| {
+        ApiError::not_found(format!("there is no endpoint \"{endpoint}\" in tenant \"{tenant}\""))
+    })
+}
+
+pub fn spec(controller: &Controller, row: &EndpointRow) -> ComputeSpec {
+    ComputeSpec {
+        tenant: row.tenant.id,
+        branch: row.at.map_or(row.branch.id, |lsn| row.branch.stored_at(lsn)),
+        role: row.role,
+        port: row.port,
+        at: row.at,
+        settings: row.settings.clone(),
+        host_rules: row.tenant.policy.host_rules.clone(),
+        storage: controller.storage.clone(),
+    }
+}
+
+pub async fn start(
+    controller: &Controller,
+    key: &ComputeKey,
+    request: StartEndpoint,
+    owner: Owner,
+) -> Result<Endpoint, ApiError> {
+    let _claim = controller.changing_endpoint.claim(key).await?;
+    let _pin = controller.pins.pin(&key.tenant);
+    let old = controller.store.endpoint(key)?;
+    let mut row = match &old {
+        Some(old) => owner.check(old).map(|()| old.clone())?,
+        None => draft(controller, key, request.branch.clone())?,
+    };
+    let warm_from =
+        request.warm_from.clone().map(|endpoint| ComputeKey { endpoint, ..key.clone() });
+    let warm_from = warm_from.map(|other| find(controller, &other)).transpose()?;
+    apply(controller, &mut row, request).await?;
+    row.managed = owner == Owner::Controller;
+
+    let _primary_claim = match row.role {
+        Role::Primary => Some(claim_as_primary(controller, &row).await?),
+        Role::Replica | Role::Reader => None,
+    };
+    if row.role != Role::Reader {
+        branches::wake(controller, &row.branch).await?;
+    }
+
+    let outcome = match old {
+        Some(_) => start_and_record(controller, &row).await,
+        None => start_on_a_free_port(controller, &mut row).await,
+    };
+    match outcome {
+        Ok(status) => {
+            if let Some(source) = warm_from {
+                tokio::spawn(
+                    controller
+                        .agents
+                        .warm((&source.agent, source.key()), (&row.agent, key.clone())),
+                );
+            }
+            describe::one(controller, &row, Some(Some(&status)))
+        }
+        Err(mut error) => {
+            // With the same spec there is nothing to go back to, and the background loop retries.
+            let same = |old: &EndpointRow| {
+                old.should_run && spec(controller, old) == spec(controller, &row)
+            };
+            if !old.as_ref().is_some_and(same)
+                && let Err(also) = reconcile::settle(controller, &row.agent, key, false).await
+                && old.is_some_and(|old| old.should_run)
+            {
+                error.message +=
+                    &format!("\nGoing back to its earlier settings failed too: {also}");
+            }
+            Err(error)
+        }
+    }
+}
+
+async fn claim_as_primary<'a>(
+    controller: &'a Controller,
+    row: &EndpointRow,
+) -> Result<Claim<'a, BranchId>, ApiError> {
+    let claim = controller.starting_primary.claim(&row.branch.id).await?;
+    match controller.store.primary_of(row.branch.id)? {
+        Some(first) if first != row.name => Err(ApiError::conflict(format!(
+            "branch \"{}\" already has the primary \"{first}\"; stop that one first, or start this one as a replica",
+            row.branch.name
+        ))),
+        _ => Ok(claim),
+    }
+}
+
+/// Has the agent run the endpoint as `row` says, and returns when it takes queries.
+pub async fn run(controller: &Controller, row: &EndpointRow) -> Result<ComputeStatus, ApiError> {
+    let epoch = match row.role {
+        Role::Primary => Some(storage::epoch(controller, row.branch.id).await?),
+        Role::Replica | Role::Reader => None,
+    };
+    let status =
+        controller.agents.start(&row.agent, &row.key(), &spec(controller, row), epoch).await?;
+    controller.store.note_epoch(row.branch.id, status.epoch)?;
+    Ok(status)
+}
+
+/// A new endpoint, without its port.
+fn draft(
+    controller: &Controller,
+    key: &ComputeKey,
+    branch: Option<Name>,
+) -> Result<EndpointRow, ApiError> {
+    let tenant = tenants::find(controller, &key.tenant)?;
+    let branch =
+        branches::find(controller, &tenant.name, &branch.unwrap_or_else(branches::main_name))?;
+    Ok(EndpointRow {
+        settings: tenant.settings.clone(),
+        agent: place(controller, branch.id, None)?,
+        tenant,
+        branch,
+        name: key.endpoint.clone(),
+        role: Role::Replica,
+        port: 0,
+        should_run: true,
+        stop_cause: None,
+        at: None,
+        managed: false,
+    })
+}
+
+/// An agent away from the branch's other endpoints, so that one can take over when a host is lost.
+pub fn place(
+    controller: &Controller,
+    branch: BranchId,
+    not: Option<&Name>,
+) -> Result<Name, ApiError> {
+    let rows = controller.store.endpoints(None)?;
+    let agents = controller.agents.addresses().into_keys().filter(|agent| Some(agent) != not);
+    let agent = agents.min_by_key(|agent| {
+        let there = rows.iter().filter(|row| row.should_run && row.agent == *agent);
+        let siblings = there.clone().filter(|row| row.branch.id == branch).count();
+        (controller.agents.is_away(agent), siblings, there.count())
+    });
+    agent.ok_or_else(|| ApiError::conflict("there is no agent to run it on; add a node first"))
+}
+
+async fn apply(
+    controller: &Controller,
+    row: &mut EndpointRow,
+    request: StartEndpoint,
+) -> Result<(), ApiError> {
+    if let Some(other) = request.branch.filter(|branch| *branch != row.branch.name) {
+        return Err(ApiError::conflict(format!(
+            "endpoint \"{}\" is on branch \"{}\", not \"{other}\"; delete it to use its name there",
+            row.name, row.branch.name
+        )));
+    }
+    for (name, value) in request.settings {
+        match value {
+            Some(value) => row.settings.insert(name.to_ascii_lowercase(), value),
+            None => row.settings.remove(&name.to_ascii_lowercase()),
+        };
+    }
+    let bytes: usize = row.settings.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if bytes > SETTINGS_BYTES_MAX {
+        let message = format!("an endpoint's settings may have {SETTINGS_BYTES_MAX} bytes in all");
+        return Err(ApiError::bad_request(message));
+    }
+    row.role = request.role.or(request.at.as_ref().map(|_| Role::Reader)).unwrap_or(row.role);
+    row.at = match (row.role, request.at.as_deref(), row.at) {
+        (Role::Reader, None, Some(lsn)) => Some(lsn),
+        (Role::Reader, at, _) => Some(points::resolve(controller, &row.branch, at).await?.lsn),
+        (_, None, _) => None,
+        (_, Some(_), _) => return Err(ApiError::bad_request("only a reader stays at one point")),
+    };
+    (row.should_run, row.stop_cause) = (true, None);
+    Ok(())
+}
+
+/// Only the agent can tell whether a port is free on its host.
+async fn start_on_a_free_port(
+    controller: &Controller,
+    row: &mut EndpointRow,
+) -> Result<ComputeStatus, ApiError> {
+    let range = controller.endpoint_ports.clone();
+    let mut failure = ApiError::conflict(format!(
+        "every port from {} to {} belongs to an endpoint",
+        range.start(),
+        range.end()
+    ));
+    let mut attempts = 0;
+    for port in ports::candidates(range) {
+        let Some(_claim) = controller.new_ports.try_claim(&port) else { continue };
+        if controller.store.port_is_assigned(port)? {
+            continue;
+        }
+        row.port = port;
+        match start_and_record(controller, row).await {
+            Err(error) if error.code == PORT_TAKEN => failure = error,
+            outcome => return outcome,
+        }
+        attempts += 1;
+        if attempts == PORT_ATTEMPTS_MAX {
+            break;
+        }
+    }
+    Err(failure)
+}
+
+async fn start_and_record(
+    controller: &Controller,
+    row: &EndpointRow,
+) -> Result<ComputeStatus, ApiError> {
+    let status = run(controller, row).await?;
+    if let Err(error) = controller.store.save_endpoint(row) {
+        let is_gone = controller.store.branch_by_id(row.branch.id)?.is_none();
+        return Err(if is_gone { branches::gone() } else { error.into() });
+    }
+    controller.retries.forget(&row.key());
+    Ok(status)
+}
+
+pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> Result<StopQuery, ApiError> {
+    let default = if row.role == Role::Primary { 0 } else { DRAIN_SECONDS_DEFAULT };
+    match drain.drain_seconds.unwrap_or(default) {
+        seconds @ ..=DRAIN_SECONDS_MAX => Ok(StopQuery { forget, drain_millis: seconds * 1000 }),
+        _ => Err(ApiError::bad_request(format!("a drain takes up to {DRAIN_SECONDS_MAX} seconds"))),
+    }
+}
+
+pub async fn stop(
+    controller: &Controller,
+    key: &ComputeKey,
+    drain: Drain,
+) -> Result<Endpoint, ApiError> {
+    let _claim = controller.changing_endpoint.claim(key).await?;
+    let row = EndpointRow { managed: false, ..find(controller, key)? };
+    describe::one(controller, &end(controller, row, drain, false).await?, Some(None))
+}
+
+/// An agent that is away stops it when it is back.
+pub async fn delete(
+    controller: &Controller,
+    key: &ComputeKey,
+    drain: Drain,
+    owner: Owner,
+) -> Result<(), ApiError> {
+    let _claim = controller.changing_endpoint.claim(key).await?;
+    let row = find(controller, key)?;
+    owner.check(&row)?;
+    end(controller, row, drain, true).await?;
+    Ok(controller.store.remove_endpoint(key)?)
+}
+
+async fn end(
+    controller: &Controller,
+    row: EndpointRow,
+    drain: Drain,
+    forget: bool,
+) -> Result<EndpointRow, ApiError> {
+    let query = stop_query(&row, drain, forget)?;
+    let row = EndpointRow { should_run: false, stop_cause: None, ..row };
+    // A successor that started now would cut this primary's shutdown short.
+    let _primary_claim = match row.role {
+        Role::Primary => Some(controller.starting_primary.claim(&row.branch.id).await?),
+        Role::Replica | Role::Reader => None,
+    };
+    controller.store.save_endpoint(&row)?;
+    controller.retries.forget(&row.key());
+    if let Err(error) = controller.agents.stop(&row.agent, &row.key(), query).await {
+        let message = format!("endpoint \"{}\" will stop once its agent can: {error}", row.name);
+        if !forget || !controller.agents.is_away(&row.agent) {
+            return Err(ApiError { message, ..error });
+        }
+        tracing::info!("{message}");
+    }
+    Ok(row)
+}

@@ -1,0 +1,110 @@
+//! A branch as a data directory for stock Postgres: the safekeepers' WAL, a configuration, and
+//! the page server's files, in one tar.
+
+use std::io;
+use std::sync::Arc;
+
+use axum::body::Body;
+use bytes::Bytes;
+use flint_control::portable;
+use flint_pg::Lsn;
+use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
+use flint_proto::BranchId;
+use flint_proto::agent_api::{Name, Role, Settings};
+use flint_proto::pageserver_api::{ExportPlan, ExportQuery};
+use flint_service::{ApiError, ClientError, tar};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use crate::{Controller, branches, points, storage, tenants};
+
+/// What initdb would have written.
+const DEFAULTS: [(&str, &str); 4] = [
+    ("datestyle", "iso, mdy"),
+    ("default_text_search_config", "pg_catalog.english"),
+    ("log_timezone", "UTC"),
+    ("timezone", "UTC"),
+];
+const HBA: &str = "\
+local all         all           md5
+host  all         all localhost md5
+local replication all           md5
+host  replication all localhost md5
+";
+
+pub async fn tar(
+    controller: Arc<Controller>,
+    tenant: &Name,
+    branch: &Name,
+    at: Option<&str>,
+) -> Result<Body, ApiError> {
+    let pin = controller.pins.pin(tenant);
+    let row = branches::find(&controller, tenant, branch)?;
+    let (tenant, client) = (tenants::find(&controller, tenant)?, &controller.client);
+    let query = ExportQuery { lsn: points::resolve(&controller, &row, at).await?.lsn };
+    let branch = row.stored_at(query.lsn);
+
+    let server = storage::ready_pageserver(&controller).await?;
+    let path = format!("/v1/tenants/{}/branches/{branch}/export", tenant.id);
+    let relay = |error| match error {
+        ClientError::Api(error) => error,
+        other => ApiError::unavailable(other),
+    };
+    let plan = client.get(server, &format!("{path}-plan")).query(&query).fetch().await;
+    let plan: ExportPlan = plan.map_err(relay)?;
+    let files = client.get(server, &path).query(&query).download().await.map_err(relay)?;
+
+    let endpoints = controller.store.endpoints_on(row.id)?.into_iter();
+    let primary = endpoints.filter(|row| row.role == Role::Primary);
+    let chosen =
+        primary.max_by_key(|row| row.should_run).map_or(tenant.settings, |row| row.settings);
+    let configuration = configuration(chosen, &plan);
+
+    let last = Lsn::new(plan.end.get() - 1).segment_number();
+    let wal = stream::iter(plan.redo.segment_number()..=last).then(move |number| {
+        let controller = controller.clone();
+        async move { wal_file(&controller, branch, number, plan.end).await }
+    });
+    let start = stream::iter([Ok(configuration)]).chain(wal.map_err(io::Error::other));
+    Ok(Body::from_stream(start.chain(files).inspect(move |_| {
+        let _until_the_end = &pin;
+    })))
+}
+
+fn configuration(chosen: Settings, plan: &ExportPlan) -> Bytes {
+    let mut settings: Settings = DEFAULTS.map(|(name, value)| (name.into(), value.into())).into();
+    settings.extend(chosen.into_iter().filter(|(name, _)| portable::is_portable(name)));
+    settings = flint_agent::with_minimums(&settings, &plan.settings[0]);
+    settings = portable::with_primarys(&settings, &plan.settings[1]);
+    if plan.has_tablespaces {
+        settings.insert("allow_in_place_tablespaces".into(), "on".into());
+    }
+    let files = [
+        tar::file("postgresql.conf", flint_agent::render(&settings).as_bytes()),
+        tar::file("postgresql.auto.conf", b""),
+        tar::file("pg_hba.conf", HBA.as_bytes()),
+        tar::file("pg_ident.conf", b""),
+    ];
+    files.concat().into()
+}
+
+/// A whole segment, with zeros after `end`.
+async fn wal_file(
+    controller: &Controller,
+    mut branch: BranchId,
+    number: u64,
+    end: Lsn,
+) -> Result<Bytes, ApiError> {
+    // A branch's own WAL begins with the segment in which it leaves its base.
+    while let Some(base) = controller.store.branch_by_id(branch)?.and_then(|row| row.branch_point())
+        && number < base.lsn.segment_number()
+    {
+        branch = base.branch;
+    }
+    let range = Lsn::of_segment(number)..end.min(Lsn::of_segment(number + 1));
+    let wal = storage::wal(controller, branch, range).await?;
+    let name = format!("pg_wal/{}", segment_file_name(number));
+    let mut file = tar::header(&name, SEGMENT_SIZE as u64);
+    file.extend_from_slice(&wal);
+    file.resize(tar::BLOCK_BYTES + SEGMENT_SIZE, 0);
+    Ok(file.into())
+}

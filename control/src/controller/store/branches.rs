@@ -1,0 +1,257 @@
+//! The rows of branches, and their passwords.
+
+use anyhow::Context;
+use flint_control::api::Replicas;
+use flint_pg::Lsn;
+use flint_proto::agent_api::Name;
+use flint_proto::pageserver_api::{BranchPoint, Position};
+use flint_proto::{BranchId, TenantId};
+use rusqlite::{Params, Row, Transaction, params};
+use serde_json::to_string;
+
+use super::{Store, Window, json, optional, parsed};
+
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas";
+pub(super) const COLUMN_COUNT: usize = 11;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// It is its base as of one LSN, and storage has never heard of it.
+    Dormant = 0,
+    /// Storage may have something of it, and no compute has used that.
+    Waking = 1,
+    Awake = 2,
+}
+
+#[derive(Debug, Clone)]
+pub struct BranchRow {
+    pub tenant: Name,
+    pub tenant_id: TenantId,
+    pub name: Name,
+    pub id: BranchId,
+    pub parent: Option<Name>,
+    /// Its parent in storage: the nearest ancestor that was awake when it was made.
+    pub base: Option<BranchId>,
+    /// The point as its creation gave it, to tell a repetition.
+    pub asked_at: Option<String>,
+    pub stage: Stage,
+    pub origin: Position,
+    /// Where its history begins. It only moves forwards.
+    pub start: Position,
+    pub replicas: Option<Replicas>,
+}
+
+impl BranchRow {
+    pub fn branch_point(&self) -> Option<BranchPoint> {
+        self.base.map(|branch| BranchPoint { branch, lsn: self.origin.lsn })
+    }
+
+    /// The branch in storage that has the state at `lsn`, whether or not this one is awake.
+    pub fn stored_at(&self, lsn: Lsn) -> BranchId {
+        self.base.filter(|_| lsn == self.origin.lsn).unwrap_or(self.id)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Discarded {
+    pub tenant: TenantId,
+    pub branch: BranchId,
+    /// The tenant's first state goes with it.
+    pub is_root: bool,
+}
+
+pub(super) fn read(row: &Row, first: usize) -> anyhow::Result<BranchRow> {
+    let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
+    Ok(BranchRow {
+        tenant: parsed(row, first)?,
+        tenant_id: parsed(row, first + 1)?,
+        name: parsed(row, first + 2)?,
+        id: parsed(row, first + 3)?,
+        parent: optional(row, first + 4)?,
+        base: optional(row, first + 5)?,
+        asked_at: row.get(first + 6)?,
+        stage: *stages.get(row.get::<_, usize>(first + 7)?).context("a stage is unknown")?,
+        origin: json(row, first + 8)?,
+        start: json(row, first + 9)?,
+        replicas: json(row, first + 10)?,
+    })
+}
+
+/// As text that sorts as the LSNs do.
+fn sortable(lsn: Lsn) -> String {
+    format!("{:016X}", lsn.get())
+}
+
+pub(super) fn insert(db: &Transaction, branch: &BranchRow, password: &str) -> anyhow::Result<()> {
+    let (id, origin) = (branch.id.to_string(), to_string(&branch.origin)?);
+    let values = params![
+        id,
+        branch.tenant.as_str(),
+        branch.name.as_str(),
+        branch.parent.as_ref().map(Name::as_str),
+        branch.base.map(|base| base.to_string()),
+        branch.asked_at,
+        branch.stage as u8,
+        origin,
+    ];
+    db.execute(
+        "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0)",
+        values,
+    )?;
+    db.execute("INSERT INTO passwords VALUES (?, ?, ?)", [&id, &sortable(Lsn::ZERO), password])?;
+    Ok(())
+}
+
+pub(super) fn remove(db: &Transaction, condition: &str, value: &str) -> anyhow::Result<()> {
+    let discard = format!(
+        "INSERT INTO discarded SELECT b.id, t.id, b.base IS NULL
+         FROM branches b JOIN tenants t ON t.name = b.tenant
+         WHERE b.stage > 0 AND {condition} ORDER BY b.rowid DESC"
+    );
+    db.execute(&discard, [value])?;
+    db.execute(&format!("DELETE FROM branches AS b WHERE {condition}"), [value])?;
+    Ok(())
+}
+
+impl Store {
+    fn branches_where(&self, rest: &str, values: impl Params) -> anyhow::Result<Vec<BranchRow>> {
+        let query = format!(
+            "SELECT {COLUMNS} FROM branches b JOIN tenants t ON t.name = b.tenant WHERE {rest}"
+        );
+        self.select(&query, values, |row| read(row, 0))
+    }
+
+    pub fn branches(&self, tenant: &Name, window: Window) -> anyhow::Result<Vec<BranchRow>> {
+        let values = params![tenant.as_str(), window.after, window.count];
+        self.branches_where("b.tenant = ? AND b.name > ? ORDER BY b.name LIMIT ?", values)
+    }
+
+    pub fn branch(&self, tenant: &Name, name: &Name) -> anyhow::Result<Option<BranchRow>> {
+        Ok(self
+            .branches_where("b.tenant = ? AND b.name = ?", [tenant.as_str(), name.as_str()])?
+            .pop())
+    }
+
+    pub fn branch_by_id(&self, id: BranchId) -> anyhow::Result<Option<BranchRow>> {
+        Ok(self.branches_where("b.id = ?", [id.to_string()])?.pop())
+    }
+
+    pub fn children(&self, branch: &BranchRow) -> anyhow::Result<Vec<BranchRow>> {
+        self.branches_where(
+            "b.tenant = ? AND b.parent = ?",
+            [branch.tenant.as_str(), branch.name.as_str()],
+        )
+    }
+
+    /// Of every tenant. A parent is before its children.
+    pub fn branches_in(&self, stage: Stage) -> anyhow::Result<Vec<BranchRow>> {
+        self.branches_where("b.stage = ? ORDER BY b.rowid", [stage as u8])
+    }
+
+    pub fn branches_with_replicas(&self) -> anyhow::Result<Vec<BranchRow>> {
+        self.branches_where("b.replicas IS NOT NULL", [])
+    }
+
+    pub fn count_branches(&self) -> anyhow::Result<Vec<(Name, u32)>> {
+        let query = "SELECT tenant, count(*) FROM branches GROUP BY tenant";
+        self.select(query, [], |row| Ok((parsed(row, 0)?, row.get(1)?)))
+    }
+
+    pub fn add_branch(&self, branch: &BranchRow, password: &str) -> anyhow::Result<()> {
+        self.transaction(|db| insert(db, branch, password))
+    }
+
+    /// Lists it as discarded. Returns false if it has an endpoint.
+    pub fn remove_branch(&self, id: BranchId) -> anyhow::Result<bool> {
+        self.transaction(|db| {
+            let is_free = !db
+                .prepare("SELECT 1 FROM endpoints WHERE branch = ?")?
+                .exists([id.to_string()])?;
+            if is_free {
+                remove(db, "b.id = ?", &id.to_string())?;
+            }
+            Ok(is_free)
+        })
+    }
+
+    /// Returns false if the branch is gone.
+    pub fn raise_stage(&self, id: BranchId, stage: Stage) -> anyhow::Result<bool> {
+        let statement = "UPDATE branches SET stage = max(stage, ?) WHERE id = ?";
+        self.with(|db| Ok(db.execute(statement, params![stage as u8, id.to_string()])? == 1))
+    }
+
+    pub fn set_starts(&self, starts: &[(BranchId, Position)]) -> anyhow::Result<()> {
+        self.transaction(|db| {
+            for (id, start) in starts {
+                db.execute(
+                    "UPDATE branches SET start = ? WHERE id = ?",
+                    [to_string(start)?, id.to_string()],
+                )?;
+            }
+            Ok(())
+        })
+    }
+
+    pub fn set_replicas(&self, id: BranchId, replicas: Option<&Replicas>) -> anyhow::Result<()> {
+        let values = params![replicas.map(to_string).transpose()?, id.to_string()];
+        self.change("UPDATE branches SET replicas = ? WHERE id = ?", values)
+    }
+
+    /// The last epoch in which the controller has seen a primary start.
+    pub fn epoch(&self, branch: BranchId) -> anyhow::Result<u64> {
+        let query = "SELECT epoch FROM branches WHERE id = ?";
+        Ok(self.select(query, [branch.to_string()], |row| Ok(row.get(0)?))?.pop().unwrap_or(0))
+    }
+
+    pub fn note_epoch(&self, branch: BranchId, epoch: Option<u64>) -> anyhow::Result<()> {
+        let statement = "UPDATE branches SET epoch = ?2 WHERE id = ?1 AND epoch < ?2";
+        self.change(statement, params![branch.to_string(), epoch])
+    }
+
+    /// The superuser's, as of an LSN or else now. `None` if the branch is gone.
+    pub fn password(&self, branch: BranchId, at: Option<Lsn>) -> anyhow::Result<Option<String>> {
+        let query = "SELECT password FROM passwords WHERE branch = ? AND since <= ? ORDER BY since DESC LIMIT 1";
+        let values = [branch.to_string(), sortable(at.unwrap_or(Lsn::MAX))];
+        Ok(self.select(query, values, |row| Ok(row.get(0)?))?.pop())
+    }
+
+    pub fn add_password(&self, branch: BranchId, since: Lsn, password: &str) -> anyhow::Result<()> {
+        let values = [&branch.to_string(), &sortable(since), password];
+        self.change("INSERT OR REPLACE INTO passwords VALUES (?, ?, ?)", values)
+    }
+
+    /// For a branch that has lost all after `end`.
+    pub fn forget_passwords_after(&self, branch: BranchId, end: Lsn) -> anyhow::Result<()> {
+        self.change(
+            "DELETE FROM passwords WHERE branch = ? AND since > ?",
+            [branch.to_string(), sortable(end)],
+        )
+    }
+
+    pub fn discarded(&self) -> anyhow::Result<Vec<Discarded>> {
+        self.select("SELECT tenant, branch, is_root FROM discarded ORDER BY rowid", [], |row| {
+            Ok(Discarded { tenant: parsed(row, 0)?, branch: parsed(row, 1)?, is_root: row.get(2)? })
+        })
+    }
+
+    pub fn discard_root(&self, tenant: TenantId, branch: BranchId) -> anyhow::Result<()> {
+        self.change(
+            "INSERT INTO discarded VALUES (?, ?, 1)",
+            [branch.to_string(), tenant.to_string()],
+        )
+    }
+
+    pub fn note_purged(&self, branch: BranchId) -> anyhow::Result<()> {
+        self.transaction(|db| {
+            let id = [branch.to_string()];
+            db.execute("INSERT OR IGNORE INTO purged SELECT branch, tenant FROM discarded WHERE branch = ?", id.clone())?;
+            Ok(db.execute("DELETE FROM discarded WHERE branch = ?", id).map(drop)?)
+        })
+    }
+
+    /// Its tenant, if it has been purged.
+    pub fn purged(&self, branch: BranchId) -> anyhow::Result<Option<TenantId>> {
+        let query = "SELECT tenant FROM purged WHERE branch = ?";
+        Ok(self.select(query, [branch.to_string()], |row| parsed(row, 0))?.pop())
+    }
+}

@@ -1,0 +1,8 @@
+//! What the controller and the `flint` command share.
+
+pub mod api;
+pub mod backups;
+pub mod data_dir;
+pub mod point;
+pub mod portable;
+pub mod ports;
