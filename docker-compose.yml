@@ -1,0 +1,120 @@
+# Run "make image" first. docs/operating.md explains this file, and .env.example has its settings.
+x-health: &health
+  test: flint health 127.0.0.1:7000
+  interval: 2s
+  timeout: 5s
+  retries: 5
+  start_period: 5m
+
+x-service: &service
+  image: ${FLINT_IMAGE:-flint}
+  init: true
+  restart: unless-stopped
+  read_only: true
+  tmpfs: [/tmp, /var/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  stop_grace_period: 90s
+  healthcheck: *health
+  logging: {driver: json-file, options: {max-size: 50m, max-file: "3"}}
+
+# The first service to start generates the storage token.
+x-common: &common
+  FLINT_TOKEN_FILE: /secrets/storage-token
+  FLINT_LISTEN_HTTP: 0.0.0.0:7000
+  FLINT_LOG_FORMAT: ${FLINT_LOG_FORMAT:-text}
+  FLINT_TLS: ${FLINT_TLS:-}
+
+x-objects: &objects
+  FLINT_OBJECT_STORE: ${FLINT_OBJECT_STORE:-/objects}
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+
+x-safekeeper: &safekeeper
+  <<: *service
+  environment:
+    <<: [*common, *objects]
+    FLINT_LISTEN_PUSH: 0.0.0.0:7101
+    FLINT_LISTEN_REPLICATION: 0.0.0.0:7102
+    FLINT_LISTEN_RAFT: 0.0.0.0:7103
+    FLINT_MEMBER: 1=safekeeper-1:7103,2=safekeeper-2:7103,3=safekeeper-3:7103
+
+# Its disk is only a cache, so its volume has no name. It stops before storage does.
+x-compute: &compute
+  <<: *service
+  command: flint-agent --listen-sql 0.0.0.0 --stop-computes
+  environment:
+    <<: *common
+    FLINT_SQL_TLS: ${FLINT_SQL_TLS:-}
+  volumes: [/data, "secrets:/secrets"]
+  shm_size: 1g
+  depends_on: [safekeeper-1, safekeeper-2, safekeeper-3, pageserver]
+
+services:
+  safekeeper-1:
+    <<: *safekeeper
+    command: flint-safekeeper --id 1
+    volumes: ["safekeeper-1:/data", "objects:/objects", "secrets:/secrets"]
+
+  safekeeper-2:
+    <<: *safekeeper
+    command: flint-safekeeper --id 2
+    volumes: ["safekeeper-2:/data", "objects:/objects", "secrets:/secrets"]
+
+  safekeeper-3:
+    <<: *safekeeper
+    command: flint-safekeeper --id 3
+    volumes: ["safekeeper-3:/data", "objects:/objects", "secrets:/secrets"]
+
+  pageserver:
+    <<: *service
+    command: flint-pageserver --listen-pages 0.0.0.0:7421
+    environment:
+      <<: [*common, *objects]
+      FLINT_MEMORY_MB: ${FLINT_MEMORY_MB:-1024}
+    volumes: ["pageserver:/data", "objects:/objects", "secrets:/secrets"]
+    depends_on: [safekeeper-1, safekeeper-2, safekeeper-3]
+
+  # It gets the first primary, and its endpoints can be reached from this machine.
+  compute-0:
+    <<: *compute
+    ports:
+      - ${FLINT_PUBLISH_ON:-127.0.0.1}:${FLINT_ENDPOINT_PORTS:-25432-25463}:${FLINT_ENDPOINT_PORTS:-25432-25463}
+
+  # For more: docker compose up -d --scale compute=3
+  compute: *compute
+
+  controller:
+    <<: *service
+    command: flint-controller --first-tenant
+    environment:
+      <<: [*common, *objects]
+      FLINT_LISTEN_HTTP: 0.0.0.0:7400
+      FLINT_TOKEN_FILE: /data/api-token
+      FLINT_STORAGE_TOKEN_FILE: /secrets/storage-token
+      FLINT_SAFEKEEPER_HTTP: safekeeper-1:7000,safekeeper-2:7000,safekeeper-3:7000
+      FLINT_SAFEKEEPER_PUSH: safekeeper-1:7101,safekeeper-2:7101,safekeeper-3:7101
+      FLINT_SAFEKEEPER_REPLICATION: safekeeper-1:7102,safekeeper-2:7102,safekeeper-3:7102
+      FLINT_PAGESERVER_HTTP: pageserver:7000
+      FLINT_PAGESERVER_PAGES: pageserver:7421
+      FLINT_FIND_AGENTS: compute-0:7000,compute:7000
+      FLINT_ENDPOINT_PORTS: ${FLINT_ENDPOINT_PORTS:-25432-25463}
+      FLINT_API_TLS: ${FLINT_API_TLS:-}
+      # For the flint command in this container
+      FLINT_API: ${FLINT_API:-http://localhost:7400}
+      FLINT_CA_FILE: ${FLINT_CA_FILE:-}
+    healthcheck:
+      <<: *health
+      test: flint health $$FLINT_API
+    ports: ["${FLINT_PUBLISH_ON:-127.0.0.1}:${FLINT_API_PORT:-7400}:7400"]
+    volumes: ["controller:/data", "objects:/objects", "secrets:/secrets"]
+    depends_on: [compute-0, compute]
+
+volumes:
+  safekeeper-1:
+  safekeeper-2:
+  safekeeper-3:
+  pageserver:
+  controller:
+  objects:
+  secrets:
