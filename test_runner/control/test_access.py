@@ -1,0 +1,249 @@
+"""Who may do what: tokens, computes' credentials, host rules, passwords and TLS."""
+
+import json
+import re
+import shutil
+import socket
+import ssl
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psycopg
+import pytest
+
+from fixtures.computes import NO_CACHES, run
+from fixtures.history import now
+from fixtures.pageserver import PageClient, PageError
+from fixtures.paths import BIN
+from fixtures.wait import wait_until
+
+
+def test_every_route_refuses_a_missing_token_and_another_tenants(cluster):
+    cluster.run("tenant", "create", "default2")
+    other, own = (
+        cluster.run("token", "create", name, "--tenant", name).stdout.strip()
+        for name in ["default2", "default"]
+    )
+    scraper = cluster.run("token", "metrics").stdout.strip()
+    _, document = cluster.http("controller", "GET", "/openapi.json", token="")
+    names = {
+        "tenant": "default",
+        "branch": "main",
+        "endpoint": "primary",
+        "node": "n",
+        "token": "t",
+    }
+    routes = [
+        (method.upper(), path.format(**names))
+        for path, methods in document["paths"].items()
+        for method in methods
+    ]
+    assert len(routes) >= 30
+    for route in routes:
+        for token, status in [
+            ("", 401),
+            (cluster.storage_token, 401),
+            (scraper, 401),
+            (other, 403),
+        ]:
+            assert cluster.http("controller", *route, b"{", token=token)[0] == status, route
+
+    def status(method, path):
+        return cluster.http("controller", method, f"/v1/tenants/{path}", token=own)[0]
+
+    assert status("GET", "default") == status("POST", "default/endpoints/r/start") == 200
+    assert status("GET", "default2") == status("DELETE", "default") == 403
+    assert status("GET", "default/../default2") == 404
+    assert cluster.primary.value("select 1") == 1
+
+
+def test_tokens_rotate_without_a_restart(cluster):
+    def opens(token):
+        return cluster.http("controller", "GET", "/v1/tenants/default", token=token)[0] == 200
+
+    first, second = (cluster.json("token", "create", "ops", "--admin")["secret"] for _ in range(2))
+    assert not opens(first) and opens(second)
+    assert cluster.json("token", "list") == [{"name": "ops", "tenant": None}]
+    assert "another scope" in cluster.error("token", "create", "ops", "--tenant", "default")
+    cluster.run("token", "delete", "ops")
+    assert not opens(second)
+
+    old = cluster.api_token
+    (cluster.dir / "api-token").write_text("\ufeffa-new-token\r\n")
+    assert opens("a-new-token") and not opens(old)
+
+    cluster.run("tenant", "create", "shop")
+    token = cluster.json("token", "create", "shop", "--tenant", "shop")["secret"]
+    cluster.run("tenant", "delete", "shop")
+    cluster.run("tenant", "create", "shop")
+    assert cluster.http("controller", "GET", "/v1/tenants/shop", token=token)[0] == 401
+
+
+def test_computes_credential_reaches_only_its_own_tenant(cluster):
+    cluster.run("tenant", "create", "other")
+    compute = cluster.json("--tenant", "other", "endpoint", "start", "theirs", "--primary")
+    token = Path(compute["dir"], "flint_token").read_text()
+    ids = {}
+    for name in "default", "other":
+        [branch] = cluster.json("--tenant", name, "branch", "list")
+        ids[name] = (cluster.json("tenant", "set", name)["id"], branch["id"])
+    wal_url = cluster.run("--tenant", "other", "branch", "url", "main", "--wal").stdout.strip()
+
+    def read_pages(tenant, branch, secret=token):
+        with PageClient(f"127.0.0.1:{cluster.ports('pageserver-1')['pages']}") as client:
+            client.hello(tenant, branch, secret)
+
+    def read_wal(branch, secret=token):
+        psycopg.connect(wal_url, user=branch, password=secret, replication="true").close()
+
+    def push(tenant, branch, secret=token):
+        hello = (
+            b"HFLWP\1\0\0\0"
+            + bytes.fromhex(tenant + branch)
+            + bytes([9] + [0] * 7)
+            + secret.encode()
+        )
+        with socket.create_connection(("127.0.0.1", cluster.ports("safekeeper-1")["push"])) as raw:
+            raw.sendall(len(hello).to_bytes(4, "little") + hello)
+            return raw.makefile("rb").read()
+
+    (tenant, branch), (own_tenant, own_branch) = ids["default"], ids["other"]
+    read_pages(own_tenant, own_branch)
+    read_wal(own_branch)
+    assert b"never begun" in push(own_tenant, own_branch)
+    for claim, cause in [
+        ((tenant, branch), "token is wrong"),
+        ((own_tenant, branch), "not attached"),
+    ]:
+        with pytest.raises(PageError, match=cause):
+            read_pages(*claim)
+    for secret, cause in [(token, "does not exist"), (token.replace(own_tenant, tenant), "failed")]:
+        with pytest.raises(psycopg.OperationalError, match=cause):
+            read_wal(branch, secret)
+    assert b"token is wrong" in push(tenant, branch)
+    assert b"does not belong" in push(own_tenant, branch)
+    assert b"token is wrong" in push(own_tenant, own_branch, urlsplit(wal_url).password)
+    for service in "safekeeper-1", "pageserver-1", "agent-1", "controller":
+        assert cluster.http(service, "GET", "/v1/branches", token=token)[0] == 401
+
+
+def test_host_rules_change_with_a_reload_and_outlive_a_restart(cluster):
+    cluster.allow_log("pg_hba.conf")
+    primary, replica = cluster.primary, cluster.start("replica")
+    primary.sql("create role app login password 'app'", "create role guest login password 'guest'")
+    replica.catch_up(primary)
+    pids = [primary.pid, replica.pid]
+    rules = ["user=guest,address=10.0.0.0/8", "user=guest,reject", "user=app,address=127.0.0.1"]
+    cluster.run("tenant", "set", "default", *(f"--host-rule={rule}" for rule in rules))
+    assert [primary.pid, replica.pid] == pids
+
+    cluster.up()
+    for server in primary, replica, replica.restart():
+        assert server.value("select 1", user="app", password="app") == 1
+        for login in {"user": "guest", "password": "guest"}, {}:
+            with pytest.raises(psycopg.OperationalError, match="pg_hba.conf"):
+                server.connect(**login)
+    # Being locked out does not keep the operator from changing a password.
+    cluster.run("branch", "password", "main")
+    cluster.run("tenant", "set", "default", "--host-rule=all")
+    assert cluster.primary.value("select 1") == 1
+
+
+def test_password_changes_and_urls_follow_it_through_time(cluster):
+    cluster.allow_log("password authentication failed")
+    old = cluster.start("primary", log_statement="all")
+    before = now(old)
+    password = "p@ss/wörd: 100%"
+    command = cluster.command("branch", "password", "main", "--stdin")
+    subprocess.run(command, input=f"{password}\r\n", text=True, check=True)
+    with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
+        old.connect()
+    assert cluster.primary.value("select 1") == old.value("select 1", password=password) == 1
+    assert "SCRAM" not in old.log()
+
+    cluster.run("branch", "create", "early", "--at", before)
+    cluster.run("branch", "create", "late")
+    for name, flags in [
+        ("a", ["--at", before]),
+        ("b", ["--branch=early"]),
+        ("c", ["--branch=late"]),
+    ]:
+        assert cluster.start(name, *flags).value("select 1") == 1
+    assert "has no primary" in cluster.error("branch", "password", "late")
+    assert 'no role "nobody"' in cluster.error("branch", "password", "main", "--role=nobody")
+
+
+def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
+    cluster = flint.up("--safekeepers", 3)
+    cluster.primary.sql("create table t as select generate_series(1, 100000) k")
+    assert "run `flint down` first" in cluster.error("up", "--tls")
+    cluster.down()
+    cluster.up("--tls")
+
+    primary, replica = cluster.primary, cluster.start("replica", **NO_CACHES)
+    primary.sql("update t set k = k + 1")
+    replica.catch_up(primary)
+    verified = {"sslmode": "verify-full", "sslrootcert": cluster.dir / "tls/sql/ca.crt"}
+    assert replica.value("select min(k) from t", **verified) == 2
+    assert "sslmode=verify-ca" in replica.value("show primary_conninfo")
+    cluster.allow_log("no pg_hba.conf entry .* no encryption")
+    with pytest.raises(psycopg.OperationalError, match="no encryption"):
+        primary.connect(sslmode="disable")
+    wal = cluster.run("branch", "url", "main", "--wal").stdout.strip()
+    assert run("psql", "-Atc", "show flint.epoch", f"{wal}&replication=true").strip() == "2"
+    with pytest.raises(psycopg.OperationalError, match="requires TLS"):
+        psycopg.connect(wal, replication="true", sslmode="disable")
+
+    for service in "controller", "safekeeper-1", "pageserver-1", "agent-1":
+        folder, name = ("api", "localhost") if service == "controller" else ("services", "flint")
+        context = ssl.create_default_context(cafile=cluster.dir / f"tls/{folder}/ca.crt")
+        for kind, port in cluster.ports(service).items():
+            if kind != "replication":
+                with context.wrap_socket(
+                    socket.create_connection(("127.0.0.1", port)), server_hostname=name
+                ):
+                    pass
+
+    def remote(*flags):
+        command = [
+            BIN / "flint",
+            "--api",
+            cluster.status()["api"],
+            *flags,
+            "--json",
+            "tenant",
+            "list",
+        ]
+        return subprocess.run(
+            command, env={"FLINT_TOKEN": cluster.api_token}, capture_output=True, text=True
+        )
+
+    assert (
+        json.loads(remote("--ca-file", cluster.dir / "tls/api/ca.crt").stdout)[0]["name"]
+        == "default"
+    )
+    assert re.search("certificate", remote("--ca-file", cluster.dir / "tls/sql/ca.crt").stderr)
+
+    # A page server with another authority's certificate gets no token, and gives no page.
+    services = cluster.dir / "tls/services"
+    cluster.run("certificate", work_dir / "stranger")
+    shutil.copytree(services, work_dir / "own")
+    with replica.connect() as session:
+        session.execute("select count(*) from t")
+        with cluster.restarted("pageserver-1"):
+            shutil.copytree(work_dir / "stranger", services, dirs_exist_ok=True)
+        wait_until(
+            lambda: re.search("no WAL from .*certificate", cluster.service_log("pageserver-1")),
+            "a refusal",
+        )
+        cluster.allow_log("statement timeout")
+        # A wait logs its first cause, and that of the first wait is the old connection's end.
+        for _ in range(2):
+            with pytest.raises(psycopg.errors.QueryCanceled):
+                session.execute("set statement_timeout = '1s'; select count(*) from t")
+        assert re.search("waiting for page server .*: TLS failed: .*certificate", replica.log())
+        shutil.copytree(work_dir / "own", services, dirs_exist_ok=True)
+        with cluster.restarted("pageserver-1"):
+            pass
+    assert replica.value("select count(*) from t") == 100000

@@ -1,0 +1,134 @@
+"""`flint up`, `down`, `status` and `logs`."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fixtures.flint import Flint, children, is_alive, occupied
+from fixtures.wait import wait_until
+
+ROLES = ["controller", "safekeeper", "pageserver", "agent", "compute"]
+
+
+def test_up_starts_everything_detached_and_a_second_up_changes_nothing(cluster):
+    status = cluster.steady_status()
+    assert status["api"] == f"http://127.0.0.1:{cluster.ports('controller')['http']}"
+    assert [process["role"] for process in status["processes"]] == ROLES
+    for process in status["processes"]:
+        assert os.getsid(process["pid"]) == process["pid"]
+        assert Path(process["dir"]).is_dir()
+    assert cluster.primary.sql(
+        "select current_user::text, pg_is_in_recovery(), current_setting('data_checksums'),"
+        " current_setting('server_encoding'), current_setting('timezone')"
+    ) == [("postgres", False, "on", "UTF8", "UTC")]
+
+    assert cluster.run("up").stdout == ""
+    assert "was made with --safekeepers 1" in cluster.error("up", "--safekeepers", 3)
+    assert cluster.steady_status() == status
+
+
+def test_services_inherit_no_pipe(flint):
+    read, write = os.pipe()
+    with os.fdopen(read, "rb") as pipe:
+        subprocess.run(flint.command("up"), pass_fds=[write], capture_output=True, check=True)
+        os.close(write)
+        assert pipe.read() == b""
+
+
+def test_down_keeps_the_data_and_what_should_be_running(cluster):
+    primary = cluster.primary
+    replica = cluster.start("replica")
+    cluster.start("resting").stop()
+    primary.sql("set synchronous_commit = off", "create table t as select 7 as n")
+    pids = [process["pid"] for process in cluster.processes()]
+    pids += [child for pid in pids for child in children(pid)]
+
+    cluster.down()
+    assert not any(map(is_alive, pids))
+    assert list((cluster.dir / "agent-1/data").glob("*")) == []
+    assert cluster.status()["processes"] == []
+    assert "down" in cluster.run("status").stdout
+    assert "database system is shut down" in primary.log()
+    assert "stopped" in cluster.run("logs", "pageserver").stdout
+    assert "`flint up` starts the controller" in cluster.error("endpoint", "list")
+    cluster.down()
+
+    cluster.up()
+    assert [process["name"] for process in cluster.processes("compute")] == ["primary", "replica"]
+    assert primary.value("table t") == replica.value("table t") == 7
+
+
+def test_up_does_not_bring_back_a_deleted_primary(cluster):
+    cluster.primary.delete()
+    assert cluster.up().status()["endpoints"] == []
+
+
+def test_concurrent_ups_start_one_of_everything(flint):
+    ups = [subprocess.Popen(flint.command("up"), stderr=subprocess.PIPE) for _ in range(3)]
+    errors = [up.communicate()[1] for up in ups]
+    assert [up.returncode for up in ups] == [0, 0, 0], errors
+    assert [process["role"] for process in flint.processes()] == ROLES
+    assert flint.run("logs", "controller").stdout.count("created tenant") == 1
+    assert flint.primary.log().count("ready to accept connections") == 1
+
+
+@pytest.mark.parametrize("moment", ["controller/initdb/*/data", "agent-1/logs/*/primary.log"])
+def test_first_up_is_finished_by_the_next_after_a_kill(flint, moment):
+    with subprocess.Popen(flint.command("up"), stderr=subprocess.DEVNULL) as up:
+        wait_until(lambda: list(flint.dir.glob(moment)), moment)
+        up.kill()
+    flint.kill(("controller", "agent"))
+    flint.up()
+    assert [process["role"] for process in flint.processes()] == ROLES
+    flint.primary.sql("create table t ()")
+    assert len(list(flint.dir.glob("agent-1/data/*"))) == 1
+
+
+def test_several_of_each_service(flint):
+    flint.up("--safekeepers", 3, "--pageservers", 2, "--agents", 2)
+    flint.primary.sql("create table t as select 7 as n")
+    replica = flint.start("replica")
+    assert {endpoint["agent"] for endpoint in flint.status()["endpoints"]} == {"agent-1", "agent-2"}
+
+    # An endpoint starts with the first safekeeper and the first page server away.
+    flint.kill(name="safekeeper-1")
+    flint.kill(name="pageserver-1")
+    assert replica.restart().value("table t") == 7
+    assert len(flint.up().processes()) == 1 + 3 + 2 + 2 + 2
+
+
+def test_a_taken_service_port_is_named_and_harms_nothing(cluster):
+    cluster.primary.sql("create table t as select 7 as n")
+    cluster.down()
+    for service, name in [("safekeeper-1", "push"), ("controller", "http")]:
+        port = cluster.ports(service)[name]
+        with occupied(port):
+            error = cluster.error("up")
+        assert service in error and f"127.0.0.1:{port}" in error and "in use" in error
+    assert cluster.up().primary.value("table t") == 7
+
+
+def test_commands_in_a_folder_without_flint(flint):
+    for command in [["status"], ["logs", "primary"], ["endpoint", "list"]]:
+        assert f"there is no Flint in {flint.dir}" in flint.error(*command)
+    flint.down()
+    assert not flint.dir.exists()
+
+
+def test_the_folder_comes_from_the_flag_the_environment_or_the_current_directory(flint):
+    def complaint(*args, **environment):
+        command = [flint.bin / "flint", *args, "status"]
+        options = {"cwd": flint.dir.parent, "env": environment, "text": True}
+        return subprocess.run(command, capture_output=True, **options).stderr
+
+    assert f"{flint.dir.parent}/.flint;" in complaint()
+    assert f"{flint.dir.parent}/a;" in complaint(FLINT_DIR="a")
+    assert f"{flint.dir.parent}/b;" in complaint("--dir", "b", FLINT_DIR="a")
+
+
+def test_a_newer_folder_is_refused(work_dir):
+    (work_dir / "cluster.json").write_text(json.dumps({"version": 2}))
+    assert "has version 2, and this build reads version 1" in Flint(work_dir).error("up")

@@ -1,0 +1,186 @@
+"""Docker Compose on this machine's engine, with a base image that debootstrap makes."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import urllib.request
+
+import psycopg
+import pytest
+
+from fixtures.logs import assert_no_surprises
+from fixtures.paths import ROOT
+from fixtures.ports import free_port
+from fixtures.wait import wait_until
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+def output(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command}:\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}"
+    return done.stdout.strip()
+
+
+def succeeds(*command):
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    release = output("sh", "-c", ". /etc/os-release && echo $VERSION_CODENAME")
+    base = f"flint-test-base:{release}"
+    if not succeeds("docker", "image", "inspect", base):
+        root = tmp_path_factory.mktemp("base")
+        packages = output(
+            "tar", "xzOf", output(ROOT / "scripts/package", "tarball"), "flint/DEPENDS"
+        )
+        mirrors = output(
+            "apt-get", "indextargets", "--format", "$(REPO_URI)", f"Codename: {release}"
+        )
+        include = f"--include={','.join(packages.split())}"
+        output("debootstrap", "--variant=minbase", include, release, root, mirrors.split()[0])
+        output("sh", "-c", f"tar c -C {root} . | docker import - {base}")
+        shutil.rmtree(root)
+    name = f"flint-test:{secrets.token_hex(4)}"
+    output("make", "image", f"BASE={base}", f"IMAGE={name}", cwd=ROOT)
+    yield name
+    output("docker", "image", "rm", name)
+
+
+class Compose:
+    def __init__(self, folder, image):
+        self.folder, self.port = folder, free_port()
+        self.program = (
+            ["docker", "compose"]
+            if succeeds("docker", "compose", "version")
+            else ["docker-compose"]
+        )
+        self.program += ["--project-name", f"flint{secrets.token_hex(4)}"]
+        shutil.copy(ROOT / "docker-compose.yml", folder)
+        first = free_port()
+        self.configure(
+            FLINT_IMAGE=image, FLINT_API_PORT=self.port, FLINT_ENDPOINT_PORTS=f"{first}-{first + 5}"
+        )
+
+    def configure(self, **settings):
+        with (self.folder / ".env").open("a") as file:
+            file.writelines(f"{name}={value}\n" for name, value in settings.items())
+
+    def __call__(self, *args):
+        clean = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("FLINT_", "AWS_"))
+        }
+        return output(*self.program, *args, cwd=self.folder, env=clean)
+
+    def containers(self):
+        return json.loads(output("docker", "inspect", *self("ps", "-q").split()))
+
+    def up(self, *flags):
+        self("up", "-d", *flags)
+        wait_until(
+            lambda: {it["State"]["Health"]["Status"] for it in self.containers()} == {"healthy"},
+            "health",
+            300,
+        )
+        self.controller = self("ps", "-q", "controller")
+        wait_until(
+            lambda: {it["state"] for it in self.flint("endpoint", "list")} == {"running"},
+            "endpoints",
+            120,
+        )
+
+    def inside(self, *command):
+        return output("docker", "exec", self.controller, *command)
+
+    def flint(self, *args):
+        return json.loads(self.inside("flint", "--json", *args))
+
+    def sql(self, url, statement):
+        return self.inside("psql", "-XqAtc", statement, url)
+
+    def check_logs(self):
+        log = self.folder / "compose.log"
+        log.write_text(self("logs", "--no-color"))
+        assert_no_surprises([log])
+
+
+@pytest.fixture
+def compose(work_dir, image):
+    project = Compose(work_dir, image)
+    yield project
+    try:
+        project.check_logs()
+    finally:
+        project("down", "--volumes", "--timeout", 10)
+
+
+def test_compose_keeps_its_data_and_credentials(compose):
+    compose.up()
+    assert [it["role"] for it in compose.flint("endpoint", "list")] == ["replica", "primary"]
+    token, url = (
+        compose.inside("cat", "/data/api-token"),
+        compose.flint("endpoint", "url", "primary")["url"],
+    )
+    with psycopg.connect(url, hostaddr="127.0.0.1") as from_this_machine:
+        from_this_machine.execute("create table t as select generate_series(1, 1000) k")
+    for container in compose.containers():
+        assert set(output("docker", "top", container["Id"], "-o", "pid,uid").split()[3::2]) == {
+            "7400"
+        }
+        assert token not in json.dumps(container)
+
+    compose.up("--scale", "compute=2")
+    wait_until(lambda: len(compose.flint("node", "list")) == 7, "the new host to be found")
+    start = urllib.request.Request(
+        f"http://127.0.0.1:{compose.port}/v1/tenants/default/endpoints/extra/start",
+        b"{}",
+        {"Authorization": f"Bearer {token}"},
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(start) as answer:
+        extra = json.load(answer)["url"]
+    assert len({it["agent"] for it in compose.flint("endpoint", "list")}) == 3
+
+    compose("stop", "safekeeper-1")
+    compose.sql(url, "insert into t values (0)")
+    wait_until(lambda: compose.sql(extra, "select count(*) from t") == "1001", "the replica")
+
+    compose.check_logs()
+    compose("down")
+    compose.up("--scale", "compute=2")
+    assert compose.inside("cat", "/data/api-token") == token
+    assert compose.flint("endpoint", "url", "primary")["url"] == url
+    assert (
+        compose.sql(url, "select count(*) from t")
+        == compose.sql(extra, "select count(*) from t")
+        == "1001"
+    )
+
+
+def test_compose_with_tls(compose):
+    for name, *hosts in [["services"], ["sql", "--host=db"], ["api", "--host=controller"]]:
+        compose(
+            "run",
+            "--rm",
+            "--no-deps",
+            "-T",
+            "controller",
+            "flint",
+            "certificate",
+            f"/secrets/{name}",
+            *hosts,
+        )
+    example = (ROOT / ".env.example").read_text().split("# TLS")[1].split("\n\n")[0]
+    compose.configure(**dict(line[1:].split("=") for line in example.splitlines()[1:]))
+    compose.up()
+    url = compose.flint("branch", "url", "main", "--read")["url"]
+    assert (
+        compose.sql(
+            url, "select ssl, pg_is_in_recovery() from pg_stat_ssl where pid = pg_backend_pid()"
+        )
+        == "t|t"
+    )

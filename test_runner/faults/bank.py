@@ -1,0 +1,145 @@
+"""Bank transfers that each insert a unique row, readers, and the checks of what they saw."""
+
+import itertools
+import random
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import psycopg
+
+from fixtures.postgres import Connection, Sql
+from fixtures.wait import wait_until
+
+ACCOUNTS = 2000
+SCHEMA = f"""
+create table accounts (id int primary key, balance bigint, filler char(500) default '');
+insert into accounts select generate_series(1, {ACCOUNTS}), 0;
+create table ledger (key int primary key, payer int, payee int, amount int);
+create function transfer(key int, payer int, payee int, amount int) returns void language sql as $$
+    update accounts set balance = balance - amount where id = payer;
+    update accounts set balance = balance + amount where id = payee;
+    insert into ledger values (key, payer, payee, amount);
+$$"""
+TRANSFER = """select pg_postmaster_start_time(), pg_current_wal_insert_lsn() - '0/0'
+              from transfer(%s, %s, %s, %s)"""
+LOOK = """select (select sum(balance) from accounts), (select count(*) from accounts),
+                 array(select key from ledger order by key desc limit 50)"""
+MISMATCHES = """
+select count(*) from accounts left join (
+    select id, sum(change)
+    from ledger, lateral (values (payer, -amount), (payee, amount)) sides (id, change) group by id
+) moved using (id) where balance <> coalesce(sum, 0)"""
+
+# A lost connection, a server that is stopping or starting, a replica, a conflict with recovery
+EXPECTED_STATES = {None, "57P01", "57P02", "57P03", "25006", "40001", "40P01"}
+
+
+@dataclass(frozen=True)
+class Commit:
+    key: int
+    server: object
+    lsn: int
+    sent: float
+    acknowledged: float
+
+
+class Bank:
+    """Every server gets writers, in case it wrongly takes itself for the primary."""
+
+    def __init__(self, servers: list[Sql], seed: int) -> None:
+        self.servers = servers
+        self.dice = random.Random(seed)
+        self.keys = itertools.count()
+        self.commits: list[Commit] = []
+        self.shown: set[int] = set()
+        self.looks = [0] * len(servers)
+        self.stopping = threading.Event()
+        self.clients: list[Future[None]] = []
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        threads = ThreadPoolExecutor(3 * len(self.servers))
+        for number, server in enumerate(self.servers):
+            look = partial(self._look, number)
+            for _ in range(2):
+                self.clients.append(threads.submit(self._repeat, server, self._transfer, 0.005))
+            self.clients.append(threads.submit(self._repeat, server, look, 0.05))
+        try:
+            yield
+        finally:
+            self.stopping.set()
+            threads.shutdown(wait=False)
+        for client in self.clients:
+            client.result(60)
+
+    def _repeat(self, server: Sql, step: Callable[[Connection], None], pause: float) -> None:
+        while not self.stopping.wait(0.05):
+            try:
+                with server.connect() as session:
+                    while not self.stopping.wait(pause):
+                        step(session)
+            except psycopg.Error as error:
+                if error.sqlstate not in EXPECTED_STATES:
+                    raise
+
+    def _transfer(self, session: Connection) -> None:
+        if session.info.parameter_status("in_hot_standby") == "on":
+            session.execute("")
+            self.stopping.wait(0.05)
+            return
+        key, amount = next(self.keys), self.dice.randint(-100, 100)
+        # In order, so that no two deadlock.
+        accounts = sorted(self.dice.sample(range(1, ACCOUNTS + 1), 2))
+        sent = time.monotonic()
+        [(server, lsn)] = session.execute(TRANSFER, [key, *accounts, amount]).fetchall()
+        self.commits.append(Commit(key, server, int(lsn), sent, time.monotonic()))
+
+    def _look(self, number: int, session: Connection) -> None:
+        [(total, accounts, keys)] = session.execute(LOOK).fetchall()
+        assert (total, accounts) == (0, ACCOUNTS), "a snapshot has another total"
+        self.shown.update(keys)
+        self.looks[number] += 1
+
+    def wait_for(self, condition: Callable[[], object], what: str) -> None:
+        def done() -> object:
+            for client in self.clients:
+                if client.done():
+                    client.result()
+            return condition()
+
+        wait_until(done, what)
+
+    def wait_for_commits(self, count: int = 10) -> None:
+        goal = len(self.commits) + count
+        self.wait_for(lambda: len(self.commits) >= goal, "commits")
+
+    def wait_for_looks(self) -> None:
+        before = list(self.looks)
+        self.wait_for(lambda: all(map(int.__gt__, self.looks, before)), "a read on each server")
+
+    def check(self, server: Sql) -> None:
+        """Call with a server that has every commit so far."""
+        acknowledged, shown = list(self.commits), set(self.shown)
+        kept = {key for (key,) in server.sql("select key from ledger")}
+        lost = {commit.key for commit in acknowledged} - kept
+        assert not lost, f"{len(lost)} acknowledged commits are lost"
+        assert not shown - kept, f"{len(shown - kept)} commits were shown and then lost"
+        assert server.value(MISMATCHES) == 0, "the balances do not follow from the ledger"
+
+        reigns = defaultdict(list)
+        for commit in acknowledged:
+            reigns[commit.server].append(commit)
+        in_order = sorted(reigns.values(), key=lambda commits: commits[0].lsn)
+        for old, new in itertools.pairwise(in_order):
+            assert max(it.lsn for it in old) < min(it.lsn for it in new), "histories are mixed"
+            overlap = max(it.sent for it in old) > min(it.acknowledged for it in new)
+            assert not overlap, "an old primary took a commit after its successor's first"
+
+    def primaries(self) -> int:
+        return len({commit.server for commit in self.commits})

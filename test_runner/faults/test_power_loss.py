@@ -1,0 +1,78 @@
+"""The power fails under a service at a named point, and takes what was not synced."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from faults.power_loss import Disk
+from fixtures.computes import main_branch, run, upload
+from fixtures.flint import is_alive
+from fixtures.seeds import SEED
+from fixtures.wait import parse_lsn, wait_until
+
+POINTS = {
+    "safekeeper": {
+        "a commit is written and not synced": "before 40 */log/*.log",
+        "a commit is synced and not acknowledged": "after 40 */log/*.log",
+        "a new log file has no name yet": "before 3 */log",
+        "a snapshot's WAL is not synced": "before 3 */wal/*/0*",
+        "a snapshot is written and not in place": "before 3 */safekeeper-1",
+        "a snapshot is in place and the log not purged": "after 3 */safekeeper-1",
+    },
+    "pageserver": {
+        "a table file is not synced": "before 2 *.sst",
+        "a table file is not in the manifest": "before 2 */MANIFEST-*",
+        "a flush is complete": "after 2 */MANIFEST-*",
+    },
+}
+CASES = [
+    pytest.param(role, POINTS[role][name], id=name) for role in POINTS for name in POINTS[role]
+]
+
+
+@pytest.mark.parametrize("torn", [False, True], ids=["all lost", "some sectors kept"])
+@pytest.mark.parametrize(("role", "point"), CASES)
+def test_no_acknowledged_commit_is_lost(flint, work_dir, role, point, torn):
+    disk = Disk(flint.dir / f"{role}-1", work_dir)
+    flint.popen["env"] = {**os.environ, **disk.environment}
+    flint.configure(log_megabytes=1, memory_mb=64).up()
+    primary, victim = flint.primary, flint.process(role)["pid"]
+    primary.sql("create table t (k int primary key, filler text)")
+    primary.sql("alter table t alter filler set storage external")
+    row_bytes = 20_000 if role == "safekeeper" else 300_000
+    acknowledged, branch = [], main_branch(flint)
+
+    def insert_until_killed():
+        with primary.connect() as session, pytest.raises(psycopg.OperationalError):
+            while True:
+                key = len(acknowledged)
+                session.execute(f"insert into t values ({key}, repeat('x', {row_bytes}))")
+                acknowledged.append(key)
+
+    # The safekeepers trim by what the page server says is durable.
+    durable = 0
+    if role == "pageserver":
+        upload(flint)
+        durable = parse_lsn(branch.status()["durable_lsn"])
+    with ThreadPoolExecutor() as threads:
+        writer = threads.submit(insert_until_killed)
+        try:
+            disk.fail_at(point)
+            wait_until(lambda: not is_alive(victim), "the crash point")
+        finally:
+            flint.allow_log("could not .* (WAL stream|primary server)")
+            flint.kill()
+        writer.result()
+    disk.drop_unsynced(random.Random(SEED) if torn else None)
+
+    flint.popen["env"] = dict(os.environ)
+    flint.up()
+    whole = f"select k from t where md5(filler) = md5(repeat('x', {row_bytes}))"
+    assert acknowledged and set(acknowledged) <= {key for (key,) in primary.sql(whole)}
+    run("pg_amcheck", "--install-missing", "--heapallindexed", "-t", "t", primary.url)
+    log = flint.service_log("pageserver-1")
+    assert "restored" not in log
+    assert parse_lsn(log.rsplit("attached at ", 1)[1].split()[0]) >= durable

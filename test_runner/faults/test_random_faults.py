@@ -1,0 +1,213 @@
+"""Bank transfers and readers, while hosts are killed, frozen, wiped and cut off."""
+
+import contextlib
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from faults.bank import SCHEMA, Bank
+from fixtures.fleet import Fleet
+from fixtures.flint import kill_trees
+from fixtures.hosts import unreachable
+from fixtures.postgres import Sql
+from fixtures.seeds import LONG, SEED
+
+EXPECTED_IN_LOGS = [
+    r"exited unexpectedly|fenced|has stayed away|is restarted to promote it",
+    r"unexpected postmaster exit|immediate shutdown command|unexpected SIGQUIT",
+    r"could not (receive data from|send data to) WAL stream|could not connect to the primary",
+    r"could not (start WAL streaming|receive database system identifier|send end-of-streaming)",
+    r"conflict with recovery|in a read-only transaction|connection to client lost",
+    r"cannot (offload WAL|upload pages|back up the database), and will keep trying",
+    r"cannot read v1/wal/.*Not a directory",
+    r"can join only when all the others answer",
+]
+
+
+class Faults:
+    """Each method is a kind of fault, which it adds to the stack. Commits go on meanwhile,
+    unless it returns False."""
+
+    def __init__(self, fleet, dice, stack):
+        self.fleet, self.dice, self.stack = fleet, dice, stack
+
+    def _member(self):
+        return self.dice.choice([self.fleet.leader(), self.dice.choice(self.fleet.safekeepers)])
+
+    def _page_server(self):
+        return self.dice.choice(self.fleet.pageservers)
+
+    def _replica_host(self):
+        primary = self.fleet.primary_host()
+        return self.dice.choice([node for node in self.fleet.agents if node is not primary])
+
+    def _cut(self, node, others=None, both_ways=True):
+        hosts = [other.host for other in others or self.fleet.nodes]
+        self.stack.enter_context(self.fleet.network.cut(node.host, hosts, both_ways))
+
+    def kill_safekeeper(self):
+        self._member().kill()
+
+    def freeze_safekeeper(self):
+        self.stack.enter_context(self._member().frozen())
+
+    def wipe_safekeeper(self):
+        self._member().wipe()
+
+    def isolate_safekeeper(self):
+        self._cut(self._member())
+
+    def cut_leader_from_followers(self):
+        self._cut(self.fleet.leader(), self.fleet.safekeepers, self.dice.random() < 0.5)
+
+    def cut_one_link_between_safekeepers(self):
+        one, other = self.dice.sample(self.fleet.safekeepers, 2)
+        self._cut(one, [other])
+
+    def kill_most_safekeepers(self):
+        for node in self.dice.sample(self.fleet.safekeepers, self.dice.choice([2, 3])):
+            node.kill()
+        return False
+
+    def kill_page_server(self):
+        self._page_server().kill()
+
+    def freeze_page_server(self):
+        self.stack.enter_context(self._page_server().frozen())
+
+    def wipe_page_server(self):
+        self._page_server().wipe()
+
+    def isolate_page_server(self):
+        self._cut(self._page_server())
+
+    def kill_both_page_servers(self):
+        for node in self.fleet.pageservers:
+            node.kill()
+        return False
+
+    def kill_primary(self):
+        kill_trees(self.fleet.primary_host().computes())
+
+    def kill_primary_behind_a_cut_leader(self):
+        """What only that leader has must not have been acknowledged."""
+        host = self.fleet.primary_host()
+        self._cut(self.fleet.leader(), self.fleet.safekeepers)
+        time.sleep(self.dice.uniform(0, 0.5))
+        kill_trees(host.computes())
+
+    def freeze_primary_host(self):
+        self.stack.enter_context(self.fleet.primary_host().frozen())
+
+    def isolate_primary_host(self):
+        self._cut(self.fleet.primary_host())
+
+    def wipe_primary_host(self):
+        self.fleet.primary_host().wipe()
+
+    def kill_replica_host(self):
+        self._replica_host().kill()
+
+    def isolate_replica_host(self):
+        self._cut(self._replica_host())
+
+    def kill_agent(self):
+        self.dice.choice(self.fleet.agents).kill(with_computes=False)
+
+    def kill_controller(self):
+        self.fleet.controller.kill()
+
+    def lose_object_store(self):
+        self.stack.enter_context(unreachable(self.fleet.objects))
+
+    def kill_everything(self):
+        for node in self.dice.sample(self.fleet.nodes, len(self.fleet.nodes)):
+            node.kill()
+        return False
+
+
+KINDS = [name for name in vars(Faults) if not name.startswith("_")]
+# Any one of the first can be combined with a fault of the computes.
+OF_STORAGE = [kind for kind in KINDS if kind.endswith(("safekeeper", "page_server"))]
+OF_COMPUTES = ["kill_primary", *(kind for kind in KINDS if kind.endswith("_host"))]
+
+
+class Server(Sql):
+    def __init__(self, url):
+        self.url = url
+
+
+@pytest.fixture
+def fleet(network, work_dir):
+    fleet = Fleet(work_dir, network)
+    # So that snapshots, uploads and trimming all happen.
+    for node in fleet.safekeepers:
+        node.flags += ["--log-megabytes=1", "--keep-megabytes=0"]
+    for node in fleet.pageservers:
+        node.flags += ["--upload-seconds=5"]
+    fleet.controller.flags += ["--failover-seconds=1"]
+    try:
+        fleet.start()
+        yield fleet
+    finally:
+        fleet.close(EXPECTED_IN_LOGS)
+
+
+@pytest.mark.has_long_form
+@pytest.mark.timeout(7200 if LONG else 600)
+def test_no_acknowledged_commit_is_lost(fleet):
+    fleet.api("PUT", "")
+    settings = {"shared_buffers": "1MB", "flint.local_cache_size": "0"}
+    servers = []
+    for name, role in [("a", "primary"), ("b", "replica"), ("c", "replica")]:
+        started = fleet.api(
+            "POST", f"/endpoints/{name}/start", {"role": role, "settings": settings}
+        )
+        servers.append(Server(started["url"]))
+        if role == "primary":
+            servers[0].sql(SCHEMA)
+
+    def primary():
+        [found] = [it for it in servers if not it.value("select pg_is_in_recovery()")]
+        return found
+
+    def has_settled():
+        wanted = fleet.api("GET", "/endpoints")["items"]
+        with contextlib.suppress(Exception):
+            roles = [it.value("select pg_is_in_recovery()") for it in servers]
+            return roles == [it["role"] == "replica" for it in wanted] and all(
+                it["state"] == "running" for it in wanted
+            )
+
+    dice, bank, done = random.Random(SEED), Bank(servers, SEED), Counter()
+    with bank.open():
+        while done.total() < (500 if LONG else len(KINDS)):
+            for kind in dice.sample(KINDS, len(KINDS)):
+                bank.wait_for_commits()
+                kinds = [kind]
+                if kind in OF_COMPUTES and dice.random() < 0.3:
+                    kinds.append(dice.choice(OF_STORAGE))
+                print(time.strftime("%T"), *kinds, flush=True)
+                with contextlib.ExitStack() as stack:
+                    faults = Faults(fleet, dice, stack)
+                    if False not in [getattr(faults, each)() for each in kinds]:
+                        bank.wait_for_commits()
+                    # The fault's length is part of the input.
+                    time.sleep(dice.uniform(0, 0.5))
+                fleet.start()
+                bank.wait_for(has_settled, "one primary and two replicas")
+                bank.wait_for_looks()
+                done.update(kinds)
+            bank.check(primary())
+
+    for server in servers:
+        if server is not primary():
+            server.catch_up(primary())
+        bank.check(server)
+    assert set(done) == set(KINDS) and bank.primaries() > 5
+    print(
+        f"{done.total()} faults, {len(bank.commits)} commits on {bank.primaries()} primaries,",
+        f"{sum(bank.looks)} snapshots",
+    )

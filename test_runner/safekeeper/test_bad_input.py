@@ -1,0 +1,95 @@
+"""Garbage, wrong tokens, newer versions and idle clients, on every port."""
+
+import random
+import struct
+
+import pytest
+
+from fixtures.replication import Reader, ServerError, read_wal
+from fixtures.safekeeper import APPEND_BYTES_MAX, ApiError, FrameError, Frames, Pusher, Socket
+
+
+@pytest.fixture
+def member(branch, wal):
+    """Checks afterwards that a primary that was connected all along is unharmed."""
+    member, pusher = branch.new_primary()
+    yield member
+    branch.push(pusher, wal.ends[100])
+    assert read_wal(member, branch.id, wal.start, pusher.accepted) == wal.between(
+        wal.start, pusher.accepted
+    )
+
+
+def answer_to(port, data):
+    with Socket(port) as client:
+        client.socket.sendall(data)
+        return client.input.read()
+
+
+def test_garbage(member):
+    noise = random.Random(1).randbytes(100000)
+    for data in [b"GET / HTTP/1.1\r\n\r\n", noise, bytes(64)]:
+        assert b"is this a Flint client?" in answer_to(member.push_port, data)
+        assert b"is this a Flint client?" in answer_to(member.raft_port, data)
+        assert b"replication protocol" in answer_to(member.replication_port, data)
+    assert answer_to(member.http_port, noise[:100]).startswith(b"HTTP/1.1 400")
+    hello = b"\x09\0\0\0HFLPG\1\0\0\0"
+    assert b"speaks Flint's push protocol" in answer_to(member.push_port, hello)
+    assert b"speaks Flint's peer protocol" in answer_to(member.raft_port, hello)
+
+
+def test_garbage_after_the_hello(member, branch, wal):
+    other = branch.create(branch.group, wal)
+    member.new_epoch(other.id)
+    start = struct.pack("<Q", wal.start)
+    for tag, body, expected in [
+        (b"?", start, "expected an append"),
+        (b"A", start[:3], "too short"),
+        (b"A", start, "this one has 0"),
+        (b"A", start + bytes(APPEND_BYTES_MAX + 1), "message length"),
+        (b"A", start + b"\xff" * 64, "impossible length"),
+    ]:
+        with other.connect(1)[1] as pusher, pytest.raises(FrameError, match=f"3: .*{expected}"):
+            pusher.send(tag, body)
+            pusher.wait_for(wal.end)
+
+    for tag, body, expected in [(b"d", b"h", "too short"), (b"?", b"", "invalid standby message")]:
+        with Reader(member, branch.id).stream(wal.start) as reader:
+            reader.send(tag, body)
+            with pytest.raises(ServerError, match=expected):
+                reader.read_to(wal.end)
+
+
+def test_wrong_token_and_newer_version(member, branch):
+    token = branch.group.token
+    with pytest.raises(ApiError, match="401"):
+        member.request("POST", f"/v1/branches/{branch.id}/epochs", token="wrong")
+    with pytest.raises(FrameError, match="3: the token is wrong"):
+        Pusher(member.push_port, "wrong", branch.tenant, branch.id, 1)
+    with pytest.raises(FrameError, match="3: .*version 2 of the push protocol.* version 1"):
+        Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=2)
+
+    for version, sender, receiver, offered, expected in [
+        (1, 2, 1, "wrong", "the token is wrong"),
+        (2, 2, 1, token, "version 2 of the peer protocol.* version 1"),
+        (1, 2, 3, token, "this is member 1, not member 3"),
+        (1, 2, 1, token, "member 2 is not in this group"),
+    ]:
+        with Frames(member.raft_port) as peer, pytest.raises(FrameError, match=f"3: .*{expected}"):
+            hello = struct.pack("<4sIBBBB", b"FLRP", version, sender, receiver, 0, 0)
+            peer.send(b"H", hello + offered.encode())
+            peer.receive()
+    assert token not in member.log.read_text()
+
+
+def test_silent_clients_are_limited_and_sent_away(member):
+    ports = [member.push_port, member.replication_port, member.raft_port]
+    crowds = [[Socket(port) for _ in range(260)] for port in ports]
+    for crowd in crowds:
+        answers = [client.input.read() for client in crowd]
+        assert b"in time" in answers[0]
+        assert all(b"in time" in answer or b"connections" in answer for answer in answers)
+        assert any(b"connections" in answer for answer in answers)
+    for crowd in crowds:
+        for client in crowd:
+            client.close()

@@ -1,0 +1,125 @@
+"""A suite on a primary with 1 MB of buffers, held against a replica and the page oracle."""
+
+import random
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+
+from fixtures.computes import main_branch, new_stock_standby
+from fixtures.flint import Endpoint, Flint
+from fixtures.oracle import PageOracle
+from fixtures.postgres import PlainDisk
+from fixtures.transfer import dump
+from fixtures.upstream import EXPECTED_IN_LOGS, Outcome
+from fixtures.wait import parse_lsn
+from upstream.native_redo import RedoComparison
+
+# Every line in which Flint's output may differ from upstream's.
+EXCEPTIONS = {
+    # A location outside the data directory is refused before Postgres looks for it.
+    "tablespace": [
+        '-ERROR:  directory "/no/such/location" does not exist',
+        "+ERROR:  tablespaces outside the data directory are not supported on Flint",
+        "+DETAIL:  Relations are stored by the page server, not on this host.",
+        '+HINT:  Set "allow_in_place_tablespaces" and give an empty location.',
+    ],
+    # The data directory would not keep what it wrote.
+    "auto_explain/alter_reset": ["+ERROR:  ALTER SYSTEM is not allowed in this environment"] * 2,
+}
+# Stock, built as Flint is, gives these variants too.
+STOCK_VARIANTS = {
+    "collate.linux.utf8",
+    "collate.windows.win1252",
+    "numa",
+    "xml",
+    "xmlmap",
+}
+ALWAYS_NATIVE = {
+    *(f"Heap/{name}" for name in ["INSERT", "INSERT+INIT", "DELETE", "UPDATE", "HOT_UPDATE"]),
+    *(f"Heap2/{name}" for name in ["MULTI_INSERT", "PRUNE_ON_ACCESS", "PRUNE_VACUUM_CLEANUP"]),
+    *(f"Btree/{name}" for name in ["INSERT_LEAF", "INSERT_POST", "SPLIT_L", "SPLIT_R"]),
+}
+MARK_INTERVAL_BYTES = 100 << 20
+RELATIONS = """select oid::regclass::text from pg_class
+               where relkind = 'r' and relpersistence = 'p' and oid >= 16384"""
+
+
+def assert_as_upstream(outcome: Outcome) -> None:
+    wrong = {name: lines for name, lines in outcome.failed.items() if lines != EXCEPTIONS.get(name)}
+    report = [f"{name}:\n" + "\n".join(lines[:40]) for name, lines in wrong.items()]
+    assert not wrong, "\n".join(report)
+
+
+def keep_reading(replica: Endpoint, database: str, done: threading.Event) -> int:
+    """Returns how many tables it has read. They and their database come and go."""
+    dice, tables_read = random.Random(1), 0
+    while not done.wait(0.5):
+        try:
+            with replica.connect(dbname=database, options="-c lock_timeout=100") as session:
+                tables = session.execute(RELATIONS).fetchall()
+                for (table,) in dice.sample(tables, min(len(tables), 10)):
+                    session.execute(f"select count(*) from only {table}")
+                    tables_read += 1
+        except psycopg.Error as error:
+            assert not (error.sqlstate or "").startswith(("XX", "58")) or "OID" in str(error)
+    return tables_read
+
+
+def run_watched(
+    cluster: Flint,
+    plain: PlainDisk,
+    suite: Callable[[Endpoint], Outcome],
+    database: str,
+    cache: str,
+) -> Outcome:
+    cluster.allow_log(EXPECTED_IN_LOGS)
+    settings = {"shared_buffers": "1MB", "flint.local_cache_size": cache}
+    primary = cluster.primary.restart(**settings, max_prepared_transactions=10)
+    # Feedback would change what the suites' vacuums remove.
+    replica = cluster.start("replica", "--replica", **settings, hot_standby_feedback="off")
+    standby = new_stock_standby(
+        cluster, plain, max_prepared_transactions=10, allow_in_place_tablespaces="on"
+    )
+    redo = RedoComparison(standby)
+    oracle = PageOracle(standby)
+    plain.allow_log("unexpected directory entry .* found in pg_tblspc")
+    branch, done = main_branch(cluster), threading.Event()
+    marks = [branch.ingested()]
+
+    def mark() -> None:
+        primary.sql("checkpoint")
+        marks.append(parse_lsn(primary.flush_wal()))
+
+    def keep_marking() -> None:
+        while not done.wait(1):
+            if branch.ingested() > marks[-1] + MARK_INTERVAL_BYTES:
+                mark()
+
+    with ThreadPoolExecutor() as threads:
+        reader = threads.submit(keep_reading, replica, database, done)
+        marker = threads.submit(keep_marking)
+        try:
+            outcome = suite(primary)
+        finally:
+            done.set()
+        marker.result()
+        assert reader.result() > 20
+    assert_as_upstream(outcome)
+
+    mark()
+    replica.catch_up(primary)
+    assert dump(replica, database) == dump(primary, database)
+    with branch.connect() as client:
+        for lsn in marks[1:]:
+            oracle.compare_at(client, lsn)
+    print(f"\n{oracle.blocks_compared} blocks at {len(marks) - 1} LSNs equal stock's")
+
+    kinds = redo.run()
+    native, total = (sum(kind[it] for kind in kinds.values()) for it in ("native", "all"))
+    print(f"native redo gives Postgres's bytes for {native} of {total} changes to pages: {kinds}")
+    for name in ALWAYS_NATIVE & kinds.keys():
+        assert kinds[name]["native"] == kinds[name]["all"], name
+    assert native > total / 3
+    return outcome
