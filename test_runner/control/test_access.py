@@ -14,9 +14,10 @@ import pytest
 
 from fixtures.computes import NO_CACHES, run
 from fixtures.history import now
-from fixtures.pageserver import PageClient, PageError
+from fixtures.pageserver import PageClient
 from fixtures.paths import BIN
 from fixtures.wait import wait_until
+from fixtures.wire import FrameError
 
 
 def test_every_route_refuses_a_missing_token_and_another_tenants(cluster):
@@ -116,7 +117,7 @@ def test_computes_credential_reaches_only_its_own_tenant(cluster):
         ((tenant, branch), "token is wrong"),
         ((own_tenant, branch), "not attached"),
     ]:
-        with pytest.raises(PageError, match=cause):
+        with pytest.raises(FrameError, match=cause):
             read_pages(*claim)
     for secret, cause in [(token, "does not exist"), (token.replace(own_tenant, tenant), "failed")]:
         with pytest.raises(psycopg.OperationalError, match=cause):

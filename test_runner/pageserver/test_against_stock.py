@@ -7,10 +7,11 @@ import struct
 import pytest
 
 from fixtures.oracle import PageOracle, files_in
-from fixtures.pageserver import PAGE_SIZE, Fork, PageError, Rel, Slru
+from fixtures.pageserver import PAGE_SIZE, Fork, Rel, Slru
 from fixtures.paths import give_to_postgres_user, stock_pg
 from fixtures.postgres import value
 from fixtures.wait import format_lsn, parse_lsn
+from fixtures.wire import FrameError
 
 STATE_FILE = re.compile(r".*pg_filenode\.map|.*PG_VERSION|pg_twophase/.*")
 
@@ -293,7 +294,7 @@ def test_csns_locks_and_the_oldest_running_xid(plain, follow):
         assert client.csn(last + 3, idle.lsn) == 2**64 - 1
         assert 0 < client.csn(committed_early, first.lsn) < first.lsn
         assert first.lsn < client.csn(early, idle.lsn) < during.lsn
-        with pytest.raises(PageError, match="FAILED: .* history begins at"):
+        with pytest.raises(FrameError, match="FAILED: .* history begins at"):
             client.csn(top, 8)
 
 

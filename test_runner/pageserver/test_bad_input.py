@@ -8,19 +8,11 @@ import subprocess
 
 import pytest
 
-from fixtures.pageserver import (
-    NEWEST,
-    Fork,
-    HttpError,
-    PageClient,
-    PageError,
-    Rel,
-    new_id,
-    tar_of,
-)
+from fixtures.pageserver import NEWEST, Fork, PageClient, Rel, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.wait import wait_until
+from fixtures.wire import FrameError, HttpError, new_id
 
 PG_PROC = Rel(1663, 5, 1255)
 
@@ -113,16 +105,16 @@ def test_garbage_on_both_ports(plain, pageserver):
     def hello(*args, **options):
         return PageClient(pageserver.pages).hello(*args, **options)
 
-    with pytest.raises(PageError, match="REFUSED: the token is wrong"):
+    with pytest.raises(FrameError, match="REFUSED: the token is wrong"):
         hello(new_id(), new_id(), "guess")
-    with pytest.raises(PageError, match="REFUSED: .* version 2 .* version 1"):
+    with pytest.raises(FrameError, match="REFUSED: .* version 2 .* version 1"):
         hello(tenant, branch.id, token, version=2)
-    with pytest.raises(PageError, match="RETRY: .* not attached"):
+    with pytest.raises(FrameError, match="RETRY: .* not attached"):
         hello(new_id(), branch.id, token)
     for garbage in [b"GET / HTTP/1.1\r\n\r\n", bytes(4), struct.pack("<I", 3) + b"abc"]:
         with PageClient(pageserver.pages) as client:
             client.socket.sendall(garbage)
-            with pytest.raises(PageError, match="REFUSED: .*Flint"):
+            with pytest.raises(FrameError, match="REFUSED: .*Flint"):
                 client.receive(b"K")
 
     with branch.connect() as client:
@@ -133,13 +125,13 @@ def test_garbage_on_both_ports(plain, pageserver):
             (b"R", struct.pack("<IIIBIHQ", *PG_PROC, 0, 0, 129, 0), "not 129"),
         ]:
             client.ask(tag, lsn, rest)
-            with pytest.raises(PageError, match=f"REFUSED: .*{cause}"):
+            with pytest.raises(FrameError, match=f"REFUSED: .*{cause}"):
                 client.receive(b"")
         chance = random.Random(1)
         for tag, length in [(b"S", 12), (b"R", 19), (b"L", 9), (b"D", 8)] * 200:
             rest = bytes(chance.choice([0, 1, 4, 255]) for _ in range(length))
             client.ask(tag, chance.choice([0, lsn, NEWEST]), rest, since=0)
-            with contextlib.suppress(PageError):
+            with contextlib.suppress(FrameError):
                 client.receive(tag.lower())
         assert client.sizes(PG_PROC, lsn)[Fork.MAIN] > 0
 
@@ -167,7 +159,7 @@ def test_idle_and_stuck_clients_hold_up_nobody(plain, pageserver):
     lsn = branch.ingested()
 
     def try_connect():
-        with contextlib.suppress(PageError, ConnectionError):
+        with contextlib.suppress(FrameError, ConnectionError):
             return branch.connect()
 
     with branch.connect() as unread, branch.connect() as waiting:
@@ -176,7 +168,7 @@ def test_idle_and_stuck_clients_hold_up_nobody(plain, pageserver):
         with PageClient(pageserver.pages) as silent:
             with (
                 PageClient(pageserver.pages) as extra,
-                pytest.raises(PageError, match="limit of 3"),
+                pytest.raises(FrameError, match="limit of 3"),
             ):
                 extra.receive(b"K")
             assert silent.input.read() == b""

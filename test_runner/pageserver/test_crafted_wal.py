@@ -6,10 +6,11 @@ import struct
 import pytest
 
 from fixtures.crafted_wal import HEAP, XLOG, Block
-from fixtures.pageserver import NEWEST, PAGE_SIZE, Code, Fork, HttpError, PageError, Rel, Slru
+from fixtures.pageserver import NEWEST, PAGE_SIZE, Fork, Rel, Slru
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.wait import format_lsn, wait_until
+from fixtures.wire import Code, FrameError, HttpError
 
 TABLE = Rel(1663, 5, 90000)
 ZEROS = bytes(PAGE_SIZE)
@@ -141,7 +142,9 @@ def test_old_pages_never_resurface(craft):
         for lsn, pages in history.items():
             if pages is None:
                 assert client.sizes(TABLE, lsn) == {}
-                with pytest.raises(PageError, match="FAILED: relation 1663/5/90000 does not exist"):
+                with pytest.raises(
+                    FrameError, match="FAILED: relation 1663/5/90000 does not exist"
+                ):
                     client.read(TABLE, Fork.MAIN, 0, 1, lsn)
                 continue
             assert client.sizes(TABLE, lsn) == {Fork.MAIN: len(pages)}
@@ -178,7 +181,7 @@ def test_a_record_without_a_base_fails_its_page_and_no_other(craft, pageserver):
     lsn = crafted.push()
     pageserver.allow_log("cannot rebuild blocks 1..2")
     with crafted.branch.connect() as client:
-        with pytest.raises(PageError, match="FAILED: cannot rebuild .* 1663/5/90000"):
+        with pytest.raises(FrameError, match="FAILED: cannot rebuild .* 1663/5/90000"):
             client.read(TABLE, Fork.MAIN, 1, 1, lsn)
         assert body(client.read(TABLE, Fork.MAIN, 0, 1, lsn)[0]) == body(filled(2))
 
@@ -240,7 +243,7 @@ def test_an_unknown_record_halts_ingest(craft, pageserver, rmgr, info, cause):
         assert cause in wait_until(lambda: crafted.branch.status()["halted"], "ingest to halt")
         assert crafted.branch.ingested() == good
         with crafted.branch.connect() as client:
-            with pytest.raises(PageError, match=f"FAILED: ingest has halted .*{cause}"):
+            with pytest.raises(FrameError, match=f"FAILED: ingest has halted .*{cause}"):
                 client.read(TABLE, Fork.MAIN, 0, 1, end)
             assert body(client.read(TABLE, Fork.MAIN, 0, 1, good)[0]) == body(filled(1))
         with pytest.raises(HttpError, match="409: ingest has halted"):
@@ -263,7 +266,7 @@ def test_a_fenced_primary_gets_no_page_of_its_successor(craft, pageserver):
         crafted.new_epoch()
         crafted.wal.image(TABLE, 0, filled(2))
         end = crafted.push()
-        with pytest.raises(PageError, match="FENCED: this primary has epoch 1"):
+        with pytest.raises(FrameError, match="FENCED: this primary has epoch 1"):
             old.receive_read()
 
     # The page server remembers, even with no safekeeper to tell it again.
@@ -271,7 +274,7 @@ def test_a_fenced_primary_gets_no_page_of_its_successor(craft, pageserver):
     crafted.safekeepers.members[0].stop()
     pageserver.stop()
     pageserver.start()
-    with crafted.branch.connect(epoch=1) as old, pytest.raises(PageError) as refusal:
+    with crafted.branch.connect(epoch=1) as old, pytest.raises(FrameError) as refusal:
         old.sizes(TABLE, fork_point)
     assert refusal.value.code == Code.FENCED
     for epoch in [0, 2]:

@@ -6,7 +6,8 @@ import struct
 import pytest
 
 from fixtures.replication import Reader, ServerError, read_wal
-from fixtures.safekeeper import APPEND_BYTES_MAX, ApiError, FrameError, Frames, Pusher, Socket
+from fixtures.safekeeper import APPEND_BYTES_MAX, Pusher
+from fixtures.wire import FrameError, Frames, HttpError, Socket
 
 
 @pytest.fixture
@@ -49,7 +50,10 @@ def test_garbage_after_the_hello(member, branch, wal):
         (b"A", start + bytes(APPEND_BYTES_MAX + 1), "message length"),
         (b"A", start + b"\xff" * 64, "impossible length"),
     ]:
-        with other.connect(1)[1] as pusher, pytest.raises(FrameError, match=f"3: .*{expected}"):
+        with (
+            other.connect(1)[1] as pusher,
+            pytest.raises(FrameError, match=f"REFUSED: .*{expected}"),
+        ):
             pusher.send(tag, body)
             pusher.wait_for(wal.end)
 
@@ -62,11 +66,11 @@ def test_garbage_after_the_hello(member, branch, wal):
 
 def test_wrong_token_and_newer_version(member, branch):
     token = branch.group.token
-    with pytest.raises(ApiError, match="401"):
+    with pytest.raises(HttpError, match="401"):
         member.request("POST", f"/v1/branches/{branch.id}/epochs", token="wrong")
-    with pytest.raises(FrameError, match="3: the token is wrong"):
+    with pytest.raises(FrameError, match="REFUSED: the token is wrong"):
         Pusher(member.push_port, "wrong", branch.tenant, branch.id, 1)
-    with pytest.raises(FrameError, match="3: .*version 2 of the push protocol.* version 1"):
+    with pytest.raises(FrameError, match="REFUSED: .*version 2 of the push protocol.* version 1"):
         Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=2)
 
     for version, sender, receiver, offered, expected in [
@@ -75,10 +79,13 @@ def test_wrong_token_and_newer_version(member, branch):
         (1, 2, 3, token, "this is member 1, not member 3"),
         (1, 2, 1, token, "member 2 is not in this group"),
     ]:
-        with Frames(member.raft_port) as peer, pytest.raises(FrameError, match=f"3: .*{expected}"):
+        with (
+            Frames(member.raft_port) as peer,
+            pytest.raises(FrameError, match=f"REFUSED: .*{expected}"),
+        ):
             hello = struct.pack("<4sIBBBB", b"FLRP", version, sender, receiver, 0, 0)
             peer.send(b"H", hello + offered.encode())
-            peer.receive()
+            peer.receive(b"")
     assert token not in member.log.read_text()
 
 

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fixtures.replication import Reader, read_wal
-from fixtures.safekeeper import FENCED, REFUSED, RETRY, ApiError, FrameError, Status, new_id
+from fixtures.safekeeper import Status
 from fixtures.wait import wait_until
+from fixtures.wire import Code, FrameError, HttpError, new_id
 
 
 def error_code(pusher):
@@ -24,9 +25,9 @@ def test_new_epoch_fences_and_cuts_off_a_partial_record(branch, wal, other_wal):
     assert reader.drain() == wal.start
 
     assert member.new_epoch(branch.id) == Status(2, wal.start)
-    assert error_code(old) == FENCED
+    assert error_code(old) == Code.FENCED
     assert reader.wait_for(b"S").split(b"\0")[:2] == [b"flint.epoch", b"2"]
-    with pytest.raises(FrameError, match="error 2: epoch 1 is fenced"):
+    with pytest.raises(FrameError, match="FENCED: epoch 1 is fenced"):
         branch.connect(1)
 
     _, new = branch.new_primary()
@@ -47,7 +48,7 @@ def test_new_epoch_amid_appends_keeps_every_acknowledged_record(branch, wal):
         pushing = threads.submit(push_until_fenced)
         read_wal(member, branch.id, wal.start, wal.ends[500])
         cut = member.new_epoch(branch.id).end
-        with pytest.raises(FrameError, match="error 2"):
+        with pytest.raises(FrameError, match="^FENCED: "):
             pushing.result()
     assert cut in wal.ends
     assert cut >= max(end for end in wal.ends if end <= pusher.accepted)
@@ -59,12 +60,12 @@ def test_reconnecting_primary_continues_after_its_earlier_appends(branch, wal):
     for start in range(wal.start, wal.start + 200000, 100):
         first.append(start, wal.between(start, start + 100))
     _, second = branch.connect(1)
-    assert error_code(first) == RETRY
+    assert error_code(first) == Code.RETRY
     assert second.accepted >= first.accepted
     branch.push(second, wal.ends[-1])
 
     second.append(wal.start, wal.between(wal.start, wal.ends[1]))
-    assert error_code(second) == RETRY
+    assert error_code(second) == Code.RETRY
     assert branch.connect(1)[1].accepted == wal.end
 
 
@@ -73,7 +74,7 @@ def test_invalid_wal_is_refused_whole(branch, wal):
     damaged = bytearray(wal.between(wal.start, wal.ends[50]))
     damaged[wal.ends[40] - wal.start - 9] ^= 1
     pusher.append(wal.start, damaged)
-    with pytest.raises(FrameError, match="error 3: .*wrong checksum"):
+    with pytest.raises(FrameError, match="REFUSED: .*wrong checksum"):
         pusher.wait_for(wal.ends[1])
     assert member.status(branch.id).end == wal.start
     branch.push(branch.connect(1)[1], wal.ends[50])
@@ -87,7 +88,7 @@ def test_hello_must_name_a_branch_its_tenant_and_an_epoch_that_began(branch):
         (new_id(), branch.id, 1, "does not belong to tenant"),
         (branch.tenant, new_id(), 1, "does not exist"),
     ]:
-        with pytest.raises(FrameError, match=f"error {REFUSED}: .*{expected}"):
+        with pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):
             member.pusher(tenant, branch_id, epoch)
 
 
@@ -95,7 +96,7 @@ def test_creating_a_branch_is_repeatable_and_checked(branch, wal):
     member, pusher = branch.new_primary()
     branch.push(pusher, wal.ends[10])
     assert branch.put(member) == Status(1, wal.ends[10])
-    with pytest.raises(ApiError, match="409: .*other values"):
+    with pytest.raises(HttpError, match="409: .*other values"):
         dataclasses.replace(branch, tenant=new_id()).put(member)
 
     other, prefix = new_id(), wal.between(wal.first, wal.start)
@@ -106,8 +107,8 @@ def test_creating_a_branch_is_repeatable_and_checked(branch, wal):
         (7, wal.last_record, wal.start, prefix, "not WAL of database system 7"),
         (wal.system_id, wal.last_record, wal.start, prefix[:-16] + b"x" * 16, "wrong checksum"),
     ]:
-        with pytest.raises(ApiError, match=f"400: .*{expected}"):
+        with pytest.raises(HttpError, match=f"400: .*{expected}"):
             member.create_branch(branch.tenant, other, system_id, last_record, start, body)
     for call in (member.status, member.new_epoch):
-        with pytest.raises(ApiError, match="404"):
+        with pytest.raises(HttpError, match="404"):
             call(other)

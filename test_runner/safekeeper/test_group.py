@@ -6,9 +6,10 @@ import signal
 import pytest
 
 from fixtures.replication import Reader, ServerError, read_wal
-from fixtures.safekeeper import FENCED, RETRY, ApiError, FrameError, Status
+from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
 from fixtures.wait import wait_until
+from fixtures.wire import Code, FrameError, HttpError
 
 
 def followers(branch, leader):
@@ -27,7 +28,7 @@ def test_writes_go_on_with_one_down_and_stop_with_two(new_group, wal):
     branch.push(pusher, wal.ends[1000])
     for member in followers(branch, first):
         assert member.status(branch.id) == Status(1, wal.ends[1000])
-        with pytest.raises(FrameError, match=f"error {RETRY}"):
+        with pytest.raises(FrameError, match="^RETRY: "):
             member.pusher(branch.tenant, branch.id, 1)
 
     first.kill()
@@ -39,9 +40,9 @@ def test_writes_go_on_with_one_down_and_stop_with_two(new_group, wal):
     [second] = [member for member in group.running() if member is not leader]
     second.kill()
     pusher.append(wal.ends[2000], wal.between(wal.ends[2000], wal.ends[3000]))
-    with pytest.raises(FrameError, match=f"error {RETRY}"):
+    with pytest.raises(FrameError, match="^RETRY: "):
         pusher.wait_for(wal.ends[2000] + 1)
-    with pytest.raises(ApiError, match="503"):
+    with pytest.raises(HttpError, match="503"):
         leader.status(branch.id)
     with pytest.raises(ServerError, match="cut off from its leader"):
         reader.read_to(wal.ends[2000] + 1)
@@ -73,7 +74,7 @@ def test_frozen_leader_neither_acknowledges_nor_reports_the_past(new_group, wal,
     assert old_leader.status(branch.id) == Status(2, wal.ends[1000])
     with pytest.raises(FrameError) as error:
         old.wait_for(wal.start + 1)
-    assert error.value.code in (RETRY, FENCED)
+    assert error.value.code in (Code.RETRY, Code.FENCED)
     assert_has(old_leader, branch, wal.ends[1000])
 
 

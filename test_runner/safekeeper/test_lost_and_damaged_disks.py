@@ -9,9 +9,10 @@ from contextlib import ExitStack
 import pytest
 
 from fixtures.replication import ServerError, read_wal
-from fixtures.safekeeper import ApiError, Status
+from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
 from fixtures.wait import wait_until
+from fixtures.wire import HttpError
 
 
 def wipe(member):
@@ -41,7 +42,7 @@ def test_emptied_member_does_not_elect_one_that_lacks_a_commit(new_group, wal):
 
     behind.start(wait=False), emptied.start(wait=False)
     wait_until(lambda: behind.is_ready() or "waiting, because" in emptied.log.read_text(), "a move")
-    with pytest.raises(ApiError, match="503"):
+    with pytest.raises(HttpError, match="503"):
         behind.status(branch.id)
 
     leader.start()
@@ -108,7 +109,7 @@ def test_a_new_epoch_that_is_repeated_or_late_fences_nobody(branch, wal):
     assert member.new_epoch(branch.id, after=0, claim=7) == Status(1, wal.start)
     _, pusher = branch.connect(1)
     assert member.new_epoch(branch.id, after=0, claim=7).epoch == 1
-    with pytest.raises(ApiError, match="409: the branch is in epoch 1, not 0"):
+    with pytest.raises(HttpError, match="409: the branch is in epoch 1, not 0"):
         member.new_epoch(branch.id, after=0, claim=8)
     branch.push(pusher, wal.ends[100])
 

@@ -7,8 +7,9 @@ import pytest
 
 from fixtures.paths import stock_pg
 from fixtures.replication import Reader, ServerError
-from fixtures.safekeeper import SEGMENT_SIZE, new_id
+from fixtures.safekeeper import SEGMENT_SIZE
 from fixtures.wait import format_lsn, wait_until
+from fixtures.wire import new_id
 
 
 def psql(conninfo, *commands):

@@ -20,9 +20,10 @@ from fixtures.history import (
     megabytes,
     up_with_quick_uploads,
 )
-from fixtures.pageserver import Fork, PageError, Rel
+from fixtures.pageserver import Fork, Rel
 from fixtures.seeds import SEED
 from fixtures.wait import format_lsn, parse_lsn, wait_until
+from fixtures.wire import FrameError
 
 STATE = "select count(*), min(v), max(v) from t"
 ROWS = 20_000
@@ -160,7 +161,10 @@ def test_what_is_removed_is_refused_and_a_reader_keeps_only_its_point(flint):
     assert "is outside branch" in cluster.error(
         "endpoint", "start", "r", "--at", format_lsn(between)
     )
-    with main_branch(cluster).connect() as client, pytest.raises(PageError, match="history begins"):
+    with (
+        main_branch(cluster).connect() as client,
+        pytest.raises(FrameError, match="history begins"),
+    ):
         client.read(rel, Fork.MAIN, 0, 1, between)
     segments = sorted(path.name for path in cluster.dir.glob("objects/v1/wal/*/segments/*"))
     assert not segments or int(segments[0][-8:], 16) > between >> 24
