@@ -14,7 +14,7 @@ fn decode(frame: Frame) {
     Hello::decode(page::PROTOCOL, frame.clone()).ok();
     Hello::decode(push::PROTOCOL, frame.clone()).ok();
     page::Request::decode(frame.clone()).ok();
-    push::Append::decode(frame.clone()).ok();
+    push::Push::decode(frame.clone()).ok();
     push::Progress::decode(frame).ok();
 }
 

@@ -4,13 +4,14 @@
 //! |---|---|---|
 //! | `GET /v1/computes` | | Every [`ComputeStatus`] |
 //! | `GET /v1/computes/{tenant}/{endpoint}` | | [`ComputeStatus`], or `null` if it is stopped |
-//! | `PUT /v1/computes/{tenant}/{endpoint}?`[`StartQuery`] | [`ComputeSpec`] | [`ComputeStatus`], once it takes queries with that spec |
-//! | `POST /v1/computes/{tenant}/{endpoint}/promote?`[`StartQuery`] | A primary's [`ComputeSpec`] | [`ComputeStatus`], once it takes writes |
+//! | `PUT /v1/computes/{tenant}/{endpoint}?`[`StartQuery`] | [`ComputeSpec`] | [`StartOutcome`], once it takes queries with that spec |
+//! | `POST /v1/computes/{tenant}/{endpoint}/promote?`[`StartQuery`] | A primary's [`ComputeSpec`] | [`StartOutcome`], once it takes writes |
 //! | `DELETE /v1/computes/{tenant}/{endpoint}?`[`StopQuery`] | | 204, once it is stopped |
 //! | `GET /v1/computes/{tenant}/{endpoint}/log` | | The end of its log, as text |
 //! | `GET /v1/computes/{tenant}/{endpoint}/pages` | | The list of the pages in its caches |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/pages` | Another's list | 204. It reads them in the background. |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/password` | [`SetPassword`] | An LSN just before the change's commit |
+//! | `POST /v1/needs` | [`Needs`](crate::host_needs::Needs) | Those that this host does not meet |
 //! | `GET /v1/identity` | | A number that tells this agent from any other |
 //! | `GET /health/{tenant}/{endpoint}?max_lag=&role=` | | 200 while it should get new connections. It needs no token. |
 //!
@@ -75,6 +76,13 @@ pub struct Storage {
     pub pageserver_pages: Vec<String>,
 }
 
+/// What is wrong with a replica that reads at an LSN which is no longer kept.
+pub const LAPSED: &str =
+    "it has outlasted its lease on the branch's history; stop it and start it again";
+
+/// The setting that makes a replica a delayed one.
+pub const APPLY_DELAY: &str = "recovery_min_apply_delay";
+
 /// Postgres settings by their lower-case names.
 pub type Settings = BTreeMap<String, String>;
 
@@ -93,6 +101,18 @@ pub struct ComputeSpec {
     #[serde(default)]
     pub host_rules: Vec<HostRule>,
     pub storage: Storage,
+    /// The branch was made from another.
+    #[serde(default)]
+    pub has_parent: bool,
+    /// Another branch has had this port, so a login must name the branch.
+    #[serde(default)]
+    pub port_is_reused: bool,
+    /// Stock Postgres may replay the branch's WAL, and needs full-page writes.
+    #[serde(default)]
+    pub has_stock_readers: bool,
+    /// A replica with an apply delay never starts before this.
+    #[serde(default)]
+    pub delayed_from: Option<Lsn>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +145,55 @@ pub struct Report {
     /// `None` unless it has just heard from a safekeeper.
     pub lag: Option<Lag>,
     pub counters: BTreeMap<String, u64>,
+    pub health: Health,
+    pub vacuum_held_by: Option<VacuumHold>,
+}
+
+/// The facts from which the agent decides whether a compute is ready.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Health {
+    /// The first trial login has ended.
+    pub login_is_checked: bool,
+    pub login_hangs: bool,
+    pub login_error: Option<String>,
+    /// For a role that is not a superuser.
+    pub has_free_connection: bool,
+    pub own_disk_is_full: bool,
+    /// Which disk stops writes, and who holds it.
+    pub full_disk: Option<String>,
+    /// Why a primary's WAL has not reached the safekeepers lately.
+    pub push_error: Option<String>,
+    /// How far a replica has replayed, if it wants WAL and hears from no safekeeper.
+    pub starved_at: Option<Lsn>,
+    /// A replica has heard from a safekeeper since it started.
+    pub has_streamed: bool,
+}
+
+/// The standby whose queries keep a primary's vacuum from removing the most.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct VacuumHold {
+    /// An endpoint's name, or a stock standby's `application_name`
+    pub standby: String,
+    /// The age of its xmin
+    pub transactions: u64,
+}
+
+/// Why a running compute is not ready.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outage {
+    pub cause: String,
+    pub scope: OutageScope,
+}
+
+/// What would have to be replaced to end an outage.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutageScope {
+    Process,
+    /// Or else it is storage that is away, which only another host can tell.
+    Host,
+    /// Any compute of the branch would have it.
+    Branch,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -152,6 +221,22 @@ pub struct ComputeStatus {
     pub primary_settings: Option<flint_pg::control::Settings>,
     pub started: Option<Started>,
     pub report: Option<Report>,
+    pub outage: Option<Outage>,
+}
+
+impl ComputeStatus {
+    /// Whether a new client can log in and do the work of the compute's role.
+    pub fn is_ready(&self) -> bool {
+        self.state == ComputeState::Running && self.outage.is_none()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StartOutcome {
+    #[serde(flatten)]
+    pub status: ComputeStatus,
+    /// Each is like `subscription "a" in database "b"`.
+    pub disabled_subscriptions: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -160,11 +245,15 @@ pub struct StartQuery {
     /// The branch's epoch when the order was given. If it arrives after another primary has
     /// started, it fences nobody and fails. The default is whichever is current.
     pub epoch: Option<u64>,
+    /// For a branch's first primary, before any of them can run.
+    pub disable_subscriptions: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StopQuery {
+    /// It is stuck, so a clean shutdown is not tried.
+    pub force: bool,
     /// The endpoint is being deleted, so its log goes too.
     pub forget: bool,
     /// How long transactions that are under way get to finish.

@@ -3,6 +3,7 @@
 pub mod agent_api;
 pub mod bundle;
 pub mod frame;
+pub mod host_needs;
 mod host_rule;
 mod id;
 mod name;

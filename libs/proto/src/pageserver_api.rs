@@ -14,6 +14,7 @@
 //! | `DELETE /v1/tenants/{tenant}/first-state` | | 204, once the object store has nothing of the tenant |
 //! | `GET /v1/branches` | | Each attached branch's [`AttachBranch`], by its id |
 //! | `GET /v1/histories` | | Each attached branch's [`History`], by its id |
+//! | `POST /v1/readable` | A list of [`ReadPoint`] | For each, a [`Readable`] |
 //! | `POST /v1/upload` | | 204, once the object store has a copy of all that was ingested before the call |
 
 use std::collections::BTreeSet;
@@ -22,6 +23,7 @@ use flint_pg::{Lsn, control};
 use serde::{Deserialize, Serialize};
 
 use crate::BranchId;
+use crate::name::Name;
 
 /// Microseconds since 1970.
 pub type Micros = i64;
@@ -37,6 +39,32 @@ pub struct AttachBranch {
     /// It has no primary, so its WAL need be followed only when a reader waits for some.
     #[serde(default)]
     pub idle: bool,
+    /// For messages to people. It is not stored.
+    #[serde(default)]
+    pub tenant_name: Option<Name>,
+}
+
+/// Where a compute reads: at an LSN, or at the branch's end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReadPoint {
+    pub branch: BranchId,
+    pub lsn: Option<Lsn>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Readable {
+    Yes {
+        ingested_lsn: Lsn,
+        /// Ingest has been failing for a while, and keeps trying.
+        is_stalled: bool,
+    },
+    /// Ingest has stopped for good, for this reason.
+    Halted(String),
+    /// The LSN is before the branch's history.
+    Expired,
+    /// This server cannot serve the branch now, for this reason.
+    Unavailable(String),
 }
 
 /// The end of a record on a branch.
@@ -115,6 +143,9 @@ pub struct BundleQuery {
     /// It is for `min_lsn` itself, and for a server that will never see a later record.
     #[serde(default)]
     pub pinned: bool,
+    /// It is for `min_lsn` itself, and for a server that follows the branch from there.
+    #[serde(default)]
+    pub exact: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

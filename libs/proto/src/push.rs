@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::frame::{Frame, FrameError, Protocol, put_frame};
 
-pub const PROTOCOL: Protocol = Protocol { name: "push", magic: *b"FLWP", version: 1 };
+pub const PROTOCOL: Protocol = Protocol { name: "push", magic: *b"FLWP", version: 2 };
 
 const TAG_APPEND: u8 = b'A';
 const TAG_KEEPALIVE: u8 = b'K';
+const TAG_GOODBYE: u8 = b'G';
 const TAG_PROGRESS: u8 = b'P';
+const TAG_NAMES: u8 = b'N';
 
 pub const APPEND_BYTES_MAX: usize = 1 << 20;
 /// A primary waits once it has sent this much that is not acknowledged.
@@ -32,20 +34,53 @@ impl Append {
             out.put_slice(&self.wal);
         });
     }
+}
 
-    /// `None` for a keepalive.
-    pub fn decode(mut frame: Frame) -> Result<Option<Append>, FrameError> {
-        if frame.tag == TAG_KEEPALIVE {
-            return frame.finish().map(|()| None);
+/// What a primary sends after its hello.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Push {
+    Append(Append),
+    Keepalive,
+    /// It has shut down, and all its WAL is acknowledged. Its epoch will never have more.
+    Goodbye,
+}
+
+impl Push {
+    pub fn decode(mut frame: Frame) -> Result<Push, FrameError> {
+        match frame.tag {
+            TAG_KEEPALIVE => return frame.finish().map(|()| Push::Keepalive),
+            TAG_GOODBYE => return frame.finish().map(|()| Push::Goodbye),
+            _ => expect_tag(&frame, TAG_APPEND, "an append")?,
         }
-        expect_tag(&frame, TAG_APPEND, "an append")?;
         let start = Lsn::new(frame.body.try_get_u64_le()?);
         match frame.body.len() {
-            1..=APPEND_BYTES_MAX => Ok(Some(Append { start, wal: frame.body })),
+            1..=APPEND_BYTES_MAX => Ok(Push::Append(Append { start, wal: frame.body })),
             length => Err(FrameError::Malformed(format!(
                 "an append has 1 to {APPEND_BYTES_MAX} bytes of WAL, and this one has {length}"
             ))),
         }
+    }
+}
+
+/// Who is behind the numbers in [`Progress`]. It is sent before the first that it applies to.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Names {
+    /// The standby with the oldest xmin.
+    pub standby: String,
+    /// A sentence on who holds most of the full disk.
+    pub disk_user: String,
+}
+
+impl Names {
+    /// Each text is cut short or padded with NULs to a fixed size.
+    pub fn encode(&self, out: &mut BytesMut) {
+        put_frame(out, TAG_NAMES, |out| {
+            for (text, size) in [(&self.standby, 64), (&self.disk_user, 256)] {
+                let text = &text.as_bytes()[..text.len().min(size)];
+                out.put_slice(text);
+                out.put_bytes(0, size - text.len());
+            }
+        });
     }
 }
 
@@ -145,9 +180,9 @@ mod tests {
         append.encode(&mut first);
         progress.encode(&mut second);
         let (first, second) = (only_frame(first), only_frame(second));
-        assert_eq!(Append::decode(first.clone()).unwrap(), Some(append));
+        assert_eq!(Push::decode(first.clone()).unwrap(), Push::Append(append));
         assert_eq!(Progress::decode(second.clone()).unwrap(), progress);
-        assert!(Append::decode(second).is_err() && Progress::decode(first).is_err());
+        assert!(Push::decode(second).is_err() && Progress::decode(first).is_err());
     }
 
     #[test]

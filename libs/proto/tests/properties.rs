@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use flint_pg::Lsn;
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::frame::{Frame, Hello};
-use flint_proto::push::{Append, Feedback, Progress};
+use flint_proto::push::{Append, Feedback, Progress, Push};
 use flint_proto::{BranchId, TenantId, page, push};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -39,7 +39,7 @@ proptest! {
         prop_assert!(Hello::decode(push::PROTOCOL, frame).is_err());
 
         let append = Append { start: Lsn::new(a), wal: bytes.clone() };
-        prop_assert!(Append::decode(framed(|out| append.encode(out))).ok() == Some(Some(append)));
+        prop_assert!(Push::decode(framed(|out| append.encode(out))).ok() == Some(Push::Append(append)));
         let feedback = Feedback { xmin: b, catalog_xmin: c };
         let full = Some(push::FullDisk::Safekeeper(b as u32));
         let progress = Progress { accepted: Lsn::new(a), feedback, ingested: Lsn::new(c), full };

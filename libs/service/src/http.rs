@@ -43,8 +43,9 @@ pub trait Service: Send + Sync + 'static {
 
     fn measure(&self, scrape: &mut Scrape);
 
-    fn is_ready(&self) -> bool {
-        true
+    /// Why it cannot do its work, if it cannot.
+    fn outage(&self) -> Option<String> {
+        None
     }
 
     /// Routes that need no token.
@@ -110,7 +111,8 @@ pub async fn serve(
         .layer(middleware::from_fn(errors_as_json));
 
     tracing::info!("serving HTTP on {}", listener.local_addr()?);
-    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX as usize));
+    let connections_max = crate::descriptors::share("HTTP connections", CONNECTIONS_MAX, 1);
+    let places = Arc::new(Semaphore::new(connections_max as usize));
     while let Some((place, (stream, _))) = shutdown
         .run_until_cancelled(async {
             (places.clone().acquire_owned().await, Listener::accept(&mut listener).await)
@@ -124,7 +126,7 @@ pub async fn serve(
         });
     }
     drop(listener);
-    tokio::time::timeout(DRAIN_WAIT, places.acquire_many(CONNECTIONS_MAX)).await.ok();
+    tokio::time::timeout(DRAIN_WAIT, places.acquire_many(connections_max)).await.ok();
     Ok(())
 }
 
@@ -147,9 +149,9 @@ async fn converse(socket: TcpStream, identity: Option<Identity>, app: Router, sh
 }
 
 async fn health(State(service): State<Arc<dyn Service>>) -> Response {
-    match service.is_ready() {
-        true => Json(serde_json::json!({"status": "ready"})).into_response(),
-        false => ApiError::unavailable("the service is not ready").into_response(),
+    match service.outage() {
+        None => Json(serde_json::json!({"status": "ready"})).into_response(),
+        Some(cause) => ApiError::unavailable(cause).with_code("not_ready").into_response(),
     }
 }
 
@@ -160,7 +162,7 @@ async fn scrape(State(service): State<Arc<dyn Service>>) -> Response {
         "flint_ready",
         "Whether /health is 200",
         &[("version", &version)],
-        service.is_ready(),
+        service.outage().is_none(),
     );
     tokio::task::block_in_place(|| service.measure(&mut scrape));
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], scrape.text()).into_response()

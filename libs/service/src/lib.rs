@@ -2,6 +2,7 @@
 
 mod annex;
 mod client;
+pub mod descriptors;
 mod error;
 pub mod files;
 pub mod http;
@@ -27,6 +28,6 @@ pub use lock::DirLock;
 pub use objects::{ObjectSettings, Objects};
 pub use postgres::{PgInstall, PgSettings};
 pub use runtime::{Shutdown, main, prepare, run, shutdown_signal};
-pub use space::{Space, SpaceSettings};
+pub use space::{DiskUsage, Space, SpaceSettings};
 pub use token::{Grant, Token, random_hex, random_number};
 pub use trouble::Trouble;

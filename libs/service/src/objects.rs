@@ -13,7 +13,7 @@ use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
+use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
 use reqwest::Url;
 
 use crate::files::{create_durably, missing_is_fine};
@@ -21,9 +21,19 @@ use crate::files::{create_durably, missing_is_fine};
 /// S3 takes no part under 5 MB.
 const PART_BYTES: usize = 8 << 20;
 const PARTS_IN_FLIGHT_MAX: usize = 2;
-/// Callers retry for as long as an outage lasts, and say so in their logs.
-const RETRIES_MAX: usize = 3;
-const RETRY_WAIT: Duration = Duration::from_secs(30);
+/// How long a request to a bucket is repeated. Most callers then try again for as long as the
+/// outage lasts, and say so in their logs.
+const RETRY_WAIT: Duration = Duration::from_secs(5);
+/// A repeated request keeps its signature and its credentials, which may expire in five minutes.
+const PATIENT_RETRY_WAIT: Duration = Duration::from_secs(120);
+const BACKOFF: BackoffConfig = BackoffConfig {
+    init_backoff: Duration::from_millis(200),
+    max_backoff: Duration::from_secs(2),
+    base: 3.0,
+};
+/// One name, so that a store which cannot delete is not filled by a service that restarts.
+const PROBE: &str = "v1/probe";
+const PROBE_ROUNDS: usize = 2;
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct ObjectSettings {
@@ -36,6 +46,7 @@ pub struct ObjectSettings {
 #[derive(Clone)]
 pub struct Objects {
     store: Arc<dyn ObjectStore>,
+    patient_store: Arc<dyn ObjectStore>,
     folder: Option<PathBuf>,
 }
 
@@ -63,7 +74,7 @@ impl Objects {
         let folder = folder.canonicalize().or_else(|_| std::path::absolute(folder))?;
         let files = LocalFileSystem::new().with_fsync(true);
         let store = Arc::new(PrefixStore::new(files, Path::from_absolute_path(&folder)?));
-        Ok(Objects { store, folder: Some(folder) })
+        Ok(Objects { patient_store: store.clone(), store, folder: Some(folder) })
     }
 
     fn store(&self) -> anyhow::Result<&Arc<dyn ObjectStore>> {
@@ -81,12 +92,7 @@ impl Objects {
             "credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         );
         let bucket = url.host_str().filter(|name| !name.is_empty()).context("it has no bucket")?;
-        let retry = RetryConfig {
-            max_retries: RETRIES_MAX,
-            retry_timeout: RETRY_WAIT,
-            ..Default::default()
-        };
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
         for (name, value) in url.query_pairs() {
             builder = match &*name {
                 "endpoint" => builder.with_config(AmazonS3ConfigKey::S3Endpoint, value),
@@ -99,8 +105,52 @@ impl Objects {
         if endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")) {
             builder = builder.with_allow_http(true);
         }
-        let store = PrefixStore::new(builder.build()?, Path::from_url_path(url.path())?);
-        Ok(Objects { store: Arc::new(store), folder: None })
+        let store = |retry_timeout| {
+            let retry = RetryConfig { backoff: BACKOFF, max_retries: usize::MAX, retry_timeout };
+            let bucket = builder.clone().with_retry(retry).build()?;
+            anyhow::Ok(Arc::new(PrefixStore::new(bucket, Path::from_url_path(url.path())?)))
+        };
+        let (store, patient_store) = (store(RETRY_WAIT)?, store(PATIENT_RETRY_WAIT)?);
+        Ok(Objects { store, patient_store, folder: None })
+    }
+
+    /// The same store, for work that cannot start again, such as taking in a stream. Each of its
+    /// requests waits out a bucket that is overloaded or briefly away.
+    pub fn patient(&self) -> Objects {
+        Objects { store: self.patient_store.clone(), ..self.clone() }
+    }
+
+    /// Tries conditional writes and deletes. Only one process at a time may call it.
+    ///
+    /// The outer error means that the store is away, and the inner one that Flint cannot use it.
+    /// Services report a missing feature in many ways, so what counts is that it fails repeatedly
+    /// while plain writes before and after it succeed.
+    pub async fn probe(&self) -> anyhow::Result<anyhow::Result<()>> {
+        self.put(PROBE, "").await?;
+        let mut verdict = Ok(());
+        for _ in 0..PROBE_ROUNDS {
+            verdict = self.try_features().await;
+            if verdict.is_ok() {
+                break;
+            }
+            self.put(PROBE, "").await?;
+        }
+        Ok(verdict.context("cannot use this object store"))
+    }
+
+    /// [`PROBE`] exists before, and is gone after a success.
+    async fn try_features(&self) -> anyhow::Result<()> {
+        let create = async || {
+            self.create(PROBE, "").await.context("it refuses conditional writes (If-None-Match)")
+        };
+        let delete = async || self.delete(PROBE).await.context("it refuses to delete objects");
+        ensure!(
+            !create().await?,
+            "it ignores If-None-Match, so one writer could overwrite another's object"
+        );
+        delete().await?;
+        ensure!(create().await?, "it keeps objects that were deleted");
+        delete().await
     }
 
     /// The object is whole or absent.
@@ -121,7 +171,7 @@ impl Objects {
         }
     }
 
-    /// For an object of any size. It exists once the writer has been shut down.
+    /// For an object of up to 78 GiB, which is S3's 10,000 parts. It exists once the writer has been shut down.
     pub fn writer(&self, path: &str) -> anyhow::Result<BufWriter> {
         let writer = BufWriter::with_capacity(self.store()?.clone(), path.into(), PART_BYTES);
         Ok(writer.with_max_concurrency(PARTS_IN_FLIGHT_MAX))

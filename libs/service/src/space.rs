@@ -17,20 +17,42 @@ pub struct SpaceSettings {
 /// Whether the disk counts as full.
 pub type Space = watch::Receiver<bool>;
 
+#[derive(Debug, Clone, Copy)]
+pub struct DiskUsage {
+    pub used_bytes: u64,
+    pub free_bytes: u64,
+}
+
+impl DiskUsage {
+    /// `None` on an error. Any trouble with the folder shows at the next write.
+    pub fn of(dir: &Path) -> Option<DiskUsage> {
+        let disk = nix::sys::statvfs::statvfs(dir).ok()?;
+        Some(DiskUsage {
+            used_bytes: (disk.blocks() - disk.blocks_free()) * disk.fragment_size(),
+            free_bytes: disk.blocks_available() * disk.fragment_size(),
+        })
+    }
+
+    /// The start of a sentence for the error that a full disk gives.
+    pub fn blame(self, user: impl std::fmt::Display, bytes: u64) -> String {
+        format!("Of the {} MB in use, {user} holds {} MB", self.used_bytes >> 20, bytes >> 20)
+    }
+}
+
 impl SpaceSettings {
+    /// `working_bytes` is what the service needs beyond the reserve in order to free any space.
     /// Call inside the tokio runtime.
-    pub fn watch(self, dir: &Path) -> Space {
+    pub fn watch(self, dir: &Path, working_bytes: impl Fn() -> u64 + Send + 'static) -> Space {
         let (full, space) = watch::channel(false);
         let (dir, reserve) = (dir.to_owned(), u64::from(self.reserve_megabytes));
         tokio::spawn(async move {
-            while !full.is_closed() {
-                // Any other trouble with the folder shows at the next write.
-                if let Ok(disk) = nix::sys::statvfs::statvfs(&dir) {
-                    let free = (disk.blocks_available() * disk.fragment_size()) >> 20;
-                    let now = free < reserve;
+            while reserve > 0 && !full.is_closed() {
+                if let Some(disk) = DiskUsage::of(&dir) {
+                    let (free, needed) = (disk.free_bytes >> 20, reserve + (working_bytes() >> 20));
+                    let now = free < needed;
                     match full.send_if_modified(|before| std::mem::replace(before, now) != now) {
                         true if now => tracing::warn!(
-                            "the disk of {} is full, so writes stop until it has {reserve} MB free",
+                            "the disk of {} is full, so writes stop until it has {needed} MB free",
                             dir.display()
                         ),
                         true => tracing::info!("the disk has {free} MB free, so writes resume"),
