@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::raft::{LogId, Types};
 
-const FORMAT: Format = Format { name: "safekeeper's floor", magic: *b"FLSF", version: 1 };
+const FORMAT: Format = Format::new("safekeeper's floor", *b"FLSF");
 
 /// How far a member has come.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The HTTP API, which `flint_proto::safekeeper_api` describes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, FromRequest, Path, Query, Request, State};
@@ -43,6 +44,7 @@ pub fn routes(member: Arc<Member>) -> Router {
         .route("/v1/branches/{branch}/restore", post(restore))
         .route("/v1/branches/{branch}/expire", post(expire))
         .route("/v1/offload", post(offload))
+        .route("/v1/stock-readers", get(stock_readers))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
         .with_state(member)
 }
@@ -99,6 +101,10 @@ async fn expire(
     }
     member.copies.archive.expire(branch, &kept).await.map_err(unavailable)?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn stock_readers(State(member): State<Arc<Member>>) -> Json<HashSet<BranchId>> {
+    Json(member.feedback.with_stock_readers())
 }
 
 async fn offload(

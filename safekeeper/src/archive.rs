@@ -22,8 +22,8 @@ use flint_service::stamp::Format;
 use crate::branch::Origin;
 use crate::sums::{CHUNK_BYTES, chunk_start};
 
-const SEGMENT: Format = Format { name: "offloaded segment", magic: *b"FLWS", version: 1 };
-const TAIL: Format = Format { name: "offloaded tail", magic: *b"FLWT", version: 1 };
+const SEGMENT: Format = Format::new("offloaded segment", *b"FLWS");
+const TAIL: Format = Format::new("offloaded tail", *b"FLWT");
 const HEAD_BYTES: u64 = 512;
 const READ_BYTES_MAX: u64 = 4 * CHUNK_BYTES;
 
@@ -122,7 +122,10 @@ impl Archive {
         origin: Origin,
         prefix: Bytes,
     ) -> anyhow::Result<()> {
-        self.0.put(&tail_path(branch, tail), joined(TAIL.encode(&origin), vec![prefix])).await?;
+        self.0.put(&tail_path(branch, tail), joined(TAIL.encode(&origin), vec![prefix])).await
+    }
+
+    pub async fn delete_tails_before(&self, branch: BranchId, tail: Tail) -> anyhow::Result<()> {
         let names = self.0.list(&Tail::folder(branch)).await?;
         for older in names.iter().filter_map(|name| Tail::parse(name)).filter(|old| *old < tail) {
             self.0.delete(&tail_path(branch, older)).await?;

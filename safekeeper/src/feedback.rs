@@ -4,58 +4,84 @@
 //! Every member tells every other what its own readers say. So a new leader
 //! knows it all at once, and none of it goes through the log.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use flint_pg::Lsn;
 use flint_proto::BranchId;
-use flint_proto::push::{Feedback, FullDisk};
+use flint_proto::push::{Feedback, FullDisk, Names};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::raft::MemberId;
-
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-/// A silent member's standbys have had time to connect to another by then.
-const REPORT_LIFETIME: Duration = Duration::from_secs(10);
+/// A standby that has lost its connection, or its member, has had time to connect again by then.
+const STANDBY_GRACE: Duration = Duration::from_secs(10);
 /// A silent page server has had time to restart by then.
 const PAGE_SERVER_LIFETIME: Duration = Duration::from_secs(60);
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Needs {
     pub xids: Feedback,
     /// Of the page server that is furthest.
     pub ingested: Lsn,
     /// Where the page server that would lose most by a crash would start again.
     pub durable: Option<Lsn>,
+    /// The latest LSN at which a page server's history begins.
+    pub history_start: Lsn,
     pub full: Option<FullDisk>,
+    pub names: Names,
+    /// A reader is not one of Flint's own.
+    pub has_stock_reader: bool,
 }
 
 impl Needs {
-    fn merge(self, other: Needs) -> Needs {
+    fn merge(mut self, other: &Needs) -> Needs {
+        let xids = self.xids.merge(other.xids);
+        // Of two that are equal the same one always wins, so that the name does not flicker.
+        let rank = |it: &Needs| (it.xids != Feedback::default(), it.xids.xmin == xids.xmin);
+        if (rank(other), &other.names.standby) > (rank(&self), &self.names.standby) {
+            self.names.standby.clone_from(&other.names.standby);
+        }
+        if other.full > self.full {
+            (self.full, self.names.disk_user) = (other.full, other.names.disk_user.clone());
+        }
         Needs {
-            xids: self.xids.merge(other.xids),
+            xids,
             ingested: self.ingested.max(other.ingested),
             durable: self.durable.into_iter().chain(other.durable).min(),
-            full: self.full.max(other.full),
+            history_start: self.history_start.max(other.history_start),
+            has_stock_reader: self.has_stock_reader || other.has_stock_reader,
+            ..self
         }
     }
 }
 
 /// What one member knows at first hand.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Report {
+    /// Random for each run of a member, so that a restart does not take back its last report.
+    run: u64,
     branches: HashMap<BranchId, Needs>,
-    full: Option<FullDisk>,
+    /// Applies to every branch.
+    own_disk: Needs,
     /// Of all its branches.
     pub streams: u32,
+}
+
+impl Default for Report {
+    fn default() -> Report {
+        let run = flint_service::random_number();
+        Report { run, branches: HashMap::new(), own_disk: Needs::default(), streams: 0 }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Reader {
     Standby(u64),
+    /// Its connection has ended. It may be back in a moment, with its queries still running.
+    LostStandby(u64),
     PageServer(u32),
 }
 
@@ -70,7 +96,7 @@ pub struct Board {
 struct State {
     next_standby: u64,
     readers: HashMap<BranchId, HashMap<Reader, (Instant, Needs)>>,
-    reports: HashMap<MemberId, (Instant, Report)>,
+    reports: HashMap<u64, (Instant, Report)>,
     totals: HashMap<BranchId, watch::Sender<Needs>>,
 }
 
@@ -87,11 +113,26 @@ impl Board {
         total
     }
 
-    pub fn add_standby(&self, branch: BranchId) -> Standby<'_> {
-        let mut state = self.state.lock();
-        state.next_standby += 1;
-        self.own.send_modify(|report| report.streams += 1);
-        Standby { board: self, branch, id: state.next_standby, holds: false }
+    /// The branches that have one, on any member.
+    pub fn with_stock_readers(&self) -> HashSet<BranchId> {
+        let (state, own) = (self.state.lock(), self.own.borrow());
+        let reports = state.reports.values().map(|(_, report)| report).chain([&*own]);
+        let branches = reports.flat_map(|report| &report.branches);
+        branches.filter(|(_, needs)| needs.has_stock_reader).map(|(id, _)| *id).collect()
+    }
+
+    pub fn add_standby(&self, branch: BranchId, name: &str, is_stock: bool) -> Standby<'_> {
+        let id = {
+            let mut state = self.state.lock();
+            self.own.send_modify(|report| report.streams += 1);
+            state.next_standby += 1;
+            state.next_standby
+        };
+        let names = Names { standby: name.to_owned(), ..Names::default() };
+        let needs = Needs { names, has_stock_reader: is_stock, ..Needs::default() };
+        let standby = Standby { board: self, branch, id, needs };
+        self.set(branch, Reader::Standby(id), standby.share());
+        standby
     }
 
     /// It outlives the connection, so that a crash does not release the WAL that the restart needs.
@@ -99,26 +140,31 @@ impl Board {
         self.set(branch, Reader::PageServer(id), Some(needs));
     }
 
-    pub fn set_own_disk(&self, full: Option<FullDisk>) {
+    pub fn set_own_disk(&self, full: Option<FullDisk>, disk_user: String) {
         let state = self.state.lock();
-        self.own.send_if_modified(|report| std::mem::replace(&mut report.full, full) != full);
+        let names = Names { disk_user, ..Names::default() };
+        self.own.send_modify(|report| report.own_disk = Needs { full, names, ..Needs::default() });
         self.refresh_all(&state);
     }
 
-    pub fn receive(&self, member: MemberId, report: Report) {
+    pub fn receive(&self, report: Report) {
         let mut state = self.state.lock();
-        state.reports.insert(member, (Instant::now(), report));
+        state.reports.insert(report.run, (Instant::now(), report));
         self.refresh_all(&state);
     }
 
     pub fn forget_the_silent(&self) {
         let mut state = self.state.lock();
-        state.reports.retain(|_, (received, _)| received.elapsed() < REPORT_LIFETIME);
+        state.reports.retain(|_, (received, _)| received.elapsed() < STANDBY_GRACE);
         state.totals.retain(|_, total| !total.is_closed());
         state.readers.retain(|branch, readers| {
             readers.retain(|reader, (heard, needs)| {
                 needs.full.take_if(|_| heard.elapsed() > 3 * REPORT_INTERVAL);
-                matches!(reader, Reader::Standby(_)) || heard.elapsed() < PAGE_SERVER_LIFETIME
+                match reader {
+                    Reader::Standby(_) => true,
+                    Reader::LostStandby(_) => heard.elapsed() < STANDBY_GRACE,
+                    Reader::PageServer(_) => heard.elapsed() < PAGE_SERVER_LIFETIME,
+                }
             });
             self.report(*branch, readers);
             !readers.is_empty()
@@ -138,26 +184,25 @@ impl Board {
     }
 
     fn report(&self, branch: BranchId, readers: &HashMap<Reader, (Instant, Needs)>) {
-        let needs = readers.values().map(|(_, needs)| *needs).reduce(Needs::merge);
-        self.own.send_if_modified(|report| match needs {
-            Some(needs) => report.branches.insert(branch, needs) != Some(needs),
-            None => report.branches.remove(&branch).is_some(),
+        let needs = readers.values().map(|(_, needs)| needs).fold(Needs::default(), Needs::merge);
+        self.own.send_if_modified(|report| match readers.is_empty() {
+            true => report.branches.remove(&branch).is_some(),
+            false => report.branches.insert(branch, needs.clone()) != Some(needs),
         });
     }
 
     fn total(&self, state: &State, branch: BranchId) -> Needs {
         let own = self.own.borrow();
         let reports = state.reports.values().map(|(_, report)| report).chain([&*own]);
-        reports.fold(Needs::default(), |total, report| {
-            let needs = report.branches.get(&branch).copied().unwrap_or_default();
-            total.merge(Needs { full: needs.full.max(report.full), ..needs })
-        })
+        let parts =
+            reports.flat_map(|it| it.branches.get(&branch).into_iter().chain([&it.own_disk]));
+        parts.fold(Needs::default(), Needs::merge)
     }
 
     fn refresh(&self, state: &State, branch: BranchId) {
         if let Some(total) = state.totals.get(&branch) {
             let new = self.total(state, branch);
-            total.send_if_modified(|old| std::mem::replace(old, new) != new);
+            total.send_if_modified(|old| std::mem::replace(old, new) != *old);
         }
     }
 
@@ -166,30 +211,41 @@ impl Board {
     }
 }
 
-/// One connection's feedback, which is released when this is dropped.
+/// One connection's feedback, which counts for a grace period after this is dropped.
 pub struct Standby<'a> {
     board: &'a Board,
     branch: BranchId,
     id: u64,
-    holds: bool,
+    needs: Needs,
 }
 
 impl Standby<'_> {
     /// Whether it keeps the primary from removing anything.
     pub fn holds(&self) -> bool {
-        self.holds
+        self.needs.xids != Feedback::default()
     }
 
     pub fn set(&mut self, xids: Feedback) {
-        self.holds = xids != Feedback::default();
-        let needs = self.holds.then_some(Needs { xids, ..Needs::default() });
-        self.board.set(self.branch, Reader::Standby(self.id), needs);
+        if std::mem::replace(&mut self.needs.xids, xids) != xids {
+            self.board.set(self.branch, Reader::Standby(self.id), self.share());
+        }
+    }
+
+    fn share(&self) -> Option<Needs> {
+        match self.holds() {
+            true => Some(self.needs.clone()),
+            false if self.needs.has_stock_reader => {
+                Some(Needs { has_stock_reader: true, ..Needs::default() })
+            }
+            false => None,
+        }
     }
 }
 
 impl Drop for Standby<'_> {
     fn drop(&mut self) {
-        self.set(Feedback::default());
+        self.board.set(self.branch, Reader::LostStandby(self.id), self.share());
+        self.board.set(self.branch, Reader::Standby(self.id), None);
         let _state = self.board.state.lock();
         self.board.own.send_modify(|report| report.streams -= 1);
     }

@@ -27,11 +27,14 @@ mod view;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
 use flint_proto::push::FullDisk;
-use flint_service::{DirLock, ObjectSettings, Objects, SpaceSettings, Token, bind, http};
+use flint_service::{
+    DirLock, DiskUsage, ObjectSettings, Objects, Space, SpaceSettings, Token, bind, http,
+};
 use tokio::task::JoinSet;
 
 use crate::member::Member;
@@ -107,18 +110,10 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
     let member =
         Member::start(&dir, id, others, log_bytes, objects, token, shutdown.clone()).await?;
     let tail_interval = Duration::from_secs(settings.offload_seconds.into());
-    tokio::spawn(offload::run(
-        member.clone(),
-        u64::from(settings.keep_megabytes) << 20,
-        tail_interval,
-    ));
-    let (mut space, watcher) = (settings.space.watch(&dir), member.clone());
-    tokio::spawn(async move {
-        while space.changed().await.is_ok() {
-            let full = space.borrow().then_some(FullDisk::Safekeeper(id as u32));
-            watcher.feedback.set_own_disk(full);
-        }
-    });
+    let keep_bytes = u64::from(settings.keep_megabytes) << 20;
+    let offloading = tokio::spawn(offload::run(member.clone(), keep_bytes, tail_interval));
+    tokio::spawn(report_disk(member.clone(), settings.space.watch(&dir, || 0), dir));
+
     let mut servers = JoinSet::new();
     servers.spawn(http::serve(http_port, api::routes(member.clone()), member.clone(), shutdown));
     servers.spawn(push::serve(member.clone(), push_port));
@@ -134,7 +129,22 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         error = joining::run(&member) => return Err(error),
         result = serving => result?,
     }
-    Ok(member.raft.shutdown().await?)
+    member.raft.shutdown().await?;
+    offloading.abort();
+    offload::last_round(&member).await;
+    Ok(())
+}
+
+async fn report_disk(member: Arc<Member>, mut space: Space, dir: PathBuf) {
+    while space.changed().await.is_ok() {
+        let full = space.borrow().then_some(FullDisk::Safekeeper(member.id as u32));
+        let views = member.views.all().into_iter();
+        let largest = views.map(|(id, view)| (view.bytes_on_disk(), id, view.origin.tenant)).max();
+        let user = full.and(largest).zip(DiskUsage::of(&dir)).map(|((bytes, id, tenant), disk)| {
+            disk.blame(format_args!("branch {id} of tenant {tenant}"), bytes) + " of WAL."
+        });
+        member.feedback.set_own_disk(full, user.unwrap_or_default());
+    }
 }
 
 /// Gives the same bytes to every decoder of what arrives on a safekeeper's own ports, for fuzzing.

@@ -38,6 +38,9 @@ impl Port {
         F: Future<Output = ()> + Send + 'static,
     {
         let Port { name, connections_max, encode_busy } = self;
+        // A reader has a segment file open as well.
+        let users = format!("{name} connections");
+        let connections_max = flint_service::descriptors::share(&users, connections_max, 1);
         tracing::info!("serving the {name} protocol on {}", listener.local_addr()?);
         let slots = Arc::new(Semaphore::new(connections_max as usize));
         while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {

@@ -11,19 +11,20 @@ impl Service for Member {
         &self.token
     }
 
-    fn is_ready(&self) -> bool {
-        *self.in_touch.borrow()
+    fn outage(&self) -> Option<String> {
+        (!*self.in_touch.borrow())
+            .then(|| "it is not in step with a leader that has a quorum".into())
     }
 
     fn measure(&self, scrape: &mut Scrape) {
         scrape.flag("flint_safekeeper_leader", "Whether it leads a quorum", &[], self.leads());
         for (id, view) in self.views.all() {
-            let (now, kept) = (*view.position.borrow(), view.sums.lock().first());
+            let now = *view.position.borrow();
             let mut gauge =
                 |name, help, value: u64| scrape.gauge(name, help, &[("branch", &id)], value as f64);
             gauge("flint_safekeeper_end_lsn", "The end of the branch's WAL", now.end.get());
             gauge("flint_safekeeper_epoch", "Rises with each start of a primary", now.epoch);
-            gauge("flint_safekeeper_wal_bytes", "WAL on its disk", now.end.saturating_sub(kept));
+            gauge("flint_safekeeper_wal_bytes", "WAL on its disk", view.bytes_on_disk());
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Copying WAL to the object store, and trimming what is there and no page server still needs.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use flint_pg::Lsn;
@@ -16,6 +17,8 @@ use crate::member::Member;
 use crate::view::View;
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+/// Less than `flint down` and Compose wait before they kill a service.
+const LAST_ROUND_WAIT: Duration = Duration::from_secs(20);
 
 /// What the object store has of a branch, at least.
 struct Stored {
@@ -23,12 +26,15 @@ struct Stored {
     segments_end: Lsn,
     tail: Option<Tail>,
     tail_written: Instant,
+    has_older_tails: bool,
 }
 
 #[derive(Default)]
 pub struct Offloader {
     /// `None` until the object store has been looked at.
     stored: Option<HashMap<BranchId, Stored>>,
+    /// Deleted branches of which the object store may have something.
+    gone: HashSet<BranchId>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,12 +48,15 @@ pub enum Extent {
 
 /// Only the leader does this by itself, to save the others the traffic.
 pub async fn run(member: Arc<Member>, keep_bytes: u64, tail_interval: Duration) {
-    let mut trouble = Trouble::new("offload WAL");
+    let (mut trouble, mut deletes) = (Trouble::new("offload WAL"), Trouble::new("delete old WAL"));
     loop {
         tokio::time::sleep(ROUND_INTERVAL).await;
         let mut offloader = member.offloader.lock().await;
         if member.leads() && *member.in_touch.borrow() {
-            trouble.note(offloader.offload(&member, Extent::WhatIsDue(tail_interval)).await);
+            let outcome = offloader.offload(&member, Extent::WhatIsDue(tail_interval)).await;
+            if trouble.note(outcome).is_some() {
+                deletes.note(offloader.delete_leftovers(&member).await);
+            }
             offloader.trim(&member, keep_bytes).await;
         } else {
             offloader.stored = None;
@@ -55,19 +64,46 @@ pub async fn run(member: Arc<Member>, keep_bytes: u64, tail_interval: Duration) 
     }
 }
 
+/// For a member that has stopped taking WAL. It needs no quorum, since the others may have
+/// stopped already: what a member has applied is committed, and a leader has applied all that
+/// it acknowledged.
+pub async fn last_round(member: &Member) {
+    let round = async {
+        member.offloader.lock().await.offload(member, Extent::Everything { at_rest: false }).await
+    };
+    let outcome = tokio::time::timeout(LAST_ROUND_WAIT, round).await;
+    if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("it takes too long"))) {
+        tracing::warn!("stopping before the object store has the newest WAL: {error:#}");
+    }
+}
+
 impl Offloader {
+    /// This is apart from the uploads, so that a delete which fails holds up and repeats none.
+    async fn delete_leftovers(&mut self, member: &Member) -> anyhow::Result<()> {
+        let archive = &member.copies.archive;
+        for (id, stored) in self.stored.iter_mut().flatten() {
+            if let Some(tail) = stored.tail.filter(|_| stored.has_older_tails) {
+                archive.delete_tails_before(*id, tail).await?;
+                stored.has_older_tails = false;
+            }
+        }
+        for id in self.gone.clone() {
+            archive.delete(id).await?;
+            self.gone.remove(&id);
+        }
+        Ok(())
+    }
+
     /// One branch's failure does not hold up the next, unless the object store is away.
     pub async fn offload(&mut self, member: &Member, extent: Extent) -> anyhow::Result<()> {
         let archive = &member.copies.archive;
-        let (mut gone, all): (Vec<_>, _) = match &mut self.stored {
+        let (known, all): (Vec<_>, _) = match &mut self.stored {
             Some(all) => (all.keys().copied().collect(), all),
             unknown => (archive.branches().await?, unknown.insert(HashMap::new())),
         };
-        gone.retain(|id| member.views.is_deleted(*id));
-        for id in gone {
-            archive.delete(id).await?;
-            all.remove(&id);
-        }
+        self.gone.extend(known.into_iter().filter(|id| member.views.is_deleted(*id)));
+        all.retain(|id, _| !self.gone.contains(id));
+
         let mut outcome = Ok(());
         for (id, view) in member.views.all() {
             let stored = match all.entry(id) {
@@ -76,7 +112,12 @@ impl Offloader {
                     let tail = archive.newest_tail(id).await?;
                     let kept = view.sums.lock().first();
                     let segments_end = tail.map_or(kept, |tail| tail.end.max(kept)).segment_start();
-                    unknown.insert(Stored { segments_end, tail, tail_written: Instant::now() })
+                    unknown.insert(Stored {
+                        segments_end,
+                        tail,
+                        tail_written: Instant::now(),
+                        has_older_tails: true,
+                    })
                 }
             };
             if let Err(error) = stored.extend(member, id, &view, extent).await
@@ -116,6 +157,8 @@ impl Stored {
         view: &Arc<View>,
         extent: Extent,
     ) -> anyhow::Result<()> {
+        // In this order, so that the position is the last of an epoch that has ended.
+        let ended_epoch = view.ended_epoch.load(Ordering::Acquire);
         let (archive, now) = (&member.copies.archive, *view.position.borrow());
         let reader = || member.copies.reader(id, view.clone());
         while self.segments_end < now.end.segment_start() {
@@ -127,12 +170,12 @@ impl Stored {
         }
 
         // No primary has written in a branch's first epoch.
-        let at_rest =
-            extent == Extent::Everything { at_rest: true } || now.epoch == view.origin.epoch;
+        let at_rest = extent == Extent::Everything { at_rest: true }
+            || [view.origin.epoch, ended_epoch].contains(&now.epoch);
         let tail = Tail { epoch: now.epoch, end: now.end, at_rest };
-        // A new epoch is due at once, since it ends the rest.
+        // The start and the end of a rest are due at once.
         let due = !matches!(extent, Extent::WhatIsDue(wait) if self.tail_written.elapsed() < wait)
-            || self.tail.is_none_or(|old| old.epoch < tail.epoch || old.at_rest);
+            || self.tail.is_none_or(|old| old.epoch < tail.epoch || old.at_rest || at_rest);
         if due && Some(tail) > self.tail {
             let wal = reader().read_all(now.end.segment_start()..now.end).await?;
             let origin = Origin {
@@ -144,7 +187,8 @@ impl Stored {
                 ..view.origin
             };
             archive.put_tail(id, tail, origin, wal).await?;
-            (self.tail, self.tail_written) = (Some(tail), Instant::now());
+            (self.tail, self.tail_written, self.has_older_tails) =
+                (Some(tail), Instant::now(), true);
         }
         Ok(())
     }

@@ -4,13 +4,16 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::frame::{ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, put_error, read_frame};
-use flint_proto::push::{Append, FRAME_BYTES_MAX, PROTOCOL, Progress, UNACKED_BYTES_MAX};
+use flint_proto::push::{
+    Append, FRAME_BYTES_MAX, Names, PROTOCOL, Progress, Push, UNACKED_BYTES_MAX,
+};
 use flint_service::tls;
 use openraft::impls::ProgressResponder;
 use openraft::raft::ClientWriteResult;
@@ -177,7 +180,14 @@ impl Server {
         loop {
             let frame = read_frame(&mut reader, FRAME_BYTES_MAX).await?.ok_or_else(closed)?;
             note_sign_of_life(view, hello);
-            let Some(Append { start, wal }) = Append::decode(frame)? else { continue };
+            let Append { start, wal } = match Push::decode(frame)? {
+                Push::Append(append) => append,
+                Push::Keepalive => continue,
+                Push::Goodbye => {
+                    view.ended_epoch.fetch_max(hello.epoch, Ordering::Release);
+                    return Err(closed());
+                }
+            };
             let action = Action::Append { epoch: hello.epoch, start, wal };
             let command = Command { branch: hello.branch, action };
             let bytes = command_weight(&command) as u32;
@@ -207,7 +217,7 @@ impl Server {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.reset();
         let mut oldest: Option<Proposal> = None;
-        let mut news = true;
+        let (mut news, mut names) = (true, Names::default());
         loop {
             // Everything that is ready comes before the write, so one message covers a whole group.
             tokio::select! {
@@ -226,8 +236,7 @@ impl Server {
                 }
                 Ok(()) = feedback.changed() => news = true,
                 () = std::future::ready(()), if news => {
-                    let Needs { xids, ingested, full, .. } = *feedback.borrow_and_update();
-                    Progress { accepted, feedback: xids, ingested, full }.encode(out);
+                    encode_progress(accepted, &feedback.borrow_and_update(), &mut names, out);
                     flush(&mut writer, out, WRITE_WAIT).await?;
                     news = false;
                 }
@@ -244,6 +253,16 @@ impl Server {
             }
         }
     }
+}
+
+/// `told` is what the primary has heard on this connection.
+fn encode_progress(accepted: Lsn, needs: &Needs, told: &mut Names, out: &mut BytesMut) {
+    if needs.names != *told {
+        told.clone_from(&needs.names);
+        told.encode(out);
+    }
+    Progress { accepted, feedback: needs.xids, ingested: needs.ingested, full: needs.full }
+        .encode(out);
 }
 
 fn note_sign_of_life(view: &View, hello: &Hello) {

@@ -53,7 +53,7 @@ pub fn config() -> Config {
         // A member whose disk was emptied gets the log again.
         allow_log_reversion: Some(true),
         broadcast_submitted_on_append: Some(true),
-        backoff: "10ms 20ms ...200ms".into(),
+        backoff: Some("10ms 20ms ...200ms".into()),
         // openraft counts entries, and `compaction` counts bytes.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,

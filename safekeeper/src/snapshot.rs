@@ -17,7 +17,7 @@ use crate::disk::{self, failed};
 use crate::raft::SnapshotMeta;
 use crate::segments::{Segments, by_segment};
 
-pub const FORMAT: Format = Format { name: "safekeeper snapshot", magic: *b"FLSM", version: 1 };
+pub const FORMAT: Format = Format::new("safekeeper snapshot", *b"FLSM");
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {

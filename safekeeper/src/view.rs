@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use flint_proto::BranchId;
@@ -21,6 +22,15 @@ pub struct View {
     pub sums: Mutex<Sums>,
     /// When this member last heard from a primary, and of which epoch.
     pub heard: Mutex<Option<(u64, Instant)>>,
+    /// The last epoch whose primary has told this member that it will write no more.
+    pub ended_epoch: AtomicU64,
+}
+
+impl View {
+    pub fn bytes_on_disk(&self) -> u64 {
+        let end = self.position.borrow().end;
+        end.saturating_sub(self.sums.lock().first())
+    }
 }
 
 #[derive(Default)]
@@ -60,7 +70,8 @@ impl Views {
         let view = state.live.entry(id).or_insert_with(|| {
             let (position, epoch) = (watch::Sender::new(new), watch::Sender::new(new.epoch));
             let sums = Mutex::new(Sums::new(branch.sums().first()));
-            Arc::new(View { origin: branch.origin, position, epoch, sums, heard: Mutex::default() })
+            let (heard, ended_epoch) = Default::default();
+            Arc::new(View { origin: branch.origin, position, epoch, sums, heard, ended_epoch })
         });
         view.epoch.send_if_modified(|epoch| std::mem::replace(epoch, new.epoch) != new.epoch);
         view.sums.lock().follow(branch.sums());

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::raft::{Entry, LogId, MemberId, Vote};
 
-const FORMAT: Format = Format { name: "Raft log file", magic: *b"FLRL", version: 1 };
+const FORMAT: Format = Format::new("Raft log file", *b"FLRL");
 const HEAD_BYTES: usize = 16;
 const ALIGNMENT: usize = 8;
 

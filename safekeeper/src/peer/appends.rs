@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::{Stream, StreamExt, stream};
 use openraft::base::BoxStream;
 use openraft::errors::RPCError;
-use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
+use openraft::raft::{AppendEntriesRequest, AppendResult, StreamAppendResult};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
@@ -25,7 +25,9 @@ const UNANSWERED_REQUESTS_MAX: usize = 32;
 const NOTICE_WAIT: Duration = Duration::from_millis(10);
 
 type Request = AppendEntriesRequest<Types>;
-type Answer = StreamAppendResult<Types>;
+type Answer = AppendResult<Types>;
+/// The form of an answer that can be serialised.
+type SentAnswer = StreamAppendResult<Types>;
 
 struct Pipeline<'a, S> {
     peer: &'a Peer,
@@ -87,7 +89,7 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
                         biased;
                         answer = connection.receive(due - Instant::now()) => {
                             self.unanswered.pop_front();
-                            return answer.map(Some);
+                            return answer.map(|it: SentAnswer| Some(it.map_err(Into::into)));
                         }
                         Some(request) = async { Some(requests?.next().await) } => request,
                     }
@@ -135,6 +137,7 @@ pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(),
             biased;
             answer = answers.next() => {
                 let Some(Ok(answer)) = answer else { return Ok(()) };
+                let answer: SentAnswer = answer.map_err(Into::into);
                 connection.send(&answer).await?;
                 if answer.is_err() {
                     return Ok(());

@@ -32,7 +32,7 @@ use crate::listen::flush;
 use crate::member::Call;
 use crate::raft::{MemberId, Types};
 
-const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 1 };
+const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
 const TAG_MESSAGE: u8 = b'M';
 /// Bounds a snapshot, which has 20 kB of checksums for each gigabyte that is not trimmed.
 const FRAME_BYTES_MAX: usize = 64 << 20;

@@ -129,7 +129,7 @@ async fn answer_requests(
                 if let Some(peer) = member.peers.get(from) {
                     peer.has_readers.store(report.streams > 0, Ordering::Relaxed);
                 }
-                member.feedback.receive(from, report);
+                member.feedback.receive(report);
                 connection.send(&()).await?;
             }
         }

@@ -13,6 +13,7 @@ const SSL_REQUEST: (u16, u16) = (1234, 5679);
 const GSS_REQUEST: (u16, u16) = (1234, 5680);
 /// 3.2 differs from 3.0 only in allowing longer cancel keys, and none is ever sent.
 const NEWEST_MINOR: u16 = 2;
+const NAME_CHARACTERS_MAX: usize = 63;
 const AUTH_CLEARTEXT_PASSWORD: u32 = 3;
 
 /// Returns the socket, and whether it may go on. With TLS on, only a client that asks for it may.
@@ -33,12 +34,25 @@ pub async fn negotiate(mut socket: TcpStream) -> std::io::Result<(tls::Stream, b
     Ok((tls::Stream::Left(socket), true))
 }
 
-/// Returns the user name, and the one tenant that the password is for, unless it is for all.
-/// The caller reports success once it has checked those.
-pub async fn authenticate(
-    wire: &mut Wire,
-    token: &Token,
-) -> Result<(String, Option<TenantId>), Stop> {
+/// A client that has shown a token.
+pub struct Login {
+    pub user: String,
+    pub application_name: String,
+    /// What the password is for, unless it is the storage token itself.
+    pub grant: Option<(TenantId, Grant)>,
+}
+
+#[derive(Default)]
+pub struct Parameters {
+    user: String,
+    application_name: String,
+    is_physical: bool,
+    /// Of the protocol.
+    extensions: Vec<String>,
+}
+
+/// The caller reports success once it has checked the user against the grant.
+pub async fn authenticate(wire: &mut Wire, token: &Token) -> Result<Login, Stop> {
     let (minor, body) = loop {
         let mut body = wire.read_startup().await?;
         match (body.try_get_u16()?, body.try_get_u16()?) {
@@ -57,7 +71,7 @@ pub async fn authenticate(
         }
     };
 
-    let (user, physical, extensions) = parse_parameters(body)?;
+    let Parameters { user, application_name, is_physical, extensions } = parse_parameters(body)?;
     if minor > NEWEST_MINOR || !extensions.is_empty() {
         wire.out.message(b'v', |out| {
             out.put_u16(3);
@@ -66,7 +80,7 @@ pub async fn authenticate(
             extensions.iter().for_each(|name| put_string(out, name));
         });
     }
-    if !physical {
+    if !is_physical {
         let text = "a safekeeper takes only physical replication connections: set replication=true";
         return Err(Stop::Fatal(sqlstate::FEATURE_NOT_SUPPORTED, text.into()));
     }
@@ -78,20 +92,20 @@ pub async fn authenticate(
     };
     let password = take_string(&mut body)?;
     let tenant = password.split_once('.').and_then(|(tenant, _)| tenant.parse().ok());
-    let tenant = tenant.filter(|tenant: &TenantId| {
-        let grants = [Grant::Compute, Grant::ReadWal];
-        grants.iter().any(|grant| token.for_tenant(tenant, *grant).matches(password.as_bytes()))
+    let grant = tenant.and_then(|tenant: TenantId| {
+        let mut grants = [Grant::Compute, Grant::ReadWal].into_iter();
+        let grant = grants.find(|it| token.for_tenant(tenant, *it).matches(password.as_bytes()));
+        Some((tenant, grant?))
     });
-    if tenant.is_none() && !token.matches(password.as_bytes()) {
+    if grant.is_none() && !token.matches(password.as_bytes()) {
         let text = "password authentication failed: `flint branch url --wal` has the password";
         return Err(Stop::Fatal(sqlstate::INVALID_PASSWORD, text.into()));
     }
-    Ok((user, tenant))
+    Ok(Login { user, application_name, grant })
 }
 
-/// The user, whether physical replication is asked for, and the protocol's extensions.
-pub fn parse_parameters(mut body: Bytes) -> Result<(String, bool, Vec<String>), Stop> {
-    let (mut user, mut physical, mut extensions) = (String::new(), false, Vec::new());
+pub fn parse_parameters(mut body: Bytes) -> Result<Parameters, Stop> {
+    let mut all = Parameters::default();
     loop {
         let name = take_string(&mut body)?;
         if name.is_empty() {
@@ -99,13 +113,16 @@ pub fn parse_parameters(mut body: Bytes) -> Result<(String, bool, Vec<String>), 
         }
         let value = take_string(&mut body)?;
         match name.as_str() {
-            "user" => user = value,
-            "replication" => {
-                physical = ["true", "on", "yes", "1"].contains(&&*value.to_lowercase())
+            "user" => all.user = value,
+            "application_name" => {
+                all.application_name = value.chars().take(NAME_CHARACTERS_MAX).collect()
             }
-            _ if name.starts_with("_pq_.") => extensions.push(name),
+            "replication" => {
+                all.is_physical = ["true", "on", "yes", "1"].contains(&&*value.to_lowercase())
+            }
+            _ if name.starts_with("_pq_.") => all.extensions.push(name),
             _ => {}
         }
     }
-    Ok((user, physical, extensions))
+    Ok(all)
 }

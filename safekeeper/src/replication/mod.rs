@@ -15,6 +15,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use self::command::{Command, EPOCH, REPORTED};
+use self::login::Login;
 use self::wire::{INT8_OID, Output, Stop, TEXT_OID, Wire, sqlstate, take_string, violation};
 use crate::listen::{HANDSHAKE_WAIT, Port, client_name, say_goodbye};
 use crate::member::Member;
@@ -60,25 +61,24 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
 }
 
 async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> {
-    let user = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
-    let (user, tenant) = user.map_err(|_| violation("the login did not finish in time"))??;
+    let login = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
+    let login = login.map_err(|_| violation("the login did not finish in time"))??;
     let unknown = |text: String| Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text);
     // The name is not repeated, because a client that mixed up its settings has the token there.
-    let branch: BranchId = user.parse().map_err(|_| {
+    let branch: BranchId = login.user.parse().map_err(|_| {
         unknown("the user name must be a branch's id, of 32 hexadecimal digits".into())
     })?;
     catch_up(member).await?;
     let view = member.views.get(branch);
-    let view = view.filter(|view| tenant.is_none_or(|tenant| tenant == view.origin.tenant));
+    let view =
+        view.filter(|view| login.grant.is_none_or(|(tenant, _)| tenant == view.origin.tenant));
     let view = view.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
 
     wire.out.message(b'R', |out| out.put_u32(0));
     for (name, value) in REPORTED {
         wire.out.parameter(name, value);
     }
-    Session { member, wire, branch, view, is_service: tenant.is_none(), reported_epoch: None }
-        .run()
-        .await
+    Session { member, wire, branch, view, login, reported_epoch: None }.run().await
 }
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
@@ -91,8 +91,7 @@ struct Session<'a> {
     wire: &'a mut Wire,
     branch: BranchId,
     view: Arc<View>,
-    /// The client has the storage token itself.
-    is_service: bool,
+    login: Login,
     reported_epoch: Option<u64>,
 }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use flint_pg::Lsn;
-use flint_proto::push::{Feedback, FullDisk};
+use flint_proto::push::{Feedback, FullDisk, Names};
+use flint_service::Grant;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Session;
@@ -24,11 +25,20 @@ const FIRST_NORMAL_XID: u32 = 3;
 impl Session<'_> {
     pub(super) async fn stream(&mut self, start: Lsn) -> Result<(), Stop> {
         self.check_start(start).await?;
+        let branch = self.branch;
         self.wire.out.message(b'W', |out| out.put_slice(&[0; 3]));
 
         let mut reader = self.member.copies.reader(self.branch, self.view.clone());
         let mut position = self.view.position.subscribe();
-        let mut standby = self.member.feedback.add_standby(self.branch);
+        let (board, grant) = (&self.member.feedback, self.login.grant.map(|(_, grant)| grant));
+        let is_stock = matches!(grant, Some(Grant::ReadWal));
+        let mut standby = board.add_standby(self.branch, &self.login.application_name, is_stock);
+        let (mut xids, mut replayed) = (Feedback::default(), Lsn::MAX);
+        // A replica that has outlasted its lease can read no page, so it needs no row either.
+        let has_lapsed = |replayed: Lsn| {
+            matches!(grant, Some(Grant::Compute)) && replayed < board.needs(branch).history_start
+        };
+        let (mut may_have_lapsed, mut is_lapsed) = (false, false);
         let mut keepalive = pin!(sleep(KEEPALIVE_INTERVAL));
         let (mut sent, mut heard) = (start, Instant::now());
         loop {
@@ -45,15 +55,17 @@ impl Session<'_> {
                     heard = Instant::now();
                     match message? {
                         (b'd', body) => match parse_reply(body)? {
-                            Reply::Status { answer, page_server } => {
-                                if let Some((id, needs)) = page_server.filter(|_| self.is_service) {
+                            Reply::Status { applied, answer, page_server } => {
+                                replayed = applied;
+                                is_lapsed = may_have_lapsed && has_lapsed(replayed);
+                                if let Some((id, needs)) = page_server.filter(|_| grant.is_none()) {
                                     self.member.feedback.set_page_server(self.branch, id, needs);
                                 }
                                 if answer {
                                     self.put_keepalive(sent, false);
                                 }
                             }
-                            Reply::Feedback(feedback) => standby.set(feedback),
+                            Reply::Feedback(feedback) => xids = feedback,
                         },
                         (b'c', _) => break,
                         (b'X', _) => return Err(Stop::Gone),
@@ -73,17 +85,20 @@ impl Session<'_> {
                         let text = "this safekeeper is cut off from its leader";
                         return Err(Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, text.into()));
                     }
+                    // Its last status can be old, so it is asked for a new one.
+                    may_have_lapsed = standby.holds() && has_lapsed(replayed) || is_lapsed;
                     let silence = if standby.holds() { heard.elapsed() } else { Duration::ZERO };
                     if silence > STANDBY_SILENCE_MAX {
                         return Err(violation("the standby has stopped replying"));
                     }
-                    self.put_keepalive(sent, silence > STANDBY_SILENCE_MAX / 2);
+                    self.put_keepalive(sent, may_have_lapsed || silence > STANDBY_SILENCE_MAX / 2);
                     keepalive.as_mut().reset(Instant::now() + KEEPALIVE_INTERVAL);
                 }
                 () = std::future::ready(()), if sent < now.end => {}
                 // The primary's acknowledgement is due too, and must not wait for the readers.
                 _ = position.changed() => tokio::task::yield_now().await,
             }
+            standby.set(if is_lapsed { Feedback::default() } else { xids });
         }
         self.wire.out.message(b'c', |_| {});
         // Postgres sends both, and walreceiver is written for that.
@@ -113,7 +128,7 @@ impl Session<'_> {
     async fn put_wal(&mut self, reader: &mut WalReader, start: Lsn, end: Lsn) -> Result<Lsn, Stop> {
         let wal = reader.read(start).await.map_err(|error| {
             // Retention waits for page servers, and for no other reader beyond its lease.
-            let is_expected = error.is::<Removed>() && !self.is_service;
+            let is_expected = error.is::<Removed>() && self.login.grant.is_some();
             if !is_expected && !self.member.views.is_deleted(self.branch) {
                 tracing::error!("{error:#}");
             }
@@ -143,7 +158,7 @@ impl Session<'_> {
 }
 
 pub enum Reply {
-    Status { answer: bool, page_server: Option<(u32, Needs)> },
+    Status { applied: Lsn, answer: bool, page_server: Option<(u32, Needs)> },
     Feedback(Feedback),
 }
 
@@ -151,17 +166,25 @@ pub fn parse_reply(mut body: Bytes) -> Result<Reply, Stop> {
     match body.try_get_u8()? {
         b'r' => {
             let (_written, flushed) = (body.try_get_u64()?, Lsn::new(body.try_get_u64()?));
-            let (ingested, _time) = (Lsn::new(body.try_get_u64()?), body.try_get_u64()?);
+            let (applied, _time) = (Lsn::new(body.try_get_u64()?), body.try_get_u64()?);
             let answer = body.try_get_u8()? != 0;
-            // A page server adds its id, and whether its disk is full.
+            // A page server adds its id, its history's start, and whether its disk is full and why.
             let mut page_server = None;
             if body.has_remaining() {
-                let id = body.try_get_u32()?;
+                let (id, history_start) = (body.try_get_u32()?, Lsn::new(body.try_get_u64()?));
                 let full = (body.try_get_u8()? != 0).then_some(FullDisk::PageServer(id));
-                let needs = Needs { ingested, durable: Some(flushed), full, ..Needs::default() };
+                let disk_user = String::from_utf8_lossy(&body).into_owned();
+                let needs = Needs {
+                    ingested: applied,
+                    durable: Some(flushed),
+                    history_start,
+                    full,
+                    names: Names { disk_user, ..Names::default() },
+                    ..Needs::default()
+                };
                 page_server = Some((id, needs));
             }
-            Ok(Reply::Status { answer, page_server })
+            Ok(Reply::Status { applied, answer, page_server })
         }
         b'h' => {
             let _time = body.try_get_u64()?;
