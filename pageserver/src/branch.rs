@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flint_pg::Lsn;
+use flint_proto::agent_api::Name;
 use flint_proto::pageserver_api::{AttachBranch, BranchPoint, BranchStatus, History, Retention};
 use flint_proto::{BranchId, TenantId};
 use parking_lot::{Condvar, Mutex};
@@ -56,6 +57,7 @@ pub struct Branch {
     parent: Option<Arc<Branch>>,
     /// Held while the branch is stored, which `state` never is.
     stored: Mutex<StoredBranch>,
+    tenant_name: Mutex<Option<Name>>,
     state: Mutex<State>,
     changed: Condvar,
     /// Notified when a branch that rests may have to be followed again, or a reader waits.
@@ -80,6 +82,8 @@ struct State {
     epoch: u64,
     /// Invariant: it begins at or before `ingested`, and the store has all of it.
     retention: Arc<Retention>,
+    /// Since when ingest has had no stream, or has failed to store it.
+    failing_since: Option<Instant>,
     halted: Option<String>,
     closed: bool,
 }
@@ -112,10 +116,12 @@ impl Branch {
                 wanted: Lsn::ZERO,
                 epoch: stored.epoch,
                 retention: stored.retention.clone().into(),
+                failing_since: None,
                 halted: None,
                 closed: false,
             }),
             stored: Mutex::new(stored),
+            tenant_name: Mutex::default(),
             changed: Condvar::new(),
             demand: Notify::new(),
             deleted: CancellationToken::new(),
@@ -261,6 +267,15 @@ impl Branch {
         tokio::time::timeout(time, awaited).await.ok();
     }
 
+    pub fn note_ingest(&self, works: bool) {
+        let mut state = self.state.lock();
+        state.failing_since = (!works).then(|| state.failing_since.unwrap_or_else(Instant::now));
+    }
+
+    pub fn failing_for(&self) -> Duration {
+        self.state.lock().failing_since.map(|since| since.elapsed()).unwrap_or_default()
+    }
+
     pub fn halt(&self, reason: String) {
         self.change(|state| state.halted = Some(reason));
     }
@@ -282,11 +297,13 @@ impl Branch {
             safekeepers: safekeepers.clone(),
             parent: self.origin.branch_point(),
             idle: *idle,
+            tenant_name: self.tenant_name.lock().clone(),
         }
     }
 
     /// New safekeepers count from the next time that ingest connects.
     pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<(), StoreError> {
+        self.tenant_name.lock().clone_from(&new.tenant_name);
         let old = self.attachment();
         let has_moved = old.safekeepers != new.safekeepers;
         if old != new {

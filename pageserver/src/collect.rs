@@ -47,7 +47,8 @@ pub async fn regularly(server: Arc<Server>) {
                 let expired = retention.from - last.retention.from;
                 last.retention != retention
                     && (expired > last.kept_bytes / EXPIRED_SHARE
-                        || Instant::now() > last.rested_at)
+                        || Instant::now() > last.rested_at
+                        || *server.space.borrow())
             });
             if !is_due || retention.from <= branch.origin.start_lsn {
                 continue;
@@ -96,14 +97,18 @@ impl<'a> Pass<'a> {
             stretch += self.step(&keys)?;
             if next.is_none() || stretch.kept + stretch.removed > STRETCH_BYTES {
                 let end = next.unwrap_or(Key::Clock);
-                if stretch.removed > stretch.kept / 3 {
-                    store.compact(id, stretch_start..=end);
+                if stretch.removed > stretch.kept / if self.is_short_of_space() { 30 } else { 3 } {
+                    store.compact(id, stretch_start..=end)?;
                 }
                 total += std::mem::take(&mut stretch);
                 stretch_start = end;
             }
         }
         Ok(Some(total))
+    }
+
+    fn is_short_of_space(&self) -> bool {
+        *self.server.space.borrow()
     }
 
     fn step(&mut self, keys: &[Key]) -> Result<Tally, ReadError> {
@@ -113,6 +118,10 @@ impl<'a> Pass<'a> {
             long.extend(self.sweep(&mut sweep, *key)?.map(|lsn| (*key, lsn)));
         }
         let first = sweep.finish()?;
+        // An image takes space at once, and can be larger than the versions that it replaces.
+        if self.is_short_of_space() {
+            return Ok(first);
+        }
 
         let (view, mut pages) = (&mut store.view(id, cutoff), Vec::new());
         for &(key, lsn) in &long {

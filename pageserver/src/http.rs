@@ -10,7 +10,7 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_proto::pageserver_api::{
     AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, Position,
-    PositionQuery, Retention,
+    PositionQuery, ReadPoint, Readable, Retention,
 };
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, tar};
@@ -21,7 +21,7 @@ use crate::branch::Branch;
 use crate::error::ReadError;
 use crate::export::Export;
 use crate::server::Server;
-use crate::{bundle, position};
+use crate::{bundle, health, position};
 
 /// Each takes a thread and a few megabytes.
 static EXPORTS: Semaphore = Semaphore::const_new(8);
@@ -40,6 +40,7 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/v1/tenants/{tenant}/branches/{branch}/export", get(export))
         .route("/v1/branches", get(list_branches))
         .route("/v1/histories", get(list_histories))
+        .route("/v1/readable", post(readable))
         .route("/v1/upload", post(upload))
         .with_state(server)
 }
@@ -50,6 +51,13 @@ async fn list_branches(State(server): State<Arc<Server>>) -> Json<HashMap<Branch
 
 async fn list_histories(State(server): State<Arc<Server>>) -> Json<HashMap<BranchId, History>> {
     Json(server.branches().iter().map(|branch| (branch.id, branch.history())).collect())
+}
+
+async fn readable(
+    State(server): State<Arc<Server>>,
+    Json(points): Json<Vec<ReadPoint>>,
+) -> Json<Vec<Readable>> {
+    Json(points.into_iter().map(|point| health::readable(&server, point)).collect())
 }
 
 async fn find_position(
@@ -136,8 +144,8 @@ async fn start_bundle(
     let branch = attached(&server, ids)?;
     let build = tokio::task::spawn_blocking(move || {
         let lsn = branch.wait_for(query.min_lsn, 0)?;
-        let view =
-            &mut branch.view(&server.store, if query.pinned { query.min_lsn } else { lsn })?;
+        let view = &mut branch
+            .view(&server.store, if query.pinned || query.exact { query.min_lsn } else { lsn })?;
         let bundle = bundle::build(&branch.origin, view, query.pinned);
         Ok(bundle.map_err(ApiError::internal)?.encode())
     });

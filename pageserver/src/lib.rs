@@ -8,6 +8,7 @@ mod collect;
 mod error;
 mod export;
 mod first_state;
+mod health;
 mod heap_hints;
 mod http;
 mod ingest;
@@ -22,13 +23,15 @@ mod state;
 mod store;
 mod table;
 
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use flint_service::{
-    DirLock, ObjectSettings, Objects, PgSettings, Shutdown, SpaceSettings, Token, bind,
+    DirLock, ObjectSettings, Objects, PgSettings, Shutdown, SpaceSettings, Token, bind, descriptors,
 };
 
 use crate::backup::Uploader;
@@ -78,6 +81,22 @@ pub struct Settings {
 }
 
 pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
+    // Before an upgrade can replace the file.
+    let program = std::env::current_exe()?;
+    if serve(settings, shutdown.child_token()).await? == End::Stopped || shutdown.is_cancelled() {
+        return Ok(());
+    }
+    let error = Command::new(&program).args(std::env::args_os().skip(1)).exec();
+    Err(error).with_context(|| format!("cannot run {} again", program.display()))
+}
+
+#[derive(PartialEq, Eq)]
+enum End {
+    Stopped,
+    StoreFailed,
+}
+
+async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let _lock = DirLock::acquire(&settings.dir)?;
     let token = Token::load_or_create(&settings.token_file)?;
     let http_listener = bind(&settings.listen_http).await?;
@@ -90,7 +109,7 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let (id, objects) =
         (settings.id, Objects::open(&settings.objects.object_store, !path.exists())?);
     let restore = shutdown.run_until_cancelled(backup::restore_if_empty(&objects, id, &path));
-    let Some(()) = restore.await.transpose()? else { return Ok(()) };
+    let Some(()) = restore.await.transpose()? else { return Ok(End::Stopped) };
     let store = Store::open(&path, store_bytes)
         .with_context(|| format!("cannot open {}", path.display()))?;
     // RocksDB syncs what is in its folder, but not the folder's own name.
@@ -104,9 +123,11 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let install = Arc::new(settings.postgres.open(&settings.dir)?);
     let redo = RedoPool::new(install, settings.redo_processes_max.map_or(cpus, usize::from));
     let pages = Pages::new(store.clone(), redo, cache_bytes);
+    let watched = Arc::downgrade(&store);
+    let working_bytes = move || watched.upgrade().map_or(0, |store| store.working_bytes());
     let parts = Parts {
         id,
-        space: settings.space.watch(&settings.dir),
+        space: settings.space.watch(&settings.dir, working_bytes),
         uploader: Uploader::new(objects.clone(), id, &path),
         store,
         pages,
@@ -118,19 +139,24 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
 
     tracing::info!("serving pages on {}", page_listener.local_addr()?);
     let routes = http::routes(server.clone());
-    let (served, ()) = tokio::join!(
+    let connections_max = descriptors::share("page connections", settings.connections_max, 4);
+    let (store_failure, served, ()) = tokio::join!(
+        async {
+            let _stop_the_rest = shutdown.drop_guard_ref();
+            let watch = health::watch(server.clone(), settings.dir.clone());
+            tokio::spawn(shutdown.clone().run_until_cancelled_owned(watch)).await.ok().flatten()
+        },
         async {
             let _stop_the_rest = shutdown.drop_guard_ref();
             flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone())
                 .await
         },
-        page_service::serve(
-            page_listener,
-            server.clone(),
-            settings.connections_max,
-            shutdown.clone()
-        ),
+        page_service::serve(page_listener, server.clone(), connections_max, shutdown.clone()),
     );
+    if store_failure.is_some() {
+        // A task can be stuck in a write that RocksDB will never take.
+        return Ok(End::StoreFailed);
+    }
     server.stop().await.context("cannot flush the page store")?;
-    served
+    served.map(|()| End::Stopped)
 }

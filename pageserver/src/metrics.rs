@@ -17,12 +17,15 @@ impl Service for Server {
         &self.token
     }
 
+    fn outage(&self) -> Option<String> {
+        self.health.outage()
+    }
+
     fn measure(&self, scrape: &mut Scrape) {
         let is_full = *self.space.borrow();
         scrape.flag("flint_pageserver_disk_full", "Whether its disk stops writes", &[], is_full);
-        if let Ok(bytes) = self.store.disk_bytes() {
-            scrape.gauge("flint_pageserver_store_bytes", "Its tables on disk", &[], bytes as f64);
-        }
+        let bytes = self.store.disk_bytes() as f64;
+        scrape.gauge("flint_pageserver_store_bytes", "Its tables on disk", &[], bytes);
         for (name, help, count) in [
             (
                 "flint_pageserver_redo_records_total",

@@ -4,6 +4,9 @@
 //! reply, so a request changes threads only if it waits for ingest. A client
 //! that leaves replies unread blocks that thread alone, which then holds no
 //! lock, no view of the store and no redo process.
+//!
+//! Every Postgres process keeps its connection, also while it is idle. So at the limit the one
+//! that has been idle longest is closed, and its client connects again when it next needs a page.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -36,7 +39,16 @@ const KEEPALIVE: TcpKeepalive =
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const STACK_BYTES: usize = 1 << 20;
 
-type Sockets = Arc<Mutex<HashMap<u64, Arc<TcpStream>>>>;
+/// A connection that was used more lately keeps its place.
+const IDLE_MIN: Duration = Duration::from_secs(1);
+
+struct Connection {
+    socket: TcpStream,
+    /// Set while it waits for a request.
+    idle_since: Mutex<Option<Instant>>,
+}
+
+type Sockets = Arc<Mutex<HashMap<u64, Arc<Connection>>>>;
 
 /// Returns after `shutdown`, once every connection's thread has let go of the server.
 pub async fn serve(
@@ -49,11 +61,13 @@ pub async fn serve(
     let sockets = Sockets::default();
     for number in 0.. {
         let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await else { break };
+        let place = take_place(&places, &sockets).await;
         let started = accepted.and_then(|(socket, _)| {
-            let Ok(place) = places.clone().try_acquire_owned() else {
+            let Some(place) = place else {
                 let text =
                     format!("the page server is at its limit of {connections_max} connections");
                 tracing::info!("{text}");
+                server.health.note_refusal(&text);
                 // The socket is new and does not block, so this is sent at once or never.
                 return refuse(&mut socket.into_std()?, ErrorCode::Retry, &text).or(Ok(()));
             };
@@ -66,10 +80,22 @@ pub async fn serve(
     }
     drop(listener);
     server.close_branches();
-    for socket in sockets.lock().values() {
-        socket.shutdown(Direction::Both).ok();
+    for connection in sockets.lock().values() {
+        connection.socket.shutdown(Direction::Both).ok();
     }
     drop(places.acquire_many(connections_max).await);
+}
+
+async fn take_place(places: &Arc<Semaphore>, sockets: &Sockets) -> Option<OwnedSemaphorePermit> {
+    if let Ok(place) = places.clone().try_acquire_owned() {
+        return Some(place);
+    }
+    let idle_since = |connection: &Arc<Connection>| *connection.idle_since.lock();
+    let is_idle = |it: &&Arc<Connection>| idle_since(it).is_some_and(|at| at.elapsed() > IDLE_MIN);
+    let idlest =
+        sockets.lock().values().filter(is_idle).min_by_key(|it| idle_since(it)).cloned()?;
+    idlest.socket.shutdown(Direction::Both).ok();
+    tokio::time::timeout(ACCEPT_RETRY, places.clone().acquire_owned()).await.ok()?.ok()
 }
 
 fn start(
@@ -79,16 +105,16 @@ fn start(
     server: Arc<Server>,
     sockets: Sockets,
 ) -> io::Result<()> {
-    let socket = Arc::new(socket);
-    sockets.lock().insert(number, socket.clone());
+    let connection = Arc::new(Connection { socket, idle_since: Mutex::default() });
+    sockets.lock().insert(number, connection.clone());
     let registry = sockets.clone();
     let thread = std::thread::Builder::new().name("pages".into()).stack_size(STACK_BYTES);
     let spawned = thread.spawn(move || {
-        if let Err(error) = attend(&socket, &server) {
+        if let Err(error) = attend(&connection, &server) {
             tracing::debug!("a page client went away: {error}");
         }
         registry.lock().remove(&number);
-        drop(server);
+        drop((connection, server));
         drop(place);
     });
     spawned.map(drop).inspect_err(|_| drop(sockets.lock().remove(&number)))
@@ -114,12 +140,13 @@ fn send(stream: &mut impl Write, head: &[u8], pages: &[Bytes]) -> io::Result<()>
     stream.flush()
 }
 
-fn attend(socket: &TcpStream, server: &Server) -> io::Result<()> {
+fn attend(connection: &Connection, server: &Server) -> io::Result<()> {
+    let Connection { socket, idle_since } = connection;
     socket.set_nonblocking(false)?;
     socket.set_nodelay(true)?;
     SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE)?;
     let deadline = Cell::new(Some(Instant::now() + HELLO_WAIT));
-    let timed = Timed { socket, deadline: &deadline };
+    let timed = Timed { socket, deadline: &deadline, idle_since };
     let welcomed = || {
         deadline.set(None);
         socket.set_read_timeout(None)
@@ -232,6 +259,7 @@ fn answer(
 struct Timed<'a> {
     socket: &'a TcpStream,
     deadline: &'a Cell<Option<Instant>>,
+    idle_since: &'a Mutex<Option<Instant>>,
 }
 
 impl Write for Timed<'_> {
@@ -256,11 +284,16 @@ impl Read for Timed<'_> {
                 return Err(io::ErrorKind::TimedOut.into());
             }
             self.socket.set_read_timeout(Some(left))?;
+        } else {
+            *self.idle_since.lock() = Some(Instant::now());
         }
         loop {
             match self.socket.read(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => return result,
+                result => {
+                    *self.idle_since.lock() = None;
+                    return result;
+                }
             }
         }
     }

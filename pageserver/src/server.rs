@@ -16,6 +16,7 @@ use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 use crate::backup::Uploader;
 use crate::branch::{Branch, Origin, StoredBranch};
 use crate::first_state::FirstStates;
+use crate::health::Health;
 use crate::heap_hints::HeapHints;
 use crate::ingest::{self, ImageWanted};
 use crate::pages::Pages;
@@ -29,6 +30,7 @@ const IMAGES_WANTED_MAX: usize = 1024;
 pub struct Server {
     pub id: u32,
     pub space: Space,
+    pub health: Health,
     pub uploader: tokio::sync::Mutex<Uploader>,
     pub store: Arc<Store>,
     pub pages: Pages,
@@ -63,6 +65,7 @@ impl Server {
         let server = Arc::new(Server {
             id,
             space,
+            health: Health::default(),
             uploader: uploader.into(),
             store,
             pages,
@@ -94,7 +97,11 @@ impl Server {
     }
 
     pub fn branch(&self, tenant: TenantId, id: BranchId) -> Option<Arc<Branch>> {
-        self.branches.read().get(&id).filter(|branch| branch.origin.tenant == tenant).cloned()
+        self.branch_by_id(id).filter(|branch| branch.origin.tenant == tenant)
+    }
+
+    pub fn branch_by_id(&self, id: BranchId) -> Option<Arc<Branch>> {
+        self.branches.read().get(&id).cloned()
     }
 
     pub fn has_branch(&self, id: BranchId) -> bool {
@@ -130,13 +137,14 @@ impl Server {
             Some(point) => block_in_place(|| self.origin_at(tenant, point))?,
             None => self.first_states.load(tenant, &self.store, id).await?,
         };
-        let AttachBranch { safekeepers, idle, .. } = request;
+        let AttachBranch { safekeepers, idle, .. } = request.clone();
         let retention = Retention { from: origin.start_lsn, ..Retention::default() };
         let stored = StoredBranch { origin, safekeepers, idle, epoch: 0, retention };
         block_in_place(|| {
             self.store.put_branch(id, &stored)?;
             self.store.flush()?;
-            self.resume(id, stored)
+            let branch = self.resume(id, stored)?;
+            branch.reattach(&self.store, request).map(|()| branch)
         })
         .map_err(ApiError::internal)
     }

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 pub use self::restore::{drop_deleted_branches, restore_if_empty};
 pub use self::upload::{Uploader, upload_regularly};
 
-const FORMAT: Format = Format { name: "page server's manifest", magic: *b"FLPM", version: 1 };
+const FORMAT: Format = Format::new("page server's manifest", *b"FLPM");
 const ROOT: &str = "v1/pageservers";
 /// The last manifest that was made from, or into, the store that this file is in.
 const LEDGER: &str = "flint-manifest";

@@ -34,6 +34,8 @@ pub struct Uploader {
     /// The store's files that are in the object store, and that nobody else will delete there.
     copies: Manifest,
     published: Option<Fingerprint>,
+    /// The newest manifest, while older objects wait to be deleted.
+    replaced_by: Option<(u64, String)>,
     offloaded: HashMap<BranchId, Tail>,
 }
 
@@ -60,6 +62,7 @@ impl Uploader {
             attempts: 0,
             copies: FORMAT.decode(&ledger).map(|(copies, _)| copies).unwrap_or_default(),
             published: None,
+            replaced_by: None,
             offloaded: HashMap::new(),
         }
     }
@@ -74,6 +77,11 @@ impl Uploader {
         let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
         self.publish(server).await?;
         branches.iter().zip(ingested).for_each(|(branch, lsn)| branch.note_uploaded(lsn));
+        // After that, so that a delete which fails neither repeats an upload nor holds history back.
+        if let Some((generation, name)) = self.replaced_by.clone() {
+            self.delete_the_rest(generation, &name).await?;
+            self.replaced_by = None;
+        }
         Ok(())
     }
 
@@ -106,8 +114,8 @@ impl Uploader {
         self.objects.put(&path, FORMAT.encode(&manifest)).await?;
         self.copies = manifest;
         block_in_place(|| write_ledger(&self.store_dir, &self.copies))?;
-        self.delete_the_rest(generation, &name).await?;
-        self.published = fingerprint;
+        self.check_generation(generation).await?;
+        (self.published, self.replaced_by) = (fingerprint, Some((generation, name)));
         Ok(())
     }
 
@@ -125,6 +133,14 @@ impl Uploader {
         let (newest, _) = newest.unwrap_or_default();
         self.copies.retain(|name, copy| newest.get(name) == Some(copy));
         Ok(*self.generation.insert(generation))
+    }
+
+    async fn check_generation(&mut self, generation: u64) -> anyhow::Result<()> {
+        if self.newest_generation().await? != generation {
+            (self.generation, self.published, self.replaced_by) = (None, None, None);
+            anyhow::bail!(self.rival());
+        }
+        Ok(())
     }
 
     fn rival(&self) -> String {
@@ -205,10 +221,7 @@ impl Uploader {
             let names = names.filter(|name| name.as_str() < newest);
             doomed.extend(names.map(|name| self.path(&format!("{folder}/{name}"))));
         }
-        if self.newest_generation().await? != generation {
-            self.generation = None;
-            anyhow::bail!(self.rival());
-        }
+        self.check_generation(generation).await?;
         let used: std::collections::HashSet<_> = self.copies.values().map(|c| &c.object).collect();
         for path in doomed.iter().filter(|path| !used.contains(path)) {
             self.objects.delete(path).await?;

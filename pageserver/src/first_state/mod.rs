@@ -1,12 +1,14 @@
 //! Tenants' first states, in the object store.
 //!
 //! ```text
-//! v1/tenants/TENANT/first-state/RANDOM.tar    the tar as it was uploaded
-//! v1/tenants/TENANT/first-state/manifest      names the tar; created last, and only once
+//! v1/tenants/TENANT/first-state/RANDOM.tar      the first piece of the tar that was uploaded
+//! v1/tenants/TENANT/first-state/RANDOM.tar.N    its further pieces, from 1
+//! v1/tenants/TENANT/first-state/manifest        names the tar; created last, and only once
 //! ```
 
 mod archive;
 mod load;
+mod pieces;
 
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Weak};
@@ -16,17 +18,17 @@ use flint_pg::ControlFile;
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, Objects, Shutdown, random_hex};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use object_store::buffered::BufWriter;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncWriteExt};
+use tokio::io::AsyncRead;
 use tokio::task::block_in_place;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use self::pieces::{MissingPiece, PieceWriter};
 use crate::branch::Origin;
 use crate::store::{Store, StoreError, encode};
 
-const MANIFEST_VERSION: u32 = 1;
+const MANIFEST_VERSION: u32 = 2;
 const READ_BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -75,10 +77,28 @@ struct Manifest {
     tar_crc: u32,
     /// Lets a load pick out the checkpoint record wherever the tar has `pg_control`.
     control_file: Bytes,
+    tar_pieces: u32,
+}
+
+impl Manifest {
+    fn decode(bytes: &[u8]) -> Result<Manifest, FirstStateError> {
+        let damaged = |error| FirstStateError::Damaged(format!("the manifest: {error}"));
+        match postcard::from_bytes(bytes).map_err(damaged)? {
+            1 => {
+                let (version, tar_name, tar_crc, control_file) =
+                    postcard::from_bytes(bytes).map_err(damaged)?;
+                Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces: 1 })
+            }
+            MANIFEST_VERSION => postcard::from_bytes(bytes).map_err(damaged),
+            version => Err(FirstStateError::Version(version)),
+        }
+    }
 }
 
 pub struct FirstStates {
     objects: Objects,
+    /// For storing and loading, where one failed request would end a whole import.
+    patient: Objects,
     /// The tenants of the uploads in progress.
     uploads: Mutex<Vec<Weak<TenantId>>>,
     shutdown: Shutdown,
@@ -94,7 +114,7 @@ fn upload_failed(error: io::Error) -> FirstStateError {
 
 impl FirstStates {
     pub fn new(objects: Objects, shutdown: Shutdown) -> FirstStates {
-        FirstStates { objects, uploads: Mutex::default(), shutdown }
+        FirstStates { patient: objects.patient(), objects, uploads: Mutex::default(), shutdown }
     }
 
     /// Checks the tar on its way into the object store. Repeating it changes nothing.
@@ -111,30 +131,30 @@ impl FirstStates {
         }
         let tar = StreamReader::new(Box::pin(tar.take_until(self.shutdown.cancelled())));
         let tar_name = format!("{}.tar", random_hex(8));
-        let tar_path = path(tenant, &tar_name);
-        let mut object = self.objects.writer(&tar_path)?;
-        let (control, tar_crc) = match block_in_place(|| check_and_copy(tar, &mut object)) {
-            Ok(checked) => checked,
+        let mut pieces = PieceWriter::new(&self.patient, &self.shutdown, path(tenant, &tar_name));
+        let copy = async {
+            let (control, tar_crc) = block_in_place(|| check_and_copy(tar, &mut pieces))?;
+            let tar_pieces = pieces.finish().await.map_err(upload_failed)?;
+            let (version, control_file) = (MANIFEST_VERSION, Bytes::from(control.encode()));
+            Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces })
+        };
+        let manifest = match self.unless_closing(copy).await {
+            Ok(manifest) => manifest,
             Err(error) => {
-                object.abort().await.ok();
-                return Err(if self.shutdown.is_cancelled() {
-                    FirstStateError::Closing
-                } else {
-                    error
-                });
+                pieces.discard().await;
+                return Err(error);
             }
         };
-        object.shutdown().await.map_err(upload_failed)?;
 
-        let control_file = Bytes::from(control.encode());
-        let manifest = Manifest { version: MANIFEST_VERSION, tar_name, tar_crc, control_file };
-        if self.objects.create(&path(tenant, "manifest"), encode(&manifest)).await? {
+        let manifest_path = path(tenant, "manifest");
+        let create = async { Ok(self.patient.create(&manifest_path, encode(&manifest)).await?) };
+        if self.unless_closing(create).await? {
             return Ok(());
         }
         let existing = self.manifest(tenant).await?;
         // The store's client may have repeated a request that had succeeded.
         if existing.tar_name != manifest.tar_name {
-            self.objects.delete(&tar_path).await?;
+            pieces.discard().await;
         }
         let same = existing.control_file == manifest.control_file;
         if same { Ok(()) } else { Err(FirstStateError::Exists(tenant)) }
@@ -150,9 +170,15 @@ impl FirstStates {
         let manifest = self.manifest(tenant).await?;
         let control = ControlFile::parse(&manifest.control_file)
             .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
-        let stream = self.objects.download(&path(tenant, &manifest.tar_name)).await?;
-        let stream = stream.ok_or_else(|| FirstStateError::Damaged("the tar is missing".into()))?;
-        let stream = stream.map_err(io::Error::other).take_until(self.shutdown.cancelled());
+        let tar_path = path(tenant, &manifest.tar_name);
+        // The tar's reader takes every failure for a flaw in the tar.
+        let mut outage = None;
+        let stream = pieces::read(&self.patient, tar_path, manifest.tar_pieces).map_err(|error| {
+            let for_reader = io::Error::other(format!("{error:#}"));
+            outage = Some(error).filter(|error| !error.is::<MissingPiece>());
+            for_reader
+        });
+        let stream = stream.take_until(self.shutdown.cancelled());
         let tar = StreamReader::new(Box::pin(stream));
         let loaded = block_in_place(|| {
             let mut tar = Tee::new(SyncIoBridge::new(tar), io::sink());
@@ -168,7 +194,9 @@ impl FirstStates {
                 Ok(Origin { tenant, system_id, start_lsn, control_file, parent: None })
             }
             Err(_) if self.shutdown.is_cancelled() => Err(FirstStateError::Closing),
-            Err(FirstStateError::Invalid(cause)) => Err(FirstStateError::Damaged(cause)),
+            Err(FirstStateError::Invalid(cause)) => {
+                Err(outage.map_or(FirstStateError::Damaged(cause), FirstStateError::ObjectStore))
+            }
             Err(error) => Err(error),
         }
     }
@@ -183,21 +211,26 @@ impl FirstStates {
     }
 
     async fn manifest(&self, tenant: TenantId) -> Result<Manifest, FirstStateError> {
-        let bytes = self.objects.get(&path(tenant, "manifest")).await?;
-        let bytes = bytes.ok_or(FirstStateError::Missing(tenant))?;
-        let damaged = |error| FirstStateError::Damaged(format!("the manifest: {error}"));
-        match postcard::from_bytes(&bytes).map_err(damaged)? {
-            MANIFEST_VERSION => postcard::from_bytes(&bytes).map_err(damaged),
-            version => Err(FirstStateError::Version(version)),
-        }
+        let get = async { Ok(self.patient.get(&path(tenant, "manifest")).await?) };
+        Manifest::decode(&self.unless_closing(get).await?.ok_or(FirstStateError::Missing(tenant))?)
+    }
+
+    /// Shutdown cuts the streams short, so a failure after it says nothing about the data.
+    async fn unless_closing<T>(
+        &self,
+        work: impl Future<Output = Result<T, FirstStateError>>,
+    ) -> Result<T, FirstStateError> {
+        let outcome = self.shutdown.run_until_cancelled(work).await;
+        let outcome = outcome.filter(|outcome| outcome.is_ok() || !self.shutdown.is_cancelled());
+        outcome.unwrap_or(Err(FirstStateError::Closing))
     }
 }
 
 fn check_and_copy(
     tar: impl AsyncRead + Unpin,
-    object: &mut BufWriter,
+    pieces: &mut PieceWriter,
 ) -> Result<(ControlFile, u32), FirstStateError> {
-    let mut tar = Tee::new(SyncIoBridge::new(tar), SyncIoBridge::new(object));
+    let mut tar = Tee::new(SyncIoBridge::new(tar), pieces);
     let contents = archive::read(&mut tar, None, |_, _| Ok(()));
     if let Some(error) = tar.copy_error.take() {
         return Err(upload_failed(error));

@@ -85,6 +85,7 @@ pub async fn follow(server: Arc<Server>, branch: Arc<Branch>) {
                 _ if server.shutdown.is_cancelled() => return,
                 error => trouble.failed(format_args!("branch {}: {error}", branch.id)),
             }
+            branch.note_ingest(false);
             tokio::time::sleep(FAULT_PAUSE).await;
         }
     };
@@ -105,6 +106,7 @@ async fn follow_any(server: &Server, branch: &Arc<Branch>) -> Result<(), IngestE
             let Err(error) = follow_one(server, branch, &mut writer, &address).await else {
                 return Ok(());
             };
+            branch.note_ingest(false);
             let IngestError::Connection(_) = error else { return Err(error) };
             if !quiet || branch.ingested() > from {
                 tracing::info!(branch = %branch.id, "no WAL from {address} for now: {error}");
@@ -130,7 +132,9 @@ async fn follow_one(
         server: server.id,
         ingested: branch.ingested(),
         durable: branch.status().durable_lsn,
+        history_start: branch.retention().from,
         disk_is_full: *server.space.borrow(),
+        disk_user: server.health.disk_user(),
     };
     assert_eq!(branch.ingested(), from.end, "the writer has no batch between connections");
     let mut replication = Replication::start(address, &user, password, status())
@@ -159,6 +163,9 @@ async fn follow_one(
             }
             applied
         })?;
+        if events.iter().any(|event| !matches!(event, Event::Epoch(_))) {
+            branch.note_ingest(true);
+        }
         let wal_bytes =
             events.iter().map(|it| if let Event::Wal(wal) = it { wal.len() } else { 0 });
         if (1..LINGER_BYTES_MAX).contains(&wal_bytes.sum()) {

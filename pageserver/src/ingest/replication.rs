@@ -1,5 +1,6 @@
 //! A client of Postgres's physical replication protocol.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -32,12 +33,14 @@ pub enum Event {
 }
 
 /// What the safekeepers pass on to the primary, and trim by.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Status {
     pub server: u32,
     pub ingested: Lsn,
     pub durable: Lsn,
+    pub history_start: Lsn,
     pub disk_is_full: bool,
+    pub disk_user: Arc<str>,
 }
 
 pub struct Replication {
@@ -66,7 +69,7 @@ impl Replication {
                 input: BytesMut::new(),
                 position: status.ingested,
                 login_epoch: None,
-                reported: status,
+                reported: status.clone(),
             };
             this.log_in(user, password).await?;
             this.report(status).await?;
@@ -172,7 +175,9 @@ impl Replication {
         status.put_u64(0);
         status.put_u8(wants_reply.into());
         status.put_u32(self.reported.server);
+        status.put_u64(self.reported.history_start.get());
         status.put_u8(self.reported.disk_is_full.into());
+        status.put_slice(self.reported.disk_user.as_bytes());
         let mut out = BytesMut::new();
         frontend::CopyData::new(status)?.write(&mut out);
         timeout(SILENCE_MAX, self.send(&out)).await.context("the server is stuck")?

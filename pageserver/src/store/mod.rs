@@ -15,10 +15,11 @@ use bytes::Bytes;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::pageserver_api::BranchPoint;
+use flint_service::descriptors;
 use parking_lot::RwLock;
 use rocksdb::{
-    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBRawIterator, LogLevel, Options,
-    ReadOptions, SliceTransform, WriteBatch, WriteOptions,
+    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DBRawIterator, LogLevel,
+    Options, ReadOptions, SliceTransform, WriteBatch, WriteOptions,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -30,16 +31,23 @@ pub use self::version::Version;
 pub use self::view::View;
 
 /// The version of the keys and of everything in the values.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = UPGRADES.len() as u32 + 1;
+/// The first turns version 1 into version 2. A crash can make one run again.
+const UPGRADES: &[Upgrade] = &[];
+type Upgrade = fn(&Store) -> Result<(), StoreError>;
 const BLOCK_BYTES: usize = 16 << 10;
 const MEMTABLES_MAX: usize = 3;
 const MEMTABLE_BYTES_MAX: usize = 64 << 20;
-const OPEN_FILES_MAX: i32 = 512;
+const OPEN_FILES_MAX: u32 = 512;
+/// The size of level 0 at which it is merged, and of the level that it is merged into.
+const MEMTABLES_PER_LEVEL: usize = 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("RocksDB failed: {0}")]
     RocksDb(#[from] rocksdb::Error),
+    #[error("RocksDB failed to free the space; its LOG file has the cause")]
+    Compaction,
     #[error("the page store is damaged: {0}")]
     Damaged(String),
     #[error("the page store has format version {0}, and this build reads version {FORMAT_VERSION}")]
@@ -102,16 +110,24 @@ pub struct Fingerprint(u64, BTreeSet<String>);
 /// the writes up to some point and none after it.
 pub struct Store {
     db: DB,
+    memtable_bytes: usize,
     parents: RwLock<HashMap<BranchId, BranchPoint>>,
 }
 
 impl Store {
     pub fn open(path: &Path, memory_bytes: usize) -> Result<Store, StoreError> {
-        let store =
-            Store { db: DB::open(&options(memory_bytes), path)?, parents: RwLock::default() };
+        let memtable_bytes = (memory_bytes / 2 / MEMTABLES_MAX).min(MEMTABLE_BYTES_MAX);
+        let db = DB::open(&options(memory_bytes, memtable_bytes), path)?;
+        let store = Store { db, memtable_bytes, parents: RwLock::default() };
         match store.db.get(key::FORMAT)? {
             Some(stored) => match decode(&stored)? {
-                FORMAT_VERSION => {}
+                found if (1..=FORMAT_VERSION).contains(&found) => {
+                    for (next, upgrade) in (2u32..).zip(UPGRADES).skip(found as usize - 1) {
+                        upgrade(&store)?;
+                        store.put(key::FORMAT, &encode(&next))?;
+                        store.flush()?;
+                    }
+                }
                 other => return Err(StoreError::Format(other)),
             },
             None => {
@@ -164,13 +180,55 @@ impl Store {
     }
 
     /// Frees the disk space of what has been removed from these keys.
-    pub fn compact(&self, branch: BranchId, range: RangeInclusive<Key>) {
+    pub fn compact(&self, branch: BranchId, range: RangeInclusive<Key>) -> Result<(), StoreError> {
         let first = range.start().at(branch, Lsn::MAX, Layer::Image);
-        self.db.compact_range(Some(first), Some(range.end().past(branch)));
+        self.compact_between(&first, &range.end().past(branch))
     }
 
-    pub fn disk_bytes(&self) -> Result<u64, StoreError> {
-        Ok(self.db.property_int_value(rocksdb::properties::TOTAL_SST_FILES_SIZE)?.unwrap_or(0))
+    /// RocksDB's C interface gives no result for a compaction.
+    fn compact_between(&self, first: &[u8], end: &[u8]) -> Result<(), StoreError> {
+        let failures = self.background_failures();
+        self.db.compact_range(Some(first), Some(end));
+        self.check_writable()?;
+        (self.background_failures() == failures).then_some(()).ok_or(StoreError::Compaction)
+    }
+
+    /// How many flushes and compactions have failed since the store was opened.
+    pub fn background_failures(&self) -> u64 {
+        self.number(rocksdb::properties::BACKGROUND_ERRORS)
+    }
+
+    /// After a flush or a compaction has failed, RocksDB may refuse one of these or both.
+    pub fn check_writable(&self) -> Result<(), StoreError> {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        options.set_no_slowdown(true);
+        match self.db.write_opt(WriteBatch::default(), &options) {
+            Err(error) if error.kind() != rocksdb::ErrorKind::Incomplete => Err(error.into()),
+            _ => self.flush(),
+        }
+    }
+
+    /// The free space that flushing and one compaction can need. A compaction writes its output
+    /// before it removes its input, so with less than this no space could be freed.
+    pub fn working_bytes(&self) -> u64 {
+        let level_bytes = (MEMTABLES_PER_LEVEL * self.memtable_bytes) as u64;
+        self.disk_bytes().min(2 * level_bytes)
+            + self.number(rocksdb::properties::CUR_SIZE_ALL_MEM_TABLES)
+    }
+
+    /// An estimate, of what has been flushed.
+    pub fn branch_bytes(&self, branch: BranchId) -> u64 {
+        let (first, end) = key::versions_of(branch);
+        self.db.get_approximate_sizes(&[rocksdb::Range::new(&first, &end)])[0]
+    }
+
+    fn number(&self, property: &rocksdb::properties::PropName) -> u64 {
+        self.db.property_int_value(property).ok().flatten().expect("RocksDB has this property")
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.number(rocksdb::properties::TOTAL_SST_FILES_SIZE)
     }
 
     pub fn write(&self, branch: BranchId, batch: Batch) -> Result<(), StoreError> {
@@ -228,9 +286,8 @@ impl Store {
         write.delete_range(&first, &end);
         self.db.write_without_wal(write)?;
         self.flush()?;
-        self.db.compact_range(Some(first), Some(end));
         self.parents.write().remove(&branch);
-        Ok(())
+        self.compact_between(&first, &end)
     }
 
     pub fn branches<T: DeserializeOwned>(&self) -> Result<Vec<(BranchId, T)>, StoreError> {
@@ -278,8 +335,7 @@ fn image_write(branch: BranchId, key: Key, newest: Lsn, image: Bytes) -> WriteBa
     write
 }
 
-fn options(memory_bytes: usize) -> Options {
-    let memtable_bytes = (memory_bytes / 2 / MEMTABLES_MAX).min(MEMTABLE_BYTES_MAX);
+fn options(memory_bytes: usize, memtable_bytes: usize) -> Options {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(&Cache::new_lru_cache(memory_bytes - MEMTABLES_MAX * memtable_bytes));
     table.set_block_size(BLOCK_BYTES);
@@ -293,15 +349,18 @@ fn options(memory_bytes: usize) -> Options {
 
     let mut options = Options::default();
     options.create_if_missing(true);
+    // It is part of the stored format, and RocksDB's default depends on how it was built.
+    options.set_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
     options.set_prefix_extractor(SliceTransform::create_fixed_prefix(key::PREFIX_BYTES));
     options.set_memtable_prefix_bloom_ratio(0.02);
     options.set_write_buffer_size(memtable_bytes);
     options.set_max_write_buffer_number(MEMTABLES_MAX as i32);
     // Most keys are in few files, and the filters skip the others. So merging can wait.
-    options.set_level_zero_file_num_compaction_trigger(10);
-    options.set_max_bytes_for_level_base(10 * memtable_bytes as u64);
-    options.set_max_open_files(OPEN_FILES_MAX);
+    options.set_level_zero_file_num_compaction_trigger(MEMTABLES_PER_LEVEL as i32);
+    options.set_max_bytes_for_level_base((MEMTABLES_PER_LEVEL * memtable_bytes) as u64);
+    options.set_max_compaction_bytes((2 * MEMTABLES_PER_LEVEL * memtable_bytes) as u64);
+    options.set_max_open_files(descriptors::share("open tables", OPEN_FILES_MAX, 1) as i32);
     options.set_bytes_per_sync(1 << 20);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(2);

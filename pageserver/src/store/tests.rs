@@ -119,7 +119,7 @@ fn a_readers_image_is_declined_while_compaction_is_behind() {
     assert!(!offer());
     assert_eq!(chain().changes.len(), 20);
 
-    store.compact(BRANCH, page(0)..=page(0));
+    store.compact(BRANCH, page(0)..=page(0)).unwrap();
     assert!(offer());
     assert_eq!((chain().changes.len(), value(&chain()).len()), (0, 20));
 }
