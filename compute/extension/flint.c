@@ -24,11 +24,15 @@
 #include "admission.h"
 #include "counters.h"
 #include "epoch.h"
+#include "feedback.h"
 #include "flint.h"
+#include "full_disk.h"
 #include "held.h"
 #include "janitor.h"
 #include "local_cache.h"
+#include "login_check.h"
 #include "page_client.h"
+#include "port_guard.h"
 #include "pusher.h"
 #include "quorum.h"
 #include "relations.h"
@@ -37,6 +41,7 @@
 #include "shared.h"
 #include "slru.h"
 #include "storage.h"
+#include "subscriptions.h"
 #include "throttle.h"
 #include "tls.h"
 #include "versions.h"
@@ -99,7 +104,10 @@ define_settings(void)
 							NULL,
 							&flint_relation_cache_entries, 1 << 15, 1, 1 << 24,
 							PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	full_disk_define_settings();
 	local_cache_define_settings();
+	port_guard_define_settings();
+	subscriptions_define_settings();
 	throttle_define_settings();
 	MarkGUCPrefixReserved("flint");
 
@@ -170,6 +178,10 @@ check_start_bundle(void)
 	if (wal_level == WAL_LEVEL_MINIMAL)
 		refuse(errmsg("\"wal_level\" cannot be \"minimal\" on Flint"),
 			   errdetail("Storage is built from WAL, and that level leaves new tables out of it."));
+	if (XLogArchivingActive())
+		refuse(errmsg("\"archive_mode\" must be \"off\" on Flint"),
+			   errdetail("A compute's WAL files begin where it started, and can end with WAL that is taken back."),
+			   errhint("Run pg_receivewal on the branch's WAL URL."));
 
 	for (int id = RM_MIN_CUSTOM_ID; id <= RM_MAX_CUSTOM_ID; id++)
 		if (RmgrIdExists(id))
@@ -190,9 +202,13 @@ request_shared_memory(void)
 
 	admission_request_memory();
 	epoch_request_memory();
+	feedback_request_memory();
+	full_disk_request_memory();
 	held_request_memory();
 	local_cache_request_memory();
+	login_check_request_memory();
 	page_client_request_memory();
+	pusher_request_memory();
 	quorum_request_memory();
 	relations_request_memory();
 	report_request_memory();
@@ -212,9 +228,13 @@ start_compute(void)
 	check_start_bundle();
 	shared_attach();
 	shared_make_directory(FLINT_DIR);
+	feedback_start();
+	full_disk_start();
 	held_start();
 	local_cache_start();
+	login_check_start();
 	page_client_start();
+	pusher_start();
 	quorum_start();
 	relations_start();
 	report_start();
@@ -224,13 +244,15 @@ start_compute(void)
 	begin_first_epoch();
 }
 
-/* Its path would be in WAL, and every replica would try to use it. */
 static void
-refuse_outside_tablespaces(PlannedStmt *statement, const char *text, bool read_only_tree,
-						   ProcessUtilityContext context, ParamListInfo params,
-						   QueryEnvironment *environment, DestReceiver *destination,
-						   QueryCompletion *completion)
+check_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
+			  ProcessUtilityContext context, ParamListInfo params, QueryEnvironment *environment,
+			  DestReceiver *destination, QueryCompletion *completion)
 {
+	if (IsA(statement->utilityStmt, DropSubscriptionStmt))
+		subscriptions_check_drop(castNode(DropSubscriptionStmt, statement->utilityStmt));
+
+	/* Its path would be in WAL, and every replica would try to use it. */
 	if (IsA(statement->utilityStmt, CreateTableSpaceStmt) &&
 		is_absolute_path(castNode(CreateTableSpaceStmt, statement->utilityStmt)->location))
 		ereport(ERROR,
@@ -259,7 +281,7 @@ _PG_init(void)
 	next_shmem_startup_hook = shmem_startup_hook;
 	shmem_startup_hook = start_compute;
 	next_utility_hook = ProcessUtility_hook;
-	ProcessUtility_hook = refuse_outside_tablespaces;
+	ProcessUtility_hook = check_utility;
 
 	storage_install();
 	slru_install();
@@ -267,6 +289,9 @@ _PG_init(void)
 	epoch_install();
 	quorum_install();
 	throttle_install();
+	full_disk_install();
+	port_guard_install();
+	subscriptions_install();
 	pusher_install();
 	janitor_install();
 	counters_install();

@@ -262,7 +262,7 @@ held_forget_database(Oid database)
  * whether any are left.  The lock is taken for one page at a time.
  */
 static bool
-sweep_pages(HeldFile *file, bool punch_holes)
+sweep_pages(HeldFile *file, bool punch_holes, void (*between_pages) (void))
 {
 	bool		any_left = false;
 	off_t		offset = 0;
@@ -297,13 +297,14 @@ sweep_pages(HeldFile *file, bool punch_holes)
 
 		offset += BLCKSZ;
 		release(file);
+		between_pages();
 	}
 	return true;
 }
 
 /* Removing a file is far cheaper than punching out its pages, so try that. */
 static void
-sweep_file(HeldFile *file)
+sweep_file(HeldFile *file, void (*between_pages) (void))
 {
 	uint64		writes;
 	bool		removed = false;
@@ -313,7 +314,7 @@ sweep_file(HeldFile *file)
 	writes = file->bucket->writes;
 	release(file);
 
-	if (!sweep_pages(file, false) && acquire(file, LW_EXCLUSIVE, false))
+	if (!sweep_pages(file, false, between_pages) && acquire(file, LW_EXCLUSIVE, false))
 	{
 		removed = (file->bucket->writes == writes);
 		if (removed)
@@ -321,16 +322,16 @@ sweep_file(HeldFile *file)
 		release(file);
 	}
 	if (!removed)
-		sweep_pages(file, true);
+		sweep_pages(file, true, between_pages);
 }
 
 void
-held_sweep(void)
+held_sweep(void (*between_pages) (void))
 {
 	DIR		   *directory = AllocateDir(HELD_DIR);
 	HeldFile	file;
 
 	while (!ShutdownRequestPending && next_file(directory, &file))
-		sweep_file(&file);
+		sweep_file(&file, between_pages);
 	FreeDir(directory);
 }

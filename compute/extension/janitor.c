@@ -2,7 +2,7 @@
  * janitor.c
  *	  The background worker that looks after a compute: it sizes
  *	  and warms the caches, releases the pages that need holding no longer,
- *	  watches the disk and the WAL receiver, and reports to the agent.
+ *	  watches the disk and the WAL receiver, and deals with the agent.
  */
 #include "postgres.h"
 
@@ -11,20 +11,24 @@
 #include "access/xlog.h"
 #include "miscadmin.h"
 #include "postmaster/bgworker.h"
+#include "postmaster/bgwriter.h"
 #include "postmaster/interrupt.h"
 #include "replication/walreceiver.h"
 #include "storage/latch.h"
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "full_disk.h"
 #include "held.h"
 #include "janitor.h"
 #include "local_cache.h"
+#include "login_check.h"
+#include "orders.h"
 #include "report.h"
-#include "throttle.h"
 #include "warm.h"
 
 #define ROUND_MS 500
+#define ORDER_POLL_MS 2
 #define SWEEP_REST_MS_MIN 2000
 
 /* A safekeeper says something every second. */
@@ -32,6 +36,8 @@
 
 /* After a sweep of the held pages, rest this many times as long as it took. */
 #define SWEEP_REST_FACTOR 20
+
+static TimestampTz reported_at;
 
 /*
  * The WAL receiver has no time limit for connecting, and its limit for silence
@@ -59,6 +65,57 @@ replace_silent_receiver(void)
 	}
 }
 
+/*
+ * A page that has changed since the last checkpoint gets no image until the
+ * next, so a stock standby would stay unprotected until then.  This runs a
+ * round after the reload, when the checkpointer has the setting too.
+ */
+static void
+checkpoint_if_images_began(void)
+{
+	static bool were_off;
+
+	if (were_off && fullPageWrites && !RecoveryInProgress())
+		RequestCheckpoint(CHECKPOINT_FORCE | CHECKPOINT_IMMEDIATE);
+	were_off = !fullPageWrites;
+}
+
+static void
+report(void)
+{
+	full_disk_check_own();
+	login_check_continue();
+	report_write(warm_continue());
+	reported_at = GetCurrentTimestamp();
+}
+
+/* A sweep can take minutes, and silence would make the agent take us for stuck. */
+static void
+keep_reporting(void)
+{
+	if (TimestampDifferenceExceeds(reported_at, GetCurrentTimestamp(), ROUND_MS))
+		report();
+}
+
+/* A primary's start waits for an order that was given before recovery ended. */
+static void
+rest(void)
+{
+	TimestampTz end = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), ROUND_MS);
+
+	while (!ShutdownRequestPending && GetCurrentTimestamp() < end)
+	{
+		int			events = WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+									   orders_are_waiting() ? ORDER_POLL_MS : ROUND_MS,
+									   PG_WAIT_EXTENSION);
+
+		orders_carry_out();
+		if (events & WL_LATCH_SET)
+			break;
+	}
+	ResetLatch(MyLatch);
+}
+
 void
 flint_janitor_main(Datum argument)
 {
@@ -72,21 +129,19 @@ flint_janitor_main(Datum argument)
 	{
 		TimestampTz began;
 
-		report_write(warm_continue());
-		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-						 ROUND_MS, PG_WAIT_EXTENSION);
-		ResetLatch(MyLatch);
+		report();
+		rest();
+		checkpoint_if_images_began();
 		ProcessMainLoopInterrupts();
 
 		local_cache_resize();
-		throttle_check_own_disk();
 		replace_silent_receiver();
 		warm_write_list_if_asked();
 
 		began = GetCurrentTimestamp();
 		if (began >= next_sweep && !RecoveryInProgress())
 		{
-			held_sweep();
+			held_sweep(keep_reporting);
 			next_sweep = began + Max(SWEEP_REST_FACTOR * (GetCurrentTimestamp() - began),
 									 SWEEP_REST_MS_MIN * 1000);
 		}
@@ -100,9 +155,9 @@ janitor_install(void)
 		.bgw_name = "flint janitor",
 		.bgw_library_name = "flint",
 		.bgw_function_name = "flint_janitor_main",
-		.bgw_flags = BGWORKER_SHMEM_ACCESS,
+		.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION,
 		.bgw_start_time = BgWorkerStart_ConsistentState,
-		.bgw_restart_time = 10,
+		.bgw_restart_time = 0,	/* it exits after each order */
 	};
 
 	RegisterBackgroundWorker(&worker);

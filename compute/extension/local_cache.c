@@ -28,10 +28,10 @@
 
 #include "counters.h"
 #include "flint.h"
+#include "full_disk.h"
 #include "local_cache.h"
 #include "shared.h"
 #include "tag_hash.h"
-#include "throttle.h"
 
 #define CACHE_FILE FLINT_DIR "/cache"
 #define BLOCKS_PER_MB (1024 * 1024 / BLCKSZ)

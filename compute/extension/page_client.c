@@ -17,7 +17,6 @@
 #include "postmaster/startup.h"
 #include "storage/aio.h"
 #include "storage/ipc.h"
-#include "storage/pmsignal.h"
 #include "storage/proc.h"
 #include "utils/resowner.h"
 #include "utils/timestamp.h"
@@ -78,7 +77,7 @@ typedef enum Outcome
 
 static void handle_interrupts(void);
 
-static Wire wire = {"FLPG", REPLY_TIMEOUT_MS_MAX, handle_interrupts};
+static Wire wire = {"FLPG", 1, REPLY_TIMEOUT_MS_MAX, handle_interrupts};
 static int	server_count;
 static unsigned server_choice;
 static uint32 wait_event;
@@ -310,8 +309,7 @@ request(char tag, Version version, const void *body, Size bytes, Reply *reply)
 		pgstat_report_wait_start(wait_event);
 		pg_usleep(pause_ms * 1000L);
 		pause_ms = Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);
-		if (!PostmasterIsAlive())
-			proc_exit(1);
+		shared_exit_if_postmaster_died();
 		handle_interrupts();
 	}
 	pgstat_report_wait_end();

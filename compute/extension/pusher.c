@@ -24,9 +24,12 @@
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "feedback.h"
 #include "flint.h"
+#include "full_disk.h"
 #include "pusher.h"
 #include "quorum.h"
+#include "shared.h"
 #include "throttle.h"
 #include "wire.h"
 
@@ -38,12 +41,17 @@
 #define COMPLAINT_INTERVAL_MS 10000
 #define SHUTDOWN_WAIT_MS 10000
 
+/* Longer than an election */
+#define OUTAGE_MS 3000
+
 /* With max_wal_senders = 0 nothing announces a flush that nobody waits for. */
 #define IDLE_WAIT_MS 200
 
 #define TAG_APPEND 'A'
 #define TAG_KEEPALIVE 'K'
+#define TAG_GOODBYE 'G'
 #define TAG_PROGRESS 'P'
+#define TAG_NAMES 'N'
 
 typedef struct Progress
 {
@@ -54,9 +62,22 @@ typedef struct Progress
 	FullDisk	full;
 } Progress;
 
+typedef struct Names
+{
+	char		standby[64];	/* the one with the oldest xmin */
+	char		disk_user[256];
+} Names;
+
+typedef struct Shared
+{
+	pg_atomic_uint64 served_at; /* when WAL was last accepted, or none waited */
+	SharedText	error;
+} Shared;
+
 static void exit_if_done(void);
 
-static Wire wire = {"FLWP", SILENCE_MS_MAX, exit_if_done};
+static Shared *shared;
+static Wire wire = {"FLWP", 2, SILENCE_MS_MAX, exit_if_done};
 static XLogReaderState *reader;
 static char *wal;
 
@@ -68,6 +89,29 @@ static TimestampTz keepalive_at;
 /* The last member that was tried will not take our WAL, however long we wait. */
 static bool refused;
 
+void
+pusher_request_memory(void)
+{
+	shared_request("flint pusher", sizeof(Shared), &shared);
+}
+
+void
+pusher_start(void)
+{
+	shared_text_init(&shared->error);
+}
+
+/* Why a primary's WAL does not reach the safekeepers, or NULL */
+char *
+pusher_outage(void)
+{
+	TimestampTz served_at = pg_atomic_read_u64(&shared->served_at);
+
+	if (served_at == 0 || !TimestampDifferenceExceeds(served_at, GetCurrentTimestamp(), OUTAGE_MS))
+		return NULL;
+	return shared_text_get(&shared->error);
+}
+
 /* After the shutdown checkpoint there is no more WAL to come. */
 static void
 exit_if_done(void)
@@ -77,7 +121,13 @@ exit_if_done(void)
 	if (!ShutdownRequestPending)
 		return;
 	if (quorum_lsn() >= GetFlushRecPtr(NULL))
+	{
+		/* Sending can call us again.  A goodbye only spares a later restore a question. */
+		ShutdownRequestPending = false;
+		if (wire.connected)
+			(void) wire_send(&wire, TAG_GOODBYE, NULL, 0, NULL, 0);
 		proc_exit(0);
+	}
 
 	if (requested_at == 0)
 		requested_at = GetCurrentTimestamp();
@@ -91,26 +141,18 @@ exit_if_done(void)
 	}
 }
 
-/* Holds back vacuum for the standbys, as a walsender's feedback does. */
-static void
-apply_feedback(const Progress *progress)
+/* They come before the progress message that they go with. */
+static bool
+receive_names(void)
 {
-	FullTransactionId next = ReadNextFullTransactionId();
-	FullTransactionId oldest = next;
-	FullTransactionId reported[] = {progress->xmin, progress->catalog_xmin};
-	TransactionId xmin = InvalidTransactionId;
+	Names		names;
 
-	for (int i = 0; i < lengthof(reported); i++)
-	{
-		if (TransactionIdIsNormal(XidFromFullTransactionId(reported[i])) &&
-			FullTransactionIdPrecedesOrEquals(reported[i], oldest) &&
-			next.value - reported[i].value < MaxTransactionId / 2)
-		{
-			oldest = reported[i];
-			xmin = XidFromFullTransactionId(oldest);
-		}
-	}
-	MyProc->xmin = xmin;
+	if (!wire_receive(&wire, &names, sizeof(names)))
+		return false;
+	names.standby[sizeof(names.standby) - 1] = names.disk_user[sizeof(names.disk_user) - 1] = '\0';
+	full_disk_note_storage_user(names.disk_user);
+	feedback_note_standby(names.standby);
+	return true;
 }
 
 static bool
@@ -120,6 +162,7 @@ receive_progress(void)
 	char		tag;
 	uint32		bytes;
 	Progress	progress;
+	TimestampTz now;
 
 	if (!wire_receive_header(&wire, &tag, &bytes))
 		return false;
@@ -128,6 +171,8 @@ receive_progress(void)
 		refused = wire_receive_error(&wire, bytes) != WIRE_RETRY;
 		return false;
 	}
+	if (tag == TAG_NAMES && bytes == sizeof(Names))
+		return receive_names() && receive_progress();
 	if (tag != TAG_PROGRESS || bytes != sizeof(progress))
 		return wire_fail(&wire, "unexpected message with tag %d and %u bytes", tag, bytes);
 	if (!wire_receive(&wire, &progress, sizeof(progress)))
@@ -139,19 +184,24 @@ receive_progress(void)
 						 LSN_FORMAT_ARGS(progress.accepted),
 						 LSN_FORMAT_ARGS(quorum_lsn()), LSN_FORMAT_ARGS(flushed));
 
+	now = GetCurrentTimestamp();
+	if (progress.accepted > quorum_lsn() || progress.accepted == flushed)
+		pg_atomic_write_u64(&shared->served_at, now);
 	if (progress.accepted > quorum_lsn())
 	{
 		quorum_advance(progress.accepted);
 		if (XLogLogicalInfoActive())
 			WalSndWakeup(false, true);
 	}
-	apply_feedback(&progress);
+	if (sent == InvalidXLogRecPtr)
+		feedback_note_connection();
+	feedback_apply(progress.xmin, progress.catalog_xmin);
 	throttle_note_ingested(progress.ingested);
-	throttle_note_storage(progress.full);
+	full_disk_note_storage(progress.full);
 
 	/* An append from before a reconnection can still have got in. */
 	sent = Max(sent, progress.accepted);
-	heard_at = GetCurrentTimestamp();
+	heard_at = now;
 	return true;
 }
 
@@ -227,6 +277,8 @@ push_to_member(unsigned member)
 			errmsg("pushing WAL to safekeeper %s from %X/%X in epoch " UINT64_FORMAT,
 				   wire.address, LSN_FORMAT_ARGS(sent), wire.epoch));
 
+	shared_text_set(&shared->error, "it is connected, and gets no acknowledgement");
+
 	events = CreateWaitEventSet(NULL, 3);
 	AddWaitEventToSet(events, WL_LATCH_SET, PGINVALID_SOCKET, MyLatch, NULL);
 	AddWaitEventToSet(events, WL_EXIT_ON_PM_DEATH, PGINVALID_SOCKET, NULL, NULL);
@@ -246,9 +298,7 @@ flint_pusher_main(Datum argument)
 	pqsignal(SIGUSR2, SignalHandlerForShutdownRequest);
 	BackgroundWorkerUnblockSignals();
 
-	/* Join the ProcArray, where vacuum sees the standbys' xmin as ours. */
-	MyProc->statusFlags |= PROC_AFFECTS_ALL_HORIZONS;
-	InitProcessPhase2();
+	feedback_join();
 	quorum_register_pusher();
 
 	MemoryContextSwitchTo(TopMemoryContext);
@@ -263,9 +313,12 @@ flint_pusher_main(Datum argument)
 	for (unsigned member = 0;; member++)
 	{
 		XLogRecPtr	before = quorum_lsn();
+		char		error[sizeof(wire.address) + sizeof(wire.error) + 16];
 
 		push_to_member(member);
 		wire_close(&wire);
+		snprintf(error, sizeof(error), "safekeeper %s: %s", wire.address, wire.error);
+		shared_text_set(&shared->error, error);
 		pause_ms = quorum_lsn() > before ? 0 : Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);
 
 		if (TimestampDifferenceExceeds(complained_at[refused], GetCurrentTimestamp(),

@@ -4,14 +4,18 @@
  *
  * A commit waits here after it is flushed locally and before anyone can see
  * it.  The wait ends with the quorum or with the server, and in no other way:
- * the commit can neither be undone nor shown.
+ * the commit can neither be undone nor shown.  Other waits, such as that of
+ * CHECKPOINT, do not hold interrupts and can be cancelled.
  */
 #include "postgres.h"
+
+#include <unistd.h>
 
 #include "access/xlog.h"
 #include "miscadmin.h"
 #include "storage/latch.h"
 #include "storage/proc.h"
+#include "tcop/tcopprot.h"
 #include "utils/wait_event.h"
 
 #include "quorum.h"
@@ -85,16 +89,26 @@ quorum_advance(XLogRecPtr lsn)
 static void
 wait_for_quorum(XLogRecPtr lsn)
 {
+	pg_atomic_uint64 *awaited = &quorum->awaited[MyProcNumber];
+	CommandDest client = whereToSendOutput;
+
 	Assert(MyProcNumber >= 0 && MyProcNumber < MaxBackends);
 
-	pg_atomic_write_membarrier_u64(&quorum->awaited[MyProcNumber], lsn);
 	quorum_wake_pusher();
 	while (quorum_lsn() < lsn)
 	{
-		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_EXIT_ON_PM_DEATH, -1, wait_event);
+		CHECK_FOR_INTERRUPTS();
+
+		/* If another process crashes, the client must not hear of a rollback. */
+		whereToSendOutput = DestNone;
+		pg_atomic_write_membarrier_u64(awaited, lsn);
+		if (quorum_lsn() < lsn &&
+			WaitLatch(MyLatch, WL_LATCH_SET | WL_POSTMASTER_DEATH, -1, wait_event) & WL_POSTMASTER_DEATH)
+			_exit(2);			/* see shared_exit_if_postmaster_died() */
 		ResetLatch(MyLatch);
+		pg_atomic_write_u64(awaited, InvalidXLogRecPtr);
+		whereToSendOutput = client;
 	}
-	pg_atomic_write_u64(&quorum->awaited[MyProcNumber], InvalidXLogRecPtr);
 }
 
 /* All that a replica has came from the safekeepers. */

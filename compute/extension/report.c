@@ -1,7 +1,8 @@
 /*
  * report.c
  *	  What a compute tells its agent: its lag, its counters, whether sessions
- *	  are at work, and the oldest LSN at which it may still read.
+ *	  are at work, the oldest LSN at which it may still read, and whatever
+ *	  keeps it from serving.
  *
  * The janitor rewrites one file in place, so that a full disk does not stop
  * it.  The file has a CRC in hexadecimal and then JSON, padded with spaces.
@@ -15,18 +16,25 @@
 #include "access/xlogrecovery.h"
 #include "lib/stringinfo.h"
 #include "port/pg_crc32c.h"
+#include "postmaster/postmaster.h"
 #include "replication/walreceiver.h"
 #include "storage/fd.h"
 #include "storage/proc.h"
+#include "utils/json.h"
+#include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 #include "counters.h"
+#include "feedback.h"
 #include "flint.h"
+#include "full_disk.h"
+#include "login_check.h"
+#include "pusher.h"
 #include "report.h"
 #include "shared.h"
 
 #define REPORT_FILE "flint_report"
-#define REPORT_BYTES 2048
+#define REPORT_BYTES 4096
 #define CRC_DIGITS 8
 
 /* A safekeeper says something every second. */
@@ -42,6 +50,7 @@ typedef struct Shared
 {
 	slock_t		lock;
 	XLogRecPtr	oldest_waiting; /* in this round */
+	bool		has_streamed;
 	TimestampTz heard_at;		/* from a safekeeper */
 	XLogRecPtr	heard_end;
 	TimestampTz caught_up_at;	/* all that was heard of by then is replayed */
@@ -106,6 +115,7 @@ report_lag(void)
 	SpinLockRelease(&WalRcv->mutex);
 
 	SpinLockAcquire(&shared->lock);
+	shared->has_streamed |= heard_at != 0 || replayed > flint_start_lsn;
 	shared->heard_at = heard_at = Max(shared->heard_at, heard_at);
 	shared->heard_end = end = Max(shared->heard_end, end);
 	if (replayed >= end)
@@ -153,10 +163,71 @@ count_busy_sessions(void)
 	return count;
 }
 
+static void
+append_flag(StringInfo json, const char *name, bool value)
+{
+	appendStringInfo(json, "\"%s\":%s,", name, value ? "true" : "false");
+}
+
+static void
+append_text(StringInfo json, const char *name, const char *value)
+{
+	if (value == NULL)
+		return;
+	appendStringInfo(json, "\"%s\":", name);
+	escape_json(json, psprintf("%.*s", SHARED_TEXT_BYTES, value));
+	appendStringInfoChar(json, ',');
+}
+
+/* Such a replica asks for WAL again only when it has replayed what it has. */
+static bool
+is_held_back(void)
+{
+	return (recovery_min_apply_delay > 0 || GetRecoveryPauseState() != RECOVERY_NOT_PAUSED) &&
+		GetWalRcvFlushRecPtr(NULL, NULL) > replayed_lsn();
+}
+
+static void
+append_health(StringInfo json, Lag lag)
+{
+	char	   *login_error = login_check_error();
+	XLogRecPtr	starved_at = replayed_lsn();
+	int			free_slots;
+
+	appendStringInfoString(json, "\"health\":{");
+	append_flag(json, "login_is_checked", login_check_is_done());
+	append_flag(json, "login_hangs", login_check_hangs());
+	append_text(json, "login_error", login_error[0] ? login_error : NULL);
+	append_flag(json, "has_free_connection",
+				HaveNFreeProcs(SuperuserReservedConnections + ReservedConnections + 1, &free_slots));
+	append_flag(json, "own_disk_is_full", full_disk_is_own());
+	append_text(json, "full_disk", full_disk_describe());
+	append_text(json, "push_error", pusher_outage());
+	if (RecoveryInProgress() && lag.is_stale && !is_held_back())
+		appendStringInfo(json, "\"starved_at\":\"%X/%X\",", LSN_FORMAT_ARGS(starved_at));
+	appendStringInfo(json, "\"has_streamed\":%s},", shared->has_streamed ? "true" : "false");
+}
+
+static void
+append_oldest_standby(StringInfo json)
+{
+	uint64		age;
+	char	   *name = feedback_oldest_standby(&age);
+
+	if (name == NULL)
+		return;
+	appendStringInfoString(json, "\"vacuum_held_by\":{");
+	append_text(json, "standby", name);
+	appendStringInfo(json, "\"transactions\":" UINT64_FORMAT "},", age);
+}
+
 /* A failure shows as a report that grows old. */
 void
 report_write(bool is_warming)
 {
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "flint report",
+												  ALLOCSET_DEFAULT_SIZES);
+	MemoryContext outer = MemoryContextSwitchTo(scratch);
 	Lag			lag = RecoveryInProgress() ? report_lag() : (Lag) {.is_stale = true};
 	XLogRecPtr	oldest = oldest_read();
 	char		digits[CRC_DIGITS + 1];
@@ -165,11 +236,14 @@ report_write(bool is_warming)
 
 	initStringInfo(&text);
 	appendStringInfoSpaces(&text, CRC_DIGITS);
-	appendStringInfo(&text, "{\"oldest_read\":\"%X/%X\",\"busy_sessions\":%d,\"warming\":%s,",
-					 LSN_FORMAT_ARGS(oldest), count_busy_sessions(), is_warming ? "true" : "false");
+	appendStringInfo(&text, "{\"oldest_read\":\"%X/%X\",\"busy_sessions\":%d,",
+					 LSN_FORMAT_ARGS(oldest), count_busy_sessions());
+	append_flag(&text, "warming", is_warming);
 	if (!lag.is_stale)
 		appendStringInfo(&text, "\"lag\":{\"bytes\":" UINT64_FORMAT ",\"seconds\":%.3f},",
 						 lag.bytes, lag.seconds);
+	append_health(&text, lag);
+	append_oldest_standby(&text);
 	appendStringInfoString(&text, "\"counters\":{");
 	for (Counter counter = 0; counter < COUNTERS; counter++)
 		appendStringInfo(&text, "%s\"%s\":" UINT64_FORMAT, counter > 0 ? "," : "",
@@ -184,5 +258,6 @@ report_write(bool is_warming)
 	memcpy(text.data, digits, CRC_DIGITS);
 	if (pg_pwrite(fd, text.data, text.len, 0) != text.len)
 		elog(DEBUG1, "could not write file \"%s\": %m", REPORT_FILE);
-	pfree(text.data);
+	MemoryContextSwitchTo(outer);
+	MemoryContextDelete(scratch);
 }

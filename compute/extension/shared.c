@@ -1,14 +1,17 @@
 /*
  * shared.c
- *	  What the processes of a compute share: memory and folders.
+ *	  What the processes of a compute share: memory, folders and a postmaster.
  */
 #include "postgres.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
+#include "common/string.h"
 #include "port/atomics.h"
 #include "storage/fd.h"
 #include "storage/ipc.h"
+#include "storage/pmsignal.h"
 #include "storage/shmem.h"
 
 #include "shared.h"
@@ -24,7 +27,7 @@ typedef struct Region
 	void	   *pointer;
 } Region;
 
-static Region regions[16];
+static Region regions[24];
 static int	region_count;
 
 void
@@ -49,12 +52,51 @@ shared_attach(void)
 }
 
 void
+shared_text_init(SharedText *shared)
+{
+	SpinLockInit(&shared->lock);
+}
+
+void
+shared_text_set(SharedText *shared, const char *text)
+{
+	SpinLockAcquire(&shared->lock);
+	strlcpy(shared->text, text, SHARED_TEXT_BYTES);
+	SpinLockRelease(&shared->lock);
+}
+
+/* Returns a copy that is valid in every encoding. */
+char *
+shared_text_get(SharedText *shared)
+{
+	char		text[SHARED_TEXT_BYTES];
+
+	SpinLockAcquire(&shared->lock);
+	memcpy(text, shared->text, SHARED_TEXT_BYTES);
+	SpinLockRelease(&shared->lock);
+	return pg_clean_ascii(text, 0);
+}
+
+void
 shared_make_directory(const char *path)
 {
 	if (MakePGDirectory(path) != 0)
 		ereport(FATAL,
 				errcode_for_file_access(),
 				errmsg("could not create directory \"%s\": %m", path));
+}
+
+/*
+ * For waits that can come after a commit record.  proc_exit() would try to
+ * abort the transaction, and tell the client of its failure to.  Whether the
+ * commit lasts is unknown, so only the connection closes.  Nothing is released
+ * either, so no surviving session sees the commit.
+ */
+void
+shared_exit_if_postmaster_died(void)
+{
+	if (!PostmasterIsAlive())
+		_exit(2);
 }
 
 /*

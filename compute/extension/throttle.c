@@ -10,12 +10,9 @@
  */
 #include "postgres.h"
 
-#include <sys/statvfs.h>
-
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xloginsert.h"
-#include "executor/executor.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/pmsignal.h"
@@ -26,6 +23,7 @@
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "full_disk.h"
 #include "shared.h"
 #include "throttle.h"
 
@@ -38,16 +36,12 @@ typedef struct Throttle
 {
 	pg_atomic_uint64 ingested;	/* only rises */
 	pg_atomic_uint64 next_turn; /* a TimestampTz */
-	pg_atomic_uint64 full_storage;	/* role in the high half and id, or 0 */
-	pg_atomic_uint32 own_disk_is_full;
 } Throttle;
 
-int			flint_disk_reserve_mb;
 static int	lag_mb_max;
 
 static Throttle *throttle;
 static uint32 wait_event;
-static ExecutorStart_hook_type next_executor_start_hook;
 
 static uint64 debt;
 static XLogRecPtr last_end;
@@ -59,10 +53,6 @@ throttle_define_settings(void)
 	DefineCustomIntVariable("flint.max_ingest_lag",
 							"WAL that no page server has yet, beyond which writers are slowed.",
 							NULL, &lag_mb_max, 128, 1, INT_MAX,
-							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
-	DefineCustomIntVariable("flint.disk_reserve",
-							"Free space on this host's disk below which writes are refused.",
-							NULL, &flint_disk_reserve_mb, 256, 0, INT_MAX,
 							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
 }
 
@@ -88,52 +78,10 @@ throttle_note_ingested(XLogRecPtr lsn)
 	}
 }
 
-void
-throttle_note_storage(FullDisk full)
-{
-	uint64		packed = full.role ? (uint64) full.role << 32 | full.id : 0;
-
-	if (packed != pg_atomic_read_u64(&throttle->full_storage))
-		pg_atomic_write_u64(&throttle->full_storage, packed);
-}
-
-/* Without room for its WAL, Postgres would panic. */
-void
-throttle_check_own_disk(void)
-{
-	struct statvfs disk;
-
-	if (statvfs("pg_wal", &disk) == 0)
-		pg_atomic_write_u32(&throttle->own_disk_is_full,
-							(int64) disk.f_bavail * disk.f_frsize < flint_disk_reserve_mb * MB);
-}
-
 static bool
 is_behind(void)
 {
 	return last_end > pg_atomic_read_u64(&throttle->ingested) + lag_mb_max * MB;
-}
-
-static bool
-is_full(void)
-{
-	return pg_atomic_read_u64(&throttle->full_storage) != 0 ||
-		pg_atomic_read_u32(&throttle->own_disk_is_full);
-}
-
-static void
-refuse_if_full(void)
-{
-	uint64		storage = pg_atomic_read_u64(&throttle->full_storage);
-
-	if (is_full() && !RecoveryInProgress())
-		ereport(ERROR,
-				errcode(ERRCODE_DISK_FULL),
-				storage == 0 ?
-				errmsg("cannot write because the disk of this compute is full") :
-				errmsg("cannot write because the disk of %s %u is full",
-					   storage >> 32 == 1 ? "safekeeper" : "page server", (uint32) storage),
-				errhint("Writes resume when that disk has free space again."));
 }
 
 /* A query that only reads can write some WAL too, when it prunes a page. */
@@ -149,7 +97,7 @@ static void
 note_record(XLogRecPtr end)
 {
 	last_end = end;
-	if (likely(!is_behind() && !is_full()))
+	if (likely(!is_behind() && !full_disk_exists()))
 		debt = 0;
 	else if (AmRegularBackendProcess() || AmBackgroundWorkerProcess() ||
 			 AmAutoVacuumWorkerProcess())
@@ -176,7 +124,7 @@ take_turn(void)
 }
 
 static void
-pay(void)
+pay(void (*refuse_if_full) (void))
 {
 	TimestampTz turn = debt > 0 && is_behind() ? take_turn() : 0;
 
@@ -204,7 +152,7 @@ pay_if_due(void)
 {
 	/* A wait for the page server lets interrupts through, and may hold locks. */
 	if (due && *my_wait_event_info == 0 && IsTransactionState())
-		pay();
+		pay(full_disk_refuse);
 }
 
 static void
@@ -212,17 +160,8 @@ end_transaction(XactEvent event, void *argument)
 {
 	if ((event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) &&
 		TransactionIdIsValid(GetTopTransactionIdIfAny()))
-		pay();
+		pay(full_disk_refuse_commit);
 	due = false;
-}
-
-/* Or clients that try again and again would use up the reserve. */
-static void
-start_executor(QueryDesc *query, int flags)
-{
-	if (query->operation != CMD_SELECT && (flags & EXEC_FLAG_EXPLAIN_ONLY) == 0)
-		refuse_if_full();
-	(next_executor_start_hook ? next_executor_start_hook : standard_ExecutorStart) (query, flags);
 }
 
 void
@@ -230,7 +169,5 @@ throttle_install(void)
 {
 	wal_inserted_hook = note_record;
 	query_interrupt_hook = pay_if_due;
-	next_executor_start_hook = ExecutorStart_hook;
-	ExecutorStart_hook = start_executor;
 	RegisterXactCallback(end_transaction, NULL);
 }

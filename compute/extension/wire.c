@@ -18,15 +18,13 @@
 #include "common/file_utils.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
-#include "storage/ipc.h"
-#include "storage/pmsignal.h"
 #include "utils/timestamp.h"
 
 #include "epoch.h"
 #include "flint.h"
+#include "shared.h"
 #include "wire.h"
 
-#define PROTOCOL_VERSION 1
 #define TAG_HELLO 'H'
 #define WAIT_SLICE_MS 200
 #define CONNECT_TIMEOUT_MS 2000
@@ -83,8 +81,7 @@ should_repeat(Wire *wire, TimestampTz *waiting_since, int timeout_ms)
 		return wire_fail(wire, "TLS failed: %s", tls_error());
 	if (errno != EINTR && errno != EAGAIN)
 		return wire_fail(wire, "%m");
-	if (!PostmasterIsAlive())
-		proc_exit(1);
+	shared_exit_if_postmaster_died();
 	if (wire->while_waiting)
 		wire->while_waiting();
 
@@ -159,7 +156,7 @@ wire_connect(Wire *wire, const char *addresses, unsigned choice)
 	char	   *port;
 	int			status;
 	bool		bracketed;
-	Hello		hello = {.version = PROTOCOL_VERSION, .epoch = epoch_current()};
+	Hello		hello = {.version = wire->version, .epoch = epoch_current()};
 
 	wire_close(wire);
 	choose_address(addresses, choice, wire->address, sizeof(wire->address));

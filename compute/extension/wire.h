@@ -28,6 +28,7 @@ typedef enum WireErrorCode
 typedef struct Wire
 {
 	const char *magic;			/* four characters that name the protocol */
+	uint32		version;
 	int			timeout_ms;		/* for one call to make no progress */
 	void		(*while_waiting) (void);	/* may raise an error */
 

@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, Started, StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, StartOutcome, StartQuery, Started,
+    StopQuery,
 };
+use flint_proto::bundle::BundleFile;
 use flint_proto::safekeeper_api::BranchStatus;
 use flint_service::ApiError;
 use flint_service::files::missing_is_fine;
@@ -15,7 +17,7 @@ use tokio::task::block_in_place;
 use crate::epochs::{Epochs, SUPERSEDED};
 use crate::launch::{self, Host};
 use crate::run::{CLEAN_STOP_WAIT, Run};
-use crate::{config, data_dir, drain, promote, reload, storage};
+use crate::{config, data_dir, delay, drain, orders, promote, reload, storage};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -61,13 +63,13 @@ impl Compute {
     pub async fn start(
         &mut self,
         spec: ComputeSpec,
-        epoch: Option<u64>,
-    ) -> Result<ComputeStatus, ApiError> {
+        how: StartQuery,
+    ) -> Result<StartOutcome, ApiError> {
         match self.status() {
             Some(status) if status.spec == spec => {
                 if status.state == ComputeState::Running {
                     if self.still_serves().await? {
-                        return Ok(status);
+                        return Ok(unchanged(status));
                     }
                     // The caller took it to be running, so has not chosen to take the branch back.
                     if self.run.as_ref().is_some_and(Run::left_fence_mark) {
@@ -84,7 +86,7 @@ impl Compute {
                 {
                     tracing::info!("{} reloaded its settings", self.key);
                     self.status.send_replace(Some(run.status()));
-                    return Ok(run.status());
+                    return Ok(unchanged(run.status()));
                 }
             }
         }
@@ -93,10 +95,10 @@ impl Compute {
         let clean = was_running && self.run.as_ref().is_some_and(Run::has_data_dir);
         let result = async {
             if spec.role == Role::Primary {
-                self.epochs.grant(&self.host.client, &spec, epoch).await?;
+                self.epochs.grant(&self.host.client, &spec, how.epoch).await?;
             }
             self.end_run(if clean { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
-            self.launch(&spec).await
+            self.launch(&spec, how.disable_subscriptions).await
         };
         let result = result.await;
         if let Err(error) = &result {
@@ -112,47 +114,59 @@ impl Compute {
     pub async fn promote(
         &mut self,
         spec: ComputeSpec,
-        epoch: Option<u64>,
-    ) -> Result<ComputeStatus, ApiError> {
+        how: StartQuery,
+    ) -> Result<StartOutcome, ApiError> {
         if spec.role != Role::Primary {
             return Err(ApiError::bad_request("a promotion needs the spec of a primary"));
         }
         let runs = self.status().is_some_and(|status| status.state == ComputeState::Running);
         let fits = |run: &&mut Run| {
             let settings = config::with_minimums(&run.spec.settings, &run.primary_settings);
-            let as_primary = ComputeSpec { role: Role::Primary, settings, ..run.spec.clone() };
+            let (role, delayed_from) = (Role::Primary, None);
+            let as_primary = ComputeSpec { role, settings, delayed_from, ..run.spec.clone() };
             runs && run.spec.role == Role::Replica && as_primary == spec
         };
         let Some(run) = self.run.as_mut().filter(fits) else {
-            return self.start(spec, epoch).await;
+            return self.start(spec, how).await;
         };
 
         let (host, started, as_replica) = (&self.host, Instant::now(), run.spec.clone());
-        self.epochs.grant(&host.client, &spec, epoch).await?;
+        self.epochs.grant(&host.client, &spec, how.epoch).await?;
         let branch = self.epochs.take(&host.client, &spec).await?;
         let promoted = async {
             // An agent that took over from here could not tell what the server is.
             run.unsave(&host.layout)?;
+            if how.disable_subscriptions {
+                data_dir::put(&run.data_dir, orders::SUBSCRIPTIONS, b"")?;
+            }
             promote::leave_recovery(run, &branch).await?;
             (run.spec, run.epoch) = (spec.clone(), Some(branch.epoch));
             storage::await_first_wal(&host.client, &spec, branch.end_lsn).await?;
-            run.save(&host.layout)
+            let disabled = match how.disable_subscriptions {
+                true => orders::disabled_subscriptions(&run.data_dir).await?,
+                false => Vec::new(),
+            };
+            run.save(&host.layout).map(|()| disabled)
         };
-        if let Err(error) = promoted.await {
-            tracing::warn!("{} is restarted to promote it: {error:#}", self.key);
-            self.report_starting(&as_replica, None);
-            return self.start(spec, Some(branch.epoch)).await;
-        }
+        let disabled_subscriptions = match promoted.await {
+            Ok(disabled) => disabled,
+            Err(error) => {
+                tracing::warn!("{} is restarted to promote it: {error:#}", self.key);
+                self.report_starting(&as_replica, None);
+                return self.start(spec, StartQuery { epoch: Some(branch.epoch), ..how }).await;
+            }
+        };
         tracing::info!("{} promoted at {} in {:.1?}", self.key, branch.end_lsn, started.elapsed());
         self.status.send_replace(Some(run.status()));
-        Ok(run.status())
+        Ok(StartOutcome { status: run.status(), disabled_subscriptions })
     }
 
     pub async fn stop(
         &mut self,
-        StopQuery { forget, drain_millis }: StopQuery,
+        StopQuery { force, forget, drain_millis }: StopQuery,
     ) -> Result<(), ApiError> {
-        let was_running = self.status().is_some_and(|old| old.state == ComputeState::Running);
+        let was_running =
+            !force && self.status().is_some_and(|old| old.state == ComputeState::Running);
         if let Some(run) = self.run.as_ref().filter(|_| was_running && drain_millis > 0) {
             run.unsave(&self.host.layout)?;
             self.status.send_replace(Some(ComputeStatus {
@@ -234,7 +248,7 @@ impl Compute {
         self.restart_pause = (self.restart_pause * 2).min(RESTART_PAUSE_MAX);
 
         // The last run stays until the next has an epoch, so that a fence can be recorded with it.
-        match self.launch(spec).await {
+        match self.launch(spec, false).await {
             // A primary can die before it hears that it is fenced.
             Err(error) if error.code == SUPERSEDED => self.note_fenced(),
             outcome => drop(outcome?),
@@ -242,7 +256,11 @@ impl Compute {
         Ok(())
     }
 
-    async fn launch(&mut self, spec: &ComputeSpec) -> Result<ComputeStatus, ApiError> {
+    async fn launch(
+        &mut self,
+        spec: &ComputeSpec,
+        disable_subscriptions: bool,
+    ) -> Result<StartOutcome, ApiError> {
         let (host, started) = (self.host.clone(), Instant::now());
         // First, so that a start that cannot succeed fences nobody.
         host.check_port(spec).await?;
@@ -253,16 +271,32 @@ impl Compute {
                 BranchStatus { epoch: 0, end_lsn: spec.at.unwrap_or_default(), has_primary: false }
             }
         };
+        let needed_before = self.run.as_ref().and_then(Run::control_file).map(|it| it.settings());
         self.end_run(Duration::ZERO).await?;
-        let bundle = host.fetch_bundle(spec, &branch).await?;
+        let mut bundle = host.fetch_bundle(spec, &branch).await?;
+        let mut minimums = launch::control_file(&bundle)?.settings();
+        if let Some(lsn) = delay::start_lsn(&host, &self.key, spec, branch.end_lsn).await? {
+            bundle = storage::bundle(&host.client, spec, lsn, true).await?;
+            // It goes back to before any change of these, and must not stop there again.
+            let earlier =
+                needed_before.into_iter().chain([launch::control_file(&bundle)?.settings()]);
+            minimums = earlier.fold(minimums, config::highest);
+        }
+        if disable_subscriptions {
+            bundle.files.push(BundleFile::whole(orders::SUBSCRIPTIONS, ""));
+        }
         let (lsn, fetched) = (bundle.lsn, started.elapsed());
 
-        let (run, log) = block_in_place(|| host.spawn(&self.key, spec, &branch, bundle))?;
+        let (run, log) = block_in_place(|| host.spawn(&self.key, spec, &branch, bundle, minimums))?;
         let (run, spawned) = (self.run.insert(run), started.elapsed());
         launch::wait_until_ready(run, &log).await?;
         if spec.role == Role::Primary {
             storage::await_first_wal(&host.client, spec, lsn).await?;
         }
+        let disabled_subscriptions = match disable_subscriptions {
+            true => orders::disabled_subscriptions(&run.data_dir).await?,
+            false => Vec::new(),
+        };
         let at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         run.started = Some(Started { at, seconds: started.elapsed().as_secs_f64() });
         run.save(&host.layout)?;
@@ -275,7 +309,7 @@ impl Compute {
         );
         self.running_since = Instant::now();
         self.status.send_replace(Some(run.status()));
-        Ok(run.status())
+        Ok(StartOutcome { status: run.status(), disabled_subscriptions })
     }
 
     /// Whether the run takes connections (true) or is past saving (false). Having a
@@ -321,8 +355,13 @@ impl Compute {
             primary_settings: None,
             started: None,
             report: None,
+            outage: None,
         }));
     }
+}
+
+fn unchanged(status: ComputeStatus) -> StartOutcome {
+    StartOutcome { status, disabled_subscriptions: Vec::new() }
 }
 
 /// An error without the lines that it quotes from Postgres's log, which has them already.

@@ -38,8 +38,16 @@ fn refusal(name: &str, value: &str) -> Option<&'static str> {
     Some(match name {
         _ if !name.splitn(2, '.').all(is_word) => "that is not the name of a setting",
         _ if value.contains(['\n', '\r', '\0']) => "a value cannot have a line break or a NUL",
-        "flint.tenant" | "flint.branch" | "flint.pageservers" | "flint.safekeepers"
-        | "flint.epoch" | "flint.epoch_start" | "primary_conninfo" | "primary_slot_name"
+        "flint.tenant"
+        | "flint.branch"
+        | "flint.pageservers"
+        | "flint.safekeepers"
+        | "flint.has_parent"
+        | "flint.port_is_reused"
+        | "flint.epoch"
+        | "flint.epoch_start"
+        | "primary_conninfo"
+        | "primary_slot_name"
         | "restore_command" => "Flint connects an endpoint to its storage",
         "port" | "listen_addresses" | "unix_socket_directories" => {
             "Flint chooses an endpoint's address, so that its URL stays the same"
@@ -56,6 +64,9 @@ fn refusal(name: &str, value: &str) -> Option<&'static str> {
         "recovery_prefetch" => "a replica replays only into the pages that it has",
         "wal_level" if value.eq_ignore_ascii_case("minimal") => {
             "storage is built from the WAL, and the level minimal leaves data out of it"
+        }
+        "archive_mode" if !["off", "false", "no", "0"].contains(&&*value.to_ascii_lowercase()) => {
+            "an endpoint has only part of the WAL; run pg_receivewal on `flint branch url --wal`"
         }
         _ if name.starts_with("recovery_target") => "a replica follows its branch to the end",
         _ => return None,
@@ -78,7 +89,7 @@ pub fn render(settings: &Settings) -> String {
     })
 }
 
-/// The text of `pg_hba.conf`. The socket is in the data directory, for the agent alone.
+/// The text of `pg_hba.conf`. The socket is in the data directory, for the host's operator.
 ///
 /// No physical replication: a base backup would lack every table, and the WAL here can be ahead
 /// of the quorum's. The safekeepers serve the real stream.
@@ -92,6 +103,7 @@ pub fn hba(rules: &[HostRule], requires_tls: bool) -> Result<String, String> {
 
 /// What one start adds to the spec.
 pub struct Start<'a> {
+    pub endpoint: &'a str,
     pub run_name: &'a str,
     pub address: SocketAddr,
     pub has_sql_tls: bool,
@@ -119,9 +131,26 @@ pub fn with_minimums(settings: &Settings, primary: &control::Settings) -> Settin
     raised
 }
 
+/// The greater of each of the settings that [`with_minimums`] raises.
+pub fn highest(one: control::Settings, other: control::Settings) -> control::Settings {
+    control::Settings {
+        max_connections: one.max_connections.max(other.max_connections),
+        max_worker_processes: one.max_worker_processes.max(other.max_worker_processes),
+        max_wal_senders: one.max_wal_senders.max(other.max_wal_senders),
+        max_prepared_transactions: (one.max_prepared_transactions)
+            .max(other.max_prepared_transactions),
+        max_locks_per_transaction: (one.max_locks_per_transaction)
+            .max(other.max_locks_per_transaction),
+        ..one
+    }
+}
+
 /// The user's settings over Flint's defaults. They go in `postgresql.conf`.
 pub fn chosen(spec: &ComputeSpec, primary: &control::Settings) -> Settings {
     let mut all: Settings = DEFAULTS.map(|(name, value)| (name.into(), value.into())).into();
+    if spec.has_stock_readers {
+        all.insert("full_page_writes".into(), "on".into());
+    }
     all.extend(match spec.role {
         Role::Primary => spec.settings.clone(),
         Role::Replica | Role::Reader => with_minimums(&spec.settings, primary),
@@ -143,6 +172,8 @@ pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
     set("flint.branch", &spec.branch);
     set("flint.pageservers", &spec.storage.pageserver_pages.join(","));
     set("flint.safekeepers", &spec.storage.safekeeper_push.join(","));
+    set("flint.has_parent", &spec.has_parent);
+    set("flint.port_is_reused", &spec.port_is_reused);
     set("cluster_name", &start.run_name);
     set("listen_addresses", &start.address.ip());
     set("port", &start.address.port());
@@ -161,12 +192,12 @@ pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
         set("restore_command", &"exit 1");
         set("wal_retrieve_retry_interval", &"24d");
     } else {
-        set("primary_conninfo", &conninfo(spec));
+        set("primary_conninfo", &conninfo(spec, start.endpoint));
     }
     all
 }
 
-fn conninfo(spec: &ComputeSpec) -> String {
+fn conninfo(spec: &ComputeSpec, endpoint: &str) -> String {
     let (hosts, ports): (Vec<_>, Vec<_>) = (spec.storage.safekeeper_replication.iter())
         .map(|address| address.rsplit_once(':').unwrap_or((address, "")))
         .map(|(host, port)| (host.trim_matches(['[', ']']), port))
@@ -177,7 +208,7 @@ fn conninfo(spec: &ComputeSpec) -> String {
     };
     format!(
         "host={} port={} user={} passfile={PASSFILE} load_balance_hosts=random sslmode={tls} \
-         gssencmode=disable",
+         gssencmode=disable application_name={endpoint}",
         hosts.join(","),
         ports.join(","),
         spec.branch

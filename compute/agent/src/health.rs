@@ -1,6 +1,7 @@
 //! What an agent tells load balancers and Prometheus.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::extract::{Path, Query, State};
 use axum::routing::get;
@@ -11,6 +12,8 @@ use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, Token};
 
 use crate::registry::Registry;
+
+const FIRST_CHECK_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,13 +32,22 @@ impl Service for Registry {
     }
 
     fn measure(&self, scrape: &mut Scrape) {
-        for ComputeStatus { key, spec, state, started, report, .. } in self.list() {
+        for status in self.list() {
+            let is_ready = status.is_ready();
+            let ComputeStatus { key, spec, started, report, .. } = status;
             let (tenant, endpoint) = (&key.tenant, &key.endpoint);
             let labels: Labels = &[("tenant", tenant), ("endpoint", endpoint)];
             let role = spec.role.as_str();
             let with_role = [labels, &[("role", &role)]].concat();
-            let runs = state == ComputeState::Running;
-            scrape.flag("flint_compute_up", "Whether it takes queries", &with_role, runs);
+            scrape.flag("flint_compute_up", "Whether it is ready", &with_role, is_ready);
+            if let Some(hold) = report.as_ref().and_then(|report| report.vacuum_held_by.as_ref()) {
+                scrape.gauge(
+                    "flint_compute_vacuum_held_transactions",
+                    "The age of the oldest xmin that a standby needs",
+                    &[labels, &[("standby", &hold.standby)]].concat(),
+                    hold.transactions as f64,
+                );
+            }
             if let Some(started) = started {
                 scrape.gauge(
                     "flint_compute_start_seconds",
@@ -83,10 +95,13 @@ async fn readiness(
     let max_lag = demands.max_lag.as_deref().map(humantime::parse_duration).transpose();
     let max_lag = max_lag.map_err(|_| ApiError::bad_request("write max_lag like 5s or 200ms"))?;
     let not = |cause: String| Err(ApiError::unavailable(cause).with_code("not_ready"));
-    let status = registry.status(&key).filter(|status| status.state == ComputeState::Running);
-    let Some(ComputeStatus { spec, report, .. }) = status else {
+    let Some(ComputeStatus { spec, report, outage, .. }) = once_checked(&registry, &key).await
+    else {
         return not("it takes no new connections".into());
     };
+    if let Some(outage) = outage {
+        return not(outage.cause);
+    }
     if demands.role.is_some_and(|role| role != spec.role) {
         return not(format!("it is a {}", spec.role.as_str()));
     }
@@ -100,4 +115,18 @@ async fn readiness(
         }
     }
     Ok(Json(serde_json::json!({"status": "ready"})))
+}
+
+/// `None` unless it is running. One that has just started is not vouched for before its trial login.
+async fn once_checked(registry: &Registry, key: &ComputeKey) -> Option<ComputeStatus> {
+    let started = Instant::now();
+    while started.elapsed() < FIRST_CHECK_WAIT {
+        let status = registry.status(key).filter(|status| status.state == ComputeState::Running)?;
+        let is_checked = status.report.as_ref().is_some_and(|it| it.health.login_is_checked);
+        if is_checked || status.outage.is_some() {
+            return Some(status);
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    None
 }

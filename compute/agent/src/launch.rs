@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use flint_pg::ControlFile;
+use flint_pg::{ControlFile, control};
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, Settings};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::safekeeper_api::BranchStatus;
@@ -47,7 +47,6 @@ fn start_failed(what: &str, log: &RunLog) -> ApiError {
 }
 
 impl Host {
-    /// Has Postgres read the user's settings, in a folder of their own.
     pub async fn check_settings(
         &self,
         key: &ComputeKey,
@@ -63,18 +62,28 @@ impl Host {
             return Ok(());
         }
         config::refuse_reserved(&spec.settings).map_err(bad_setting)?;
+        self.read_setting(key, &spec.settings, "port").await.map(drop)
+    }
+
+    /// Has Postgres read the user's settings, in a folder of their own, and print one in its base unit.
+    pub async fn read_setting(
+        &self,
+        key: &ComputeKey,
+        settings: &Settings,
+        name: &str,
+    ) -> Result<String, ApiError> {
         let dir = data_dir::fresh_path(&self.data_root, &key.endpoint);
-        let files = config_files(&spec.settings, &Settings::new());
+        let files = config_files(settings, &Settings::new());
         block_in_place(|| data_dir::write(&self.postgres, &dir, &[], &files))?;
         let mut command = Command::from(self.postgres.command("postgres"));
-        command.args(["-C", "port", "-D"]).arg(&dir).stdin(Stdio::null()).kill_on_drop(true);
+        command.args(["-C", name, "-D"]).arg(&dir).stdin(Stdio::null()).kill_on_drop(true);
         let output = tokio::time::timeout(CHECK_WAIT, command.output()).await;
         data_dir::discard(dir);
         let output = output
             .context("Postgres's check of the settings hangs")?
             .context("cannot run postgres")?;
         if output.status.success() {
-            return Ok(());
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
         // The rest is about a file that the user never saw.
         let complaints = String::from_utf8_lossy(&output.stderr);
@@ -97,7 +106,7 @@ impl Host {
         spec: &ComputeSpec,
         branch: &BranchStatus,
     ) -> Result<StartBundle, ApiError> {
-        let bundle = storage::bundle(&self.client, spec, branch.end_lsn).await?;
+        let bundle = storage::bundle(&self.client, spec, branch.end_lsn, false).await?;
         // Starting a primary anywhere else would fork the branch's history.
         if bundle.lsn < branch.end_lsn
             || (spec.role != Role::Replica && bundle.lsn > branch.end_lsn)
@@ -119,12 +128,13 @@ impl Host {
         spec: &ComputeSpec,
         branch: &BranchStatus,
         bundle: StartBundle,
+        primary_settings: control::Settings,
     ) -> Result<(Run, RunLog), ApiError> {
         let dir = data_dir::fresh_path(&self.data_root, &key.endpoint);
         let address = SocketAddr::new(self.listen_sql, spec.port);
         let epoch = (spec.role == Role::Primary).then_some((branch.epoch, branch.end_lsn));
-        let primary_settings = control_file(&bundle)?.settings();
         let start = config::Start {
+            endpoint: key.endpoint.as_str(),
             run_name: &dir.file_name().unwrap_or_default().to_string_lossy(),
             address,
             has_sql_tls: self.sql_tls.is_some(),
@@ -199,7 +209,7 @@ fn config_files(chosen: &Settings, fixed: &Settings) -> [BundleFile; 2] {
         .map(|(name, settings)| BundleFile::whole(name, config::render(settings)))
 }
 
-fn control_file(bundle: &StartBundle) -> anyhow::Result<ControlFile> {
+pub fn control_file(bundle: &StartBundle) -> anyhow::Result<ControlFile> {
     let file = bundle.files.iter().find(|file| file.path == "global/pg_control");
     let Some([(0, bytes), ..]) = file.map(|file| file.extents.as_slice()) else {
         anyhow::bail!("the start bundle has no pg_control");

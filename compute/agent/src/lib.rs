@@ -6,6 +6,8 @@
 mod compute;
 mod config;
 mod data_dir;
+mod delay;
+mod disk_users;
 mod drain;
 mod epochs;
 mod health;
@@ -13,7 +15,10 @@ mod launch;
 mod layout;
 mod leftovers;
 mod log;
-mod password;
+mod needs;
+mod orders;
+mod outage;
+mod page_servers;
 mod promote;
 mod registry;
 mod reload;
@@ -35,10 +40,12 @@ use futures_util::future::{join_all, try_join_all};
 pub use crate::config::{refuse_reserved, render, with_minimums};
 use crate::launch::Host;
 pub use crate::layout::Layout;
+pub use crate::needs::unmet_needs;
 use crate::registry::Registry;
 pub use crate::run::CLEAN_STOP_WAIT;
 use crate::run::Run;
 
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const ROTATE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Runs the Postgres servers of one host. They keep running when the agent stops.
@@ -88,6 +95,8 @@ pub async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()>
     leftovers::clear_strays(&host.data_root, &survivors).await?;
     let registry = Registry::new(host, survivors);
     tokio::spawn(rotate_logs(registry.clone()));
+    tokio::spawn(watch_page_servers(registry.clone()));
+    tokio::spawn(watch_disk(registry.clone()));
     let routes = routes::router(registry.clone());
     flint_service::http::serve(listener, routes, Arc::new(registry.clone()), shutdown).await?;
     if settings.stop_computes {
@@ -98,6 +107,21 @@ pub async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()>
             .collect::<Result<(), _>>()?;
     }
     Ok(())
+}
+
+async fn watch_page_servers(registry: Registry) {
+    loop {
+        registry.page_servers.refresh(&registry.host.client, &registry.list()).await;
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+async fn watch_disk(registry: Registry) {
+    loop {
+        let root = &registry.host.data_root;
+        tokio::task::block_in_place(|| disk_users::publish(root, &registry.list()));
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
 }
 
 async fn rotate_logs(registry: Registry) {

@@ -2,15 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
-use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeStatus, StopQuery};
+use flint_proto::agent_api::{
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, StartOutcome, StartQuery, StopQuery,
+};
 use flint_service::ApiError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::compute::Compute;
 use crate::launch::Host;
+use crate::outage::{self, Evidence};
 use crate::run::Run;
+use crate::{page_servers, report};
 
 const ORDERS_WAITING_MAX: usize = 16;
 
@@ -18,8 +23,8 @@ type Reply<T> = oneshot::Sender<Result<T, ApiError>>;
 
 /// An order is carried out even if the client that gave it goes away.
 enum Order {
-    Start(Box<ComputeSpec>, Option<u64>, Reply<ComputeStatus>),
-    Promote(Box<ComputeSpec>, Option<u64>, Reply<ComputeStatus>),
+    Start(Box<ComputeSpec>, StartQuery, Reply<StartOutcome>),
+    Promote(Box<ComputeSpec>, StartQuery, Reply<StartOutcome>),
     Stop(StopQuery, Reply<()>),
 }
 
@@ -31,13 +36,14 @@ struct Handle {
 #[derive(Clone)]
 pub struct Registry {
     pub host: Arc<Host>,
+    pub page_servers: Arc<page_servers::Answers>,
     /// Orders are sent, and a task retires, under this lock. So no order is lost.
     handles: Arc<Mutex<BTreeMap<ComputeKey, Handle>>>,
 }
 
 impl Registry {
     pub fn new(host: Arc<Host>, survivors: Vec<Run>) -> Registry {
-        let registry = Registry { host, handles: Arc::default() };
+        let registry = Registry { host, page_servers: Arc::default(), handles: Arc::default() };
         for run in survivors {
             if !run.fenced {
                 tracing::info!("adopted {}, process {}", run.key, run.postmaster.pid());
@@ -51,30 +57,30 @@ impl Registry {
     pub fn list(&self) -> Vec<ComputeStatus> {
         let status = |handle: &Handle| handle.status.borrow().clone();
         let all: Vec<_> = self.handles.lock().values().filter_map(status).collect();
-        all.into_iter().map(with_report).collect()
+        all.into_iter().map(|status| self.with_report(status)).collect()
     }
 
     pub fn status(&self, key: &ComputeKey) -> Option<ComputeStatus> {
         let status = self.handles.lock().get(key)?.status.borrow().clone();
-        status.map(with_report)
+        status.map(|status| self.with_report(status))
     }
 
     pub async fn start(
         &self,
         key: ComputeKey,
         spec: ComputeSpec,
-        epoch: Option<u64>,
-    ) -> Result<ComputeStatus, ApiError> {
-        self.order(key, |reply| Order::Start(Box::new(spec), epoch, reply)).await
+        how: StartQuery,
+    ) -> Result<StartOutcome, ApiError> {
+        self.order(key, |reply| Order::Start(Box::new(spec), how, reply)).await
     }
 
     pub async fn promote(
         &self,
         key: ComputeKey,
         spec: ComputeSpec,
-        epoch: Option<u64>,
-    ) -> Result<ComputeStatus, ApiError> {
-        self.order(key, |reply| Order::Promote(Box::new(spec), epoch, reply)).await
+        how: StartQuery,
+    ) -> Result<StartOutcome, ApiError> {
+        self.order(key, |reply| Order::Promote(Box::new(spec), how, reply)).await
     }
 
     pub async fn stop(&self, key: ComputeKey, how: StopQuery) -> Result<(), ApiError> {
@@ -107,11 +113,11 @@ impl Registry {
                     () = compute.supervise() => None,
                 };
                 match order {
-                    Some(Order::Start(spec, epoch, reply)) => {
-                        drop(reply.send(compute.start(*spec, epoch).await))
+                    Some(Order::Start(spec, how, reply)) => {
+                        drop(reply.send(compute.start(*spec, how).await))
                     }
-                    Some(Order::Promote(spec, epoch, reply)) => {
-                        drop(reply.send(compute.promote(*spec, epoch).await))
+                    Some(Order::Promote(spec, how, reply)) => {
+                        drop(reply.send(compute.promote(*spec, how).await))
                     }
                     Some(Order::Stop(how, reply)) => {
                         drop(reply.send(compute.stop(how).await));
@@ -127,9 +133,22 @@ impl Registry {
         });
         handle
     }
-}
 
-fn with_report(status: ComputeStatus) -> ComputeStatus {
-    let report = status.dir.as_deref().and_then(crate::report::read);
-    ComputeStatus { report: report.map(|(report, _)| report), ..status }
+    fn with_report(&self, status: ComputeStatus) -> ComputeStatus {
+        let Some(dir) = &status.dir else { return status };
+        let (report, age) = report::read(dir).unzip();
+        let start = status.started.map(|it| UNIX_EPOCH + Duration::from_micros(it.at as u64));
+        let outage = outage::find(&Evidence {
+            role: status.spec.role,
+            health: report.as_ref().map(|report| &report.health),
+            reads_at: report
+                .as_ref()
+                .filter(|_| status.spec.role == Role::Replica)
+                .map(|it| it.oldest_read),
+            silence: age.or_else(|| start?.elapsed().ok()).unwrap_or_default(),
+            page_servers: &self.page_servers.of(dir),
+        });
+        let outage = outage.filter(|_| status.state == ComputeState::Running);
+        ComputeStatus { report, outage, ..status }
+    }
 }

@@ -24,8 +24,15 @@ const COMPLAINTS: [&str; 3] =
 
 /// Returns false if the compute needs a restart to have `spec`. After an error it is as it was.
 pub async fn apply(layout: &Layout, run: &mut Run, spec: &ComputeSpec) -> Result<bool, ApiError> {
+    let &ComputeSpec { has_stock_readers, delayed_from, .. } = spec;
+    let with_own = ComputeSpec { has_stock_readers, delayed_from, ..run.spec.clone() };
+    // Postgres is known to take these, and a slow reload must not become a restart for them.
+    if *spec == with_own {
+        signal(run, spec, "")?;
+        return keep(layout, run, spec);
+    }
     let (settings, host_rules) = (spec.settings.clone(), spec.host_rules.clone());
-    if *spec != (ComputeSpec { settings, host_rules, ..run.spec.clone() }) {
+    if *spec != (ComputeSpec { settings, host_rules, ..with_own }) {
         return Ok(false);
     }
     let Ok(Some(log)) = load(layout, run, spec).await else { return Ok(false) };
@@ -49,22 +56,30 @@ pub async fn apply(layout: &Layout, run: &mut Run, spec: &ComputeSpec) -> Result
         let complaint = complaint.trim_start_matches("LOG:  ");
         return Err(bad_setting(format!("Postgres refuses the settings: {complaint}")));
     }
+    keep(layout, run, spec)
+}
+
+fn keep(layout: &Layout, run: &mut Run, spec: &ComputeSpec) -> Result<bool, ApiError> {
     run.spec = spec.clone();
     run.save(layout)?;
     Ok(true)
 }
 
-/// Returns what was logged meanwhile, or `None` if Postgres did not say that it had finished.
-async fn load(layout: &Layout, run: &Run, spec: &ComputeSpec) -> anyhow::Result<Option<String>> {
-    let mark = flint_service::random_hex(8);
+fn signal(run: &Run, spec: &ComputeSpec, mark: &str) -> anyhow::Result<()> {
     let settings = config::render(&config::chosen(spec, &run.primary_settings));
     let hba = config::hba(&spec.host_rules, run.has_sql_tls).map_err(anyhow::Error::msg)?;
     data_dir::put(&run.data_dir, "pg_hba.conf", hba.as_bytes())?;
     let settings = format!("{settings}{END_MARK} = '{mark}'\n");
     data_dir::put(&run.data_dir, "postgresql.conf", settings.as_bytes())?;
-
-    let (log, _) = RunLog::open(layout.log(&run.key)).context("cannot open the log")?;
     run.postmaster.signal(Signal::SIGHUP);
+    Ok(())
+}
+
+/// Returns what was logged meanwhile, or `None` if Postgres did not say that it had finished.
+async fn load(layout: &Layout, run: &Run, spec: &ComputeSpec) -> anyhow::Result<Option<String>> {
+    let mark = flint_service::random_hex(8);
+    let (log, _) = RunLog::open(layout.log(&run.key)).context("cannot open the log")?;
+    signal(run, spec, &mark)?;
     let started = Instant::now();
     while started.elapsed() < RELOAD_WAIT && run.is_alive() {
         let text = log.text();

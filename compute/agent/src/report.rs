@@ -10,12 +10,14 @@ use crate::data_dir;
 const CRC_DIGITS: usize = 8;
 const BYTES_MAX: u64 = 4096;
 /// A read can meet a write.
-const ATTEMPTS: usize = 3;
+const ATTEMPTS: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_micros(100);
 const STALE_AFTER: Duration = Duration::from_secs(3);
 
 /// Also returns its age. An old one has no lag.
 pub fn read(dir: &Path) -> Option<(Report, Duration)> {
-    (0..ATTEMPTS).find_map(|_| {
+    (0..ATTEMPTS).find_map(|attempt| {
+        std::thread::sleep(RETRY_PAUSE * attempt);
         let (bytes, age) = data_dir::get(dir, "flint_report", BYTES_MAX).ok()?;
         let (crc, json) = bytes.split_at_checked(CRC_DIGITS)?;
         let is_whole = crc == format!("{:08x}", crc32c::crc32c(json)).as_bytes();

@@ -10,12 +10,13 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, SetPassword, StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, SetPassword, StartOutcome, StartQuery,
+    StopQuery,
 };
 use flint_service::ApiError;
 
 use crate::registry::Registry;
-use crate::{password, warm};
+use crate::{needs, orders, warm};
 
 const BODY_BYTES_MAX: usize = 1 << 20;
 
@@ -26,6 +27,7 @@ pub fn router(registry: Registry) -> Router {
         .route("/v1/identity", get(async move || Json(identity)))
         .route("/v1/computes/{tenant}/{endpoint}/pages", pages)
         .route("/v1/computes/{tenant}/{endpoint}/password", put(set_password))
+        .route("/v1/needs", post(needs::answer))
         .route("/v1/computes", get(list))
         .route("/v1/computes/{tenant}/{endpoint}", get(status).put(start).delete(stop))
         .route("/v1/computes/{tenant}/{endpoint}/promote", post(promote))
@@ -50,8 +52,8 @@ async fn start(
     Path(key): Path<ComputeKey>,
     Query(query): Query<StartQuery>,
     Json(spec): Json<ComputeSpec>,
-) -> Result<Json<ComputeStatus>, ApiError> {
-    registry.start(key, spec, query.epoch).await.map(Json)
+) -> Result<Json<StartOutcome>, ApiError> {
+    registry.start(key, spec, query).await.map(Json)
 }
 
 async fn promote(
@@ -59,8 +61,8 @@ async fn promote(
     Path(key): Path<ComputeKey>,
     Query(query): Query<StartQuery>,
     Json(spec): Json<ComputeSpec>,
-) -> Result<Json<ComputeStatus>, ApiError> {
-    registry.promote(key, spec, query.epoch).await.map(Json)
+) -> Result<Json<StartOutcome>, ApiError> {
+    registry.promote(key, spec, query).await.map(Json)
 }
 
 async fn stop(
@@ -82,18 +84,19 @@ async fn log(
     })
 }
 
-/// Its data directory and its port.
-fn running(registry: &Registry, key: &ComputeKey) -> Result<(PathBuf, u16), ApiError> {
+/// Its data directory.
+fn running(registry: &Registry, key: &ComputeKey) -> Result<PathBuf, ApiError> {
     let status = registry.status(key).filter(|status| status.state == ComputeState::Running);
-    let place = status.and_then(|status| Some((status.dir?, status.spec.port)));
-    place.ok_or_else(|| ApiError::conflict(format!("{key} is not running")))
+    status
+        .and_then(|status| status.dir)
+        .ok_or_else(|| ApiError::conflict(format!("{key} is not running")))
 }
 
 async fn list_pages(
     State(registry): State<Registry>,
     Path(key): Path<ComputeKey>,
 ) -> Result<Vec<u8>, ApiError> {
-    warm::list(&running(&registry, &key)?.0).await
+    warm::list(&running(&registry, &key)?).await
 }
 
 async fn read_pages(
@@ -101,7 +104,7 @@ async fn read_pages(
     Path(key): Path<ComputeKey>,
     list: Bytes,
 ) -> Result<StatusCode, ApiError> {
-    warm::begin(&running(&registry, &key)?.0, &list).map(|()| StatusCode::NO_CONTENT)
+    warm::begin(&running(&registry, &key)?, &list).map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn set_password(
@@ -109,6 +112,5 @@ async fn set_password(
     Path(key): Path<ComputeKey>,
     Json(request): Json<SetPassword>,
 ) -> Result<Json<Lsn>, ApiError> {
-    let (dir, port) = running(&registry, &key)?;
-    password::set(&registry.host.postgres, (&dir, port), &request).await.map(Json)
+    orders::set_password(&running(&registry, &key)?, &request).await.map(Json)
 }

@@ -166,6 +166,7 @@ impl Run {
             primary_settings: Some(self.primary_settings),
             started: self.started,
             report: None,
+            outage: None,
         }
     }
 

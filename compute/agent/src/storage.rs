@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use flint_pg::Lsn;
 use flint_proto::agent_api::ComputeSpec;
 use flint_proto::bundle::StartBundle;
-use flint_proto::pageserver_api::BundleQuery;
+use flint_proto::pageserver_api::{BundleQuery, Position, PositionQuery};
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
 use flint_service::{ApiError, Client, ClientError, first_answer};
 
@@ -65,13 +65,29 @@ pub async fn bundle(
     client: &Client,
     spec: &ComputeSpec,
     min_lsn: Lsn,
+    exact: bool,
 ) -> Result<StartBundle, ApiError> {
     let path = format!("/v1/tenants/{}/branches/{}/bundle", spec.tenant, spec.branch);
     let bytes = ask_any("page server", &spec.storage.pageserver_http, INGEST_WAIT, |server| {
-        client.get(server, &path).query(&BundleQuery { min_lsn, pinned: spec.at.is_some() }).send()
+        client
+            .get(server, &path)
+            .query(&BundleQuery { min_lsn, pinned: spec.at.is_some(), exact })
+            .send()
     })
     .await?;
     StartBundle::decode(&bytes).map_err(ApiError::internal)
+}
+
+pub async fn position(
+    client: &Client,
+    spec: &ComputeSpec,
+    query: PositionQuery,
+) -> Result<Position, ApiError> {
+    let path = format!("/v1/tenants/{}/branches/{}/position", spec.tenant, spec.branch);
+    ask_any("page server", &spec.storage.pageserver_http, INGEST_WAIT, |server| {
+        client.get(server, &path).query(&query).fetch()
+    })
+    .await
 }
 
 /// Asks the servers until one succeeds or finds a conflict, for as long as any might.

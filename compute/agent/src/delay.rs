@@ -1,0 +1,37 @@
+//! Where a replica with `recovery_min_apply_delay` starts.
+//!
+//! It is kept for the state that it has not yet left, so it must not start at the branch's end.
+//! Nothing remembers how far it had replayed, but the delay says how far it may have.
+
+use std::time::UNIX_EPOCH;
+
+use anyhow::Context;
+use flint_pg::Lsn;
+use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, ComputeSpec, Role};
+use flint_proto::pageserver_api::PositionQuery;
+use flint_service::ApiError;
+
+use crate::launch::Host;
+use crate::storage;
+
+/// `None` for a compute that has no delay. `end` is the branch's.
+pub async fn start_lsn(
+    host: &Host,
+    key: &ComputeKey,
+    spec: &ComputeSpec,
+    end: Lsn,
+) -> Result<Option<Lsn>, ApiError> {
+    if spec.role != Role::Replica || !spec.settings.contains_key(APPLY_DELAY) {
+        return Ok(None);
+    }
+    let millis = host.read_setting(key, &spec.settings, APPLY_DELAY).await?;
+    let millis: i64 = millis.trim().parse().context("Postgres's delay is not a number")?;
+    if millis == 0 {
+        return Ok(None);
+    }
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+    let query = PositionQuery { lsn: end, time: Some(now - millis * 1000) };
+    let due = storage::position(&host.client, spec, query).await?.lsn;
+    // A restore can have cut the branch back since.
+    Ok(Some(due.max(spec.delayed_from.unwrap_or_default().min(end))))
+}

@@ -1,0 +1,75 @@
+//! Changes to a primary's catalogs. The extension's `orders.c` carries them out.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use flint_pg::Lsn;
+use flint_proto::agent_api::SetPassword;
+use flint_service::ApiError;
+use flint_service::files::missing_is_fine;
+
+use crate::data_dir;
+
+/// While this file exists, no subscription starts. It is empty.
+pub const SUBSCRIPTIONS: &str = "flint_subscriptions";
+const PASSWORD: &str = "flint_password";
+const ANSWER_WAIT: Duration = Duration::from_secs(20);
+const ANSWER_BYTES_MAX: u64 = 1 << 20;
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+const UNDEFINED_OBJECT: &str = "42704";
+
+/// Returns an LSN just before the change's commit. The controller gives one order at a time.
+pub async fn set_password(dir: &Path, order: &SetPassword) -> Result<Lsn, ApiError> {
+    let SetPassword { role, verifier } = order;
+    if [role, verifier].iter().any(|text| text.contains(char::is_control)) {
+        return Err(ApiError::bad_request("a role or a verifier has no control character"));
+    }
+    let id = flint_service::random_hex(8);
+    data_dir::put(dir, PASSWORD, format!("{id}\n{role}\n{verifier}\n").as_bytes())
+        .map_err(ApiError::unavailable)?;
+    let outcome = answer(dir, PASSWORD, &id).await;
+    remove(dir, PASSWORD).map_err(ApiError::unavailable)?;
+    match outcome {
+        Err(error) if error.code == UNDEFINED_OBJECT => {
+            Err(ApiError::not_found(format!("there is no role {role:?}")))
+        }
+        Err(error) => Err(ApiError::new(error.status, error.message)),
+        Ok(lsn) => Ok(lsn.parse().context("the primary's answer is not an LSN")?),
+    }
+}
+
+/// Waits for the order in the file [`SUBSCRIPTIONS`], and returns those that were enabled.
+pub async fn disabled_subscriptions(dir: &Path) -> Result<Vec<String>, ApiError> {
+    let list = answer(dir, SUBSCRIPTIONS, "").await.map_err(|error| {
+        ApiError::new(error.status, format!("cannot disable the branch's subscriptions: {error}"))
+    })?;
+    remove(dir, SUBSCRIPTIONS).map_err(ApiError::unavailable)?;
+    Ok(list.lines().map(String::from).collect())
+}
+
+/// The order goes first, because one without an answer is carried out.
+fn remove(dir: &Path, order: &str) -> std::io::Result<()> {
+    missing_is_fine(std::fs::remove_file(dir.join(order)))?;
+    missing_is_fine(std::fs::remove_file(dir.join(format!("{order}.answer"))))
+}
+
+/// A refusal has its SQLSTATE as its code.
+async fn answer(dir: &Path, order: &str, id: &str) -> Result<String, ApiError> {
+    let (name, started) = (format!("{order}.answer"), Instant::now());
+    while started.elapsed() < ANSWER_WAIT && dir.exists() {
+        if let Ok((bytes, _)) = data_dir::get(dir, &name, ANSWER_BYTES_MAX) {
+            match String::from_utf8_lossy(&bytes).splitn(3, '\n').collect::<Vec<_>>()[..] {
+                [found, "done", result] if found == id => return Ok(result.to_owned()),
+                [found, state, cause] if found == id => {
+                    let message = format!("the primary refuses: {cause}");
+                    return Err(ApiError::conflict(message).with_code(state));
+                }
+                // It is for an earlier order, which was given up.
+                _ => std::fs::remove_file(dir.join(&name)).map_err(ApiError::unavailable)?,
+            }
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+    Err(ApiError::unavailable("the primary does not answer"))
+}

@@ -1,0 +1,50 @@
+//! Asking the page servers, from this host, whether they can serve its computes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use flint_proto::agent_api::{ComputeStatus, Role};
+use flint_proto::pageserver_api::{ReadPoint, Readable};
+use flint_service::{Client, ClientError};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+
+const ANSWER_WAIT: Duration = Duration::from_secs(3);
+
+/// The last answers for each run, by its data directory.
+#[derive(Default)]
+pub struct Answers(Mutex<HashMap<PathBuf, Vec<Readable>>>);
+
+impl Answers {
+    pub fn of(&self, dir: &Path) -> Vec<Readable> {
+        self.0.lock().get(dir).cloned().unwrap_or_default()
+    }
+
+    /// Makes one call to each server.
+    pub async fn refresh(&self, client: &Client, computes: &[ComputeStatus]) {
+        let mut questions = BTreeMap::<&str, (Vec<&PathBuf>, Vec<ReadPoint>)>::new();
+        for ComputeStatus { spec, dir, report, .. } in computes {
+            let Some(dir) = dir else { continue };
+            let reads_at = report.as_ref().filter(|_| spec.role == Role::Replica);
+            let lsn = spec.at.or(reads_at.map(|report| report.oldest_read));
+            for server in &spec.storage.pageserver_http {
+                let (dirs, points) = questions.entry(server).or_default();
+                dirs.push(dir);
+                points.push(ReadPoint { branch: spec.branch, lsn });
+            }
+        }
+        let calls = questions.into_iter().map(async |(server, (dirs, points))| {
+            let call = client.post(server, "/v1/readable").json(&points).timeout(ANSWER_WAIT);
+            let answers = call.fetch().await.unwrap_or_else(|error: ClientError| {
+                vec![Readable::Unavailable(error.to_string()); points.len()]
+            });
+            dirs.into_iter().zip(answers)
+        });
+        let mut all = HashMap::<_, Vec<_>>::new();
+        for (dir, answer) in join_all(calls).await.into_iter().flatten() {
+            all.entry(dir.clone()).or_default().push(answer);
+        }
+        *self.0.lock() = all;
+    }
+}

@@ -1,0 +1,14 @@
+/*
+ * orders.h
+ *	  The agent's orders that change a catalog.
+ */
+#ifndef FLINT_ORDERS_H
+#define FLINT_ORDERS_H
+
+#define ORDER_PASSWORD "flint_password"
+#define ORDER_SUBSCRIPTIONS "flint_subscriptions"
+
+extern bool orders_are_waiting(void);
+extern void orders_carry_out(void);
+
+#endif

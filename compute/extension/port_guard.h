@@ -1,0 +1,11 @@
+/*
+ * port_guard.h
+ *	  Refusing logins that were meant for another branch.
+ */
+#ifndef FLINT_PORT_GUARD_H
+#define FLINT_PORT_GUARD_H
+
+extern void port_guard_define_settings(void);
+extern void port_guard_install(void);
+
+#endif
