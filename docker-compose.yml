@@ -14,7 +14,9 @@ x-service: &service
   tmpfs: [/tmp, /var/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  stop_grace_period: 90s
+  # Compose stops a service before those that it depends on: the controller, the computes, the page
+  # server, and last the safekeepers. An agent that has to force its computes can take 100 seconds.
+  stop_grace_period: 2m
   healthcheck: *health
   logging: {driver: json-file, options: {max-size: 50m, max-file: "3"}}
 
@@ -25,10 +27,40 @@ x-common: &common
   FLINT_LOG_FORMAT: ${FLINT_LOG_FORMAT:-text}
   FLINT_TLS: ${FLINT_TLS:-}
 
+# An AWS_* variable reaches the containers only if it is set, in .env or in the shell.
 x-objects: &objects
   FLINT_OBJECT_STORE: ${FLINT_OBJECT_STORE:-/objects}
   AWS_ACCESS_KEY_ID:
   AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+  AWS_REGION:
+  AWS_DEFAULT_REGION:
+  AWS_ENDPOINT:
+  AWS_ENDPOINT_URL:
+  AWS_ENDPOINT_URL_S3:
+  AWS_ENDPOINT_URL_STS:
+  AWS_ROLE_ARN:
+  AWS_ROLE_SESSION_NAME:
+  AWS_WEB_IDENTITY_TOKEN_FILE:
+  AWS_CONTAINER_CREDENTIALS_RELATIVE_URI:
+  AWS_CONTAINER_CREDENTIALS_FULL_URI:
+  AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE:
+  AWS_METADATA_ENDPOINT:
+  AWS_IMDSV1_FALLBACK:
+  AWS_SERVER_SIDE_ENCRYPTION:
+  AWS_SSE_KMS_KEY_ID:
+  AWS_SSE_BUCKET_KEY_ENABLED:
+  AWS_SSE_CUSTOMER_KEY_BASE64:
+  AWS_VIRTUAL_HOSTED_STYLE_REQUEST:
+  AWS_S3_EXPRESS:
+  AWS_REQUEST_PAYER:
+  AWS_CHECKSUM_ALGORITHM:
+  AWS_UNSIGNED_PAYLOAD:
+  AWS_DISABLE_BULK_DELETE:
+  AWS_ALLOW_HTTP:
+  AWS_PROXY_URL:
+  AWS_PROXY_CA_CERTIFICATE:
+  AWS_PROXY_EXCLUDES:
 
 x-safekeeper: &safekeeper
   <<: *service
@@ -107,7 +139,9 @@ services:
       <<: *health
       test: flint health $$FLINT_API
     ports: ["${FLINT_PUBLISH_ON:-127.0.0.1}:${FLINT_API_PORT:-7400}:7400"]
-    volumes: ["controller:/data", "objects:/objects", "secrets:/secrets"]
+    # "flint import" keeps its copy of the source in /var/tmp, so that is on disk here.
+    tmpfs: [/tmp]
+    volumes: ["controller:/data", "objects:/objects", "secrets:/secrets", "scratch:/var/tmp"]
     depends_on: [compute-0, compute]
 
 volumes:
@@ -118,3 +152,4 @@ volumes:
   controller:
   objects:
   secrets:
+  scratch:

@@ -62,7 +62,7 @@ function lag({ lag, lag_is_stale }) {
 function endpointRow(it) {
   const isWell = it.state === "running" && !it.error;
   const state = it.error ? `${it.state}: ${it.error}` : it.state;
-  const canPromote = it.role === "replica" && it.state === "running";
+  const canPromote = it.role === "replica" && ["running", "unready"].includes(it.state);
   return element("tr", "",
     cell(it.name),
     cell(it.branch),
@@ -105,8 +105,8 @@ async function refresh() {
 
   show(part("endpoints"), endpoints.map(endpointRow));
   show(part("branches"), branchRows(Map.groupBy(branches, (it) => it.parent)));
-  show(part("services"), nodes.map(({ name, ready }) =>
-    element("li", "", `${name} `, element("span", ready ? "good" : "bad", ready ? "ready" : "down"))));
+  show(part("services"), nodes.map(({ name, ready, error }) =>
+    element("li", "", `${name} `, element("span", ready ? "good" : "bad", ready ? "ready" : error ?? "down"))));
   part("services-part").hidden = Boolean(own);
 }
 

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use chrono::{DateTime, Utc};
 use flint_pg::Lsn;
-use flint_proto::agent_api::{HostRule, Lag, Name, Role, Settings};
+use flint_proto::agent_api::{HostRule, Lag, Name, Role, Settings, VacuumHold};
 use flint_proto::{BranchId, TenantId};
+use flint_service::ClientError;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -199,7 +200,10 @@ pub struct Drain {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EndpointState {
+    /// A new client can log in and do the work of its role
     Running,
+    /// Postgres runs, and cannot serve; `error` says why
+    Unready,
     /// It should be running, and is not yet, or not yet again
     Starting,
     Draining,
@@ -212,6 +216,7 @@ impl EndpointState {
     pub fn as_str(self) -> &'static str {
         match self {
             EndpointState::Running => "running",
+            EndpointState::Unready => "unready",
             EndpointState::Starting => "starting",
             EndpointState::Draining => "draining",
             EndpointState::Stopped => "stopped",
@@ -256,6 +261,11 @@ pub struct Endpoint {
     pub lag_is_stale: bool,
     /// It is still reading another endpoint's pages
     pub warming: bool,
+    /// On a primary, the standby with the oldest xmin
+    pub vacuum_held_by: Option<VacuumHold>,
+    /// Only in the answer that starts a branch's first primary: those that it has from its parent
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disabled_subscriptions: Vec<String>,
     /// As in its view `flint_stat_counters`
     pub counters: BTreeMap<String, u64>,
 }
@@ -268,6 +278,26 @@ pub struct Node {
     pub name: Name,
     pub address: String,
     pub ready: bool,
+    /// Why it is not ready, if it says
+    pub error: Option<String>,
+}
+
+impl Node {
+    /// `health` is the outcome of its `GET /health`.
+    pub fn new(role: &str, name: Name, address: String, health: Result<(), ClientError>) -> Node {
+        let error = match &health {
+            Err(ClientError::Api(error)) => Some(error.message.clone()),
+            _ => None,
+        };
+        Node { role: role.to_owned(), name, address, ready: health.is_ok(), error }
+    }
+
+    pub fn state(&self) -> String {
+        match &self.error {
+            Some(cause) => format!("not ready: {cause}"),
+            None => if self.ready { "ready" } else { "down" }.to_owned(),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

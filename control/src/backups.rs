@@ -1,4 +1,90 @@
-//! Where the controller's database is in the object store.
+//! The controller's backups in the object store: its database, and the shape of its Flint.
+
+use std::fmt;
+
+use anyhow::Context;
+use bytes::Bytes;
+use flint_service::Objects;
+use flint_service::stamp::{Format, convert};
+use serde::{Deserialize, Serialize};
 
 /// Its objects are numbered, and the highest counts.
-pub const FOLDER: &str = "v1/controller";
+const FOLDER: &str = "v1/controller";
+const FORMAT: Format = Format::new("controller's backup", *b"FLCB").with_upgrades(&[add_shape]);
+
+/// The services in the controller's settings. Agents that were added later are in its database.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub safekeepers: usize,
+    pub pageservers: usize,
+    pub agents: usize,
+    pub service_tls: bool,
+    pub api_tls: bool,
+}
+
+impl Shape {
+    /// Whether it survives less, or protects less, than `other` in some respect.
+    pub fn is_weaker_than(&self, other: &Shape) -> bool {
+        self.safekeepers < other.safekeepers
+            || self.pageservers < other.pageservers
+            || self.agents < other.agents
+            || other.service_tls && !self.service_tls
+            || other.api_tls && !self.api_tls
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (count, role) in [
+            (self.safekeepers, "safekeeper"),
+            (self.pageservers, "page server"),
+            (self.agents, "agent"),
+        ] {
+            write!(f, "{count} {role}{}, ", if count == 1 { "" } else { "s" })?;
+        }
+        f.write_str(match (self.service_tls, self.api_tls) {
+            (true, true) => "and TLS",
+            (true, false) => "and TLS between the services",
+            (false, true) => "and TLS for the API",
+            (false, false) => "and no TLS",
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Backup {
+    /// `None` if it was written as version 1, which had only the database.
+    pub shape: Option<Shape>,
+    pub database: Bytes,
+}
+
+fn add_shape(body: &[u8]) -> anyhow::Result<Vec<u8>> {
+    convert(body, |database: Bytes| (None::<()>, database))
+}
+
+impl Backup {
+    pub fn encode(&self) -> Vec<u8> {
+        FORMAT.encode(self)
+    }
+
+    pub fn decode(object: &[u8]) -> anyhow::Result<Backup> {
+        let failed = || format!("cannot use the newest object in {FOLDER}");
+        Ok(FORMAT.decode(object).with_context(failed)?.0)
+    }
+}
+
+pub fn path(number: u64) -> String {
+    format!("{FOLDER}/{number:016X}")
+}
+
+/// Oldest first.
+pub async fn numbers(objects: &Objects) -> anyhow::Result<Vec<u64>> {
+    let names = objects.list(FOLDER).await?;
+    Ok(names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).collect())
+}
+
+/// The object for [`Backup::decode`]. `None` if no controller has used this store.
+pub async fn newest(objects: &Objects) -> anyhow::Result<Option<Bytes>> {
+    let Some(path) = numbers(objects).await?.pop().map(path) else { return Ok(None) };
+    objects.get(&path).await?.with_context(|| format!("{path} is gone")).map(Some)
+}

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod backups;
 pub mod data_dir;
+pub mod export_label;
 pub mod point;
 pub mod portable;
 pub mod ports;

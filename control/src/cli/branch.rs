@@ -78,6 +78,9 @@ pub async fn run(api: &Api, tenant: &Name, command: Command) -> anyhow::Result<(
             let branch = api
                 .fetch(api.put(&format!("{path}/{name}")).json(&CreateBranch { from, at }))
                 .await?;
+            output::progress(
+                "any subscriptions that the branch has from its parent start disabled",
+            );
             output::show(&branch, |one| print_table(std::slice::from_ref(one)))
         }
         Command::List => output::show(&api.list(&path).await?, |all| print_table(all)),

@@ -93,6 +93,11 @@ pub async fn run(api: &Api, tenant: &Name, command: Command) -> anyhow::Result<(
 }
 
 fn print_url(endpoint: Endpoint) -> anyhow::Result<()> {
+    for subscription in &endpoint.disabled_subscriptions {
+        output::progress(format_args!(
+            "{subscription} is disabled on this branch, because its slot is the parent's"
+        ));
+    }
     output::show(&endpoint, |it| {
         output::result(it.url.as_ref().context("the controller's answer has no URL")?)
     })

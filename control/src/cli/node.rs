@@ -29,14 +29,9 @@ pub enum Command {
 pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
     match command {
         Command::List => output::show(&api.list::<Node>("/v1/nodes").await?, |all| {
-            let rows = all.iter().map(|Node { role, name, address, ready }| {
-                [
-                    name.to_string(),
-                    role.clone(),
-                    address.clone(),
-                    if *ready { "ready" } else { "down" }.into(),
-                ]
-            });
+            let rows = all
+                .iter()
+                .map(|it| [it.name.to_string(), it.role.clone(), it.address.clone(), it.state()]);
             output::table(["NODE", "ROLE", "ADDRESS", "STATE"], rows)
         }),
         Command::Add { name, address } => {

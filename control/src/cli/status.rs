@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use flint_control::api::{Endpoint, HeldHistory, Node, Status};
-use flint_proto::agent_api::{ComputeKey, Name};
+use flint_proto::agent_api::{ComputeKey, Name, VacuumHold};
 use flint_service::ClientError;
 use futures_util::future::join_all;
 use serde::Serialize;
@@ -73,13 +73,8 @@ async fn remote_report(api: &Api) -> anyhow::Result<Report> {
 async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
     let (api, all) = (cluster.api()?, cluster.services());
     let services = join_all(all.iter().map(|service| async {
-        let (role, name) = (service.role.as_str().to_owned(), service.name.parse()?);
-        anyhow::Ok(Node {
-            role,
-            name,
-            address: service.http(),
-            ready: service.is_ready(cluster).await?,
-        })
+        let (role, name) = (service.role.as_str(), service.name.parse()?);
+        anyhow::Ok(Node::new(role, name, service.http(), service.health(cluster).await?))
     }));
     let mut processes = Vec::new();
     for service in &all {
@@ -116,22 +111,29 @@ pub async fn show(target: &Target, tenant: &Name) -> anyhow::Result<()> {
 }
 
 fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
-    let rows = report.services.iter().map(|Node { role, name, address, ready }| {
+    let rows = report.services.iter().map(|node| {
+        let Node { role, name, address, .. } = node;
         let process =
             report.processes.iter().find(|found| found.role == role && found.name == name.as_str());
-        let state = match (ready, process) {
-            (true, _) => "ready",
-            (false, Some(_)) => "not ready",
-            (false, None) => "down",
+        let state = match node {
+            Node { ready: false, error: None, .. } if process.is_some() => "not ready".into(),
+            _ => node.state(),
         };
         let pid = output::or_dash(process.map(|process| process.pid));
-        [name.to_string(), address.clone(), pid, state.to_owned()]
+        [name.to_string(), address.clone(), pid, state]
     });
     output::table(["SERVICE", "ADDRESS", "PID", "STATE"], rows)?;
     output::result("")?;
     if let Some(endpoints) = &report.endpoints {
         endpoint::print_table(endpoints, tenant)?;
         output::result("")?;
+        for Endpoint { tenant, branch, vacuum_held_by, .. } in endpoints {
+            if let Some(VacuumHold { standby, transactions: age @ 1.. }) = vacuum_held_by {
+                output::result(format_args!(
+                    "Vacuum on {tenant}/{branch} is held back {age} transactions by standby {standby:?}."
+                ))?;
+            }
+        }
         for HeldHistory { tenant, branch, held_by } in &report.held_history {
             let holds = branch::list_holds(held_by);
             output::result(format_args!(

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Name, SetPassword, StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Name, SetPassword, StartOutcome, StartQuery, StopQuery,
 };
 use flint_service::{ApiError, Call, Client, ClientError};
 use futures_util::future::join_all;
@@ -120,16 +120,15 @@ impl Agents {
         call.timeout(LOOK_TIMEOUT).fetch().await.map_err(|error| relay(agent, error))
     }
 
-    /// `epoch` is the one that a primary may end.
     pub async fn start(
         &self,
         agent: &Name,
         key: &ComputeKey,
         spec: &ComputeSpec,
-        epoch: Option<u64>,
-    ) -> Result<ComputeStatus, ApiError> {
+        how: StartQuery,
+    ) -> Result<StartOutcome, ApiError> {
         let call = self.client.put(&self.address(agent)?, &format!("/v1/computes/{key}"));
-        self.order(agent, call.query(&StartQuery { epoch }).json(spec), Call::fetch).await
+        self.order(agent, call.query(&how).json(spec), Call::fetch).await
     }
 
     pub async fn promote(
@@ -137,11 +136,10 @@ impl Agents {
         agent: &Name,
         key: &ComputeKey,
         spec: &ComputeSpec,
-        epoch: u64,
-    ) -> Result<ComputeStatus, ApiError> {
+        how: StartQuery,
+    ) -> Result<StartOutcome, ApiError> {
         let call = self.client.post(&self.address(agent)?, &format!("/v1/computes/{key}/promote"));
-        let call = call.query(&StartQuery { epoch: Some(epoch) }).json(spec);
-        self.order(agent, call, Call::fetch).await
+        self.order(agent, call.query(&how).json(spec), Call::fetch).await
     }
 
     pub async fn stop(

@@ -3,48 +3,85 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use flint_control::backups::FOLDER;
+use anyhow::ensure;
+use flint_control::backups::{self, Backup, Shape};
 use flint_proto::agent_api::Name;
 use flint_service::files::{missing_is_fine, write_durably};
-use flint_service::stamp::Format;
 use flint_service::{Objects, Shutdown, Trouble};
+use tokio::sync::Notify;
 
 use crate::Controller;
 use crate::store::{Stage, Store};
 
-const FORMAT: Format = Format { name: "controller's backup", magic: *b"FLCB", version: 1 };
 /// The older ones are for an operator to go back to.
 const COPIES_KEPT: usize = 10;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const PRUNE_RETRY_PAUSE: Duration = Duration::from_secs(10);
 const LAST_BACKUP_WAIT: Duration = Duration::from_secs(10);
+/// How long a start waits for a sign of life from the object store, if it can do without.
+const ANSWER_WAIT: Duration = Duration::from_secs(2);
 
-/// Waits for the object store, since only that can tell a new Flint from one that lost its disk.
-pub async fn restore_if_missing(
+/// Refuses an object store that lacks what Flint needs, and restores the database if it is missing.
+///
+/// Only the store can tell a new Flint from one that lost its disk, so without a database this
+/// waits for it. With one, a store that is away is probed when it is back.
+pub async fn prepare(
     objects: &Objects,
     path: &Path,
     agents: &[Name],
+    shape: Shape,
 ) -> anyhow::Result<()> {
-    if path.try_exists()? {
-        return Ok(());
+    if !path.try_exists()? {
+        until_it_answers(|| objects.probe()).await?;
+        return restore(objects, path, agents, shape).await;
     }
-    let mut trouble = Trouble::new("look for a backup of the database");
-    let newest = async || match objects.list(FOLDER).await?.pop() {
-        Some(name) => {
-            objects.get(&format!("{FOLDER}/{name}")).await?.context("it is gone").map(Some)
+    let look = tokio::time::timeout(ANSWER_WAIT, backups::numbers(objects)).await;
+    if matches!(look, Ok(Ok(_)))
+        && let Ok(verdict) = objects.probe().await
+    {
+        return verdict;
+    }
+    let objects = objects.clone();
+    tokio::spawn(async move {
+        // The backups report the outage.
+        let verdict = loop {
+            match objects.probe().await {
+                Ok(verdict) => break verdict,
+                Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
+            }
+        };
+        // To stop now would only take failover away as well.
+        if let Err(error) = verdict {
+            tracing::error!("{error:#}");
         }
-        None => Ok(None),
-    };
-    let backup = loop {
-        match trouble.note(newest().await) {
-            Some(Some(backup)) => break backup,
-            Some(None) => return Ok(()),
+    });
+    Ok(())
+}
+
+async fn until_it_answers<T, F: Future<Output = anyhow::Result<T>>>(attempt: impl Fn() -> F) -> T {
+    let mut trouble = Trouble::new("look for a backup of the database");
+    loop {
+        match trouble.note(attempt().await) {
+            Some(answer) => return answer,
             None => tokio::time::sleep(RETRY_PAUSE).await,
         }
+    }
+}
+
+async fn restore(
+    objects: &Objects,
+    path: &Path,
+    agents: &[Name],
+    shape: Shape,
+) -> anyhow::Result<()> {
+    let Some(object) = until_it_answers(|| backups::newest(objects)).await else {
+        return Ok(());
     };
-    let (database, _): (bytes::Bytes, _) = FORMAT
-        .decode(&backup)
-        .with_context(|| format!("cannot use the newest object in {FOLDER}"))?;
+    let Backup { shape: earlier, database } = Backup::decode(&object)?;
+    if let Some(earlier) = earlier.filter(|earlier| shape.is_weaker_than(earlier)) {
+        tracing::warn!("this Flint had {earlier}; its settings now give it {shape}");
+    }
+    let with_wal = until_it_answers(|| objects.list("v1/wal")).await;
     let draft = path.with_extension("restoring");
     for (file, suffix) in [path, &draft].into_iter().flat_map(|it| [(it, "-wal"), (it, "-shm")]) {
         missing_is_fine(std::fs::remove_file(format!("{}{suffix}", file.display())))?;
@@ -53,7 +90,6 @@ pub async fn restore_if_missing(
     let store = Store::open(&draft)?;
     store.adapt_backup(agents)?;
     // One that was woken after the backup must not be begun a second time.
-    let with_wal = objects.list("v1/wal").await?;
     for branch in [store.branches_in(Stage::Dormant)?, store.branches_in(Stage::Waking)?].concat() {
         if with_wal.contains(&branch.id.to_string()) {
             store.raise_stage(branch.id, Stage::Awake)?;
@@ -67,17 +103,19 @@ pub async fn restore_if_missing(
 }
 
 /// Returns after `stopped`, once the last change is backed up or that has failed.
-pub async fn follow_changes(controller: &Controller, stopped: &Shutdown) {
+pub async fn follow_changes(controller: &Controller, shape: Shape, stopped: &Shutdown) {
     let (mut trouble, mut changes) =
         (Trouble::new("back up the database"), controller.store.changes());
+    let written = Notify::new();
     // A write goes on when its future is dropped, and would take the next one's name.
     let follow = async {
         let mut saved = None;
         loop {
             let is_last = stopped.is_cancelled();
             let now = *changes.borrow_and_update();
-            if saved != Some(now) && trouble.note(back_up(controller).await).is_some() {
+            if saved != Some(now) && trouble.note(back_up(controller, shape).await).is_some() {
                 saved = Some(now);
+                written.notify_one();
             }
             if is_last {
                 return;
@@ -92,18 +130,37 @@ pub async fn follow_changes(controller: &Controller, stopped: &Shutdown) {
     };
     tokio::select! {
         () = follow => {}
+        () = keep_pruning(&controller.objects, &written) => {}
         () = too_late => tracing::warn!("stopping without a backup of the database's last changes"),
     }
 }
 
-async fn back_up(Controller { objects, store, .. }: &Controller) -> anyhow::Result<()> {
-    let names = objects.list(FOLDER).await?;
-    let last = names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).max();
-    let path = format!("{FOLDER}/{:016X}", last.unwrap_or(0) + 1);
-    let backup = FORMAT.encode(&bytes::Bytes::from(store.serialize()?));
+async fn back_up(
+    Controller { objects, store, .. }: &Controller,
+    shape: Shape,
+) -> anyhow::Result<()> {
+    let path = backups::path(backups::numbers(objects).await?.pop().unwrap_or(0) + 1);
+    let backup = Backup { shape: Some(shape), database: store.serialize()?.into() }.encode();
     ensure!(objects.create(&path, backup).await?, "{path} has just been written by someone else");
-    for name in names.iter().rev().skip(COPIES_KEPT - 1) {
-        objects.delete(&format!("{FOLDER}/{name}")).await?;
+    Ok(())
+}
+
+/// This is apart from the writing, so that a delete which fails neither repeats a backup nor
+/// holds up the next.
+async fn keep_pruning(objects: &Objects, written: &Notify) {
+    let mut trouble = Trouble::new("delete old backups of the database");
+    loop {
+        written.notified().await;
+        while trouble.note(prune(objects).await).is_none() {
+            tokio::time::sleep(PRUNE_RETRY_PAUSE).await;
+        }
+    }
+}
+
+async fn prune(objects: &Objects) -> anyhow::Result<()> {
+    let numbers = backups::numbers(objects).await?;
+    for &number in &numbers[..numbers.len().saturating_sub(COPIES_KEPT)] {
+        objects.delete(&backups::path(number)).await?;
     }
     Ok(())
 }

@@ -76,6 +76,8 @@ pub async fn create(
         origin,
         start: origin,
         replicas: None,
+        epoch: 0,
+        stock_reader_seen: None,
         ..parent
     };
     controller.store.add_branch(&row, &password)?;
@@ -140,17 +142,24 @@ pub async fn urls(controller: &Controller, branch: &BranchRow) -> Result<BranchU
     let hosts = controller.storage.safekeeper_replication.join(",");
     let token = controller.storage_token.for_tenant(branch.tenant_id, Grant::ReadWal);
     let mut wal = describe::url(&branch.id.to_string(), token.expose(), &hosts);
+    // Or a safekeeper that is frozen would keep its client from trying the next.
+    wal += "?connect_timeout=10";
     if tls::services().is_some() {
-        wal += "?sslmode=require";
+        wal += "&sslmode=require";
     }
 
     rows.sort_by_key(|row| (!row.should_run, row.role != Role::Primary));
     let hosts: Vec<_> = rows.iter().map(|row| describe::address(controller, row)).collect();
     let password = controller.store.password(branch.id, None)?.ok_or_else(gone)?;
+    let guard = match rows.iter().any(|row| row.port_is_reused) {
+        true => format!("&{}", describe::branch_option(branch.id)),
+        false => String::new(),
+    };
     let url = |options: &str| {
         let start = describe::url("postgres", &password, &hosts.join(","));
-        (!rows.is_empty())
-            .then(|| format!("{start}/postgres?connect_timeout=3&target_session_attrs={options}"))
+        (!rows.is_empty()).then(|| {
+            format!("{start}/postgres?connect_timeout=3&target_session_attrs={options}{guard}")
+        })
     };
     let (write, read) = (url("primary"), url("prefer-standby&load_balance_hosts=random"));
     Ok(BranchUrls { wal, write, read })

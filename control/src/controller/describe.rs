@@ -2,11 +2,12 @@
 
 use flint_control::api::{Endpoint, EndpointState};
 use flint_control::point::time_of;
-use flint_proto::agent_api::{ComputeState, ComputeStatus, Role};
+use flint_proto::BranchId;
+use flint_proto::agent_api::{ComputeState, ComputeStatus, LAPSED, Role, StartOutcome};
 use flint_service::{ApiError, tls};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::endpoints::FENCED;
+use crate::endpoints::{self, FENCED};
 use crate::store::EndpointRow;
 use crate::{Controller, branches};
 
@@ -30,10 +31,24 @@ pub fn one(
 ) -> Result<Endpoint, ApiError> {
     let password = controller.store.password(row.branch.id, row.at)?.ok_or_else(branches::gone)?;
     let endpoint = without_url(controller, row, seen);
-    Ok(Endpoint {
-        url: Some(format!("{}/postgres", url("postgres", &password, &endpoint.address))),
-        ..endpoint
-    })
+    let mut url = format!("{}/postgres", url("postgres", &password, &endpoint.address));
+    if row.port_is_reused {
+        url += &format!("?{}", branch_option(endpoints::spec(controller, row).branch));
+    }
+    Ok(Endpoint { url: Some(url), ..endpoint })
+}
+
+/// The part of a URL's query without which an endpoint on a reused port refuses a login.
+pub fn branch_option(branch: BranchId) -> String {
+    format!("options=-cflint.expected_branch%3D{branch}")
+}
+
+pub fn started(
+    controller: &Controller,
+    row: &EndpointRow,
+    StartOutcome { status, disabled_subscriptions }: StartOutcome,
+) -> Result<Endpoint, ApiError> {
+    Ok(Endpoint { disabled_subscriptions, ..one(controller, row, Some(Some(&status)))? })
 }
 
 pub async fn all(controller: &Controller, rows: &[EndpointRow]) -> Vec<Endpoint> {
@@ -54,12 +69,13 @@ fn without_url(
     let has_old_role = compute.is_some_and(|it| it.spec.role != row.role);
     let (state, error) = match compute.map(|compute| compute.state) {
         Some(ComputeState::Running) if has_old_role => (EndpointState::Starting, None),
-        Some(ComputeState::Running) => {
-            let has_lapsed = replica.is_some_and(|it| it.oldest_read < row.branch.start.lsn);
-            let cause =
-                "it has outlasted its lease on the branch's history; stop it and start it again";
-            (EndpointState::Running, has_lapsed.then(|| cause.to_owned()))
+        Some(ComputeState::Running) if compute.is_some_and(|it| row.has_lapsed(it)) => {
+            (EndpointState::Unready, Some(LAPSED.to_owned()))
         }
+        Some(ComputeState::Running) => match compute.and_then(|it| it.outage.as_ref()) {
+            Some(outage) => (EndpointState::Unready, Some(outage.cause.clone())),
+            None => (EndpointState::Running, None),
+        },
         Some(ComputeState::Starting) => {
             (EndpointState::Starting, compute.and_then(|it| it.error.clone()))
         }
@@ -96,6 +112,8 @@ fn without_url(
         lag: replica.and_then(|it| it.lag),
         lag_is_stale: replica.is_some_and(|it| it.lag.is_none()),
         warming: report.is_some_and(|it| it.warming),
+        vacuum_held_by: report.and_then(|it| it.vacuum_held_by.clone()),
+        disabled_subscriptions: Vec::new(),
         counters: report.map(|it| it.counters.clone()).unwrap_or_default(),
     }
 }

@@ -7,7 +7,8 @@ use flint_control::api::{Drain, Endpoint, StartEndpoint};
 use flint_control::ports;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Name, PORT_TAKEN, Role, StopQuery,
+    APPLY_DELAY, ComputeKey, ComputeSpec, Name, PORT_TAKEN, Role, StartOutcome, StartQuery,
+    StopQuery,
 };
 use flint_service::ApiError;
 
@@ -58,6 +59,10 @@ pub fn spec(controller: &Controller, row: &EndpointRow) -> ComputeSpec {
         settings: row.settings.clone(),
         host_rules: row.tenant.policy.host_rules.clone(),
         storage: controller.storage.clone(),
+        has_parent: row.branch.parent.is_some(),
+        port_is_reused: row.port_is_reused,
+        has_stock_readers: row.role != Role::Reader && row.branch.stock_reader_seen.is_some(),
+        delayed_from: row.delayed_from.filter(|_| row.role == Role::Replica),
     }
 }
 
@@ -93,7 +98,7 @@ pub async fn start(
         None => start_on_a_free_port(controller, &mut row).await,
     };
     match outcome {
-        Ok(status) => {
+        Ok(outcome) => {
             if let Some(source) = warm_from {
                 tokio::spawn(
                     controller
@@ -101,7 +106,7 @@ pub async fn start(
                         .warm((&source.agent, source.key()), (&row.agent, key.clone())),
                 );
             }
-            describe::one(controller, &row, Some(Some(&status)))
+            describe::started(controller, &row, outcome)
         }
         Err(mut error) => {
             // With the same spec there is nothing to go back to, and the background loop retries.
@@ -135,15 +140,26 @@ async fn claim_as_primary<'a>(
 }
 
 /// Has the agent run the endpoint as `row` says, and returns when it takes queries.
-pub async fn run(controller: &Controller, row: &EndpointRow) -> Result<ComputeStatus, ApiError> {
-    let epoch = match row.role {
-        Role::Primary => Some(storage::epoch(controller, row.branch.id).await?),
-        Role::Replica | Role::Reader => None,
-    };
-    let status =
-        controller.agents.start(&row.agent, &row.key(), &spec(controller, row), epoch).await?;
-    controller.store.note_epoch(row.branch.id, status.epoch)?;
-    Ok(status)
+pub async fn run(controller: &Controller, row: &EndpointRow) -> Result<StartOutcome, ApiError> {
+    let how = start_query(controller, row).await?;
+    let outcome =
+        controller.agents.start(&row.agent, &row.key(), &spec(controller, row), how).await?;
+    controller.store.note_epoch(row.branch.id, outcome.status.epoch)?;
+    Ok(outcome)
+}
+
+pub async fn start_query(
+    controller: &Controller,
+    row: &EndpointRow,
+) -> Result<StartQuery, ApiError> {
+    if row.role != Role::Primary {
+        return Ok(StartQuery::default());
+    }
+    let epoch = storage::epoch(controller, row.branch.id).await?;
+    // The row may have been read before another primary started.
+    let branch = controller.store.branch_by_id(row.branch.id)?.ok_or_else(branches::gone)?;
+    let disable_subscriptions = branch.parent.is_some() && branch.epoch == 0;
+    Ok(StartQuery { epoch: Some(epoch), disable_subscriptions })
 }
 
 /// A new endpoint, without its port.
@@ -167,6 +183,8 @@ fn draft(
         stop_cause: None,
         at: None,
         managed: false,
+        delayed_from: None,
+        port_is_reused: false,
     })
 }
 
@@ -197,6 +215,8 @@ async fn apply(
             row.name, row.branch.name
         )));
     }
+    let was_delayed =
+        row.port != 0 && row.role == Role::Replica && row.settings.contains_key(APPLY_DELAY);
     for (name, value) in request.settings {
         match value {
             Some(value) => row.settings.insert(name.to_ascii_lowercase(), value),
@@ -215,28 +235,41 @@ async fn apply(
         (_, None, _) => None,
         (_, Some(_), _) => return Err(ApiError::bad_request("only a reader stays at one point")),
     };
+    if row.role != Role::Replica || !row.settings.contains_key(APPLY_DELAY) {
+        row.delayed_from = None;
+    } else if !was_delayed {
+        row.delayed_from = Some(points::resolve(controller, &row.branch, None).await?.lsn);
+    }
     (row.should_run, row.stop_cause) = (true, None);
     Ok(())
 }
 
 /// Only the agent can tell whether a port is free on its host.
-async fn start_on_a_free_port(
+///
+/// Branches share passwords, so a deleted endpoint's URL would work on the next one with its port.
+/// So a port that was never used comes first, and then one that only this branch has had.
+pub async fn start_on_a_free_port(
     controller: &Controller,
     row: &mut EndpointRow,
-) -> Result<ComputeStatus, ApiError> {
+) -> Result<StartOutcome, ApiError> {
     let range = controller.endpoint_ports.clone();
     let mut failure = ApiError::conflict(format!(
         "every port from {} to {} belongs to an endpoint",
         range.start(),
         range.end()
     ));
-    let mut attempts = 0;
-    for port in ports::candidates(range) {
+    let (mut attempts, used, own) = (0, controller.store.used_ports()?, row.followed_branch());
+    let is_foreign = |branch: &Option<BranchId>| own.is_none() || *branch != own;
+    let mut candidates: Vec<_> = ports::candidates(range).collect();
+    candidates.sort_by_key(|port| used.get(port).map(is_foreign));
+    for port in candidates {
         let Some(_claim) = controller.new_ports.try_claim(&port) else { continue };
         if controller.store.port_is_assigned(port)? {
             continue;
         }
-        row.port = port;
+        // It can have come and gone since.
+        let last_user = controller.store.used_ports()?.remove(&port);
+        (row.port, row.port_is_reused) = (port, last_user.as_ref().is_some_and(is_foreign));
         match start_and_record(controller, row).await {
             Err(error) if error.code == PORT_TAKEN => failure = error,
             outcome => return outcome,
@@ -252,20 +285,22 @@ async fn start_on_a_free_port(
 async fn start_and_record(
     controller: &Controller,
     row: &EndpointRow,
-) -> Result<ComputeStatus, ApiError> {
-    let status = run(controller, row).await?;
+) -> Result<StartOutcome, ApiError> {
+    let outcome = run(controller, row).await?;
     if let Err(error) = controller.store.save_endpoint(row) {
         let is_gone = controller.store.branch_by_id(row.branch.id)?.is_none();
         return Err(if is_gone { branches::gone() } else { error.into() });
     }
     controller.retries.forget(&row.key());
-    Ok(status)
+    Ok(outcome)
 }
 
 pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> Result<StopQuery, ApiError> {
     let default = if row.role == Role::Primary { 0 } else { DRAIN_SECONDS_DEFAULT };
     match drain.drain_seconds.unwrap_or(default) {
-        seconds @ ..=DRAIN_SECONDS_MAX => Ok(StopQuery { forget, drain_millis: seconds * 1000 }),
+        seconds @ ..=DRAIN_SECONDS_MAX => {
+            Ok(StopQuery { forget, drain_millis: seconds * 1000, force: false })
+        }
         _ => Err(ApiError::bad_request(format!("a drain takes up to {DRAIN_SECONDS_MAX} seconds"))),
     }
 }

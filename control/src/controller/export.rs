@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use bytes::Bytes;
+use flint_control::export_label::{EXPORT_LABEL_FILE, ExportLabel};
 use flint_control::portable;
 use flint_pg::Lsn;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
@@ -83,6 +84,7 @@ fn configuration(chosen: Settings, plan: &ExportPlan) -> Bytes {
         tar::file("postgresql.auto.conf", b""),
         tar::file("pg_hba.conf", HBA.as_bytes()),
         tar::file("pg_ident.conf", b""),
+        tar::file(EXPORT_LABEL_FILE, &ExportLabel::encode(plan)),
     ];
     files.concat().into()
 }

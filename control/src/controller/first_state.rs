@@ -49,6 +49,7 @@ pub async fn store(
         safekeepers: storage.safekeeper_replication.clone(),
         parent: None,
         idle: false,
+        tenant_name: None,
     };
     let servers = storage.pageserver_http.iter();
     try_join_all(servers.map(|server| storage::attach(controller, server, &path, &body, true)))

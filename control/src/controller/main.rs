@@ -11,6 +11,7 @@ mod export;
 mod failover;
 mod first_state;
 mod first_tenant;
+mod host_check;
 mod initdb;
 mod nodes;
 mod passwords;
@@ -21,6 +22,7 @@ mod replicas;
 mod restore;
 mod retention;
 mod routes;
+mod stock_readers;
 mod storage;
 mod store;
 mod tenants;
@@ -31,6 +33,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use flint_control::backups::Shape;
 use flint_proto::agent_api::{ComputeKey, Name, Storage};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{Client, DirLock, ObjectSettings, Objects, PgSettings, Shutdown, Token, tls};
@@ -92,7 +95,7 @@ struct Settings {
     /// The ports for new endpoints [default: 20000-32767]
     #[arg(long, value_name = "FIRST-LAST", value_parser = port_range)]
     endpoint_ports: Option<RangeInclusive<u16>>,
-    /// Promote a replica when a primary has been missing for this long; 0 for never
+    /// Replace a primary that has been missing for this long; 0 for never
     #[arg(long, default_value_t = 5)]
     failover_seconds: u32,
     #[command(flatten)]
@@ -158,8 +161,15 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let database = settings.dir.join("controller.db");
     let objects = Objects::open(&settings.objects.object_store, !database.exists())?;
     let agents: Vec<_> = settings.agent.iter().map(|(name, _)| name.clone()).collect();
-    let restore = backup::restore_if_missing(&objects, &database, &agents);
-    let Some(()) = shutdown.run_until_cancelled(restore).await.transpose()? else { return Ok(()) };
+    let shape = Shape {
+        safekeepers: settings.safekeeper_http.len(),
+        pageservers: settings.pageserver_http.len(),
+        agents: agents.len(),
+        service_tls: tls::services().is_some(),
+        api_tls: api_identity.is_some(),
+    };
+    let prepare = backup::prepare(&objects, &database, &agents, shape);
+    let Some(()) = shutdown.run_until_cancelled(prepare).await.transpose()? else { return Ok(()) };
     let store = Store::open(&database)?;
     let agents_expected = agents.len() + settings.find_agents.len();
     let controller = Arc::new(Controller {
@@ -199,6 +209,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     spawn(reconcile::forever(controller.clone()).boxed());
     spawn(retention::forever(controller.clone()).boxed());
     spawn(replicas::forever(controller.clone()).boxed());
+    spawn(stock_readers::forever(controller.clone()).boxed());
     if settings.failover_seconds > 0 {
         let patience = Duration::from_secs(settings.failover_seconds.into());
         spawn(failover::forever(controller.clone(), patience).boxed());
@@ -214,7 +225,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         let _at_the_end = stopped.drop_guard_ref();
         flint_service::http::serve(listener, routes, controller.clone(), shutdown).await
     };
-    tokio::join!(serve, backup::follow_changes(&controller, &stopped)).0
+    tokio::join!(serve, backup::follow_changes(&controller, shape, &stopped)).0
 }
 
 fn main() -> std::process::ExitCode {

@@ -40,7 +40,7 @@ pub async fn list(controller: &Controller, wanted: impl Fn(&Name) -> bool) -> Ve
     nodes.retain(|(_, name, _)| wanted(name));
     let nodes = nodes.into_iter().map(|(role, name, address)| async move {
         let health = controller.client.get(&address, "/health").timeout(HEALTH_TIMEOUT).send();
-        Node { role: role.to_owned(), name, ready: health.await.is_ok(), address }
+        Node::new(role, name, address, health.await.map(drop))
     });
     join_all(nodes).await
 }
@@ -85,7 +85,7 @@ pub async fn add(controller: &Controller, name: &Name, address: &str) -> Result<
     controller.store.save_node(name, address)?;
     controller.agents.set_address(name, Some(address));
     tracing::info!("agent {name} is at {address}");
-    Ok(Node { role: "agent".into(), name: name.clone(), address: address.into(), ready: true })
+    Ok(Node::new("agent", name.clone(), address.into(), Ok(())))
 }
 
 /// Moves an agent's endpoints to the others, and forgets it. It need not answer.

@@ -4,7 +4,7 @@
 //! without ending the replica's sessions. After a crash the background loop finishes it.
 
 use flint_control::api::Endpoint;
-use flint_proto::agent_api::{ComputeKey, ComputeState, ComputeStatus, Role, StopQuery};
+use flint_proto::agent_api::{ComputeKey, ComputeState, Role, StartOutcome, StopQuery};
 use flint_service::ApiError;
 
 use crate::store::EndpointRow;
@@ -47,9 +47,13 @@ pub async fn promote(
         Ok(name.map(|endpoint| ComputeKey { tenant: key.tenant.clone(), endpoint }))
     };
     let old = primary()?;
-    let _old_claim = match &old {
-        Some(old) => Some(changing_endpoint.claim(old).await?),
-        None => None,
+    let _old_claim = match (&old, fate) {
+        (Some(old), OldPrimary::Stopped) => Some(changing_endpoint.claim(old).await?),
+        // After a wait it may have been mended.
+        (Some(old), OldPrimary::Lost(_)) => Some(
+            changing_endpoint.try_claim(old).ok_or(ApiError::conflict("it is being changed"))?,
+        ),
+        (None, _) => None,
     };
     let _primary_claim = controller.starting_primary.claim(&row.branch.id).await?;
     if primary()? != old || matches!(fate, OldPrimary::Lost(lost) if old.as_ref() != Some(lost)) {
@@ -72,15 +76,21 @@ pub async fn promote(
     changed.push(row.clone());
     store.save_endpoints(&changed)?;
 
-    let status = finish(controller, &row).await.map_err(|error| {
+    // Its replay may be waiting for a query, and a fresh start does not. Its sessions are the price.
+    let is_current = compute.report.and_then(|it| it.lag).is_some_and(|lag| lag.bytes == 0);
+    let outcome = match fate {
+        OldPrimary::Lost(_) if !is_current => endpoints::run(controller, &row).await,
+        _ => finish(controller, &row).await,
+    };
+    let outcome = outcome.map_err(|error| {
         let message = format!("endpoint \"{}\" will be promoted once it can: {error}", row.name);
         ApiError { message, ..error }
     })?;
-    describe::one(controller, &row, Some(Some(&status)))
+    describe::started(controller, &row, outcome)
 }
 
 /// Carries out a promotion that is recorded. The caller has claimed the endpoint.
-pub async fn finish(controller: &Controller, row: &EndpointRow) -> Result<ComputeStatus, ApiError> {
+pub async fn finish(controller: &Controller, row: &EndpointRow) -> Result<StartOutcome, ApiError> {
     let Controller { agents, store, .. } = controller;
     // A clean stop keeps asynchronous commits. Without one, the new epoch still fences it.
     for old in store.endpoints(Some(&row.tenant.name))? {
@@ -96,9 +106,9 @@ pub async fn finish(controller: &Controller, row: &EndpointRow) -> Result<Comput
             );
         }
     }
-    let epoch = storage::epoch(controller, row.branch.id).await?;
-    let status =
-        agents.promote(&row.agent, &row.key(), &endpoints::spec(controller, row), epoch).await?;
-    store.note_epoch(row.branch.id, status.epoch)?;
-    Ok(status)
+    let how = endpoints::start_query(controller, row).await?;
+    let outcome =
+        agents.promote(&row.agent, &row.key(), &endpoints::spec(controller, row), how).await?;
+    store.note_epoch(row.branch.id, outcome.status.epoch)?;
+    Ok(outcome)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, ComputeState, ComputeStatus, Name, Role, StopQuery};
 use flint_proto::pageserver_api::AttachBranch;
-use flint_service::{ApiError, Trouble};
+use flint_service::ApiError;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -82,6 +82,9 @@ pub async fn settle(
         return agents.stop(agent, key, StopQuery::default()).await;
     }
     if verify || !agrees(controller, &row, compute.as_ref()) {
+        if compute.is_none() {
+            restore::refuse_if_lost(controller, endpoints::spec(controller, &row).branch).await?;
+        }
         endpoints::run(controller, &row).await?;
     }
     Ok(())
@@ -122,15 +125,15 @@ fn suspects(
 /// Returns when every branch is attached and every endpoint that should run takes
 /// connections, or else with all that went wrong.
 pub async fn now(controller: &Controller, accept_loss: bool) -> Result<(), ApiError> {
+    // The rest would wait for the WAL of a branch that is not back.
+    let restored = restore::missing_branches(controller, accept_loss).await;
+    restored.map_err(|error| ApiError::unavailable(error.message))?;
+
     let mut failures = Vec::new();
     for server in &controller.storage.pageserver_http {
         let outcomes = attach_all(controller, server, None).await?;
         failures.extend(outcomes.into_iter().map(|error| error.message));
     }
-
-    failures.extend(
-        restore::missing_branches(controller, accept_loss).await.err().map(|it| it.message),
-    );
 
     let rows = controller.store.endpoints(None)?;
     let mut computes = suspects(controller, &rows, controller.agents.survey().await);
@@ -168,17 +171,7 @@ pub async fn forever(controller: Arc<Controller>) {
             tokio::time::sleep(INTERVAL).await;
         }
     };
-    let restoring = async {
-        let mut trouble = Trouble::new("check that the safekeepers have every branch");
-        while let Err(error) = restore::missing_branches(&controller, false).await {
-            // They may just not be up yet.
-            if error.status.is_client_error() {
-                trouble.failed(error);
-            }
-            tokio::time::sleep(INTERVAL).await;
-        }
-    };
-    tokio::join!(attaching, settling, purging, restoring);
+    tokio::join!(attaching, settling, purging, restore::forever(&controller));
 }
 
 /// Each compute gets a task, so that one slow start holds up no other.
@@ -187,7 +180,15 @@ async fn settle_in_background(
     slots: &Arc<tokio::sync::Semaphore>,
 ) -> anyhow::Result<()> {
     let survey = controller.agents.survey().await;
-    for (agent, key) in suspects(controller, &controller.store.endpoints(None)?, survey) {
+    let rows = controller.store.endpoints(None)?;
+    // The controller may have died before it heard that a primary had started.
+    for row in &rows {
+        let compute = survey.get(&row.agent).and_then(|computes| computes.get(&row.key()));
+        if let Some(compute) = compute.filter(|it| it.epoch > Some(row.branch.epoch)) {
+            controller.store.note_epoch(compute.spec.branch, compute.epoch)?;
+        }
+    }
+    for (agent, key) in suspects(controller, &rows, survey) {
         let (controller, slots) = (controller.clone(), slots.clone());
         tokio::spawn(async move {
             if controller.retries.is_due(&key)

@@ -75,8 +75,11 @@ async fn step(
 ) -> Result<bool, ApiError> {
     let mut rows = controller.store.endpoints_on(branch.id)?;
     rows.retain(|row| row.role == Role::Replica && (row.should_run || row.managed));
+    let survey = controller.agents.last_survey();
     let (lost, present): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| {
+        let compute = survey.get(&row.agent).and_then(|computes| computes.get(&row.key()));
         !row.should_run
+            || row.managed && compute.is_some_and(|it| row.has_lapsed(it))
             || controller.agents.away_for(&row.agent).is_some_and(|time| time > ABSENCE_MAX)
     });
     let start = async |endpoint: Name, old: Option<&EndpointRow>| {

@@ -97,7 +97,12 @@ pub fn path_of(branch: &BranchRow) -> String {
 
 pub fn attachment(controller: &Controller, branch: &BranchRow, idle: bool) -> AttachBranch {
     let safekeepers = controller.storage.safekeeper_replication.clone();
-    AttachBranch { safekeepers, parent: branch.branch_point(), idle }
+    AttachBranch {
+        safekeepers,
+        parent: branch.branch_point(),
+        idle,
+        tenant_name: Some(branch.tenant.clone()),
+    }
 }
 
 /// Removes a branch from storage. Safe to repeat.

@@ -91,6 +91,8 @@ async fn make(
         origin,
         start: origin,
         replicas: None,
+        epoch: 0,
+        stock_reader_seen: None,
     };
     controller.store.add_tenant(&tenant, &branch, &password)?;
     tracing::info!("created tenant {name} ({id}) with branch {main}");

@@ -4,6 +4,8 @@
 //! checks it, and the result goes to the controller as a tenant's first state.
 
 mod conf;
+mod directory;
+mod needs;
 mod password;
 mod prepare;
 mod scratch;
@@ -21,7 +23,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use self::prepare::Copy;
 use self::scratch::Scratch;
-use self::source::Source;
+use self::source::{Copied, Source};
 use crate::local::Install;
 use crate::output::{Meter, progress};
 use crate::target::Api;
@@ -32,7 +34,8 @@ pub struct Arguments {
     /// The new tenant
     #[arg(value_name = "TENANT")]
     name: Name,
-    /// A running server's URL, for a role that may replicate, or a stopped one's data directory
+    /// A running server's URL, for a role that may replicate, or the folder of a stopped server,
+    /// a base backup or an export
     #[arg(long, value_name = "URL|DIR")]
     from: String,
     /// A folder with room for a copy of the source
@@ -58,21 +61,26 @@ async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> any
     let postgres = PgInstall::open(Install::find()?.pg_dir)?;
     let scratch = Scratch::new(&arguments.scratch)?;
     let data = scratch.data();
-    let found = source.copy_to(&postgres, &data, interrupted).await?;
+    let Copied { settings: found, primary } = source.copy_to(&postgres, &data, interrupted).await?;
 
     let rest = async {
         let (kept, left): (Settings, Settings) =
             found.into_iter().partition(|(name, _)| portable::is_portable(name));
         let control = data_dir::read_control_file(&data)?;
-        let settings = portable::with_primarys(&kept, &control.settings());
+        // Recovery needs the limits that the primary had at either end of the WAL.
+        let settings = flint_agent::with_minimums(&kept, &control.settings());
+        let settings = portable::with_primarys(&settings, &primary.unwrap_or(control.settings()));
         let left: Vec<_> = left.into_keys().filter(|name| !settings.contains_key(name)).collect();
 
         let copy = Copy { postgres: &postgres, data: &data, settings: &settings };
+        copy.recover().await?.check_hosts(api, &postgres).await?;
+        let notices = copy.disable_subscriptions().await?;
         let password = copy.prepare(source.superuser_password()).await?;
         upload(api, &arguments.name, Import { password, settings }, data.clone()).await?;
         if !left.is_empty() {
             progress(format_args!("these settings were not kept: {}", left.join(", ")));
         }
+        notices.into_iter().for_each(progress);
         Ok(())
     };
     interrupted.run_until_cancelled(rest).await.context("interrupted")?

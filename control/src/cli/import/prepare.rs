@@ -16,11 +16,14 @@ use flint_service::process::die_with_parent;
 use flint_service::{PgInstall, Token};
 use tokio::io::AsyncWriteExt;
 
+use super::needs::{Inventory, LOCALE_ADVICE};
 use super::password;
 use crate::output::progress;
 
 /// It is in every cluster, and nobody has changed it.
 const FIRST_DATABASE: &[u8] = b"template0";
+/// All but those whose `DROP DATABASE` was interrupted.
+const DATABASES: &str = "select datname from pg_database where datconnlimit <> -2";
 /// These override the source's, which are for its users.
 const OWN_SETTINGS: [&str; 8] = [
     "allow_in_place_tablespaces=on",
@@ -40,24 +43,40 @@ pub struct Copy<'a> {
 }
 
 impl Copy<'_> {
-    /// Returns the password of the role `postgres`.
-    pub async fn prepare(&self, offered: Option<&str>) -> anyhow::Result<String> {
+    /// Recovers the copy and checks each database. Returns what they need of a host.
+    pub async fn recover(&self) -> anyhow::Result<Inventory> {
         // Not as arguments, which every user can read.
         fs::write(self.data.join("postgresql.conf"), flint_agent::render(self.settings))?;
         self.postgres.hand_over(self.data)?;
 
         progress("recovering and checking the copy");
-        let databases = self.select("datname", "pg_database where datconnlimit <> -2").await?;
-        for database in &databases {
-            let name = String::from_utf8_lossy(database);
-            let checked = self.sql(database, include_str!("check.sql")).await;
-            checked.with_context(|| format!("database \"{name}\""))?;
+        let mut inventory = Inventory::default();
+        self.settings.iter().for_each(|(name, value)| inventory.add(name, value));
+        let check = format!("{}\n{}", include_str!("check.sql"), in_hex(include_str!("needs.sql")));
+        for database in self.select(DATABASES).await? {
+            let name = String::from_utf8_lossy(&database);
+            let output = self.sql(&database, &check).await;
+            for row in from_hex(&output.with_context(|| format!("database \"{name}\""))?)? {
+                if let Some((name, value)) = String::from_utf8_lossy(&row).split_once('=') {
+                    inventory.add(name, value);
+                }
+            }
         }
-        for name in self.select("subname", "pg_subscription where subenabled").await? {
-            let name = String::from_utf8_lossy(&name);
-            progress(format_args!("subscription \"{name}\" will run on the tenant's primary too"));
-        }
+        Ok(inventory)
+    }
 
+    /// Returns what the user must be told.
+    ///
+    /// The source may still be running, and a subscription that ran here too would take rows from it.
+    pub async fn disable_subscriptions(&self) -> anyhow::Result<Vec<String>> {
+        let notices = in_hex(include_str!("subscriptions.sql"));
+        let disable = "update pg_subscription set subenabled = false where subenabled;";
+        let notices = from_hex(&self.sql(FIRST_DATABASE, &format!("{notices}{disable}")).await?)?;
+        Ok(notices.iter().map(|notice| String::from_utf8_lossy(notice).into_owned()).collect())
+    }
+
+    /// Makes the recovered copy a first state. Returns the password of the role `postgres`.
+    pub async fn prepare(&self, offered: Option<&str>) -> anyhow::Result<String> {
         let mut control = data_dir::read_control_file(self.data)?;
         if control.checkpoint().timeline != TIMELINE {
             // pg_resetwal keeps the timeline that it finds, and writes a checkpoint on it.
@@ -76,7 +95,7 @@ impl Copy<'_> {
         }
 
         let (password, mut statements) = self.superuser(offered).await?;
-        if !databases.iter().any(|name| name == b"postgres") {
+        if !self.select(DATABASES).await?.iter().any(|name| name == b"postgres") {
             progress("the source has no database \"postgres\", so Flint has made one");
             statements += "create database postgres template template0;\n\n";
         }
@@ -89,8 +108,11 @@ impl Copy<'_> {
     async fn superuser(&self, offered: Option<&str>) -> anyhow::Result<(String, String)> {
         let usable =
             "rolsuper and rolcanlogin and coalesce(rolvaliduntil, 'infinity') = 'infinity'";
-        let stored = format!("coalesce(case when {usable} then rolpassword end, '')");
-        let stored = self.select(&stored, "pg_authid where rolname = 'postgres'").await?.pop();
+        let stored = format!(
+            "select coalesce(case when {usable} then rolpassword end, '') \
+             from pg_authid where rolname = 'postgres'"
+        );
+        let stored = self.select(&stored).await?.pop();
         if let (Some(stored), Some(offered)) = (&stored, offered)
             && password::matches(&String::from_utf8_lossy(stored), "postgres", offered)
         {
@@ -107,13 +129,9 @@ impl Copy<'_> {
         Ok((password, format!("{verb} role postgres {options};\n\n")))
     }
 
-    /// The bytes of one value from each row of a shared catalog.
-    async fn select(&self, value: &str, from: &str) -> anyhow::Result<Vec<Vec<u8>>> {
-        let query =
-            format!("select encode(textsend(({value})::text), 'hex') as found from {from};");
-        let output = self.sql(FIRST_DATABASE, &query).await?;
-        let values = output.split("found = \"").skip(1).filter_map(|rest| rest.split('"').next());
-        Ok(values.map(hex::decode).collect::<Result<_, _>>()?)
+    /// The bytes of each row of a query on shared catalogs, which has one column.
+    async fn select(&self, query: &str) -> anyhow::Result<Vec<Vec<u8>>> {
+        from_hex(&self.sql(FIRST_DATABASE, &in_hex(query)).await?)
     }
 
     /// Single-user mode listens nowhere, and starts none of the cluster's background work.
@@ -134,6 +152,8 @@ impl Copy<'_> {
     ) -> anyhow::Result<String> {
         let mut command = self.postgres.command(program);
         command.args(arguments).env("PGDATA", self.data);
+        // A library that links libpq gets ours, as it does on a compute.
+        command.env("LD_LIBRARY_PATH", self.postgres.dir().join("lib"));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         die_with_parent(&mut command);
         let child = tokio::process::Command::from(command).kill_on_drop(true).spawn();
@@ -143,16 +163,38 @@ impl Copy<'_> {
         let output = child.wait_with_output().await?;
 
         let log = String::from_utf8_lossy(&output.stderr);
-        let lines = |starts: &'static [&str]| {
-            log.lines().filter(move |line| starts.iter().any(|start| line.starts_with(start)))
-        };
-        let causes: Vec<_> = lines(&["FATAL", "PANIC", "DETAIL", "HINT"]).collect();
-        ensure!(
-            output.status.success(),
-            "{}",
-            if causes.is_empty() { log.trim().into() } else { causes.join("\n") }
-        );
-        lines(&["WARNING:  database", "WARNING:  collation"]).for_each(progress);
+        ensure!(output.status.success(), "{}", explain(&log));
+        let warnings = ["WARNING:  database", "WARNING:  collation"];
+        log.lines().filter(|line| starts_with_any(line, &warnings)).for_each(progress);
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
+}
+
+/// Makes a statement of a query with one column, whose rows `from_hex` can find in the output.
+fn in_hex(query: &str) -> String {
+    format!("select encode(textsend(it::text), 'hex') as found from ({query}) as query (it);\n\n")
+}
+
+fn from_hex(output: &str) -> anyhow::Result<Vec<Vec<u8>>> {
+    let values = output.split("found = \"").skip(1).filter_map(|rest| rest.split('"').next());
+    Ok(values.map(hex::decode).collect::<Result<_, _>>()?)
+}
+
+fn starts_with_any(line: &str, starts: &[&str]) -> bool {
+    starts.iter().any(|start| line.starts_with(start))
+}
+
+/// Picks the cause of a failure from a program's log.
+fn explain(log: &str) -> String {
+    // Postgres gives a wrong setting as a LOG line, and then blames a file that the user never saw.
+    let causes = ["FATAL", "PANIC", "DETAIL", "HINT", "LOG:  invalid value for parameter"];
+    let noise = ["FATAL:  configuration file", "HINT:  Recreate the database with another locale"];
+    let lines =
+        log.lines().filter(|it| starts_with_any(it, &causes) && !starts_with_any(it, &noise));
+    let mut lines: Vec<_> = lines.map(|line| line.trim_start_matches("LOG:  ")).collect();
+    let missing_locale = ["parameter \"lc_", "recognized by setlocale", "could not create locale"];
+    if missing_locale.iter().any(|sign| log.contains(sign)) {
+        lines.push(LOCALE_ADVICE);
+    }
+    if lines.is_empty() { log.trim().into() } else { lines.join("\n") }
 }

@@ -8,8 +8,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, bail, ensure};
 use flint_control::data_dir;
-use flint_pg::MAJOR_VERSION;
-use flint_pg::control::DbState;
+use flint_pg::{MAJOR_VERSION, control};
 use flint_proto::agent_api::Settings;
 use flint_service::process::die_with_parent;
 use flint_service::{PgInstall, Shutdown};
@@ -18,6 +17,7 @@ use serde::Deserialize;
 use tokio::process::Command;
 
 use super::conf;
+use super::directory::Directory;
 use crate::output::{Meter, progress};
 
 const COPY_BUFFER_BYTES: usize = 1 << 20;
@@ -61,6 +61,13 @@ struct Survey {
     settings: Option<Settings>,
 }
 
+/// What is known of the source beside its files.
+pub struct Copied {
+    pub settings: Settings,
+    /// The primary's settings at the end of the WAL, if the control file's may be older.
+    pub primary: Option<control::Settings>,
+}
+
 pub enum Source {
     Stopped(PathBuf),
     /// The password is not in the URL, so that it is in no program's arguments.
@@ -99,14 +106,14 @@ impl Source {
         }
     }
 
-    /// Makes `data` a data directory without a configuration, and returns the source's settings.
+    /// Makes `data` a data directory without a configuration.
     pub async fn copy_to(
         &self,
         postgres: &PgInstall,
         data: &Path,
         interrupted: &Shutdown,
-    ) -> anyhow::Result<Settings> {
-        let settings = match self {
+    ) -> anyhow::Result<Copied> {
+        let copied = match self {
             Source::Stopped(dir) => {
                 let (dir, data, interrupted) = (dir.clone(), data.to_owned(), interrupted.clone());
                 tokio::task::spawn_blocking(move || copy_stopped(&dir, &data, &interrupted))
@@ -128,13 +135,13 @@ impl Source {
                     command
                 };
                 let copied = interrupted.run_until_cancelled(copy_running(client, data)).await;
-                copied.context("interrupted")??
+                Copied { settings: copied.context("interrupted")??, primary: None }
             }
         };
         for folder in EMPTY_FOLDERS {
             fs::create_dir(data.join(folder))?;
         }
-        Ok(settings)
+        Ok(copied)
     }
 }
 
@@ -184,28 +191,18 @@ async fn copy_running(client: impl Fn(&str) -> Command, data: &Path) -> anyhow::
     Ok(settings)
 }
 
-fn copy_stopped(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Result<Settings> {
+fn copy_stopped(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Result<Copied> {
+    ensure!(
+        dir.join("PG_VERSION").exists() || !dir.join("backup_manifest").exists(),
+        "{} is a backup in the tar format; unpack it first",
+        dir.display()
+    );
     let version = fs::read_to_string(dir.join("PG_VERSION"))
         .with_context(|| format!("cannot read PG_VERSION in {}", dir.display()))?;
     check_version(version.trim())?;
     let control = data_dir::read_control_file(dir)?;
-    ensure!(
-        matches!(control.state(), DbState::ShutDown | DbState::ShutDownInRecovery),
-        "{} was not shut down cleanly, or its server is running; stop it, or give its URL",
-        dir.display()
-    );
-
-    // The copy is recovered to the end of its WAL, which such a server was not meant to reach.
     let settings = conf::read(dir)?;
-    let holds_back = |name: &String| {
-        name.starts_with("recovery_target") && name != "recovery_target_timeline"
-            || name == "recovery_min_apply_delay"
-    };
-    ensure!(
-        control.state() == DbState::ShutDown || !settings.keys().any(holds_back),
-        "{} is in recovery with a target or a delay; promote it first",
-        dir.display()
-    );
+    let directory = Directory::inspect(dir, &control, &settings)?;
 
     let mut builder = DirBuilder::new();
     builder.mode(0o700).create(data)?;
@@ -239,5 +236,10 @@ fn copy_stopped(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Resu
     }
     meter.report();
     ensure!(data_dir::read_control_file(dir)? == control, "its server was started during the copy");
-    Ok(settings)
+    directory.check_copy(dir, &control, data, &CONTENTS)?;
+    let primary = match directory {
+        Directory::Export(label) => Some(label.settings),
+        Directory::ShutDown | Directory::BaseBackup => None,
+    };
+    Ok(Copied { settings, primary })
 }

@@ -7,13 +7,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use flint_control::{backups, ports};
+use flint_control::backups::{self, Backup, Shape};
+use flint_control::ports;
 use flint_proto::agent_api::ComputeKey;
 use flint_service::{Client, Objects, Token, files, tls};
 use serde::{Deserialize, Serialize};
 
 use super::install::Install;
 use super::service::{Ports, Role, Service};
+use super::shape::{self, ShapeFlags};
 use crate::certificate;
 use crate::target::Api;
 
@@ -22,20 +24,7 @@ const PLAN_VERSION: u32 = 1;
 const API_TOKEN: &str = "api-token";
 const STORAGE_TOKEN: &str = "storage-token";
 
-/// How many of each service to run. The first `up` fixes them.
-#[derive(Clone, Copy, clap::Args)]
-pub struct Counts {
-    /// The number of safekeepers, the first time [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=9))]
-    safekeepers: Option<u8>,
-    /// The number of page servers, the first time [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=9))]
-    pageservers: Option<u8>,
-    /// The number of agents, the first time [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=9))]
-    agents: Option<u8>,
-}
-
+/// Older versions are read as this type too, so a new field needs a `serde` default.
 #[derive(Serialize, Deserialize)]
 struct Plan {
     version: u32,
@@ -74,6 +63,10 @@ pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn store_location(dir: &Path, chosen: &Option<String>) -> String {
+    chosen.clone().unwrap_or_else(|| dir.join("objects").display().to_string())
+}
+
 impl Cluster {
     pub fn exists(dir: &Path) -> bool {
         dir.join(PLAN_FILE).try_exists().unwrap_or(true)
@@ -93,7 +86,7 @@ impl Cluster {
                 version <= PLAN_VERSION.into(),
                 "it has version {version}, and this build reads version {PLAN_VERSION}"
             );
-            Ok(serde_json::from_value(plan)?)
+            Ok(Plan { version: PLAN_VERSION, ..serde_json::from_value(plan)? })
         };
         let plan = read().with_context(|| format!("cannot read {}", path.display()))?;
         let cluster = Cluster { dir: dir.canonicalize()?, plan };
@@ -112,7 +105,6 @@ impl Cluster {
         self.dir.join("tls").join(name)
     }
 
-    /// Makes the certificates that are missing, so the operator's own can be put there first.
     pub fn turn_on_tls(&mut self) -> anyhow::Result<()> {
         if self.plan.tls {
             return Ok(());
@@ -124,6 +116,14 @@ impl Cluster {
                 service.name
             );
         }
+        self.make_certificates()?;
+        self.plan.tls = true;
+        self.save()?;
+        tls::enable(&self.tls_dir("services"))
+    }
+
+    /// Makes those that are missing, so the operator's own can be put there first.
+    fn make_certificates(&self) -> anyhow::Result<()> {
         for name in ["services", "api", "sql"] {
             let own = (name == "services").then_some(tls::SERVICE_NAME);
             if !self.tls_dir(name).join(tls::CERTIFICATE).exists() {
@@ -131,15 +131,32 @@ impl Cluster {
                 certificate::write(&self.tls_dir(name), hosts.collect())?;
             }
         }
-        self.plan.tls = true;
-        self.save()?;
-        tls::enable(&self.tls_dir("services"))
+        Ok(())
+    }
+
+    /// Nothing is saved until all is settled, so an `up` that fails here fixes nothing in place.
+    async fn create(
+        dir: &Path,
+        flags: ShapeFlags,
+        object_store: Option<String>,
+    ) -> anyhow::Result<()> {
+        let objects = Objects::open(&store_location(dir, &object_store), true)?;
+        objects.probe().await??;
+        let backup = backups::newest(&objects).await?.map(|it| Backup::decode(&it)).transpose()?;
+        let shape = shape::choose(flags, &objects, backup.as_ref()).await?;
+        // The controller brings back what there was.
+        let plan = Plan { object_store, has_first_tenant: backup.is_some(), ..Plan::new(shape)? };
+        let cluster = Cluster { dir: dir.to_owned(), plan };
+        if cluster.plan.tls {
+            cluster.make_certificates()?;
+        }
+        cluster.save()
     }
 
     /// The caller has `dir` locked.
     pub async fn load_or_plan(
         dir: &Path,
-        counts: Counts,
+        flags: ShapeFlags,
         object_store: Option<String>,
     ) -> anyhow::Result<Cluster> {
         let object_store = match object_store {
@@ -155,12 +172,7 @@ impl Cluster {
                 "{} has lost its {PLAN_FILE}",
                 dir.display()
             );
-            let plan = Plan { object_store: object_store.clone(), ..Plan::new(counts)? };
-            let mut cluster = Cluster { dir: dir.to_owned(), plan };
-            // The controller brings back what there was.
-            let objects = Objects::open(&cluster.object_store(), true)?;
-            cluster.plan.has_first_tenant = !objects.list(backups::FOLDER).await?.is_empty();
-            cluster.save()?;
+            Cluster::create(dir, flags, object_store.clone()).await?;
         }
         let cluster = Cluster::load(dir)?;
         ensure!(
@@ -169,10 +181,15 @@ impl Cluster {
             dir.display(),
             cluster.object_store()
         );
+        ensure!(
+            !(flags.no_tls && cluster.plan.tls),
+            "{} uses TLS; leave --no-tls out, or use another --dir",
+            dir.display()
+        );
         for (flag, wanted, found) in [
-            ("safekeepers", counts.safekeepers, cluster.plan.safekeepers.len()),
-            ("pageservers", counts.pageservers, cluster.plan.pageservers.len()),
-            ("agents", counts.agents, cluster.plan.agents.len()),
+            ("safekeepers", flags.safekeepers, cluster.plan.safekeepers.len()),
+            ("pageservers", flags.pageservers, cluster.plan.pageservers.len()),
+            ("agents", flags.agents, cluster.plan.agents.len()),
         ] {
             if let Some(wanted) = wanted.filter(|wanted| usize::from(*wanted) != found) {
                 bail!(
@@ -192,8 +209,7 @@ impl Cluster {
     }
 
     fn object_store(&self) -> String {
-        let default = || self.dir.join("objects").display().to_string();
-        self.plan.object_store.clone().unwrap_or_else(default)
+        store_location(&self.dir, &self.plan.object_store)
     }
 
     pub fn has_first_tenant(&self) -> bool {
@@ -315,29 +331,27 @@ impl Cluster {
 }
 
 impl Plan {
-    fn new(counts: Counts) -> anyhow::Result<Plan> {
+    fn new(shape: Shape) -> anyhow::Result<Plan> {
         let is_free = |port: &u16| {
             flint_service::http::check_free(SocketAddr::from((Ipv4Addr::LOCALHOST, *port))).is_ok()
         };
         let mut free = ports::candidates(ports::SERVICE_PORTS).filter(is_free);
-        let mut group = |role: Role, count: Option<u8>| -> anyhow::Result<Vec<Ports>> {
+        let mut group = |role: Role, count: usize| -> anyhow::Result<Vec<Ports>> {
             let mut port = |name: &&str| {
                 let none = || format!("too few ports are free in {:?}", ports::SERVICE_PORTS);
                 Ok((name.to_string(), free.next().with_context(none)?))
             };
-            (0..count.unwrap_or(1))
-                .map(|_| role.port_names().iter().map(&mut port).collect())
-                .collect()
+            (0..count).map(|_| role.port_names().iter().map(&mut port).collect()).collect()
         };
         Ok(Plan {
             version: PLAN_VERSION,
             has_first_tenant: false,
-            tls: false,
+            tls: shape.service_tls,
             object_store: None,
-            controller: group(Role::Controller, None)?.remove(0),
-            safekeepers: group(Role::Safekeeper, counts.safekeepers)?,
-            pageservers: group(Role::Pageserver, counts.pageservers)?,
-            agents: group(Role::Agent, counts.agents)?,
+            controller: group(Role::Controller, 1)?.remove(0),
+            safekeepers: group(Role::Safekeeper, shape.safekeepers)?,
+            pageservers: group(Role::Pageserver, shape.pageservers)?,
+            agents: group(Role::Agent, shape.agents)?,
         })
     }
 }

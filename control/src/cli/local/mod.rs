@@ -3,6 +3,7 @@
 mod cluster;
 mod install;
 mod service;
+mod shape;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -15,9 +16,9 @@ use flint_service::{Annex, DirLock, first_answer};
 use futures_util::future::{join_all, try_join_all};
 
 pub use self::cluster::Cluster;
-use self::cluster::Counts;
 pub use self::install::Install;
 use self::service::{Role, Service};
+use self::shape::ShapeFlags;
 use crate::output::progress;
 
 const LOCK_WAIT: Duration = Duration::from_secs(600);
@@ -28,7 +29,7 @@ const OFFLOAD_WAIT: Duration = Duration::from_secs(60);
 #[derive(clap::Args)]
 pub struct Up {
     #[command(flatten)]
-    counts: Counts,
+    shape: ShapeFlags,
     /// The object store, the first time: a folder, or s3://BUCKET/PREFIX[?endpoint=URL&region=NAME]
     /// with credentials in AWS_* [default: the folder "objects"]
     #[arg(long, value_name = "FOLDER|URL", env = "FLINT_OBJECT_STORE")]
@@ -36,21 +37,15 @@ pub struct Up {
     /// Continue branches that the safekeepers have lost from where the object store has them
     #[arg(long)]
     accept_loss: bool,
-    /// Use TLS from now on, for the API, for SQL and between the services, with the certificates in "tls"
-    #[arg(long)]
-    tls: bool,
 }
 
-pub async fn up(
-    dir: &Path,
-    Up { counts, object_store, accept_loss, tls }: Up,
-) -> anyhow::Result<()> {
+pub async fn up(dir: &Path, Up { shape, object_store, accept_loss }: Up) -> anyhow::Result<()> {
     let install = Install::find()?;
     cluster::create_dir(dir)?;
     let _lock = lock(dir).await?;
-    let mut cluster = Cluster::load_or_plan(dir, counts, object_store).await?;
+    let mut cluster = Cluster::load_or_plan(dir, shape, object_store).await?;
     cluster.create_tokens()?;
-    if tls {
+    if shape.tls {
         cluster.turn_on_tls()?;
     }
     let api = cluster.api()?;

@@ -10,8 +10,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use flint_service::DirLock;
 use flint_service::process::{Process, Signal, detach};
+use flint_service::{ClientError, DirLock};
 
 use super::cluster::{Cluster, create_passable_dir};
 use super::install::Install;
@@ -88,16 +88,21 @@ impl Service {
         DirLock::holder(&self.dir)
     }
 
-    /// The lock is tested too, because another program may answer on the port.
     pub async fn is_ready(&self, cluster: &Cluster) -> anyhow::Result<bool> {
+        Ok(self.health(cluster).await?.is_ok())
+    }
+
+    /// The lock is tested too, because another program may answer on the port.
+    pub async fn health(&self, cluster: &Cluster) -> anyhow::Result<Result<(), ClientError>> {
         if !matches!(self.pid(), Ok(Some(_))) {
-            return Ok(false);
+            let (server, cause) = (self.http(), "it is not running".into());
+            return Ok(Err(ClientError::Unreachable { server, cause }));
         }
         let call = match self.role {
             Role::Controller => cluster.api()?.get("/health"),
             _ => cluster.storage_client()?.get(&self.http(), "/health"),
         };
-        Ok(call.timeout(HEALTH_TIMEOUT).send().await.is_ok())
+        Ok(call.timeout(HEALTH_TIMEOUT).send().await.map(drop))
     }
 
     /// Returns when the service is ready. A process that is dying keeps its lock for a

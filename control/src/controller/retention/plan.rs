@@ -89,6 +89,8 @@ mod tests {
             origin: position(origin),
             start: position(start),
             replicas: None,
+            epoch: 0,
+            stock_reader_seen: None,
         }
     }
 

@@ -25,8 +25,12 @@ impl Service for Controller {
         &self.storage_token
     }
 
-    fn is_ready(&self) -> bool {
-        !self.makes_first_tenant || self.store.is_done(first_tenant::DEED).unwrap_or(false)
+    fn outage(&self) -> Option<String> {
+        match self.store.is_done(first_tenant::DEED) {
+            Ok(false) if self.makes_first_tenant => Some("it is making the first tenant".into()),
+            Ok(_) => None,
+            Err(error) => Some(format!("{error:#}")),
+        }
     }
 
     fn identity(&self) -> Option<tls::Identity> {
@@ -70,7 +74,7 @@ impl Service for Controller {
             self.store.endpoints(None).unwrap_or_default().iter().filter(|row| row.should_run)
         {
             let compute = survey.get(&row.agent).and_then(|computes| computes.get(&row.key()));
-            let runs = compute.is_some_and(|it| it.pid.is_some());
+            let runs = compute.is_some_and(|it| it.is_ready());
             let labels: Labels = &[
                 ("tenant", &row.tenant.name),
                 ("endpoint", &row.name),
@@ -78,7 +82,7 @@ impl Service for Controller {
             ];
             scrape.flag(
                 "flint_controller_endpoint_up",
-                "Whether one that should run does",
+                "Whether one that should run is ready",
                 labels,
                 runs,
             );

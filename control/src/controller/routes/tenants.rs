@@ -5,10 +5,12 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use flint_control::api::{ChangeTenant, Page, PageQuery, Tenant};
 use flint_proto::agent_api::Name;
+use flint_proto::host_needs::{HostCheck, Needs};
 use tokio_util::sync::CancellationToken;
 use utoipa_axum::routes;
 
 use super::{Answer, Body, Done, Routes, Shared, page};
+use crate::host_check;
 use crate::tenants::{self, describe};
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]
@@ -22,6 +24,7 @@ pub fn routes() -> Routes {
         .routes(routes!(list_tenants))
         .routes(routes!(get_tenant, create_tenant, change_tenant, delete_tenant))
         .routes(routes!(import_tenant))
+        .routes(routes!(check_hosts))
 }
 
 /// List the tenants
@@ -84,4 +87,14 @@ async fn import_tenant(
     body: axum::body::Body,
 ) -> Answer<Tenant> {
     tenants::import(&controller, &path.tenant, body, &client_gone).await.map(describe).map(Json)
+}
+
+/// Ask every compute host for the locales and libraries that an import needs
+#[utoipa::path(post, tag = "tenants", path = "/v1/host-check", request_body = Needs,
+    responses((status = 200, description = "What each host lacks", body = Vec<HostCheck>)))]
+async fn check_hosts(
+    State(controller): Shared,
+    Body(needs): Body<Needs>,
+) -> Answer<Vec<HostCheck>> {
+    host_check::run(&controller, &needs).await.map(Json)
 }

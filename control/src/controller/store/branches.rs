@@ -11,8 +11,8 @@ use serde_json::to_string;
 
 use super::{Store, Window, json, optional, parsed};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas";
-pub(super) const COLUMN_COUNT: usize = 11;
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen";
+pub(super) const COLUMN_COUNT: usize = 13;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -39,6 +39,10 @@ pub struct BranchRow {
     /// Where its history begins. It only moves forwards.
     pub start: Position,
     pub replicas: Option<Replicas>,
+    /// The last one in which the controller has seen a primary start, or 0.
+    pub epoch: u64,
+    /// Set while a stock tool may come back for more of its WAL. In seconds since 1970.
+    pub stock_reader_seen: Option<i64>,
 }
 
 impl BranchRow {
@@ -74,6 +78,8 @@ pub(super) fn read(row: &Row, first: usize) -> anyhow::Result<BranchRow> {
         origin: json(row, first + 8)?,
         start: json(row, first + 9)?,
         replicas: json(row, first + 10)?,
+        epoch: row.get(first + 11)?,
+        stock_reader_seen: row.get(first + 12)?,
     })
 }
 
@@ -95,7 +101,7 @@ pub(super) fn insert(db: &Transaction, branch: &BranchRow, password: &str) -> an
         origin,
     ];
     db.execute(
-        "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0)",
+        "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL)",
         values,
     )?;
     db.execute("INSERT INTO passwords VALUES (?, ?, ?)", [&id, &sortable(Lsn::ZERO), password])?;
@@ -197,10 +203,13 @@ impl Store {
         self.change("UPDATE branches SET replicas = ? WHERE id = ?", values)
     }
 
-    /// The last epoch in which the controller has seen a primary start.
-    pub fn epoch(&self, branch: BranchId) -> anyhow::Result<u64> {
-        let query = "SELECT epoch FROM branches WHERE id = ?";
-        Ok(self.select(query, [branch.to_string()], |row| Ok(row.get(0)?))?.pop().unwrap_or(0))
+    pub fn branches_with_stock_readers(&self) -> anyhow::Result<Vec<BranchRow>> {
+        self.branches_where("b.stock_reader_seen IS NOT NULL", [])
+    }
+
+    pub fn set_stock_reader_seen(&self, id: BranchId, time: Option<i64>) -> anyhow::Result<()> {
+        let statement = "UPDATE branches SET stock_reader_seen = ? WHERE id = ?";
+        self.change(statement, params![time, id.to_string()])
     }
 
     pub fn note_epoch(&self, branch: BranchId, epoch: Option<u64>) -> anyhow::Result<()> {

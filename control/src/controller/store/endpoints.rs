@@ -1,8 +1,10 @@
 //! The rows of endpoints.
 
+use std::collections::HashMap;
+
 use flint_pg::Lsn;
 use flint_proto::BranchId;
-use flint_proto::agent_api::{ComputeKey, Name, Role, Settings};
+use flint_proto::agent_api::{ComputeKey, ComputeStatus, Name, Role, Settings};
 use rusqlite::{Params, Row, params};
 
 use super::{BranchRow, Store, TenantRow, Window, branches, json, optional, parsed, tenants};
@@ -24,11 +26,26 @@ pub struct EndpointRow {
     pub at: Option<Lsn>,
     /// It is one of the replicas that the controller keeps.
     pub managed: bool,
+    /// The branch's end when a replica got its apply delay.
+    pub delayed_from: Option<Lsn>,
+    /// An old URL with this port may be meant for other data, so its own URL names the branch.
+    pub port_is_reused: bool,
 }
 
 impl EndpointRow {
     pub fn key(&self) -> ComputeKey {
         ComputeKey { tenant: self.tenant.name.clone(), endpoint: self.name.clone() }
+    }
+
+    /// Whether it is a replica that reads from before its branch's history.
+    pub fn has_lapsed(&self, compute: &ComputeStatus) -> bool {
+        let report = compute.report.as_ref().filter(|_| compute.spec.role == Role::Replica);
+        report.is_some_and(|report| report.oldest_read < self.branch.start.lsn)
+    }
+
+    /// `None` for a reader, which shows other data than the rest of its branch.
+    pub fn followed_branch(&self) -> Option<BranchId> {
+        self.at.is_none().then_some(self.branch.id)
     }
 }
 
@@ -46,6 +63,8 @@ fn read(row: &Row) -> anyhow::Result<EndpointRow> {
         stop_cause: row.get(first + 6)?,
         at: optional(row, first + 7)?,
         managed: row.get(first + 8)?,
+        delayed_from: optional(row, first + 9)?,
+        port_is_reused: row.get(first + 10)?,
     })
 }
 
@@ -53,7 +72,7 @@ impl Store {
     fn endpoints_where(&self, rest: &str, values: impl Params) -> anyhow::Result<Vec<EndpointRow>> {
         let query = format!(
             "SELECT {}, {}, e.name, e.role, e.agent, e.port, e.settings, e.should_run, e.stop_cause,
-                    e.at, e.managed
+                    e.at, e.managed, e.delayed_from, e.port_is_reused
              FROM endpoints e CROSS JOIN tenants t ON t.name = e.tenant
              CROSS JOIN branches b ON b.id = e.branch WHERE {rest}",
             tenants::COLUMNS,
@@ -95,6 +114,12 @@ impl Store {
         Ok(!self.select("SELECT 1 FROM endpoints WHERE port = ?", [port], |_| Ok(()))?.is_empty())
     }
 
+    /// Every port that an endpoint has had, with the branch that they all followed, if they did.
+    pub fn used_ports(&self) -> anyhow::Result<HashMap<u16, Option<BranchId>>> {
+        let read = |row: &Row| Ok((row.get(0)?, optional(row, 1)?));
+        Ok(self.select("SELECT port, branch FROM used_ports", [], read)?.into_iter().collect())
+    }
+
     pub fn save_endpoint(&self, endpoint: &EndpointRow) -> anyhow::Result<()> {
         self.save_endpoints(std::slice::from_ref(endpoint))
     }
@@ -102,9 +127,12 @@ impl Store {
     /// In this order, and all or none.
     pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> anyhow::Result<()> {
         let statement = "
-            INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
-            ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, settings = ?7,
-                should_run = ?8, stop_cause = ?9, at = ?10, managed = ?11";
+            INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+            ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, port = ?6, settings = ?7,
+                should_run = ?8, stop_cause = ?9, at = ?10, managed = ?11, delayed_from = ?12,
+                port_is_reused = ?13";
+        let note_port = "INSERT INTO used_ports VALUES (?1, ?2)
+                         ON CONFLICT DO UPDATE SET branch = NULL WHERE branch IS NOT ?2";
         self.transaction(|db| {
             for endpoint in endpoints {
                 let values = params![
@@ -119,8 +147,12 @@ impl Store {
                     endpoint.stop_cause,
                     endpoint.at.map(|lsn| lsn.to_string()),
                     endpoint.managed,
+                    endpoint.delayed_from.map(|lsn| lsn.to_string()),
+                    endpoint.port_is_reused,
                 ];
                 db.execute(statement, values)?;
+                let branch = endpoint.followed_branch().map(|id| id.to_string());
+                db.execute(note_port, params![endpoint.port, branch])?;
             }
             Ok(())
         })

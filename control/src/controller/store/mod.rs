@@ -20,7 +20,7 @@ pub use self::endpoints::EndpointRow;
 pub use self::tenants::{Policy, TenantRow};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("schema-2.sql")];
 
 /// Up to `count` rows, whose names follow `after`.
 pub struct Window<'a> {
@@ -159,6 +159,6 @@ mod tests {
         let path = dir.path().join("controller.db");
         Store::open(&path).unwrap().db.lock().pragma_update(None, "user_version", 99).unwrap();
         let error = format!("{:#}", Store::open(&path).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 1"), "{error}");
+        assert!(error.contains("has version 99, and this build reads version 2"), "{error}");
     }
 }

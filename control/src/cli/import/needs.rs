@@ -1,0 +1,127 @@
+//! The locales and libraries that the cluster needs, and whether the compute hosts have them.
+
+use std::collections::BTreeSet;
+
+use anyhow::ensure;
+use flint_proto::host_needs::{HostCheck, Need, NeedKind, Needs, Unmet};
+use flint_service::PgInstall;
+
+use crate::output::progress;
+use crate::target::Api;
+
+pub const LOCALE_ADVICE: &str = "Install the locale on the machine that runs the import and on \
+    every compute host. On Debian, the package locales-all has the ordinary ones, and localedef \
+    builds others.";
+const ICU_ADVICE: &str = "ICU would sort that language by other rules than the source's did. \
+    Change to a locale that it knows, or move the data with pg_dump.";
+const LIBRARY_ADVICE: &str = "Install the extension, with what it depends on, into Flint's \
+    Postgres on every compute host.";
+
+/// The needs that are found as the databases are read.
+#[derive(Default)]
+pub struct Inventory {
+    needs: BTreeSet<Need>,
+    /// ICU locales that this machine sorts exactly as the source did.
+    sorted_alike: BTreeSet<Need>,
+}
+
+impl Inventory {
+    /// `name` is that of a setting, or a kind of row of `needs.sql`. Others need nothing.
+    pub fn add(&mut self, name: &str, value: &str) {
+        let need = |kind, name: &str| Need { kind, name: name.to_owned() };
+        let libraries = |folder: &str| -> Vec<Need> {
+            let in_folder = |name: &str| {
+                let folder = if name.contains('/') { "" } else { folder };
+                need(NeedKind::Library, &format!("{folder}{name}"))
+            };
+            split_list(value).iter().map(|name| in_folder(name)).collect()
+        };
+        match name {
+            "libc" | "lc_monetary" | "lc_numeric" | "lc_time" => {
+                self.needs.insert(need(NeedKind::LibcLocale, value));
+            }
+            "icu" => drop(self.needs.insert(need(NeedKind::IcuLocale, value))),
+            "icu_alike" => drop(self.sorted_alike.insert(need(NeedKind::IcuLocale, value))),
+            "library" => drop(self.needs.insert(need(NeedKind::Library, value))),
+            "shared_preload_libraries" | "session_preload_libraries" => {
+                self.needs.extend(libraries(""));
+            }
+            "local_preload_libraries" => self.needs.extend(libraries("$libdir/plugins/")),
+            _ => {}
+        }
+    }
+
+    pub async fn check_hosts(self, api: &Api, postgres: &PgInstall) -> anyhow::Result<()> {
+        // A language that ICU does not know here, and did not know on the source, is no need.
+        let Inventory { mut needs, mut sorted_alike } = self;
+        let alike = Needs { needs: sorted_alike.clone() };
+        for unknown in flint_agent::unmet_needs(postgres, alike).await? {
+            sorted_alike.remove(&unknown.need);
+        }
+        needs.append(&mut sorted_alike);
+
+        progress("checking that the compute hosts have its locales and libraries");
+        let call = api.post("/v1/host-check").json(&Needs { needs });
+        let hosts: Vec<HostCheck> = api.fetch(call).await?;
+        let complaints = complaints(&hosts);
+        ensure!(complaints.is_empty(), "{}", complaints.join("\n"));
+        for HostCheck { agent, error, .. } in &hosts {
+            if let Some(error) = error {
+                progress(format_args!("compute host \"{agent}\" could not be checked: {error}"));
+            }
+        }
+        // One host that is away must not stop imports.
+        ensure!(
+            hosts.is_empty() || hosts.iter().any(|host| host.error.is_none()),
+            "no compute host could be checked"
+        );
+        Ok(())
+    }
+}
+
+/// A line for each thing that a host lacks, and then what to do.
+fn complaints(hosts: &[HostCheck]) -> Vec<String> {
+    let (mut lines, mut kinds) = (Vec::new(), BTreeSet::new());
+    for HostCheck { agent, unmet, .. } in hosts {
+        for Unmet { need, cause } in unmet {
+            kinds.insert(need.kind);
+            lines.push(match cause {
+                Some(cause) => format!("compute host \"{agent}\" cannot load {need}: {cause}"),
+                None => format!("compute host \"{agent}\" lacks {need}"),
+            });
+        }
+    }
+    lines.extend(kinds.into_iter().map(|kind| {
+        String::from(match kind {
+            NeedKind::LibcLocale => LOCALE_ADVICE,
+            NeedKind::IcuLocale => ICU_ADVICE,
+            NeedKind::Library => LIBRARY_ADVICE,
+        })
+    }));
+    lines
+}
+
+/// The names in a setting's list, each of which may be in double quotes.
+fn split_list(list: &str) -> Vec<String> {
+    let mut is_quoted = false;
+    let items = list.split(|character| {
+        is_quoted ^= character == '"';
+        character == ',' && !is_quoted
+    });
+    let unquote = |item: &str| match item.strip_prefix('"').and_then(|it| it.strip_suffix('"')) {
+        Some(inner) => inner.replace("\"\"", "\""),
+        None => item.to_owned(),
+    };
+    items.map(str::trim).map(unquote).filter(|name| !name.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_of_libraries_are_split_as_postgres_splits_them() {
+        assert_eq!(split_list(r#" a, "$libdir/b,""c""" ,d"#), ["a", r#"$libdir/b,"c""#, "d"]);
+        assert!(split_list("").is_empty() && split_list(r#""""#).is_empty());
+    }
+}
