@@ -4,6 +4,7 @@ ASSERT_DIST := $(CURDIR)/dist-assert
 PREFIX ?= /usr/local
 
 .PHONY: build run stop package install image test test-long test-upstream test-deploy
+.PHONY: test-faults
 .PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
 .NOTPARALLEL:
 
@@ -42,12 +43,15 @@ test-long: ## Run the long forms of the randomised tests, on Postgres with asser
 test-upstream: ## Run upstream's suites on Flint, and import and export their database, with assertions
 	FLAVOR=assert DIST=$(ASSERT_DIST) $(MAKE) --no-print-directory build
 	FLINT_DIST=$(ASSERT_DIST) scripts/pytest -n 2 --dist worksteal -o python_files='long_*.py' \
-		test_runner/upstream test_runner/system/test_features.py $(PYTEST_ARGS)
+		test_runner/upstream test_runner/system/test_features.py test_runner/system/test_primary_pages.py $(PYTEST_ARGS)
 
 test-deploy: build ## Test Compose, the package, the page in Chromium, and the API with schemathesis
 	@scripts/deps chromium chromium-driver debootstrap
 	MORE_REQUIREMENTS=test_runner/deploy/requirements.txt \
 		scripts/pytest -o python_files='long_*.py' test_runner/deploy $(PYTEST_ARGS)
+
+test-faults: build ## Run the fault tests that are too slow for "make test"
+	scripts/pytest -o python_files='long_*.py' test_runner/faults $(PYTEST_ARGS)
 
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz

@@ -100,7 +100,7 @@ def test_computes_credential_reaches_only_its_own_tenant(cluster):
 
     def push(tenant, branch, secret=token):
         hello = (
-            b"HFLWP\1\0\0\0"
+            b"HFLWP\2\0\0\0"
             + bytes.fromhex(tenant + branch)
             + bytes([9] + [0] * 7)
             + secret.encode()

@@ -120,6 +120,7 @@ def compose(work_dir, image):
 
 
 def test_compose_keeps_its_data_and_credentials(compose):
+    compose.configure(AWS_SESSION_TOKEN="session")
     compose.up()
     assert [it["role"] for it in compose.flint("endpoint", "list")] == ["replica", "primary"]
     token, url = (
@@ -128,6 +129,11 @@ def test_compose_keeps_its_data_and_credentials(compose):
     )
     with psycopg.connect(url, hostaddr="127.0.0.1") as from_this_machine:
         from_this_machine.execute("create table t as select generate_series(1, 1000) k")
+    database = "create database english template template0 locale 'en_US.UTF-8'"
+    compose.sql(url, database)
+    # An import's copy of its source goes there.
+    assert compose.inside("stat", "-f", "-c%T", "/var/tmp") != "tmpfs"
+    assert compose.inside("printenv", "AWS_SESSION_TOKEN") == "session"
     for container in compose.containers():
         assert set(output("docker", "top", container["Id"], "-o", "pid,uid").split()[3::2]) == {
             "7400"

@@ -204,3 +204,24 @@ def test_controller_dies_while_an_agent_has_its_order(flint, operation):
         assert value(session, "table t") == 1
     left = {process["name"] for process in cluster.processes("compute")}
     assert left == ({"primary", "replica"} if operation == "start" else {"replica"})
+
+
+@pytest.mark.parametrize("has_current_replica", [True, False])
+def test_failover_does_not_wait_for_a_query_on_a_replica(flint, has_current_replica):
+    cluster = flint.configure(failover_seconds=1).up("--agents", 3)
+    cluster.allow_log("has stayed away")
+    primary = cluster.primary
+    primary.sql("create table t as select 1 as k")
+    stuck = cluster.start("a", max_standby_streaming_delay=-1)
+    successor = cluster.start("b") if has_current_replica else stuck
+    with stuck.connect() as session:
+        session.execute("begin; table t")
+        primary.sql("alter table t add v int")
+        cluster.kill("agent", "agent-1")
+        cluster.kill("compute", "primary")
+        # Less than a promotion waits for replay, and then starts afresh after all.
+        wait_until(lambda: roles(cluster)[successor.name] == ("primary", "running"), "it", 25)
+        assert successor.sql("table t") == [(1, None)]
+        if has_current_replica:
+            assert value(session, "table t") == 1
+        session.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import signal
 import subprocess
 from functools import partial
 
@@ -9,13 +10,13 @@ import pytest
 
 from fixtures import seaweedfs
 from fixtures.computes import evict, main_branch, restart_primary, upload, with_offloading
-from fixtures.flint import Flint, arguments, kill_trees
+from fixtures.flint import Flint, arguments, is_alive, kill_trees, send_signal
 from fixtures.hosts import unreachable
 from fixtures.ports import free_port
 from fixtures.wait import parse_lsn, wait_until
 
 DIGEST = "select count(*), sum(hashtext(t::text)) from t"
-OUTAGE = "and will keep trying"
+OUTAGE = "and will keep trying|before the object store has the newest WAL"
 
 
 def load(primary, megabytes):
@@ -230,3 +231,46 @@ def test_wal_is_trimmed_only_when_it_is_offloaded_and_durable_as_pages(flint):
     cluster.kill("pageserver")
     wipe(cluster, "pageserver-1")
     assert cluster.up().primary.restart().sql(DIGEST) == digest
+
+
+def test_restore_brings_back_branches_readers_and_the_shape(work_dir):
+    location = work_dir / "objects"
+    with contextlib.closing(Flint(work_dir / "old")) as old:
+        old.up("--safekeepers", 3, "--agents", 2, "--tls", "--object-store", location)
+        old.primary.sql("create table t as select 1 as k")
+        old.start("reader", "--at", old.primary.flush_wal())
+        old.primary.sql("update t set k = 2")
+        old.start("replica")
+        old.run("branch", "create", "child")
+        old.start("child", "--primary", "--branch", "child").sql("update t set k = 3")
+    shutil.rmtree(old.dir)
+
+    with contextlib.closing(Flint(work_dir / "new")) as new:
+        assert new.background("up", "--object-store", location).wait(60) == 0
+        names = "reader", "primary", "replica", "child"
+        assert [new.endpoint(name).value("table t") for name in names] == [1, 2, 2, 3]
+        assert (len(new.processes("safekeeper")), len(new.processes("agent"))) == (3, 2)
+        assert new.primary.value("show ssl") == "on" and new.status()["api"].startswith("https")
+
+
+@pytest.mark.parametrize("primary_stops", [True, False])
+def test_sigterm_leaves_the_last_wal_in_the_object_store(flint, work_dir, primary_stops):
+    location = work_dir / "objects"
+    cluster = flint.configure(offload_seconds=60).up("--safekeepers", 3, "--object-store", location)
+    cluster.primary.sql("create table t ()")
+    cluster.http("safekeeper-1", "POST", "/v1/offload")
+    cluster.primary.sql("insert into t default values")
+
+    # In the order in which Compose stops them, and all of one role at once.
+    for role in "controller", "agent", "compute", "pageserver", "safekeeper":
+        pids = [process["pid"] for process in cluster.processes(role)]
+        if role == "compute" and not primary_stops:
+            kill_trees(pids)
+        for pid in pids:
+            send_signal(pid, signal.SIGINT if role == "compute" else signal.SIGTERM)
+        wait_until(lambda pids=pids: not any(map(is_alive, pids)), f"the {role}s to stop")
+
+    with contextlib.closing(Flint(work_dir / "new")) as new:
+        new.allow_log("have lost branch")
+        new.up("--object-store", location, *([] if primary_stops else ["--accept-loss"]))
+        assert new.primary.value("select count(*) from t") == 1

@@ -4,15 +4,20 @@ import contextlib
 import random
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import TimeoutExpired
+from urllib.request import urlopen
 
 import pytest
 
 from faults.bank import SCHEMA, Bank
+from fixtures.computes import running
 from fixtures.fleet import Fleet
 from fixtures.flint import kill_trees
 from fixtures.hosts import unreachable
 from fixtures.postgres import Sql
 from fixtures.seeds import LONG, SEED
+from fixtures.wait import wait_until
 
 EXPECTED_IN_LOGS = [
     r"exited unexpectedly|fenced|has stayed away|is restarted to promote it",
@@ -22,6 +27,7 @@ EXPECTED_IN_LOGS = [
     r"conflict with recovery|in a read-only transaction|connection to client lost",
     r"cannot (offload WAL|upload pages|back up the database), and will keep trying",
     r"cannot read v1/wal/.*Not a directory",
+    r"before the object store has the newest WAL|branch \w+ does not exist",
     r"can join only when all the others answer",
 ]
 
@@ -127,6 +133,14 @@ class Faults:
             node.kill()
         return False
 
+    def keep_only_the_object_store(self):
+        fleet = self.fleet
+        for node in fleet.controller, *fleet.agents, *fleet.pageservers, *fleet.safekeepers:
+            node.terminate()
+        for node in fleet.nodes:
+            node.wipe()
+        return False
+
 
 KINDS = [name for name in vars(Faults) if not name.startswith("_")]
 # Any one of the first can be combined with a fault of the computes.
@@ -135,8 +149,26 @@ OF_COMPUTES = ["kill_primary", *(kind for kind in KINDS if kind.endswith("_host"
 
 
 class Server(Sql):
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, endpoint):
+        self.url, self.readiness_url = endpoint["url"], endpoint["readiness_url"]
+
+    def is_honest(self):
+        """Whether it can do its role's work, or else does not claim to. A new session has to
+        read pages, since these servers have no caches to speak of."""
+        try:
+            urlopen(self.readiness_url, timeout=1).close()
+        except OSError:
+            return True
+        work = """select case when pg_is_in_recovery() then null
+                  else pg_logical_emit_message(true, 'ready', '') end, count(*) from accounts"""
+        with running("psql", "-Xc", work, self.url) as psql, contextlib.suppress(TimeoutExpired):
+            return psql.wait(2) == 0
+
+
+def check_readiness(servers):
+    """An outage may take some seconds to be noticed, and no longer."""
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda it: wait_until(it.is_honest, "honest readiness", 20), servers))
 
 
 @pytest.fixture
@@ -165,7 +197,7 @@ def test_no_acknowledged_commit_is_lost(fleet):
         started = fleet.api(
             "POST", f"/endpoints/{name}/start", {"role": role, "settings": settings}
         )
-        servers.append(Server(started["url"]))
+        servers.append(Server(started))
         if role == "primary":
             servers[0].sql(SCHEMA)
 
@@ -194,6 +226,7 @@ def test_no_acknowledged_commit_is_lost(fleet):
                     faults = Faults(fleet, dice, stack)
                     if False not in [getattr(faults, each)() for each in kinds]:
                         bank.wait_for_commits()
+                    check_readiness(servers)
                     # The fault's length is part of the input.
                     time.sleep(dice.uniform(0, 0.5))
                 fleet.start()

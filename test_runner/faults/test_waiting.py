@@ -1,13 +1,11 @@
-"""What sessions see while storage is away, behind or full."""
+"""What sessions see while storage is away or behind."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
 
 from fixtures.computes import evict, main_branch, restart_primary, running, waits_for
-from fixtures.hosts import filled, small_disk
 from fixtures.ports import free_port
 from fixtures.postgres import value
 from fixtures.wait import parse_lsn, wait_until
@@ -155,98 +153,3 @@ def test_writers_are_slowed_when_ingest_is_behind(cluster, work):
         finally:
             cluster.up()
         writing.result()
-
-
-@contextlib.contextmanager
-def on_small_disk(flint, service, megabytes):
-    with small_disk(flint.dir / service, megabytes):
-        flint.dir.chmod(0o711)
-        try:
-            yield flint.dir / service
-        finally:
-            flint.down()
-
-
-def can_write(session):
-    try:
-        session.execute("insert into t select k, repeat('x', 500) from generate_series(1, 100) k")
-    except psycopg.errors.DiskFull as error:
-        return str(error).splitlines()[0]
-    return True
-
-
-@pytest.mark.parametrize(
-    ("service", "name", "left"),
-    [
-        ("safekeeper-2", "safekeeper 2", 100),
-        ("safekeeper-2", "safekeeper 2", 0),
-        ("pageserver-1", "page server 1", 100),
-        ("pageserver-1", "page server 1", 0),
-        ("agent-1", "this compute", 100),
-    ],
-)
-def test_full_disk_stops_writes_until_there_is_space(flint, service, name, left):
-    flint.allow_log("is full", "No space left on device")
-    with on_small_disk(flint, service, 600) as disk:
-        cluster = flint.up("--safekeepers", 3)
-        primary = cluster.primary
-        primary.sql("create table t (k int, filler text)")
-        pids = cluster.processes()
-        with primary.connect() as session, primary.connect() as open_transaction:
-            assert can_write(session) is True
-            open_transaction.execute("begin; insert into t values (0)")
-            with filled(disk, left):
-                refusal = f"cannot write because the disk of {name} is full"
-                wait_until(lambda: can_write(session) == refusal, "a refusal")
-                for other, statement in (
-                    (open_transaction, "commit"),
-                    (session, "create table u ()"),
-                ):
-                    with pytest.raises(psycopg.errors.DiskFull):
-                        other.execute(statement)
-                rows = value(session, "select count(*) from t")
-                if service == "pageserver-1" and left == 0:
-                    assert "No space" in cluster.http(service, "POST", "/v1/upload")[1]["message"]
-            wait_until(lambda: can_write(session) is True, "writes to resume")
-        assert cluster.start("replica").value("select count(*) from t") == rows + 100
-        assert all(process in cluster.processes() for process in pids)
-
-
-def test_only_safekeeper_waits_for_space_and_loses_nothing(flint):
-    flint.allow_log("is full")
-    with on_small_disk(flint, "safekeeper-1", 100) as disk, ThreadPoolExecutor() as threads:
-        primary = flint.configure(reserve_megabytes=0).up().primary
-        with filled(disk):
-            commit = threads.submit(
-                primary.sql, "create table t as select generate_series(1, 50000)"
-            )
-            wait_until(lambda: "so commits wait" in flint.service_log("safekeeper-1"), "a warning")
-            assert not commit.done()
-        commit.result()
-        assert flint.start("replica").value("select count(*) from t") == 50000
-
-
-def test_primary_with_no_room_for_its_wal_comes_back_when_there_is(flint):
-    flint.allow_log("No space left on device", "is full", "exited unexpectedly", "signal 6")
-    with on_small_disk(flint, "agent-1", 600) as disk:
-        primary = flint.up().primary
-        primary.sql("create table t as select 7 as k, null as filler")
-        crashed = primary.pid
-        with filled(disk), pytest.raises(psycopg.OperationalError):
-            primary.sql("select pg_switch_wal()", "insert into t values (8)")
-        wait_until(
-            lambda: {it["pid"] for it in flint.processes("compute")} - {crashed}, "a restart"
-        )
-        with primary.connect() as session:
-            wait_until(lambda: can_write(session) is True, "writes to resume")
-        assert primary.sql("select k from t where filler is null") == [(7,)]
-
-
-def test_controller_with_a_full_disk_refuses_changes_and_keeps_what_runs(flint):
-    flint.allow_log("disk is full")
-    with on_small_disk(flint, "controller", 200) as disk:
-        flint.up()
-        with filled(disk):
-            assert "disk is full" in flint.error("endpoint", "start", "replica")
-            assert [process["name"] for process in flint.processes("compute")] == ["primary"]
-        assert flint.start("replica").value("select 1") == 1

@@ -85,8 +85,8 @@ def test_a_bad_first_state_is_refused_and_leaves_nothing(plain, pageserver):
     with replaced(stored, good[:-1] + b"?"), pytest.raises(HttpError, match="500: .* checksum"):
         pageserver.attach(tenant, branch, nowhere)
     manifest = stored.with_name("manifest")
-    newer = replaced(manifest, b"\2" + manifest.read_bytes()[1:])
-    with newer, pytest.raises(HttpError, match="has version 2, and this build reads version 1"):
+    newer = replaced(manifest, b"\3" + manifest.read_bytes()[1:])
+    with newer, pytest.raises(HttpError, match="has version 3, and this build reads version 2"):
         pageserver.attach(tenant, branch, nowhere)
     pageserver.stop()
     with pytest.raises(HttpError, match="404: .* not attached"):

@@ -70,14 +70,14 @@ def test_wrong_token_and_newer_version(member, branch):
         member.request("POST", f"/v1/branches/{branch.id}/epochs", token="wrong")
     with pytest.raises(FrameError, match="REFUSED: the token is wrong"):
         Pusher(member.push_port, "wrong", branch.tenant, branch.id, 1)
-    with pytest.raises(FrameError, match="REFUSED: .*version 2 of the push protocol.* version 1"):
-        Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=2)
+    with pytest.raises(FrameError, match="REFUSED: .*version 3 of the push protocol.* version 2"):
+        Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=3)
 
     for version, sender, receiver, offered, expected in [
-        (1, 2, 1, "wrong", "the token is wrong"),
-        (2, 2, 1, token, "version 2 of the peer protocol.* version 1"),
-        (1, 2, 3, token, "this is member 1, not member 3"),
-        (1, 2, 1, token, "member 2 is not in this group"),
+        (2, 2, 1, "wrong", "the token is wrong"),
+        (3, 2, 1, token, "version 3 of the peer protocol.* version 2"),
+        (2, 2, 3, token, "this is member 1, not member 3"),
+        (2, 2, 1, token, "member 2 is not in this group"),
     ]:
         with (
             Frames(member.raft_port) as peer,

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from fixtures.computes import evict, restart_primary, waits_for
+from fixtures.computes import evict, local_checkpoint, restart_primary, waits_for
 from fixtures.postgres import value
 from fixtures.wait import wait_until
 
@@ -83,7 +83,7 @@ def test_primary_keeps_its_wal_until_the_quorum_has_it(cluster):
             for key in range(1, 5):
                 session.execute(f"insert into t values ({key})")
                 value(session, "select pg_switch_wal()")
-                session.execute("checkpoint")
+                local_checkpoint(primary)
         session.execute("set synchronous_commit = on")
         session.execute("insert into t values (5)")
     assert cluster.start("replica").value("select count(*) from t") == 6
@@ -133,7 +133,7 @@ def test_subscriber_confirms_only_what_the_quorum_has(cluster, plain):
     with cluster.frozen("safekeeper"):
         first = publish(2)
         # By the time that it reports a later row, it has flushed the earlier one locally.
-        primary.sql("checkpoint")
+        local_checkpoint(primary)
         second = publish(3)
         wait_until(lambda: reported("write_lsn", second), "the subscriber's report")
         assert not reported("flush_lsn", first)

@@ -53,12 +53,8 @@ def test_old_snapshot_loses_no_row_to_hints_in_an_image(cluster, kind, full_page
     if source == "promoted":
         cluster.run("endpoint", "promote", "heir")
 
-    # A backup has images logged whatever full_page_writes says.
-    if full_page_writes == "on":
-        writer.sql("checkpoint", "insert into t values (0)")
-    else:
-        begin, end = "pg_backup_start('test', true)", "pg_backup_stop(false)"
-        writer.sql(f"select {begin}", "insert into t values (0)", f"select {end}")
+    # The hints are set by now, and the next change logs an image of them.
+    writer.start(full_page_writes="on").sql("checkpoint", "insert into t values (0)")
 
     for replica, old in zip((replays, fetches), olds, strict=True):
         replica.catch_up(writer)

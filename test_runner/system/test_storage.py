@@ -156,13 +156,24 @@ def test_row_locks_and_commit_times_are_read_from_storage(cluster):
     assert restart_primary(cluster).sql(row) == expected
 
 
-@pytest.mark.parametrize(
-    "statement", ["create tablespace s location '/nonexistent'", "alter system set work_mem = 99"]
-)
-def test_what_would_be_lost_is_refused(cluster, statement):
-    cluster.allow_log("tablespaces outside the data directory|ALTER SYSTEM is not allowed")
-    with pytest.raises(psycopg.errors.FeatureNotSupported):
-        cluster.primary.sql(statement)
+def test_what_would_be_lost_is_refused(cluster):
+    primary = cluster.primary
+    for statement, cause in {
+        "create tablespace s location '/nonexistent'": "tablespaces outside the data directory",
+        "alter system set work_mem = 99": "ALTER SYSTEM is not allowed",
+        "select pg_backup_start('backup', true)": "cannot take a base backup",
+    }.items():
+        cluster.allow_log(cause)
+        with pytest.raises(psycopg.errors.FeatureNotSupported, match=cause):
+            primary.sql(statement)
+
+    # A connection for logical replication takes the physical commands too.
+    cluster.allow_log("cannot stream physical WAL")
+    start = primary.value("select pg_current_wal_flush_lsn()::text")
+    for command in "BASE_BACKUP", f"START_REPLICATION PHYSICAL {start}":
+        with pytest.raises(psycopg.errors.FeatureNotSupported, match="remote storage"):
+            primary.sql(command, replication="database")
+    assert "pg_receivewal" in cluster.error("endpoint", "start", "primary", "-c", "archive_mode=on")
 
 
 def test_dropping_an_unlogged_table_that_was_not_used_since_the_start(cluster):

@@ -30,11 +30,8 @@ EXCEPTIONS = {
 }
 # Stock, built as Flint is, gives these variants too.
 STOCK_VARIANTS = {
-    "collate.linux.utf8",
     "collate.windows.win1252",
     "numa",
-    "xml",
-    "xmlmap",
 }
 ALWAYS_NATIVE = {
     *(f"Heap/{name}" for name in ["INSERT", "INSERT+INIT", "DELETE", "UPDATE", "HOT_UPDATE"]),

@@ -7,12 +7,13 @@ import pytest
 
 from fixtures.computes import run
 from fixtures.paths import pg_source, stock_pg
+from fixtures.primary_pages import compare_with_storage, stop_autovacuum
 from fixtures.transfer import dump, export, peak_memory_mb, start_tenant
 from fixtures.upstream import EXPECTED_IN_LOGS, Suites
 from upstream.checks import STOCK_VARIANTS, assert_as_upstream, run_watched
 
-# conda-forge's build has XML and NUMA.
-FEATURES_OF_SOME_BUILDS = {"numa", "xml", "xmlmap"}
+# conda-forge's build has NUMA.
+FEATURES_OF_SOME_BUILDS = {"numa"}
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -22,6 +23,20 @@ def test_regression_suite(cluster, plain, cache):
     outcome = run_watched(cluster, plain, Suites(plain).regression, "regression", cache)
     assert len(outcome.tests) == 231
     assert outcome.variants <= STOCK_VARIANTS
+
+
+def test_storage_serves_the_primarys_pages_after_the_regression_suite(cluster, plain):
+    """The default caches keep every page as the primary wrote it."""
+    cluster.allow_log(EXPECTED_IN_LOGS)
+    primary = cluster.primary.restart(max_prepared_transactions=10)
+    assert_as_upstream(Suites(plain).regression(primary))
+    stop_autovacuum(primary)
+    for strategy in "wal_log", "file_copy":
+        primary.sql(f"create database {strategy} template regression strategy {strategy}")
+    for database in "regression", "wal_log", "file_copy":
+        pages = compare_with_storage(primary, database)
+        print(f"\n{pages} pages of {database} equal storage's")
+        assert pages > 5000
 
 
 @pytest.mark.parametrize("cache", ["0", "16MB"])
@@ -52,6 +67,10 @@ def test_contrib_suites(cluster, plain, work_dir):
         for conf in re.findall(r"--temp-config \S+/(\S+)", makefile):
             found = re.findall(r"^([\w.]+) *= *'?([^'\n]*)", (folder / conf).read_text(), re.M)
             settings.update(found)
+        if "archive_mode" in settings:
+            refusal = cluster.error("endpoint", "start", "primary", "-c", "archive_mode=on")
+            assert folder.name == "basic_archive" and 'cannot set "archive_mode"' in refusal
+            continue
         cluster.run("endpoint", "delete", "primary")
         primary = cluster.start("primary", "--primary", **settings)
         with suites.letting_in_the_server_itself(primary):
