@@ -43,9 +43,8 @@ pub fn find(evidence: &Evidence) -> Option<Outage> {
         }
     }
     // Reads of what has changed since would wait.
-    let follows = |answer: &Readable| matches!(answer, Readable::Yes { is_stalled: false, .. });
     let is_ahead = evidence.role == Role::Primary || evidence.reads_at > ingested;
-    if ingested.is_some() && is_ahead && !evidence.page_servers.iter().any(follows) {
+    if ingested.is_some() && is_ahead && !evidence.page_servers.iter().any(Readable::follows) {
         return outage(OutageScope::Branch, "no page server is getting its WAL; see their logs");
     }
     if let Some(cause) = &health.login_error {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use flint_proto::agent_api::{ComputeStatus, Role};
+use flint_proto::agent_api::ComputeStatus;
 use flint_proto::pageserver_api::{ReadPoint, Readable};
 use flint_service::{Client, ClientError};
 use futures_util::future::join_all;
@@ -24,10 +24,9 @@ impl Answers {
     /// Makes one call to each server.
     pub async fn refresh(&self, client: &Client, computes: &[ComputeStatus]) {
         let mut questions = BTreeMap::<&str, (Vec<&PathBuf>, Vec<ReadPoint>)>::new();
-        for ComputeStatus { spec, dir, report, .. } in computes {
+        for status @ ComputeStatus { spec, dir, .. } in computes {
             let Some(dir) = dir else { continue };
-            let reads_at = report.as_ref().filter(|_| spec.role == Role::Replica);
-            let lsn = spec.at.or(reads_at.map(|report| report.oldest_read));
+            let lsn = spec.at.or(status.reads_at());
             for server in &spec.storage.pageserver_http {
                 let (dirs, points) = questions.entry(server).or_default();
                 dirs.push(dir);

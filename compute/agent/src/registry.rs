@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, StartOutcome, StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, StartOutcome, StartQuery, StopQuery,
 };
 use flint_service::ApiError;
 use parking_lot::Mutex;
@@ -137,18 +137,17 @@ impl Registry {
     fn with_report(&self, status: ComputeStatus) -> ComputeStatus {
         let Some(dir) = &status.dir else { return status };
         let (report, age) = report::read(dir).unzip();
+        let page_servers = &self.page_servers.of(dir);
+        let status = ComputeStatus { report, ..status };
         let start = status.started.map(|it| UNIX_EPOCH + Duration::from_micros(it.at as u64));
         let outage = outage::find(&Evidence {
             role: status.spec.role,
-            health: report.as_ref().map(|report| &report.health),
-            reads_at: report
-                .as_ref()
-                .filter(|_| status.spec.role == Role::Replica)
-                .map(|it| it.oldest_read),
+            health: status.report.as_ref().map(|report| &report.health),
+            reads_at: status.reads_at(),
             silence: age.or_else(|| start?.elapsed().ok()).unwrap_or_default(),
-            page_servers: &self.page_servers.of(dir),
+            page_servers,
         });
         let outage = outage.filter(|_| status.state == ComputeState::Running);
-        ComputeStatus { report, outage, ..status }
+        ComputeStatus { outage, ..status }
     }
 }

@@ -14,6 +14,8 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::store::EndpointRow;
+
 const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the sum of the agent's own limits on stopping and starting a compute.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(400);
@@ -22,6 +24,11 @@ const ABSENCE_MAX: Duration = Duration::from_secs(2);
 
 /// The computes of each agent that answered.
 pub type Survey = BTreeMap<Name, BTreeMap<ComputeKey, ComputeStatus>>;
+
+/// `None` if the endpoint's agent did not answer, or does not run it.
+pub fn compute_of<'a>(survey: &'a Survey, row: &EndpointRow) -> Option<&'a ComputeStatus> {
+    survey.get(&row.agent)?.get(&row.key())
+}
 
 pub struct Agents {
     client: Client,

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
-use crate::agents::Survey;
+use crate::agents::{Survey, compute_of};
 use crate::store::{EndpointRow, Stage};
 use crate::{Controller, endpoints, promotion, restore, storage, tenants};
 
@@ -183,7 +183,7 @@ async fn settle_in_background(
     let rows = controller.store.endpoints(None)?;
     // The controller may have died before it heard that a primary had started.
     for row in &rows {
-        let compute = survey.get(&row.agent).and_then(|computes| computes.get(&row.key()));
+        let compute = compute_of(&survey, row);
         if let Some(compute) = compute.filter(|it| it.epoch > Some(row.branch.epoch)) {
             controller.store.note_epoch(compute.spec.branch, compute.epoch)?;
         }

@@ -7,6 +7,7 @@ use flint_control::api::{Drain, Replicas, StartEndpoint};
 use flint_proto::agent_api::{ComputeKey, Name, Role};
 use flint_service::ApiError;
 
+use crate::agents::compute_of;
 use crate::endpoints::{self, Owner};
 use crate::store::{BranchRow, EndpointRow};
 use crate::{Controller, branches};
@@ -77,7 +78,7 @@ async fn step(
     rows.retain(|row| row.role == Role::Replica && (row.should_run || row.managed));
     let survey = controller.agents.last_survey();
     let (lost, present): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| {
-        let compute = survey.get(&row.agent).and_then(|computes| computes.get(&row.key()));
+        let compute = compute_of(&survey, row);
         !row.should_run
             || row.managed && compute.is_some_and(|it| row.has_lapsed(it))
             || controller.agents.away_for(&row.agent).is_some_and(|time| time > ABSENCE_MAX)

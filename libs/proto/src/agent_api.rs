@@ -229,6 +229,11 @@ impl ComputeStatus {
     pub fn is_ready(&self) -> bool {
         self.state == ComputeState::Running && self.outage.is_none()
     }
+
+    /// The oldest LSN at which it may still read, if it is a replica and has reported.
+    pub fn reads_at(&self) -> Option<Lsn> {
+        self.report.as_ref().filter(|_| self.spec.role == Role::Replica).map(|it| it.oldest_read)
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

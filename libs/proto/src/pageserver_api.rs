@@ -67,6 +67,13 @@ pub enum Readable {
     Unavailable(String),
 }
 
+impl Readable {
+    /// Whether the server can serve the branch, and is getting its new WAL.
+    pub fn follows(&self) -> bool {
+        matches!(self, Readable::Yes { is_stalled: false, .. })
+    }
+}
+
 /// The end of a record on a branch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BranchPoint {

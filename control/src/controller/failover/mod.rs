@@ -20,7 +20,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
 use self::plan::{Candidate, Condition, Plan, Remedy, Situation};
-use crate::agents::Survey;
+use crate::agents::{Survey, compute_of};
 use crate::promotion::{self, OldPrimary};
 use crate::store::EndpointRow;
 use crate::{Controller, endpoints, storage};
@@ -122,7 +122,7 @@ async fn is_readable(Controller { client, storage, .. }: &Controller, branch: Br
             .fetch::<Vec<Readable>>()
     });
     let mut answers = join_all(answers).await.into_iter().flatten().flatten();
-    answers.any(|answer| matches!(answer, Readable::Yes { is_stalled: false, .. }))
+    answers.any(|answer| answer.follows())
 }
 
 fn situation(
@@ -131,11 +131,11 @@ fn situation(
     rows: &[EndpointRow],
     survey: &Survey,
 ) -> Situation {
-    let compute = |row: &EndpointRow| survey.get(&row.agent)?.get(&row.key());
     let running = |row: &EndpointRow| {
-        compute(row).filter(|it| it.state == ComputeState::Running && it.spec.role == row.role)
+        compute_of(survey, row)
+            .filter(|it| it.state == ComputeState::Running && it.spec.role == row.role)
     };
-    let has_failed = compute(primary).is_some_and(|it| it.error.is_some())
+    let has_failed = compute_of(survey, primary).is_some_and(|it| it.error.is_some())
         || controller.retries.last_error(&primary.key()).is_some();
     let condition = match running(primary) {
         Some(ComputeStatus { outage: Some(outage), .. }) => Condition::Unready(outage.scope),

@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 
 pub use self::pins::Pins;
 use crate::Controller;
+use crate::agents::compute_of;
 use crate::storage::{self, call_any};
 use crate::store::{BranchRow, EndpointRow, Stage, TenantRow, Window};
 
@@ -181,12 +182,11 @@ impl Round<'_> {
         let survey = self.controller.agents.last_survey();
         let mut lease_end = None;
         for row in endpoints.iter().filter(|row| row.branch.id == branch.id) {
-            let compute = survey.get(&row.agent).and_then(|computes| computes.get(&row.key()));
+            let compute = compute_of(&survey, row);
             let compute =
                 compute.filter(|it| it.spec.role == Role::Replica && it.spec.branch == branch.id);
-            let reads_at = compute
-                .and_then(|it| it.report.as_ref())
-                .map_or(start.lsn, |it| it.oldest_read.max(start.lsn));
+            let reads_at =
+                compute.and_then(|it| it.reads_at()).map_or(start.lsn, |lsn| lsn.max(start.lsn));
             if (follows(row) || compute.is_some()) && reads_at < target.lsn {
                 let cap = seconds_ago(
                     u64::from(policy.history_seconds) + u64::from(policy.replica_lease_seconds),

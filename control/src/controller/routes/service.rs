@@ -9,6 +9,7 @@ use flint_service::http::Service;
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, Token, tls};
 
+use crate::agents::compute_of;
 use crate::{Controller, access, first_tenant};
 
 /// They have no data, so they need no token.
@@ -73,7 +74,7 @@ impl Service for Controller {
         for row in
             self.store.endpoints(None).unwrap_or_default().iter().filter(|row| row.should_run)
         {
-            let compute = survey.get(&row.agent).and_then(|computes| computes.get(&row.key()));
+            let compute = compute_of(&survey, row);
             let runs = compute.is_some_and(|it| it.is_ready());
             let labels: Labels = &[
                 ("tenant", &row.tenant.name),

@@ -39,8 +39,7 @@ impl EndpointRow {
 
     /// Whether it is a replica that reads from before its branch's history.
     pub fn has_lapsed(&self, compute: &ComputeStatus) -> bool {
-        let report = compute.report.as_ref().filter(|_| compute.spec.role == Role::Replica);
-        report.is_some_and(|report| report.oldest_read < self.branch.start.lsn)
+        compute.reads_at().is_some_and(|lsn| lsn < self.branch.start.lsn)
     }
 
     /// `None` for a reader, which shows other data than the rest of its branch.
