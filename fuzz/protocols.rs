@@ -7,7 +7,7 @@ mod limit;
 use bytes::Bytes;
 use flint_proto::bundle::StartBundle;
 use flint_proto::frame::{Frame, Hello, read_frame};
-use flint_proto::{page, push};
+use flint_proto::{kept, page, push};
 use futures_util::FutureExt;
 
 fn decode(frame: Frame) {
@@ -15,6 +15,7 @@ fn decode(frame: Frame) {
     Hello::decode(push::PROTOCOL, frame.clone()).ok();
     page::Request::decode(frame.clone()).ok();
     push::Push::decode(frame.clone()).ok();
+    kept::Message::decode(frame.body.clone()).ok();
     push::Progress::decode(frame).ok();
 }
 

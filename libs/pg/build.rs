@@ -8,7 +8,7 @@ const TYPES: &[&str] = &[
     "BTMetaPageData|(BT|GIST|Hash)PageOpaqueData|FSMPageData|PageHeaderData",
     "ControlFileData|ForkNumber|LOCKTAG|LockTagType|RmgrIds|WalLevel",
     "HeapTupleHeaderData|IndexTupleData|XLogLongPageHeaderData|XLogRecord",
-    "xl_btree_(insert|split)|xl_heap_.*|xlhp_.*",
+    "xl_btree_(insert|split)|xl_heap_.*|xlhp_.*|xl_logical_message",
     "xl_(clog|commit_ts|dbase|multixact|relmap|replorigin|smgr|standby|tblspc|xact)_.*",
     "xl_(end_of_recovery|invalidations|overwrite_contrecord|parameter_change|running_xacts)",
 ];

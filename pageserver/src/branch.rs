@@ -156,12 +156,14 @@ impl Branch {
         self.state.lock().retention.clone()
     }
 
+    /// Without the slots, which are in the store.
     pub fn history(&self) -> History {
         let state = self.state.lock();
         History {
             ingested_lsn: state.ingested,
             uploaded_lsn: state.uploaded,
             retention: (*state.retention).clone(),
+            slots: Default::default(),
         }
     }
 

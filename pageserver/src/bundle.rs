@@ -8,8 +8,10 @@ use flint_pg::control::DbState;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name, start_headers};
 use flint_pg::{CATALOG_VERSION, CheckPoint, ControlFile, Lsn, MAJOR_VERSION, Oid, files};
 use flint_proto::bundle::{BundleFile, StartBundle};
+use flint_proto::pageserver_api::BundleQuery;
 
 use crate::branch::Origin;
+use crate::kept;
 use crate::state::{Cluster, Folder, Lock, Progress, Tables};
 use crate::store::{Key, View};
 
@@ -60,7 +62,7 @@ pub fn folder_path(Folder { tablespace, database }: Folder) -> String {
 ///
 /// A lock is left out if no record can come that would release it. Its holder has not committed,
 /// so a reader sees what it would after a crash.
-pub fn build(origin: &Origin, view: &mut View<'_>, pinned: bool) -> Result<StartBundle> {
+pub fn build(origin: &Origin, view: &mut View<'_>, query: &BundleQuery) -> Result<StartBundle> {
     let progress: Progress = view.require(Key::Progress)?;
     let cluster: Cluster = view.require(Key::Cluster)?;
     let tables = Tables::load(view)?;
@@ -68,10 +70,15 @@ pub fn build(origin: &Origin, view: &mut View<'_>, pinned: bool) -> Result<Start
     directories.push("pg_csn".into());
     files.extend(wal_segment(progress.end, origin.system_id));
     let is_fork = origin.parent.is_some() && progress.end == origin.start_lsn;
-    let can_end =
-        |lock: &&Lock| !pinned && (!is_fork || tables.prepared.rows().contains_key(&lock.xid));
+    let can_end = |lock: &&Lock| {
+        !query.pinned && (!is_fork || tables.prepared.rows().contains_key(&lock.xid))
+    };
     let locks = tables.locks.rows().keys().filter(can_end);
     files.push(BundleFile::whole("start_label", start_label(&progress, locks)?));
+    files.push(kept::settings_file(view)?);
+    if query.primary {
+        files.extend(kept::primary_files(origin, view)?);
+    }
     // Last, so that a folder which was not written to the end cannot be started.
     files.push(BundleFile::whole("global/pg_control", control_file(origin, &progress, &cluster)?));
     Ok(StartBundle { lsn: progress.end, directories, files })

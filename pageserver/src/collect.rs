@@ -87,16 +87,16 @@ impl<'a> Pass<'a> {
     fn run(mut self) -> Result<Option<Tally>, ReadError> {
         let (store, id) = (&self.server.store, self.branch.id);
         let (mut total, mut stretch) = (Tally::default(), Tally::default());
-        let (mut stretch_start, mut next) = (Key::Progress, Some(Key::Progress));
+        let (mut stretch_start, mut next) = (Key::FIRST, Some(Key::FIRST));
         while let Some(first) = next {
             if self.server.shutdown.is_cancelled() || self.branch.deleted.is_cancelled() {
                 return Ok(None);
             }
-            let mut keys = store.own_keys(id, first..=Key::Clock, KEYS_PER_STEP + 1)?;
+            let mut keys = store.own_keys(id, first..=Key::LAST, KEYS_PER_STEP + 1)?;
             next = if keys.len() > KEYS_PER_STEP { keys.pop() } else { None };
             stretch += self.step(&keys)?;
             if next.is_none() || stretch.kept + stretch.removed > STRETCH_BYTES {
-                let end = next.unwrap_or(Key::Clock);
+                let end = next.unwrap_or(Key::LAST);
                 if stretch.removed > stretch.kept / if self.is_short_of_space() { 30 } else { 3 } {
                     store.compact(id, stretch_start..=end)?;
                 }

@@ -21,7 +21,8 @@ use crate::branch::Branch;
 use crate::error::ReadError;
 use crate::export::Export;
 use crate::server::Server;
-use crate::{bundle, health, position};
+use crate::store::StoreError;
+use crate::{bundle, health, kept, position};
 
 /// Each takes a thread and a few megabytes.
 static EXPORTS: Semaphore = Semaphore::const_new(8);
@@ -49,8 +50,17 @@ async fn list_branches(State(server): State<Arc<Server>>) -> Json<HashMap<Branch
     Json(server.branches().iter().map(|branch| (branch.id, branch.attachment())).collect())
 }
 
-async fn list_histories(State(server): State<Arc<Server>>) -> Json<HashMap<BranchId, History>> {
-    Json(server.branches().iter().map(|branch| (branch.id, branch.history())).collect())
+async fn list_histories(
+    State(server): State<Arc<Server>>,
+) -> Result<Json<HashMap<BranchId, History>>, ApiError> {
+    let history = |branch: &Arc<Branch>| {
+        let history = branch.history();
+        let view = &mut server.store.view(branch.id, history.ingested_lsn);
+        Ok((branch.id, History { slots: kept::restart_lsns(&branch.origin, view)?, ..history }))
+    };
+    let all: Result<_, StoreError> =
+        block_in_place(|| server.branches().iter().map(history).collect());
+    all.map(Json).map_err(ApiError::internal)
 }
 
 async fn readable(
@@ -146,7 +156,7 @@ async fn start_bundle(
         let lsn = branch.wait_for(query.min_lsn, 0)?;
         let view = &mut branch
             .view(&server.store, if query.pinned || query.exact { query.min_lsn } else { lsn })?;
-        let bundle = bundle::build(&branch.origin, view, query.pinned);
+        let bundle = bundle::build(&branch.origin, view, &query);
         Ok(bundle.map_err(ApiError::internal)?.encode())
     });
     build.await.map_err(ApiError::unavailable)?

@@ -12,6 +12,7 @@ mod health;
 mod heap_hints;
 mod http;
 mod ingest;
+mod kept;
 mod metrics;
 mod page_service;
 mod pages;

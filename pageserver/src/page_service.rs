@@ -31,6 +31,7 @@ use crate::metrics::PAGE_REQUESTS;
 use crate::server::Server;
 use crate::slru;
 use crate::state::relations_in;
+use crate::store::Key;
 
 const HELLO_WAIT: Duration = Duration::from_secs(5);
 /// Finds clients whose host has gone, which would otherwise keep their places for ever.
@@ -242,6 +243,9 @@ fn answer(
             Reply::Pages { lsn, pages }
         }
         Query::SlruPage { kind, page } => Reply::SlruPage(slru::serve(view, kind, page)?),
+        Query::UnloggedChunk(tag) => {
+            Reply::UnloggedChunk(view.chain(Key::Unlogged(tag), None)?.base.unwrap_or_default())
+        }
         Query::DatabaseSize { database, tablespace } => {
             let relations = relations_in(view, database, tablespace)?;
             let sizes = relations.iter().flat_map(|(_, relation)| relation.sizes).flatten();

@@ -60,6 +60,20 @@ where
         }
     }
 
+    pub fn remove_all(&mut self, batch: &mut Batch, lsn: Lsn, goes: impl Fn(&K, &V) -> bool)
+    where
+        K: Clone,
+    {
+        let keys = self.rows.iter().filter(|(key, value)| goes(key, value)).map(|(key, _)| key);
+        keys.cloned().collect::<Vec<_>>().iter().for_each(|key| self.remove(batch, lsn, key));
+    }
+
+    /// Leaves rows out without recording it, so every load must leave out the same ones.
+    pub fn ignoring(mut self, is_ignored: impl Fn(&V) -> bool) -> Self {
+        self.rows.retain(|_, value| !is_ignored(value));
+        self
+    }
+
     fn record(&mut self, batch: &mut Batch, lsn: Lsn, change: Version) {
         self.changes += 1;
         if self.changes > self.rows.len().max(CHANGES_MIN) {

@@ -26,7 +26,7 @@ macro_rules! scalars {
     )*};
 }
 
-scalars!(u8, u16, u32, u64, i32, i64);
+scalars!(u8, u16, u32, u64, usize, i32, i64);
 
 impl Scalar for bool {
     fn read(bytes: &[u8]) -> bool {

@@ -12,6 +12,7 @@
 //! | `PUT /v1/computes/{tenant}/{endpoint}/pages` | Another's list | 204. It reads them in the background. |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/password` | [`SetPassword`] | An LSN just before the change's commit |
 //! | `POST /v1/needs` | [`Needs`](crate::host_needs::Needs) | Those that this host does not meet |
+//! | `POST /v1/settings` | A branch's [`Settings`] | 204, if Postgres takes them |
 //! | `GET /v1/identity` | | A number that tells this agent from any other |
 //! | `GET /health/{tenant}/{endpoint}?max_lag=&role=` | | 200 while it should get new connections. It needs no token. |
 //!
@@ -28,6 +29,8 @@ use utoipa::ToSchema;
 pub use crate::host_rule::HostRule;
 pub use crate::name::Name;
 use crate::pageserver_api::Micros;
+use crate::settings::BranchSettings;
+pub use crate::settings::Settings;
 use crate::{BranchId, TenantId};
 
 /// The error code of a start that failed because another program has the compute's port.
@@ -83,8 +86,8 @@ pub const LAPSED: &str =
 /// The setting that makes a replica a delayed one.
 pub const APPLY_DELAY: &str = "recovery_min_apply_delay";
 
-/// Postgres settings by their lower-case names.
-pub type Settings = BTreeMap<String, String>;
+/// `max_slot_wal_keep_size`, unless the branch sets it.
+pub const DEFAULT_SLOT_WAL: &str = "32GB";
 
 /// All that a compute is started from. A running compute is left alone unless this changes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,7 +99,10 @@ pub struct ComputeSpec {
     pub port: u16,
     /// A reader's.
     pub at: Option<Lsn>,
+    /// Its own, which override the branch's. A primary has none.
     pub settings: Settings,
+    #[serde(default)]
+    pub branch_settings: BranchSettings,
     /// With none, every login is asked for its password.
     #[serde(default)]
     pub host_rules: Vec<HostRule>,
@@ -217,8 +223,8 @@ pub struct ComputeStatus {
     pub error: Option<String>,
     /// A running primary's.
     pub epoch: Option<u64>,
-    /// The primary's, as of this compute's start. A replica has raised its own to match.
-    pub primary_settings: Option<flint_pg::control::Settings>,
+    /// What it knows of the branch's settings, and the spec does not.
+    pub altered: BranchSettings,
     pub started: Option<Started>,
     pub report: Option<Report>,
     pub outage: Option<Outage>,
@@ -252,6 +258,8 @@ pub struct StartQuery {
     pub epoch: Option<u64>,
     /// For a branch's first primary, before any of them can run.
     pub disable_subscriptions: bool,
+    /// A user is changing the branch's settings, so one that Postgres does not take is an error.
+    pub check_branch_settings: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

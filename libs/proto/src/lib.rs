@@ -6,10 +6,12 @@ pub mod frame;
 pub mod host_needs;
 mod host_rule;
 mod id;
+pub mod kept;
 mod name;
 pub mod page;
 pub mod pageserver_api;
 pub mod push;
 pub mod safekeeper_api;
+pub mod settings;
 
 pub use id::{BranchId, ParseIdError, TenantId};

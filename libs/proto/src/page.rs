@@ -1,9 +1,10 @@
 //! The page protocol, as the server speaks it. The client is in the extension.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use flint_pg::{BlockNumber, Fork, FullXid, Lsn, Oid, RelFileLocator};
+use flint_pg::{BlockNumber, BlockTag, Fork, FullXid, Lsn, Oid, RelFileLocator};
 
 use crate::frame::{Frame, FrameError, Protocol, put_frame};
+use crate::kept::get_relation;
 
 pub const PROTOCOL: Protocol = Protocol { name: "page", magic: *b"FLPG", version: 1 };
 
@@ -58,6 +59,8 @@ pub enum Query {
         database: Option<Oid>,
         tablespace: Option<Oid>,
     },
+    /// The tag's block is the chunk's number.
+    UnloggedChunk(BlockTag),
 }
 
 impl Request {
@@ -69,11 +72,8 @@ impl Request {
         let query = match frame.tag {
             b'S' => Query::Sizes(get_relation(body)?),
             b'R' => {
-                let (rel, fork) = (get_relation(body)?, body.try_get_u8()?);
+                let (rel, fork) = (get_relation(body)?, get_fork(body)?);
                 let (first, count) = (body.try_get_u32_le()?, body.try_get_u16_le()?);
-                let Some(fork) = Fork::from_number(fork) else {
-                    return malformed(format!("there is no fork {fork}"));
-                };
                 if !(1..=READ_BLOCKS_MAX).contains(&count) {
                     return malformed(format!(
                         "a read is 1 to {READ_BLOCKS_MAX} blocks, not {count}"
@@ -97,6 +97,10 @@ impl Request {
                 let database = some(body.try_get_u32_le()?);
                 Query::DatabaseSize { database, tablespace: some(body.try_get_u32_le()?) }
             }
+            b'U' => {
+                let (rel, fork) = (get_relation(body)?, get_fork(body)?);
+                Query::UnloggedChunk(BlockTag { rel, fork, block: body.try_get_u32_le()? })
+            }
             tag => return malformed(format!("there is no request with the tag {tag:#04x}")),
         };
         frame.finish()?;
@@ -104,8 +108,9 @@ impl Request {
     }
 }
 
-fn get_relation(body: &mut Bytes) -> Result<RelFileLocator, FrameError> {
-    Ok(RelFileLocator::new(body.try_get_u32_le()?, body.try_get_u32_le()?, body.try_get_u32_le()?))
+fn get_fork(body: &mut Bytes) -> Result<Fork, FrameError> {
+    let fork = body.try_get_u8()?;
+    Fork::from_number(fork).ok_or_else(|| FrameError::Malformed(format!("there is no fork {fork}")))
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -124,6 +129,8 @@ pub enum Reply {
         blocks: u64,
         relations: u64,
     },
+    /// As the primary logged it, or empty.
+    UnloggedChunk(Bytes),
 }
 
 impl Reply {
@@ -150,6 +157,7 @@ impl Reply {
                 out.put_u64_le(blocks);
                 out.put_u64_le(relations);
             }),
+            Reply::UnloggedChunk(chunk) => put_frame(out, b'u', |out| out.put_slice(&chunk)),
         }
         Vec::new()
     }

@@ -17,7 +17,7 @@
 //! | `POST /v1/readable` | A list of [`ReadPoint`] | For each, a [`Readable`] |
 //! | `POST /v1/upload` | | 204, once the object store has a copy of all that was ingested before the call |
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flint_pg::{Lsn, control};
 use serde::{Deserialize, Serialize};
@@ -110,6 +110,8 @@ pub struct History {
     /// Where ingest would go on from after the loss of the server's disk, at least.
     pub uploaded_lsn: Lsn,
     pub retention: Retention,
+    /// Where the WAL begins that each of the primary's replication slots needs.
+    pub slots: BTreeMap<String, Lsn>,
 }
 
 /// Asks for the last record that ends at or before `lsn`. With `time`, for the last of those which
@@ -153,6 +155,9 @@ pub struct BundleQuery {
     /// It is for `min_lsn` itself, and for a server that follows the branch from there.
     #[serde(default)]
     pub exact: bool,
+    /// It also has what earlier primaries have [kept](crate::kept) for the next.
+    #[serde(default)]
+    pub primary: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

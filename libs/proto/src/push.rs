@@ -1,5 +1,7 @@
 //! The push protocol, by which a primary sends its WAL to the leading safekeeper.
 
+use std::net::SocketAddr;
+
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use flint_pg::Lsn;
 use serde::{Deserialize, Serialize};
@@ -13,6 +15,9 @@ const TAG_KEEPALIVE: u8 = b'K';
 const TAG_GOODBYE: u8 = b'G';
 const TAG_PROGRESS: u8 = b'P';
 const TAG_NAMES: u8 = b'N';
+const TAG_STANDBYS: u8 = b'S';
+
+pub const STANDBYS_MAX: usize = 128;
 
 pub const APPEND_BYTES_MAX: usize = 1 << 20;
 /// A primary waits once it has sent this much that is not acknowledged.
@@ -72,13 +77,54 @@ pub struct Names {
 }
 
 impl Names {
-    /// Each text is cut short or padded with NULs to a fixed size.
     pub fn encode(&self, out: &mut BytesMut) {
         put_frame(out, TAG_NAMES, |out| {
-            for (text, size) in [(&self.standby, 64), (&self.disk_user, 256)] {
-                let text = &text.as_bytes()[..text.len().min(size)];
-                out.put_slice(text);
-                out.put_bytes(0, size - text.len());
+            put_text(out, &self.standby, 64);
+            put_text(out, &self.disk_user, 256);
+        });
+    }
+}
+
+/// Cuts it short, or pads it with NULs.
+fn put_text(out: &mut BytesMut, text: &str, size: usize) {
+    let text = &text.as_bytes()[..text.len().min(size)];
+    out.put_slice(text);
+    out.put_bytes(0, size - text.len());
+}
+
+/// A row of the primary's `pg_stat_replication`. Times are in microseconds, since 2000.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standby {
+    /// Stands for a process id.
+    pub id: u32,
+    pub name: String,
+    pub address: SocketAddr,
+    pub is_catching_up: bool,
+    pub started_at: u64,
+    pub replied_at: u64,
+    /// With its epoch, or 0.
+    pub xmin: u64,
+    pub sent: Lsn,
+    /// Written, flushed and replayed.
+    pub positions: [Lsn; 3],
+    pub lags: [Option<u64>; 3],
+}
+
+impl Standby {
+    /// They are sent before a progress message, and replace the earlier ones.
+    pub fn encode_all(standbys: &[Standby], out: &mut BytesMut) {
+        put_frame(out, TAG_STANDBYS, |out| {
+            for standby in standbys {
+                out.put_u32_le(standby.id);
+                out.put_u16_le(standby.address.port());
+                out.put_u16_le(standby.is_catching_up.into());
+                let head =
+                    [standby.started_at, standby.replied_at, standby.xmin, standby.sent.get()];
+                let lags = standby.lags.map(|lag| lag.unwrap_or(u64::MAX));
+                let numbers = head.into_iter().chain(standby.positions.map(Lsn::get)).chain(lags);
+                numbers.for_each(|number| out.put_u64_le(number));
+                put_text(out, &standby.name, 64);
+                put_text(out, &standby.address.ip().to_canonical().to_string(), 48);
             }
         });
     }

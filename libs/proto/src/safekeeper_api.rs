@@ -9,6 +9,7 @@
 //! | `DELETE /v1/branches/{branch}` | | 204. The id can never be used again. |
 //! | `POST /v1/branches/{branch}/restore` | | [`BranchStatus`], once the group has the branch as the object store has it |
 //! | `POST /v1/branches/{branch}/expire` | [`KeptWal`] | 204, once the object store has none of its other segments |
+//! | `GET /v1/branches/{branch}/slots` | | The restart LSN of each of its physical slots that has one, by name |
 //! | `GET /v1/stock-readers` | | The ids of the branches that stock tools have streamed from any member in the last seconds |
 //! | `POST /v1/offload?`[`Offload`] | | 204, once the object store has all WAL that was acknowledged before the call |
 

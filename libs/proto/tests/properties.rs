@@ -5,7 +5,7 @@ use flint_pg::Lsn;
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::frame::{Frame, Hello};
 use flint_proto::push::{Append, Feedback, Progress, Push};
-use flint_proto::{BranchId, TenantId, page, push};
+use flint_proto::{BranchId, TenantId, kept, page, push};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -53,9 +53,20 @@ proptest! {
     }
 
     #[test]
+    fn a_clean_stop_is_refused_or_lists_no_more_than_it_holds(
+        kind in prop::sample::select(&b"SDCTtUEx"[..]),
+        body in vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], 0..100),
+    ) {
+        let message = kept::Message::decode([&[1, kind], &body[..]].concat().into());
+        if let Ok(kept::Message::CleanStop(relations, whole)) = message {
+            prop_assert!(whole == body && 4 + 24 * relations.len() <= body.len());
+        }
+    }
+
+    #[test]
     fn a_page_request_is_refused_or_within_its_bounds(
-        tag in prop::sample::select(&b"SRLDx"[..]),
-        body in prop::sample::select(vec![24, 25, 28, 43, 44])
+        tag in prop::sample::select(&b"SRLDUx"[..]),
+        body in prop::sample::select(vec![24, 25, 28, 33, 43, 44])
             .prop_flat_map(|length| vec(prop_oneof![0..3u8, Just(255)], length)),
     ) {
         let request = page::Request::decode(Frame { tag, body: body.into() });

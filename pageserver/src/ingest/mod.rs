@@ -1,5 +1,7 @@
 //! Following a branch's WAL.
 
+mod kept;
+mod orphans;
 mod relations;
 mod replication;
 mod transactions;

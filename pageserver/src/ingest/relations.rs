@@ -9,6 +9,7 @@ use flint_pg::truncate::{self, MapCut};
 use flint_pg::{BlockNumber, BlockTag, Fork, Oid, Record, RelFileLocator};
 use flint_proto::page::READ_BLOCKS_MAX;
 
+use super::orphans;
 use super::writer::{BATCH_BYTES_MAX, Writer};
 use crate::error::ReadError;
 use crate::pages::version_of;
@@ -133,6 +134,7 @@ impl Writer<'_> {
     }
 
     pub(super) fn drop_relation(&mut self, rel: RelFileLocator) -> Result<(), StoreError> {
+        self.orphans.forget(&mut self.batch, self.progress.end, rel);
         let relation = self.relation(rel)?;
         if relation.exists() {
             self.set_relation(
@@ -149,6 +151,7 @@ impl Writer<'_> {
             self.drop_relation(rel)?;
         }
         self.tables.folders.remove(&mut self.batch, self.progress.end, &folder);
+        self.orphans.forget(&mut self.batch, self.progress.end, orphans::of_folder(folder));
         Ok(())
     }
 
@@ -211,7 +214,7 @@ impl Writer<'_> {
         self.tables.folders.insert(&mut self.batch, self.progress.end, folder, files);
     }
 
-    fn relation(&mut self, rel: RelFileLocator) -> Result<Relation, StoreError> {
+    pub(super) fn relation(&mut self, rel: RelFileLocator) -> Result<Relation, StoreError> {
         if let Some(relation) = self.relations.get(&rel) {
             return Ok(*relation);
         }

@@ -25,6 +25,7 @@ impl Writer<'_> {
         origin: u16,
     ) -> Result<(), StoreError> {
         let xids = self.end_transaction(end, XactStatus::Committed)?;
+        self.adopt_relations_of(&xids);
         let (lsn, next_xid) = (self.progress.end, self.progress.next_xid);
         self.edit_pages(&xids, |xid| csn_key_of(next_xid.widen(xid)), |xids| Edit::Csn(lsn, xids))?;
         if self.cluster.settings.track_commit_timestamp {
@@ -76,6 +77,7 @@ impl Writer<'_> {
         once(&prepare.xid).chain(&prepare.subxids).for_each(|xid| self.observe(*xid));
         let (lsn, xid) = (self.progress.end, self.progress.next_xid.widen(prepare.xid));
         self.tables.prepared.insert(&mut self.batch, lsn, xid, prepare.state);
+        self.adopt_relations_of(&[&[prepare.xid], &prepare.subxids[..]].concat());
         // Under the top-level xid they outlive a shutdown checkpoint, as the transaction does.
         let inherited = self.release_locks(&prepare.subxids);
         let inherited = inherited.iter().map(|lock| (lock.database, lock.relation));
@@ -135,6 +137,7 @@ impl Writer<'_> {
     pub(super) fn retire_all(&mut self) -> Result<(), StoreError> {
         let (marked_below, next) = (self.cluster.retired_below, self.progress.next_xid);
         self.retire_below(next)?;
+        self.end_temporary_slots();
         let mut prepared = HashSet::new();
         for state in self.tables.prepared.rows().values() {
             let prepare = Prepare::from_file(two_phase_file(state).into());

@@ -5,16 +5,20 @@ use std::sync::Arc;
 use flint_pg::control::{Settings, WAL_LEVEL_MINIMAL};
 use flint_pg::slru::Slru;
 use flint_pg::{
-    BlockTag, CheckPoint, Effect, Lsn, MultiXactId, Oid, Record, RelFileLocator, WalError, Xid,
+    BlockTag, CheckPoint, Effect, Fork, Lsn, MultiXactId, Oid, Record, RelFileLocator, WalError,
+    Xid,
 };
+use flint_proto::kept::{self as messages, Message};
 use foldhash::{HashMap, HashMapExt};
 
 use super::IngestError;
+use super::orphans::{self, Orphans};
 use crate::branch::Branch;
+use crate::kept::{self, Altered, Rewrites, Slots};
 use crate::server::Server;
 use crate::slru;
 use crate::state::{Clock, Cluster, Folder, Progress, Relation, Tables};
-use crate::store::{Batch, Key, StoreError, View};
+use crate::store::{Batch, Key, StoreError, TableId, View};
 
 pub const BATCH_BYTES_MAX: usize = 4 << 20;
 /// What a branch remembers between batches. Beyond these it starts afresh.
@@ -33,6 +37,10 @@ pub struct Writer<'a> {
     pub(super) cluster: Cluster,
     pub(super) clock: Clock,
     pub(super) tables: Tables,
+    pub(super) slots: Slots,
+    pub(super) rewrites: Rewrites,
+    pub(super) altered: Altered,
+    pub(super) orphans: Orphans,
     pub(super) relations: HashMap<RelFileLocator, Relation>,
     pub(super) slru_pages: HashMap<Key, slru::Page>,
     pub(super) images_wanted: Vec<BlockTag>,
@@ -49,6 +57,10 @@ impl<'a> Writer<'a> {
             cluster: view.require(Key::Cluster)?,
             clock: view.require(Key::Clock)?,
             tables: Tables::load(view)?,
+            slots: kept::slots(&branch.origin, view)?,
+            rewrites: Rewrites::load(view, TableId::Rewrites)?,
+            altered: Altered::load(view, TableId::Settings)?,
+            orphans: Orphans::load(view)?,
             relations: HashMap::new(),
             slru_pages: HashMap::new(),
             images_wanted: Vec::new(),
@@ -95,7 +107,15 @@ impl<'a> Writer<'a> {
             let reason = "the primary has wal_level = minimal, which leaves data out of WAL".into();
             return Err(WalError { lsn: record.start(), reason }.into());
         }
-        if reads_the_store(&effect) || self.batch.bytes() >= BATCH_BYTES_MAX {
+        let message = match &effect {
+            Effect::ServerMessage { prefix, body } if prefix == messages::PREFIX => {
+                let refuse = |error| WalError { lsn: record.start(), reason: format!("{error}") };
+                Some(Message::decode(body.clone()).map_err(refuse)?)
+            }
+            _ => None,
+        };
+        let is_stop = matches!(message, Some(Message::CleanStop(..)));
+        if is_stop || reads_the_store(&effect) || self.batch.bytes() >= BATCH_BYTES_MAX {
             self.commit()?;
         }
 
@@ -104,7 +124,10 @@ impl<'a> Writer<'a> {
         self.progress.last_record = record.start();
         self.observe(record.xid());
         self.change_blocks(record)?;
-        self.take_effect(record, effect)?;
+        match message {
+            Some(message) => self.keep(message)?,
+            None => self.take_effect(record, effect)?,
+        }
         if self.cluster != cluster {
             self.batch.put(Key::Cluster, lsn, &self.cluster);
         }
@@ -115,7 +138,8 @@ impl<'a> Writer<'a> {
     fn take_effect(&mut self, record: &Record, effect: Effect) -> Result<(), IngestError> {
         let lsn = record.end();
         match effect {
-            Effect::None | Effect::LogicalRewrite => {}
+            Effect::None | Effect::ServerMessage { .. } => {}
+            Effect::LogicalRewrite { start } => self.note_rewrite(start),
             Effect::EndOfRecovery { .. } => self.retire_all()?,
             Effect::Checkpoint { shutdown, checkpoint } => {
                 self.cluster.last_checkpoint = (record.start(), checkpoint);
@@ -165,22 +189,42 @@ impl<'a> Writer<'a> {
                 self.truncate_multixacts(end, start_offset, end_offset)?;
             }
 
-            Effect::CreateFork { rel, fork } => self.create_fork(rel, fork)?,
+            Effect::CreateFork { rel, fork } => {
+                // An unlogged relation begins with its init fork.
+                if matches!(fork, Fork::Main | Fork::Init) {
+                    let is_new = !self.relation(rel)?.exists();
+                    self.note_creation(record, rel, is_new);
+                }
+                self.create_fork(rel, fork)?
+            }
             Effect::Truncate { rel, blocks, main, fsm, vm } => {
                 self.truncate(rel, blocks, main, fsm, vm)?
             }
             Effect::CreateDatabase { database, tablespace } => {
-                self.change_folder(Folder { tablespace, database }, |files| {
-                    files.has_version = true
-                });
+                let folder = Folder { tablespace, database };
+                self.change_folder(folder, |files| files.has_version = true);
+                self.note_creation(record, orphans::of_folder(folder), true);
             }
             Effect::RelationMap { database, tablespace, file } => {
                 let folder = Folder { tablespace, database };
+                // A rewritten catalog is in use once it is in the map, whether or not its
+                // transaction commits. A new database's first map names no relation yet.
+                if self
+                    .tables
+                    .folders
+                    .rows()
+                    .get(&folder)
+                    .is_some_and(|it| it.relation_map.is_some())
+                {
+                    self.adopt_relations_of(&[record.xid()]);
+                }
                 self.change_folder(folder, |files| files.relation_map = Some(file));
             }
             Effect::CopyDatabase { database, tablespace, source_database, source_tablespace } => {
                 let source = Folder { tablespace: source_tablespace, database: source_database };
-                self.copy_folder(source, Folder { tablespace, database })?;
+                let target = Folder { tablespace, database };
+                self.copy_folder(source, target)?;
+                self.note_creation(record, orphans::of_folder(target), database != source_database);
             }
             Effect::DropDatabase { database, tablespaces } => {
                 for tablespace in tablespaces {
@@ -199,6 +243,15 @@ impl<'a> Writer<'a> {
             }
         }
         Ok(())
+    }
+
+    fn note_creation(&mut self, record: &Record, rel: RelFileLocator, is_new: bool) {
+        let xid = record.xid().is_normal().then(|| self.progress.next_xid.widen(record.xid()));
+        self.orphans.note_creation(&mut self.batch, self.progress.end, (xid, rel), is_new);
+    }
+
+    pub(super) fn adopt_relations_of(&mut self, xids: &[Xid]) {
+        self.orphans.adopt(&mut self.batch, self.progress.end, self.progress.next_xid, xids);
     }
 
     /// Moves the next xid past one that a record mentions.

@@ -34,6 +34,12 @@ pub enum Key {
     Page(BlockTag),
     /// Has a version for every end of a transaction.
     Clock,
+    /// The cumulative statistics, and their changes since.
+    Statistics,
+    /// What the last primary to stop cleanly left for the next.
+    CleanStop,
+    /// A chunk of an unlogged relation. The tag's block is the chunk's number.
+    Unlogged(BlockTag),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -44,10 +50,16 @@ pub enum TableId {
     Locks = 2,
     Prepared = 3,
     Origins = 4,
+    Slots = 5,
+    Rewrites = 6,
+    Settings = 7,
+    Uncommitted = 8,
 }
 
-const TABLES: [TableId; 5] =
-    [TableId::Tablespaces, TableId::Folders, TableId::Locks, TableId::Prepared, TableId::Origins];
+const TABLES: [TableId; 9] = {
+    use TableId::*;
+    [Tablespaces, Folders, Locks, Prepared, Origins, Slots, Rewrites, Settings, Uncommitted]
+};
 
 /// At one LSN an image sorts first, so a reader finds it before the run that it sums up.
 #[derive(Clone, Copy)]
@@ -60,6 +72,13 @@ pub enum Layer {
 }
 
 impl Key {
+    pub const FIRST: Key = Key::Progress;
+    pub const LAST: Key = Key::Unlogged(BlockTag {
+        rel: RelFileLocator::new(u32::MAX, u32::MAX, u32::MAX),
+        fork: Fork::Init,
+        block: u32::MAX,
+    });
+
     /// Seeking here lands on the newest image or run that begins at or before `lsn`.
     pub(super) fn at(&self, branch: BranchId, lsn: Lsn, layer: Layer) -> [u8; KEY_BYTES] {
         let mut key = [0; KEY_BYTES];
@@ -78,13 +97,17 @@ impl Key {
                 prefix.put_u8(4);
                 put_relation(&mut prefix, rel);
             }
-            Key::Page(BlockTag { rel, fork, block }) => {
+            Key::Page(tag) => {
                 prefix.put_u8(5);
-                put_relation(&mut prefix, rel);
-                prefix.put_u8(fork.number());
-                prefix.put_u32(block);
+                put_tag(&mut prefix, tag);
             }
             Key::Clock => prefix.put_u8(6),
+            Key::Statistics => prefix.put_u8(7),
+            Key::CleanStop => prefix.put_u8(8),
+            Key::Unlogged(tag) => {
+                prefix.put_u8(9);
+                put_tag(&mut prefix, tag);
+            }
         }
         suffix.put_u64(!lsn.get());
         suffix.put_u8(layer as u8);
@@ -110,6 +133,17 @@ fn get_relation(id: &mut &[u8]) -> RelFileLocator {
     RelFileLocator::new(tablespace, database, id.get_u32())
 }
 
+fn put_tag(out: &mut &mut [u8], BlockTag { rel, fork, block }: BlockTag) {
+    put_relation(out, rel);
+    out.put_u8(fork.number());
+    out.put_u32(block);
+}
+
+fn get_tag(id: &mut &[u8]) -> Option<BlockTag> {
+    let (rel, fork) = (get_relation(id), Fork::from_number(id.get_u8())?);
+    Some(BlockTag { rel, fork, block: id.get_u32() })
+}
+
 pub(super) fn parse(stored: &[u8]) -> Result<Key, StoreError> {
     let key = || {
         let id = &mut stored.get(1 + 16..PREFIX_BYTES)?;
@@ -119,11 +153,11 @@ pub(super) fn parse(stored: &[u8]) -> Result<Key, StoreError> {
             2 => TABLES.get(usize::from(id.get_u8())).copied().map(Key::Table),
             3 => Some(Key::Slru(SlruKind::from_number(id.get_u8())?, id.get_u64())),
             4 => Some(Key::Relation(get_relation(id))),
-            5 => {
-                let (rel, fork) = (get_relation(id), Fork::from_number(id.get_u8())?);
-                Some(Key::Page(BlockTag { rel, fork, block: id.get_u32() }))
-            }
+            5 => get_tag(id).map(Key::Page),
             6 => Some(Key::Clock),
+            7 => Some(Key::Statistics),
+            8 => Some(Key::CleanStop),
+            9 => get_tag(id).map(Key::Unlogged),
             _ => None,
         }
     };

@@ -33,7 +33,10 @@ pub use self::view::View;
 /// The version of the keys and of everything in the values.
 const FORMAT_VERSION: u32 = UPGRADES.len() as u32 + 1;
 /// The first turns version 1 into version 2. A crash can make one run again.
-const UPGRADES: &[Upgrade] = &[];
+const UPGRADES: &[Upgrade] = &[
+    // Version 2 only adds kinds of keys.
+    |_| Ok(()),
+];
 type Upgrade = fn(&Store) -> Result<(), StoreError>;
 const BLOCK_BYTES: usize = 16 << 10;
 const MEMTABLES_MAX: usize = 3;

@@ -120,8 +120,15 @@ pub enum Effect {
     DropOrigin {
         origin: u16,
     },
-    /// A write to a file in `pg_logical/mappings`, which only logical slots read.
-    LogicalRewrite,
+    /// A write to a file in `pg_logical/mappings`, for the rewrite that began at `start`.
+    LogicalRewrite {
+        start: Lsn,
+    },
+    /// A logical message that belongs to no database, so no SQL has written it.
+    ServerMessage {
+        prefix: Bytes,
+        body: Bytes,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -141,7 +148,7 @@ impl Record {
         let kind = self.record_type()?;
         let mut data = Reader(self.main_data());
         let effect = decode(self, &mut data).and_then(|effect| match effect {
-            Effect::None | Effect::LogicalRewrite => Ok(effect),
+            Effect::None | Effect::LogicalRewrite { .. } => Ok(effect),
             _ => data.finish().map(|()| effect),
         });
         effect.map_err(|reason| {
@@ -201,11 +208,26 @@ fn decode(record: &Record, data: &mut Reader) -> Result<Effect, String> {
             }
         }
         sys::RM_REPLORIGIN_ID => Effect::DropOrigin { origin: data.scalar()? },
-        sys::RM_HEAP2_ID if info == sys::XLOG_HEAP2_REWRITE => Effect::LogicalRewrite,
+        sys::RM_HEAP2_ID if info == sys::XLOG_HEAP2_REWRITE => {
+            let bytes = data.take_struct::<sys::xl_heap_rewrite_mapping>()?;
+            let start = Lsn::new(get!(bytes, xl_heap_rewrite_mapping.start_lsn));
+            Effect::LogicalRewrite { start }
+        }
+        sys::RM_LOGICALMSG_ID => message(record, data)?,
         // Tables, indexes and sequences register every block that they change,
         // those of the visibility map included.
         _ => Effect::None,
     })
+}
+
+fn message(record: &Record, data: &mut Reader) -> Result<Effect, String> {
+    let head = data.take(offset!(xl_logical_message.message))?;
+    if get!(head, xl_logical_message.dbId) != 0 {
+        return Ok(Effect::None);
+    }
+    let prefix = record.bytes().slice_ref(data.c_string()?);
+    let length = get!(head, xl_logical_message.message_size);
+    Ok(Effect::ServerMessage { prefix, body: record.bytes().slice_ref(data.take(length)?) })
 }
 
 fn xlog(info: u32, data: &mut Reader) -> Result<Effect, String> {

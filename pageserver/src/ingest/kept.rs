@@ -1,0 +1,71 @@
+//! Storing what a primary logs for its successors.
+
+use std::collections::HashMap;
+
+use flint_pg::{BlockTag, Fork, Lsn, RelFileLocator};
+use flint_proto::kept::{Message, Unlogged};
+
+use super::writer::Writer;
+use crate::store::{Key, StoreError, Version};
+
+impl Writer<'_> {
+    pub(super) fn keep(&mut self, message: Message) -> Result<(), StoreError> {
+        let (batch, lsn) = (&mut self.batch, self.progress.end);
+        match message {
+            Message::SlotSaved(name, slot) => {
+                self.slots.insert(batch, lsn, name, (lsn, slot));
+                self.forget_unneeded_rewrites();
+            }
+            Message::SlotDropped(name) => {
+                self.slots.remove(batch, lsn, &name);
+                self.forget_unneeded_rewrites();
+            }
+            Message::Setting(name, value) => self.altered.insert(batch, lsn, name, (lsn, value)),
+            Message::Statistics(all) => batch.push(Key::Statistics, lsn, Version::Whole(all)),
+            Message::StatisticsChanged(some) => {
+                batch.push(Key::Statistics, lsn, Version::Change(some));
+            }
+            Message::UnloggedChunk(tag, chunk) => {
+                batch.push(Key::Unlogged(tag), lsn, Version::Whole(chunk));
+            }
+            Message::CleanStop(relations, body) => {
+                batch.push(Key::CleanStop, lsn, Version::Whole(body));
+                self.remove_chunks_outside(&relations)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes a record with mappings of the catalog rewrite that began at `start`.
+    pub(super) fn note_rewrite(&mut self, start: Lsn) {
+        self.rewrites.insert(&mut self.batch, self.progress.end, start, self.progress.end);
+    }
+
+    /// Call it when the primary has stopped or been replaced.
+    pub(super) fn end_temporary_slots(&mut self) {
+        self.slots.remove_all(&mut self.batch, self.progress.end, |_, (_, it)| !it.is_persistent);
+        self.forget_unneeded_rewrites();
+    }
+
+    fn forget_unneeded_rewrites(&mut self) {
+        let needed = self.slots.rows().values().filter_map(|(_, slot)| slot.restart_lsn).min();
+        let is_unneeded = |start: &Lsn, _: &Lsn| needed.is_none_or(|lsn| *start < lsn);
+        self.rewrites.remove_all(&mut self.batch, self.progress.end, is_unneeded);
+    }
+
+    /// They are of relations that have been dropped or truncated, or that a crash has emptied.
+    fn remove_chunks_outside(&mut self, relations: &[Unlogged]) -> Result<(), StoreError> {
+        let relations: HashMap<_, _> = relations.iter().map(|it| (it.rel, it)).collect();
+        let first = BlockTag { rel: RelFileLocator::new(0, 0, 0), fork: Fork::Main, block: 0 };
+        let mut stored = self.stored();
+        for key in stored.keys(Key::Unlogged(first)..=Key::LAST)? {
+            if let Key::Unlogged(BlockTag { rel, fork, block }) = key
+                && !relations.get(&rel).is_some_and(|it| it.has_chunk(fork, block))
+                && stored.chain(key, None)?.base.is_some()
+            {
+                self.batch.push(key, self.progress.end, Version::Absent);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! What a branch's primaries have logged for their successors, and its way into start bundles.
+//!
+//! [`flint_proto::kept`] has the messages, and `ingest/kept.rs` stores them.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use bytes::{BufMut, Bytes};
+use flint_pg::{FullXid, Lsn, RelFileLocator};
+use flint_proto::bundle::BundleFile;
+use flint_proto::kept::{FILE_PREFIX, SETTINGS_FILE, Slot};
+use flint_proto::settings::{BranchSetting, BranchSettings};
+
+use crate::branch::Origin;
+use crate::state::Progress;
+use crate::store::{Key, StoreError, TableId, View};
+use crate::table::Table;
+
+/// By name, with the LSN at which each was saved.
+pub type Slots = Table<String, (Lsn, Slot)>;
+/// By name, the LSN and the value of the last `ALTER SYSTEM`.
+pub type Altered = Table<String, (Lsn, Option<String>)>;
+/// The stretches of WAL with the mappings of a catalog rewrite that a slot may need: each one's
+/// end, by its start.
+pub type Rewrites = Table<Lsn, Lsn>;
+/// The relations that were made by a transaction which has not committed. Relation 0 stands for
+/// the folder of a new database.
+pub type Uncommitted = Table<(FullXid, RelFileLocator), ()>;
+
+/// A branch has none of its parent's.
+pub fn slots(origin: &Origin, view: &mut View<'_>) -> Result<Slots, StoreError> {
+    let all = Slots::load(view, TableId::Slots)?;
+    Ok(all.ignoring(|(saved_at, _)| *saved_at <= origin.start_lsn))
+}
+
+pub fn restart_lsns(
+    origin: &Origin,
+    view: &mut View<'_>,
+) -> Result<BTreeMap<String, Lsn>, StoreError> {
+    let slots = slots(origin, view)?;
+    let lsns = slots.rows().iter().map(|(name, (_, it))| Some((name.clone(), it.restart_lsn?)));
+    Ok(lsns.flatten().collect())
+}
+
+pub fn settings_file(view: &mut View<'_>) -> Result<BundleFile, StoreError> {
+    let altered = Altered::load(view, TableId::Settings)?;
+    let settings = altered.rows().iter().map(|(name, (lsn, value))| {
+        (name.clone(), BranchSetting { value: value.clone(), lsn: *lsn, is_pending: true })
+    });
+    let json = serde_json::to_vec(&BranchSettings(settings.collect()));
+    Ok(BundleFile::whole(SETTINGS_FILE, json.expect("its keys are strings")))
+}
+
+/// The files for a primary whose epoch begins at the view's LSN.
+pub fn primary_files(origin: &Origin, view: &mut View<'_>) -> Result<Vec<BundleFile>, StoreError> {
+    let slots = slots(origin, view)?;
+    let slots = slots.rows().values().filter(|(_, slot)| slot.is_persistent);
+    let rewrites = Rewrites::load(view, TableId::Rewrites)?;
+    let rewrites = rewrites
+        .rows()
+        .iter()
+        .map(|(start, end)| Bytes::from([start, end].map(|lsn| lsn.get().to_le_bytes()).concat()));
+    let statistics = view.chain(Key::Statistics, None)?;
+    let changes = statistics.changes.into_iter().map(|(_, change)| change);
+
+    let mut files = vec![
+        file_of("slots", slots.map(|(_, slot)| slot.body.clone())),
+        file_of("rewrites", rewrites),
+        file_of("statistics", statistics.base.into_iter().chain(changes)),
+        file_of("clean_stop", clean_stop(origin, view)?),
+        orphans_order(&Uncommitted::load(view, TableId::Uncommitted)?),
+    ];
+    files.retain(|file| file.length > 0);
+    Ok(files)
+}
+
+/// It holds only while the branch's own WAL ends with it and the shutdown checkpoint. With any
+/// more, a later primary has run, and has not stopped cleanly.
+fn clean_stop(origin: &Origin, view: &mut View<'_>) -> Result<Option<Bytes>, StoreError> {
+    let progress: Progress = view.require(Key::Progress)?;
+    let stop = view.chain(Key::CleanStop, None)?;
+    let is_last = stop.newest >= progress.last_record.canonical();
+    Ok(stop.base.filter(|_| is_last && stop.newest > origin.start_lsn))
+}
+
+/// Each piece follows its length.
+fn file_of(name: &str, pieces: impl IntoIterator<Item = Bytes>) -> BundleFile {
+    let mut contents = Vec::new();
+    for piece in pieces {
+        contents.put_u32_le(piece.len() as u32);
+        contents.put_slice(&piece);
+    }
+    BundleFile::whole(format!("{FILE_PREFIX}{name}"), contents)
+}
+
+/// An order for the extension's `orders.c`, with an empty id. Every transaction that has not
+/// committed when an epoch begins is dead, unless it is prepared, and then it has no rows here.
+fn orphans_order(uncommitted: &Uncommitted) -> BundleFile {
+    let mut text = String::from(if uncommitted.rows().is_empty() { "" } else { "\n" });
+    for (_, RelFileLocator { tablespace, database, relation }) in uncommitted.rows().keys() {
+        writeln!(text, "{tablespace} {database} {relation}").expect("memory takes any text");
+    }
+    BundleFile::whole(format!("{FILE_PREFIX}orphans"), text)
+}
