@@ -1,6 +1,6 @@
 //! The HTTP API, which `flint_proto::safekeeper_api` describes.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, FromRequest, Path, Query, Request, State};
@@ -23,6 +23,7 @@ use crate::branch::{Action, Command, Origin, Rejection};
 use crate::disk;
 use crate::member::Member;
 use crate::offload::Extent;
+use crate::slots::Slots;
 
 /// A segment, and the page into which its last record may run.
 const PREFIX_BYTES_MAX: usize = SEGMENT_SIZE + WAL_PAGE_SIZE;
@@ -43,6 +44,7 @@ pub fn routes(member: Arc<Member>) -> Router {
         .route("/v1/branches/{branch}/epochs", post(new_epoch))
         .route("/v1/branches/{branch}/restore", post(restore))
         .route("/v1/branches/{branch}/expire", post(expire))
+        .route("/v1/branches/{branch}/slots", get(slots))
         .route("/v1/offload", post(offload))
         .route("/v1/stock-readers", get(stock_readers))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
@@ -101,6 +103,13 @@ async fn expire(
     }
     member.copies.archive.expire(branch, &kept).await.map_err(unavailable)?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn slots(
+    State(member): State<Arc<Member>>,
+    Path(branch): Path<BranchId>,
+) -> Result<Json<BTreeMap<String, Lsn>>, ApiError> {
+    Slots::of(&member.copies.archive.0, branch).restart_lsns().await.map(Json).map_err(unavailable)
 }
 
 async fn stock_readers(State(member): State<Arc<Member>>) -> Json<HashSet<BranchId>> {

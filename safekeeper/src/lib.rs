@@ -20,7 +20,9 @@ mod raft;
 mod reader;
 mod replication;
 mod segments;
+mod slots;
 mod snapshot;
+mod standbys;
 mod sums;
 mod view;
 

@@ -27,6 +27,7 @@ use crate::offload::Offloader;
 use crate::peer::{Peer, Peers, Source};
 use crate::raft::{self, MemberId, Raft};
 use crate::reader::Copies;
+use crate::standbys::Standbys;
 use crate::view::Views;
 use crate::{compaction, disk};
 
@@ -78,6 +79,7 @@ pub struct Member {
     pub offloader: Mutex<Offloader>,
     pub views: Views,
     pub feedback: Board,
+    pub standbys: Standbys,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
     pub incoming: Arc<Mutex<PathBuf>>,
     /// Whether this member has lately been as far as a leader with a quorum.
@@ -149,6 +151,7 @@ impl Member {
             offloader: Mutex::default(),
             views,
             feedback: Board::default(),
+            standbys: Standbys::default(),
             incoming: Arc::new(Mutex::new(incoming)),
             in_touch: watch::Sender::new(false),
             log: reader.clone(),
@@ -191,7 +194,7 @@ impl Member {
         loop {
             let report = own.borrow_and_update().clone();
             // The next report makes up for one that is lost.
-            peer.report_feedback(report).await.ok();
+            peer.report_feedback(report, self.standbys.own()).await.ok();
             timeout(REPORT_INTERVAL, own.changed()).await.ok();
         }
     }

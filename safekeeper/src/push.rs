@@ -12,7 +12,7 @@ use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::frame::{ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, put_error, read_frame};
 use flint_proto::push::{
-    Append, FRAME_BYTES_MAX, Names, PROTOCOL, Progress, Push, UNACKED_BYTES_MAX,
+    Append, FRAME_BYTES_MAX, Names, PROTOCOL, Progress, Push, Standby, UNACKED_BYTES_MAX,
 };
 use flint_service::tls;
 use openraft::impls::ProgressResponder;
@@ -217,7 +217,7 @@ impl Server {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.reset();
         let mut oldest: Option<Proposal> = None;
-        let (mut news, mut names) = (true, Names::default());
+        let (mut news, mut names, mut standbys) = (true, Names::default(), Vec::new());
         loop {
             // Everything that is ready comes before the write, so one message covers a whole group.
             tokio::select! {
@@ -246,7 +246,11 @@ impl Server {
                         if oldest.is_some() {
                             note_sign_of_life(view, hello);
                         }
-                        news = true;
+                        let now = self.member.standbys.of(hello.branch);
+                        if now != standbys {
+                            Standby::encode_all(&now, out);
+                        }
+                        (standbys, news) = (now, true);
                     }
                     false => return Err(not_leader()),
                 },

@@ -36,6 +36,7 @@ use crate::listen::HANDSHAKE_WAIT;
 use crate::machine::{Snapshot, SnapshotData};
 use crate::member::{Answer, Call, Unavailable};
 use crate::raft::{MemberId, Types, Vote};
+use crate::standbys::Streams;
 
 const IDLE_CONNECTIONS_MAX: usize = 4;
 
@@ -153,8 +154,8 @@ impl Peer {
         self.request(Request::Chunk(id, range)).await
     }
 
-    pub async fn report_feedback(&self, report: Report) -> Result<(), PeerError> {
-        self.request(Request::Feedback(report)).await
+    pub async fn report_feedback(&self, report: Report, streams: Streams) -> Result<(), PeerError> {
+        self.request(Request::Feedback(report, streams)).await
     }
 }
 

@@ -31,6 +31,7 @@ use crate::feedback::Report;
 use crate::listen::flush;
 use crate::member::Call;
 use crate::raft::{MemberId, Types};
+use crate::standbys::Streams;
 
 const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
 const TAG_MESSAGE: u8 = b'M';
@@ -66,7 +67,7 @@ enum Request {
     PreVote(VoteRequest<Types>),
     Vote(VoteRequest<Types>),
     Call(Call),
-    Feedback(Report),
+    Feedback(Report, Streams),
     Standing,
     /// The member's own copy, unchecked.
     Chunk(BranchId, Range<Lsn>),

@@ -125,11 +125,12 @@ async fn answer_requests(
                 let answer = timeout(LEADER_WAIT, member.answer(call)).await;
                 connection.send(&answer.unwrap_or_else(|_| Err(late()))).await?;
             }
-            Request::Feedback(report) => {
+            Request::Feedback(report, streams) => {
                 if let Some(peer) = member.peers.get(from) {
                     peer.has_readers.store(report.streams > 0, Ordering::Relaxed);
                 }
                 member.feedback.receive(report);
+                member.standbys.receive(from, streams);
                 connection.send(&()).await?;
             }
         }

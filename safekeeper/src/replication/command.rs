@@ -26,27 +26,66 @@ pub enum Command {
     IdentifySystem,
     Show(&'static str, &'static str),
     ShowEpoch,
-    StartReplication(Lsn),
+    /// With a slot's name, or without.
+    StartReplication(Option<String>, Lsn),
+    CreateSlot {
+        name: String,
+        reserves_wal: bool,
+    },
+    ReadSlot(String),
+    DropSlot(String),
 }
 
 pub fn parse(text: &str) -> Result<Command, Stop> {
-    let text = text.trim().trim_end_matches(';').to_lowercase();
+    let text = text.trim().trim_end_matches(';').to_lowercase().replace(['(', ')', ','], " ");
     let words: Vec<&str> = text.split_whitespace().collect();
-    let unsupported = |text: &str| Err(Stop::Error(sqlstate::FEATURE_NOT_SUPPORTED, text.into()));
     match words[..] {
         [] => Ok(Command::Empty),
         ["identify_system"] => Ok(Command::IdentifySystem),
         ["show", name] => show(name.trim_matches('"')),
-        ["start_replication", "slot", ..] => unsupported(NO_SLOTS),
-        [command, ..] if command.ends_with("_replication_slot") => unsupported(NO_SLOTS),
-        ["start_replication", "physical", ref rest @ ..] | ["start_replication", ref rest @ ..] => {
-            start_replication(rest)
+        ["start_replication", "slot", name, ref rest @ ..] => {
+            Ok(Command::StartReplication(Some(slot_name(name)?), start_lsn(rest)?))
         }
-        _ => unsupported("a safekeeper has only IDENTIFY_SYSTEM, SHOW and START_REPLICATION"),
+        ["start_replication", ref rest @ ..] => {
+            Ok(Command::StartReplication(None, start_lsn(rest)?))
+        }
+        ["create_replication_slot", name, ref rest @ ..] => {
+            Ok(Command::CreateSlot { name: slot_name(name)?, reserves_wal: reserves_wal(rest)? })
+        }
+        ["read_replication_slot", name] => slot_name(name).map(Command::ReadSlot),
+        ["drop_replication_slot", name] | ["drop_replication_slot", name, "wait"] => {
+            slot_name(name).map(Command::DropSlot)
+        }
+        _ => Err(unsupported(
+            "a safekeeper has only IDENTIFY_SYSTEM, SHOW, START_REPLICATION and the commands for \
+             physical slots",
+        )),
     }
 }
 
-const NO_SLOTS: &str = "a safekeeper has no replication slots; stream without one";
+fn unsupported(text: &str) -> Stop {
+    Stop::Error(sqlstate::FEATURE_NOT_SUPPORTED, text.into())
+}
+
+fn slot_name(word: &str) -> Result<String, Stop> {
+    let name = word.trim_matches('"');
+    let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+    if (1..=63).contains(&name.len()) && name.bytes().all(is_allowed) {
+        return Ok(name.into());
+    }
+    let text = "a replication slot's name has 1 to 63 lower-case letters, digits and underscores";
+    Err(Stop::Error(sqlstate::INVALID_NAME, text.into()))
+}
+
+fn reserves_wal(words: &[&str]) -> Result<bool, Stop> {
+    match words {
+        ["physical"] | ["physical", "reserve_wal", "false" | "off" | "0"] => Ok(false),
+        ["physical", "reserve_wal"] | ["physical", "reserve_wal", "true" | "on" | "1"] => Ok(true),
+        _ => Err(unsupported(
+            "a safekeeper has only permanent physical slots; a logical one belongs on the primary",
+        )),
+    }
+}
 
 fn show(name: &str) -> Result<Command, Stop> {
     match REPORTED.iter().chain(OTHERS).find(|(known, _)| known.eq_ignore_ascii_case(name)) {
@@ -59,16 +98,14 @@ fn show(name: &str) -> Result<Command, Stop> {
     }
 }
 
-fn start_replication(words: &[&str]) -> Result<Command, Stop> {
+fn start_lsn(words: &[&str]) -> Result<Lsn, Stop> {
     let syntax = |text: String| Stop::Error(sqlstate::SYNTAX_ERROR, text);
-    match words {
-        [lsn] | [lsn, "timeline", "1"] => {
-            lsn.parse().map(Command::StartReplication).map_err(|error| syntax(format!("{error}")))
-        }
+    match words.strip_prefix(&["physical"]).unwrap_or(words) {
+        [lsn] | [lsn, "timeline", "1"] => lsn.parse().map_err(|error| syntax(format!("{error}"))),
         [_, "timeline", other] => Err(Stop::Error(
             sqlstate::INVALID_PARAMETER_VALUE,
             format!("requested timeline {other} is not in this server's history: it has only 1"),
         )),
-        _ => Err(syntax("write START_REPLICATION [PHYSICAL] X/X [TIMELINE 1]".into())),
+        _ => Err(syntax("write START_REPLICATION [SLOT name] [PHYSICAL] X/X [TIMELINE 1]".into())),
     }
 }

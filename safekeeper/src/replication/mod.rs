@@ -1,11 +1,14 @@
 //! The port on which readers get WAL, by Postgres's physical replication protocol.
 
 mod command;
+mod lag;
 mod login;
+mod slots;
 mod stream;
 mod wire;
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +20,7 @@ use tokio::time::timeout;
 use self::command::{Command, EPOCH, REPORTED};
 use self::login::Login;
 use self::wire::{INT8_OID, Output, Stop, TEXT_OID, Wire, sqlstate, take_string, violation};
-use crate::listen::{HANDSHAKE_WAIT, Port, client_name, say_goodbye};
+use crate::listen::{HANDSHAKE_WAIT, Port, say_goodbye};
 use crate::member::Member;
 use crate::view::View;
 
@@ -36,7 +39,7 @@ pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result
 }
 
 async fn handle(member: Arc<Member>, socket: TcpStream) {
-    let client = client_name(&socket);
+    let Ok(client) = socket.peer_addr() else { return };
     let Ok(Ok((socket, may_go_on))) = timeout(HANDSHAKE_WAIT, login::negotiate(socket)).await
     else {
         return tracing::info!("no TLS handshake with {client}");
@@ -51,7 +54,7 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
             let text = "terminating connection due to administrator command";
             Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into())
         }
-        Err(stop) = converse(&member, &mut wire) => stop,
+        Err(stop) = converse(&member, &mut wire, client) => stop,
     };
     if let Stop::Error(code, text) | Stop::Fatal(code, text) = stop {
         tracing::info!("closing the replication connection from {client}: {text}");
@@ -60,7 +63,11 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
     }
 }
 
-async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> {
+async fn converse(
+    member: &Member,
+    wire: &mut Wire,
+    client: SocketAddr,
+) -> Result<Infallible, Stop> {
     let login = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
     let login = login.map_err(|_| violation("the login did not finish in time"))??;
     let unknown = |text: String| Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text);
@@ -78,7 +85,7 @@ async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> 
     for (name, value) in REPORTED {
         wire.out.parameter(name, value);
     }
-    Session { member, wire, branch, view, login, reported_epoch: None }.run().await
+    Session { member, wire, client, branch, view, login, reported_epoch: None }.run().await
 }
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
@@ -89,6 +96,7 @@ async fn catch_up(member: &Member) -> Result<(), Stop> {
 struct Session<'a> {
     member: &'a Member,
     wire: &'a mut Wire,
+    client: SocketAddr,
     branch: BranchId,
     view: Arc<View>,
     login: Login,
@@ -160,7 +168,19 @@ impl Session<'_> {
                 let epoch = self.view.epoch.borrow().to_string();
                 self.show(EPOCH, &epoch);
             }
-            Command::StartReplication(start) => self.stream(start).await?,
+            Command::StartReplication(None, start) => {
+                self.check_start(start).await?;
+                self.stream(start, None).await?;
+            }
+            Command::StartReplication(Some(slot), start) => {
+                self.stream_with_slot(&slot, start).await?;
+            }
+            Command::CreateSlot { name, reserves_wal } => {
+                catch_up(self.member).await?;
+                self.create_slot(&name, reserves_wal).await?;
+            }
+            Command::ReadSlot(name) => self.read_slot(&name).await?,
+            Command::DropSlot(name) => self.drop_slot(&name).await?,
         }
         Ok(())
     }

@@ -5,26 +5,34 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use flint_pg::Lsn;
-use flint_proto::push::{Feedback, FullDisk, Names};
+use flint_proto::push::{Feedback, FullDisk, Names, Standby};
 use flint_service::Grant;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Session;
-use super::wire::{Stop, put_now, sqlstate, violation};
+use super::lag::Lags;
+use super::wire::{self, Stop, sqlstate, violation};
 use crate::archive::Removed;
 use crate::feedback::Needs;
 use crate::member::LEADER_WAIT;
 use crate::reader::WalReader;
 
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
-/// A standby that holds feedback is asked for a reply after half of this silence, and
-/// dropped after all of it. Otherwise a dead host would stop the primary's vacuum for good.
+/// A standby is asked for a reply after half of this silence, and dropped after all of it.
+/// Otherwise a dead host would stop the primary's vacuum, or keep its slot, for good.
 const STANDBY_SILENCE_MAX: Duration = Duration::from_secs(60);
 const FIRST_NORMAL_XID: u32 = 3;
+/// Linux gives no process an id in this range.
+const STANDBY_IDS: std::ops::Range<u64> = 1 << 23..1 << 30;
 
 impl Session<'_> {
-    pub(super) async fn stream(&mut self, start: Lsn) -> Result<(), Stop> {
-        self.check_start(start).await?;
+    /// `slot` gets each position that the client has flushed.
+    pub(super) async fn stream(
+        &mut self,
+        start: Lsn,
+        slot: Option<&watch::Sender<Lsn>>,
+    ) -> Result<(), Stop> {
         let branch = self.branch;
         self.wire.out.message(b'W', |out| out.put_slice(&[0; 3]));
 
@@ -41,13 +49,24 @@ impl Session<'_> {
         let (mut may_have_lapsed, mut is_lapsed) = (false, false);
         let mut keepalive = pin!(sleep(KEEPALIVE_INTERVAL));
         let (mut sent, mut heard) = (start, Instant::now());
+        let (mut row, mut lags) = (self.new_row(), Lags::default());
+        let listing = self.member.standbys.list(branch, row.id);
         loop {
             let now = *position.borrow_and_update();
             self.report_epoch(now.epoch);
+            lags.note_end(now.end, Instant::now());
             if sent < now.end {
                 sent = self.put_wal(&mut reader, sent, now.end).await?;
             }
             self.wire.flush().await?;
+            row.is_catching_up &= sent < now.end;
+            // Only a standby replies, and a page server's replies do not count.
+            if row.replied_at != 0 {
+                let micros = |lag: Duration| lag.as_micros() as u64;
+                let (positions, lags) = (lags.positions, lags.at(Instant::now()));
+                let lags = lags.map(|lag| lag.map(micros));
+                listing.update(Standby { sent, positions, lags, xmin: xids.xmin, ..row.clone() });
+            }
 
             tokio::select! {
                 biased;
@@ -55,7 +74,15 @@ impl Session<'_> {
                     heard = Instant::now();
                     match message? {
                         (b'd', body) => match parse_reply(body)? {
-                            Reply::Status { applied, answer, page_server } => {
+                            Reply::Status { positions, time, answer, page_server } => {
+                                let [_, flushed, applied] = positions;
+                                lags.note_reply(positions, heard);
+                                if page_server.is_none() {
+                                    row.replied_at = time;
+                                }
+                                if let Some(slot) = slot.filter(|_| flushed != Lsn::ZERO) {
+                                    slot.send_replace(flushed);
+                                }
                                 replayed = applied;
                                 is_lapsed = may_have_lapsed && has_lapsed(replayed);
                                 if let Some((id, needs)) = page_server.filter(|_| grant.is_none()) {
@@ -87,7 +114,8 @@ impl Session<'_> {
                     }
                     // Its last status can be old, so it is asked for a new one.
                     may_have_lapsed = standby.holds() && has_lapsed(replayed) || is_lapsed;
-                    let silence = if standby.holds() { heard.elapsed() } else { Duration::ZERO };
+                    let must_reply = standby.holds() || slot.is_some() || row.replied_at != 0;
+                    let silence = if must_reply { heard.elapsed() } else { Duration::ZERO };
                     if silence > STANDBY_SILENCE_MAX {
                         return Err(violation("the standby has stopped replying"));
                     }
@@ -107,7 +135,23 @@ impl Session<'_> {
         Ok(())
     }
 
-    async fn check_start(&self, start: Lsn) -> Result<(), Stop> {
+    fn new_row(&self) -> Standby {
+        let id = flint_service::random_number() % (STANDBY_IDS.end - STANDBY_IDS.start);
+        Standby {
+            id: (STANDBY_IDS.start + id) as u32,
+            name: self.login.application_name.clone(),
+            address: self.client,
+            is_catching_up: true,
+            started_at: wire::now(),
+            replied_at: 0,
+            xmin: 0,
+            sent: Lsn::ZERO,
+            positions: Default::default(),
+            lags: Default::default(),
+        }
+    }
+
+    pub(super) async fn check_start(&self, start: Lsn) -> Result<(), Stop> {
         let first = self.view.origin.first;
         if start < first {
             let text = format!("requested WAL at {start} is before the branch begins, at {first}");
@@ -141,7 +185,7 @@ impl Session<'_> {
             out.put_u8(b'w');
             out.put_u64(start.get());
             out.put_u64(end.max(stop).get());
-            put_now(out);
+            out.put_u64(wire::now());
             out.put_slice(&wal);
         });
         Ok(stop)
@@ -151,22 +195,28 @@ impl Session<'_> {
         self.wire.out.message(b'd', |out| {
             out.put_u8(b'k');
             out.put_u64(sent.get());
-            put_now(out);
+            out.put_u64(wire::now());
             out.put_u8(reply.into());
         });
     }
 }
 
 pub enum Reply {
-    Status { applied: Lsn, answer: bool, page_server: Option<(u32, Needs)> },
+    /// What it has written, flushed and replayed.
+    Status {
+        positions: [Lsn; 3],
+        time: u64,
+        answer: bool,
+        page_server: Option<(u32, Needs)>,
+    },
     Feedback(Feedback),
 }
 
 pub fn parse_reply(mut body: Bytes) -> Result<Reply, Stop> {
     match body.try_get_u8()? {
         b'r' => {
-            let (_written, flushed) = (body.try_get_u64()?, Lsn::new(body.try_get_u64()?));
-            let (applied, _time) = (Lsn::new(body.try_get_u64()?), body.try_get_u64()?);
+            let (written, flushed) = (Lsn::new(body.try_get_u64()?), Lsn::new(body.try_get_u64()?));
+            let (applied, time) = (Lsn::new(body.try_get_u64()?), body.try_get_u64()?);
             let answer = body.try_get_u8()? != 0;
             // A page server adds its id, its history's start, and whether its disk is full and why.
             let mut page_server = None;
@@ -184,7 +234,7 @@ pub fn parse_reply(mut body: Bytes) -> Result<Reply, Stop> {
                 };
                 page_server = Some((id, needs));
             }
-            Ok(Reply::Status { applied, answer, page_server })
+            Ok(Reply::Status { positions: [written, flushed, applied], time, answer, page_server })
         }
         b'h' => {
             let _time = body.try_get_u64()?;

@@ -25,8 +25,12 @@ pub mod sqlstate {
     pub const INVALID_AUTHORIZATION: &str = "28000";
     pub const INVALID_PASSWORD: &str = "28P01";
     pub const SYNTAX_ERROR: &str = "42601";
+    pub const INVALID_NAME: &str = "42602";
     pub const UNDEFINED_OBJECT: &str = "42704";
+    pub const DUPLICATE_OBJECT: &str = "42710";
     pub const TOO_MANY_CONNECTIONS: &str = "53300";
+    pub const CONFIGURATION_LIMIT_EXCEEDED: &str = "53400";
+    pub const OBJECT_IN_USE: &str = "55006";
     pub const ADMIN_SHUTDOWN: &str = "57P01";
     pub const CANNOT_CONNECT_NOW: &str = "57P03";
     pub const IDLE_SESSION_TIMEOUT: &str = "57P05";
@@ -122,9 +126,10 @@ pub fn put_string(out: &mut BytesMut, text: &str) {
     out.put_u8(0);
 }
 
-pub fn put_now(out: &mut BytesMut) {
+/// As a Postgres timestamp.
+pub fn now() -> u64 {
     let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH + POSTGRES_EPOCH);
-    out.put_u64(since.unwrap_or_default().as_micros() as u64);
+    since.unwrap_or_default().as_micros() as u64
 }
 
 impl Output {

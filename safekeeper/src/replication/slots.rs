@@ -1,0 +1,121 @@
+//! The replication commands that use a slot.
+
+use std::time::Duration;
+
+use flint_pg::Lsn;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Session;
+use super::wire::{INT8_OID, Stop, TEXT_OID, sqlstate};
+use crate::slots::{Slot, Slots};
+use crate::standbys::SlotInUse;
+
+const SLOTS_MAX: usize = 32;
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
+/// A client that has just left may still be saving its position, on another member too.
+const RELEASE_WAIT: Duration = Duration::from_secs(4);
+const RELEASE_POLL: Duration = Duration::from_millis(20);
+
+fn store_failed(error: anyhow::Error) -> Stop {
+    Stop::Error(sqlstate::IO_ERROR, format!("cannot use the replication slot: {error:#}"))
+}
+
+impl<'a> Session<'a> {
+    fn slots(&self) -> Slots<'a> {
+        Slots::of(&self.member.copies.archive.0, self.branch)
+    }
+
+    pub(super) async fn create_slot(&mut self, name: &str, reserves: bool) -> Result<(), Stop> {
+        let names = self.slots().names().await.map_err(store_failed)?;
+        if names.len() >= SLOTS_MAX && !names.iter().any(|other| other == name) {
+            let text = format!("a branch can have {SLOTS_MAX} slots on its safekeepers");
+            return Err(Stop::Error(sqlstate::CONFIGURATION_LIMIT_EXCEEDED, text));
+        }
+        let restart_lsn = reserves.then(|| self.view.position.borrow().end);
+        if !self.slots().create(name, Slot { restart_lsn }).await.map_err(store_failed)? {
+            let text = format!("replication slot \"{name}\" already exists");
+            return Err(Stop::Error(sqlstate::DUPLICATE_OBJECT, text));
+        }
+        self.wire.out.row(&[
+            ("slot_name", TEXT_OID, Some(name)),
+            ("consistent_point", TEXT_OID, Some("0/0")),
+            ("snapshot_name", TEXT_OID, None),
+            ("output_plugin", TEXT_OID, None),
+        ]);
+        self.wire.out.complete("CREATE_REPLICATION_SLOT");
+        Ok(())
+    }
+
+    pub(super) async fn read_slot(&mut self, name: &str) -> Result<(), Stop> {
+        let slot = self.slots().get(name).await.map_err(store_failed)?;
+        let lsn = slot.and_then(|slot| slot.restart_lsn).map(|lsn| lsn.to_string());
+        self.wire.out.row(&[
+            ("slot_type", TEXT_OID, slot.map(|_| "physical")),
+            ("restart_lsn", TEXT_OID, lsn.as_deref()),
+            ("restart_tli", INT8_OID, lsn.as_ref().map(|_| "1")),
+        ]);
+        self.wire.out.complete("READ_REPLICATION_SLOT");
+        Ok(())
+    }
+
+    pub(super) async fn drop_slot(&mut self, name: &str) -> Result<(), Stop> {
+        let _in_use = self.acquire(name).await?;
+        self.slots().delete(name).await.map_err(store_failed)?;
+        self.wire.out.complete("DROP_REPLICATION_SLOT");
+        Ok(())
+    }
+
+    /// The slot follows what the client has flushed.
+    pub(super) async fn stream_with_slot(&mut self, name: &str, start: Lsn) -> Result<(), Stop> {
+        let ((_in_use, stored), slots) = (self.acquire(name).await?, self.slots());
+        self.check_start(start).await?;
+        let flushed = watch::Sender::new(stored.restart_lsn.unwrap_or(start));
+        let ended = CancellationToken::new();
+        let streaming = async {
+            let _ending = ended.drop_guard_ref();
+            self.stream(start, Some(&flushed)).await
+        };
+        let saving = async {
+            let mut stored = stored;
+            loop {
+                let is_last = ended.is_cancelled();
+                let slot = Slot { restart_lsn: Some(*flushed.borrow()) };
+                if slot != stored {
+                    match slots.put(name, slot).await {
+                        Ok(()) => stored = slot,
+                        Err(error) => tracing::debug!("slot {name} stays where it is: {error:#}"),
+                    }
+                }
+                if is_last {
+                    break;
+                }
+                timeout(SAVE_INTERVAL, ended.cancelled()).await.ok();
+            }
+        };
+        tokio::join!(streaming, saving).0
+    }
+
+    async fn acquire(&self, name: &str) -> Result<(SlotInUse<'a>, Slot), Stop> {
+        let started = Instant::now();
+        let in_use = loop {
+            if let Some(in_use) = self.member.standbys.use_slot(self.branch, name) {
+                break in_use;
+            }
+            if started.elapsed() > RELEASE_WAIT {
+                let text = format!("replication slot \"{name}\" is active");
+                return Err(Stop::Error(sqlstate::OBJECT_IN_USE, text));
+            }
+            sleep(RELEASE_POLL).await;
+        };
+        let slot = self.slots().get(name).await.map_err(store_failed)?.ok_or_else(|| {
+            let text = format!(
+                "replication slot \"{name}\" does not exist on the safekeepers; \
+                 `pg_receivewal --create-slot` makes one there"
+            );
+            Stop::Error(sqlstate::UNDEFINED_OBJECT, text)
+        })?;
+        Ok((in_use, slot))
+    }
+}

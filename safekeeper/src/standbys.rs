@@ -1,0 +1,112 @@
+//! Who streams each branch, on every member: for the primary's `pg_stat_replication`, and so that
+//! a slot has one user.
+//!
+//! It goes to the other members with each report of feedback. A standby's positions change with
+//! every commit, so they cause no report of their own.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use flint_proto::BranchId;
+use flint_proto::push::{STANDBYS_MAX, Standby};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+/// Members report every second.
+const REPORT_LIFETIME: Duration = Duration::from_secs(3);
+
+/// What one member knows at first hand.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Streams {
+    standbys: HashMap<BranchId, HashMap<u32, Standby>>,
+    slots: HashSet<(BranchId, String)>,
+}
+
+#[derive(Default)]
+pub struct Standbys(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    own: Streams,
+    /// By each member's id.
+    others: HashMap<u64, (Instant, Streams)>,
+}
+
+impl State {
+    fn all(&self) -> impl Iterator<Item = &Streams> {
+        let recent = self.others.values().filter(|(at, _)| at.elapsed() < REPORT_LIFETIME);
+        recent.map(|(_, streams)| streams).chain([&self.own])
+    }
+}
+
+impl Standbys {
+    pub fn own(&self) -> Streams {
+        self.0.lock().own.clone()
+    }
+
+    pub fn receive(&self, member: u64, streams: Streams) {
+        self.0.lock().others.insert(member, (Instant::now(), streams));
+    }
+
+    /// The longest-standing ones, in that order.
+    pub fn of(&self, branch: BranchId) -> Vec<Standby> {
+        let state = self.0.lock();
+        let each = state.all().filter_map(|streams| streams.standbys.get(&branch));
+        let mut all: Vec<_> = each.flat_map(HashMap::values).cloned().collect();
+        all.sort_by_key(|standby| (standby.started_at, standby.id));
+        all.truncate(STANDBYS_MAX);
+        all
+    }
+
+    /// It is listed from its first [`Listing::update`].
+    pub fn list(&self, branch: BranchId, id: u32) -> Listing<'_> {
+        Listing { standbys: self, branch, id }
+    }
+
+    /// `None` if it is in use. Two clients that come to two members within a second can both get it.
+    pub fn use_slot(&self, branch: BranchId, name: &str) -> Option<SlotInUse<'_>> {
+        let (mut state, slot) = (self.0.lock(), (branch, name.to_owned()));
+        if state.all().any(|streams| streams.slots.contains(&slot)) {
+            return None;
+        }
+        state.own.slots.insert(slot.clone());
+        Some(SlotInUse { standbys: self, slot })
+    }
+}
+
+pub struct Listing<'a> {
+    standbys: &'a Standbys,
+    branch: BranchId,
+    id: u32,
+}
+
+impl Listing<'_> {
+    pub fn update(&self, standby: Standby) {
+        let mut state = self.standbys.0.lock();
+        state.own.standbys.entry(self.branch).or_default().insert(self.id, standby);
+    }
+}
+
+impl Drop for Listing<'_> {
+    fn drop(&mut self) {
+        let all = &mut self.standbys.0.lock().own.standbys;
+        if let Some(of_branch) = all.get_mut(&self.branch)
+            && of_branch.remove(&self.id).is_some()
+            && of_branch.is_empty()
+        {
+            all.remove(&self.branch);
+        }
+    }
+}
+
+pub struct SlotInUse<'a> {
+    standbys: &'a Standbys,
+    slot: (BranchId, String),
+}
+
+impl Drop for SlotInUse<'_> {
+    fn drop(&mut self) {
+        self.standbys.0.lock().own.slots.remove(&self.slot);
+    }
+}
