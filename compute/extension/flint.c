@@ -22,15 +22,19 @@
 #include "utils/pg_lsn.h"
 
 #include "admission.h"
+#include "alter_system.h"
 #include "counters.h"
 #include "epoch.h"
 #include "feedback.h"
 #include "flint.h"
 #include "full_disk.h"
+#include "handover.h"
 #include "held.h"
 #include "janitor.h"
 #include "local_cache.h"
 #include "login_check.h"
+#include "lsn_wait.h"
+#include "old_wal.h"
 #include "page_client.h"
 #include "port_guard.h"
 #include "pusher.h"
@@ -39,19 +43,20 @@
 #include "replay.h"
 #include "report.h"
 #include "shared.h"
+#include "slots.h"
 #include "slru.h"
+#include "standbys.h"
+#include "statistics.h"
 #include "storage.h"
 #include "subscriptions.h"
 #include "throttle.h"
 #include "tls.h"
+#include "unlogged.h"
 #include "versions.h"
 
 PG_MODULE_MAGIC_EXT(.name = "flint", .version = "1.0");
 
 #define TOKEN_FILE "flint_token"
-
-/* The pusher, the janitor and Postgres's logical replication launcher */
-#define WORKERS_NEEDED 3
 
 char	   *flint_pageservers;
 char	   *flint_safekeepers;
@@ -106,14 +111,14 @@ define_settings(void)
 							PGC_POSTMASTER, 0, NULL, NULL, NULL);
 	full_disk_define_settings();
 	local_cache_define_settings();
+	lsn_wait_define_settings();
 	port_guard_define_settings();
 	subscriptions_define_settings();
 	throttle_define_settings();
 	MarkGUCPrefixReserved("flint");
 
-	/* Nothing can restart from this directory, or keep what is written to it. */
+	/* Nothing can restart from this directory. */
 	SetConfigOption("restart_after_crash", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
-	SetConfigOption("allow_alter_system", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
 
 	/* It would fetch the very pages that replay is going to skip. */
 	SetConfigOption("recovery_prefetch", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
@@ -173,8 +178,8 @@ check_start_bundle(void)
 
 	if (flint_pageservers[0] == '\0' || flint_safekeepers[0] == '\0')
 		refuse(errmsg("\"flint.pageservers\" and \"flint.safekeepers\" must be set"));
-	if (max_worker_processes < WORKERS_NEEDED)
-		refuse(errmsg("\"max_worker_processes\" must be at least %d on Flint", WORKERS_NEEDED));
+	if (max_worker_processes < FLINT_WORKERS_NEEDED)
+		refuse(errmsg("\"max_worker_processes\" must be at least %d on Flint", FLINT_WORKERS_NEEDED));
 	if (wal_level == WAL_LEVEL_MINIMAL)
 		refuse(errmsg("\"wal_level\" cannot be \"minimal\" on Flint"),
 			   errdetail("Storage is built from WAL, and that level leaves new tables out of it."));
@@ -200,6 +205,8 @@ request_shared_memory(void)
 	if (next_shmem_request_hook)
 		next_shmem_request_hook();
 
+	handover_read_clean_stop();
+
 	admission_request_memory();
 	epoch_request_memory();
 	feedback_request_memory();
@@ -212,8 +219,12 @@ request_shared_memory(void)
 	quorum_request_memory();
 	relations_request_memory();
 	report_request_memory();
+	slots_request_memory();
 	slru_request_memory();
+	standbys_request_memory();
+	statistics_request_memory();
 	throttle_request_memory();
+	unlogged_request_memory();
 	versions_request_memory();
 	counters_request_memory();
 }
@@ -244,6 +255,19 @@ start_compute(void)
 	begin_first_epoch();
 }
 
+/* Whether it may copy a database's files without the storage manager */
+static bool
+copies_a_folder(Node *statement)
+{
+	List	   *options = IsA(statement, CreatedbStmt) ? ((CreatedbStmt *) statement)->options :
+		IsA(statement, AlterDatabaseStmt) ? ((AlterDatabaseStmt *) statement)->options : NIL;
+
+	foreach_node(DefElem, option, options)
+		if (strcmp(option->defname, IsA(statement, CreatedbStmt) ? "strategy" : "tablespace") == 0)
+			return true;
+	return false;
+}
+
 static void
 check_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 			  ProcessUtilityContext context, ParamListInfo params, QueryEnvironment *environment,
@@ -251,6 +275,9 @@ check_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 {
 	if (IsA(statement->utilityStmt, DropSubscriptionStmt))
 		subscriptions_check_drop(castNode(DropSubscriptionStmt, statement->utilityStmt));
+
+	if (copies_a_folder(statement->utilityStmt))
+		unlogged_fetch_all();
 
 	/* Its path would be in WAL, and every replica would try to use it. */
 	if (IsA(statement->utilityStmt, CreateTableSpaceStmt) &&
@@ -292,6 +319,12 @@ _PG_init(void)
 	full_disk_install();
 	port_guard_install();
 	subscriptions_install();
+	alter_system_install();
+	handover_install();
+	slots_install();
+	old_wal_install();
+	standbys_install();
+	lsn_wait_install();
 	pusher_install();
 	janitor_install();
 	counters_install();

@@ -10,6 +10,9 @@
 #define FLINT_ID_BYTES 16
 #define FLINT_TOKEN_BYTES_MAX 512
 
+/* The pusher, the janitor and Postgres's logical replication launcher */
+#define FLINT_WORKERS_NEEDED 3
+
 /* Our files, relative to the data directory */
 #define FLINT_DIR "flint"
 

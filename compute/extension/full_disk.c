@@ -23,6 +23,7 @@
 #include "shared.h"
 
 #define MB (INT64CONST(1) << 20)
+#define ROLE_SAFEKEEPER 1
 
 /* The agent writes it while the disk is nearly full. */
 #define OWN_USER_FILE "flint_disk_user"
@@ -105,6 +106,12 @@ full_disk_is_own(void)
 }
 
 bool
+full_disk_is_safekeepers(void)
+{
+	return pg_atomic_read_u64(&disks->full_storage) >> 32 == ROLE_SAFEKEEPER;
+}
+
+bool
 full_disk_exists(void)
 {
 	return pg_atomic_read_u64(&disks->full_storage) != 0 || full_disk_is_own();
@@ -115,7 +122,7 @@ name_of(uint64 storage)
 {
 	if (storage == 0)
 		return "this compute";
-	return psprintf("%s %u", storage >> 32 == 1 ? "safekeeper" : "page server", (uint32) storage);
+	return psprintf("%s %u", storage >> 32 == ROLE_SAFEKEEPER ? "safekeeper" : "page server", (uint32) storage);
 }
 
 /* A sentence on who holds most of the space, or "" */

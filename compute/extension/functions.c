@@ -6,28 +6,21 @@
 
 #include "access/transam.h"
 #include "access/xlog.h"
-#include "access/xlog_internal.h"
-#include "access/xlogrecovery.h"
 #include "fmgr.h"
 #include "funcapi.h"
-#include "replication/walsender_private.h"
 #include "utils/builtins.h"
 #include "utils/pg_lsn.h"
-#include "utils/timestamp.h"
-#include "utils/wait_event.h"
 #include "utils/xid8.h"
 
 #include "counters.h"
 #include "flint.h"
 #include "local_cache.h"
+#include "lsn_wait.h"
 #include "page_client.h"
 #include "report.h"
 
 #define CSNS_PER_PAGE (BLCKSZ / sizeof(XLogRecPtr))
 #define CSN_OF_CRASHED PG_UINT64_MAX
-
-/* Replay announces each record, unless max_wal_senders is 0; a primary does not. */
-#define RECHECK_MS 20
 
 PG_FUNCTION_INFO_V1(flint_commit_lsn);
 PG_FUNCTION_INFO_V1(flint_wait_for_lsn);
@@ -75,50 +68,11 @@ flint_commit_lsn(PG_FUNCTION_ARGS)
 	PG_RETURN_LSN(csn);
 }
 
-/*
- * pg_current_wal_insert_lsn() can point just past a page's header, where no
- * record ends.  The same position in the stream is the start of that page.
- */
-static XLogRecPtr
-as_record_end(XLogRecPtr lsn)
-{
-	XLogRecPtr	page = lsn - lsn % XLOG_BLCKSZ;
-	Size		header = XLogSegmentOffset(page, wal_segment_size) == 0 ?
-		SizeOfXLogLongPHD : SizeOfXLogShortPHD;
-
-	return lsn <= page + header ? page : lsn;
-}
-
-static XLogRecPtr
-visible_lsn(void)
-{
-	return RecoveryInProgress() ? GetXLogReplayRecPtr(NULL) : GetXLogInsertEndRecPtr();
-}
-
-/* Returns false if the timeout comes first. */
 Datum
 flint_wait_for_lsn(PG_FUNCTION_ARGS)
 {
-	XLogRecPtr	wanted = as_record_end(PG_GETARG_LSN(0));
-	TimestampTz deadline =
-		DatumGetTimestampTz(DirectFunctionCall2(timestamptz_pl_interval,
-												TimestampTzGetDatum(GetCurrentTimestamp()),
-												PG_GETARG_DATUM(1)));
-	bool		reached;
-
 	require_compute();
-	ConditionVariablePrepareToSleep(&WalSndCtl->wal_replay_cv);
-	while (!(reached = visible_lsn() >= wanted))
-	{
-		long		left_ms = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
-
-		if (left_ms == 0)
-			break;
-		ConditionVariableTimedSleep(&WalSndCtl->wal_replay_cv, Min(left_ms, RECHECK_MS),
-									PG_WAIT_EXTENSION);
-	}
-	ConditionVariableCancelSleep();
-	PG_RETURN_BOOL(reached);
+	PG_RETURN_BOOL(lsn_wait(PG_GETARG_LSN(0), PG_GETARG_DATUM(1)));
 }
 
 Datum

@@ -257,6 +257,25 @@ held_forget_database(Oid database)
 	FreeDir(directory);
 }
 
+/* Passes a copy of each held page that is the first of a main fork. */
+void
+held_visit_first_pages(void (*visit) (RelFileLocator locator, Page page))
+{
+	DIR		   *directory = AllocateDir(HELD_DIR);
+	HeldFile	file;
+
+	while (next_file(directory, &file))
+	{
+		PGAlignedBlock page;
+		BufferTag	tag;
+
+		InitBufferTag(&tag, &file.locator, MAIN_FORKNUM, 0);
+		if (file.fork == MAIN_FORKNUM && held_read(&tag, page.data))
+			visit(file.locator, page.data);
+	}
+	FreeDir(directory);
+}
+
 /*
  * Releases the pages of a file that need holding no longer, and returns
  * whether any are left.  The lock is taken for one page at a time.

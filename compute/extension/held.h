@@ -15,6 +15,7 @@ extern bool held_read(const BufferTag *tag, void *page);
 extern void held_release(const BufferTag *tag);
 extern void held_truncate(RelFileLocator locator, ForkNumber fork, BlockNumber size);
 extern void held_forget_database(Oid database);
+extern void held_visit_first_pages(void (*visit) (RelFileLocator locator, Page page));
 extern void held_sweep(void (*between_pages) (void));
 
 #endif

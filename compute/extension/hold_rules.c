@@ -106,6 +106,15 @@ heap_page_must_be_held(const PageData *page)
 	return false;
 }
 
+bool
+page_is_sequence(const PageData *page)
+{
+	Size		special_at = ((const PageHeaderData *) page)->pd_special;
+
+	return special_at == BLCKSZ - MAXALIGN(sizeof(uint32)) &&
+		*(const uint32 *) (page + special_at) == SEQUENCE_MAGIC && PageGetMaxOffsetNumber(page) == 1;
+}
+
 /* Only for a primary, and for a page that is not all zeros. */
 bool
 page_must_be_held(ForkNumber fork, const PageData *page)
@@ -122,8 +131,8 @@ page_must_be_held(ForkNumber fork, const PageData *page)
 		return heap_page_must_be_held(page);
 
 	/* WAL has a value that is ahead, so every eviction would leave a gap. */
-	if (special_at == BLCKSZ - MAXALIGN(sizeof(uint32)))
-		return *(const uint32 *) (page + special_at) == SEQUENCE_MAGIC;
+	if (page_is_sequence(page))
+		return true;
 
 	/* Without its mark on a split page, a vacuum misses the moved entries. */
 	if (special_at == BLCKSZ - MAXALIGN(sizeof(BTPageOpaqueData)))

@@ -8,6 +8,7 @@
 #include "common/relpath.h"
 #include "storage/bufpage.h"
 
+extern bool page_is_sequence(const PageData *page);
 extern bool page_must_be_held(ForkNumber fork, const PageData *page);
 
 #endif

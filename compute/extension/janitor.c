@@ -2,7 +2,8 @@
  * janitor.c
  *	  The background worker that looks after a compute: it sizes
  *	  and warms the caches, releases the pages that need holding no longer,
- *	  watches the disk and the WAL receiver, and deals with the agent.
+ *	  logs statistics, watches the disk and the WAL receiver, and deals with
+ *	  the agent.
  */
 #include "postgres.h"
 
@@ -25,6 +26,7 @@
 #include "login_check.h"
 #include "orders.h"
 #include "report.h"
+#include "statistics.h"
 #include "warm.h"
 
 #define ROUND_MS 500
@@ -137,6 +139,8 @@ flint_janitor_main(Datum argument)
 		local_cache_resize();
 		replace_silent_receiver();
 		warm_write_list_if_asked();
+		if (!RecoveryInProgress())
+			statistics_log_if_due();
 
 		began = GetCurrentTimestamp();
 		if (began >= next_sweep && !RecoveryInProgress())

@@ -1,6 +1,6 @@
 /*
  * orders.c
- *	  The agent's orders that change a catalog.
+ *	  Orders that need a transaction, from the agent or in the start bundle.
  *
  * An order is a file in the data directory: an id, then an argument on each line.
  * The janitor carries it out, so it needs no free connection or worker slot, no
@@ -11,7 +11,7 @@
  * The answer is a file of the same name with ".answer" added.  It has the id,
  * since the agent may have given up and left another order meanwhile.  The next
  * line is "done" or an SQLSTATE, and the rest is the result or the error.  The
- * agent removes both files.
+ * agent removes both files of its own orders.
  */
 #include "postgres.h"
 
@@ -32,6 +32,7 @@
 
 #include "full_disk.h"
 #include "orders.h"
+#include "orphans.h"
 #include "password.h"
 #include "subscriptions.h"
 
@@ -45,6 +46,7 @@ typedef struct Order
 static const Order orders[] = {
 	{ORDER_SUBSCRIPTIONS, ORDER_SUBSCRIPTIONS ".answer", subscriptions_disable},
 	{ORDER_PASSWORD, ORDER_PASSWORD ".answer", password_set},
+	{ORDER_ORPHANS, ORDER_ORPHANS ".answer", orphans_drop},
 };
 
 /* These override whatever the server, a role or a database has. */

@@ -1,10 +1,11 @@
 /*
  * orders.h
- *	  The agent's orders that change a catalog.
+ *	  Orders that need a transaction.
  */
 #ifndef FLINT_ORDERS_H
 #define FLINT_ORDERS_H
 
+#define ORDER_ORPHANS "flint_kept_orphans"
 #define ORDER_PASSWORD "flint_password"
 #define ORDER_SUBSCRIPTIONS "flint_subscriptions"
 

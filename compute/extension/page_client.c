@@ -56,6 +56,13 @@ typedef struct pg_attribute_packed() SlruRequest
 	int64		number;
 } SlruRequest;
 
+typedef struct pg_attribute_packed() ChunkRequest
+{
+	RelFileLocator locator;
+	uint8		fork;
+	uint32		number;
+} ChunkRequest;
+
 /* Where the body of a reply goes: a fixed part, and then pages. */
 typedef struct Reply
 {
@@ -65,6 +72,7 @@ typedef struct Reply
 	void	  **pages;
 	int			page_count;
 	bool		may_be_empty;
+	bool		may_be_shorter; /* head_bytes then becomes its length */
 	bool		was_empty;
 } Reply;
 
@@ -166,7 +174,7 @@ disconnect(void)
 static void
 begin_use(char tag)
 {
-	harmless_holds = (tag == 'R' || tag == 'S');
+	harmless_holds = (tag == 'R' || tag == 'S' || tag == 'U');
 	wire.timeout_ms = server_count > 1 ? REPLY_TIMEOUT_MS_MIN : REPLY_TIMEOUT_MS_MAX;
 
 	/* After a promotion, requests must fail if the new epoch is fenced. */
@@ -204,6 +212,8 @@ receive(Reply *reply)
 	reply->was_empty = (bytes == 0);
 	if (tag == reply->tag && reply->was_empty && reply->may_be_empty)
 		return OUTCOME_DONE;
+	if (tag == reply->tag && reply->may_be_shorter && bytes <= reply->head_bytes)
+		reply->head_bytes = bytes;
 	if (tag != reply->tag || bytes != reply->head_bytes + reply->page_count * BLCKSZ)
 	{
 		wire_fail(&wire, "unexpected reply with tag %d and %u bytes", tag, bytes);
@@ -378,6 +388,17 @@ page_client_slru(SlruKind kind, int64 number, Version version, char *page)
 	counter_add(kind == SLRU_CSN ? COUNTER_CSN_PAGES_FETCHED : COUNTER_SLRU_PAGES_FETCHED, 1);
 	request('L', version, &body, sizeof(body), &reply);
 	return !reply.was_empty;
+}
+
+/* The buffer must have room.  Chunks change only as a primary stops. */
+void
+page_client_unlogged_chunk(RelFileLocator locator, ForkNumber fork, uint32 number, StringInfo chunk)
+{
+	ChunkRequest body = {locator, fork, number};
+	Reply		reply = {'u', chunk->data, chunk->maxlen, .may_be_shorter = true};
+
+	request('U', version_since_start(), &body, sizeof(body), &reply);
+	chunk->len = reply.head_bytes;
 }
 
 /* InvalidOid stands for all. */

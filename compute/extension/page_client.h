@@ -5,6 +5,8 @@
 #ifndef FLINT_PAGE_CLIENT_H
 #define FLINT_PAGE_CLIENT_H
 
+#include "lib/stringinfo.h"
+
 #include "versions.h"
 
 #define REQUEST_BLOCKS_MAX 128
@@ -47,6 +49,8 @@ extern void page_client_start(void);
 extern void page_client_read(const BufferTag *first, int count, Version version, void **pages);
 extern void page_client_sizes(RelFileLocator locator, Version version, BlockNumber *sizes);
 extern bool page_client_slru(SlruKind kind, int64 number, Version version, char *page);
+extern void page_client_unlogged_chunk(RelFileLocator locator, ForkNumber fork, uint32 number,
+									   StringInfo chunk);
 extern Usage page_client_usage(Oid database, Oid tablespace);
 
 /* These try once. */

@@ -30,6 +30,7 @@
 #include "pusher.h"
 #include "quorum.h"
 #include "shared.h"
+#include "standbys.h"
 #include "throttle.h"
 #include "wire.h"
 
@@ -52,6 +53,7 @@
 #define TAG_GOODBYE 'G'
 #define TAG_PROGRESS 'P'
 #define TAG_NAMES 'N'
+#define TAG_STANDBYS 'S'
 
 typedef struct Progress
 {
@@ -155,6 +157,18 @@ receive_names(void)
 	return true;
 }
 
+/* These too */
+static bool
+receive_standbys(int count)
+{
+	static Standby all[STANDBYS_MAX];
+
+	if (!wire_receive(&wire, all, count * sizeof(Standby)))
+		return false;
+	standbys_set(all, count);
+	return true;
+}
+
 static bool
 receive_progress(void)
 {
@@ -173,6 +187,8 @@ receive_progress(void)
 	}
 	if (tag == TAG_NAMES && bytes == sizeof(Names))
 		return receive_names() && receive_progress();
+	if (tag == TAG_STANDBYS && bytes % sizeof(Standby) == 0 && bytes <= STANDBYS_MAX * sizeof(Standby))
+		return receive_standbys(bytes / sizeof(Standby)) && receive_progress();
 	if (tag != TAG_PROGRESS || bytes != sizeof(progress))
 		return wire_fail(&wire, "unexpected message with tag %d and %u bytes", tag, bytes);
 	if (!wire_receive(&wire, &progress, sizeof(progress)))
@@ -317,6 +333,7 @@ flint_pusher_main(Datum argument)
 
 		push_to_member(member);
 		wire_close(&wire);
+		standbys_set(NULL, 0);
 		snprintf(error, sizeof(error), "safekeeper %s: %s", wire.address, wire.error);
 		shared_text_set(&shared->error, error);
 		pause_ms = quorum_lsn() > before ? 0 : Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);

@@ -111,11 +111,13 @@ wait_for_quorum(XLogRecPtr lsn)
 	}
 }
 
-/* All that a replica has came from the safekeepers. */
+/* Until an epoch begins, all that a server has came from the safekeepers. */
 static XLogRecPtr
 durable_lsn(void)
 {
-	return RecoveryInProgress() ? PG_UINT64_MAX : quorum_lsn();
+	XLogRecPtr	lsn = quorum_lsn();
+
+	return lsn != InvalidXLogRecPtr ? lsn : PG_UINT64_MAX;
 }
 
 void

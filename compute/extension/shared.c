@@ -27,7 +27,7 @@ typedef struct Region
 	void	   *pointer;
 } Region;
 
-static Region regions[24];
+static Region regions[32];
 static int	region_count;
 
 void

@@ -8,13 +8,15 @@
  * held pages and the free space map.
  *
  * An unlogged relation belongs to md.c, apart from its init fork, which is
- * logged.  Its main fork is made from the init fork when it is first used.
+ * logged.  When it is first used, its other forks are fetched if a clean stop
+ * has left them, and otherwise its main fork is made from the init fork.
  */
 #include "postgres.h"
 
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xloginsert.h"
 #include "catalog/pg_tablespace_d.h"
@@ -32,10 +34,12 @@
 #include "held.h"
 #include "hold_rules.h"
 #include "local_cache.h"
+#include "orders.h"
 #include "page_client.h"
 #include "read_ahead.h"
 #include "relations.h"
 #include "storage.h"
+#include "unlogged.h"
 #include "versions.h"
 
 #define LOCATOR(relation) ((relation)->smgr_rlocator.locator)
@@ -170,7 +174,8 @@ is_local(SMgrRelation relation, ForkNumber fork, BlockNumber *size)
 	*size = state.sizes[fork];
 	if (fork == INIT_FORKNUM)
 		return false;
-	if (init_size != NO_FORK && !state.has_local_file && !RecoveryInProgress())
+	if (init_size != NO_FORK && !state.has_local_file && !RecoveryInProgress() &&
+		!unlogged_fetch(LOCATOR(relation)))
 		reset_unlogged(relation, init_size);
 	return init_size != NO_FORK || state.has_local_file;
 }
@@ -214,6 +219,10 @@ storage_create(SMgrRelation relation, ForkNumber fork, bool is_redo)
 {
 	BlockNumber size;
 
+	/* So that the record says whose it is, in case the transaction dies with us */
+	if (!is_redo && fork == MAIN_FORKNUM && IsTransactionState())
+		(void) GetCurrentTransactionId();
+
 	if (relation->smgr_create_unlogged && fork == MAIN_FORKNUM)
 	{
 		mdcreate(relation, fork, is_redo);
@@ -234,7 +243,10 @@ static bool
 storage_exists(SMgrRelation relation, ForkNumber fork)
 {
 	BlockNumber size;
+	bool		exists;
 
+	if (unlogged_awaits_fetch(LOCATOR(relation), fork, &exists))
+		return exists;
 	return is_local(relation, fork, &size) ? mdexists(relation, fork) : size != NO_FORK;
 }
 
@@ -247,6 +259,7 @@ storage_unlink(RelFileLocatorBackend relation, ForkNumber fork, bool is_redo)
 
 	if (fork != MAIN_FORKNUM)
 		return;
+	unlogged_forget(relation.locator);
 	sizes_known = relation_state_if_known(relation.locator, &state);
 
 	if (relation_has_local_file(relation.locator))
@@ -399,6 +412,8 @@ skip_writeback(SMgrRelation relation, ForkNumber fork, BlockNumber first, BlockN
 static void
 database_changed(Oid database)
 {
+	(void) unlink(ORDER_ORPHANS);	/* see orphans_drop() */
+	unlogged_forget_database(database);
 	versions_everything_changed();
 	relations_forget_database(database);
 	held_forget_database(database);
@@ -408,7 +423,8 @@ database_changed(Oid database)
 static int64
 stored_bytes(Oid database, Oid tablespace)
 {
-	return page_client_usage(database, tablespace).blocks * BLCKSZ;
+	return page_client_usage(database, tablespace).blocks * BLCKSZ +
+		unlogged_bytes_to_fetch(database, tablespace);
 }
 
 /* A relation is created here first, and in storage once that is logged. */

@@ -17,12 +17,14 @@ use tokio::task::block_in_place;
 use crate::epochs::{Epochs, SUPERSEDED};
 use crate::launch::{self, Host};
 use crate::run::{CLEAN_STOP_WAIT, Run};
-use crate::{config, data_dir, delay, drain, orders, promote, reload, storage};
+use crate::{data_dir, delay, drain, orders, promote, reload, settings, storage};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
 /// A compute that lived this long starts its back-off afresh.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
+/// How long a replica's transactions get to finish before it restarts for a setting.
+const RESTART_DRAIN: Duration = Duration::from_secs(5);
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Compute {
@@ -79,18 +81,25 @@ impl Compute {
                 }
             }
             status => {
-                self.host.check_settings(&self.key, &spec).await?;
+                self.host.check_spec(&spec, how).await?;
                 if status.is_some_and(|status| status.state == ComputeState::Running)
                     && let Some(run) = &mut self.run
+                    && run.spec.role == spec.role
+                    && reload::is_same_server(&run.spec, &spec)
                     && reload::apply(&self.host.layout, run, &spec).await?
                 {
-                    tracing::info!("{} reloaded its settings", self.key);
+                    tracing::info!("{} has its new settings", self.key);
+                    run.spec = spec;
+                    run.save(&self.host.layout)?;
                     self.status.send_replace(Some(run.status()));
                     return Ok(unchanged(run.status()));
                 }
             }
         }
         let was_running = self.status().is_some_and(|old| old.state == ComputeState::Running);
+        if was_running && spec.role != Role::Primary {
+            self.drain(RESTART_DRAIN).await?;
+        }
         self.report_starting(&spec, None);
         let clean = was_running && self.run.as_ref().is_some_and(Run::has_data_dir);
         let result = async {
@@ -98,13 +107,16 @@ impl Compute {
                 self.epochs.grant(&self.host.client, &spec, how.epoch).await?;
             }
             self.end_run(if clean { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
-            self.launch(&spec, how.disable_subscriptions).await
+            self.launch(&spec, how).await
         };
         let result = result.await;
         if let Err(error) = &result {
             tracing::info!("{} did not start: {}", self.key, headline(error));
             self.status.send_replace(None);
-            self.end_run(Duration::ZERO).await?;
+            // One that has opened must hand its unlogged relations on.
+            let has_opened = self.run.as_ref().is_some_and(Run::says_ready);
+            let is_sound = has_opened && error.code == "bad_setting";
+            self.end_run(if is_sound { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
         }
         self.restart_pause = RESTART_PAUSE_MIN;
         result
@@ -121,10 +133,7 @@ impl Compute {
         }
         let runs = self.status().is_some_and(|status| status.state == ComputeState::Running);
         let fits = |run: &&mut Run| {
-            let settings = config::with_minimums(&run.spec.settings, &run.primary_settings);
-            let (role, delayed_from) = (Role::Primary, None);
-            let as_primary = ComputeSpec { role, settings, delayed_from, ..run.spec.clone() };
-            runs && run.spec.role == Role::Replica && as_primary == spec
+            runs && run.spec.role == Role::Replica && reload::is_same_server(&run.spec, &spec)
         };
         let Some(run) = self.run.as_mut().filter(fits) else {
             return self.start(spec, how).await;
@@ -133,25 +142,37 @@ impl Compute {
         let (host, started, as_replica) = (&self.host, Instant::now(), run.spec.clone());
         self.epochs.grant(&host.client, &spec, how.epoch).await?;
         let branch = self.epochs.take(&host.client, &spec).await?;
+        // Without it no start would succeed either, so the replica stays as it is.
+        let bundle = host.fetch_bundle(&spec, &branch).await?;
         let promoted = async {
             // An agent that took over from here could not tell what the server is.
             run.unsave(&host.layout)?;
+            // It has not seen what was altered since it started.
+            let altered = run.altered.clone().merged(&launch::altered_in(&bundle)?);
+            if !reload::for_promotion(&host.layout, run, &spec, &altered).await? {
+                return Ok(None);
+            }
             if how.disable_subscriptions {
                 data_dir::put(&run.data_dir, orders::SUBSCRIPTIONS, b"")?;
             }
-            promote::leave_recovery(run, &branch).await?;
-            (run.spec, run.epoch) = (spec.clone(), Some(branch.epoch));
+            promote::leave_recovery(run, &branch, &bundle).await?;
+            (run.spec, run.epoch, run.altered) = (spec.clone(), Some(branch.epoch), altered);
             storage::await_first_wal(&host.client, &spec, branch.end_lsn).await?;
             let disabled = match how.disable_subscriptions {
                 true => orders::disabled_subscriptions(&run.data_dir).await?,
                 false => Vec::new(),
             };
-            run.save(&host.layout).map(|()| disabled)
+            run.save(&host.layout).map(|()| Some(disabled))
         };
         let disabled_subscriptions = match promoted.await {
-            Ok(disabled) => disabled,
-            Err(error) => {
-                tracing::warn!("{} is restarted to promote it: {error:#}", self.key);
+            Ok(Some(disabled)) => disabled,
+            outcome => {
+                match outcome {
+                    Err(error) => {
+                        tracing::warn!("{} is restarted to promote it: {error:#}", self.key)
+                    }
+                    _ => tracing::info!("{} is restarted to have the branch's settings", self.key),
+                }
                 self.report_starting(&as_replica, None);
                 return self.start(spec, StartQuery { epoch: Some(branch.epoch), ..how }).await;
             }
@@ -167,13 +188,8 @@ impl Compute {
     ) -> Result<(), ApiError> {
         let was_running =
             !force && self.status().is_some_and(|old| old.state == ComputeState::Running);
-        if let Some(run) = self.run.as_ref().filter(|_| was_running && drain_millis > 0) {
-            run.unsave(&self.host.layout)?;
-            self.status.send_replace(Some(ComputeStatus {
-                state: ComputeState::Draining,
-                ..run.status()
-            }));
-            drain::wait(run, Duration::from_millis(drain_millis.into())).await;
+        if was_running && drain_millis > 0 {
+            self.drain(Duration::from_millis(drain_millis.into())).await?;
         }
         self.end_run(if was_running { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
         self.status.send_replace(None);
@@ -186,6 +202,15 @@ impl Compute {
                 })?;
             }
         }
+        Ok(())
+    }
+
+    async fn drain(&self, patience: Duration) -> anyhow::Result<()> {
+        let Some(run) = &self.run else { return Ok(()) };
+        run.unsave(&self.host.layout)?;
+        let state = ComputeState::Draining;
+        self.status.send_replace(Some(ComputeStatus { state, ..run.status() }));
+        drain::wait(run, patience).await;
         Ok(())
     }
 
@@ -248,7 +273,7 @@ impl Compute {
         self.restart_pause = (self.restart_pause * 2).min(RESTART_PAUSE_MAX);
 
         // The last run stays until the next has an epoch, so that a fence can be recorded with it.
-        match self.launch(spec, false).await {
+        match self.launch(spec, StartQuery::default()).await {
             // A primary can die before it hears that it is fenced.
             Err(error) if error.code == SUPERSEDED => self.note_fenced(),
             outcome => drop(outcome?),
@@ -259,7 +284,7 @@ impl Compute {
     async fn launch(
         &mut self,
         spec: &ComputeSpec,
-        disable_subscriptions: bool,
+        how: StartQuery,
     ) -> Result<StartOutcome, ApiError> {
         let (host, started) = (self.host.clone(), Instant::now());
         // First, so that a start that cannot succeed fences nobody.
@@ -275,25 +300,25 @@ impl Compute {
         self.end_run(Duration::ZERO).await?;
         let mut bundle = host.fetch_bundle(spec, &branch).await?;
         let mut minimums = launch::control_file(&bundle)?.settings();
-        if let Some(lsn) = delay::start_lsn(&host, &self.key, spec, branch.end_lsn).await? {
+        if let Some(lsn) = delay::start_lsn(&host, spec, branch.end_lsn).await? {
             bundle = storage::bundle(&host.client, spec, lsn, true).await?;
             // It goes back to before any change of these, and must not stop there again.
             let earlier =
                 needed_before.into_iter().chain([launch::control_file(&bundle)?.settings()]);
-            minimums = earlier.fold(minimums, config::highest);
+            minimums = earlier.fold(minimums, settings::highest);
         }
-        if disable_subscriptions {
+        if how.disable_subscriptions {
             bundle.files.push(BundleFile::whole(orders::SUBSCRIPTIONS, ""));
         }
         let (lsn, fetched) = (bundle.lsn, started.elapsed());
 
         let (run, log) = block_in_place(|| host.spawn(&self.key, spec, &branch, bundle, minimums))?;
         let (run, spawned) = (self.run.insert(run), started.elapsed());
-        launch::wait_until_ready(run, &log).await?;
+        launch::wait_until_ready(run, &log, how).await?;
         if spec.role == Role::Primary {
             storage::await_first_wal(&host.client, spec, lsn).await?;
         }
-        let disabled_subscriptions = match disable_subscriptions {
+        let disabled_subscriptions = match how.disable_subscriptions {
             true => orders::disabled_subscriptions(&run.data_dir).await?,
             false => Vec::new(),
         };
@@ -352,7 +377,7 @@ impl Compute {
             dir: None,
             error,
             epoch: None,
-            primary_settings: None,
+            altered: Default::default(),
             started: None,
             report: None,
             outage: None,

@@ -2,12 +2,11 @@
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_proto::agent_api::Name;
 use flint_proto::bundle::BundleFile;
 use flint_service::PgInstall;
 use flint_service::files::missing_is_fine;
@@ -17,8 +16,8 @@ use crate::layout::create_private_dir;
 use crate::leftovers;
 
 /// A path under `data_root` that no run has had. Its name fits in `cluster_name`.
-pub fn fresh_path(data_root: &Path, endpoint: &Name) -> PathBuf {
-    data_root.join(format!("{:.40}-{}", endpoint.as_str(), flint_service::random_hex(6)))
+pub fn fresh_path(data_root: &Path, purpose: &str) -> PathBuf {
+    data_root.join(format!("{purpose:.40}-{}", flint_service::random_hex(6)))
 }
 
 /// Creates `path` with these contents, for the Postgres user. A failure leaves nothing.
@@ -64,7 +63,9 @@ pub fn put(dir: &Path, name: &str, contents: &[u8]) -> anyhow::Result<()> {
     let write = || {
         missing_is_fine(std::fs::remove_file(&draft))?;
         let mut file = File::create_new(&draft)?;
-        file.set_permissions(PermissionsExt::from_mode(0o644))?;
+        let owner = dir.metadata()?;
+        fchown(&file, Some(owner.uid()), Some(owner.gid()))?;
+        file.set_permissions(PermissionsExt::from_mode(0o600))?;
         file.write_all(contents)?;
         std::fs::rename(&draft, dir.join(name))
     };

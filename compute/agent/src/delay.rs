@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::Context;
 use flint_pg::Lsn;
-use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, ComputeSpec, Role};
+use flint_proto::agent_api::{APPLY_DELAY, ComputeSpec, Role};
 use flint_proto::pageserver_api::PositionQuery;
 use flint_service::ApiError;
 
@@ -15,16 +15,11 @@ use crate::launch::Host;
 use crate::storage;
 
 /// `None` for a compute that has no delay. `end` is the branch's.
-pub async fn start_lsn(
-    host: &Host,
-    key: &ComputeKey,
-    spec: &ComputeSpec,
-    end: Lsn,
-) -> Result<Option<Lsn>, ApiError> {
+pub async fn start_lsn(host: &Host, spec: &ComputeSpec, end: Lsn) -> Result<Option<Lsn>, ApiError> {
     if spec.role != Role::Replica || !spec.settings.contains_key(APPLY_DELAY) {
         return Ok(None);
     }
-    let millis = host.read_setting(key, &spec.settings, APPLY_DELAY).await?;
+    let millis = host.read_setting(&spec.settings, APPLY_DELAY).await?;
     let millis: i64 = millis.trim().parse().context("Postgres's delay is not a number")?;
     if millis == 0 {
         return Ok(None);

@@ -8,9 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use axum::http::StatusCode;
 use flint_pg::{ControlFile, control};
-use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, Settings};
+use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, Settings, StartQuery};
 use flint_proto::bundle::{BundleFile, StartBundle};
+use flint_proto::kept;
 use flint_proto::safekeeper_api::BranchStatus;
+use flint_proto::settings::BranchSettings;
 use flint_service::process::{Process, detach};
 use flint_service::{ApiError, Client, Grant, PgInstall, Token, tls};
 use tokio::process::Command;
@@ -19,7 +21,7 @@ use tokio::task::block_in_place;
 use crate::layout::Layout;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{config, data_dir, storage};
+use crate::{altered, config, data_dir, settings, storage};
 
 const CHECK_WAIT: Duration = Duration::from_secs(30);
 const READY_WAIT: Duration = Duration::from_secs(60);
@@ -47,33 +49,36 @@ fn start_failed(what: &str, log: &RunLog) -> ApiError {
 }
 
 impl Host {
-    pub async fn check_settings(
-        &self,
-        key: &ComputeKey,
-        spec: &ComputeSpec,
-    ) -> Result<(), ApiError> {
+    pub async fn check_spec(&self, spec: &ComputeSpec, how: StartQuery) -> Result<(), ApiError> {
         config::hba(&spec.host_rules, false).map_err(ApiError::bad_request)?;
         if spec.at.is_some() != (spec.role == Role::Reader) {
             return Err(ApiError::bad_request(
                 "a reader needs an LSN, and no other role takes one",
             ));
         }
-        if spec.settings.is_empty() {
+        if how.check_branch_settings {
+            self.check_branch_settings(&spec.branch_settings.values()).await?;
+        }
+        self.check_settings(&spec.settings).await
+    }
+
+    pub async fn check_branch_settings(&self, settings: &Settings) -> Result<(), ApiError> {
+        settings::refuse_for_a_branch(settings).map_err(bad_setting)?;
+        self.check_settings(settings).await
+    }
+
+    async fn check_settings(&self, settings: &Settings) -> Result<(), ApiError> {
+        if settings.is_empty() {
             return Ok(());
         }
-        config::refuse_reserved(&spec.settings).map_err(bad_setting)?;
-        self.read_setting(key, &spec.settings, "port").await.map(drop)
+        settings::refuse_reserved(settings).map_err(bad_setting)?;
+        self.read_setting(settings, "port").await.map(drop)
     }
 
     /// Has Postgres read the user's settings, in a folder of their own, and print one in its base unit.
-    pub async fn read_setting(
-        &self,
-        key: &ComputeKey,
-        settings: &Settings,
-        name: &str,
-    ) -> Result<String, ApiError> {
-        let dir = data_dir::fresh_path(&self.data_root, &key.endpoint);
-        let files = config_files(settings, &Settings::new());
+    pub async fn read_setting(&self, settings: &Settings, name: &str) -> Result<String, ApiError> {
+        let dir = data_dir::fresh_path(&self.data_root, "settings");
+        let files = [BundleFile::whole(config::MAIN_FILE, config::render(settings))];
         block_in_place(|| data_dir::write(&self.postgres, &dir, &[], &files))?;
         let mut command = Command::from(self.postgres.command("postgres"));
         command.args(["-C", name, "-D"]).arg(&dir).stdin(Stdio::null()).kill_on_drop(true);
@@ -127,10 +132,10 @@ impl Host {
         key: &ComputeKey,
         spec: &ComputeSpec,
         branch: &BranchStatus,
-        bundle: StartBundle,
+        mut bundle: StartBundle,
         primary_settings: control::Settings,
     ) -> Result<(Run, RunLog), ApiError> {
-        let dir = data_dir::fresh_path(&self.data_root, &key.endpoint);
+        let dir = data_dir::fresh_path(&self.data_root, key.endpoint.as_str());
         let address = SocketAddr::new(self.listen_sql, spec.port);
         let epoch = (spec.role == Role::Primary).then_some((branch.epoch, branch.end_lsn));
         let start = config::Start {
@@ -140,11 +145,19 @@ impl Host {
             has_sql_tls: self.sql_tls.is_some(),
             epoch,
         };
+        let mut altered = altered_in(&bundle)?;
+        if spec.role == Role::Primary {
+            altered = spec.branch_settings.clone().merged(&altered).started();
+        }
+        let started_with = settings::chosen(spec, &altered, &primary_settings);
+        bundle.directories.push(altered::NOTES.into());
         let mut files = bundle.files;
-        files.extend(config_files(
-            &config::chosen(spec, &primary_settings),
-            &config::fixed(spec, &start),
-        ));
+        files.extend([
+            BundleFile::whole(config::MAIN_FILE, config::defaults(spec)),
+            BundleFile::whole(config::FIXED_FILE, config::render(&config::fixed(spec, &start))),
+            BundleFile::whole(config::CHOSEN_FILE, config::render(&started_with)),
+            BundleFile::whole("flint_reserved", settings::reserved_list()),
+        ]);
         files.extend(self.access_files(spec)?);
         if spec.role != Role::Primary {
             files.push(BundleFile::whole("standby.signal", ""));
@@ -168,6 +181,8 @@ impl Host {
             spec,
             epoch,
             primary_settings,
+            altered,
+            started_with,
             address,
             data_dir: dir,
             postmaster,
@@ -204,20 +219,24 @@ impl Host {
     }
 }
 
-fn config_files(chosen: &Settings, fixed: &Settings) -> [BundleFile; 2] {
-    [("postgresql.conf", chosen), ("postgresql.auto.conf", fixed)]
-        .map(|(name, settings)| BundleFile::whole(name, config::render(settings)))
+fn contents<'a>(bundle: &'a StartBundle, path: &str) -> anyhow::Result<&'a [u8]> {
+    let file = bundle.files.iter().find(|file| file.path == path);
+    match file.map(|file| file.extents.as_slice()) {
+        Some([(0, bytes), ..]) => Ok(bytes),
+        _ => anyhow::bail!("the start bundle has no {path}"),
+    }
 }
 
 pub fn control_file(bundle: &StartBundle) -> anyhow::Result<ControlFile> {
-    let file = bundle.files.iter().find(|file| file.path == "global/pg_control");
-    let Some([(0, bytes), ..]) = file.map(|file| file.extents.as_slice()) else {
-        anyhow::bail!("the start bundle has no pg_control");
-    };
-    Ok(ControlFile::parse(bytes)?)
+    Ok(ControlFile::parse(contents(bundle, "global/pg_control")?)?)
 }
 
-pub async fn wait_until_ready(run: &Run, log: &RunLog) -> Result<(), ApiError> {
+/// What `ALTER SYSTEM` had changed by the bundle's LSN.
+pub fn altered_in(bundle: &StartBundle) -> anyhow::Result<BranchSettings> {
+    Ok(serde_json::from_slice(contents(bundle, kept::SETTINGS_FILE)?)?)
+}
+
+pub async fn wait_until_ready(run: &Run, log: &RunLog, how: StartQuery) -> Result<(), ApiError> {
     let started = Instant::now();
     while !run.says_ready() {
         if !run.postmaster.is_alive() {
@@ -231,7 +250,8 @@ pub async fn wait_until_ready(run: &Run, log: &RunLog) -> Result<(), ApiError> {
     }
 
     // An extension checks its settings only when it is loaded, and then only warns.
-    for name in run.spec.settings.keys().filter(|name| name.contains('.')) {
+    let given = if how.check_branch_settings { &run.started_with } else { &run.spec.settings };
+    for name in given.keys().filter(|name| name.contains('.')) {
         let (text, quoted) = (log.text(), format!("\"{name}\""));
         let mut lines = text.lines().map(log::message);
         if let Some(line) = lines.find(|line| line.starts_with("WARNING") && line.contains(&quoted))

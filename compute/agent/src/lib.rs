@@ -3,6 +3,7 @@
 //! Besides the service, this exports what `flint` needs to see and stop an
 //! agent's computes when the agent itself is not running.
 
+mod altered;
 mod compute;
 mod config;
 mod data_dir;
@@ -25,6 +26,7 @@ mod reload;
 mod report;
 mod routes;
 mod run;
+mod settings;
 mod storage;
 mod warm;
 
@@ -37,13 +39,14 @@ use flint_proto::agent_api::{ComputeStatus, StopQuery};
 use flint_service::{Client, DirLock, PgSettings, Shutdown, Token, tls};
 use futures_util::future::{join_all, try_join_all};
 
-pub use crate::config::{refuse_reserved, render, with_minimums};
+pub use crate::config::render;
 use crate::launch::Host;
 pub use crate::layout::Layout;
 pub use crate::needs::unmet_needs;
 use crate::registry::Registry;
 pub use crate::run::CLEAN_STOP_WAIT;
 use crate::run::Run;
+pub use crate::settings::{of_endpoint, refuse_reserved, with_minimums};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const ROTATE_INTERVAL: Duration = Duration::from_secs(10);

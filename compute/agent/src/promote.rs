@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use flint_pg::control::DbState;
+use flint_proto::bundle::StartBundle;
+use flint_proto::kept;
 use flint_proto::safekeeper_api::BranchStatus;
 use flint_service::process::Signal;
 
@@ -14,7 +16,16 @@ use crate::run::Run;
 const REPLAY_WAIT: Duration = Duration::from_secs(30);
 
 /// Has the replica replay to the start of the new epoch, and returns when it takes writes.
-pub async fn leave_recovery(run: &Run, branch: &BranchStatus) -> anyhow::Result<()> {
+/// `bundle` is a primary's for that LSN.
+pub async fn leave_recovery(
+    run: &Run,
+    branch: &BranchStatus,
+    bundle: &StartBundle,
+) -> anyhow::Result<()> {
+    for file in bundle.files.iter().filter(|file| file.path.starts_with(kept::FILE_PREFIX)) {
+        let contents = file.extents.first().map(|(_, bytes)| &bytes[..]);
+        data_dir::put(&run.data_dir, &file.path, contents.unwrap_or_default())?;
+    }
     let epoch = format!("{} {}\n", branch.epoch, branch.end_lsn);
     for (name, text) in [("flint_epoch", epoch.as_str()), ("promote", "")] {
         data_dir::put(&run.data_dir, name, text.as_bytes())?;

@@ -10,8 +10,8 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, SetPassword, StartOutcome, StartQuery,
-    StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, SetPassword, Settings, StartOutcome,
+    StartQuery, StopQuery,
 };
 use flint_service::ApiError;
 
@@ -28,12 +28,20 @@ pub fn router(registry: Registry) -> Router {
         .route("/v1/computes/{tenant}/{endpoint}/pages", pages)
         .route("/v1/computes/{tenant}/{endpoint}/password", put(set_password))
         .route("/v1/needs", post(needs::answer))
+        .route("/v1/settings", post(check_settings))
         .route("/v1/computes", get(list))
         .route("/v1/computes/{tenant}/{endpoint}", get(status).put(start).delete(stop))
         .route("/v1/computes/{tenant}/{endpoint}/promote", post(promote))
         .route("/v1/computes/{tenant}/{endpoint}/log", get(log))
         .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
         .with_state(registry)
+}
+
+async fn check_settings(
+    State(registry): State<Registry>,
+    Json(settings): Json<Settings>,
+) -> Result<StatusCode, ApiError> {
+    registry.host.check_branch_settings(&settings).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn list(State(registry): State<Registry>) -> Json<Vec<ComputeStatus>> {

@@ -9,22 +9,24 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use flint_pg::{ControlFile, control};
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, Started};
+use flint_proto::settings::{BranchSettings, Settings};
 use flint_service::files::missing_is_fine;
 use flint_service::process::{Process, Signal};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::layout::{Layout, create_private_dir};
-use crate::leftovers;
+use crate::{data_dir, leftovers};
 
-/// How long a primary gets to write its shutdown checkpoint and push its last WAL.
+/// How long a primary gets to write its shutdown checkpoint and push its last WAL, and for each
+/// step in logging its unlogged relations.
 pub const CLEAN_STOP_WAIT: Duration = Duration::from_secs(60);
 /// A replica has nothing to save. Its clean shutdown only tells its clients why they are cut off.
 const REPLICA_STOP_WAIT: Duration = Duration::from_secs(2);
 const IMMEDIATE_STOP_WAIT: Duration = Duration::from_secs(3);
 const KILL_WAIT: Duration = Duration::from_secs(30);
 
-const RECORD_VERSION: u32 = 1;
+const RECORD_VERSION: u32 = 2;
 
 /// It is saved from when the server takes queries until it is told to stop. So a restarted
 /// agent can adopt what has a record, and must kill what has none.
@@ -36,6 +38,11 @@ pub struct Run {
     pub epoch: Option<u64>,
     /// The primary's settings as of the start bundle.
     pub primary_settings: control::Settings,
+    /// What it knew of the branch's settings when it took its role.
+    #[serde(default)]
+    pub altered: BranchSettings,
+    #[serde(default)]
+    pub started_with: Settings,
     pub address: SocketAddr,
     pub data_dir: PathBuf,
     pub postmaster: Process,
@@ -163,7 +170,7 @@ impl Run {
             dir: (!self.fenced).then(|| self.data_dir.clone()),
             error: None,
             epoch: self.epoch,
-            primary_settings: Some(self.primary_settings),
+            altered: self.spec.branch_settings.news_in(&self.altered),
             started: self.started,
             report: None,
             outage: None,
@@ -178,19 +185,31 @@ impl Run {
             Role::Primary => patience,
             Role::Replica | Role::Reader => patience.min(REPLICA_STOP_WAIT),
         };
-        let steps = [
-            (Signal::SIGINT, patience),
-            (Signal::SIGQUIT, IMMEDIATE_STOP_WAIT),
-            (Signal::SIGKILL, KILL_WAIT),
-        ];
         if self.is_alive() {
-            let steps = &steps[usize::from(patience.is_zero())..];
-            let signal = self.postmaster.stop(steps).await.with_context(|| {
+            let was_clean = !patience.is_zero() && self.shut_down(patience).await;
+            let steps = [(Signal::SIGQUIT, IMMEDIATE_STOP_WAIT), (Signal::SIGKILL, KILL_WAIT)];
+            let signal = match was_clean {
+                true => Some(Signal::SIGINT),
+                false => self.postmaster.stop(&steps).await,
+            };
+            let signal = signal.with_context(|| {
                 format!("process {} of {} does not die", self.postmaster.pid(), self.key)
             })?;
             tracing::info!("{} stopped on {signal}", self.key);
         }
         leftovers::clear_after(self.postmaster.pid(), &self.data_dir).await;
         Ok(())
+    }
+
+    /// Returns false once a clean shutdown has made no progress for `patience`.
+    async fn shut_down(&self, patience: Duration) -> bool {
+        let mut wait = patience;
+        while self.postmaster.stop(&[(Signal::SIGINT, wait)]).await.is_none() {
+            match data_dir::get(&self.data_dir, "flint_stop_progress", 0) {
+                Ok((_, age)) if age < patience => wait = patience - age,
+                _ => return false,
+            }
+        }
+        true
     }
 }

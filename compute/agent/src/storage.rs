@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use flint_pg::Lsn;
-use flint_proto::agent_api::ComputeSpec;
+use flint_proto::agent_api::{ComputeSpec, Role};
 use flint_proto::bundle::StartBundle;
 use flint_proto::pageserver_api::{BundleQuery, Position, PositionQuery};
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
@@ -68,11 +68,9 @@ pub async fn bundle(
     exact: bool,
 ) -> Result<StartBundle, ApiError> {
     let path = format!("/v1/tenants/{}/branches/{}/bundle", spec.tenant, spec.branch);
+    let (pinned, primary) = (spec.at.is_some(), spec.role == Role::Primary);
     let bytes = ask_any("page server", &spec.storage.pageserver_http, INGEST_WAIT, |server| {
-        client
-            .get(server, &path)
-            .query(&BundleQuery { min_lsn, pinned: spec.at.is_some(), exact })
-            .send()
+        client.get(server, &path).query(&BundleQuery { min_lsn, pinned, exact, primary }).send()
     })
     .await?;
     StartBundle::decode(&bytes).map_err(ApiError::internal)

@@ -1,0 +1,81 @@
+/*
+ * orphans.c
+ *	  Dropping the relations whose transactions died with an earlier primary.
+ *
+ * No catalog names them, and stock Postgres leaves their files for ever.  The
+ * page server knows them, and puts an order in a primary's start bundle.  We
+ * drop them by the usual records, so that every standby and export agrees.
+ * An order that fails is given again at the next start.
+ */
+#include "postgres.h"
+
+#include <unistd.h>
+
+#include "access/xact.h"
+#include "access/xloginsert.h"
+#include "access/xlogutils.h"
+#include "catalog/pg_database.h"
+#include "catalog/storage.h"
+#include "commands/dbcommands_xlog.h"
+#include "storage/bufmgr.h"
+#include "storage/lmgr.h"
+#include "storage/smgr.h"
+#include "utils/syscache.h"
+
+#include "orders.h"
+#include "orphans.h"
+
+/* What remove_dbtablespaces() does for a CREATE DATABASE that fails */
+static void
+drop_folder(RelFileLocator folder)
+{
+	xl_dbase_drop_rec record = {.db_id = folder.dbOid, .ntablespaces = 1};
+	char	   *path = GetDatabasePath(folder.dbOid, folder.spcOid);
+
+	/* It can have been made again with that OID, in another tablespace. */
+	if (SearchSysCacheExists1(DATABASEOID, ObjectIdGetDatum(folder.dbOid)))
+		return;
+	DropDatabaseBuffers(folder.dbOid);
+	XLogBeginInsert();
+	XLogRegisterData(&record, MinSizeOfDbaseDropRec);
+	XLogRegisterData(&folder.spcOid, sizeof(Oid));
+	(void) XLogInsert(RM_DBASE_ID, XLOG_DBASE_DROP | XLR_SPECIAL_REL_UPDATE);
+	smgr_database_changed_hook(folder.dbOid);
+	if (access(path, F_OK) == 0)
+		(void) rmtree(path, true);
+}
+
+/* Each argument is a tablespace, a database and a relfilenumber, which is 0 for a folder. */
+void
+orphans_drop(List *arguments, StringInfo result)
+{
+	RelFileLocator *orphans = palloc_array(RelFileLocator, list_length(arguments));
+	int			count = 0;
+
+	foreach_ptr(char, line, arguments)
+	{
+		RelFileLocator *orphan = &orphans[count++];
+
+		if (sscanf(line, "%u %u %u", &orphan->spcOid, &orphan->dbOid, &orphan->relNumber) != 3)
+			elog(ERROR, "invalid relation \"%s\"", line);
+		LockSharedObject(DatabaseRelationId, orphan->dbOid, 0, RowExclusiveLock);
+	}
+
+	/*
+	 * A number is not used again while its relation exists, unless its whole
+	 * database is replaced.  That withdraws the order, and now has to wait.
+	 */
+	if (access(ORDER_ORPHANS, F_OK) != 0)
+		return;
+	(void) GetCurrentTransactionId();
+	for (int i = 0; i < count; i++)
+		if (RelFileNumberIsValid(orphans[i].relNumber))
+		{
+			Relation	relation = CreateFakeRelcacheEntry(orphans[i]);
+
+			RelationDropStorage(relation);
+			FreeFakeRelcacheEntry(relation);
+		}
+		else
+			drop_folder(orphans[i]);
+}
