@@ -65,7 +65,7 @@ pub struct ChangeTenant {
 pub struct Import {
     /// The password that the superuser `postgres` has in that directory.
     pub password: String,
-    /// What the tenant's new endpoints start with.
+    /// The Postgres settings of its branch `main`.
     #[serde(default)]
     pub settings: Settings,
 }
@@ -100,6 +100,17 @@ pub struct Branch {
     /// What keeps history that is older than the tenant's window, up to 16
     pub held_by: Vec<Hold>,
     pub replicas: Replicas,
+    /// The Postgres settings of all its endpoints
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub settings: Settings,
+}
+
+/// What is left out stays as it is.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ChangeBranch {
+    /// Added to the Postgres settings that the branch has. Null removes one.
+    pub settings: BTreeMap<String, Option<String>>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -119,10 +130,18 @@ pub enum Holder {
     Reader,
     /// Keeps all from its LSN on, within its lease
     Replica,
+    /// A replication slot keeps all from its LSN on, within `max_slot_wal_keep_size`
+    Slot,
     /// Keeps all that its upload lacks
     Pageserver,
     /// An export, or a start, keeps all there is, for as long as a replica could
     Request,
+}
+
+impl Holder {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -182,7 +201,7 @@ pub struct StartEndpoint {
     pub role: Option<Role>,
     /// Makes it a reader at an LSN, a time with its zone, or one like `10m ago`
     pub at: Option<String>,
-    /// Added to the settings that the endpoint has. Null removes one.
+    /// Added to the branch's settings for a primary, and otherwise to its own. Null removes one.
     pub settings: BTreeMap<String, Option<String>>,
     /// A running endpoint whose cached pages it then reads in the background
     pub warm_from: Option<Name>,
@@ -244,6 +263,7 @@ pub struct Endpoint {
     pub address: String,
     /// For load balancers. It needs no token, and takes `max_lag=5s` and `role=primary`.
     pub readiness_url: String,
+    /// The branch's, with its own over them unless it is the primary
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
     /// With the superuser's password. Lists leave it out.

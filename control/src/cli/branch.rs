@@ -1,7 +1,9 @@
 //! `flint branch`
 
 use anyhow::Context;
-use flint_control::api::{Branch, BranchUrls, CreateBranch, Hold, Password, Replicas};
+use flint_control::api::{
+    Branch, BranchUrls, ChangeBranch, CreateBranch, Hold, Password, Replicas,
+};
 use flint_proto::agent_api::Name;
 
 use crate::target::Api;
@@ -11,6 +13,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   flint branch create rescue --at '2026-01-31 14:30+01'
   flint endpoint start rescue-primary --branch rescue --primary
+  flint branch set main -c timezone=Europe/Berlin
   flint branch replicas main 3 -c shared_buffers=1GB
   psql \"$(flint branch url main --read)\"";
 
@@ -29,6 +32,13 @@ pub enum Command {
     },
     /// List the tenant's branches
     List,
+    /// Change the Postgres settings of a branch, and of all its endpoints
+    Set {
+        name: Name,
+        /// A Postgres setting; running endpoints reload, or restart in turn if they must
+        #[arg(short = 'c', value_name = "SETTING=VALUE", value_parser = endpoint::setting, required = true)]
+        settings: Vec<(String, String)>,
+    },
     /// Delete a branch that has no endpoint and no branch of its own, for good
     Delete { name: Name },
     /// Keep this many replicas of a branch running, spread over the agents
@@ -84,6 +94,11 @@ pub async fn run(api: &Api, tenant: &Name, command: Command) -> anyhow::Result<(
             output::show(&branch, |one| print_table(std::slice::from_ref(one)))
         }
         Command::List => output::show(&api.list(&path).await?, |all| print_table(all)),
+        Command::Set { name, settings } => {
+            let settings = settings.into_iter().map(|(name, value)| (name, Some(value))).collect();
+            let call = api.patch(&format!("{path}/{name}")).json(&ChangeBranch { settings });
+            output::quietly(&api.fetch::<Branch>(call).await?)
+        }
         Command::Delete { name } => {
             api.send(api.delete(&format!("{path}/{name}"))).await?;
             output::deleted(&name)
@@ -120,9 +135,7 @@ pub async fn run(api: &Api, tenant: &Name, command: Command) -> anyhow::Result<(
 }
 
 pub fn list_holds(holds: &[Hold]) -> String {
-    let each = holds
-        .iter()
-        .map(|it| format!("{} {} at {}", format!("{:?}", it.kind).to_lowercase(), it.name, it.lsn));
+    let each = holds.iter().map(|it| format!("{} {} at {}", it.kind.name(), it.name, it.lsn));
     each.collect::<Vec<_>>().join(", ")
 }
 

@@ -43,7 +43,7 @@ pub enum Command {
         /// Have it read, in the background, the pages that this running endpoint has cached
         #[arg(long, value_name = "ENDPOINT")]
         warm_from: Option<Name>,
-        /// A Postgres setting, which is remembered; a running endpoint reloads, or restarts if it must
+        /// A Postgres setting, for the branch on a primary and otherwise for this endpoint alone
         #[arg(short = 'c', value_name = "SETTING=VALUE", value_parser = setting)]
         settings: Vec<(String, String)>,
     },

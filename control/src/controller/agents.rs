@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Name, SetPassword, StartOutcome, StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Name, SetPassword, Settings, StartOutcome, StartQuery,
+    StopQuery,
 };
 use flint_service::{ApiError, Call, Client, ClientError};
 use futures_util::future::join_all;
@@ -157,6 +158,12 @@ impl Agents {
     ) -> Result<(), ApiError> {
         let call = self.client.delete(&self.address(agent)?, &format!("/v1/computes/{key}"));
         self.order(agent, call.query(&how), Call::send).await.map(drop)
+    }
+
+    /// Fails unless Postgres takes them as a branch's.
+    pub async fn check_settings(&self, agent: &Name, settings: &Settings) -> Result<(), ApiError> {
+        let call = self.client.post(&self.address(agent)?, "/v1/settings");
+        self.order(agent, call.json(settings), Call::send).await.map(drop)
     }
 
     /// Returns an LSN just before the change's commit.

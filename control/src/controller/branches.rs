@@ -13,7 +13,7 @@ use flint_service::{ApiError, Grant, tls};
 
 use crate::storage::{self, call_any};
 use crate::store::{BranchRow, Stage};
-use crate::{Controller, describe, points, tenants};
+use crate::{Controller, describe, points, settings, tenants};
 
 const NAMES_SHOWN_MAX: usize = 5;
 
@@ -42,6 +42,7 @@ pub fn describe(controller: &Controller, row: BranchRow) -> Branch {
         origin: moment(row.origin),
         history_start: moment(row.start),
         replicas: row.replicas.unwrap_or_default(),
+        settings: row.settings.values(),
     }
 }
 
@@ -61,7 +62,7 @@ pub async fn create(
         return is_same.then_some(old).ok_or_else(other);
     }
     let _pin = controller.pins.pin(tenant);
-    let parent = find(controller, tenant, &from)?;
+    let parent = settings::current(controller, find(controller, tenant, &from)?).await?;
     // A new password is recorded after its commit.
     let _password_claim = controller.changing_password.claim(&parent.id).await?;
     let origin = points::resolve(controller, &parent, at.as_deref()).await?;
@@ -78,6 +79,7 @@ pub async fn create(
         replicas: None,
         epoch: 0,
         stock_reader_seen: None,
+        settings: parent.settings.clone().rebased(origin.lsn),
         ..parent
     };
     controller.store.add_branch(&row, &password)?;

@@ -103,7 +103,7 @@ fn without_url(
         agent: row.agent.clone(),
         address: address(controller, row),
         readiness_url: format!("{scheme}://{agent_address}/health/{}", row.key()),
-        settings: row.settings.clone(),
+        settings: flint_agent::of_endpoint(row.role, &row.branch.settings, &row.settings),
         url: None,
         pid: compute.and_then(|compute| compute.pid),
         dir: compute.and_then(|compute| compute.dir.clone()),

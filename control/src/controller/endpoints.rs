@@ -7,18 +7,19 @@ use flint_control::api::{Drain, Endpoint, StartEndpoint};
 use flint_control::ports;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    APPLY_DELAY, ComputeKey, ComputeSpec, Name, PORT_TAKEN, Role, StartOutcome, StartQuery,
-    StopQuery,
+    APPLY_DELAY, ComputeKey, ComputeSpec, Name, PORT_TAKEN, Role, Settings, StartOutcome,
+    StartQuery, StopQuery,
 };
+use flint_proto::settings::SettingChanges;
 use flint_service::ApiError;
 
 use crate::claims::Claim;
+use crate::settings::{self, Change};
 use crate::store::EndpointRow;
 use crate::{Controller, branches, describe, points, reconcile, storage, tenants};
 
 pub const FENCED: &str = "another primary took the branch, and fenced this one";
 const PORT_ATTEMPTS_MAX: usize = 20;
-pub const SETTINGS_BYTES_MAX: usize = 64 << 10;
 const DRAIN_SECONDS_DEFAULT: u32 = 5;
 const DRAIN_SECONDS_MAX: u32 = 240;
 
@@ -56,7 +57,8 @@ pub fn spec(controller: &Controller, row: &EndpointRow) -> ComputeSpec {
         role: row.role,
         port: row.port,
         at: row.at,
-        settings: row.settings.clone(),
+        settings: if row.role == Role::Primary { Settings::new() } else { row.settings.clone() },
+        branch_settings: row.branch.settings.clone(),
         host_rules: row.tenant.policy.host_rules.clone(),
         storage: controller.storage.clone(),
         has_parent: row.branch.parent.is_some(),
@@ -72,6 +74,22 @@ pub async fn start(
     request: StartEndpoint,
     owner: Owner,
 ) -> Result<Endpoint, ApiError> {
+    let (endpoint, changed_branch) = start_alone(controller, key, request, owner).await?;
+    if let Some(branch) = changed_branch
+        && let Err(error) = settings::spread(controller, branch).await
+    {
+        tracing::info!("{error}");
+    }
+    Ok(endpoint)
+}
+
+/// Also returns its branch, if that has new settings.
+async fn start_alone(
+    controller: &Controller,
+    key: &ComputeKey,
+    request: StartEndpoint,
+    owner: Owner,
+) -> Result<(Endpoint, Option<BranchId>), ApiError> {
     let _claim = controller.changing_endpoint.claim(key).await?;
     let _pin = controller.pins.pin(&key.tenant);
     let old = controller.store.endpoint(key)?;
@@ -82,7 +100,7 @@ pub async fn start(
     let warm_from =
         request.warm_from.clone().map(|endpoint| ComputeKey { endpoint, ..key.clone() });
     let warm_from = warm_from.map(|other| find(controller, &other)).transpose()?;
-    apply(controller, &mut row, request).await?;
+    let for_branch = apply(controller, &mut row, request).await?;
     row.managed = owner == Owner::Controller;
 
     let _primary_claim = match row.role {
@@ -93,9 +111,11 @@ pub async fn start(
         branches::wake(controller, &row.branch).await?;
     }
 
+    let change = Change::new(controller, &row.branch, for_branch).await?;
+    change.iter().for_each(|change| change.apply(&mut row.branch));
     let outcome = match old {
-        Some(_) => start_and_record(controller, &row).await,
-        None => start_on_a_free_port(controller, &mut row).await,
+        Some(_) => start_and_record(controller, &row, change.as_ref()).await,
+        None => start_on_a_free_port(controller, &mut row, change.as_ref()).await,
     };
     match outcome {
         Ok(outcome) => {
@@ -106,23 +126,51 @@ pub async fn start(
                         .warm((&source.agent, source.key()), (&row.agent, key.clone())),
                 );
             }
-            describe::started(controller, &row, outcome)
+            Ok((describe::started(controller, &row, outcome)?, change.map(|_| row.branch.id)))
         }
-        Err(mut error) => {
-            // With the same spec there is nothing to go back to, and the background loop retries.
-            let same = |old: &EndpointRow| {
-                old.should_run && spec(controller, old) == spec(controller, &row)
-            };
-            if !old.as_ref().is_some_and(same)
-                && let Err(also) = reconcile::settle(controller, &row.agent, key, false).await
-                && old.is_some_and(|old| old.should_run)
-            {
-                error.message +=
-                    &format!("\nGoing back to its earlier settings failed too: {also}");
-            }
-            Err(error)
-        }
+        Err(error) => Err(go_back(controller, old.as_ref(), &row, error).await),
     }
+}
+
+/// Records a change of the branch's settings, if this endpoint runs with it.
+pub async fn try_change(
+    controller: &Controller,
+    key: &ComputeKey,
+    change: &Change,
+) -> Result<(), ApiError> {
+    let _claim = controller.changing_endpoint.claim(key).await?;
+    let old = find(controller, key)?;
+    if !old.should_run {
+        return Err(ApiError::conflict(format!("endpoint \"{}\" has just been stopped", old.name)));
+    }
+    let _primary_claim = match old.role {
+        Role::Primary => Some(claim_as_primary(controller, &old).await?),
+        Role::Replica | Role::Reader => None,
+    };
+    let mut row = old.clone();
+    change.apply(&mut row.branch);
+    match start_and_record(controller, &row, Some(change)).await {
+        Ok(_) => Ok(()),
+        Err(error) => Err(go_back(controller, Some(&old), &row, error).await),
+    }
+}
+
+/// After a start as `row` has failed.
+async fn go_back(
+    controller: &Controller,
+    old: Option<&EndpointRow>,
+    row: &EndpointRow,
+    mut error: ApiError,
+) -> ApiError {
+    let running = old.filter(|old| old.should_run);
+    // With the same spec there is nothing to go back to, and the background loop retries.
+    if running.is_none_or(|old| spec(controller, old) != spec(controller, row))
+        && let Err(also) = reconcile::settle(controller, &row.agent, &row.key(), false).await
+        && running.is_some()
+    {
+        error.message += &format!("\nGoing back to its earlier settings failed too: {also}");
+    }
+    error
 }
 
 async fn claim_as_primary<'a>(
@@ -141,11 +189,27 @@ async fn claim_as_primary<'a>(
 
 /// Has the agent run the endpoint as `row` says, and returns when it takes queries.
 pub async fn run(controller: &Controller, row: &EndpointRow) -> Result<StartOutcome, ApiError> {
-    let how = start_query(controller, row).await?;
+    order_start(controller, row, start_query(controller, row).await?).await
+}
+
+async fn order_start(
+    controller: &Controller,
+    row: &EndpointRow,
+    how: StartQuery,
+) -> Result<StartOutcome, ApiError> {
     let outcome =
         controller.agents.start(&row.agent, &row.key(), &spec(controller, row), how).await?;
-    controller.store.note_epoch(row.branch.id, outcome.status.epoch)?;
+    note_outcome(controller, row, &outcome)?;
     Ok(outcome)
+}
+
+pub fn note_outcome(
+    controller: &Controller,
+    row: &EndpointRow,
+    outcome: &StartOutcome,
+) -> anyhow::Result<()> {
+    controller.store.note_epoch(row.branch.id, outcome.status.epoch)?;
+    settings::learn(controller, &outcome.status)
 }
 
 pub async fn start_query(
@@ -159,7 +223,7 @@ pub async fn start_query(
     // The row may have been read before another primary started.
     let branch = controller.store.branch_by_id(row.branch.id)?.ok_or_else(branches::gone)?;
     let disable_subscriptions = branch.parent.is_some() && branch.epoch == 0;
-    Ok(StartQuery { epoch: Some(epoch), disable_subscriptions })
+    Ok(StartQuery { epoch: Some(epoch), disable_subscriptions, ..StartQuery::default() })
 }
 
 /// A new endpoint, without its port.
@@ -172,7 +236,7 @@ fn draft(
     let branch =
         branches::find(controller, &tenant.name, &branch.unwrap_or_else(branches::main_name))?;
     Ok(EndpointRow {
-        settings: tenant.settings.clone(),
+        settings: Settings::new(),
         agent: place(controller, branch.id, None)?,
         tenant,
         branch,
@@ -204,11 +268,12 @@ pub fn place(
     agent.ok_or_else(|| ApiError::conflict("there is no agent to run it on; add a node first"))
 }
 
+/// Returns the settings that are for the branch.
 async fn apply(
     controller: &Controller,
     row: &mut EndpointRow,
     request: StartEndpoint,
-) -> Result<(), ApiError> {
+) -> Result<SettingChanges, ApiError> {
     if let Some(other) = request.branch.filter(|branch| *branch != row.branch.name) {
         return Err(ApiError::conflict(format!(
             "endpoint \"{}\" is on branch \"{}\", not \"{other}\"; delete it to use its name there",
@@ -217,18 +282,18 @@ async fn apply(
     }
     let was_delayed =
         row.port != 0 && row.role == Role::Replica && row.settings.contains_key(APPLY_DELAY);
-    for (name, value) in request.settings {
+    row.role = request.role.or(request.at.as_ref().map(|_| Role::Reader)).unwrap_or(row.role);
+    let (for_branch, own): (SettingChanges, SettingChanges) =
+        settings::in_lower_case(request.settings)
+            .into_iter()
+            .partition(|(name, _)| row.role == Role::Primary && name != APPLY_DELAY);
+    for (name, value) in own {
         match value {
-            Some(value) => row.settings.insert(name.to_ascii_lowercase(), value),
-            None => row.settings.remove(&name.to_ascii_lowercase()),
+            Some(value) => row.settings.insert(name, value),
+            None => row.settings.remove(&name),
         };
     }
-    let bytes: usize = row.settings.iter().map(|(name, value)| name.len() + value.len()).sum();
-    if bytes > SETTINGS_BYTES_MAX {
-        let message = format!("an endpoint's settings may have {SETTINGS_BYTES_MAX} bytes in all");
-        return Err(ApiError::bad_request(message));
-    }
-    row.role = request.role.or(request.at.as_ref().map(|_| Role::Reader)).unwrap_or(row.role);
+    settings::check_size(&row.settings)?;
     row.at = match (row.role, request.at.as_deref(), row.at) {
         (Role::Reader, None, Some(lsn)) => Some(lsn),
         (Role::Reader, at, _) => Some(points::resolve(controller, &row.branch, at).await?.lsn),
@@ -241,7 +306,7 @@ async fn apply(
         row.delayed_from = Some(points::resolve(controller, &row.branch, None).await?.lsn);
     }
     (row.should_run, row.stop_cause) = (true, None);
-    Ok(())
+    Ok(for_branch)
 }
 
 /// Only the agent can tell whether a port is free on its host.
@@ -251,6 +316,7 @@ async fn apply(
 pub async fn start_on_a_free_port(
     controller: &Controller,
     row: &mut EndpointRow,
+    change: Option<&Change>,
 ) -> Result<StartOutcome, ApiError> {
     let range = controller.endpoint_ports.clone();
     let mut failure = ApiError::conflict(format!(
@@ -270,7 +336,7 @@ pub async fn start_on_a_free_port(
         // It can have come and gone since.
         let last_user = controller.store.used_ports()?.remove(&port);
         (row.port, row.port_is_reused) = (port, last_user.as_ref().is_some_and(is_foreign));
-        match start_and_record(controller, row).await {
+        match start_and_record(controller, row, change).await {
             Err(error) if error.code == PORT_TAKEN => failure = error,
             outcome => return outcome,
         }
@@ -282,11 +348,16 @@ pub async fn start_on_a_free_port(
     Err(failure)
 }
 
+/// The row's branch has the change already.
 async fn start_and_record(
     controller: &Controller,
     row: &EndpointRow,
+    change: Option<&Change>,
 ) -> Result<StartOutcome, ApiError> {
-    let outcome = run(controller, row).await?;
+    let check_branch_settings = change.is_some();
+    let how = StartQuery { check_branch_settings, ..start_query(controller, row).await? };
+    let outcome = order_start(controller, row, how).await?;
+    change.map(|change| change.record(controller, row.branch.id)).transpose()?;
     if let Err(error) = controller.store.save_endpoint(row) {
         let is_gone = controller.store.branch_by_id(row.branch.id)?.is_none();
         return Err(if is_gone { branches::gone() } else { error.into() });
@@ -342,6 +413,9 @@ async fn end(
         Role::Primary => Some(controller.starting_primary.claim(&row.branch.id).await?),
         Role::Replica | Role::Reader => None,
     };
+    if row.role == Role::Primary {
+        settings::current(controller, row.branch.clone()).await?;
+    }
     controller.store.save_endpoint(&row)?;
     controller.retries.forget(&row.key());
     if let Err(error) = controller.agents.stop(&row.agent, &row.key(), query).await {

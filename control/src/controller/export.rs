@@ -11,12 +11,12 @@ use flint_control::portable;
 use flint_pg::Lsn;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_proto::BranchId;
-use flint_proto::agent_api::{Name, Role, Settings};
+use flint_proto::agent_api::{Name, Settings};
 use flint_proto::pageserver_api::{ExportPlan, ExportQuery};
 use flint_service::{ApiError, ClientError, tar};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use crate::{Controller, branches, points, storage, tenants};
+use crate::{Controller, branches, points, settings, storage, tenants};
 
 /// What initdb would have written.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -39,7 +39,7 @@ pub async fn tar(
     at: Option<&str>,
 ) -> Result<Body, ApiError> {
     let pin = controller.pins.pin(tenant);
-    let row = branches::find(&controller, tenant, branch)?;
+    let row = settings::current(&controller, branches::find(&controller, tenant, branch)?).await?;
     let (tenant, client) = (tenants::find(&controller, tenant)?, &controller.client);
     let query = ExportQuery { lsn: points::resolve(&controller, &row, at).await?.lsn };
     let branch = row.stored_at(query.lsn);
@@ -54,11 +54,7 @@ pub async fn tar(
     let plan: ExportPlan = plan.map_err(relay)?;
     let files = client.get(server, &path).query(&query).download().await.map_err(relay)?;
 
-    let endpoints = controller.store.endpoints_on(row.id)?.into_iter();
-    let primary = endpoints.filter(|row| row.role == Role::Primary);
-    let chosen =
-        primary.max_by_key(|row| row.should_run).map_or(tenant.settings, |row| row.settings);
-    let configuration = configuration(chosen, &plan);
+    let configuration = configuration(row.settings.values(), &plan);
 
     let last = Lsn::new(plan.end.get() - 1).segment_number();
     let wal = stream::iter(plan.redo.segment_number()..=last).then(move |number| {

@@ -22,6 +22,7 @@ mod replicas;
 mod restore;
 mod retention;
 mod routes;
+mod settings;
 mod stock_readers;
 mod storage;
 mod store;
@@ -139,6 +140,8 @@ pub struct Controller {
     changing_tenant: Claims<Name>,
     changing_replicas: Claims<BranchId>,
     changing_password: Claims<BranchId>,
+    /// Held while a branch's replicas and readers get its settings, one after the other.
+    spreading_settings: Claims<BranchId>,
     /// Held from reading an endpoint's row until its agent and the row agree again.
     changing_endpoint: Claims<ComputeKey>,
     /// Held from checking that a branch has no primary until the new one is recorded.
@@ -199,6 +202,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         changing_password: Claims::default(),
         attaching: Default::default(),
         filling_storage: Claims::default(),
+        spreading_settings: Claims::default(),
         changing_endpoint: Claims::default(),
         starting_primary: Claims::default(),
         new_ports: Claims::default(),

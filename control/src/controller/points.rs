@@ -58,7 +58,8 @@ pub async fn resolve(
     Ok(if found.lsn < start.lsn { start } else { found })
 }
 
-async fn end(
+/// It waits a moment for the branch to reach `wanted`.
+pub async fn end(
     controller: &Controller,
     branch: &BranchRow,
     wanted: Option<Lsn>,

@@ -68,10 +68,6 @@ pub async fn promote(
             OldPrimary::Lost(_) => EndpointRow { role: Role::Replica, ..old },
         });
     }
-    if let Some(minimums) = compute.primary_settings.filter(|_| row.role == Role::Replica) {
-        // Or its next start could not, for one, recover the prepared transactions.
-        row.settings = flint_agent::with_minimums(&row.settings, &minimums);
-    }
     (row.role, row.managed) = (Role::Primary, false);
     changed.push(row.clone());
     store.save_endpoints(&changed)?;
@@ -109,6 +105,6 @@ pub async fn finish(controller: &Controller, row: &EndpointRow) -> Result<StartO
     let how = endpoints::start_query(controller, row).await?;
     let outcome =
         agents.promote(&row.agent, &row.key(), &endpoints::spec(controller, row), how).await?;
-    store.note_epoch(row.branch.id, outcome.status.epoch)?;
+    endpoints::note_outcome(controller, row, &outcome)?;
     Ok(outcome)
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::agents::{Survey, compute_of};
 use crate::store::{EndpointRow, Stage};
-use crate::{Controller, endpoints, promotion, restore, storage, tenants};
+use crate::{Controller, endpoints, promotion, restore, settings, storage, tenants};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(30);
@@ -39,11 +39,11 @@ impl Retries {
         self.0.lock().get(key).map(|retry| retry.error.clone())
     }
 
-    fn is_due(&self, key: &ComputeKey) -> bool {
+    pub fn is_due(&self, key: &ComputeKey) -> bool {
         self.0.lock().get(key).is_none_or(|retry| retry.at <= Instant::now())
     }
 
-    fn note(&self, key: &ComputeKey, outcome: &Result<(), ApiError>) {
+    pub fn note(&self, key: &ComputeKey, outcome: &Result<(), ApiError>) {
         let Err(error) = outcome else { return self.forget(key) };
         let mut retries = self.0.lock();
         let pause = retries.get(key).map_or(INTERVAL, |last| (last.pause * 2).min(RETRY_PAUSE_MAX));
@@ -64,7 +64,7 @@ pub async fn settle(
 ) -> Result<(), ApiError> {
     let Controller { agents, store, .. } = controller;
     let row = store.endpoint(key)?.filter(|row| row.agent == *agent);
-    let Some(row) = row else {
+    let Some(mut row) = row else {
         return agents.stop(agent, key, StopQuery { forget: true, ..StopQuery::default() }).await;
     };
     if !row.should_run {
@@ -81,6 +81,9 @@ pub async fn settle(
         store.save_endpoint(&EndpointRow { should_run: false, stop_cause, ..row })?;
         return agents.stop(agent, key, StopQuery::default()).await;
     }
+    if let Some(compute) = compute.as_ref().filter(|it| settings::awaits_its_turn(&row, it)) {
+        row.branch.settings = compute.spec.branch_settings.clone();
+    }
     if verify || !agrees(controller, &row, compute.as_ref()) {
         if compute.is_none() {
             restore::refuse_if_lost(controller, endpoints::spec(controller, &row).branch).await?;
@@ -95,9 +98,11 @@ fn agrees(controller: &Controller, row: &EndpointRow, compute: Option<&ComputeSt
     match compute {
         None => !row.should_run,
         Some(compute) => {
-            row.should_run
-                && compute.state != ComputeState::Fenced
-                && compute.spec == endpoints::spec(controller, row)
+            let mut spec = endpoints::spec(controller, row);
+            if settings::awaits_its_turn(row, compute) {
+                spec.branch_settings = compute.spec.branch_settings.clone();
+            }
+            row.should_run && compute.state != ComputeState::Fenced && compute.spec == spec
         }
     }
 }
@@ -187,7 +192,9 @@ async fn settle_in_background(
         if let Some(compute) = compute.filter(|it| it.epoch > Some(row.branch.epoch)) {
             controller.store.note_epoch(compute.spec.branch, compute.epoch)?;
         }
+        compute.map(|compute| settings::learn(controller, compute)).transpose()?;
     }
+    settings::spread_in_background(controller, &rows, &survey);
     for (agent, key) in suspects(controller, &rows, survey) {
         let (controller, slots) = (controller.clone(), slots.clone());
         tokio::spawn(async move {

@@ -86,8 +86,7 @@ async fn step(
     let start = async |endpoint: Name, old: Option<&EndpointRow>| {
         let removed =
             old.iter().flat_map(|row| row.settings.keys()).map(|name| (name.clone(), None));
-        let tenant = crate::tenants::find(controller, &branch.tenant)?;
-        let chosen = tenant.settings.into_iter().chain(plan.settings.clone());
+        let chosen = plan.settings.clone().into_iter();
         let request = StartEndpoint {
             branch: Some(branch.name.clone()),
             settings: removed.chain(chosen.map(|(name, value)| (name, Some(value)))).collect(),
@@ -108,12 +107,7 @@ async fn step(
         endpoints::delete(controller, &row.key(), Drain::default(), Owner::Controller).await?;
         return Ok(true);
     }
-    let is_outdated = |row: &&EndpointRow| {
-        row.managed
-            && row.settings
-                != row.tenant.settings.clone().into_iter().chain(plan.settings.clone()).collect()
-    };
-    match present.iter().find(is_outdated) {
+    match present.iter().find(|row| row.managed && row.settings != plan.settings) {
         Some(row) => start(row.name.clone(), Some(row)).await,
         None => Ok(false),
     }

@@ -135,6 +135,7 @@ async fn restore(
     join_all(stops).await;
 
     store.forget_passwords_after(branch, end)?;
+    store.update_settings(branch, |settings| settings.rebased(end))?;
     let path = format!("/v1/branches/{branch}/restore");
     let call = |server: &str| client.post(server, &path).timeout(storage::LONG_CALL);
     call_any("restore it", &storage.safekeeper_http, call).await?;

@@ -2,7 +2,7 @@
 //!
 //! Flint needs no full-page writes, but stock Postgres that replays the WAL does. A standby that is
 //! away needs them in the WAL that is written meanwhile too. So they stay on for as long as it
-//! could come back and find that WAL, which is the tenant's history window.
+//! could come back and find that WAL, which is the tenant's history window, or while it has a slot.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use flint_proto::BranchId;
 use flint_service::{Trouble, first_answer};
 
-use crate::Controller;
+use crate::{Controller, storage};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Each change of the database is backed up, so a reader is noted only so often in each window.
@@ -25,13 +25,13 @@ pub async fn forever(controller: Arc<Controller>) {
         let ask =
             |server| controller.client.get(server, "/v1/stock-readers").timeout(INTERVAL).fetch();
         if let Ok(seen) = first_answer(&controller.storage.safekeeper_http, ask).await {
-            trouble.note(record(&controller, &seen));
+            trouble.note(record(&controller, &seen).await);
         }
     }
 }
 
-fn record(Controller { store, .. }: &Controller, seen: &HashSet<BranchId>) -> anyhow::Result<()> {
-    let now = chrono::Utc::now().timestamp();
+async fn record(controller: &Controller, seen: &HashSet<BranchId>) -> anyhow::Result<()> {
+    let (store, now) = (&controller.store, chrono::Utc::now().timestamp());
     let mut new = seen.clone();
     for branch in store.branches_with_stock_readers()? {
         let Some(tenant) = store.tenant(&branch.tenant)? else { continue };
@@ -40,7 +40,11 @@ fn record(Controller { store, .. }: &Controller, seen: &HashSet<BranchId>) -> an
         let age = now - branch.stock_reader_seen.unwrap_or_default();
         match new.remove(&branch.id) {
             true if age > interval => store.set_stock_reader_seen(branch.id, Some(now))?,
-            false if age > interval + window => store.set_stock_reader_seen(branch.id, None)?,
+            false if age > interval + window => {
+                if let Ok(slots) = storage::physical_slots(controller, branch.id).await {
+                    store.set_stock_reader_seen(branch.id, (!slots.is_empty()).then_some(now))?;
+                }
+            }
             _ => {}
         }
     }

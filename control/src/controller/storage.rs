@@ -1,5 +1,6 @@
 //! Calls to the safekeepers and the page servers.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -51,6 +52,17 @@ pub async fn known_status(
 
 pub async fn epoch(controller: &Controller, branch: BranchId) -> Result<u64, ApiError> {
     Ok(known_status(controller, branch).await?.epoch)
+}
+
+/// Where the WAL begins that each slot on the safekeepers needs.
+pub async fn physical_slots(
+    controller: &Controller,
+    branch: BranchId,
+) -> Result<BTreeMap<String, Lsn>, ApiError> {
+    let path = &format!("/v1/branches/{branch}/slots");
+    let ask = |server| controller.client.get(server, path).timeout(OUTAGE_WAIT).fetch();
+    let answer = first_answer(&controller.storage.safekeeper_http, ask).await;
+    answer.map_err(|_| ApiError::unavailable("no safekeeper can list the branch's slots"))
 }
 
 /// Within one segment.

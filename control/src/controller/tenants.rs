@@ -9,6 +9,7 @@ use anyhow::Context;
 use axum::body::Body;
 use flint_control::api::{ChangeTenant, Drain, Import, Tenant};
 use flint_proto::agent_api::{Name, Settings};
+use flint_proto::settings::BranchSettings;
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, Token, tar};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt};
@@ -56,7 +57,7 @@ pub async fn import(
         return Err(ApiError::conflict(format!("tenant \"{name}\" exists already")));
     }
     let (mut body, mut line) = (StreamReader::new(tar::received(body)), Vec::new());
-    let mut first_line = (&mut body).take(endpoints::SETTINGS_BYTES_MAX as u64);
+    let mut first_line = (&mut body).take(crate::settings::BYTES_MAX as u64);
     first_line.read_until(b'\n', &mut line).await.map_err(ApiError::bad_request)?;
     let import = serde_json::from_slice(&line).map_err(|error| {
         ApiError::bad_request(format!("the JSON on the body's first line is wrong: {error}"))
@@ -78,7 +79,10 @@ async fn make(
     if abandoned.is_cancelled() {
         return Err(ApiError::conflict("the import was interrupted"));
     }
-    let tenant = TenantRow { name: name.clone(), id, settings, policy: Policy::default() };
+    let tenant = TenantRow { name: name.clone(), id, policy: Policy::default() };
+    let mut branch_settings = BranchSettings::default();
+    let settings = settings.into_iter().map(|(name, value)| (name, Some(value)));
+    branch_settings.change(&settings.collect(), origin.lsn);
     let branch = BranchRow {
         tenant: name.clone(),
         tenant_id: id,
@@ -93,6 +97,7 @@ async fn make(
         replicas: None,
         epoch: 0,
         stock_reader_seen: None,
+        settings: branch_settings,
     };
     controller.store.add_tenant(&tenant, &branch, &password)?;
     tracing::info!("created tenant {name} ({id}) with branch {main}");

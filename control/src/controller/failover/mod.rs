@@ -193,7 +193,7 @@ async fn replace(
     controller.retries.forget(key);
     match endpoints::run(controller, &row).await {
         Err(error) if error.code == PORT_TAKEN && remedy == Remedy::Move => {
-            endpoints::start_on_a_free_port(controller, &mut row).await
+            endpoints::start_on_a_free_port(controller, &mut row, None).await
         }
         outcome => outcome,
     }?;

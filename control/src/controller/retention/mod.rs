@@ -153,10 +153,12 @@ impl Round<'_> {
             |seconds: u64| chrono::Utc::now().timestamp_micros() - seconds as i64 * 1_000_000;
         let edge = seconds_ago(policy.history_seconds.into());
         let known: Vec<_> = self.histories.iter().map(|server| server.get(&branch.id)).collect();
-        let end = known.iter().flatten().map(|history| history.ingested_lsn).max();
-        let Some(end) = end.filter(|end| *end > start.lsn && edge > start.time) else {
+        let newest = known.iter().flatten().copied().max_by_key(|history| history.ingested_lsn);
+        let Some(newest) = newest.filter(|it| it.ingested_lsn > start.lsn && edge > start.time)
+        else {
             return Ok((start, Vec::new()));
         };
+        let end = newest.ingested_lsn;
         let find = |lsn, time| {
             storage::position(
                 self.controller,
@@ -170,15 +172,20 @@ impl Round<'_> {
             return Ok((start, Vec::new()));
         }
 
+        // The primary gives up its own slots at the same limit.
+        let limit = plan::slot_bytes_max(&branch.settings.values());
+        let mut physical = storage::physical_slots(self.controller, branch.id).await?;
+        physical.retain(|_, lsn| end.saturating_sub(*lsn) <= limit);
+        let slots = newest.slots.clone().into_iter().chain(physical);
+        let mut holds: Vec<_> =
+            slots.map(|(name, lsn)| Hold { kind: Holder::Slot, name, lsn }).collect();
+
         // A page server that loses its disk needs the WAL that its upload lacks.
-        let mut holds: Vec<_> = (1..)
-            .zip(known)
-            .map(|(number, history)| Hold {
-                kind: Holder::Pageserver,
-                name: format!("pageserver-{number}"),
-                lsn: history.map_or(start.lsn, |it| it.uploaded_lsn.max(start.lsn)),
-            })
-            .collect();
+        holds.extend((1..).zip(known).map(|(number, history)| Hold {
+            kind: Holder::Pageserver,
+            name: format!("pageserver-{number}"),
+            lsn: history.map_or(start.lsn, |it| it.uploaded_lsn.max(start.lsn)),
+        }));
         let survey = self.controller.agents.last_survey();
         let mut lease_end = None;
         for row in endpoints.iter().filter(|row| row.branch.id == branch.id) {

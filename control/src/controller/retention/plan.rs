@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use flint_pg::Lsn;
 use flint_proto::BranchId;
+use flint_proto::agent_api::{DEFAULT_SLOT_WAL, Settings};
 use flint_proto::pageserver_api::Retention;
 use flint_proto::safekeeper_api::KeptWal;
 
@@ -55,6 +56,19 @@ fn own(branch: &BranchRow) -> Kept {
     }
 }
 
+/// How much WAL a slot may keep on a branch with these settings.
+pub fn slot_bytes_max(settings: &Settings) -> u64 {
+    let bytes = |text: &str| {
+        let number = text.trim_end_matches(|it: char| it.is_alphabetic() || it == ' ');
+        let unit = Some(text[number.len()..].trim()).filter(|it| !it.is_empty()).unwrap_or("MB");
+        let power = ["B", "kB", "MB", "GB", "TB"].iter().position(|it| *it == unit)?;
+        let number: f64 = number.trim().parse().ok()?;
+        Some(if number < 0.0 { u64::MAX } else { (number * 1024f64.powi(power as i32)) as u64 })
+    };
+    let chosen = settings.get("max_slot_wal_keep_size").and_then(|text| bytes(text));
+    chosen.or(bytes(DEFAULT_SLOT_WAL)).expect("the default is a size")
+}
+
 #[cfg(test)]
 mod tests {
     use flint_proto::TenantId;
@@ -91,7 +105,17 @@ mod tests {
             replicas: None,
             epoch: 0,
             stock_reader_seen: None,
+            settings: Default::default(),
         }
+    }
+
+    #[test]
+    fn a_slots_limit_is_read_as_postgres_reads_it() {
+        let limit =
+            |text: &str| slot_bytes_max(&[("max_slot_wal_keep_size".into(), text.into())].into());
+        assert_eq!([limit("64"), limit(" 64 MB "), limit("65536kB")], [64 << 20; 3]);
+        assert_eq!([limit("1.5GB"), limit("-1")], [3 << 29, u64::MAX]);
+        assert_eq!(slot_bytes_max(&Settings::new()), 32 << 30);
     }
 
     #[test]

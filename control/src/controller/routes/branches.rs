@@ -5,7 +5,8 @@ use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flint_control::api::{
-    Branch, BranchUrls, CreateBranch, ExportQuery, Page, PageQuery, Password, Replicas,
+    Branch, BranchUrls, ChangeBranch, CreateBranch, ExportQuery, Page, PageQuery, Password,
+    Replicas,
 };
 use flint_proto::agent_api::Name;
 use flint_service::ApiError;
@@ -14,7 +15,7 @@ use utoipa_axum::routes;
 use super::tenants::TenantPath;
 use super::{Answer, Body, Done, Routes, Shared, page};
 use crate::store::BranchRow;
-use crate::{Controller, branches, export, passwords, replicas, tenants};
+use crate::{Controller, branches, export, passwords, replicas, settings, tenants};
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -32,7 +33,7 @@ impl BranchPath {
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_branches))
-        .routes(routes!(get_branch, create_branch, delete_branch))
+        .routes(routes!(get_branch, create_branch, change_branch, delete_branch))
         .routes(routes!(branch_urls))
         .routes(routes!(keep_replicas))
         .routes(routes!(set_password))
@@ -63,7 +64,8 @@ async fn list_branches(
 #[utoipa::path(get, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchPath),
     responses((status = 200, description = "The branch", body = Branch)))]
 async fn get_branch(State(controller): Shared, Path(path): Path<BranchPath>) -> Answer<Branch> {
-    Ok(Json(branches::describe(&controller, path.find(&controller)?)))
+    let row = settings::current(&controller, path.find(&controller)?).await?;
+    Ok(Json(branches::describe(&controller, row)))
 }
 
 /// Make a branch, which copies nothing
@@ -78,6 +80,20 @@ async fn create_branch(
 ) -> Answer<Branch> {
     let row = branches::create(&controller, &path.tenant, &path.branch, request).await?;
     Ok(Json(branches::describe(&controller, row)))
+}
+
+/// Change a branch's Postgres settings
+///
+/// It returns when every running endpoint of the branch has them.
+#[utoipa::path(patch, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchPath), request_body = ChangeBranch,
+    responses((status = 200, description = "The branch", body = Branch)))]
+async fn change_branch(
+    State(controller): Shared,
+    Path(path): Path<BranchPath>,
+    Body(request): Body<ChangeBranch>,
+) -> Answer<Branch> {
+    settings::set(&controller, &path.find(&controller)?, request.settings).await?;
+    Ok(Json(branches::describe(&controller, path.find(&controller)?)))
 }
 
 /// Delete a branch that has no endpoint and no branch of its own

@@ -97,6 +97,15 @@ impl Service for Controller {
                 labels,
                 count,
             );
+            for hold in &held.held_by {
+                let kind = hold.kind.name();
+                scrape.gauge(
+                    "flint_controller_history_hold_lsn",
+                    "The LSN that one of those keeps",
+                    &[labels, &[("kind", &kind), ("holder", &hold.name)]].concat(),
+                    hold.lsn.get() as f64,
+                );
+            }
         }
     }
 }

@@ -5,14 +5,15 @@ use flint_control::api::Replicas;
 use flint_pg::Lsn;
 use flint_proto::agent_api::Name;
 use flint_proto::pageserver_api::{BranchPoint, Position};
+use flint_proto::settings::BranchSettings;
 use flint_proto::{BranchId, TenantId};
 use rusqlite::{Params, Row, Transaction, params};
 use serde_json::to_string;
 
 use super::{Store, Window, json, optional, parsed};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen";
-pub(super) const COLUMN_COUNT: usize = 13;
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings";
+pub(super) const COLUMN_COUNT: usize = 14;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -43,6 +44,7 @@ pub struct BranchRow {
     pub epoch: u64,
     /// Set while a stock tool may come back for more of its WAL. In seconds since 1970.
     pub stock_reader_seen: Option<i64>,
+    pub settings: BranchSettings,
 }
 
 impl BranchRow {
@@ -80,6 +82,7 @@ pub(super) fn read(row: &Row, first: usize) -> anyhow::Result<BranchRow> {
         replicas: json(row, first + 10)?,
         epoch: row.get(first + 11)?,
         stock_reader_seen: row.get(first + 12)?,
+        settings: json(row, first + 13)?,
     })
 }
 
@@ -99,9 +102,10 @@ pub(super) fn insert(db: &Transaction, branch: &BranchRow, password: &str) -> an
         branch.asked_at,
         branch.stage as u8,
         origin,
+        to_string(&branch.settings)?,
     ];
     db.execute(
-        "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL)",
+        "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9)",
         values,
     )?;
     db.execute("INSERT INTO passwords VALUES (?, ?, ?)", [&id, &sortable(Lsn::ZERO), password])?;
@@ -201,6 +205,27 @@ impl Store {
     pub fn set_replicas(&self, id: BranchId, replicas: Option<&Replicas>) -> anyhow::Result<()> {
         let values = params![replicas.map(to_string).transpose()?, id.to_string()];
         self.change("UPDATE branches SET replicas = ? WHERE id = ?", values)
+    }
+
+    /// It does nothing if the branch is gone.
+    pub fn update_settings(
+        &self,
+        id: BranchId,
+        change: impl FnOnce(BranchSettings) -> BranchSettings,
+    ) -> anyhow::Result<()> {
+        self.transaction(|db| {
+            let mut query = db.prepare_cached("SELECT settings FROM branches WHERE id = ?")?;
+            let Some(old) = query.query_and_then([id.to_string()], |row| json(row, 0))?.next()
+            else {
+                return Ok(());
+            };
+            let values = [to_string(&change(old?))?, id.to_string()];
+            db.execute(
+                "UPDATE branches SET settings = ?1 WHERE id = ?2 AND settings != ?1",
+                values,
+            )?;
+            Ok(())
+        })
     }
 
     pub fn branches_with_stock_readers(&self) -> anyhow::Result<Vec<BranchRow>> {

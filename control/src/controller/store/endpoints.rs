@@ -17,7 +17,7 @@ pub struct EndpointRow {
     pub role: Role,
     pub agent: Name,
     pub port: u16,
-    /// Invariant: the endpoint has started with these settings and this role.
+    /// Its own, which override the branch's unless it is the primary. Invariant: Postgres takes them.
     pub settings: Settings,
     pub should_run: bool,
     /// Why the controller itself gave up on running it.

@@ -20,7 +20,8 @@ pub use self::endpoints::EndpointRow;
 pub use self::tenants::{Policy, TenantRow};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("schema-2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("schema.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
 
 /// Up to `count` rows, whose names follow `after`.
 pub struct Window<'a> {
@@ -159,6 +160,36 @@ mod tests {
         let path = dir.path().join("controller.db");
         Store::open(&path).unwrap().db.lock().pragma_update(None, "user_version", 99).unwrap();
         let error = format!("{:#}", Store::open(&path).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 2"), "{error}");
+        assert!(error.contains("has version 99, and this build reads version 3"), "{error}");
+    }
+
+    #[test]
+    fn settings_of_primaries_and_tenants_become_their_branches() {
+        let db = Connection::open_in_memory().unwrap();
+        let rows = r#"
+            INSERT INTO tenants VALUES ('t', '1', '{"timezone": "CET", "jit": "off"}', '');
+            INSERT INTO branches (id, tenant, name, stage, origin, start)
+                VALUES ('main', 't', 'main', 2, '', ''), ('bare', 't', 'bare', 0, '', '');
+            INSERT INTO endpoints (tenant, name, branch, role, agent, port, settings, should_run, managed) VALUES
+                ('t', 'a', 'main', 'primary', 'x', 1, '{"work_mem": "1MB"}', 0, 0),
+                ('t', 'b', 'main', 'primary', 'x', 2, '{"timezone": "EST", "recovery_min_apply_delay": "1h"}', 1, 0),
+                ('t', 'c', 'main', 'replica', 'x', 3, '{"timezone": "CET", "work_mem": "2MB"}', 1, 0);"#;
+        let [first, second, third] = MIGRATIONS;
+        db.execute_batch(&[first, second, rows, third].concat()).unwrap();
+
+        let settings = |table: &str, name: &str| -> String {
+            let query = format!("SELECT settings FROM {table} WHERE name = ?");
+            db.query_row(&query, [name], |row| row.get(0)).unwrap()
+        };
+        let of_branch = |name| {
+            let all: flint_proto::settings::BranchSettings =
+                serde_json::from_str(&settings("branches", name)).unwrap();
+            serde_json::to_string(&all.values()).unwrap()
+        };
+        assert_eq!(of_branch("main"), r#"{"timezone":"EST"}"#);
+        assert_eq!(of_branch("bare"), r#"{"jit":"off","timezone":"CET"}"#);
+        assert_eq!(settings("endpoints", "a"), r#"{"work_mem":"1MB"}"#);
+        assert_eq!(settings("endpoints", "b"), r#"{"recovery_min_apply_delay":"1h"}"#);
+        assert_eq!(settings("endpoints", "c"), r#"{"work_mem":"2MB"}"#);
     }
 }

@@ -1,22 +1,20 @@
 //! The rows of tenants.
 
 use flint_proto::TenantId;
-use flint_proto::agent_api::{HostRule, Name, Settings};
+use flint_proto::agent_api::{HostRule, Name};
 use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
 use serde_json::to_string;
 
 use super::{BranchRow, Store, Window, branches, json, parsed};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, t.settings, t.policy";
-pub(super) const COLUMN_COUNT: usize = 4;
+pub(super) const COLUMNS: &str = "t.name, t.id, t.policy";
+pub(super) const COLUMN_COUNT: usize = 3;
 
 #[derive(Clone)]
 pub struct TenantRow {
     pub name: Name,
     pub id: TenantId,
-    /// What a new endpoint starts with.
-    pub settings: Settings,
     pub policy: Policy,
 }
 
@@ -38,12 +36,7 @@ impl Default for Policy {
 }
 
 pub(super) fn read(row: &Row) -> anyhow::Result<TenantRow> {
-    Ok(TenantRow {
-        name: parsed(row, 0)?,
-        id: parsed(row, 1)?,
-        settings: json(row, 2)?,
-        policy: json(row, 3)?,
-    })
+    Ok(TenantRow { name: parsed(row, 0)?, id: parsed(row, 1)?, policy: json(row, 2)? })
 }
 
 impl Store {
@@ -65,8 +58,8 @@ impl Store {
     ) -> anyhow::Result<()> {
         self.transaction(|db| {
             let (name, id) = (tenant.name.as_str(), tenant.id.to_string());
-            let values = [name, &id, &to_string(&tenant.settings)?, &to_string(&tenant.policy)?];
-            db.execute("INSERT INTO tenants VALUES (?, ?, ?, ?)", values)?;
+            let values = [name, &id, &to_string(&tenant.policy)?];
+            db.execute("INSERT INTO tenants VALUES (?, ?, ?)", values)?;
             db.execute("DELETE FROM discarded WHERE tenant = ?", [&id])?;
             branches::insert(db, main, password)
         })
