@@ -97,7 +97,7 @@ def test_real_records_match_pg_waldump(history, every_code):
         if ours["effect"] == "None":
             silent = WITHOUT_EFFECT.get(ours["rmgr"], "").split()
             assert ours["rmgr"] in PAGES_ONLY.split() or ours["name"] in silent, theirs
-        elif ours["effect"] == "LogicalRewrite":
+        elif "LogicalRewrite" in ours["effect"]:
             assert ours["name"] == "REWRITE"
         elif ours["effect"] == "CheckpointBegins":
             assert ours["name"] == "CHECKPOINT_REDO"

@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 
+from fixtures import events
 from fixtures.computes import counter, evict, relation_files, restart_primary, running
 from fixtures.postgres import value
 
@@ -70,7 +71,7 @@ def test_unlogged_and_temporary_tables_are_local(cluster):
         assert value(session, "select count(*) from t where k > 0") == 10000
     assert relation_files(primary)
 
-    primary = restart_primary(cluster)
+    events.crash(cluster, primary)
     assert primary.sql("insert into t (v) values ('new')", "select * from t") == [(1, "new")]
     primary.sql("alter table t set logged")
     assert restart_primary(cluster).sql("select * from t where k = 1") == [(1, "new")]
@@ -160,7 +161,6 @@ def test_what_would_be_lost_is_refused(cluster):
     primary = cluster.primary
     for statement, cause in {
         "create tablespace s location '/nonexistent'": "tablespaces outside the data directory",
-        "alter system set work_mem = 99": "ALTER SYSTEM is not allowed",
         "select pg_backup_start('backup', true)": "cannot take a base backup",
     }.items():
         cluster.allow_log(cause)

@@ -25,8 +25,6 @@ EXCEPTIONS = {
         "+DETAIL:  Relations are stored by the page server, not on this host.",
         '+HINT:  Set "allow_in_place_tablespaces" and give an empty location.',
     ],
-    # The data directory would not keep what it wrote.
-    "auto_explain/alter_reset": ["+ERROR:  ALTER SYSTEM is not allowed in this environment"] * 2,
 }
 # Stock, built as Flint is, gives these variants too.
 STOCK_VARIANTS = {
