@@ -27,10 +27,11 @@
 #include "alter_system.h"
 #include "flint.h"
 #include "kept.h"
+#include "trial_start.h"
 
 /* A note is named after its setting.  It has an LSN, and "=" and the value unless that is reset. */
 #define NOTES_DIR "flint_settings"
-#define NOTE_DRAFT FLINT_DIR "/setting"
+#define DRAFT FLINT_DIR "/setting"
 
 /* Each line has a name, which may end with "*", a tab, and why it cannot be set. */
 #define RESERVED_FILE "flint_reserved"
@@ -58,7 +59,7 @@ why_reserved(const char *name)
 	return NULL;
 }
 
-/* These would keep the primary from starting again. */
+/* A trial start does not notice these. */
 static const char *
 why_refused(const char *name, const char *value)
 {
@@ -122,6 +123,14 @@ lock_notes(void)
 	return fd;
 }
 
+static void
+replace_file(const char *path, const StringInfoData *contents)
+{
+	kept_write_file(DRAFT, contents);
+	if (rename(DRAFT, path) != 0)
+		ereport(ERROR, errcode_for_file_access(), errmsg("could not rename file \"%s\": %m", DRAFT));
+}
+
 static ConfigVariable *
 read_settings(void)
 {
@@ -130,6 +139,29 @@ read_settings(void)
 
 	(void) ParseConfigFile(PG_AUTOCONF_FILENAME, false, NULL, 0, CONF_FILE_START_DEPTH, LOG, &first, &last);
 	return first;
+}
+
+/* Unless a primary could start with the new file, this puts the old one back and fails. */
+static void
+try_new_file(const StringInfoData *old_file)
+{
+	PG_TRY();
+	{
+		char	   *failure = trial_start_failure(read_settings());
+
+		CHECK_FOR_INTERRUPTS();
+		if (failure != NULL)
+			ereport(ERROR,
+					errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+					errmsg("the branch could not start with that change"),
+					errdetail_internal("%s", failure));
+	}
+	PG_CATCH();
+	{
+		replace_file(PG_AUTOCONF_FILENAME, old_file);
+		PG_RE_THROW();
+	}
+	PG_END_TRY();
 }
 
 /* Like a commit, it cannot be cancelled: the file has the change already. */
@@ -150,9 +182,7 @@ publish(const char *name, const char *value)
 
 	resetStringInfo(&text);
 	appendStringInfo(&text, "%X/%X%s", LSN_FORMAT_ARGS(end), assignment);
-	kept_write_file(NOTE_DRAFT, &text);
-	if (rename(NOTE_DRAFT, psprintf(NOTES_DIR "/%s", name)) != 0)
-		ereport(ERROR, errcode_for_file_access(), errmsg("could not rename file \"%s\": %m", NOTE_DRAFT));
+	replace_file(psprintf(NOTES_DIR "/%s", name), &text);
 	RESUME_INTERRUPTS();
 }
 
@@ -163,6 +193,7 @@ run_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 {
 	VariableSetStmt *change = NULL;
 	ConfigVariable *before = NULL;
+	StringInfo	old_file = NULL;
 	int			lock = -1;
 
 	if (IsA(statement->utilityStmt, AlterSystemStmt))
@@ -171,6 +202,8 @@ run_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 		check(change);
 		lock = lock_notes();
 		before = read_settings();
+		old_file = makeStringInfo();
+		(void) kept_append_file(old_file, PG_AUTOCONF_FILENAME);
 	}
 	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)
 		(statement, text, read_only_tree, context, params, environment,
@@ -178,6 +211,7 @@ run_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 	if (change == NULL)
 		return;
 
+	try_new_file(old_file);
 	if (change->kind == VAR_SET_VALUE)
 		publish(change->name, ExtractSetVariableArgs(change));
 	else

@@ -64,8 +64,9 @@ orphans_drop(List *arguments, StringInfo result)
 	/*
 	 * A number is not used again while its relation exists, unless its whole
 	 * database is replaced.  That withdraws the order, and now has to wait.
+	 * Once the numbers are free, the order must never run again.
 	 */
-	if (access(ORDER_ORPHANS, F_OK) != 0)
+	if (unlink(ORDER_ORPHANS) != 0)
 		return;
 	(void) GetCurrentTransactionId();
 	for (int i = 0; i < count; i++)

@@ -163,6 +163,14 @@ handle_interrupts(void)
 	InterruptHoldoffCount = held;
 }
 
+/* For the storage manager, where it waits for another process or makes many requests */
+void
+page_client_allow_cancel(void)
+{
+	harmless_holds = 1;
+	handle_interrupts();
+}
+
 static void
 disconnect(void)
 {

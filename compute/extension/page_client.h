@@ -44,6 +44,7 @@ typedef struct PageRun
 
 extern void page_client_request_memory(void);
 extern void page_client_start(void);
+extern void page_client_allow_cancel(void);
 
 /* These wait for as long as storage is away, but can be cancelled. */
 extern void page_client_read(const BufferTag *first, int count, Version version, void **pages);

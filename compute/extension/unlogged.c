@@ -42,6 +42,9 @@
 /* The agent waits for a stop for as long as this file keeps changing. */
 #define PROGRESS_FILE "flint_stop_progress"
 
+/* The agent leaves it when a replica is to be promoted, which will have no use for the rows. */
+#define SUCCESSOR_FILE "flint_has_successor"
+
 /* How far a stop may get ahead of the safekeepers, or go on while their disk is full */
 #define SLACK_BYTES (16 << 20)
 
@@ -129,11 +132,11 @@ fail(const char *action, const char *path)
 	ereport(ERROR, errcode_for_file_access(), errmsg("could not %s file \"%s\": %m", action, path));
 }
 
-/* The drafts of a fetch that failed are overwritten by the next under that lock. */
+/* A fetch that is cancelled leaves its drafts, and the next goes on from them. */
 static char *
 draft_path(const Listed *relation, ForkNumber fork, unsigned segment)
 {
-	return psprintf(FLINT_DIR "/fetch.%d.%d.%u", (int) ((relation - listed) % LOCKS), fork, segment);
+	return psprintf(FLINT_DIR "/fetch.%d.%d.%u", (int) (relation - listed), fork, segment);
 }
 
 static void
@@ -143,16 +146,18 @@ fetch_file(const Listed *relation, ForkNumber fork, unsigned segment)
 	char	   *path = draft_path(relation, fork, segment);
 	BlockNumber first = segment * RELSEG_SIZE;
 	BlockNumber blocks = Min(relation->sizes[fork] - first, RELSEG_SIZE);
-	int			fd = OpenTransientFile(path, O_WRONLY | O_CREAT | O_TRUNC);
+	int			fd = OpenTransientFile(path, O_WRONLY | O_CREAT);
+	struct stat draft;
 	StringInfoData packed;
 
-	if (fd < 0)
+	if (fd < 0 || fstat(fd, &draft) != 0)
 		fail("create", path);
 	initStringInfoExt(&packed, 2 * CHUNK_BYTES);
-	for (BlockNumber block = 0; block < blocks; block += CHUNK_BLOCKS)
+	for (BlockNumber block = draft.st_size / CHUNK_BYTES * CHUNK_BLOCKS; block < blocks; block += CHUNK_BLOCKS)
 	{
 		StringInfo	chunk;
 
+		page_client_allow_cancel();
 		file_growth_hook(CHUNK_BYTES, true);
 		page_client_unlogged_chunk(relation->locator, fork, (first + block) / CHUNK_BLOCKS, &packed);
 		chunk = kept_unpack(&packed);
@@ -162,7 +167,7 @@ fetch_file(const Listed *relation, ForkNumber fork, unsigned segment)
 					errmsg("storage has %d bytes at block %u of unlogged relation \"%s\"",
 						   chunk->len, first + block, relpathperm(relation->locator, fork).str));
 		errno = ENOSPC;			/* for a short write */
-		if (write(fd, chunk->data, chunk->len) != chunk->len)
+		if (pg_pwrite(fd, chunk->data, chunk->len, (off_t) block * BLCKSZ) != chunk->len)
 			fail("write", path);
 		destroyStringInfo(chunk);
 	}
@@ -179,6 +184,12 @@ install_file(const Listed *relation, ForkNumber fork, unsigned segment)
 
 	if (rename(draft_path(relation, fork, segment), path) != 0)
 		fail("create", path);
+}
+
+static void
+remove_draft(const Listed *relation, ForkNumber fork, unsigned segment)
+{
+	(void) unlink(draft_path(relation, fork, segment));
 }
 
 /* The main fork's first file comes last, because the others count as there when it is. */
@@ -199,7 +210,12 @@ unlogged_fetch(RelFileLocator locator)
 
 	if (!is_waiting(relation))
 		return false;
-	LWLockAcquire(lock_of(relation), LW_EXCLUSIVE);
+	while (!LWLockConditionalAcquire(lock_of(relation), LW_EXCLUSIVE))
+	{
+		shared_exit_if_postmaster_died();
+		page_client_allow_cancel();
+		pg_usleep(1000);
+	}
 	if (is_waiting(relation))
 	{
 		for_each_file(relation, fetch_file);
@@ -230,6 +246,7 @@ unlogged_forget(RelFileLocator locator)
 	if (!is_waiting(relation))
 		return;
 	LWLockAcquire(lock_of(relation), LW_EXCLUSIVE);
+	for_each_file(relation, remove_draft);
 	pg_atomic_write_membarrier_u32(&is_settled[relation - listed], true);
 	LWLockRelease(lock_of(relation));
 }
@@ -366,8 +383,13 @@ unlogged_log_all(StringInfo stop)
 	List	   *tablespaces = lappend_oid(oids_in(PG_TBLSPC_DIR), DEFAULTTABLESPACE_OID);
 	HASH_SEQ_STATUS scan;
 	Listed	   *relation;
-	uint32		count;
+	uint32		count = 0;
 
+	if (access(SUCCESSOR_FILE, F_OK) == 0)
+	{
+		appendBinaryStringInfo(stop, &count, sizeof(count));
+		return;
+	}
 	for (relation = listed; relation < listed + listed_count; relation++)
 		if (is_waiting(relation))
 			*(Listed *) hash_search(list, &relation->locator, HASH_ENTER, NULL) = *relation;

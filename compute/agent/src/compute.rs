@@ -184,12 +184,16 @@ impl Compute {
 
     pub async fn stop(
         &mut self,
-        StopQuery { force, forget, drain_millis }: StopQuery,
+        StopQuery { force, forget, has_successor, drain_millis }: StopQuery,
     ) -> Result<(), ApiError> {
         let was_running =
             !force && self.status().is_some_and(|old| old.state == ComputeState::Running);
         if was_running && drain_millis > 0 {
             self.drain(Duration::from_millis(drain_millis.into())).await?;
+        }
+        if let Some(run) = self.run.as_ref().filter(|_| has_successor) {
+            // Without the file the stop only takes longer.
+            data_dir::put(&run.data_dir, "flint_has_successor", b"").ok();
         }
         self.end_run(if was_running { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
         self.status.send_replace(None);

@@ -4,11 +4,13 @@ use std::fs;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use flint_pg::{ControlFile, control};
-use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, Started};
+use flint_proto::agent_api::{
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, STOP_SECONDS_MAX, Started,
+};
 use flint_proto::settings::{BranchSettings, Settings};
 use flint_service::files::missing_is_fine;
 use flint_service::process::{Process, Signal};
@@ -203,9 +205,10 @@ impl Run {
 
     /// Returns false once a clean shutdown has made no progress for `patience`.
     async fn shut_down(&self, patience: Duration) -> bool {
-        let mut wait = patience;
+        let (started, mut wait) = (Instant::now(), patience);
         while self.postmaster.stop(&[(Signal::SIGINT, wait)]).await.is_none() {
             match data_dir::get(&self.data_dir, "flint_stop_progress", 0) {
+                _ if started.elapsed().as_secs() > STOP_SECONDS_MAX => return false,
                 Ok((_, age)) if age < patience => wait = patience - age,
                 _ => return false,
             }

@@ -8,6 +8,7 @@ use flint_proto::agent_api::{APPLY_DELAY, ComputeSpec, Role};
 use flint_proto::settings::{BranchSettings, Settings};
 
 const PRELOAD: &str = "shared_preload_libraries";
+const PREPARED: &str = "max_prepared_transactions";
 const ISOLATION: &str = "default_transaction_isolation";
 
 /// Flint's own, with the reason. A name that ends with `*` is a prefix.
@@ -61,7 +62,7 @@ const LIMITS: [(&str, i32); 5] = [
     ("max_connections", 100),
     ("max_worker_processes", 8),
     ("max_wal_senders", 10),
-    ("max_prepared_transactions", 0),
+    (PREPARED, 0),
     ("max_locks_per_transaction", 64),
 ];
 
@@ -207,7 +208,8 @@ pub fn due_for_promotion(
     let can_wait = |name: &str| {
         let setting = LIMITS.into_iter().find(|(limit, _)| *limit == name);
         let limits = setting.and_then(|it| limit(started, it).zip(limit(wanted, it)));
-        limits.is_some_and(|(has, needs)| has >= needs)
+        // With more prepared transactions than the branch allows, it could not start again.
+        limits.is_some_and(|(has, needs)| has == needs || has > needs && name != PREPARED)
             || name.ends_with("_buffers")
             || name.starts_with("flint.")
             || branch.0.get(name).is_some_and(|it| it.is_pending)
@@ -232,11 +234,12 @@ mod tests {
         let started = settings(&[
             ("shared_buffers", "1GB"),
             ("max_connections", "200"),
+            ("max_prepared_transactions", "5"),
             ("max_wal_senders", "5"),
             ("timezone", "UTC"),
         ]);
         let wanted = settings(&[("wal_level", "logical"), ("timezone", "UTC")]);
         let due = due_for_promotion(&started, &wanted, &BranchSettings::default());
-        assert_eq!(Vec::from_iter(due), ["max_wal_senders", "wal_level"]);
+        assert_eq!(Vec::from_iter(due), [PREPARED, "max_wal_senders", "wal_level"]);
     }
 }

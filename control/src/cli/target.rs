@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
+use flint_proto::agent_api::STOP_SECONDS_MAX;
 use flint_service::{Call, Client, ClientError, Token};
 use serde::de::DeserializeOwned;
 
 use crate::local::Cluster;
 
 /// The controller limits every step itself, and says which one failed. This is for one that hangs.
-const CALL_TIMEOUT: Duration = Duration::from_secs(900);
+const CALL_TIMEOUT: Duration = Duration::from_secs(STOP_SECONDS_MAX + 1000);
 
 #[derive(clap::Args)]
 pub struct Flags {

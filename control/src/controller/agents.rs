@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Name, SetPassword, Settings, StartOutcome, StartQuery,
-    StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Name, STOP_SECONDS_MAX, SetPassword, Settings,
+    StartOutcome, StartQuery, StopQuery,
 };
 use flint_service::{ApiError, Call, Client, ClientError};
 use futures_util::future::join_all;
@@ -19,7 +19,7 @@ use crate::store::EndpointRow;
 
 const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the sum of the agent's own limits on stopping and starting a compute.
-const CHANGE_TIMEOUT: Duration = Duration::from_secs(400);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(STOP_SECONDS_MAX + 500);
 /// An order is given up, and its claims with it, once its agent has been away for this long.
 const ABSENCE_MAX: Duration = Duration::from_secs(2);
 

@@ -370,7 +370,7 @@ pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> Result<StopQ
     let default = if row.role == Role::Primary { 0 } else { DRAIN_SECONDS_DEFAULT };
     match drain.drain_seconds.unwrap_or(default) {
         seconds @ ..=DRAIN_SECONDS_MAX => {
-            Ok(StopQuery { forget, drain_millis: seconds * 1000, force: false })
+            Ok(StopQuery { forget, drain_millis: seconds * 1000, ..StopQuery::default() })
         }
         _ => Err(ApiError::bad_request(format!("a drain takes up to {DRAIN_SECONDS_MAX} seconds"))),
     }

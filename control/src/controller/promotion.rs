@@ -68,6 +68,8 @@ pub async fn promote(
             OldPrimary::Lost(_) => EndpointRow { role: Role::Replica, ..old },
         });
     }
+    // Its settings can have changed while we waited for the old primary.
+    row.branch = endpoints::find(controller, key)?.branch;
     (row.role, row.managed) = (Role::Primary, false);
     changed.push(row.clone());
     store.save_endpoints(&changed)?;
@@ -88,12 +90,13 @@ pub async fn promote(
 /// Carries out a promotion that is recorded. The caller has claimed the endpoint.
 pub async fn finish(controller: &Controller, row: &EndpointRow) -> Result<StartOutcome, ApiError> {
     let Controller { agents, store, .. } = controller;
+    let handing_over = StopQuery { has_successor: true, ..StopQuery::default() };
     // A clean stop keeps asynchronous commits. Without one, the new epoch still fences it.
     for old in store.endpoints(Some(&row.tenant.name))? {
         if old.branch.id == row.branch.id
             && old.role == Role::Primary
             && !old.should_run
-            && let Err(error) = agents.stop(&old.agent, &old.key(), StopQuery::default()).await
+            && let Err(error) = agents.stop(&old.agent, &old.key(), handing_over).await
         {
             tracing::info!(
                 "promoting {} although {} has not stopped: {error}",

@@ -163,12 +163,15 @@ async fn spread_claimed(
             row.name
         ))
     };
-    // The settings may be why it does not start, and would then stop one after the other.
-    for row in &rows {
-        if let Some(cause) = retries.last_error(&row.key())
-            && agents.status(&row.agent, &row.key()).await?.is_none()
+    // The settings may be why one does not start, and would then stop one after the other.
+    for key in rows.iter().map(EndpointRow::key) {
+        let _claim = controller.changing_endpoint.claim(&key).await?;
+        if let Some(row) = store.endpoint(&key)?.filter(|row| row.should_run)
+            && (agents.status(&row.agent, &key).await?)
+                .is_none_or(|compute| compute.state != ComputeState::Running)
         {
-            return Err(held_up(row, &cause));
+            let cause = retries.last_error(&key).unwrap_or_else(|| "it is not running".into());
+            return Err(held_up(&row, &cause));
         }
     }
     for key in rows.iter().map(EndpointRow::key).filter(is_due) {

@@ -41,7 +41,7 @@ async fn record(controller: &Controller, seen: &HashSet<BranchId>) -> anyhow::Re
         match new.remove(&branch.id) {
             true if age > interval => store.set_stock_reader_seen(branch.id, Some(now))?,
             false if age > interval + window => {
-                if let Ok(slots) = storage::physical_slots(controller, branch.id).await {
+                if let Ok(slots) = storage::physical_slots(controller, &branch).await {
                     store.set_stock_reader_seen(branch.id, (!slots.is_empty()).then_some(now))?;
                 }
             }

@@ -57,12 +57,16 @@ pub async fn epoch(controller: &Controller, branch: BranchId) -> Result<u64, Api
 /// Where the WAL begins that each slot on the safekeepers needs.
 pub async fn physical_slots(
     controller: &Controller,
-    branch: BranchId,
+    branch: &BranchRow,
 ) -> Result<BTreeMap<String, Lsn>, ApiError> {
-    let path = &format!("/v1/branches/{branch}/slots");
+    let path = &format!("/v1/branches/{}/slots", branch.id);
     let ask = |server| controller.client.get(server, path).timeout(OUTAGE_WAIT).fetch();
     let answer = first_answer(&controller.storage.safekeeper_http, ask).await;
-    answer.map_err(|_| ApiError::unavailable("no safekeeper can list the branch's slots"))
+    let mut slots: BTreeMap<String, Lsn> =
+        answer.map_err(|_| ApiError::unavailable("no safekeeper can list the branch's slots"))?;
+    // One whose WAL has been removed is of no more use.
+    slots.retain(|_, lsn| lsn.segment_number() >= branch.start.export_wal.segment_number());
+    Ok(slots)
 }
 
 /// Within one segment.

@@ -86,6 +86,9 @@ pub const LAPSED: &str =
 /// The setting that makes a replica a delayed one.
 pub const APPLY_DELAY: &str = "recovery_min_apply_delay";
 
+/// How long a primary's clean stop may go on saving its unlogged relations.
+pub const STOP_SECONDS_MAX: u64 = 3600;
+
 /// `max_slot_wal_keep_size`, unless the branch sets it.
 pub const DEFAULT_SLOT_WAL: &str = "32GB";
 
@@ -269,6 +272,8 @@ pub struct StopQuery {
     pub force: bool,
     /// The endpoint is being deleted, so its log goes too.
     pub forget: bool,
+    /// A replica is to be promoted in its place, so its unlogged relations need not be saved.
+    pub has_successor: bool,
     /// How long transactions that are under way get to finish.
     pub drain_millis: u32,
 }

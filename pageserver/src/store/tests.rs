@@ -38,6 +38,7 @@ fn keys_sort_by_branch_then_key_then_newest_first() {
         Key::Cluster,
         Key::Table(TableId::Tablespaces),
         Key::Table(TableId::Origins),
+        Key::Table(TableId::Uncommitted),
         Key::Slru(SlruKind::Xact, 255),
         Key::Slru(SlruKind::Xact, 256),
         Key::Slru(SlruKind::Csn, 0),
@@ -47,6 +48,9 @@ fn keys_sort_by_branch_then_key_then_newest_first() {
         page(255),
         page(256),
         Key::Clock,
+        Key::Statistics,
+        Key::CleanStop,
+        Key::LAST,
     ];
     let mut stored = Vec::new();
     for branch in [BRANCH, BranchId::from_bytes([8; 16])] {

@@ -174,7 +174,7 @@ impl Round<'_> {
 
         // The primary gives up its own slots at the same limit.
         let limit = plan::slot_bytes_max(&branch.settings.values());
-        let mut physical = storage::physical_slots(self.controller, branch.id).await?;
+        let mut physical = storage::physical_slots(self.controller, branch).await?;
         physical.retain(|_, lsn| end.saturating_sub(*lsn) <= limit);
         let slots = newest.slots.clone().into_iter().chain(physical);
         let mut holds: Vec<_> =

@@ -4,7 +4,7 @@ ALTER TABLE branches ADD COLUMN settings TEXT NOT NULL DEFAULT '{}';
 UPDATE branches AS b SET settings = (
     SELECT json_group_object(key, json_object('value', value, 'lsn', '0/0', 'is_pending', json('false')))
     FROM json_each(coalesce(
-        (SELECT settings FROM endpoints WHERE branch = b.id AND role = 'primary' ORDER BY should_run DESC LIMIT 1),
+        (SELECT settings FROM endpoints WHERE branch = b.id AND role = 'primary' ORDER BY should_run DESC, rowid DESC LIMIT 1),
         (SELECT settings FROM tenants WHERE name = b.tenant)
     ))
     WHERE key != 'recovery_min_apply_delay'
