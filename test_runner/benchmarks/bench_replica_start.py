@@ -2,10 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -84,13 +83,6 @@ def test_new_replica(cluster: Flint, plain: PlainDisk, scale: int) -> None:
         "stock: base backup and start": stock_from_backup,
     }
     report(f"First row at scale {scale}, from nothing", "s", alternate(new, 3))
-
-
-@pytest.fixture
-def second_cluster(work_dir: Path) -> Iterator[Flint]:
-    cluster = Flint(work_dir / "second")
-    yield cluster.up()
-    cluster.close()
 
 
 @pytest.mark.timeout(1800)

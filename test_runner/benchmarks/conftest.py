@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from fixtures.flint import Flint
 from fixtures.measure import WATCHED
 
 
@@ -13,3 +14,10 @@ def watch_cpu(work_dir: Path) -> Iterator[None]:
     WATCHED.append(work_dir)
     yield
     WATCHED.remove(work_dir)
+
+
+@pytest.fixture
+def second_cluster(work_dir: Path) -> Iterator[Flint]:
+    cluster = Flint(work_dir / "second")
+    yield cluster.up()
+    cluster.close()

@@ -1,6 +1,7 @@
 """Postgres settings belong to the branch."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psycopg
 import pytest
@@ -101,6 +102,14 @@ def test_what_would_stop_the_branch_is_refused(cluster):
     ]:
         with pytest.raises(psycopg.errors.CantChangeRuntimeParam, match="cannot set"):
             primary.sql(f"alter system set {assignment}")
+    cluster.allow_log("could not start with that change|typo")
+    for assignment, cause in {
+        "shared_preload_libraries = typo": 'could not access file "typo"',
+        "max_connections = 3": "must be less than",
+    }.items():
+        with pytest.raises(psycopg.errors.InvalidParameterValue, match=cause):
+            primary.sql(f"alter system set {assignment}")
+    assert primary.sql("select * from pg_file_settings where sourcefile ~ 'auto'") == []
     with pytest.raises(psycopg.errors.ProgramLimitExceeded):
         primary.sql(f"alter system set a.b = '{'x' * 70000}'")
     with pytest.raises(psycopg.errors.InsufficientPrivilege):
@@ -135,8 +144,8 @@ def test_replicas_restart_one_at_a_time_and_drained(cluster):
     replicas = [cluster.start(name) for name in ("a", "b")]
     pids = [replica.pid for replica in replicas]
 
-    def states():
-        return [replica.describe()["state"] for replica in replicas]
+    def have(states):
+        return [replica.describe()["state"] for replica in replicas] == states
 
     with ThreadPoolExecutor() as threads:
         sessions = [snapshot(replica) for replica in replicas]
@@ -144,7 +153,7 @@ def test_replicas_restart_one_at_a_time_and_drained(cluster):
         for session, expected in zip(
             sessions, [["draining", "running"], ["running", "draining"]], strict=True
         ):
-            wait_until(lambda: states() == expected, f"{expected}")  # noqa: B023
+            wait_until(partial(have, expected), f"{expected}")
             session.execute("commit")
             session.close()
         setting.result()

@@ -63,9 +63,12 @@ class Bank:
         self.clients: list[Future[None]] = []
 
     @contextmanager
-    def open(self) -> Iterator[None]:
-        threads = ThreadPoolExecutor(3 * len(self.servers))
+    def open(self, *chores: Callable[[Connection], None]) -> Iterator[None]:
+        """Each chore runs on every server too, about once a second."""
+        threads = ThreadPoolExecutor((3 + len(chores)) * len(self.servers))
         for number, server in enumerate(self.servers):
+            for chore in chores:
+                self.clients.append(threads.submit(self._repeat, server, chore, 1))
             look = partial(self._look, number)
             for _ in range(2):
                 self.clients.append(threads.submit(self._repeat, server, self._transfer, 0.005))

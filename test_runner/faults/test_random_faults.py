@@ -1,4 +1,4 @@
-"""Bank transfers and readers, while hosts are killed, frozen, wiped and cut off."""
+"""Bank transfers, readers and consumers, while hosts are killed, frozen, wiped and cut off."""
 
 import contextlib
 import random
@@ -11,6 +11,7 @@ from urllib.request import urlopen
 import pytest
 
 from faults.bank import SCHEMA, Bank
+from faults.consumers import Consumers
 from fixtures.computes import running
 from fixtures.fleet import Fleet
 from fixtures.flint import kill_trees
@@ -189,9 +190,9 @@ def fleet(network, work_dir):
 
 @pytest.mark.has_long_form
 @pytest.mark.timeout(7200 if LONG else 600)
-def test_no_acknowledged_commit_is_lost(fleet):
+def test_no_acknowledged_commit_is_lost(fleet, plain):
     fleet.api("PUT", "")
-    settings = {"shared_buffers": "1MB", "flint.local_cache_size": "0"}
+    settings = {"shared_buffers": "1MB", "flint.local_cache_size": "0", "wal_level": "logical"}
     servers = []
     for name, role in [("a", "primary"), ("b", "replica"), ("c", "replica")]:
         started = fleet.api(
@@ -214,7 +215,8 @@ def test_no_acknowledged_commit_is_lost(fleet):
             )
 
     dice, bank, done = random.Random(SEED), Bank(servers, SEED), Counter()
-    with bank.open():
+
+    def run_faults():
         while done.total() < (500 if LONG else len(KINDS)):
             for kind in dice.sample(KINDS, len(KINDS)):
                 bank.wait_for_commits()
@@ -235,12 +237,18 @@ def test_no_acknowledged_commit_is_lost(fleet):
                 done.update(kinds)
             bank.check(primary())
 
+    consumers = Consumers(servers, plain)
+    with consumers.receiving():
+        with bank.open(consumers.rewrite_a_catalog):
+            run_faults()
+        consumers.check(primary())
+
     for server in servers:
         if server is not primary():
             server.catch_up(primary())
         bank.check(server)
-    assert set(done) == set(KINDS) and bank.primaries() > 5
+    assert set(done) == set(KINDS) and bank.primaries() > 5 and consumers.rewrites > 10
     print(
         f"{done.total()} faults, {len(bank.commits)} commits on {bank.primaries()} primaries,",
-        f"{sum(bank.looks)} snapshots",
+        f"{sum(bank.looks)} snapshots, {consumers.rewrites} catalog rewrites",
     )

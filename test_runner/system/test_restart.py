@@ -1,8 +1,11 @@
 """What stock keeps in its data directory outlives a primary: a restart forgets nothing."""
 
+import contextlib
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from psycopg.errors import QueryCanceled
 
 from fixtures import events
 from fixtures.computes import main_branch, run, stock_standby
@@ -51,9 +54,14 @@ def work_and_restart(server, restart):
 
 
 def test_clean_restart_keeps_what_stock_keeps(cluster, plain):
-    stock, primary = plain.primary("stock", stock_pg(), **SETTINGS), cluster.primary.start(**SETTINGS)
+    stock, primary = (
+        plain.primary("stock", stock_pg(), **SETTINGS),
+        cluster.primary.start(**SETTINGS),
+    )
     expected = work_and_restart(stock, lambda: (stock.stop(), stock.start()))
-    assert work_and_restart(primary, primary.restart) == expected == [(100000, 40, 40, 2, 2, "77MB")]
+    assert (
+        work_and_restart(primary, primary.restart) == expected == [(100000, 40, 40, 2, 2, "77MB")]
+    )
 
     # The value that was logged at the stop must not let one be handed out twice.
     primary.sql("select nextval('numbers')")
@@ -84,9 +92,9 @@ def test_unlogged_tables_last_until_a_crash(flint):
     primary.stop()
     assert "flint.typo" in cluster.error("endpoint", "start", "primary", "-c", "flint.typo=1")
     cluster.run("branch", "create", "child")
-    assert cluster.start("child", "--branch", "child", "--primary").value(
-        "select count(*) from u"
-    ) == 0
+    child = cluster.start("child", "--branch", "child", "--primary")
+    assert child.value("select count(*) from u") == 0
+    child.stop()
 
     cluster.start("neighbour")
     moved = cluster.start("moved", "--primary")
@@ -118,6 +126,28 @@ def test_unlogged_tables_last_until_a_crash(flint):
 
     assert events.crash(cluster, moved.restart()).sql(state) == [(0, None, 0)]
     assert moved.restart().sql(state) == [(0, None, 0)]
+
+
+def test_unlogged_table_arrives_despite_timeouts_and_holds_no_promotion_up(cluster):
+    primary = cluster.primary
+    primary.sql(
+        "create unlogged table u as select sha512(k::text::bytea) from generate_series(1, 999999) k"
+    )
+    primary.restart()
+    cluster.allow_log("statement timeout")
+
+    def has_arrived():
+        with contextlib.suppress(QueryCanceled):
+            return primary.sql("set statement_timeout = '30ms'", "table u limit 1")
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(wait_until, [has_arrived] * 2, ["the table"] * 2))
+    intact = "select count(*) from (select *, row_number() over () k from u) where sha512 = "
+    assert primary.value(f"{intact} sha512(k::text::bytea)") == 999999
+
+    end = parse_lsn(primary.value("insert into u values ('')", WAL_END))
+    heir = events.promote(cluster, primary)
+    assert parse_lsn(heir.value(WAL_END)) - end < 1_000_000 and heir.sql("table u") == []
 
 
 def test_storage_lets_go_of_unlogged_rows_that_are_gone(flint):
@@ -172,12 +202,19 @@ def test_sql_cannot_forge_what_a_primary_logs(cluster):
     primary.sql(
         "create role guest", "select pg_create_logical_replication_slot('s', 'test_decoding')"
     )
-    forged = [b"\1D" + b"s".ljust(64, b"\0"), b"\1Cwork_mem=77MB", b"\1E" + struct.pack("I", 9), b"\2"]
+    forged = [
+        b"\1D" + b"s".ljust(64, b"\0"),
+        b"\1Cwork_mem=77MB",
+        b"\1E" + struct.pack("I", 9),
+        b"\2",
+    ]
     with primary.connect() as session:
         session.execute("set role guest")
         for body in forged:
             for transactional in False, True:
-                value(session, "select pg_logical_emit_message(%s, 'flint', %s)", transactional, body)
+                value(
+                    session, "select pg_logical_emit_message(%s, 'flint', %s)", transactional, body
+                )
     primary.restart()
     assert primary.value("show work_mem") == "4MB"
 
@@ -238,19 +275,19 @@ def test_relations_of_a_transaction_that_died_are_dropped(cluster, plain, event)
         assert heir.restart().value(f"select count(*) from {table}") == 1000
 
 
-def test_database_whose_creation_died_is_dropped(cluster):
+@pytest.mark.parametrize("strategy", ["wal_log", "file_copy"])
+def test_database_whose_creation_died_is_dropped(cluster, strategy):
     """On a branch from just before its commit, the transaction has died."""
-    cluster.primary.sql("create extension pg_walinspect")
-    for oid, strategy in enumerate(["wal_log", "file_copy"], 50000):
-        create = f"create database {strategy} oid {oid} strategy {strategy}"
-        start = cluster.primary.flush_wal()
-        cluster.primary.sql(create)
-        commit = cluster.primary.value(
-            f"""select max(start_lsn)::text from pg_get_wal_records_info('{start}', 'FFFF/0')
-                where record_type = 'COMMIT'"""
-        )
-        cluster.run("branch", "create", strategy, "--at", commit)
-        heir = cluster.start(strategy, "--branch", strategy, "--primary")
-        wait_until(lambda: not (heir.dir / f"base/{oid}").exists(), "the folder to go")  # noqa: B023
-        heir.sql(create)
-        assert heir.restart().value("select count(*) > 0 from pg_class", dbname=strategy)
+    primary, create = cluster.primary, f"create database d oid 50000 strategy {strategy}"
+    primary.sql("create extension pg_walinspect")
+    start = primary.flush_wal()
+    primary.sql(create)
+    commit = primary.value(
+        f"""select max(start_lsn)::text from pg_get_wal_records_info('{start}', 'FFFF/0')
+            where record_type = 'COMMIT'"""
+    )
+    cluster.run("branch", "create", "child", "--at", commit)
+    heir = cluster.start("heir", "--branch", "child", "--primary")
+    wait_until(lambda: not (heir.dir / "base/50000").exists(), "the folder to go")
+    heir.sql(create)
+    assert heir.restart().value("select count(*) > 0 from pg_class", dbname="d")

@@ -60,6 +60,27 @@ def test_slot_misses_no_change_whatever_ends_its_primary(flint, plain):
         assert seen == expected and len(seen) == 10, event.__name__
 
 
+@pytest.mark.parametrize("reads", ["before the promotion", "after it"])
+def test_promoted_replica_keeps_the_catalog_rows_of_a_slot(cluster, reads):
+    """Those rows are dead to the replica's sessions, which mark index entries and prune pages."""
+    primary = cluster.primary.start(wal_level="logical", autovacuum="off")
+    # The page with the old column's row gets full, and so worth pruning.
+    columns = ", ".join(f"c{number} int" for number in range(200))
+    primary.sql("create table t (old int)", f"create table filler ({columns})", CREATE)
+    primary.sql("create table dead (k int primary key)", "insert into t values (1)")
+    primary.sql(
+        "alter table t rename old to new", "insert into dead values (1)", "delete from dead"
+    )
+    heir = cluster.start("heir", enable_seqscan="off", enable_bitmapscan="off")
+    with heir.connect() as session:
+        session.execute("select * from dead where k = 1")
+        if reads == "before the promotion":
+            session.execute("table t")
+        cluster.run("endpoint", "promote", "heir")
+        session.execute("table t")
+    assert ("table public.t: INSERT: old[integer]:1",) in heir.sql(CHANGES)
+
+
 def test_slots_are_the_branchs_own_and_change_only_with_the_quorum(cluster):
     primary = cluster.primary.start(wal_level="logical")
     primary.sql(CREATE, "select pg_create_physical_replication_slot('dropped', true)")
@@ -86,6 +107,10 @@ def test_slots_are_the_branchs_own_and_change_only_with_the_quorum(cluster):
     with pytest.raises(psycopg.errors.FeatureNotSupported, match="on the primary"):
         replica.sql(CREATE)
 
+    cluster.allow_log("could not start with that change")
+    for change in "set wal_level = replica", "reset all", "set max_replication_slots = 1":
+        with pytest.raises(psycopg.errors.InvalidParameterValue, match="eplication slot"):
+            primary.sql(f"alter system {change}")
     cluster.allow_log('slot "s" exists, but', "did not start|exited with exit code")
     assert '"s" exists' in cluster.error("branch", "set", "main", "-c", "wal_level=replica")
     assert primary.sql(SLOTS) == [("made",), ("s",)]
@@ -151,8 +176,7 @@ def test_stock_tools_have_physical_slots_on_the_safekeepers(flint, plain, work_d
     archive.mkdir()
 
     def receive():
-        end = primary.value("select pg_switch_wal()::text")
-        primary.flush_wal()
+        end, _ = primary.flush_wal(), primary.flush_wal()
         run("pg_receivewal", "-d", url, "-S", "archive", "-D", archive, "--endpos", end, "-n")
 
     receive()

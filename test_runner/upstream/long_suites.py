@@ -72,6 +72,8 @@ def test_contrib_suites(cluster, plain, work_dir):
             assert folder.name == "basic_archive" and 'cannot set "archive_mode"' in refusal
             continue
         cluster.run("endpoint", "delete", "primary")
+        earlier = cluster.api("GET", "/branches/main")["settings"]
+        cluster.api("PATCH", "/branches/main", {"settings": dict.fromkeys(earlier)})
         primary = cluster.start("primary", "--primary", **settings)
         with suites.letting_in_the_server_itself(primary):
             for kind, tests in lists.items():
@@ -92,7 +94,7 @@ def test_contrib_suites(cluster, plain, work_dir):
     outcome.failed = failed
     assert_as_upstream(outcome)
     print(f"\n{len(ran)} tests of contrib passed")
-    assert len(ran) > 150
+    assert len(ran) > 150 and {"rewrite", "ondisk_startup"} <= set(ran), "with test_decoding's"
 
 
 def test_regression_database_goes_in_and_comes_out(cluster, plain):
