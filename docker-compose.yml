@@ -16,6 +16,7 @@ x-service: &service
   security_opt: ["no-new-privileges:true"]
   # Compose stops a service before those that it depends on: the controller, the computes, the page
   # server, and last the safekeepers. An agent that has to force its computes can take 100 seconds.
+  # Raise this if the primaries need longer to save their unlogged tables.
   stop_grace_period: 2m
   healthcheck: *health
   logging: {driver: json-file, options: {max-size: 50m, max-file: "3"}}

@@ -51,7 +51,9 @@ pub enum Command {
     Url { name: Name },
     /// List the tenant's endpoints
     List,
-    /// Stop the branch's primary and make this replica the next, keeping its connections
+    /// Stop the branch's primary and make this replica the next
+    ///
+    /// It keeps its connections, unless the branch's settings need a restart.
     Promote { name: Name },
     /// Stop an endpoint; it keeps its URL and its settings
     Stop(Ending),

@@ -2,7 +2,8 @@
 //! replicas and readers.
 //!
 //! A change is recorded once one endpoint runs with it, the primary if there is one. The others
-//! then get it one at a time, because it may restart them.
+//! then get it one at a time, because it may restart them. With none running, an agent has
+//! Postgres parse it.
 
 use std::collections::HashSet;
 use std::sync::Arc;

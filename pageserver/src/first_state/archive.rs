@@ -225,7 +225,7 @@ fn read_bytes(file: &mut impl Read, length: u64) -> Result<Vec<u8>, FirstStateEr
     Ok(bytes)
 }
 
-/// `None` for what a compute starts without: settings, statistics, slots, temporary files.
+/// `None` for what a first state leaves out: settings, statistics, slots, temporary files.
 fn classify(path: &str) -> Option<Item> {
     let parts: Vec<&str> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     let (tablespace, database, rest) = match parts[..] {

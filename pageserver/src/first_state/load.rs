@@ -132,7 +132,7 @@ impl Loader<'_> {
 
     fn write_contents(&mut self, contents: Contents, next_xid: FullXid) -> Result<(), StoreError> {
         for (rel, mut relation) in contents.relations {
-            // The other forks of an unlogged relation live on its primary alone.
+            // A first state keeps only the init fork of an unlogged relation.
             if let Some(blocks) = relation.size(Fork::Init) {
                 relation.sizes = [None; 4];
                 relation.resize(Fork::Init, blocks);

@@ -84,7 +84,8 @@ async fn create_branch(
 
 /// Change a branch's Postgres settings
 ///
-/// It returns when every running endpoint of the branch has them.
+/// It returns when the branch's running endpoints have been given them. Those on a host that is
+/// away get them when it is back.
 #[utoipa::path(patch, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchPath), request_body = ChangeBranch,
     responses((status = 200, description = "The branch", body = Branch)))]
 async fn change_branch(
