@@ -174,7 +174,9 @@ def test_replica_keeps_its_sessions_until_the_primarys_locks_outgrow_it(cluster)
     with primary.connect() as session:
         session.execute("begin")
         session.execute(
-            "do $$ begin for k in 1..4000 loop execute format('create sequence s%s', k); end loop; end $$"
+            """do $$ begin
+                 for k in 1..4000 loop execute format('create sequence s%s', k); end loop;
+               end $$"""
         )
         primary.flush_wal()
         wait_until(lambda: replica.describe()["pid"] not in (None, pid), "its restart")

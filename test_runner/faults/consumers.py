@@ -74,8 +74,8 @@ class Consumers:
     def receiving(self) -> Iterator[None]:
         """Starts pg_recvlogical again whenever it ends, as a service manager would."""
         program = stock_pg() / "bin/pg_recvlogical"
-        command = [program, "-d", self.conninfo, "-S", "decoded", "-f", self.output, "--start"]
-        command += ["--no-loop", "--fsync-interval=1", "--status-interval=1"]
+        command = [str(program), "-d", self.conninfo, "-S", "decoded", f"-f{self.output}"]
+        command += ["--start", "--no-loop", "--fsync-interval=1", "--status-interval=1"]
         stopping = threading.Event()
 
         def supervise() -> None:

@@ -167,7 +167,7 @@ fn a_newer_format_is_refused() {
     store.flush().unwrap();
     drop(store);
     let error = Store::open(dir.path(), 1 << 20).err().unwrap().to_string();
-    assert_eq!(error, "the page store has format version 2, and this build reads version 1");
+    assert_eq!(error, "the page store has format version 3, and this build reads version 2");
 }
 
 #[test]
