@@ -59,9 +59,8 @@ def test_table_sync_makes_no_slot_that_a_crash_would_forget(cluster, plain):
         f"create subscription s connection '{publisher.url}' publication p",
     )
 
+    primary.sql("alter system set max_sync_workers_per_subscription = 1")
     cluster.kill("safekeeper")
-    with (primary.dir / "postgresql.conf").open("a") as settings:
-        settings.write("max_sync_workers_per_subscription = 1\n")
     primary.sql("select pg_reload_conf()")
     wait_until(
         lambda: waits_for(primary, "FlintQuorum") or primary.value(COUNT), "the table's sync"

@@ -78,7 +78,10 @@ impl Host {
     /// Has Postgres read the user's settings, in a folder of their own, and print one in its base unit.
     pub async fn read_setting(&self, settings: &Settings, name: &str) -> Result<String, ApiError> {
         let dir = data_dir::fresh_path(&self.data_root, "settings");
-        let files = [BundleFile::whole(config::MAIN_FILE, config::render(settings))];
+        let files = [
+            BundleFile::whole(config::MAIN_FILE, ""),
+            BundleFile::whole(config::CHOSEN_FILE, config::render(settings)),
+        ];
         block_in_place(|| data_dir::write(&self.postgres, &dir, &[], &files))?;
         let mut command = Command::from(self.postgres.command("postgres"));
         command.args(["-C", name, "-D"]).arg(&dir).stdin(Stdio::null()).kill_on_drop(true);
