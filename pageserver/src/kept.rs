@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use bytes::{BufMut, Bytes};
-use flint_pg::{FullXid, Lsn, RelFileLocator};
+use flint_pg::{BlockTag, FullXid, Lsn, RelFileLocator};
 use flint_proto::bundle::BundleFile;
 use flint_proto::kept::{FILE_PREFIX, SETTINGS_FILE, Slot};
 use flint_proto::settings::{BranchSetting, BranchSettings};
@@ -23,6 +23,8 @@ pub type Altered = Table<String, (Lsn, Option<String>)>;
 /// The stretches of WAL with the mappings of a catalog rewrite that a slot may need: each one's
 /// end, by its start.
 pub type Rewrites = Table<Lsn, Lsn>;
+/// The chunks of unlogged relations that are stored. To list their keys would read them all.
+pub type Chunks = Table<BlockTag, ()>;
 /// The relations that were made by a transaction which has not committed. Relation 0 stands for
 /// the folder of a new database.
 pub type Uncommitted = Table<(FullXid, RelFileLocator), ()>;

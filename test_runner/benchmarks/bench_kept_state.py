@@ -52,7 +52,7 @@ def test_start(cluster: Flint, second_cluster: Flint) -> None:
             write_snapshot_files(server)
             if changes_rows:
                 first_uses.append(seconds(lambda: server.sql("insert into cache values (0)")))
-                server.sql("update cache set k = k where ctid < '(1,0)' and k > 0")
+                server.sql("update cache set k = k where ctid = (select min(ctid) from cache)")
         quiesce()
         stops[name].append(seconds(server.stop))
         return seconds(lambda: server.start().value("table t"))

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use flint_pg::{BlockTag, Fork, Lsn, RelFileLocator};
+use flint_pg::{BlockTag, Lsn};
 use flint_proto::kept::{Message, Unlogged};
 
 use super::writer::Writer;
-use crate::store::{Key, StoreError, Version};
+use crate::store::{Key, Version};
 
 impl Writer<'_> {
-    pub(super) fn keep(&mut self, message: Message) -> Result<(), StoreError> {
+    pub(super) fn keep(&mut self, message: Message) {
         let (batch, lsn) = (&mut self.batch, self.progress.end);
         match message {
             Message::SlotSaved(name, slot) => {
@@ -27,13 +27,13 @@ impl Writer<'_> {
             }
             Message::UnloggedChunk(tag, chunk) => {
                 batch.push(Key::Unlogged(tag), lsn, Version::Whole(chunk));
+                self.chunks.insert(batch, lsn, tag, ());
             }
             Message::CleanStop(relations, body) => {
                 batch.push(Key::CleanStop, lsn, Version::Whole(body));
-                self.remove_chunks_outside(&relations)?;
+                self.remove_chunks_outside(&relations);
             }
         }
-        Ok(())
     }
 
     /// Notes a record with mappings of the catalog rewrite that began at `start`.
@@ -54,18 +54,15 @@ impl Writer<'_> {
     }
 
     /// They are of relations that have been dropped or truncated, or that a crash has emptied.
-    fn remove_chunks_outside(&mut self, relations: &[Unlogged]) -> Result<(), StoreError> {
+    fn remove_chunks_outside(&mut self, relations: &[Unlogged]) {
+        let (batch, lsn) = (&mut self.batch, self.progress.end);
         let relations: HashMap<_, _> = relations.iter().map(|it| (it.rel, it)).collect();
-        let first = BlockTag { rel: RelFileLocator::new(0, 0, 0), fork: Fork::Main, block: 0 };
-        let mut stored = self.stored();
-        for key in stored.keys(Key::Unlogged(first)..=Key::LAST)? {
-            if let Key::Unlogged(BlockTag { rel, fork, block }) = key
-                && !relations.get(&rel).is_some_and(|it| it.has_chunk(fork, block))
-                && stored.chain(key, None)?.base.is_some()
-            {
-                self.batch.push(key, self.progress.end, Version::Absent);
-            }
+        let is_gone = |tag: &BlockTag| {
+            !relations.get(&tag.rel).is_some_and(|it| it.has_chunk(tag.fork, tag.block))
+        };
+        for tag in self.chunks.rows().keys().copied().filter(is_gone).collect::<Vec<_>>() {
+            batch.push(Key::Unlogged(tag), lsn, Version::Absent);
+            self.chunks.remove(batch, lsn, &tag);
         }
-        Ok(())
     }
 }

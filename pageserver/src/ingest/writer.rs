@@ -14,7 +14,7 @@ use foldhash::{HashMap, HashMapExt};
 use super::IngestError;
 use super::orphans::{self, Orphans};
 use crate::branch::Branch;
-use crate::kept::{self, Altered, Rewrites, Slots};
+use crate::kept::{self, Altered, Chunks, Rewrites, Slots};
 use crate::server::Server;
 use crate::slru;
 use crate::state::{Clock, Cluster, Folder, Progress, Relation, Tables};
@@ -40,6 +40,7 @@ pub struct Writer<'a> {
     pub(super) slots: Slots,
     pub(super) rewrites: Rewrites,
     pub(super) altered: Altered,
+    pub(super) chunks: Chunks,
     pub(super) orphans: Orphans,
     pub(super) relations: HashMap<RelFileLocator, Relation>,
     pub(super) slru_pages: HashMap<Key, slru::Page>,
@@ -60,6 +61,7 @@ impl<'a> Writer<'a> {
             slots: kept::slots(&branch.origin, view)?,
             rewrites: Rewrites::load(view, TableId::Rewrites)?,
             altered: Altered::load(view, TableId::Settings)?,
+            chunks: Chunks::load(view, TableId::Chunks)?,
             orphans: Orphans::load(view)?,
             relations: HashMap::new(),
             slru_pages: HashMap::new(),
@@ -114,8 +116,7 @@ impl<'a> Writer<'a> {
             }
             _ => None,
         };
-        let is_stop = matches!(message, Some(Message::CleanStop(..)));
-        if is_stop || reads_the_store(&effect) || self.batch.bytes() >= BATCH_BYTES_MAX {
+        if reads_the_store(&effect) || self.batch.bytes() >= BATCH_BYTES_MAX {
             self.commit()?;
         }
 
@@ -125,7 +126,7 @@ impl<'a> Writer<'a> {
         self.observe(record.xid());
         self.change_blocks(record)?;
         match message {
-            Some(message) => self.keep(message)?,
+            Some(message) => self.keep(message),
             None => self.take_effect(record, effect)?,
         }
         if self.cluster != cluster {

@@ -54,11 +54,12 @@ pub enum TableId {
     Rewrites = 6,
     Settings = 7,
     Uncommitted = 8,
+    Chunks = 9,
 }
 
-const TABLES: [TableId; 9] = {
+const TABLES: [TableId; 10] = {
     use TableId::*;
-    [Tablespaces, Folders, Locks, Prepared, Origins, Slots, Rewrites, Settings, Uncommitted]
+    [Tablespaces, Folders, Locks, Prepared, Origins, Slots, Rewrites, Settings, Uncommitted, Chunks]
 };
 
 /// At one LSN an image sorts first, so a reader finds it before the run that it sums up.

@@ -38,7 +38,7 @@ fn keys_sort_by_branch_then_key_then_newest_first() {
         Key::Cluster,
         Key::Table(TableId::Tablespaces),
         Key::Table(TableId::Origins),
-        Key::Table(TableId::Uncommitted),
+        Key::Table(TableId::Chunks),
         Key::Slru(SlruKind::Xact, 255),
         Key::Slru(SlruKind::Xact, 256),
         Key::Slru(SlruKind::Csn, 0),
