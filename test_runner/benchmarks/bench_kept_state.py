@@ -16,7 +16,7 @@ SLOTS, SNAPSHOT_FILES, UNLOGGED_BYTES = 10, 10_000, 1 << 30
 LOADED = "10 slots, 10,000 snapshot files, 1 GB unlogged"
 FILL = """create unlogged table cache as
           select k, md5(k::text) || repeat(' ', 60) v from generate_series(1, 8500000) k"""
-IDLE_SECONDS = 100
+ROUNDS, IDLE_SECONDS = 21, 100
 
 
 def create_slots(primary: Sql, count: int) -> None:
@@ -62,10 +62,10 @@ def test_start(cluster: Flint, second_cluster: Flint) -> None:
         clusters[name].run("endpoint", "delete", "replica")
         return taken
 
-    for title, changes_rows, rounds in ("changed", True, 7), ("unchanged", False, 21):
-        times = alternate({name: partial(start, name, changes_rows) for name in clusters}, rounds)
+    for title, changes_rows in ("changed", True), ("unchanged", False):
+        times = alternate({name: partial(start, name, changes_rows) for name in clusters}, ROUNDS)
         report(f"A primary's first row, right after a stop with the rows {title}", "s", times)
-        report("That stop", "s", {name: taken[-rounds:] for name, taken in stops.items()})
+        report("That stop", "s", {name: taken[-ROUNDS:] for name, taken in stops.items()})
     report("The first use of the unlogged table after a start", "s", {"Flint": first_uses[1:]})
     times = alternate({name: partial(new_replica, name) for name in clusters}, 51)
     report("A new replica's first row", "s", times)
