@@ -1,6 +1,7 @@
 # Every target is explained by "make help". docs/development.md has the details.
 FLINT := dist/bin/flint
 ASSERT_DIST := $(CURDIR)/dist-assert
+ALSO_WITH_ASSERTIONS := features primary_pages restart slots
 PREFIX ?= /usr/local
 
 .PHONY: build run stop package install image test test-long test-upstream test-deploy
@@ -43,7 +44,7 @@ test-long: ## Run the long forms of the randomised tests, on Postgres with asser
 test-upstream: ## Run upstream's suites on Flint, and import and export their database, with assertions
 	FLAVOR=assert DIST=$(ASSERT_DIST) $(MAKE) --no-print-directory build
 	FLINT_DIST=$(ASSERT_DIST) scripts/pytest -n 2 --dist worksteal -o python_files='long_*.py' \
-		test_runner/upstream test_runner/system/test_features.py test_runner/system/test_primary_pages.py $(PYTEST_ARGS)
+		test_runner/upstream $(ALSO_WITH_ASSERTIONS:%=test_runner/system/test_%.py) $(PYTEST_ARGS)
 
 test-deploy: build ## Test Compose, the package, the page in Chromium, and the API with schemathesis
 	@scripts/deps chromium chromium-driver debootstrap

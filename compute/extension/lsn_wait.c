@@ -110,7 +110,8 @@ lsn_wait_define_settings(void)
 	static char *outcome;
 
 	DefineCustomStringVariable(SETTING, "Used by " FUNCTION "().", NULL, &outcome, "", PGC_USERSET,
-							   GUC_NO_SHOW_ALL | GUC_DISALLOW_IN_FILE, wait_as_set, NULL, NULL);
+							   GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE,
+							   wait_as_set, NULL, NULL);
 }
 
 static Node *

@@ -13,13 +13,13 @@
 
 #include "access/xact.h"
 #include "access/xloginsert.h"
-#include "access/xlogutils.h"
 #include "catalog/pg_database.h"
 #include "catalog/storage.h"
 #include "commands/dbcommands_xlog.h"
 #include "storage/bufmgr.h"
 #include "storage/lmgr.h"
 #include "storage/smgr.h"
+#include "utils/rel.h"
 #include "utils/syscache.h"
 
 #include "orders.h"
@@ -72,10 +72,9 @@ orphans_drop(List *arguments, StringInfo result)
 	for (int i = 0; i < count; i++)
 		if (RelFileNumberIsValid(orphans[i].relNumber))
 		{
-			Relation	relation = CreateFakeRelcacheEntry(orphans[i]);
+			RelationData relation = {.rd_locator = orphans[i], .rd_backend = INVALID_PROC_NUMBER};
 
-			RelationDropStorage(relation);
-			FreeFakeRelcacheEntry(relation);
+			RelationDropStorage(&relation);
 		}
 		else
 			drop_folder(orphans[i]);
