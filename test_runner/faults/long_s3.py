@@ -50,6 +50,7 @@ def test_deletes_that_fail_repeat_no_upload(s3):
     proxy.rule = lambda request: 403 if request.deletes else None
     for number in range(12):
         cluster.run("branch", "create", f"b{number}")
+    wait_until(lambda: proxy.puts("/tails/"), "a tail that the next epoch's will replace")
     cluster.primary.restart()
     cluster.primary.sql("create table t ()")
 
