@@ -140,6 +140,8 @@ def test_compose_keeps_its_data_and_credentials(compose):
         }
         assert token not in json.dumps(container)
 
+    # The new replica counts as the branch's one, so the controller then removes its own.
+    hosts = {it["agent"] for it in compose.flint("endpoint", "list")}
     compose.up("--scale", "compute=2")
     wait_until(lambda: len(compose.flint("node", "list")) == 7, "the new host to be found")
     start = urllib.request.Request(
@@ -148,8 +150,9 @@ def test_compose_keeps_its_data_and_credentials(compose):
         {"Authorization": f"Bearer {token}"},
     )
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(start) as answer:
-        extra = json.load(answer)["url"]
-    assert len({it["agent"] for it in compose.flint("endpoint", "list")}) == 3
+        started = json.load(answer)
+    extra = started["url"]
+    assert len(hosts | {started["agent"]}) == 3
 
     compose("stop", "safekeeper-1")
     compose.sql(url, "insert into t values (0)")
