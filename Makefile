@@ -57,13 +57,14 @@ test-faults: build ## Run the fault tests that are too slow for "make test"
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz
 
-lint: deps ## Run rustfmt, clippy, ruff and mypy
+lint: deps ## Run rustfmt, clippy, ruff and mypy, and check the imports among Rust modules
 	scripts/cargo fmt --all --check
 	rustfmt --edition 2024 --check fuzz/*.rs
 	scripts/cargo clippy --locked --workspace --all-targets -- -D warnings
 	scripts/venv ruff format --check --no-cache
 	scripts/venv ruff check --no-cache
 	scripts/venv mypy
+	python3 scripts/imports.py
 
 format: ## Format the Rust and Python source
 	scripts/cargo fmt --all

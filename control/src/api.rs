@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use chrono::{DateTime, Utc};
+use flint_client::ClientError;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{HostRule, Lag, Name, Role, Settings, VacuumHold};
 use flint_proto::{BranchId, TenantId};
-use flint_service::ClientError;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 

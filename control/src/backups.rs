@@ -4,8 +4,8 @@ use std::fmt;
 
 use anyhow::Context;
 use bytes::Bytes;
-use flint_service::Objects;
-use flint_service::stamp::{Format, convert};
+use flint_objects::Objects;
+use flint_objects::stamp::{Format, convert};
 use serde::{Deserialize, Serialize};
 
 /// Its objects are numbered, and the highest counts.

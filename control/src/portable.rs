@@ -42,7 +42,7 @@ pub fn is_portable(name: &str) -> bool {
 
 /// Adds what recovery needs to be as the primary had it.
 pub fn with_primarys(settings: &Settings, primary: &control::Settings) -> Settings {
-    let mut all = flint_agent::with_minimums(settings, primary);
+    let mut all = flint_proto::setting_rules::with_minimums(settings, primary);
     if primary.track_commit_timestamp {
         all.insert("track_commit_timestamp".into(), "on".into());
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use flint_pg::{Lsn, RelFileLocator};
 use flint_proto::BranchId;
 use flint_proto::pageserver_api::Retention;
-use flint_service::Trouble;
+use flint_service::RepeatedErrorLog;
 use tokio::task::block_in_place;
 
 use crate::branch::Branch;
@@ -38,8 +38,8 @@ struct Done {
 }
 
 pub async fn regularly(server: Arc<Server>) {
-    let (mut trouble, mut done) =
-        (Trouble::new("remove old history"), HashMap::<BranchId, Done>::new());
+    let (mut error_log, mut done) =
+        (RepeatedErrorLog::new("remove old history"), HashMap::<BranchId, Done>::new());
     while server.shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
         for branch in server.branches() {
             let retention = branch.retention();
@@ -55,7 +55,7 @@ pub async fn regularly(server: Arc<Server>) {
             }
             let (_before_any_deletion, started) = (branch.tasks.token(), Instant::now());
             let outcome = block_in_place(|| Pass::new(&server, &branch, &retention).run());
-            if let Some(Some(Tally { kept, removed })) = trouble.note(outcome.map_err(Into::into)) {
+            if let Some(Some(Tally { kept, removed })) = error_log.note(outcome) {
                 branch.note_collected(retention.from);
                 let took = started.elapsed();
                 tracing::debug!(branch = %branch.id, "removed {removed} bytes in {took:.1?}");

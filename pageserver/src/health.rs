@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use flint_host::DiskUsage;
 use flint_proto::pageserver_api::{ReadPoint, Readable};
-use flint_service::DiskUsage;
 use parking_lot::Mutex;
 use tokio::task::{block_in_place, spawn_blocking};
 

@@ -31,9 +31,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_service::{
-    DirLock, ObjectSettings, Objects, PgSettings, Shutdown, SpaceSettings, Token, bind, descriptors,
-};
+use flint_host::{DirLock, PgSettings, SpaceSettings, descriptors};
+use flint_objects::{ObjectSettings, Objects};
+use flint_service::{Shutdown, Token, bind};
 
 use crate::backup::Uploader;
 use crate::first_state::FirstStates;

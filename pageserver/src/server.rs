@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use flint_host::Space;
 use flint_pg::Lsn;
 use flint_proto::pageserver_api::{AttachBranch, BranchPoint, Retention};
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, Shutdown, Space, Token, Trouble};
+use flint_service::{ApiError, RepeatedErrorLog, Shutdown, Token};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
@@ -234,10 +235,10 @@ impl Server {
     }
 
     async fn flush_regularly(self: Arc<Self>) {
-        let mut trouble = Trouble::new("flush the page store");
+        let mut error_log = RepeatedErrorLog::new("flush the page store");
         while self.shutdown.run_until_cancelled(tokio::time::sleep(FLUSH_INTERVAL)).await.is_some()
         {
-            trouble.note(block_in_place(|| self.flush()).map_err(Into::into));
+            error_log.note(block_in_place(|| self.flush()));
         }
     }
 

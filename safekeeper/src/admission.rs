@@ -10,8 +10,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use flint_service::files::write_durably;
-use flint_service::stamp::Format;
+use flint_host::files::write_durably;
+use flint_objects::stamp::Format;
 use openraft::raft::VoteRequest;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

@@ -75,7 +75,7 @@ async fn new_epoch(
         Some(after) => after,
         None => status(State(member.clone()), Path(branch)).await?.epoch,
     };
-    let claim = claim.unwrap_or_else(flint_service::random_number);
+    let claim = claim.unwrap_or_else(flint_host::random_number);
     let status = propose(&member, branch, Action::NewEpoch { after, claim }).await?;
     tracing::info!("branch {branch} begins epoch {} at {}", status.epoch, status.end_lsn);
     Ok(status)

@@ -12,12 +12,12 @@ use std::ops::Range;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
+use flint_objects::Objects;
+use flint_objects::stamp::Format;
 use flint_pg::Lsn;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::{KeptWal, Tail};
-use flint_service::Objects;
-use flint_service::stamp::Format;
 
 use crate::branch::Origin;
 use crate::sums::{CHUNK_BYTES, chunk_start};

@@ -72,7 +72,7 @@ pub struct Report {
 
 impl Default for Report {
     fn default() -> Report {
-        let run = flint_service::random_number();
+        let run = flint_host::random_number();
         Report { run, branches: HashMap::new(), own_disk: Needs::default(), streams: 0 }
     }
 }

@@ -75,7 +75,7 @@ async fn ask_the_others(member: &Member) -> Standing {
         let obstacle = match answers.as_deref().map(floor_from) {
             Ok(Some(floor)) if floor.group.is_some() => return floor,
             Ok(Some(floor)) if member.peers.iter().all(|peer| peer.id > member.id) => {
-                let group = member.admission.earlier_group.or(Some(flint_service::random_number()));
+                let group = member.admission.earlier_group.or(Some(flint_host::random_number()));
                 return Standing { group, ..floor };
             }
             Ok(Some(_)) => "the member with the lowest id has not founded the group yet",

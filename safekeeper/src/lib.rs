@@ -33,10 +33,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use flint_host::{DirLock, DiskUsage, Space, SpaceSettings};
+use flint_objects::{ObjectSettings, Objects};
 use flint_proto::push::FullDisk;
-use flint_service::{
-    DirLock, DiskUsage, ObjectSettings, Objects, Space, SpaceSettings, Token, bind, http,
-};
+use flint_service::{Token, bind, http};
 use tokio::task::JoinSet;
 
 use crate::member::Member;

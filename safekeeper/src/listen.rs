@@ -40,7 +40,7 @@ impl Port {
         let Port { name, connections_max, encode_busy } = self;
         // A reader has a segment file open as well.
         let users = format!("{name} connections");
-        let connections_max = flint_service::descriptors::share(&users, connections_max, 1);
+        let connections_max = flint_host::descriptors::share(&users, connections_max, 1);
         tracing::info!("serving the {name} protocol on {}", listener.local_addr()?);
         let slots = Arc::new(Semaphore::new(connections_max as usize));
         while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {

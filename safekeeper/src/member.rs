@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use flint_host::files::missing_is_fine;
+use flint_objects::Objects;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::BranchStatus;
-use flint_service::files::missing_is_fine;
-use flint_service::{Objects, Shutdown, Token};
+use flint_service::{Shutdown, Token};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, RaftError};
 use openraft::{Instant as _, ReadPolicy};

@@ -10,7 +10,7 @@ use flint_pg::Lsn;
 use flint_pg::wal::SEGMENT_SIZE;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::Trouble;
+use flint_service::RepeatedErrorLog;
 
 use crate::branch::{Action, Command, Origin};
 use crate::member::Member;
@@ -48,13 +48,14 @@ pub enum Extent {
 
 /// Only the leader does this by itself, to save the others the traffic.
 pub async fn run(member: Arc<Member>, keep_bytes: u64, tail_interval: Duration) {
-    let (mut trouble, mut deletes) = (Trouble::new("offload WAL"), Trouble::new("delete old WAL"));
+    let (mut error_log, mut deletes) =
+        (RepeatedErrorLog::new("offload WAL"), RepeatedErrorLog::new("delete old WAL"));
     loop {
         tokio::time::sleep(ROUND_INTERVAL).await;
         let mut offloader = member.offloader.lock().await;
         if member.leads() && *member.in_touch.borrow() {
             let outcome = offloader.offload(&member, Extent::WhatIsDue(tail_interval)).await;
-            if trouble.note(outcome).is_some() {
+            if error_log.note(outcome).is_some() {
                 deletes.note(offloader.delete_leftovers(&member).await);
             }
             offloader.trim(&member, keep_bytes).await;

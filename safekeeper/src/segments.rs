@@ -10,10 +10,10 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
+use flint_host::files::missing_is_fine;
 use flint_pg::Lsn;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_proto::BranchId;
-use flint_service::files::missing_is_fine;
 
 use crate::disk::{self, failed};
 

@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
+use flint_objects::Objects;
+use flint_objects::stamp::Format;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
-use flint_service::Objects;
-use flint_service::stamp::Format;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: Format = Format::new("replication slot", *b"FLWR");

@@ -5,9 +5,9 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use flint_host::files::{missing_is_fine, write_durably};
+use flint_objects::stamp::Format;
 use flint_proto::BranchId;
-use flint_service::files::{missing_is_fine, write_durably};
-use flint_service::stamp::Format;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;

@@ -67,7 +67,8 @@ def test_replica_that_never_gets_its_stream(cluster):
     cluster.start("replica")
     path = "/v1/computes/default/replica"
     spec = cluster.http("agent-1", "GET", path)[1]["spec"]
-    spec["storage"]["safekeeper_replication"] = [f"127.0.0.1:{free_port()}"]
+    addresses = spec["storage"]["safekeeper_replication"]
+    addresses[:] = [f"127.0.0.1:{free_port()}"] * len(addresses)
     cluster.kill("controller")
     assert cluster.http("agent-1", "PUT", path, spec)[0] == 200
     wait_until(lambda: "gets no WAL" in agents_answer(cluster, "replica"), "it to say so", 20)

@@ -3,21 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use flint_host::files::missing_is_fine;
 use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, StartOutcome, StartQuery, Started,
     StopQuery,
 };
 use flint_proto::bundle::BundleFile;
 use flint_proto::safekeeper_api::BranchStatus;
+use flint_proto::setting_rules;
 use flint_service::ApiError;
-use flint_service::files::missing_is_fine;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use crate::epochs::{Epochs, SUPERSEDED};
 use crate::launch::{self, Host};
 use crate::run::{CLEAN_STOP_WAIT, Run};
-use crate::{data_dir, delay, drain, orders, promote, reload, settings, storage};
+use crate::{data_dir, delay, drain, orders, promote, reload, storage};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -309,7 +310,7 @@ impl Compute {
             // It goes back to before any change of these, and must not stop there again.
             let earlier =
                 needed_before.into_iter().chain([launch::control_file(&bundle)?.settings()]);
-            minimums = earlier.fold(minimums, settings::highest);
+            minimums = earlier.fold(minimums, setting_rules::highest);
         }
         if how.disable_subscriptions {
             bundle.files.push(BundleFile::whole(orders::SUBSCRIPTIONS, ""));

@@ -3,11 +3,11 @@
 //! `postgresql.conf` has Flint's defaults, and includes the settings that only Flint gives.
 //! `postgresql.auto.conf` has the users' settings, so that `ALTER SYSTEM` can change and reset them.
 
-use std::fmt::Write;
 use std::net::SocketAddr;
 
 use flint_pg::Lsn;
 use flint_proto::agent_api::{ComputeSpec, DEFAULT_SLOT_WAL, HostRule, Role, Settings};
+use flint_proto::setting_rules::render;
 
 pub const PASSFILE: &str = "flint_passfile";
 pub const AUTHORITY: &str = "flint_ca.crt";
@@ -36,15 +36,6 @@ const DEFAULTS: [(&str, &str); 13] = [
     ("datestyle", "iso, mdy"),
     ("default_text_search_config", "pg_catalog.english"),
 ];
-
-/// The text of a configuration file.
-pub fn render(settings: &Settings) -> String {
-    settings.iter().fold(String::new(), |mut text, (name, value)| {
-        let value = value.replace('\\', "\\\\").replace('\'', "''");
-        writeln!(text, "{name} = '{value}'").expect("writing to memory cannot fail");
-        text
-    })
-}
 
 /// The text of `pg_hba.conf`. The socket is in the data directory, for the host's operator.
 ///
@@ -84,8 +75,10 @@ pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
 
     set("flint.tenant", &spec.tenant);
     set("flint.branch", &spec.branch);
-    set("flint.pageservers", &spec.storage.pageserver_pages.join(","));
-    set("flint.safekeepers", &spec.storage.safekeeper_push.join(","));
+    let pages: Vec<_> = spec.storage.pageservers.iter().map(|it| &*it.pages).collect();
+    let push: Vec<_> = spec.storage.safekeepers.iter().map(|it| &*it.push).collect();
+    set("flint.pageservers", &pages.join(","));
+    set("flint.safekeepers", &push.join(","));
     set("flint.has_parent", &spec.has_parent);
     set("flint.port_is_reused", &spec.port_is_reused);
     set("cluster_name", &start.run_name);
@@ -112,8 +105,8 @@ pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
 }
 
 fn conninfo(spec: &ComputeSpec, endpoint: &str) -> String {
-    let (hosts, ports): (Vec<_>, Vec<_>) = (spec.storage.safekeeper_replication.iter())
-        .map(|address| address.rsplit_once(':').unwrap_or((address, "")))
+    let (hosts, ports): (Vec<_>, Vec<_>) = (spec.storage.safekeepers.iter())
+        .map(|it| it.replication.rsplit_once(':').unwrap_or((&it.replication, "")))
         .map(|(host, port)| (host.trim_matches(['[', ']']), port))
         .unzip();
     let tls = match flint_service::tls::services() {

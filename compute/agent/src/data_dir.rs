@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
+use flint_host::PgInstall;
+use flint_host::files::missing_is_fine;
 use flint_proto::bundle::BundleFile;
-use flint_service::PgInstall;
-use flint_service::files::missing_is_fine;
 use nix::libc;
 
 use crate::layout::create_private_dir;
@@ -19,7 +19,7 @@ use crate::leftovers;
 
 /// A path under `data_root` that no run has had. Its name fits in `cluster_name`.
 pub fn fresh_path(data_root: &Path, purpose: &str) -> PathBuf {
-    data_root.join(format!("{purpose:.40}-{}", flint_service::random_hex(6)))
+    data_root.join(format!("{purpose:.40}-{}", flint_host::random_hex(6)))
 }
 
 /// Creates `path` with these contents, for the Postgres user. A failure leaves nothing.

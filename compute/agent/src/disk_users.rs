@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use flint_host::DiskUsage;
 use flint_proto::agent_api::{ComputeKey, ComputeStatus};
-use flint_service::DiskUsage;
 
 use crate::data_dir;
 

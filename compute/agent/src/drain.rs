@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use flint_service::process::Signal;
+use flint_host::process::Signal;
 
 use crate::report;
 use crate::run::Run;

@@ -1,9 +1,10 @@
 //! Taking a branch's next epoch, without ever fencing a successor by mistake.
 
 use axum::http::StatusCode;
+use flint_client::Client;
 use flint_proto::agent_api::ComputeSpec;
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
-use flint_service::{ApiError, Client};
+use flint_service::ApiError;
 
 use crate::storage;
 
@@ -49,7 +50,7 @@ impl Epochs {
             let is_repeat = self.unanswered.is_some();
             let request = *self.unanswered.get_or_insert_with(|| NewEpoch {
                 after: Some(self.own.max(self.granted).unwrap_or(0)),
-                claim: Some(flint_service::random_number()),
+                claim: Some(flint_host::random_number()),
             });
             match storage::new_epoch(client, spec, request).await {
                 Ok(branch) => {

@@ -7,21 +7,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use axum::http::StatusCode;
+use flint_client::Client;
+use flint_host::PgInstall;
+use flint_host::process::{Process, detach};
 use flint_pg::{ControlFile, control};
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, Settings, StartQuery};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::kept;
 use flint_proto::safekeeper_api::BranchStatus;
+use flint_proto::setting_rules;
 use flint_proto::settings::BranchSettings;
-use flint_service::process::{Process, detach};
-use flint_service::{ApiError, Client, Grant, PgInstall, Token, tls};
+use flint_service::{ApiError, Grant, Token, tls};
 use tokio::process::Command;
 use tokio::task::block_in_place;
 
 use crate::layout::Layout;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{altered, config, data_dir, settings, storage};
+use crate::{altered, config, data_dir, storage};
 
 const CHECK_WAIT: Duration = Duration::from_secs(30);
 const READY_WAIT: Duration = Duration::from_secs(60);
@@ -63,7 +66,7 @@ impl Host {
     }
 
     pub async fn check_branch_settings(&self, settings: &Settings) -> Result<(), ApiError> {
-        settings::refuse_for_a_branch(settings).map_err(bad_setting)?;
+        setting_rules::refuse_for_a_branch(settings).map_err(bad_setting)?;
         self.check_settings(settings).await
     }
 
@@ -71,7 +74,7 @@ impl Host {
         if settings.is_empty() {
             return Ok(());
         }
-        settings::refuse_reserved(settings).map_err(bad_setting)?;
+        setting_rules::refuse_reserved(settings).map_err(bad_setting)?;
         self.read_setting(settings, "port").await.map(drop)
     }
 
@@ -80,7 +83,7 @@ impl Host {
         let dir = data_dir::fresh_path(&self.data_root, "settings");
         let files = [
             BundleFile::whole(config::MAIN_FILE, ""),
-            BundleFile::whole(config::CHOSEN_FILE, config::render(settings)),
+            BundleFile::whole(config::CHOSEN_FILE, setting_rules::render(settings)),
         ];
         block_in_place(|| data_dir::write(&self.postgres, &dir, &[], &files))?;
         let mut command = Command::from(self.postgres.command("postgres"));
@@ -152,14 +155,17 @@ impl Host {
         if spec.role == Role::Primary {
             altered = spec.branch_settings.clone().merged(&altered).started();
         }
-        let started_with = settings::chosen(spec, &altered, &primary_settings);
+        let started_with = setting_rules::chosen(spec, &altered, &primary_settings);
         bundle.directories.push(altered::NOTES.into());
         let mut files = bundle.files;
         files.extend([
             BundleFile::whole(config::MAIN_FILE, config::defaults(spec)),
-            BundleFile::whole(config::FIXED_FILE, config::render(&config::fixed(spec, &start))),
-            BundleFile::whole(config::CHOSEN_FILE, config::render(&started_with)),
-            BundleFile::whole("flint_reserved", settings::reserved_list()),
+            BundleFile::whole(
+                config::FIXED_FILE,
+                setting_rules::render(&config::fixed(spec, &start)),
+            ),
+            BundleFile::whole(config::CHOSEN_FILE, setting_rules::render(&started_with)),
+            BundleFile::whole("flint_reserved", setting_rules::reserved_list()),
         ]);
         files.extend(self.access_files(spec)?);
         if spec.role != Role::Primary {

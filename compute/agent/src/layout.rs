@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use flint_host::StagingDir;
 use flint_proto::agent_api::ComputeKey;
-use flint_service::Annex;
 
-/// The folder of data directories: in the agent's folder, or in its annex.
+/// The folder of data directories: in the agent's folder, or in its staging directory.
 pub const DATA: &str = "data";
 
 #[derive(Debug, Clone)]
@@ -32,9 +32,9 @@ impl Layout {
     }
 
     pub(crate) fn find_data_root(&self) -> Option<PathBuf> {
-        let in_annex = Annex::find(&self.dir).map(|annex| annex.path().join(DATA));
+        let staged = StagingDir::find(&self.dir).map(|staging| staging.path().join(DATA));
         let in_place = self.dir.canonicalize().ok()?.join(DATA);
-        Some(in_annex.filter(|path| path.exists()).unwrap_or(in_place))
+        Some(staged.filter(|path| path.exists()).unwrap_or(in_place))
     }
 }
 

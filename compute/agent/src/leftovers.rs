@@ -9,8 +9,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use flint_service::files::missing_is_fine;
-use flint_service::process::{Process, Signal};
+use flint_host::files::missing_is_fine;
+use flint_host::process::{Process, Signal};
 use futures_util::future::join_all;
 use nix::libc;
 

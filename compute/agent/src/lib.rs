@@ -16,7 +16,6 @@ mod launch;
 mod layout;
 mod leftovers;
 mod log;
-mod needs;
 mod orders;
 mod outage;
 mod page_servers;
@@ -26,7 +25,6 @@ mod reload;
 mod report;
 mod routes;
 mod run;
-mod settings;
 mod storage;
 mod warm;
 
@@ -35,18 +33,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use flint_client::Client;
+use flint_host::{DirLock, PgSettings};
 use flint_proto::agent_api::{ComputeStatus, StopQuery};
-use flint_service::{Client, DirLock, PgSettings, Shutdown, Token, tls};
+use flint_service::{Shutdown, Token, tls};
 use futures_util::future::{join_all, try_join_all};
 
-pub use crate::config::render;
 use crate::launch::Host;
 pub use crate::layout::Layout;
-pub use crate::needs::unmet_needs;
 use crate::registry::Registry;
 pub use crate::run::CLEAN_STOP_WAIT;
 use crate::run::Run;
-pub use crate::settings::{of_endpoint, refuse_reserved, with_minimums};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const ROTATE_INTERVAL: Duration = Duration::from_secs(10);

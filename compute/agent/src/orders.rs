@@ -4,10 +4,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use flint_host::files::missing_is_fine;
 use flint_pg::Lsn;
 use flint_proto::agent_api::SetPassword;
 use flint_service::ApiError;
-use flint_service::files::missing_is_fine;
 
 use crate::data_dir;
 
@@ -25,7 +25,7 @@ pub async fn set_password(dir: &Path, order: &SetPassword) -> Result<Lsn, ApiErr
     if [role, verifier].iter().any(|text| text.contains(char::is_control)) {
         return Err(ApiError::bad_request("a role or a verifier has no control character"));
     }
-    let id = flint_service::random_hex(8);
+    let id = flint_host::random_hex(8);
     data_dir::put(dir, PASSWORD, format!("{id}\n{role}\n{verifier}\n").as_bytes())
         .map_err(ApiError::unavailable)?;
     let outcome = answer(dir, PASSWORD, &id).await;

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use flint_client::{Client, Pageserver};
 use flint_proto::agent_api::ComputeStatus;
 use flint_proto::pageserver_api::{ReadPoint, Readable};
-use flint_service::{Client, ClientError};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
@@ -27,15 +27,15 @@ impl Answers {
         for status @ ComputeStatus { spec, dir, .. } in computes {
             let Some(dir) = dir else { continue };
             let lsn = spec.at.or(status.reads_at());
-            for server in &spec.storage.pageserver_http {
-                let (dirs, points) = questions.entry(server).or_default();
+            for server in &spec.storage.pageservers {
+                let (dirs, points) = questions.entry(&server.http).or_default();
                 dirs.push(dir);
                 points.push(ReadPoint { branch: spec.branch, lsn });
             }
         }
         let calls = questions.into_iter().map(async |(server, (dirs, points))| {
-            let call = client.post(server, "/v1/readable").json(&points).timeout(ANSWER_WAIT);
-            let answers = call.fetch().await.unwrap_or_else(|error: ClientError| {
+            let call = Pageserver(client.server(server)).readable(&points).timeout(ANSWER_WAIT);
+            let answers = call.await.unwrap_or_else(|error| {
                 vec![Readable::Unavailable(error.to_string()); points.len()]
             });
             dirs.into_iter().zip(answers)

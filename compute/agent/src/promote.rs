@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use flint_host::process::Signal;
 use flint_pg::control::DbState;
 use flint_proto::bundle::StartBundle;
 use flint_proto::kept;
 use flint_proto::safekeeper_api::BranchStatus;
-use flint_service::process::Signal;
 
 use crate::data_dir;
 use crate::run::Run;

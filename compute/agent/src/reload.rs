@@ -7,16 +7,17 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use flint_host::process::Signal;
 use flint_proto::agent_api::ComputeSpec;
+use flint_proto::setting_rules;
 use flint_proto::settings::{BranchSettings, Settings};
 use flint_service::ApiError;
-use flint_service::process::Signal;
 
 use crate::launch::bad_setting;
 use crate::layout::Layout;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{altered, config, data_dir, settings};
+use crate::{altered, config, data_dir};
 
 const RELOAD_WAIT: Duration = Duration::from_secs(2);
 /// The last line of the last file. Postgres reports its change after any trouble with the others.
@@ -45,9 +46,9 @@ pub async fn apply(layout: &Layout, run: &Run, spec: &ComputeSpec) -> Result<boo
     if (&spec.settings, &spec.branch_settings) != (&run.spec.settings, &run.spec.branch_settings) {
         let _no_alter_system = altered::lock(&run.data_dir).await?;
         let known = run.altered.clone().merged(&altered::read(&run.data_dir));
-        let [old, new] =
-            [&run.spec, spec].map(|spec| settings::chosen(spec, &known, &run.primary_settings));
-        if !change(layout, run, &old, &new, &settings::due(&run.spec, spec, &known)).await? {
+        let [old, new] = [&run.spec, spec]
+            .map(|spec| setting_rules::chosen(spec, &known, &run.primary_settings));
+        if !change(layout, run, &old, &new, &setting_rules::due(&run.spec, spec, &known)).await? {
             return Ok(false);
         }
     }
@@ -62,10 +63,10 @@ pub async fn for_promotion(
     spec: &ComputeSpec,
     altered: &BranchSettings,
 ) -> anyhow::Result<bool> {
-    let old = settings::chosen(&run.spec, &run.altered, &run.primary_settings);
-    let new = settings::chosen(spec, altered, &run.primary_settings);
+    let old = setting_rules::chosen(&run.spec, &run.altered, &run.primary_settings);
+    let new = setting_rules::chosen(spec, altered, &run.primary_settings);
     let branch = spec.branch_settings.clone().merged(altered);
-    let due = settings::due_for_promotion(&run.started_with, &new, &branch);
+    let due = setting_rules::due_for_promotion(&run.started_with, &new, &branch);
     apply_flints_own(run, spec)?;
     Ok(change(layout, run, &old, &new, &due).await?)
 }
@@ -123,9 +124,9 @@ fn complaint(log: &str, names: &BTreeSet<String>) -> Option<String> {
 
 /// Returns what was logged meanwhile, or `None` if Postgres did not say that it had finished.
 async fn load(layout: &Layout, run: &Run, settings: &Settings) -> anyhow::Result<Option<String>> {
-    let mark = flint_service::random_hex(8);
+    let mark = flint_host::random_hex(8);
     let (log, _) = RunLog::open(layout.log(&run.key)).context("cannot open the log")?;
-    let text = format!("{}{END_MARK} = '{mark}'\n", config::render(settings));
+    let text = format!("{}{END_MARK} = '{mark}'\n", setting_rules::render(settings));
     data_dir::put(&run.data_dir, config::CHOSEN_FILE, text.as_bytes())?;
     run.postmaster.signal(Signal::SIGHUP);
     let started = Instant::now();

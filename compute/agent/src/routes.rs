@@ -13,21 +13,22 @@ use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeState, ComputeStatus, SetPassword, Settings, StartOutcome,
     StartQuery, StopQuery,
 };
+use flint_proto::host_needs::{Needs, Unmet};
 use flint_service::ApiError;
 
 use crate::registry::Registry;
-use crate::{needs, orders, warm};
+use crate::{orders, warm};
 
 const BODY_BYTES_MAX: usize = 1 << 20;
 
 pub fn router(registry: Registry) -> Router {
-    let identity = flint_service::random_number();
+    let identity = flint_host::random_number();
     let pages = get(list_pages).put(read_pages).layer(DefaultBodyLimit::max(warm::LIST_BYTES_MAX));
     Router::new()
         .route("/v1/identity", get(async move || Json(identity)))
         .route("/v1/computes/{tenant}/{endpoint}/pages", pages)
         .route("/v1/computes/{tenant}/{endpoint}/password", put(set_password))
-        .route("/v1/needs", post(needs::answer))
+        .route("/v1/needs", post(check_needs))
         .route("/v1/settings", post(check_settings))
         .route("/v1/computes", get(list))
         .route("/v1/computes/{tenant}/{endpoint}", get(status).put(start).delete(stop))
@@ -121,4 +122,12 @@ async fn set_password(
     Json(request): Json<SetPassword>,
 ) -> Result<Json<Lsn>, ApiError> {
     orders::set_password(&running(&registry, &key)?, &request).await.map(Json)
+}
+
+async fn check_needs(
+    State(registry): State<Registry>,
+    Json(needs): Json<Needs>,
+) -> Result<Json<Vec<Unmet>>, ApiError> {
+    let unmet = flint_host::unmet_needs(&registry.host.postgres, needs).await;
+    unmet.map(Json).map_err(ApiError::conflict)
 }

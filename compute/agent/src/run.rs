@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use flint_host::files::missing_is_fine;
+use flint_host::process::{Process, Signal};
 use flint_pg::{ControlFile, control};
 use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, STOP_SECONDS_MAX, Started,
 };
 use flint_proto::settings::{BranchSettings, Settings};
-use flint_service::files::missing_is_fine;
-use flint_service::process::{Process, Signal};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

@@ -3,28 +3,24 @@
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
+use flint_client::{Call, Client, ClientError, Failures, Pageserver, Safekeeper, ask_any};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{ComputeSpec, Role};
 use flint_proto::bundle::StartBundle;
 use flint_proto::pageserver_api::{BundleQuery, Position, PositionQuery};
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
-use flint_service::{ApiError, Client, ClientError, first_answer};
+use flint_service::ApiError;
 
 /// Enough for an election, or for a service to restart.
 const OUTAGE_WAIT: Duration = Duration::from_secs(10);
 /// A page server that says "not yet" may have a backlog of WAL to ingest.
 const INGEST_WAIT: Duration = Duration::from_secs(120);
 const SAFEKEEPER_CALL_TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY_PAUSE_MIN: Duration = Duration::from_millis(5);
 const RETRY_PAUSE_MAX: Duration = Duration::from_millis(200);
 
 /// The branch's epoch, and an end that covers every commit acknowledged so far.
 pub async fn branch_status(client: &Client, spec: &ComputeSpec) -> Result<BranchStatus, ApiError> {
-    let path = format!("/v1/branches/{}", spec.branch);
-    ask_any("safekeeper", &spec.storage.safekeeper_http, OUTAGE_WAIT, |server| {
-        client.get(server, &path).timeout(SAFEKEEPER_CALL_TIMEOUT).fetch()
-    })
-    .await
+    ask_safekeepers(client, spec, |it| it.status(spec.branch)).await
 }
 
 /// Fences the branch's earlier primaries.
@@ -33,11 +29,7 @@ pub async fn new_epoch(
     spec: &ComputeSpec,
     request: NewEpoch,
 ) -> Result<BranchStatus, ApiError> {
-    let path = format!("/v1/branches/{}/epochs", spec.branch);
-    ask_any("safekeeper", &spec.storage.safekeeper_http, OUTAGE_WAIT, |server| {
-        client.post(server, &path).query(&request).timeout(SAFEKEEPER_CALL_TIMEOUT).fetch()
-    })
-    .await
+    ask_safekeepers(client, spec, |it| it.new_epoch(spec.branch, request)).await
 }
 
 /// Returns once the quorum has the first WAL of the epoch that began at `start`.
@@ -67,12 +59,10 @@ pub async fn bundle(
     min_lsn: Lsn,
     exact: bool,
 ) -> Result<StartBundle, ApiError> {
-    let path = format!("/v1/tenants/{}/branches/{}/bundle", spec.tenant, spec.branch);
     let (pinned, primary) = (spec.at.is_some(), spec.role == Role::Primary);
-    let bytes = ask_any("page server", &spec.storage.pageserver_http, INGEST_WAIT, |server| {
-        client.get(server, &path).query(&BundleQuery { min_lsn, pinned, exact, primary }).send()
-    })
-    .await?;
+    let query = BundleQuery { min_lsn, pinned, exact, primary };
+    let bytes =
+        ask_pageservers(client, spec, |it| it.bundle((spec.tenant, spec.branch), &query)).await?;
     StartBundle::decode(&bytes).map_err(ApiError::internal)
 }
 
@@ -81,51 +71,50 @@ pub async fn position(
     spec: &ComputeSpec,
     query: PositionQuery,
 ) -> Result<Position, ApiError> {
-    let path = format!("/v1/tenants/{}/branches/{}/position", spec.tenant, spec.branch);
-    ask_any("page server", &spec.storage.pageserver_http, INGEST_WAIT, |server| {
-        client.get(server, &path).query(&query).fetch()
-    })
-    .await
+    ask_pageservers(client, spec, |it| it.position((spec.tenant, spec.branch), query)).await
 }
 
-/// Asks the servers until one succeeds or finds a conflict, for as long as any might.
-///
-/// A server that answers 503 is waited for up to `busy_wait`. One that does not
-/// answer, or has not been told of the branch yet, up to [`OUTAGE_WAIT`].
-async fn ask_any<'a, T, F: Future<Output = Result<T, ClientError>>>(
-    role: &str,
-    servers: &'a [String],
-    busy_wait: Duration,
-    ask: impl Fn(&'a str) -> F,
+/// A conflict is the group's verdict, so it is passed on at once.
+async fn ask_safekeepers<T: 'static>(
+    client: &Client,
+    spec: &ComputeSpec,
+    ask: impl Fn(&Safekeeper) -> Call<T>,
 ) -> Result<T, ApiError> {
-    let started = Instant::now();
-    let mut pause = RETRY_PAUSE_MIN;
-    loop {
-        let mut wait = Duration::ZERO;
-        let mut causes = Vec::new();
-        let errors = match first_answer(servers, &ask).await {
-            Ok(answer) => return Ok(answer),
-            Err(errors) => errors,
-        };
-        for (server, error) in errors {
-            if role == "safekeeper" && error.status() == Some(StatusCode::CONFLICT) {
-                return Err(ApiError::conflict(error));
-            }
-            wait = wait.max(match error.status() {
-                Some(StatusCode::SERVICE_UNAVAILABLE) => busy_wait,
-                Some(StatusCode::NOT_FOUND) | None => OUTAGE_WAIT,
-                Some(_) => Duration::ZERO,
-            });
-            causes.push(match error {
-                ClientError::Api(error) => format!("{server}: {error}"),
-                other => other.to_string(),
-            });
-        }
-        if started.elapsed() >= wait {
-            let causes = causes.join("; ");
-            return Err(ApiError::unavailable(format!("no {role} can serve the branch: {causes}")));
-        }
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(RETRY_PAUSE_MAX);
-    }
+    let is_conflict = |error: &&ClientError| error.status() == Some(StatusCode::CONFLICT);
+    let patience = |failures: &Failures| match failures.errors().find(is_conflict) {
+        Some(_) => Duration::ZERO,
+        None => patience(failures, OUTAGE_WAIT),
+    };
+    let all = Vec::from_iter(
+        spec.storage.safekeepers.iter().map(|it| Safekeeper(client.server(&it.http))),
+    );
+    let answer = ask_any(&all, patience, |it| ask(it).timeout(SAFEKEEPER_CALL_TIMEOUT)).await;
+    answer.map_err(|failures| match failures.errors().find(is_conflict) {
+        Some(conflict) => ApiError::conflict(conflict),
+        None => ApiError::unavailable(format!("no safekeeper can serve the branch: {failures}")),
+    })
+}
+
+async fn ask_pageservers<T: 'static>(
+    client: &Client,
+    spec: &ComputeSpec,
+    ask: impl Fn(&Pageserver) -> Call<T>,
+) -> Result<T, ApiError> {
+    let all = Vec::from_iter(
+        spec.storage.pageservers.iter().map(|it| Pageserver(client.server(&it.http))),
+    );
+    ask_any(&all, |failures| patience(failures, INGEST_WAIT), ask).await.map_err(|failures| {
+        ApiError::unavailable(format!("no page server can serve the branch: {failures}"))
+    })
+}
+
+/// A server that answers 503 is waited for up to `busy_wait`. One that does not answer, or has not
+/// been told of the branch yet, is waited for up to [`OUTAGE_WAIT`].
+fn patience(failures: &Failures, busy_wait: Duration) -> Duration {
+    let waits = failures.errors().map(|error| match error.status() {
+        Some(StatusCode::SERVICE_UNAVAILABLE) => busy_wait,
+        Some(StatusCode::NOT_FOUND) | None => OUTAGE_WAIT,
+        Some(_) => Duration::ZERO,
+    });
+    waits.max().unwrap_or_default()
 }

@@ -75,7 +75,7 @@ fn unpack(tar: impl io::Read, dir: &Path) -> anyhow::Result<()> {
 
 fn remove(dir: &Path, keep_folder: bool) -> io::Result<()> {
     if !keep_folder {
-        return flint_service::files::missing_is_fine(fs::remove_dir_all(dir));
+        return flint_host::files::missing_is_fine(fs::remove_dir_all(dir));
     }
     fs::read_dir(dir)?.try_for_each(|entry| {
         let path = entry?.path();

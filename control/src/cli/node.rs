@@ -1,8 +1,9 @@
 //! `flint node` and `flint health`
 
+use flint_client::Client;
 use flint_control::api::{AddNode, Node};
 use flint_proto::agent_api::Name;
-use flint_service::{Client, Token, tls};
+use flint_service::{Token, tls};
 
 use crate::output;
 use crate::target::Api;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use flint_client::ClientError;
 use flint_control::api::{Endpoint, HeldHistory, Node, Status};
 use flint_proto::agent_api::{ComputeKey, Name, VacuumHold};
-use flint_service::ClientError;
 use futures_util::future::join_all;
 use serde::Serialize;
 

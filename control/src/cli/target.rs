@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use flint_client::{Call, Client, ClientError};
 use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
 use flint_proto::agent_api::STOP_SECONDS_MAX;
-use flint_service::{Call, Client, ClientError, Token};
+use flint_service::Token;
 use serde::de::DeserializeOwned;
 
 use crate::local::Cluster;
@@ -97,36 +98,36 @@ impl Api {
         Ok(Api { client: Client::for_api(&origin, token, authority)?, origin, is_local })
     }
 
-    pub fn get(&self, path: &str) -> Call {
+    pub fn get(&self, path: &str) -> Call<()> {
         self.client.get(&self.origin, path)
     }
 
-    pub fn put(&self, path: &str) -> Call {
+    pub fn put(&self, path: &str) -> Call<()> {
         self.client.put(&self.origin, path).timeout(CALL_TIMEOUT)
     }
 
-    pub fn post(&self, path: &str) -> Call {
+    pub fn post(&self, path: &str) -> Call<()> {
         self.client.post(&self.origin, path).timeout(CALL_TIMEOUT)
     }
 
-    pub fn patch(&self, path: &str) -> Call {
+    pub fn patch(&self, path: &str) -> Call<()> {
         self.client.patch(&self.origin, path).timeout(CALL_TIMEOUT)
     }
 
-    pub fn delete(&self, path: &str) -> Call {
+    pub fn delete(&self, path: &str) -> Call<()> {
         self.client.delete(&self.origin, path).timeout(CALL_TIMEOUT)
     }
 
-    pub async fn fetch<T: DeserializeOwned>(&self, call: Call) -> anyhow::Result<T> {
+    pub async fn fetch<T: DeserializeOwned + 'static>(&self, call: Call<()>) -> anyhow::Result<T> {
         call.fetch().await.map_err(|error| self.explain(error))
     }
 
-    pub async fn send(&self, call: Call) -> anyhow::Result<()> {
+    pub async fn send(&self, call: Call<()>) -> anyhow::Result<()> {
         call.send().await.map(drop).map_err(|error| self.explain(error))
     }
 
     /// Every page of it.
-    pub async fn list<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<Vec<T>> {
+    pub async fn list<T: DeserializeOwned + 'static>(&self, path: &str) -> anyhow::Result<Vec<T>> {
         let (mut items, mut query) =
             (Vec::new(), PageQuery { after: None, limit: Some(PAGE_ITEMS_MAX) });
         loop {

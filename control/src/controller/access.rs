@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use axum::http::{Method, StatusCode};
 use flint_control::api::ApiToken;
 use flint_proto::agent_api::Name;
+use flint_service::http::Caller;
 use flint_service::{ApiError, Token};
 use sha2::{Digest, Sha256};
 
@@ -13,18 +14,17 @@ use crate::{Controller, tenants};
 /// The admin token that is in a file. It is read for each request, so it can be replaced.
 pub struct FileToken(pub PathBuf);
 
-pub fn admit(
-    controller: &Controller,
-    offered: &str,
-    method: &Method,
-    path: &str,
-) -> Result<(), ApiError> {
+pub fn authenticate(controller: &Controller, offered: &str) -> Result<Caller, ApiError> {
     if Token::load(&controller.token.0).is_ok_and(|admin| admin.matches(offered.as_bytes())) {
-        return Ok(());
+        return Ok(Caller::Operator);
     }
     let token =
         controller.store.token_with(&Sha256::digest(offered))?.ok_or_else(ApiError::wrong_token)?;
-    let Some(tenant) = token.tenant else { return Ok(()) };
+    Ok(token.tenant.map_or(Caller::Operator, Caller::Tenant))
+}
+
+pub fn admit(caller: &Caller, method: &Method, path: &str) -> Result<(), ApiError> {
+    let Caller::Tenant(tenant) = caller else { return Ok(()) };
     let is_allowed = match path.strip_prefix(&format!("/v1/tenants/{tenant}")) {
         Some("") => matches!(*method, Method::GET | Method::PATCH),
         Some(rest) => rest.starts_with('/') && rest != "/import",

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
+use flint_client::{Call, Client, ClientError};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeStatus, Name, STOP_SECONDS_MAX, SetPassword, Settings,
     StartOutcome, StartQuery, StopQuery,
 };
-use flint_service::{ApiError, Call, Client, ClientError};
+use flint_service::ApiError;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -201,8 +202,8 @@ impl Agents {
     async fn order<T, F: Future<Output = Result<T, ClientError>>>(
         &self,
         agent: &Name,
-        call: Call,
-        send: impl FnOnce(Call) -> F,
+        call: Call<()>,
+        send: impl FnOnce(Call<()>) -> F,
     ) -> Result<T, ApiError> {
         let mut away = self.away.subscribe();
         // Only a survey that ends after the order was given counts against it.

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use flint_control::backups::{self, Backup, Shape};
+use flint_host::files::{missing_is_fine, write_durably};
+use flint_objects::Objects;
 use flint_proto::agent_api::Name;
-use flint_service::files::{missing_is_fine, write_durably};
-use flint_service::{Objects, Shutdown, Trouble};
+use flint_service::{RepeatedErrorLog, Shutdown};
 use tokio::sync::Notify;
 
 use crate::Controller;
@@ -59,9 +60,9 @@ pub async fn prepare(
 }
 
 async fn until_it_answers<T, F: Future<Output = anyhow::Result<T>>>(attempt: impl Fn() -> F) -> T {
-    let mut trouble = Trouble::new("look for a backup of the database");
+    let mut error_log = RepeatedErrorLog::new("look for a backup of the database");
     loop {
-        match trouble.note(attempt().await) {
+        match error_log.note(attempt().await) {
             Some(answer) => return answer,
             None => tokio::time::sleep(RETRY_PAUSE).await,
         }
@@ -104,8 +105,8 @@ async fn restore(
 
 /// Returns after `stopped`, once the last change is backed up or that has failed.
 pub async fn follow_changes(controller: &Controller, shape: Shape, stopped: &Shutdown) {
-    let (mut trouble, mut changes) =
-        (Trouble::new("back up the database"), controller.store.changes());
+    let (mut error_log, mut changes) =
+        (RepeatedErrorLog::new("back up the database"), controller.store.changes());
     let written = Notify::new();
     // A write goes on when its future is dropped, and would take the next one's name.
     let follow = async {
@@ -113,7 +114,7 @@ pub async fn follow_changes(controller: &Controller, shape: Shape, stopped: &Shu
         loop {
             let is_last = stopped.is_cancelled();
             let now = *changes.borrow_and_update();
-            if saved != Some(now) && trouble.note(back_up(controller, shape).await).is_some() {
+            if saved != Some(now) && error_log.note(back_up(controller, shape).await).is_some() {
                 saved = Some(now);
                 written.notify_one();
             }
@@ -148,10 +149,10 @@ async fn back_up(
 /// This is apart from the writing, so that a delete which fails neither repeats a backup nor
 /// holds up the next.
 async fn keep_pruning(objects: &Objects, written: &Notify) {
-    let mut trouble = Trouble::new("delete old backups of the database");
+    let mut error_log = RepeatedErrorLog::new("delete old backups of the database");
     loop {
         written.notified().await;
-        while trouble.note(prune(objects).await).is_none() {
+        while error_log.note(prune(objects).await).is_none() {
             tokio::time::sleep(PRUNE_RETRY_PAUSE).await;
         }
     }

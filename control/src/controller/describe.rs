@@ -103,7 +103,11 @@ fn without_url(
         agent: row.agent.clone(),
         address: address(controller, row),
         readiness_url: format!("{scheme}://{agent_address}/health/{}", row.key()),
-        settings: flint_agent::of_endpoint(row.role, &row.branch.settings, &row.settings),
+        settings: flint_proto::setting_rules::of_endpoint(
+            row.role,
+            &row.branch.settings,
+            &row.settings,
+        ),
         url: None,
         pid: compute.and_then(|compute| compute.pid),
         dir: compute.and_then(|compute| compute.dir.clone()),

@@ -60,7 +60,7 @@ pub fn spec(controller: &Controller, row: &EndpointRow) -> ComputeSpec {
         settings: if row.role == Role::Primary { Settings::new() } else { row.settings.clone() },
         branch_settings: row.branch.settings.clone(),
         host_rules: row.tenant.policy.host_rules.clone(),
-        storage: controller.storage.clone(),
+        storage: controller.storage.clone().try_into().expect("each server has every address"),
         has_parent: row.branch.parent.is_some(),
         port_is_reused: row.port_is_reused,
         has_stock_readers: row.role != Role::Reader && row.branch.stock_reader_seen.is_some(),

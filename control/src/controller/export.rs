@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use bytes::Bytes;
+use flint_client::ClientError;
 use flint_control::export_label::{EXPORT_LABEL_FILE, ExportLabel};
 use flint_control::portable;
 use flint_pg::Lsn;
@@ -13,7 +14,7 @@ use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_proto::BranchId;
 use flint_proto::agent_api::{Name, Settings};
 use flint_proto::pageserver_api::{ExportPlan, ExportQuery};
-use flint_service::{ApiError, ClientError, tar};
+use flint_service::{ApiError, tar};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{Controller, branches, points, settings, storage, tenants};
@@ -70,13 +71,13 @@ pub async fn tar(
 fn configuration(chosen: Settings, plan: &ExportPlan) -> Bytes {
     let mut settings: Settings = DEFAULTS.map(|(name, value)| (name.into(), value.into())).into();
     settings.extend(chosen.into_iter().filter(|(name, _)| portable::is_portable(name)));
-    settings = flint_agent::with_minimums(&settings, &plan.settings[0]);
+    settings = flint_proto::setting_rules::with_minimums(&settings, &plan.settings[0]);
     settings = portable::with_primarys(&settings, &plan.settings[1]);
     if plan.has_tablespaces {
         settings.insert("allow_in_place_tablespaces".into(), "on".into());
     }
     let files = [
-        tar::file("postgresql.conf", flint_agent::render(&settings).as_bytes()),
+        tar::file("postgresql.conf", flint_proto::setting_rules::render(&settings).as_bytes()),
         tar::file("postgresql.auto.conf", b""),
         tar::file("pg_hba.conf", HBA.as_bytes()),
         tar::file("pg_ident.conf", b""),

@@ -4,14 +4,15 @@ use std::io::{self, Cursor};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
+use flint_client::ClientError;
 use flint_control::data_dir::CONTROL_FILE;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_pg::{ControlFile, WalDecoder};
 use flint_proto::pageserver_api::{AttachBranch, Position, PositionQuery};
 use flint_proto::safekeeper_api::CreateBranch;
 use flint_proto::{BranchId, TenantId};
+use flint_service::ApiError;
 use flint_service::tar::BLOCK_BYTES;
-use flint_service::{ApiError, ClientError};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use tokio::io::{AsyncRead, AsyncReadExt};

@@ -7,8 +7,8 @@ use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 use flint_control::data_dir;
-use flint_service::PgInstall;
-use flint_service::process::die_with_parent;
+use flint_host::PgInstall;
+use flint_host::process::die_with_parent;
 
 #[derive(Clone)]
 pub struct Initdb {
@@ -28,7 +28,7 @@ impl Initdb {
 
     /// Returns the tar of a new cluster whose superuser has this password. It blocks.
     pub fn run(&self, password: &str) -> anyhow::Result<Vec<u8>> {
-        let work = self.scratch.join(flint_service::random_hex(8));
+        let work = self.scratch.join(flint_host::random_hex(8));
         DirBuilder::new().mode(0o700).create(&work).context("cannot make a folder for initdb")?;
         let state = self.run_in(&work, password);
         discard(&work);

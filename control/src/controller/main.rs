@@ -34,10 +34,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use flint_client::Client;
 use flint_control::backups::Shape;
-use flint_proto::agent_api::{ComputeKey, Name, Storage};
+use flint_host::{DirLock, PgSettings};
+use flint_objects::{ObjectSettings, Objects};
+use flint_proto::agent_api::{ComputeKey, Name};
+use flint_proto::storage_nodes::AddressLists as Storage;
 use flint_proto::{BranchId, TenantId};
-use flint_service::{Client, DirLock, ObjectSettings, Objects, PgSettings, Shutdown, Token, tls};
+use flint_service::{Shutdown, Token, tls};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 

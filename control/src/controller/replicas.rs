@@ -30,7 +30,7 @@ pub async fn set(
     let settings =
         plan.settings.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value));
     let plan = Replicas { settings: settings.collect(), ..plan };
-    flint_agent::refuse_reserved(&plan.settings).map_err(ApiError::bad_request)?;
+    flint_proto::setting_rules::refuse_reserved(&plan.settings).map_err(ApiError::bad_request)?;
     let _claim = controller.changing_replicas.claim(&branch.id).await?;
     let store = &controller.store;
     // So that the background loop removes what a failure or a crash leaves.

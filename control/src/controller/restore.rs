@@ -10,7 +10,7 @@ use flint_proto::BranchId;
 use flint_proto::agent_api::{Role, StopQuery};
 use flint_proto::pageserver_api::BranchStatus;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::{ApiError, Trouble};
+use flint_service::{ApiError, RepeatedErrorLog};
 use futures_util::future::join_all;
 
 use crate::Controller;
@@ -25,16 +25,16 @@ const QUIET_TIME: Duration = Duration::from_secs(60);
 const LOOK_WAIT: Duration = Duration::from_secs(1);
 
 pub async fn forever(controller: &Controller) {
-    let mut trouble = Trouble::new("check that the safekeepers have every branch");
+    let mut error_log = RepeatedErrorLog::new("check that the safekeepers have every branch");
     loop {
         let started = Instant::now();
         while let Err(error) = missing_branches(controller, false).await {
             if error.status.is_client_error() || started.elapsed() > QUIET_TIME {
-                trouble.failed(error);
+                error_log.failed(error);
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
-        trouble.note(Ok(()));
+        error_log.note(anyhow::Ok(()));
         tokio::time::sleep(CHECK_INTERVAL).await;
     }
 }

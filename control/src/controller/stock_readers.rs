@@ -8,8 +8,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use flint_client::untyped::first_by_address as first_answer;
 use flint_proto::BranchId;
-use flint_service::{Trouble, first_answer};
+use flint_service::RepeatedErrorLog;
 
 use crate::{Controller, storage};
 
@@ -19,13 +20,13 @@ const NOTES_PER_WINDOW: i64 = 100;
 const NOTE_SECONDS_MIN: i64 = 5;
 
 pub async fn forever(controller: Arc<Controller>) {
-    let mut trouble = Trouble::new("note the readers of the WAL");
+    let mut error_log = RepeatedErrorLog::new("note the readers of the WAL");
     loop {
         tokio::time::sleep(INTERVAL).await;
         let ask =
             |server| controller.client.get(server, "/v1/stock-readers").timeout(INTERVAL).fetch();
         if let Ok(seen) = first_answer(&controller.storage.safekeeper_http, ask).await {
-            trouble.note(record(&controller, &seen).await);
+            error_log.note(record(&controller, &seen).await);
         }
     }
 }

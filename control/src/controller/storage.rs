@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use bytes::Bytes;
+use flint_client::{Call, ClientError, untyped::first_by_address as first_answer};
 use flint_pg::Lsn;
 use flint_proto::pageserver_api::{AttachBranch, BranchStatus, Position, PositionQuery};
 use flint_proto::safekeeper_api::{CreateBranch, WalRange};
 use flint_proto::{BranchId, TenantId, safekeeper_api};
-use flint_service::{ApiError, Call, ClientError, first_answer};
+use flint_service::ApiError;
 
 use crate::Controller;
 use crate::store::{BranchRow, Discarded};
@@ -153,7 +154,7 @@ pub async fn attach(
 ) -> Result<(), ApiError> {
     let answer = call_any("attach the branch", std::slice::from_ref(server), |server| {
         let call = controller.client.put(server, path).json(body);
-        if unhurried { call.unhurried() } else { call.timeout(LONG_CALL) }
+        if unhurried { call.transfer_timeout() } else { call.timeout(LONG_CALL) }
     });
     match serde_json::from_slice(&answer.await?) {
         Ok(BranchStatus { halted: None, .. }) => Ok(()),
@@ -169,7 +170,7 @@ pub async fn attach(
 pub async fn call_any(
     purpose: &str,
     servers: &[String],
-    call: impl Fn(&str) -> Call,
+    call: impl Fn(&str) -> Call<()>,
 ) -> Result<Bytes, ApiError> {
     ask_any(purpose, servers, |server| call(server).send()).await
 }

@@ -31,6 +31,7 @@ pub use crate::name::Name;
 use crate::pageserver_api::Micros;
 use crate::settings::BranchSettings;
 pub use crate::settings::Settings;
+pub use crate::storage_nodes::Storage;
 use crate::{BranchId, TenantId};
 
 /// The error code of a start that failed because another program has the compute's port.
@@ -66,17 +67,6 @@ impl Role {
             Role::Reader => "reader",
         }
     }
-}
-
-/// `host:port` of each port of the services that store a branch.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Storage {
-    pub safekeeper_http: Vec<String>,
-    pub safekeeper_push: Vec<String>,
-    pub safekeeper_replication: Vec<String>,
-    pub pageserver_http: Vec<String>,
-    pub pageserver_pages: Vec<String>,
 }
 
 /// What is wrong with a replica that reads at an LSN which is no longer kept.

@@ -12,6 +12,8 @@ pub mod page;
 pub mod pageserver_api;
 pub mod push;
 pub mod safekeeper_api;
+pub mod setting_rules;
 pub mod settings;
+pub mod storage_nodes;
 
 pub use id::{BranchId, ParseIdError, TenantId};

@@ -32,6 +32,11 @@ impl ApiError {
         ApiError { code: code.to_owned(), ..self }
     }
 
+    /// Puts `what` before the message, and keeps the status and the code.
+    pub fn context(self, what: impl Display) -> ApiError {
+        ApiError { message: format!("{what}: {}", self.message), ..self }
+    }
+
     pub fn bad_request(message: impl Display) -> ApiError {
         ApiError::new(StatusCode::BAD_REQUEST, message)
     }

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use axum::extract::{Request, State};
-use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::serve::Listener;
 use axum::{Json, Router};
+use flint_proto::agent_api::Name;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -57,11 +58,31 @@ pub trait Service: Send + Sync + 'static {
         tls::service_identity()
     }
 
-    fn admit(&self, token: &str, _method: &Method, _path: &str) -> Result<(), ApiError> {
-        self.storage_token()
-            .matches(token.as_bytes())
-            .then_some(())
-            .ok_or_else(ApiError::wrong_token)
+    fn authenticate(&self, token: &str) -> Result<Caller, ApiError> {
+        let is_right = self.storage_token().matches(token.as_bytes());
+        is_right.then_some(Caller::Operator).ok_or_else(ApiError::wrong_token)
+    }
+}
+
+/// Whose token a request carries. Routes find it among the request's extensions.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Caller {
+    Operator,
+    Tenant(Name),
+}
+
+impl Caller {
+    /// Fails with 403 unless the caller is the operator, or is `tenant`.
+    pub fn require(&self, tenant: Option<&str>) -> Result<(), ApiError> {
+        match self {
+            Caller::Tenant(own) if Some(own.as_str()) != tenant => Err(ApiError::new(
+                StatusCode::FORBIDDEN,
+                format!(
+                    "this token is only for the branches, endpoints and settings of tenant \"{own}\""
+                ),
+            )),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -111,7 +132,7 @@ pub async fn serve(
         .layer(middleware::from_fn(errors_as_json));
 
     tracing::info!("serving HTTP on {}", listener.local_addr()?);
-    let connections_max = crate::descriptors::share("HTTP connections", CONNECTIONS_MAX, 1);
+    let connections_max = flint_host::descriptors::share("HTTP connections", CONNECTIONS_MAX, 1);
     let places = Arc::new(Semaphore::new(connections_max as usize));
     while let Some((place, (stream, _))) = shutdown
         .run_until_cancelled(async {
@@ -168,17 +189,26 @@ async fn scrape(State(service): State<Arc<dyn Service>>) -> Response {
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], scrape.text()).into_response()
 }
 
-async fn admit(State(service): State<Arc<dyn Service>>, request: Request, next: Next) -> Response {
+async fn admit(
+    State(service): State<Arc<dyn Service>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let offered = request
         .headers()
         .get(header::AUTHORIZATION)
         .and_then(|value| value.to_str().ok()?.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let path = request.uri().path();
+    let is_scrape = request.uri().path() == "/metrics";
     let scrapes = |token: &str| service.storage_token().for_metrics().matches(token.as_bytes());
     let verdict = match offered {
-        Some((_, token)) if path == "/metrics" && scrapes(token) => Ok(()),
-        Some((_, token)) => service.admit(token, request.method(), path),
+        Some((_, token)) if is_scrape && scrapes(token) => Ok(()),
+        Some((_, token)) if is_scrape => {
+            service.authenticate(token).and_then(|it| it.require(None))
+        }
+        Some((_, token)) => {
+            service.authenticate(token).map(|caller| drop(request.extensions_mut().insert(caller)))
+        }
         None => Err(ApiError::new(
             StatusCode::UNAUTHORIZED,
             "the request has no token; send the header \"Authorization: Bearer TOKEN\"",

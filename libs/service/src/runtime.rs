@@ -57,7 +57,7 @@ fn end(result: anyhow::Result<()>) -> ExitCode {
 /// The log is filtered by `FLINT_LOG`, or else by `default_filter` (such as `info,openraft=off`).
 pub fn prepare<S: clap::Parser>(default_filter: &str) -> S {
     use_one_heap();
-    crate::descriptors::raise_limit();
+    flint_host::descriptors::raise_limit();
     let (settings, common) = crate::settings::parse();
     init_logging(default_filter, common.log_format == "json");
     if let Some(Err(error)) = crate::tls::chosen(&common.tls).map(crate::tls::enable) {

@@ -1,9 +1,11 @@
 //! Tars that are streamed over HTTP, made in pieces by more than one service.
 
 use std::io::{self, BufWriter, Write};
+use std::time::Duration;
 
 use axum::body::{Body, Bytes};
-use futures_util::{StreamExt, stream};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use tar::{EntryType, Header};
 use tokio::sync::mpsc;
 
@@ -11,6 +13,7 @@ pub const BLOCK_BYTES: usize = 512;
 pub const END: [u8; 2 * BLOCK_BYTES] = [0; 2 * BLOCK_BYTES];
 const CHUNK_BYTES: usize = 256 << 10;
 const CHUNKS_WAITING_MAX: usize = 8;
+const SILENCE_MAX: Duration = Duration::from_secs(60);
 
 fn entry(path: &str, kind: EntryType, mode: u32, size: u64) -> Vec<u8> {
     let mut header = Header::new_ustar();
@@ -59,7 +62,7 @@ impl Write for Pipe {
 /// Runs `write` on a thread of its own. Its failure is the stream's last item.
 pub fn written_by(
     write: impl FnOnce(&mut BufWriter<Pipe>) -> anyhow::Result<()> + Send + 'static,
-) -> stream::BoxStream<'static, io::Result<Bytes>> {
+) -> BoxStream<'static, io::Result<Bytes>> {
     let (chunks, mut receiver) = mpsc::channel(CHUNKS_WAITING_MAX);
     tokio::task::spawn_blocking(move || {
         let mut out = BufWriter::with_capacity(CHUNK_BYTES, Pipe(chunks.clone()));
@@ -72,6 +75,17 @@ pub fn written_by(
 }
 
 /// A request's body, which fails if its sender falls silent.
-pub fn received(body: Body) -> stream::BoxStream<'static, io::Result<Bytes>> {
-    crate::client::with_patience(body.into_data_stream())
+pub fn received(body: Body) -> BoxStream<'static, io::Result<Bytes>> {
+    fail_on_silence(body.into_data_stream())
+}
+
+/// Makes a stream fail when its sender falls silent.
+pub fn fail_on_silence<E: std::error::Error + Send + Sync + 'static>(
+    chunks: impl Stream<Item = Result<Bytes, E>> + Send + 'static,
+) -> BoxStream<'static, io::Result<Bytes>> {
+    let next = |mut chunks: BoxStream<'static, Result<Bytes, E>>| async move {
+        let chunk = tokio::time::timeout(SILENCE_MAX, chunks.try_next()).await?;
+        io::Result::Ok(chunk.map_err(io::Error::other)?.map(|chunk| (chunk, chunks)))
+    };
+    stream::try_unfold(chunks.boxed(), next).boxed()
 }

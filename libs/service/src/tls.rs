@@ -41,7 +41,7 @@ pub struct Identity(Arc<ServerConfig>);
 pub struct Services {
     pub folder: PathBuf,
     pub identity: Identity,
-    pub(crate) client: Arc<ClientConfig>,
+    pub client: Arc<ClientConfig>,
 }
 
 /// For a flag that names such a folder. Compose can only leave a variable empty, not unset.
@@ -78,7 +78,7 @@ pub fn service_identity() -> Option<Identity> {
     services().map(|services| services.identity.clone())
 }
 
-pub(crate) fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let read = || {
         let all = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
         anyhow::ensure!(!all.is_empty(), "it has none in PEM format");

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use flint_host::{files, random_hex};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use subtle::ConstantTimeEq;
@@ -46,7 +47,7 @@ impl Token {
     pub fn load_or_create(path: &Path) -> anyhow::Result<Token> {
         if !path.exists() {
             let line = format!("{}\n", Token::random().expose());
-            crate::files::create_durably(path, line.as_bytes())
+            files::create_durably(path, line.as_bytes())
                 .with_context(|| format!("cannot create the token file {}", path.display()))?;
         }
         Token::load(path)
@@ -89,15 +90,4 @@ impl std::fmt::Debug for Token {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Token(hidden)")
     }
-}
-
-/// `bytes` random bytes, in hexadecimal.
-pub fn random_hex(bytes: usize) -> String {
-    let mut random = vec![0; bytes];
-    getrandom::fill(&mut random).expect("the kernel supplies random bytes");
-    hex::encode(random)
-}
-
-pub fn random_number() -> u64 {
-    getrandom::u64().expect("the kernel supplies random bytes")
 }

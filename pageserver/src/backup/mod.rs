@@ -17,8 +17,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Context;
-use flint_service::Objects;
-use flint_service::stamp::Format;
+use flint_objects::Objects;
+use flint_objects::stamp::Format;
 use serde::{Deserialize, Serialize};
 
 pub use self::restore::{drop_deleted_branches, restore_if_empty};
@@ -53,6 +53,6 @@ async fn newest_manifest(
 
 fn write_ledger(store_dir: &Path, manifest: &Manifest) -> anyhow::Result<()> {
     let path = store_dir.join(LEDGER);
-    flint_service::files::write_durably(&path, &FORMAT.encode(manifest))
+    flint_host::files::write_durably(&path, &FORMAT.encode(manifest))
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use flint_host::files::missing_is_fine;
+use flint_objects::Objects;
+use flint_objects::stamp::OtherVersion;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::files::missing_is_fine;
-use flint_service::stamp::OtherVersion;
-use flint_service::{Objects, Trouble};
+use flint_service::RepeatedErrorLog;
 use futures_util::TryStreamExt;
 use tokio::task::block_in_place;
 
@@ -32,11 +33,11 @@ pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> a
     }
     std::fs::create_dir_all(&draft)?;
     let mut download = Download { objects, draft, have: Manifest::new() };
-    let (mut trouble, started) = (Trouble::new("fill the empty disk"), Instant::now());
+    let (mut error_log, started) = (RepeatedErrorLog::new("fill the empty disk"), Instant::now());
     let manifest = loop {
         match download.any(&id.to_string()).await {
             Err(error) if error.is::<OtherVersion>() => return Err(error),
-            outcome => match trouble.note(outcome) {
+            outcome => match error_log.note(outcome) {
                 Some(manifest) => break manifest,
                 None => tokio::time::sleep(RETRY_PAUSE).await,
             },

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use flint_host::files::missing_is_fine;
+use flint_objects::Objects;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::files::missing_is_fine;
-use flint_service::{Objects, Trouble};
+use flint_service::RepeatedErrorLog;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::block_in_place;
 
@@ -40,11 +41,11 @@ pub struct Uploader {
 }
 
 pub async fn upload_regularly(server: Arc<Server>, interval: Duration) {
-    let mut trouble = Trouble::new("upload pages");
+    let mut error_log = RepeatedErrorLog::new("upload pages");
     let work = async {
         loop {
             tokio::time::sleep(interval).await;
-            trouble.note(server.uploader.lock().await.upload(&server).await);
+            error_log.note(server.uploader.lock().await.upload(&server).await);
         }
     };
     server.shutdown.run_until_cancelled(work).await;

@@ -14,9 +14,11 @@ use std::io::{self, Read, Write};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use flint_host::random_hex;
+use flint_objects::Objects;
 use flint_pg::ControlFile;
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, Objects, Shutdown, random_hex};
+use flint_service::{ApiError, Shutdown};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

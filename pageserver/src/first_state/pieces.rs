@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-use flint_service::{Objects, Shutdown};
+use flint_objects::Objects;
+use flint_service::Shutdown;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::buffered::BufWriter;
 use tokio::io::AsyncWriteExt;

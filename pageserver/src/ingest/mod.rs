@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flint_pg::{BlockTag, WalDecoder, WalError};
-use flint_service::Trouble;
+use flint_service::RepeatedErrorLog;
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
@@ -63,7 +63,7 @@ impl From<StoreError> for IngestError {
 
 /// Ingests until shutdown or deletion, or until the WAL is beyond this build.
 pub async fn follow(server: Arc<Server>, branch: Arc<Branch>) {
-    let mut trouble = Trouble::new("ingest");
+    let mut error_log = RepeatedErrorLog::new("ingest");
     let work = async {
         tokio::select! {
             biased;
@@ -85,7 +85,7 @@ pub async fn follow(server: Arc<Server>, branch: Arc<Branch>) {
                     return branch.halt(error.to_string());
                 }
                 _ if server.shutdown.is_cancelled() => return,
-                error => trouble.failed(format_args!("branch {}: {error}", branch.id)),
+                error => error_log.failed(format_args!("branch {}: {error}", branch.id)),
             }
             branch.note_ingest(false);
             tokio::time::sleep(FAULT_PAUSE).await;

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
+use flint_host::PgInstall;
 use flint_pg::{BlockTag, Lsn, PAGE_SIZE};
 use flint_proto::TenantId;
-use flint_service::PgInstall;
 use parking_lot::{Condvar, Mutex};
 
 use process::Process;

@@ -7,8 +7,8 @@ use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use flint_host::PgInstall;
 use flint_pg::{PAGE_SIZE, page};
-use flint_service::PgInstall;
 
 use super::{RedoJob, wire};
 

@@ -12,10 +12,10 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use bytes::Bytes;
+use flint_host::descriptors;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::pageserver_api::BranchPoint;
-use flint_service::descriptors;
 use parking_lot::RwLock;
 use rocksdb::{
     BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DBRawIterator, LogLevel,

@@ -8,7 +8,7 @@
 
 use anyhow::{Context, bail};
 use bytes::Buf;
-use flint_service::stamp::Format;
+use flint_objects::stamp::Format;
 use serde::{Deserialize, Serialize};
 
 use crate::raft::{Entry, LogId, MemberId, Vote};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use flint_service::files::write_durably;
+use flint_host::files::write_durably;
 
 use super::file::{self, Group, Header, Record};
 use super::index::{Index, LogFile, Place};

@@ -136,7 +136,7 @@ impl Session<'_> {
     }
 
     fn new_row(&self) -> Standby {
-        let id = flint_service::random_number() % (STANDBY_IDS.end - STANDBY_IDS.start);
+        let id = flint_host::random_number() % (STANDBY_IDS.end - STANDBY_IDS.start);
         Standby {
             id: (STANDBY_IDS.start + id) as u32,
             name: self.login.application_name.clone(),

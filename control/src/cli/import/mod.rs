@@ -17,8 +17,9 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use flint_control::api::{Import, Tenant};
 use flint_control::{data_dir, portable};
+use flint_host::PgInstall;
 use flint_proto::agent_api::{Name, Settings};
-use flint_service::{PgInstall, Shutdown, tar};
+use flint_service::{Shutdown, tar};
 use futures_util::{StreamExt, TryStreamExt};
 
 use self::prepare::Copy;
@@ -68,7 +69,7 @@ async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> any
             found.into_iter().partition(|(name, _)| portable::is_portable(name));
         let control = data_dir::read_control_file(&data)?;
         // Recovery needs the limits that the primary had at either end of the WAL.
-        let settings = flint_agent::with_minimums(&kept, &control.settings());
+        let settings = flint_proto::setting_rules::with_minimums(&kept, &control.settings());
         let settings = portable::with_primarys(&settings, &primary.unwrap_or(control.settings()));
         let left: Vec<_> = left.into_keys().filter(|name| !settings.contains_key(name)).collect();
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
+use flint_host::PgInstall;
 use flint_proto::host_needs::{HostCheck, Need, NeedKind, Needs, Unmet};
-use flint_service::PgInstall;
 
 use crate::output::progress;
 use crate::target::Api;
@@ -55,7 +55,7 @@ impl Inventory {
         // A language that ICU does not know here, and did not know on the source, is no need.
         let Inventory { mut needs, mut sorted_alike } = self;
         let alike = Needs { needs: sorted_alike.clone() };
-        for unknown in flint_agent::unmet_needs(postgres, alike).await? {
+        for unknown in flint_host::unmet_needs(postgres, alike).await? {
             sorted_alike.remove(&unknown.need);
         }
         needs.append(&mut sorted_alike);

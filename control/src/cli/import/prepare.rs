@@ -9,11 +9,12 @@ use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 use flint_control::data_dir::{self, CONTROL_FILE};
+use flint_host::PgInstall;
+use flint_host::process::die_with_parent;
 use flint_pg::CheckPoint;
 use flint_pg::wal::TIMELINE;
 use flint_proto::agent_api::Settings;
-use flint_service::process::die_with_parent;
-use flint_service::{PgInstall, Token};
+use flint_service::Token;
 use tokio::io::AsyncWriteExt;
 
 use super::needs::{Inventory, LOCALE_ADVICE};
@@ -46,7 +47,10 @@ impl Copy<'_> {
     /// Recovers the copy and checks each database. Returns what they need of a host.
     pub async fn recover(&self) -> anyhow::Result<Inventory> {
         // Not as arguments, which every user can read.
-        fs::write(self.data.join("postgresql.conf"), flint_agent::render(self.settings))?;
+        fs::write(
+            self.data.join("postgresql.conf"),
+            flint_proto::setting_rules::render(self.settings),
+        )?;
         self.postgres.hand_over(self.data)?;
 
         progress("recovering and checking the copy");

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use flint_service::{DirLock, random_hex};
+use flint_host::{DirLock, random_hex};
 
 use crate::output::progress;
 

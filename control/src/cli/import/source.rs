@@ -8,10 +8,11 @@ use std::process::Stdio;
 
 use anyhow::{Context, bail, ensure};
 use flint_control::data_dir;
+use flint_host::PgInstall;
+use flint_host::process::die_with_parent;
 use flint_pg::{MAJOR_VERSION, control};
 use flint_proto::agent_api::Settings;
-use flint_service::process::die_with_parent;
-use flint_service::{PgInstall, Shutdown};
+use flint_service::Shutdown;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use tokio::process::Command;

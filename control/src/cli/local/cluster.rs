@@ -7,10 +7,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use flint_client::Client;
 use flint_control::backups::{self, Backup, Shape};
 use flint_control::ports;
+use flint_host::files;
+use flint_objects::Objects;
 use flint_proto::agent_api::ComputeKey;
-use flint_service::{Client, Objects, Token, files, tls};
+use flint_service::{Token, tls};
 use serde::{Deserialize, Serialize};
 
 use super::install::Install;

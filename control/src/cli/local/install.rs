@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use flint_service::PgSettings;
+use flint_host::PgSettings;
 
 pub struct Install {
     pub bin: PathBuf,

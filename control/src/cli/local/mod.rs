@@ -9,10 +9,11 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use flint_client::untyped::first_by_address as first_answer;
 use flint_control::api::{FIRST_ENDPOINT, FIRST_TENANT, Reconcile, StartEndpoint};
+use flint_host::{DirLock, StagingDir};
 use flint_proto::agent_api::Role as EndpointRole;
 use flint_proto::safekeeper_api::Offload;
-use flint_service::{Annex, DirLock, first_answer};
 use futures_util::future::{join_all, try_join_all};
 
 pub use self::cluster::Cluster;
@@ -149,7 +150,7 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
     outcomes.into_iter().collect::<anyhow::Result<()>>().context("not everything has stopped")?;
 
     for dir in services.iter().map(|service| service.dir.as_path()).chain([dir]) {
-        Annex::remove(dir)?;
+        StagingDir::remove(dir)?;
     }
     progress("Flint is down");
     Ok(())

@@ -10,8 +10,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use flint_service::process::{Process, Signal, detach};
-use flint_service::{ClientError, DirLock};
+use flint_client::ClientError;
+use flint_host::DirLock;
+use flint_host::process::{Process, Signal, detach};
 
 use super::cluster::{Cluster, create_passable_dir};
 use super::install::Install;

@@ -1,7 +1,7 @@
 //! How many services a new folder gets, and whether it uses TLS.
 
 use flint_control::backups::{Backup, Shape};
-use flint_service::Objects;
+use flint_objects::Objects;
 
 use crate::output::progress;
 

@@ -17,7 +17,7 @@ use flint_proto::agent_api::{Name, Role};
 use flint_proto::pageserver_api::{History, Position, PositionQuery};
 use flint_proto::safekeeper_api::KeptWal;
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, Trouble};
+use flint_service::{ApiError, RepeatedErrorLog};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
@@ -57,7 +57,7 @@ impl Holds {
 }
 
 pub async fn forever(controller: Arc<Controller>) {
-    let mut trouble = Trouble::new("remove old history");
+    let mut error_log = RepeatedErrorLog::new("remove old history");
     let (mut last_rounds, mut expired) = (HashMap::<TenantId, Instant>::new(), HashMap::new());
     loop {
         tokio::time::sleep(LOOK_INTERVAL).await;
@@ -87,7 +87,7 @@ pub async fn forever(controller: Arc<Controller>) {
                 Err(error) if error.status.as_u16() == 503 => {
                     tracing::debug!("history stays: {error}")
                 }
-                outcome => drop(trouble.note(outcome.map_err(Into::into))),
+                outcome => drop(error_log.note(outcome)),
             }
         }
     }

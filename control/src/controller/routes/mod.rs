@@ -93,6 +93,10 @@ fn document() -> utoipa::openapi::OpenApi {
 /// A handler is dropped when its client goes away. It would then give up its
 /// claims while an agent still works on its order. One that cares gets a token.
 async fn run_to_the_end(mut request: Request, next: Next) -> Response {
+    let caller = request.extensions().get().expect("the server has checked the token");
+    if let Err(error) = crate::access::admit(caller, request.method(), request.uri().path()) {
+        return error.into_response();
+    }
     let client_gone = CancellationToken::new();
     request.extensions_mut().insert(client_gone.clone());
     let _when_dropped = client_gone.drop_guard();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::http::{Method, header};
+use axum::http::header;
 use axum::routing::get;
 use axum::{Json, Router};
 use flint_service::http::Service;
@@ -38,8 +38,8 @@ impl Service for Controller {
         self.api_identity.clone()
     }
 
-    fn admit(&self, token: &str, method: &Method, path: &str) -> Result<(), ApiError> {
-        access::admit(self, token, method, path)
+    fn authenticate(&self, token: &str) -> Result<flint_service::http::Caller, ApiError> {
+        access::authenticate(self, token)
     }
 
     fn open_routes(self: Arc<Self>) -> Router {

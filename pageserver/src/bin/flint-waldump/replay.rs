@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
+use flint_host::PgInstall;
 use flint_pageserver::redo::{RedoJob, RedoPool};
 use flint_pg::slru::{self, PAGES_PER_SEGMENT, Slru, XactStatus};
 use flint_pg::wal::{Origin, XactEnd};
@@ -19,7 +20,6 @@ use flint_pg::{
     BLOCKS_PER_FILE, BlockTag, CATALOG_VERSION, ControlFile, Effect, Fork, FullXid, Lsn,
     MAJOR_VERSION, Oid, PAGE_SIZE, Record, RelFileLocator, files, page, truncate,
 };
-use flint_service::PgInstall;
 
 use crate::compare::Comparison;
 

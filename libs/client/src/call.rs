@@ -1,27 +1,22 @@
-//! The HTTP client for calls between services.
+//! One HTTP call to one server.
 
 use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use axum::body::Bytes;
-use futures_util::stream::{self, BoxStream, FuturesUnordered};
-use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
+use bytes::Bytes;
+use flint_service::{ApiError, Token, tar, tls};
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
 use reqwest::{Method, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{ApiError, Token, tls};
-
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const CALL_TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
 const ANSWER_BYTES_MAX: usize = 256 << 20;
-/// A transfer of a whole database ends by silence, long before this.
+/// A transfer of a whole database that has stalled is ended by its silence, long before this.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
-const SILENCE_MAX: Duration = Duration::from_secs(60);
-
-/// A server that is frozen or cut off costs a call to a group this much.
-const HEAD_START: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -53,7 +48,7 @@ impl ClientError {
 pub struct Client {
     http: reqwest::Client,
     token: Token,
-    /// For a server that is given as `host:port`.
+    /// The scheme for a server that is given as `host:port`.
     scheme: &'static str,
 }
 
@@ -64,7 +59,7 @@ fn builder() -> reqwest::ClientBuilder {
 }
 
 impl Client {
-    /// For the services, by TLS if that is [enabled](tls::enable).
+    /// A client of the storage services and the agents. It uses TLS if that is [enabled](tls::enable).
     pub fn new(token: Token) -> Client {
         let (builder, scheme) = match tls::services() {
             Some(tls) => (builder().tls_backend_preconfigured((*tls.client).clone()), "https://"),
@@ -73,7 +68,7 @@ impl Client {
         Client { http: builder.build().expect("it has nothing to load"), token, scheme }
     }
 
-    /// For the management API. Without `authority`, the machine's own are trusted.
+    /// A client of the management API. Without `authority`, it trusts the machine's authorities.
     pub fn for_api(origin: &str, token: Token, authority: Option<&Path>) -> anyhow::Result<Client> {
         let builder = match authority {
             Some(file) => {
@@ -87,90 +82,87 @@ impl Client {
         Ok(Client { http: builder.build()?, token, scheme: "" })
     }
 
-    pub fn get(&self, server: &str, path: &str) -> Call {
-        self.call(Method::GET, server, path)
-    }
-
-    pub fn put(&self, server: &str, path: &str) -> Call {
-        self.call(Method::PUT, server, path)
-    }
-
-    pub fn post(&self, server: &str, path: &str) -> Call {
-        self.call(Method::POST, server, path)
-    }
-
-    pub fn patch(&self, server: &str, path: &str) -> Call {
-        self.call(Method::PATCH, server, path)
-    }
-
-    pub fn delete(&self, server: &str, path: &str) -> Call {
-        self.call(Method::DELETE, server, path)
-    }
-
-    /// `server` is `host:port` or an origin, and `path` starts with a slash.
-    fn call(&self, method: Method, server: &str, path: &str) -> Call {
-        let scheme = if server.contains("://") { "" } else { self.scheme };
-        let url = format!("{scheme}{}{path}", server.trim_end_matches('/'));
-        let request = self.http.request(method, url).bearer_auth(self.token.expose());
-        Call { server: server.to_owned(), request: request.timeout(CALL_TIMEOUT_DEFAULT) }
+    /// `address` is `host:port` or an origin.
+    pub fn server(&self, address: &str) -> Server {
+        Server { client: self.clone(), address: address.to_owned() }
     }
 }
 
-/// A request that has not been sent yet.
+/// One server of any kind. The typed clients are built on it, and nothing else names a path.
+#[derive(Debug, Clone)]
+pub struct Server {
+    client: Client,
+    pub address: String,
+}
+
+impl Server {
+    pub fn health(&self) -> Call<()> {
+        self.call(Method::GET, "/health")
+    }
+
+    /// A call whose answer has no body. [`Call::json_answer`] and [`Call::raw_answer`] change that.
+    pub fn call(&self, method: Method, path: &str) -> Call<()> {
+        let Server { client: Client { http, token, scheme }, address } = self;
+        let scheme = if address.contains("://") { "" } else { scheme };
+        let url = format!("{scheme}{}{path}", address.trim_end_matches('/'));
+        let request = http.request(method, url).bearer_auth(token.expose());
+        let request = request.timeout(CALL_TIMEOUT_DEFAULT);
+        Call { server: address.clone(), request, decode: |_| Ok(()) }
+    }
+}
+
+/// A request that is sent when it is awaited. A status other than 2xx is an error.
 #[must_use]
-pub struct Call {
+pub struct Call<T> {
     server: String,
     request: reqwest::RequestBuilder,
+    decode: fn(Bytes) -> serde_json::Result<T>,
 }
 
-impl Call {
-    pub fn query(self, query: &impl Serialize) -> Call {
+impl<T> Call<T> {
+    pub fn query(self, query: &impl Serialize) -> Self {
         Call { request: self.request.query(query), ..self }
     }
 
-    pub fn json(self, body: &impl Serialize) -> Call {
+    pub fn json(self, body: &impl Serialize) -> Self {
         Call { request: self.request.json(body), ..self }
     }
 
-    pub fn body(self, body: impl Into<reqwest::Body>) -> Call {
+    pub fn body(self, body: impl Into<reqwest::Body>) -> Self {
         Call { request: self.request.body(body), ..self }
     }
 
     /// Sends a body of any length.
-    pub fn upload(self, chunks: BoxStream<'static, io::Result<Bytes>>) -> Call {
-        self.body(reqwest::Body::wrap_stream(chunks)).unhurried()
+    pub fn upload(self, chunks: BoxStream<'static, io::Result<Bytes>>) -> Self {
+        self.body(reqwest::Body::wrap_stream(chunks)).transfer_timeout()
     }
 
-    /// For a call whose time grows with the size of a database.
-    pub fn unhurried(self) -> Call {
+    /// Sets the time limit for a call whose duration grows with the size of a database.
+    pub fn transfer_timeout(self) -> Self {
         self.timeout(TRANSFER_TIMEOUT)
     }
 
     /// Limits the whole call. The default is 30 seconds.
-    pub fn timeout(self, timeout: Duration) -> Call {
+    pub fn timeout(self, timeout: Duration) -> Self {
         Call { request: self.request.timeout(timeout), ..self }
     }
 
-    /// Sends the request and parses the answer as JSON.
-    pub async fn fetch<T: DeserializeOwned>(self) -> Result<T, ClientError> {
-        let server = self.server.clone();
-        serde_json::from_slice(&self.send().await?)
-            .map_err(|error| ClientError::BadAnswer { server, cause: error.to_string() })
+    pub fn json_answer<A: DeserializeOwned>(self) -> Call<A> {
+        let decode = |body: Bytes| serde_json::from_slice(&body);
+        Call { server: self.server, request: self.request, decode }
     }
 
-    /// Sends the request and returns the answer's body. A status other than 2xx is an error.
-    pub async fn send(self) -> Result<Bytes, ClientError> {
-        let server = self.server.clone();
-        whole(&server, self.begin().await?).await
+    pub fn raw_answer(self) -> Call<Bytes> {
+        Call { server: self.server, request: self.request, decode: Ok }
     }
 
-    /// The same for a body of any length.
+    /// Sends the request, and returns an answer of any length as a stream.
     pub async fn download(self) -> Result<BoxStream<'static, io::Result<Bytes>>, ClientError> {
-        Ok(with_patience(self.unhurried().begin().await?.bytes_stream()))
+        Ok(tar::fail_on_silence(self.transfer_timeout().begin().await?.bytes_stream()))
     }
 
     async fn begin(self) -> Result<reqwest::Response, ClientError> {
-        let Call { server, request } = self;
+        let Call { server, request, .. } = self;
         let response = request.send().await.map_err(|error| unreachable(&server, error))?;
         let status = response.status();
         if status.is_success() {
@@ -183,23 +175,17 @@ impl Call {
     }
 }
 
-/// Makes a call that is safe to repeat to one server after another, without waiting long for any
-/// before the next is asked too. Returns the first success, or every server's error.
-pub async fn first_answer<'a, T, F: Future<Output = Result<T, ClientError>>>(
-    servers: &'a [String],
-    ask: impl Fn(&'a str) -> F,
-) -> Result<T, Vec<(&'a str, ClientError)>> {
-    let (mut asked, mut errors) = (FuturesUnordered::new(), Vec::new());
-    let mut rest = servers.iter().map(String::as_str);
-    while errors.len() < servers.len() {
-        asked.extend(rest.next().map(|server| ask(server).map(move |answer| (server, answer))));
-        match tokio::time::timeout(HEAD_START, asked.next()).await {
-            Ok(Some((_, Ok(answer)))) => return Ok(answer),
-            Ok(Some((server, Err(error)))) => errors.push((server, error)),
-            _ => {}
-        }
+impl<T: 'static> IntoFuture for Call<T> {
+    type Output = Result<T, ClientError>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let (server, decode) = (self.server.clone(), self.decode);
+        Box::pin(async move {
+            decode(whole(&server, self.begin().await?).await?)
+                .map_err(|error| ClientError::BadAnswer { server, cause: error.to_string() })
+        })
     }
-    Err(errors)
 }
 
 fn unreachable(server: &str, error: reqwest::Error) -> ClientError {
@@ -217,15 +203,4 @@ async fn whole(server: &str, mut response: reqwest::Response) -> Result<Bytes, C
         body.extend_from_slice(&chunk);
     }
     Ok(body.into())
-}
-
-/// Makes a stream fail when its sender falls silent.
-pub(crate) fn with_patience<E: std::error::Error + Send + Sync + 'static>(
-    chunks: impl Stream<Item = Result<Bytes, E>> + Send + 'static,
-) -> BoxStream<'static, io::Result<Bytes>> {
-    let next = |mut chunks: BoxStream<'static, Result<Bytes, E>>| async move {
-        let chunk = tokio::time::timeout(SILENCE_MAX, chunks.try_next()).await?;
-        io::Result::Ok(chunk.map_err(io::Error::other)?.map(|chunk| (chunk, chunks)))
-    };
-    stream::try_unfold(chunks.boxed(), next).boxed()
 }

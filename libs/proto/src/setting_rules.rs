@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use flint_pg::control;
-use flint_proto::agent_api::{APPLY_DELAY, ComputeSpec, Role};
-use flint_proto::settings::{BranchSettings, Settings};
+
+use crate::agent_api::{APPLY_DELAY, ComputeSpec, Role};
+use crate::settings::{BranchSettings, Settings};
 
 const PRELOAD: &str = "shared_preload_libraries";
 const PREPARED: &str = "max_prepared_transactions";
@@ -219,6 +220,15 @@ pub fn due_for_promotion(
 
 fn differing<'a>(one: &'a Settings, other: &'a Settings) -> impl Iterator<Item = &'a String> {
     one.keys().chain(other.keys()).filter(|name| one.get(*name) != other.get(*name))
+}
+
+/// The text of a configuration file.
+pub fn render(settings: &Settings) -> String {
+    settings.iter().fold(String::new(), |mut text, (name, value)| {
+        let value = value.replace('\\', "\\\\").replace('\'', "''");
+        writeln!(text, "{name} = '{value}'").expect("writing to memory cannot fail");
+        text
+    })
 }
 
 #[cfg(test)]

@@ -8,22 +8,11 @@ use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use axum::Json;
-use axum::extract::State;
 use flint_proto::host_needs::{Need, NeedKind, Needs, Unmet};
-use flint_service::{ApiError, PgInstall};
 
-use crate::registry::Registry;
+use crate::PgInstall;
 
 const PROBE_WAIT: Duration = Duration::from_secs(30);
-
-/// `POST /v1/needs`
-pub async fn answer(
-    State(registry): State<Registry>,
-    Json(needs): Json<Needs>,
-) -> Result<Json<Vec<Unmet>>, ApiError> {
-    unmet_needs(&registry.host.postgres, needs).await.map(Json).map_err(ApiError::conflict)
-}
 
 pub async fn unmet_needs(postgres: &PgInstall, needs: Needs) -> anyhow::Result<Vec<Unmet>> {
     let mut unmet = Vec::new();

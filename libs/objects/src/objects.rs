@@ -16,7 +16,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
 use reqwest::Url;
 
-use crate::files::{create_durably, missing_is_fine};
+use flint_host::files::{create_durably, missing_is_fine};
 
 /// S3 takes no part under 5 MB.
 const PART_BYTES: usize = 8 << 20;

@@ -16,31 +16,31 @@ const PREFIX: &str = "flint-annex-";
 /// Its name is random, and a link in the data directory remembers it. It holds
 /// only copies and caches, so losing it loses nothing.
 #[derive(Debug)]
-pub struct Annex {
+pub struct StagingDir {
     path: PathBuf,
 }
 
-impl Annex {
-    /// Finds or creates the annex of `dir`, which the caller has locked.
-    pub fn open(dir: &Path) -> anyhow::Result<Annex> {
-        if let Some(annex) = Annex::find(dir) {
-            return Ok(annex);
+impl StagingDir {
+    /// Finds or creates the staging directory of `dir`, which the caller has locked.
+    pub fn open(dir: &Path) -> anyhow::Result<StagingDir> {
+        if let Some(found) = StagingDir::find(dir) {
+            return Ok(found);
         }
         // The link comes first, so that a crash leaves no folder that nothing names.
         let (link, path) = (dir.join(LINK), fresh_path()?);
         missing_is_fine(fs::remove_file(&link))
             .and_then(|()| symlink(&path, &link))
             .with_context(|| format!("cannot create {}", link.display()))?;
-        Annex::create(path)
+        StagingDir::create(path)
     }
 
-    /// An annex that no data directory remembers.
-    pub(crate) fn unlinked() -> anyhow::Result<Annex> {
-        Annex::create(fresh_path()?)
+    /// A staging directory that no data directory remembers.
+    pub(crate) fn unlinked() -> anyhow::Result<StagingDir> {
+        StagingDir::create(fresh_path()?)
     }
 
-    /// The annex of `dir`, if it has one.
-    pub fn find(dir: &Path) -> Option<Annex> {
+    /// The staging directory of `dir`, if it has one.
+    pub fn find(dir: &Path) -> Option<StagingDir> {
         let path = fs::read_link(dir.join(LINK)).ok()?;
         // After a cleaner has removed the folder, anyone can make another by that name.
         let found = fs::symlink_metadata(&path).ok()?;
@@ -48,12 +48,12 @@ impl Annex {
             && found.uid() == nix::unistd::geteuid().as_raw()
             && found.mode() & 0o022 == 0
             && path.file_name()?.to_str()?.starts_with(PREFIX);
-        ours.then_some(Annex { path })
+        ours.then_some(StagingDir { path })
     }
 
-    /// Removes the annex of `dir`, if it has one, with all that is in it.
+    /// Removes the staging directory of `dir`, if it has one, with all that is in it.
     pub fn remove(dir: &Path) -> anyhow::Result<()> {
-        if let Some(Annex { path }) = Annex::find(dir) {
+        if let Some(StagingDir { path }) = StagingDir::find(dir) {
             fs::remove_dir_all(&path)
                 .with_context(|| format!("cannot remove {}", path.display()))?;
         }
@@ -64,13 +64,13 @@ impl Annex {
         &self.path
     }
 
-    fn create(path: PathBuf) -> anyhow::Result<Annex> {
+    fn create(path: PathBuf) -> anyhow::Result<StagingDir> {
         DirBuilder::new()
             .mode(0o700)
             .create(&path)
             .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755)))
             .with_context(|| format!("cannot create {}", path.display()))?;
-        Ok(Annex { path })
+        Ok(StagingDir { path })
     }
 }
 

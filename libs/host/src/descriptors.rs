@@ -6,7 +6,7 @@
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// systemd and most shells give a soft limit of 1,024, for programs that still use `select`.
-pub(crate) fn raise_limit() {
+pub fn raise_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // The shares follow whichever limit there is.
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok();

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use nix::unistd::{User, geteuid};
 
-use crate::Annex;
+use crate::StagingDir;
 use crate::files::missing_is_fine;
 
 const USER_DEFAULT: &str = "nobody";
@@ -38,11 +38,11 @@ impl PgSettings {
     }
 
     /// Opens the install for the service that has `dir` locked. If the Postgres
-    /// user cannot reach it, a copy is kept in the [`Annex`] of `dir`.
+    /// user cannot reach it, a copy is kept in the [`StagingDir`] of `dir`.
     pub fn open(&self, dir: &Path) -> anyhow::Result<PgInstall> {
         let mut install = PgInstall::in_place(&self.pg_dir, &self.pg_user)?;
         if !install.is_usable() {
-            install.stage(&Annex::open(dir)?)?;
+            install.stage(&StagingDir::open(dir)?)?;
         }
         Ok(install)
     }
@@ -58,7 +58,7 @@ pub struct PgInstall {
 }
 
 #[derive(Debug)]
-struct RemoveOnDrop(Annex);
+struct RemoveOnDrop(StagingDir);
 
 impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
@@ -76,7 +76,7 @@ impl PgInstall {
         let PgSettings { pg_dir, pg_user } = PgSettings::from_environment(pg_dir.as_ref());
         let mut install = PgInstall::in_place(&pg_dir, &pg_user)?;
         if !install.is_usable() {
-            let copy = RemoveOnDrop(Annex::unlinked()?);
+            let copy = RemoveOnDrop(StagingDir::unlinked()?);
             install.stage(&copy.0)?;
             install._copy = Some(Arc::new(copy));
         }
@@ -132,16 +132,16 @@ impl PgInstall {
     }
 
     /// A folder for Postgres's data directories that the Postgres user can
-    /// reach: `dir/name` if possible, and otherwise `name` in the [`Annex`] of `dir`.
+    /// reach: `dir/name` if possible, and otherwise `name` in the [`StagingDir`] of `dir`.
     ///
     /// The caller has `dir` locked. The folder stays ours: [`hand_over`](Self::hand_over) what goes in it.
     pub fn work_dir(&self, dir: &Path, name: &str) -> anyhow::Result<PathBuf> {
         let dir = dir.canonicalize().with_context(|| format!("cannot find {}", dir.display()))?;
-        // An annex in use stays in use: processes may be running in it.
-        let path = match Annex::find(&dir).map(|annex| annex.path().join(name)) {
+        // A staging directory in use stays in use: processes may be running in it.
+        let path = match StagingDir::find(&dir).map(|staging| staging.path().join(name)) {
             Some(path) if path.exists() => path,
             _ if self.can_enter(&dir) => dir.join(name),
-            _ => Annex::open(&dir)?.path().join(name),
+            _ => StagingDir::open(&dir)?.path().join(name),
         };
         fs::create_dir_all(&path)
             .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o711)))
@@ -170,9 +170,9 @@ impl PgInstall {
             && self.allows(&self.dir.join("bin/postgres"), READ | ENTER)
     }
 
-    /// Switches to a copy in `annex`. The copy's name comes from the install's
+    /// Switches to a copy in `staging`. The copy's name comes from the install's
     /// files, so a rebuilt install gets a new one and running programs keep theirs.
-    fn stage(&mut self, annex: &Annex) -> anyhow::Result<()> {
+    fn stage(&mut self, staging: &StagingDir) -> anyhow::Result<()> {
         let stage = || -> io::Result<PathBuf> {
             let mut files = Vec::new();
             list(&self.dir, Path::new(""), &mut files)?;
@@ -180,9 +180,9 @@ impl PgInstall {
             for (path, found) in &files {
                 (path, found.len(), found.modified()?, found.mode()).hash(&mut key);
             }
-            let copy = annex.path().join(format!("pgsql-{:016x}", key.finish()));
+            let copy = staging.path().join(format!("pgsql-{:016x}", key.finish()));
             if !files.iter().all(|(path, _)| copy.join(path).exists()) {
-                let draft = annex.path().join("pgsql-draft");
+                let draft = staging.path().join("pgsql-draft");
                 missing_is_fine(fs::remove_dir_all(&draft))?;
                 for (path, found) in &files {
                     copy_readable(&self.dir.join(path), found, &draft.join(path))?;
@@ -193,7 +193,7 @@ impl PgInstall {
             Ok(copy)
         };
         self.dir = stage().with_context(|| {
-            format!("cannot copy {} to {}", self.dir.display(), annex.path().display())
+            format!("cannot copy {} to {}", self.dir.display(), staging.path().display())
         })?;
         ensure!(self.is_usable(), "the Postgres user cannot reach {}", self.dir.display());
         Ok(())

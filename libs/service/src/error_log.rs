@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Warns of the first failure and then once a minute, and says when it is over.
-pub struct Trouble {
+pub struct RepeatedErrorLog {
     work: &'static str,
     warned: Option<Instant>,
 }
 
-impl Trouble {
+impl RepeatedErrorLog {
     /// `work` follows "cannot" in the warning.
-    pub fn new(work: &'static str) -> Trouble {
-        Trouble { work, warned: None }
+    pub fn new(work: &'static str) -> RepeatedErrorLog {
+        RepeatedErrorLog { work, warned: None }
     }
 
     pub fn failed(&mut self, cause: impl std::fmt::Display) {
@@ -23,7 +23,7 @@ impl Trouble {
         }
     }
 
-    pub fn note<T>(&mut self, outcome: anyhow::Result<T>) -> Option<T> {
+    pub fn note<T>(&mut self, outcome: Result<T, impl std::fmt::Display>) -> Option<T> {
         match &outcome {
             Ok(_) if self.warned.take().is_some() => tracing::info!("can {} again", self.work),
             Ok(_) => {}

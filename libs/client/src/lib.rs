@@ -1,0 +1,17 @@
+//! A typed HTTP client for each of Flint's services. `flint_proto` describes their routes.
+//!
+//! A method returns a [`Call`], which is sent when it is awaited. The token never goes to a proxy
+//! or after a redirect.
+
+mod agent;
+mod call;
+mod pageserver;
+mod retry;
+mod safekeeper;
+pub mod untyped;
+
+pub use agent::Agent;
+pub use call::{Call, Client, ClientError, Server};
+pub use pageserver::Pageserver;
+pub use retry::{Failures, ask_any, first_answer};
+pub use safekeeper::Safekeeper;

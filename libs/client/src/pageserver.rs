@@ -1,0 +1,97 @@
+//! The client of [`flint_proto::pageserver_api`].
+
+use std::collections::HashMap;
+use std::io;
+
+use bytes::Bytes;
+use flint_proto::pageserver_api::{
+    AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, Position,
+    PositionQuery, ReadPoint, Readable, Retention,
+};
+use flint_proto::{BranchId, TenantId};
+use futures_util::stream::BoxStream;
+use reqwest::Method;
+
+use crate::call::{Call, Server};
+
+type Branch = (TenantId, BranchId);
+
+#[derive(Debug, Clone)]
+pub struct Pageserver(pub Server);
+
+impl AsRef<Server> for Pageserver {
+    fn as_ref(&self) -> &Server {
+        &self.0
+    }
+}
+
+impl Pageserver {
+    fn branch(&self, method: Method, (tenant, branch): Branch, rest: &str) -> Call<()> {
+        self.0.call(method, &format!("/v1/tenants/{tenant}/branches/{branch}{rest}"))
+    }
+
+    fn first_state(&self, method: Method, tenant: TenantId) -> Call<()> {
+        self.0.call(method, &format!("/v1/tenants/{tenant}/first-state"))
+    }
+
+    pub fn put_first_state(
+        &self,
+        tenant: TenantId,
+        tar: BoxStream<'static, io::Result<Bytes>>,
+    ) -> Call<()> {
+        self.first_state(Method::PUT, tenant).upload(tar)
+    }
+
+    pub fn delete_first_state(&self, tenant: TenantId) -> Call<()> {
+        self.first_state(Method::DELETE, tenant)
+    }
+
+    pub fn attach(&self, branch: Branch, how: &AttachBranch) -> Call<BranchStatus> {
+        self.branch(Method::PUT, branch, "").json(how).json_answer()
+    }
+
+    pub fn status(&self, branch: Branch) -> Call<BranchStatus> {
+        self.branch(Method::GET, branch, "").json_answer()
+    }
+
+    pub fn bundle(&self, branch: Branch, query: &BundleQuery) -> Call<Bytes> {
+        self.branch(Method::GET, branch, "/bundle").query(query).raw_answer()
+    }
+
+    pub fn position(&self, branch: Branch, query: PositionQuery) -> Call<Position> {
+        self.branch(Method::GET, branch, "/position").query(&query).json_answer()
+    }
+
+    pub fn retain(&self, branch: Branch, kept: &Retention) -> Call<()> {
+        self.branch(Method::PUT, branch, "/retention").json(kept)
+    }
+
+    pub fn export_plan(&self, branch: Branch, query: &ExportQuery) -> Call<ExportPlan> {
+        self.branch(Method::GET, branch, "/export-plan").query(query).json_answer()
+    }
+
+    /// The answer is for [`Call::download`].
+    pub fn export(&self, branch: Branch, query: &ExportQuery) -> Call<()> {
+        self.branch(Method::GET, branch, "/export").query(query)
+    }
+
+    pub fn delete(&self, branch: Branch) -> Call<()> {
+        self.branch(Method::DELETE, branch, "")
+    }
+
+    pub fn branches(&self) -> Call<HashMap<BranchId, AttachBranch>> {
+        self.0.call(Method::GET, "/v1/branches").json_answer()
+    }
+
+    pub fn histories(&self) -> Call<HashMap<BranchId, History>> {
+        self.0.call(Method::GET, "/v1/histories").json_answer()
+    }
+
+    pub fn readable(&self, points: &[ReadPoint]) -> Call<Vec<Readable>> {
+        self.0.call(Method::POST, "/v1/readable").json(&points).json_answer()
+    }
+
+    pub fn upload(&self) -> Call<()> {
+        self.0.call(Method::POST, "/v1/upload")
+    }
+}

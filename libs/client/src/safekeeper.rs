@@ -1,0 +1,68 @@
+//! The client of [`flint_proto::safekeeper_api`].
+
+use std::collections::{BTreeMap, HashSet};
+
+use bytes::Bytes;
+use flint_pg::Lsn;
+use flint_proto::BranchId;
+use flint_proto::safekeeper_api::{
+    BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, WalRange,
+};
+use reqwest::Method;
+
+use crate::call::{Call, Server};
+
+#[derive(Debug, Clone)]
+pub struct Safekeeper(pub Server);
+
+impl AsRef<Server> for Safekeeper {
+    fn as_ref(&self) -> &Server {
+        &self.0
+    }
+}
+
+impl Safekeeper {
+    fn branch(&self, method: Method, branch: BranchId, rest: &str) -> Call<()> {
+        self.0.call(method, &format!("/v1/branches/{branch}{rest}"))
+    }
+
+    pub fn create(&self, branch: BranchId, start: &CreateBranch, wal: Bytes) -> Call<()> {
+        self.branch(Method::PUT, branch, "").query(start).body(wal)
+    }
+
+    pub fn status(&self, branch: BranchId) -> Call<BranchStatus> {
+        self.branch(Method::GET, branch, "").json_answer()
+    }
+
+    pub fn new_epoch(&self, branch: BranchId, request: NewEpoch) -> Call<BranchStatus> {
+        self.branch(Method::POST, branch, "/epochs").query(&request).json_answer()
+    }
+
+    pub fn wal(&self, branch: BranchId, range: &WalRange) -> Call<Bytes> {
+        self.branch(Method::GET, branch, "/wal").query(range).raw_answer()
+    }
+
+    pub fn delete(&self, branch: BranchId) -> Call<()> {
+        self.branch(Method::DELETE, branch, "")
+    }
+
+    pub fn restore(&self, branch: BranchId) -> Call<()> {
+        self.branch(Method::POST, branch, "/restore")
+    }
+
+    pub fn expire(&self, branch: BranchId, kept: &KeptWal) -> Call<()> {
+        self.branch(Method::POST, branch, "/expire").json(kept)
+    }
+
+    pub fn slots(&self, branch: BranchId) -> Call<BTreeMap<String, Lsn>> {
+        self.branch(Method::GET, branch, "/slots").json_answer()
+    }
+
+    pub fn stock_readers(&self) -> Call<HashSet<BranchId>> {
+        self.0.call(Method::GET, "/v1/stock-readers").json_answer()
+    }
+
+    pub fn offload(&self, how: Offload) -> Call<()> {
+        self.0.call(Method::POST, "/v1/offload").query(&how)
+    }
+}
