@@ -55,7 +55,9 @@ def test_every_route_refuses_a_missing_token_and_another_tenants(cluster):
 
     assert status("GET", "default") == status("POST", "default/endpoints/r/start") == 200
     assert status("GET", "default2") == status("DELETE", "default") == 403
+    assert status("PUT", "default") == status("POST", "default/import") == 403
     assert status("GET", "default/../default2") == 404
+    assert cluster.http("controller", "GET", "/metrics", token=own)[0] == 403
     assert cluster.primary.value("select 1") == 1
 
 

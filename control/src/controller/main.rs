@@ -1,32 +1,15 @@
 //! `flint-controller`: keeps what should be running, and has the agents make it so.
+//!
+//! The README describes its layers.
 
-mod access;
-mod agents;
-mod backup;
-mod branches;
-mod claims;
-mod describe;
-mod endpoints;
-mod export;
-mod failover;
-mod first_state;
-mod first_tenant;
-mod host_check;
-mod initdb;
-mod nodes;
-mod passwords;
-mod points;
-mod promotion;
-mod reconcile;
-mod replicas;
-mod restore;
-mod retention;
-mod routes;
-mod settings;
-mod stock_readers;
-mod storage;
+mod actuate;
+mod api;
+mod clients;
+mod loops;
+mod model;
+mod ops;
+mod plan;
 mod store;
-mod tenants;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -38,21 +21,17 @@ use flint_client::Client;
 use flint_control::backups::Shape;
 use flint_host::{DirLock, PgSettings};
 use flint_objects::{ObjectSettings, Objects};
-use flint_proto::agent_api::{ComputeKey, Name};
-use flint_proto::storage_nodes::AddressLists as Storage;
-use flint_proto::{BranchId, TenantId};
+use flint_proto::agent_api::Name;
+use flint_proto::storage_nodes::AddressLists;
 use flint_service::{Shutdown, Token, tls};
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 
-use crate::access::FileToken;
-use crate::agents::Agents;
-use crate::claims::Claims;
-use crate::initdb::Initdb;
-use crate::nodes::check_address as address;
-use crate::reconcile::Retries;
-use crate::retention::{Holds, Pins};
-use crate::store::Store;
+use crate::actuate::Fleet;
+use crate::api::Api;
+use crate::clients::{Agents, Initdb, Storage};
+use crate::loops::reconcile;
+use crate::ops::nodes::check_address as address;
+use crate::store::{Store, backup};
 
 /// Keeps tenants, branches and endpoints, and serves the management API.
 #[derive(Debug, clap::Parser)]
@@ -121,47 +100,18 @@ fn port_range(text: &str) -> anyhow::Result<RangeInclusive<u16>> {
     Ok(range)
 }
 
-/// What the routes and the background loop share.
-///
-/// Claims are taken in the order of these fields.
-pub struct Controller {
-    store: Store,
-    objects: Objects,
-    storage: Storage,
-    token: FileToken,
-    api_identity: Option<tls::Identity>,
-    makes_first_tenant: bool,
-    storage_token: Token,
-    /// Has the storage token.
-    client: Client,
-    agents: Agents,
-    initdb: Initdb,
-    retries: Retries,
-    endpoint_ports: RangeInclusive<u16>,
-    pins: Pins,
-    holds: Holds,
-    changing_nodes: tokio::sync::Mutex<()>,
-    changing_tenant: Claims<Name>,
-    changing_replicas: Claims<BranchId>,
-    changing_password: Claims<BranchId>,
-    /// Held while a branch's replicas and readers get its settings, one after the other.
-    spreading_settings: Claims<BranchId>,
-    /// Held from reading an endpoint's row until its agent and the row agree again.
-    changing_endpoint: Claims<ComputeKey>,
-    /// Held from checking that a branch has no primary until the new one is recorded.
-    starting_primary: Claims<BranchId>,
-    /// Held while a tenant or a branch is put into storage, or purged from it.
-    filling_storage: Claims<TenantId>,
-    /// Shared from checking that a branch exists until a page server has attached it.
-    attaching: tokio::sync::RwLock<()>,
-    /// The ports of new endpoints that are not recorded yet.
-    new_ports: Claims<u16>,
-}
-
 async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
+    let lists = AddressLists {
+        safekeeper_http: settings.safekeeper_http,
+        safekeeper_push: settings.safekeeper_push,
+        safekeeper_replication: settings.safekeeper_replication,
+        pageserver_http: settings.pageserver_http,
+        pageserver_pages: settings.pageserver_pages,
+    };
+    let nodes: flint_proto::agent_api::Storage = lists.try_into().map_err(anyhow::Error::msg)?;
     let _lock = DirLock::acquire(&settings.dir)?;
     Token::load_or_create(&settings.token_file)?;
-    let api_identity = tls::chosen(&settings.api_tls).map(tls::Identity::load).transpose()?;
+    let identity = tls::chosen(&settings.api_tls).map(tls::Identity::load).transpose()?;
     let storage_token = Token::load_or_create(&settings.storage_token_file)?;
     let client = Client::new(storage_token.clone());
     let listener = flint_service::bind(&settings.listen_http).await?;
@@ -169,71 +119,66 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let objects = Objects::open(&settings.objects.object_store, !database.exists())?;
     let agents: Vec<_> = settings.agent.iter().map(|(name, _)| name.clone()).collect();
     let shape = Shape {
-        safekeepers: settings.safekeeper_http.len(),
-        pageservers: settings.pageserver_http.len(),
+        safekeepers: nodes.safekeepers.len(),
+        pageservers: nodes.pageservers.len(),
         agents: agents.len(),
         service_tls: tls::services().is_some(),
-        api_tls: api_identity.is_some(),
+        api_tls: identity.is_some(),
     };
     let prepare = backup::prepare(&objects, &database, &agents, shape);
     let Some(()) = shutdown.run_until_cancelled(prepare).await.transpose()? else { return Ok(()) };
     let store = Store::open(&database)?;
     let agents_expected = agents.len() + settings.find_agents.len();
-    let controller = Arc::new(Controller {
+    let initdb = Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?;
+    let fleet = Arc::new(Fleet {
         agents: Agents::new(client.clone(), settings.agent, store.nodes()?),
+        storage: Storage::new(&client, nodes, objects),
         store,
-        objects,
-        storage: Storage {
-            safekeeper_http: settings.safekeeper_http,
-            safekeeper_push: settings.safekeeper_push,
-            safekeeper_replication: settings.safekeeper_replication,
-            pageserver_http: settings.pageserver_http,
-            pageserver_pages: settings.pageserver_pages,
-        },
-        token: FileToken(settings.token_file),
-        api_identity,
-        makes_first_tenant: settings.first_tenant,
-        storage_token,
-        client,
-        initdb: Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?,
-        retries: Retries::default(),
         endpoint_ports: settings.endpoint_ports.unwrap_or(flint_control::ports::ENDPOINT_PORTS),
-        pins: Pins::default(),
-        holds: Holds::default(),
-        changing_nodes: Default::default(),
-        changing_tenant: Claims::default(),
-        changing_replicas: Claims::default(),
-        changing_password: Claims::default(),
-        attaching: Default::default(),
-        filling_storage: Claims::default(),
-        spreading_settings: Claims::default(),
-        changing_endpoint: Claims::default(),
-        starting_primary: Claims::default(),
-        new_ports: Claims::default(),
+        locks: Default::default(),
+        pins: Default::default(),
+        retries: Default::default(),
     });
-    let spawn = |work: BoxFuture<'static, ()>| {
-        tokio::spawn(shutdown.clone().run_until_cancelled_owned(work))
-    };
-    spawn(reconcile::forever(controller.clone()).boxed());
-    spawn(retention::forever(controller.clone()).boxed());
-    spawn(replicas::forever(controller.clone()).boxed());
-    spawn(stock_readers::forever(controller.clone()).boxed());
+    let api = Arc::new(Api {
+        fleet: fleet.clone(),
+        holds: Arc::default(),
+        initdb: initdb.clone(),
+        token_file: settings.token_file,
+        storage_token,
+        identity,
+        makes_first_tenant: settings.first_tenant,
+    });
+
+    let spawn = |work| tokio::spawn(shutdown.clone().run_until_cancelled_owned(work));
+    spawn(reconcile::keep_computes(fleet.clone()).boxed());
+    spawn(reconcile::keep_purging(fleet.clone()).boxed());
+    spawn(reconcile::keep_restoring(fleet.clone()).boxed());
+    spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
+    spawn(loops::replicas::forever(fleet.clone()).boxed());
+    spawn(loops::stock_readers::forever(fleet.clone()).boxed());
+    for server in &fleet.storage.pageservers {
+        spawn(reconcile::keep_attached(fleet.clone(), server.clone()).boxed());
+    }
     if settings.failover_seconds > 0 {
         let patience = Duration::from_secs(settings.failover_seconds.into());
-        spawn(failover::forever(controller.clone(), patience).boxed());
+        spawn(loops::failover::forever(fleet.clone(), patience).boxed());
     }
     for service in settings.find_agents {
-        spawn(nodes::keep_finding(controller.clone(), service).boxed());
+        spawn(loops::discovery::forever(fleet.clone(), service).boxed());
     }
     if settings.first_tenant {
-        spawn(first_tenant::make(controller.clone(), agents_expected).boxed());
+        spawn(loops::first_tenant::make(fleet.clone(), initdb, agents_expected).boxed());
     }
-    let (routes, stopped) = (routes::router(controller.clone()), Shutdown::new());
+    let stopped = Shutdown::new();
     let serve = async {
         let _at_the_end = stopped.drop_guard_ref();
-        flint_service::http::serve(listener, routes, controller.clone(), shutdown).await
+        flint_service::http::serve(listener, api::router(api.clone()), api, shutdown).await
     };
-    tokio::join!(serve, backup::follow_changes(&controller, shape, &stopped)).0
+    tokio::join!(
+        serve,
+        backup::follow_changes(&fleet.store, &fleet.storage.objects, shape, &stopped)
+    )
+    .0
 }
 
 fn main() -> std::process::ExitCode {

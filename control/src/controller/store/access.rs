@@ -2,6 +2,7 @@
 
 use flint_control::api::ApiToken;
 use flint_proto::agent_api::Name;
+use flint_service::ApiError;
 use rusqlite::{Row, params};
 
 use super::{Store, Window, optional, parsed};
@@ -20,7 +21,7 @@ impl Store {
         Ok(self.select("SELECT name, tenant FROM tokens WHERE hash = ?", [hash], token)?.pop())
     }
 
-    /// Returns false if the name is a token's for another tenant, or for all.
+    /// Returns false if a token with another scope has the name.
     pub fn save_token(&self, token: &ApiToken, hash: &[u8]) -> anyhow::Result<bool> {
         let statement = "INSERT INTO tokens VALUES (?1, ?2, ?3)
                          ON CONFLICT (name) DO UPDATE SET hash = ?3 WHERE tenant IS ?2";
@@ -28,9 +29,13 @@ impl Store {
         self.with(|db| Ok(db.execute(statement, values)? == 1))
     }
 
-    /// Returns false if there is none.
-    pub fn remove_token(&self, name: &Name) -> anyhow::Result<bool> {
-        self.with(|db| Ok(db.execute("DELETE FROM tokens WHERE name = ?", [name.as_str()])? == 1))
+    pub fn remove_token(&self, name: &Name) -> Result<(), ApiError> {
+        match self
+            .with(|db| Ok(db.execute("DELETE FROM tokens WHERE name = ?", [name.as_str()])?))?
+        {
+            0 => Err(ApiError::not_found(format!("there is no token \"{name}\""))),
+            _ => Ok(()),
+        }
     }
 
     pub fn nodes(&self) -> anyhow::Result<Vec<(Name, String)>> {

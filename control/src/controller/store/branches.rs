@@ -4,67 +4,18 @@ use anyhow::Context;
 use flint_control::api::Replicas;
 use flint_pg::Lsn;
 use flint_proto::agent_api::Name;
-use flint_proto::pageserver_api::{BranchPoint, Position};
+use flint_proto::pageserver_api::Position;
 use flint_proto::settings::BranchSettings;
 use flint_proto::{BranchId, TenantId};
-use rusqlite::{Params, Row, Transaction, params};
+use flint_service::ApiError;
+use rusqlite::{Connection, Params, Row, Transaction, params};
 use serde_json::to_string;
 
-use super::{Store, Window, json, optional, parsed};
+use super::{Store, Window, json, optional, parsed, select};
+use crate::model::{BranchRow, Discarded, Stage, branch_is_gone};
 
 pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings";
 pub(super) const COLUMN_COUNT: usize = 14;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    /// It is its base as of one LSN, and storage has never heard of it.
-    Dormant = 0,
-    /// Storage may have something of it, and no compute has used that.
-    Waking = 1,
-    Awake = 2,
-}
-
-#[derive(Debug, Clone)]
-pub struct BranchRow {
-    pub tenant: Name,
-    pub tenant_id: TenantId,
-    pub name: Name,
-    pub id: BranchId,
-    pub parent: Option<Name>,
-    /// Its parent in storage: the nearest ancestor that was awake when it was made.
-    pub base: Option<BranchId>,
-    /// The point as its creation gave it, to tell a repetition.
-    pub asked_at: Option<String>,
-    pub stage: Stage,
-    pub origin: Position,
-    /// Where its history begins. It only moves forwards.
-    pub start: Position,
-    pub replicas: Option<Replicas>,
-    /// The last one in which the controller has seen a primary start, or 0.
-    pub epoch: u64,
-    /// Set while a stock tool may come back for more of its WAL. In seconds since 1970.
-    pub stock_reader_seen: Option<i64>,
-    pub settings: BranchSettings,
-}
-
-impl BranchRow {
-    pub fn branch_point(&self) -> Option<BranchPoint> {
-        self.base.map(|branch| BranchPoint { branch, lsn: self.origin.lsn })
-    }
-
-    /// The branch in storage that has the state at `lsn`, whether or not this one is awake.
-    pub fn stored_at(&self, lsn: Lsn) -> BranchId {
-        self.base.filter(|_| lsn == self.origin.lsn).unwrap_or(self.id)
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Discarded {
-    pub tenant: TenantId,
-    pub branch: BranchId,
-    /// The tenant's first state goes with it.
-    pub is_root: bool,
-}
 
 pub(super) fn read(row: &Row, first: usize) -> anyhow::Result<BranchRow> {
     let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
@@ -86,7 +37,7 @@ pub(super) fn read(row: &Row, first: usize) -> anyhow::Result<BranchRow> {
     })
 }
 
-/// As text that sorts as the LSNs do.
+/// An LSN as text that sorts as the LSNs do.
 fn sortable(lsn: Lsn) -> String {
     format!("{:016X}", lsn.get())
 }
@@ -123,43 +74,40 @@ pub(super) fn remove(db: &Transaction, condition: &str, value: &str) -> anyhow::
     Ok(())
 }
 
-impl Store {
-    fn branches_where(&self, rest: &str, values: impl Params) -> anyhow::Result<Vec<BranchRow>> {
-        let query = format!(
-            "SELECT {COLUMNS} FROM branches b JOIN tenants t ON t.name = b.tenant WHERE {rest}"
-        );
-        self.select(&query, values, |row| read(row, 0))
-    }
+pub(super) fn load(
+    db: &Connection,
+    rest: &str,
+    values: impl Params,
+) -> anyhow::Result<Vec<BranchRow>> {
+    let from = "branches b JOIN tenants t ON t.name = b.tenant";
+    select(db, &format!("SELECT {COLUMNS} FROM {from} WHERE {rest}"), values, |row| read(row, 0))
+}
 
+impl Store {
     pub fn branches(&self, tenant: &Name, window: Window) -> anyhow::Result<Vec<BranchRow>> {
         let values = params![tenant.as_str(), window.after, window.count];
-        self.branches_where("b.tenant = ? AND b.name > ? ORDER BY b.name LIMIT ?", values)
+        self.with(|db| load(db, "b.tenant = ? AND b.name > ? ORDER BY b.name LIMIT ?", values))
     }
 
     pub fn branch(&self, tenant: &Name, name: &Name) -> anyhow::Result<Option<BranchRow>> {
-        Ok(self
-            .branches_where("b.tenant = ? AND b.name = ?", [tenant.as_str(), name.as_str()])?
-            .pop())
+        let values = [tenant.as_str(), name.as_str()];
+        Ok(self.with(|db| load(db, "b.tenant = ? AND b.name = ?", values))?.pop())
+    }
+
+    pub fn find_branch(&self, tenant: &Name, name: &Name) -> Result<BranchRow, ApiError> {
+        self.find_tenant(tenant)?;
+        self.branch(tenant, name)?.ok_or_else(|| {
+            ApiError::not_found(format!("there is no branch \"{name}\" in tenant \"{tenant}\""))
+        })
     }
 
     pub fn branch_by_id(&self, id: BranchId) -> anyhow::Result<Option<BranchRow>> {
-        Ok(self.branches_where("b.id = ?", [id.to_string()])?.pop())
+        Ok(self.with(|db| load(db, "b.id = ?", [id.to_string()]))?.pop())
     }
 
-    pub fn children(&self, branch: &BranchRow) -> anyhow::Result<Vec<BranchRow>> {
-        self.branches_where(
-            "b.tenant = ? AND b.parent = ?",
-            [branch.tenant.as_str(), branch.name.as_str()],
-        )
-    }
-
-    /// Of every tenant. A parent is before its children.
-    pub fn branches_in(&self, stage: Stage) -> anyhow::Result<Vec<BranchRow>> {
-        self.branches_where("b.stage = ? ORDER BY b.rowid", [stage as u8])
-    }
-
-    pub fn branches_with_replicas(&self) -> anyhow::Result<Vec<BranchRow>> {
-        self.branches_where("b.replicas IS NOT NULL", [])
+    pub fn children(&self, branch: &BranchRow) -> anyhow::Result<Vec<Name>> {
+        let query = "SELECT name FROM branches WHERE tenant = ? AND parent = ?";
+        self.select(query, [branch.tenant.as_str(), branch.name.as_str()], |row| parsed(row, 0))
     }
 
     pub fn count_branches(&self) -> anyhow::Result<Vec<(Name, u32)>> {
@@ -171,32 +119,30 @@ impl Store {
         self.transaction(|db| insert(db, branch, password))
     }
 
-    /// Lists it as discarded. Returns false if it has an endpoint.
+    /// Lists the branch as discarded. Returns false if the branch has an endpoint.
     pub fn remove_branch(&self, id: BranchId) -> anyhow::Result<bool> {
         self.transaction(|db| {
-            let is_free = !db
-                .prepare("SELECT 1 FROM endpoints WHERE branch = ?")?
-                .exists([id.to_string()])?;
+            let id = id.to_string();
+            let is_free = !db.prepare("SELECT 1 FROM endpoints WHERE branch = ?")?.exists([&id])?;
             if is_free {
-                remove(db, "b.id = ?", &id.to_string())?;
+                remove(db, "b.id = ?", &id)?;
             }
             Ok(is_free)
         })
     }
 
-    /// Returns false if the branch is gone.
-    pub fn raise_stage(&self, id: BranchId, stage: Stage) -> anyhow::Result<bool> {
+    pub fn raise_stage(&self, id: BranchId, stage: Stage) -> Result<(), ApiError> {
         let statement = "UPDATE branches SET stage = max(stage, ?) WHERE id = ?";
-        self.with(|db| Ok(db.execute(statement, params![stage as u8, id.to_string()])? == 1))
+        let count =
+            self.with(|db| Ok(db.execute(statement, params![stage as u8, id.to_string()])?))?;
+        (count == 1).then_some(()).ok_or_else(branch_is_gone)
     }
 
     pub fn set_starts(&self, starts: &[(BranchId, Position)]) -> anyhow::Result<()> {
         self.transaction(|db| {
             for (id, start) in starts {
-                db.execute(
-                    "UPDATE branches SET start = ? WHERE id = ?",
-                    [to_string(start)?, id.to_string()],
-                )?;
+                let values = [to_string(start)?, id.to_string()];
+                db.execute("UPDATE branches SET start = ? WHERE id = ?", values)?;
             }
             Ok(())
         })
@@ -207,29 +153,19 @@ impl Store {
         self.change("UPDATE branches SET replicas = ? WHERE id = ?", values)
     }
 
-    /// It does nothing if the branch is gone.
+    /// Does nothing if the branch is gone.
     pub fn update_settings(
         &self,
         id: BranchId,
         change: impl FnOnce(BranchSettings) -> BranchSettings,
     ) -> anyhow::Result<()> {
         self.transaction(|db| {
-            let mut query = db.prepare_cached("SELECT settings FROM branches WHERE id = ?")?;
-            let Some(old) = query.query_and_then([id.to_string()], |row| json(row, 0))?.next()
-            else {
-                return Ok(());
-            };
-            let values = [to_string(&change(old?))?, id.to_string()];
-            db.execute(
-                "UPDATE branches SET settings = ?1 WHERE id = ?2 AND settings != ?1",
-                values,
-            )?;
-            Ok(())
+            let Some(row) = load(db, "b.id = ?", [id.to_string()])?.pop() else { return Ok(()) };
+            let statement = "UPDATE branches SET settings = ?1 WHERE id = ?2 AND settings != ?1";
+            Ok(db
+                .execute(statement, [to_string(&change(row.settings))?, id.to_string()])
+                .map(drop)?)
         })
-    }
-
-    pub fn branches_with_stock_readers(&self) -> anyhow::Result<Vec<BranchRow>> {
-        self.branches_where("b.stock_reader_seen IS NOT NULL", [])
     }
 
     pub fn set_stock_reader_seen(&self, id: BranchId, time: Option<i64>) -> anyhow::Result<()> {
@@ -242,11 +178,11 @@ impl Store {
         self.change(statement, params![branch.to_string(), epoch])
     }
 
-    /// The superuser's, as of an LSN or else now. `None` if the branch is gone.
-    pub fn password(&self, branch: BranchId, at: Option<Lsn>) -> anyhow::Result<Option<String>> {
+    /// The superuser's password as of an LSN, or else now.
+    pub fn password(&self, branch: BranchId, at: Option<Lsn>) -> Result<String, ApiError> {
         let query = "SELECT password FROM passwords WHERE branch = ? AND since <= ? ORDER BY since DESC LIMIT 1";
         let values = [branch.to_string(), sortable(at.unwrap_or(Lsn::MAX))];
-        Ok(self.select(query, values, |row| Ok(row.get(0)?))?.pop())
+        self.select(query, values, |row| Ok(row.get(0)?))?.pop().ok_or_else(branch_is_gone)
     }
 
     pub fn add_password(&self, branch: BranchId, since: Lsn, password: &str) -> anyhow::Result<()> {
@@ -254,12 +190,10 @@ impl Store {
         self.change("INSERT OR REPLACE INTO passwords VALUES (?, ?, ?)", values)
     }
 
-    /// For a branch that has lost all after `end`.
+    /// Called when a branch has lost all its WAL after `end`.
     pub fn forget_passwords_after(&self, branch: BranchId, end: Lsn) -> anyhow::Result<()> {
-        self.change(
-            "DELETE FROM passwords WHERE branch = ? AND since > ?",
-            [branch.to_string(), sortable(end)],
-        )
+        let values = [branch.to_string(), sortable(end)];
+        self.change("DELETE FROM passwords WHERE branch = ? AND since > ?", values)
     }
 
     pub fn discarded(&self) -> anyhow::Result<Vec<Discarded>> {
@@ -269,10 +203,8 @@ impl Store {
     }
 
     pub fn discard_root(&self, tenant: TenantId, branch: BranchId) -> anyhow::Result<()> {
-        self.change(
-            "INSERT INTO discarded VALUES (?, ?, 1)",
-            [branch.to_string(), tenant.to_string()],
-        )
+        let values = [branch.to_string(), tenant.to_string()];
+        self.change("INSERT INTO discarded VALUES (?, ?, 1)", values)
     }
 
     pub fn note_purged(&self, branch: BranchId) -> anyhow::Result<()> {
@@ -283,7 +215,7 @@ impl Store {
         })
     }
 
-    /// Its tenant, if it has been purged.
+    /// The branch's tenant, if the branch has been purged.
     pub fn purged(&self, branch: BranchId) -> anyhow::Result<Option<TenantId>> {
         let query = "SELECT tenant FROM purged WHERE branch = ?";
         Ok(self.select(query, [branch.to_string()], |row| parsed(row, 0))?.pop())

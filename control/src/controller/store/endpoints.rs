@@ -1,52 +1,16 @@
 //! The rows of endpoints.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use flint_pg::Lsn;
 use flint_proto::BranchId;
-use flint_proto::agent_api::{ComputeKey, ComputeStatus, Name, Role, Settings};
-use rusqlite::{Params, Row, params};
+use flint_proto::agent_api::{ComputeKey, Name};
+use flint_service::ApiError;
+use rusqlite::{Connection, Params, Row, params};
 
-use super::{BranchRow, Store, TenantRow, Window, branches, json, optional, parsed, tenants};
-
-#[derive(Clone)]
-pub struct EndpointRow {
-    pub tenant: TenantRow,
-    pub branch: BranchRow,
-    pub name: Name,
-    pub role: Role,
-    pub agent: Name,
-    pub port: u16,
-    /// Its own, which override the branch's unless it is the primary. Invariant: Postgres takes them.
-    pub settings: Settings,
-    pub should_run: bool,
-    /// Why the controller itself gave up on running it.
-    pub stop_cause: Option<String>,
-    /// A reader's. That state is retained for as long as the row exists.
-    pub at: Option<Lsn>,
-    /// It is one of the replicas that the controller keeps.
-    pub managed: bool,
-    /// The branch's end when a replica got its apply delay.
-    pub delayed_from: Option<Lsn>,
-    /// An old URL with this port may be meant for other data, so its own URL names the branch.
-    pub port_is_reused: bool,
-}
-
-impl EndpointRow {
-    pub fn key(&self) -> ComputeKey {
-        ComputeKey { tenant: self.tenant.name.clone(), endpoint: self.name.clone() }
-    }
-
-    /// Whether it is a replica that reads from before its branch's history.
-    pub fn has_lapsed(&self, compute: &ComputeStatus) -> bool {
-        compute.reads_at().is_some_and(|lsn| lsn < self.branch.start.lsn)
-    }
-
-    /// `None` for a reader, which shows other data than the rest of its branch.
-    pub fn followed_branch(&self) -> Option<BranchId> {
-        self.at.is_none().then_some(self.branch.id)
-    }
-}
+use super::{Store, Window, branches, json, optional, parsed, select, tenants};
+use crate::model::EndpointRow;
 
 fn read(row: &Row) -> anyhow::Result<EndpointRow> {
     let first = tenants::COLUMN_COUNT + branches::COLUMN_COUNT;
@@ -67,63 +31,87 @@ fn read(row: &Row) -> anyhow::Result<EndpointRow> {
     })
 }
 
+pub(super) fn load(
+    db: &Connection,
+    rest: &str,
+    values: impl Params,
+) -> anyhow::Result<Vec<EndpointRow>> {
+    let (tenant, branch) = (tenants::COLUMNS, branches::COLUMNS);
+    let query = format!(
+        "SELECT {tenant}, {branch}, e.name, e.role, e.agent, e.port, e.settings, e.should_run,
+                e.stop_cause, e.at, e.managed, e.delayed_from, e.port_is_reused
+         FROM endpoints e CROSS JOIN tenants t ON t.name = e.tenant
+         CROSS JOIN branches b ON b.id = e.branch WHERE {rest}"
+    );
+    select(db, &query, values, read)
+}
+
 impl Store {
-    fn endpoints_where(&self, rest: &str, values: impl Params) -> anyhow::Result<Vec<EndpointRow>> {
-        let query = format!(
-            "SELECT {}, {}, e.name, e.role, e.agent, e.port, e.settings, e.should_run, e.stop_cause,
-                    e.at, e.managed, e.delayed_from, e.port_is_reused
-             FROM endpoints e CROSS JOIN tenants t ON t.name = e.tenant
-             CROSS JOIN branches b ON b.id = e.branch WHERE {rest}",
-            tenants::COLUMNS,
-            branches::COLUMNS
-        );
-        self.select(&query, values, read)
+    pub fn all_endpoints(&self) -> anyhow::Result<Vec<EndpointRow>> {
+        self.with(|db| load(db, "true ORDER BY e.tenant, e.name", []))
     }
 
-    /// Of one tenant, or of all.
-    pub fn endpoints(&self, tenant: Option<&Name>) -> anyhow::Result<Vec<EndpointRow>> {
-        match tenant {
-            Some(tenant) => self.endpoints_in(tenant, Window::ALL),
-            None => self.endpoints_where("true ORDER BY e.tenant, e.name", []),
-        }
-    }
-
-    pub fn endpoints_in(&self, tenant: &Name, window: Window) -> anyhow::Result<Vec<EndpointRow>> {
+    pub fn endpoints(&self, tenant: &Name, window: Window) -> anyhow::Result<Vec<EndpointRow>> {
         let values = params![tenant.as_str(), window.after, window.count];
-        self.endpoints_where("e.tenant = ? AND e.name > ? ORDER BY e.name LIMIT ?", values)
+        self.with(|db| load(db, "e.tenant = ? AND e.name > ? ORDER BY e.name LIMIT ?", values))
     }
 
     pub fn endpoints_on(&self, branch: BranchId) -> anyhow::Result<Vec<EndpointRow>> {
-        self.endpoints_where("e.branch = ? ORDER BY e.name", [branch.to_string()])
+        self.with(|db| load(db, "e.branch = ? ORDER BY e.name", [branch.to_string()]))
+    }
+
+    pub fn any_endpoint_at(&self, agent: &Name) -> anyhow::Result<Option<EndpointRow>> {
+        let first = "e.agent = ? ORDER BY e.tenant, e.name LIMIT 1";
+        Ok(self.with(|db| load(db, first, [agent.as_str()]))?.pop())
     }
 
     pub fn endpoint(&self, key: &ComputeKey) -> anyhow::Result<Option<EndpointRow>> {
         let values = [key.tenant.as_str(), key.endpoint.as_str()];
-        Ok(self.endpoints_where("e.tenant = ? AND e.name = ?", values)?.pop())
+        Ok(self.with(|db| load(db, "e.tenant = ? AND e.name = ?", values))?.pop())
+    }
+
+    pub fn find_endpoint(&self, key: &ComputeKey) -> Result<EndpointRow, ApiError> {
+        let ComputeKey { tenant, endpoint } = key;
+        self.find_tenant(tenant)?;
+        self.endpoint(key)?.ok_or_else(|| {
+            ApiError::not_found(format!(
+                "there is no endpoint \"{endpoint}\" in tenant \"{tenant}\""
+            ))
+        })
     }
 
     /// The primary that should be running on the branch.
-    pub fn primary_of(&self, branch: BranchId) -> anyhow::Result<Option<Name>> {
-        let query =
-            "SELECT name FROM endpoints WHERE branch = ? AND role = 'primary' AND should_run";
-        Ok(self.select(query, [branch.to_string()], |row| parsed(row, 0))?.pop())
+    pub fn primary_of(&self, branch: BranchId) -> anyhow::Result<Option<EndpointRow>> {
+        let primary = "e.branch = ? AND e.role = 'primary' AND e.should_run";
+        Ok(self.with(|db| load(db, primary, [branch.to_string()]))?.pop())
+    }
+
+    /// The name, branch and LSN of each of a tenant's readers, running or not.
+    pub fn readers(&self, tenant: &Name) -> anyhow::Result<Vec<(Name, BranchId, Lsn)>> {
+        let query = "SELECT name, branch, at FROM endpoints WHERE tenant = ? AND at NOTNULL";
+        let read = |row: &Row| Ok((parsed(row, 0)?, parsed(row, 1)?, parsed(row, 2)?));
+        self.select(query, [tenant.as_str()], read)
     }
 
     pub fn port_is_assigned(&self, port: u16) -> anyhow::Result<bool> {
         Ok(!self.select("SELECT 1 FROM endpoints WHERE port = ?", [port], |_| Ok(()))?.is_empty())
     }
 
-    /// Every port that an endpoint has had, with the branch that they all followed, if they did.
-    pub fn used_ports(&self) -> anyhow::Result<HashMap<u16, Option<BranchId>>> {
+    /// Each port in `range` that endpoints have had, with their branch if all followed the same.
+    pub fn used_ports(
+        &self,
+        range: RangeInclusive<u16>,
+    ) -> anyhow::Result<HashMap<u16, Option<BranchId>>> {
         let read = |row: &Row| Ok((row.get(0)?, optional(row, 1)?));
-        Ok(self.select("SELECT port, branch FROM used_ports", [], read)?.into_iter().collect())
+        let query = "SELECT port, branch FROM used_ports WHERE port BETWEEN ? AND ?";
+        Ok(self.select(query, range.into_inner(), read)?.into_iter().collect())
     }
 
     pub fn save_endpoint(&self, endpoint: &EndpointRow) -> anyhow::Result<()> {
         self.save_endpoints(std::slice::from_ref(endpoint))
     }
 
-    /// In this order, and all or none.
+    /// Saves the rows in this order, in one transaction.
     pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> anyhow::Result<()> {
         let statement = "
             INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)

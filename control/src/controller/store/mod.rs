@@ -1,6 +1,8 @@
 //! The controller's database: what exists, and what should be running.
 
 mod access;
+mod active;
+pub mod backup;
 mod branches;
 mod endpoints;
 mod tenants;
@@ -8,16 +10,14 @@ mod tenants;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use flint_proto::agent_api::Name;
 use parking_lot::Mutex;
 use rusqlite::{Connection, Params, Row, Transaction};
 use tokio::sync::watch;
 
-pub use self::branches::{BranchRow, Discarded, Stage};
-pub use self::endpoints::EndpointRow;
-pub use self::tenants::{Policy, TenantRow};
+use crate::model::Active;
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
 const MIGRATIONS: [&str; 3] =
@@ -37,6 +37,7 @@ impl Window<'_> {
 pub struct Store {
     db: Mutex<Connection>,
     changes: watch::Sender<u64>,
+    active: Mutex<Arc<Active>>,
 }
 
 impl Store {
@@ -60,7 +61,8 @@ impl Store {
                 transaction.pragma_update(None, "user_version", done + 1)?;
                 transaction.commit()?;
             }
-            Ok(Store { db: Mutex::new(db), changes: watch::Sender::new(0) })
+            queue_changes(&db)?;
+            Ok(Store { db: db.into(), changes: watch::Sender::new(0), active: Mutex::default() })
         };
         open().with_context(|| format!("cannot open {}", path.display()))
     }
@@ -75,24 +77,13 @@ impl Store {
         self.with(|db| Ok(db.serialize(rusqlite::MAIN_DB)?.to_vec()))
     }
 
-    /// Makes a database that came from a backup fit for use with the agents in the settings.
-    pub fn adapt_backup(&self, agents: &[Name]) -> anyhow::Result<()> {
-        // A tenant that was being made may have been finished since, and must not be purged.
-        self.change("DELETE FROM discarded", [])?;
-        let (mut rows, nodes) = (self.endpoints(None)?, self.nodes()?);
-        rows.retain(|row| !agents.contains(&row.agent) && nodes.iter().all(|it| it.0 != row.agent));
-        let moved = rows.into_iter().zip(agents.iter().cycle().cloned());
-        self.save_endpoints(
-            &moved.map(|(row, agent)| EndpointRow { agent, ..row }).collect::<Vec<_>>(),
-        )
+    /// Whether a step that is taken only once has been taken.
+    pub fn is_done(&self, step: &str) -> anyhow::Result<bool> {
+        Ok(!self.select("SELECT 1 FROM done WHERE deed = ?", [step], |_| Ok(()))?.is_empty())
     }
 
-    pub fn is_done(&self, deed: &str) -> anyhow::Result<bool> {
-        Ok(!self.select("SELECT 1 FROM done WHERE deed = ?", [deed], |_| Ok(()))?.is_empty())
-    }
-
-    pub fn note_done(&self, deed: &str) -> anyhow::Result<()> {
-        self.change("INSERT OR IGNORE INTO done VALUES (?)", [deed])
+    pub fn note_done(&self, step: &str) -> anyhow::Result<()> {
+        self.change("INSERT OR IGNORE INTO done VALUES (?)", [step])
     }
 
     fn transaction<T>(
@@ -117,7 +108,7 @@ impl Store {
         values: impl Params,
         read: impl Fn(&Row) -> anyhow::Result<T>,
     ) -> anyhow::Result<Vec<T>> {
-        self.with(|db| db.prepare_cached(query)?.query_and_then(values, read)?.collect())
+        self.with(|db| select(db, query, values, read))
     }
 
     fn with<T>(
@@ -126,12 +117,40 @@ impl Store {
     ) -> anyhow::Result<T> {
         tokio::task::block_in_place(|| {
             let mut db = self.db.lock();
-            let (outcome, now) = (work(&mut db), db.total_changes());
-            self.changes.send_if_modified(|before| std::mem::replace(before, now) != now);
+            let (before, outcome) = (db.total_changes(), work(&mut db));
+            if db.total_changes() != before {
+                self.changes.send_modify(|count| *count += 1);
+            }
             outcome
         })
         .context("the controller's database failed")
     }
+}
+
+/// Sets up the queue of changed tenants, which exists only in this connection's memory.
+fn queue_changes(db: &Connection) -> rusqlite::Result<()> {
+    db.execute_batch(
+        "PRAGMA temp_store = MEMORY; CREATE TEMP TABLE changed (tenant TEXT PRIMARY KEY);
+         INSERT INTO changed SELECT name FROM tenants",
+    )?;
+    for (table, tenant) in [("tenants", "name"), ("branches", "tenant"), ("endpoints", "tenant")] {
+        for (event, row) in [("INSERT", "new"), ("UPDATE", "new"), ("DELETE", "old")] {
+            db.execute_batch(&format!(
+                "CREATE TEMP TRIGGER {table}_{event} AFTER {event} ON {table}
+                 BEGIN INSERT INTO changed VALUES ({row}.{tenant}) ON CONFLICT DO NOTHING; END"
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+fn select<T>(
+    db: &Connection,
+    query: &str,
+    values: impl Params,
+    read: impl Fn(&Row) -> anyhow::Result<T>,
+) -> anyhow::Result<Vec<T>> {
+    db.prepare_cached(query)?.query_and_then(values, read)?.collect()
 }
 
 fn parsed<T: FromStr<Err: Into<anyhow::Error>>>(row: &Row, column: usize) -> anyhow::Result<T> {
@@ -145,7 +164,7 @@ fn optional<T: FromStr<Err: Into<anyhow::Error>>>(
     row.get_ref(column)?.as_str_or_null()?.map(|_| parsed(row, column)).transpose()
 }
 
-/// A null reads as JSON's.
+/// An SQL null is read as a JSON null.
 fn json<T: serde::de::DeserializeOwned>(row: &Row, column: usize) -> anyhow::Result<T> {
     Ok(serde_json::from_str(row.get_ref(column)?.as_str_or_null()?.unwrap_or("null"))?)
 }

@@ -1,53 +1,40 @@
 //! The rows of tenants.
 
-use flint_proto::TenantId;
-use flint_proto::agent_api::{HostRule, Name};
-use rusqlite::{Row, params};
-use serde::{Deserialize, Serialize};
+use flint_proto::agent_api::Name;
+use flint_service::ApiError;
+use rusqlite::{Connection, Params, Row, params};
 use serde_json::to_string;
 
-use super::{BranchRow, Store, Window, branches, json, parsed};
+use super::{Store, Window, branches, json, parsed, select};
+use crate::model::{BranchRow, TenantRow};
 
 pub(super) const COLUMNS: &str = "t.name, t.id, t.policy";
 pub(super) const COLUMN_COUNT: usize = 3;
-
-#[derive(Clone)]
-pub struct TenantRow {
-    pub name: Name,
-    pub id: TenantId,
-    pub policy: Policy,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Policy {
-    pub history_seconds: u32,
-    pub replica_lease_seconds: u32,
-    pub host_rules: Vec<HostRule>,
-}
-
-impl Default for Policy {
-    fn default() -> Policy {
-        Policy {
-            history_seconds: 24 * 3600,
-            replica_lease_seconds: 6 * 3600,
-            host_rules: Vec::new(),
-        }
-    }
-}
 
 pub(super) fn read(row: &Row) -> anyhow::Result<TenantRow> {
     Ok(TenantRow { name: parsed(row, 0)?, id: parsed(row, 1)?, policy: json(row, 2)? })
 }
 
+pub(super) fn load(
+    db: &Connection,
+    rest: &str,
+    values: impl Params,
+) -> anyhow::Result<Vec<TenantRow>> {
+    select(db, &format!("SELECT {COLUMNS} FROM tenants t WHERE {rest}"), values, read)
+}
+
 impl Store {
     pub fn tenants(&self, Window { after, count }: Window) -> anyhow::Result<Vec<TenantRow>> {
-        let query = format!("SELECT {COLUMNS} FROM tenants t WHERE name > ? ORDER BY name LIMIT ?");
-        self.select(&query, params![after, count], read)
+        self.with(|db| load(db, "name > ? ORDER BY name LIMIT ?", params![after, count]))
     }
 
     pub fn tenant(&self, name: &Name) -> anyhow::Result<Option<TenantRow>> {
-        let query = format!("SELECT {COLUMNS} FROM tenants t WHERE name = ?");
-        Ok(self.select(&query, [name.as_str()], read)?.pop())
+        Ok(self.with(|db| load(db, "name = ?", [name.as_str()]))?.pop())
+    }
+
+    pub fn find_tenant(&self, name: &Name) -> Result<TenantRow, ApiError> {
+        self.tenant(name)?
+            .ok_or_else(|| ApiError::not_found(format!("there is no tenant \"{name}\"")))
     }
 
     pub fn add_tenant(
@@ -70,7 +57,7 @@ impl Store {
         self.change("UPDATE tenants SET policy = ? WHERE id = ?", values)
     }
 
-    /// Lists its branches as discarded. Returns false if it has an endpoint.
+    /// Lists the tenant's branches as discarded. Returns false if the tenant has an endpoint.
     pub fn remove_tenant(&self, name: &Name) -> anyhow::Result<bool> {
         self.transaction(|db| {
             if db.prepare("SELECT 1 FROM endpoints WHERE tenant = ?")?.exists([name.as_str()])? {

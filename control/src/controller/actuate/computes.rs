@@ -1,0 +1,199 @@
+//! Running, stopping and promoting one compute. The caller holds the endpoint's lock.
+
+use std::time::Duration;
+
+use flint_control::ports;
+use flint_proto::BranchId;
+use flint_proto::agent_api::{
+    ComputeKey, ComputeStatus, Name, PORT_TAKEN, Role, StartOutcome, StartQuery, StopQuery,
+};
+use flint_service::ApiError;
+
+use super::Fleet;
+use super::locks::Lock;
+use crate::model::settings::Change;
+use crate::model::{BranchRow, EndpointRow, FENCED, branch_is_gone};
+use crate::plan::endpoint::{Action, awaits_rollout, next_action};
+use crate::plan::placement;
+use crate::store::Store;
+
+const PORT_ATTEMPTS_MAX: usize = 20;
+const LOST_CHECK_WAIT: Duration = Duration::from_secs(1);
+
+/// Chooses an agent for an endpoint of the branch.
+pub fn place(fleet: &Fleet, branch: BranchId, not: Option<&Name>) -> Result<Name, ApiError> {
+    let others = fleet.agents.all().into_iter().filter(|(agent, _)| Some(agent) != not);
+    let agents = others.map(|(agent, _)| (agent.clone(), fleet.agents.is_away(&agent)));
+    placement::choose(agents, &*fleet.store.active()?, branch)
+        .ok_or_else(|| ApiError::conflict("there is no agent to run it on; add a node first"))
+}
+
+/// Brings one compute on one agent in line with its row. With `verify`, a compute that seems right
+/// must also show that it takes connections.
+pub async fn settle(
+    fleet: &Fleet,
+    agent: &Name,
+    key: &ComputeKey,
+    verify: bool,
+) -> Result<(), ApiError> {
+    let row = fleet.store.endpoint(key)?.filter(|row| row.agent == *agent);
+    let how = StopQuery { forget: row.is_none(), ..StopQuery::default() };
+    let stop = || fleet.agents.order(agent, |it| it.stop(key, how));
+    // A start may be on its way to the agent, so the stop is sent whatever the agent shows.
+    let Some(mut row) = row.filter(|row| row.should_run) else { return stop().await };
+    let compute = fleet.agents.status(&row).await?;
+    match next_action(&row, compute.as_ref(), &fleet.storage.nodes) {
+        None if !verify => Ok(()),
+        Some(Action::FinishPromotion) => finish_promotion(fleet, &row).await.map(drop),
+        Some(Action::RecordFenced) => {
+            tracing::info!("{key} was fenced, so it is stopped until it is started again");
+            let stop_cause = Some(FENCED.to_owned());
+            fleet.store.save_endpoint(&EndpointRow { should_run: false, stop_cause, ..row })?;
+            stop().await
+        }
+        None | Some(Action::Run) => {
+            match compute {
+                Some(it) if awaits_rollout(&row, &it) => {
+                    row.branch.settings = it.spec.branch_settings
+                }
+                Some(_) => {}
+                None => refuse_if_lost(fleet, row.stored_branch()).await?,
+            }
+            run(fleet, &row, false).await.map(drop)
+        }
+    }
+}
+
+/// A start on a lost branch would occupy its agent while it waits for WAL, and a restore waits for
+/// that agent. Safekeepers that cannot answer stop no start, since a reader does not need them.
+async fn refuse_if_lost(fleet: &Fleet, branch: BranchId) -> Result<(), ApiError> {
+    match tokio::time::timeout(LOST_CHECK_WAIT, fleet.storage.branch_status(branch)).await {
+        Ok(Ok(None)) => Err(ApiError::unavailable(
+            "the safekeepers have lost the branch, and it is not back from the object store",
+        )),
+        _ => Ok(()),
+    }
+}
+
+pub async fn stop(fleet: &Fleet, row: &EndpointRow, how: StopQuery) -> Result<(), ApiError> {
+    fleet.agents.order(&row.agent, |agent| agent.stop(&row.key(), how)).await
+}
+
+/// Has the agent run the endpoint as `row` says, and returns when it takes queries.
+pub async fn run(
+    fleet: &Fleet,
+    row: &EndpointRow,
+    check_branch_settings: bool,
+) -> Result<StartOutcome, ApiError> {
+    let how = StartQuery { check_branch_settings, ..start_query(fleet, row).await? };
+    let spec = row.spec(&fleet.storage.nodes);
+    let outcome = fleet.agents.order(&row.agent, |it| it.start(&row.key(), &spec, how)).await?;
+    learn(&fleet.store, &outcome.status)?;
+    Ok(outcome)
+}
+
+/// Carries out a promotion that is recorded.
+pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> Result<StartOutcome, ApiError> {
+    let (key, handing_over) =
+        (row.key(), StopQuery { has_successor: true, ..StopQuery::default() });
+    // A clean stop keeps asynchronous commits. Without one, the new epoch still fences the old.
+    for old in fleet.store.endpoints_on(row.branch.id)? {
+        if old.role == Role::Primary
+            && !old.should_run
+            && let Err(error) = stop(fleet, &old, handing_over).await
+        {
+            tracing::info!("promoting {key} although {} has not stopped: {error}", old.key());
+        }
+    }
+    let (how, spec) = (start_query(fleet, row).await?, row.spec(&fleet.storage.nodes));
+    let outcome = fleet.agents.order(&row.agent, |agent| agent.promote(&key, &spec, how)).await?;
+    learn(&fleet.store, &outcome.status)?;
+    Ok(outcome)
+}
+
+async fn start_query(fleet: &Fleet, row: &EndpointRow) -> Result<StartQuery, ApiError> {
+    if row.role != Role::Primary {
+        return Ok(StartQuery::default());
+    }
+    let epoch = fleet.storage.known_status(row.branch.id).await?.epoch;
+    // The row may have been read before another primary started.
+    let branch = fleet.store.branch_by_id(row.branch.id)?.ok_or_else(branch_is_gone)?;
+    let disable_subscriptions = branch.parent.is_some() && branch.epoch == 0;
+    Ok(StartQuery { epoch: Some(epoch), disable_subscriptions, ..StartQuery::default() })
+}
+
+/// Records a compute's epoch, and what it knows of `ALTER SYSTEM`.
+pub fn learn(store: &Store, compute: &ComputeStatus) -> anyhow::Result<()> {
+    store.note_epoch(compute.spec.branch, compute.epoch)?;
+    // A reader may be reading another branch than its own.
+    if compute.spec.role == Role::Reader || compute.altered.0.is_empty() {
+        return Ok(());
+    }
+    store.update_settings(compute.spec.branch, |known| known.merged(&compute.altered))
+}
+
+/// The branch with every `ALTER SYSTEM` so far, if its primary's agent answers. It needs no lock.
+pub async fn with_latest_settings(fleet: &Fleet, branch: BranchRow) -> Result<BranchRow, ApiError> {
+    if let Some(row) = fleet.store.primary_of(branch.id)?
+        && !fleet.agents.is_away(&row.agent)
+        && let Ok(Some(compute)) = fleet.agents.status(&row).await
+    {
+        learn(&fleet.store, &compute)?;
+    }
+    Ok(fleet.store.branch_by_id(branch.id)?.unwrap_or(branch))
+}
+
+/// Runs the endpoint and then saves its row. `change` is already applied to the row's branch.
+pub async fn run_and_record(
+    fleet: &Fleet,
+    row: &EndpointRow,
+    change: Option<&Change>,
+) -> Result<StartOutcome, ApiError> {
+    let outcome = run(fleet, row, change.is_some()).await?;
+    if let Some(change) = change {
+        fleet.store.update_settings(row.branch.id, |old| change.applied_to(old))?;
+    }
+    if let Err(error) = fleet.store.save_endpoint(row) {
+        fleet.store.branch_by_id(row.branch.id)?.ok_or_else(branch_is_gone)?;
+        return Err(error.into());
+    }
+    fleet.retries.forget(&row.key());
+    Ok(outcome)
+}
+
+/// Does the same on a new port. Only the agent can tell whether a port is free on its host.
+///
+/// Branches share passwords, so a deleted endpoint's URL would work on the next one with its port.
+/// So a port that was never used comes first, and then one that only this branch has had.
+pub async fn run_on_a_free_port(
+    fleet: &Fleet,
+    row: &mut EndpointRow,
+    change: Option<&Change>,
+) -> Result<StartOutcome, ApiError> {
+    let (first, last) = fleet.endpoint_ports.clone().into_inner();
+    let mut failure =
+        ApiError::conflict(format!("every port from {first} to {last} belongs to an endpoint"));
+    let (mut attempts, used, own) =
+        (0, fleet.store.used_ports(first..=last)?, row.followed_branch());
+    let is_foreign = |branch: &Option<BranchId>| own.is_none() || *branch != own;
+    let mut candidates: Vec<_> = ports::candidates(first..=last).collect();
+    candidates.sort_by_key(|port| used.get(port).map(is_foreign));
+    for port in candidates {
+        let Some(_lock) = fleet.locks.try_lock(Lock::Port(port)) else { continue };
+        if fleet.store.port_is_assigned(port)? {
+            continue;
+        }
+        // Another endpoint can have had the port since the list was read.
+        row.port_is_reused = fleet.store.used_ports(port..=port)?.values().any(is_foreign);
+        row.port = port;
+        match run_and_record(fleet, row, change).await {
+            Err(error) if error.code == PORT_TAKEN => failure = error,
+            outcome => return outcome,
+        }
+        attempts += 1;
+        if attempts == PORT_ATTEMPTS_MAX {
+            break;
+        }
+    }
+    Err(failure)
+}

@@ -1,0 +1,28 @@
+//! Making the agents and storage agree with the database, one endpoint or branch at a time.
+
+pub mod computes;
+pub mod locks;
+mod pins;
+pub mod restore;
+mod retries;
+pub mod rollout;
+pub mod stored_branches;
+
+use std::ops::RangeInclusive;
+
+use self::locks::Locks;
+use self::pins::Pins;
+use self::retries::Retries;
+use crate::clients::{Agents, Storage};
+use crate::store::Store;
+
+/// The database, the services that it describes, and what keeps concurrent changes apart.
+pub struct Fleet {
+    pub store: Store,
+    pub agents: Agents,
+    pub storage: Storage,
+    pub endpoint_ports: RangeInclusive<u16>,
+    pub locks: Locks,
+    pub pins: Pins,
+    pub retries: Retries,
+}

@@ -1,0 +1,108 @@
+//! Giving safekeepers that have lost every disk their branches back, from the object store.
+//!
+//! A branch then continues where its offloaded WAL ends. That forks its history if it had gone
+//! further, so it needs proof that it had not, or else the operator's consent.
+
+use axum::http::StatusCode;
+use flint_proto::agent_api::{Role, StopQuery};
+use flint_proto::pageserver_api::BranchStatus;
+use flint_proto::safekeeper_api::Tail;
+use flint_service::ApiError;
+use futures_util::future::join_all;
+
+use super::locks::Lock;
+use super::{Fleet, computes};
+use crate::model::BranchRow;
+use crate::store::Window;
+
+/// Returns once the safekeepers have every branch. A conflict needs the operator.
+pub async fn missing_branches(fleet: &Fleet, accept_loss: bool) -> Result<(), ApiError> {
+    let (mut failures, mut needs_operator) = (Vec::new(), false);
+    let active = fleet.store.active()?;
+    for branch in Vec::from_iter(active.awake()) {
+        let id = branch.id;
+        if fleet.storage.branch_status(id).await?.is_none() {
+            let _lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
+            let still_missing = fleet.store.branch_by_id(id)?.is_some()
+                && fleet.storage.branch_status(id).await?.is_none();
+            if still_missing && let Err(error) = restore(fleet, branch, accept_loss).await {
+                needs_operator |= error.status.is_client_error();
+                failures.push(format!(
+                    "the safekeepers have lost branch \"{}\" ({id}) of tenant \"{}\", and {error}",
+                    branch.name, branch.tenant
+                ));
+            }
+        }
+    }
+    match failures.join("\n") {
+        all if all.is_empty() => Ok(()),
+        all if needs_operator => Err(ApiError::conflict(all)),
+        all => Err(ApiError::unavailable(all)),
+    }
+}
+
+async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> Result<(), ApiError> {
+    let (Fleet { storage, store, .. }, branch) = (fleet, row.id);
+    let tails = storage.objects.list(&Tail::folder(branch)).await;
+    let tails = tails.map_err(|error| ApiError::unavailable(format!("{error:#}")))?;
+    let Tail { end, at_rest, epoch } =
+        Tail::newest(&tails).ok_or(ApiError::not_found("the object store has none of its WAL"))?;
+    let is_complete = at_rest && epoch >= row.epoch;
+    if !is_complete && !accept_loss {
+        return Err(ApiError::conflict(format!(
+            "commits after {end} may have gone with it; bring the safekeepers' disks back, or \
+             continue from there with `flint up --accept-loss`, or without `flint up` by \
+             POST /v1/reconcile?accept_loss=true"
+        )));
+    }
+
+    // The branch will have another history after `end`.
+    let (others, endpoints) =
+        (store.branches(&row.tenant, Window::ALL)?, store.endpoints_on(branch)?);
+    let forks = others
+        .iter()
+        .filter(|it| it.base == Some(branch))
+        .map(|it| ("branch", &it.name, it.origin.lsn));
+    let readers = endpoints.iter().filter_map(|it| Some(("endpoint", &it.name, it.at?)));
+    if let Some((kind, name, lsn)) = forks.chain(readers).find(|(.., lsn)| *lsn > end) {
+        return Err(ApiError::conflict(format!(
+            "{kind} \"{name}\" of tenant \"{}\" is at {lsn}, past the object store's {end}; delete it first",
+            row.tenant
+        )));
+    }
+
+    for server in &storage.pageservers {
+        let address = &server.0.address;
+        match server.status(row.ids()).await {
+            Ok(BranchStatus { ingested_lsn, .. }) if ingested_lsn > end => {
+                return Err(ApiError::conflict(format!(
+                    "the page server at {address} has it up to {ingested_lsn}, past the object \
+                     store's {end}; to give that up, stop the page server and empty its folder"
+                )));
+            }
+            Err(error) if error.status() != Some(StatusCode::NOT_FOUND) => {
+                return Err(ApiError::unavailable(error));
+            }
+            _ => {}
+        }
+    }
+    // Primaries and replicas may have seen more of the branch too. A loop starts them again.
+    // A host that was lost with the safekeepers never answers, and must not keep the branch away.
+    let followers = endpoints.iter().filter(|row| row.role != Role::Reader);
+    let stops = followers.map(|row| async move {
+        if let Err(error) = computes::stop(fleet, row, StopQuery::default()).await {
+            tracing::info!("cannot stop {} before its branch is restored: {error}", row.key());
+        }
+    });
+    join_all(stops).await;
+
+    store.forget_passwords_after(branch, end)?;
+    store.update_settings(branch, |settings| settings.rebased(end))?;
+    storage.restore_wal(branch).await?;
+    tracing::info!("restored branch {branch} from the object store, up to {end}");
+    // Endpoints of the tenant's other branches may have been waiting for this one too.
+    for endpoint in store.active()?.endpoints_of(&row.tenant) {
+        fleet.retries.forget(&endpoint.key());
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! What handlers take from a request, and what they answer with.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request, State};
+use axum::http::{StatusCode, header};
+use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
+use flint_proto::agent_api::Name;
+use flint_service::ApiError;
+use serde::de::DeserializeOwned;
+
+use super::state::Api;
+use crate::store::Window;
+
+pub const BODY_BYTES_MAX: usize = 256 << 10;
+const PAGE_ITEMS_DEFAULT: u32 = 100;
+
+pub type Shared = State<Arc<Api>>;
+pub type Answer<T> = Result<Json<T>, ApiError>;
+pub type Done = Result<StatusCode, ApiError>;
+
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct TenantPath {
+    pub tenant: Name,
+}
+
+/// A body that is read as JSON, whatever its content type says. An empty body is an empty object.
+pub struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let too_long = || {
+            let message = format!("a body has up to {BODY_BYTES_MAX} bytes");
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+        };
+        let announced = request.headers().get(header::CONTENT_LENGTH);
+        if announced.and_then(|length| length.to_str().ok()?.parse().ok()) > Some(BODY_BYTES_MAX) {
+            return Err(too_long());
+        }
+        let bytes =
+            Bytes::from_request(request, state).await.map_err(|error| match error.status() {
+                StatusCode::PAYLOAD_TOO_LARGE => too_long(),
+                _ => ApiError::bad_request(error.body_text()),
+            })?;
+        let text = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
+            b"" => b"{}",
+            // Serde would also take an array for the fields in their order.
+            text if text.starts_with(b"{") => text,
+            _ => return Err(ApiError::bad_request("the JSON body is wrong: it must be an object")),
+        };
+        let wrong = |error| ApiError::bad_request(format!("the JSON body is wrong: {error}"));
+        serde_json::from_slice(text).map(Body).map_err(wrong)
+    }
+}
+
+/// `fetch` gives the rows in the order of their names.
+pub fn page<T>(
+    query: &PageQuery,
+    name: impl Fn(&T) -> &Name,
+    fetch: impl FnOnce(Window) -> anyhow::Result<Vec<T>>,
+) -> Result<Page<T>, ApiError> {
+    let limit = query.limit.unwrap_or(PAGE_ITEMS_DEFAULT);
+    if !(1..=PAGE_ITEMS_MAX).contains(&limit) {
+        return Err(ApiError::bad_request(format!("a page has 1 to {PAGE_ITEMS_MAX} items")));
+    }
+    let mut items =
+        fetch(Window { after: query.after.as_ref().map_or("", Name::as_str), count: limit + 1 })?;
+    let has_more = items.len() > limit as usize;
+    items.truncate(limit as usize);
+    Ok(Page { next: items.last().filter(|_| has_more).map(|last| name(last).clone()), items })
+}

@@ -1,0 +1,99 @@
+//! What the controller serves beside `/v1`: its page, the API's document and its metrics.
+
+use std::sync::Arc;
+
+use axum::http::header;
+use axum::routing::get;
+use axum::{Json, Router};
+use flint_service::http::{Caller, Service};
+use flint_service::metrics::{Labels, Scrape};
+use flint_service::{ApiError, Token, tls};
+use sha2::{Digest, Sha256};
+
+use super::router::document;
+use super::state::Api;
+use crate::loops::first_tenant;
+
+/// These files hold no data, so they need no token.
+const PAGE_FILES: [(&str, &str, &str); 3] = [
+    ("/", "text/html; charset=utf-8", include_str!("../../../page/index.html")),
+    ("/page.js", "text/javascript; charset=utf-8", include_str!("../../../page/page.js")),
+    ("/page.css", "text/css; charset=utf-8", include_str!("../../../page/page.css")),
+];
+const PAGE_POLICY: &str =
+    "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
+
+impl Service for Api {
+    fn storage_token(&self) -> &Token {
+        &self.storage_token
+    }
+
+    fn outage(&self) -> Option<String> {
+        match self.fleet.store.is_done(first_tenant::STEP) {
+            Ok(false) if self.makes_first_tenant => Some("it is making the first tenant".into()),
+            Ok(_) => None,
+            Err(error) => Some(format!("{error:#}")),
+        }
+    }
+
+    fn identity(&self) -> Option<tls::Identity> {
+        self.identity.clone()
+    }
+
+    fn authenticate(&self, token: &str) -> Result<Caller, ApiError> {
+        if Token::load(&self.token_file).is_ok_and(|admin| admin.matches(token.as_bytes())) {
+            return Ok(Caller::Operator);
+        }
+        let known = self.fleet.store.token_with(&Sha256::digest(token))?;
+        Ok(known.ok_or_else(ApiError::wrong_token)?.tenant.map_or(Caller::Operator, Caller::Tenant))
+    }
+
+    fn open_routes(self: Arc<Self>) -> Router {
+        let document = Router::new().route("/openapi.json", get(Json(document())));
+        PAGE_FILES.into_iter().fold(document, |routes, (path, kind, text)| {
+            let headers =
+                [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
+            routes.route(path, get((headers, text)))
+        })
+    }
+
+    fn measure(&self, scrape: &mut Scrape) {
+        if let Err(error) = measure(self, scrape) {
+            tracing::error!("some metrics are missing: {error:#}");
+        }
+    }
+}
+
+fn measure(Api { fleet, holds, .. }: &Api, scrape: &mut Scrape) -> anyhow::Result<()> {
+    for (agent, _) in &fleet.agents.all() {
+        let answers = !fleet.agents.is_away(agent);
+        scrape.flag(
+            "flint_controller_agent_up",
+            "Whether it answers",
+            &[("agent", agent)],
+            answers,
+        );
+    }
+    for held in holds.all() {
+        let labels: Labels = &[("tenant", &held.tenant), ("branch_name", &held.branch)];
+        let help = "What keeps more than the window";
+        scrape.gauge("flint_controller_history_holds", help, labels, held.held_by.len() as f64);
+        for hold in &held.held_by {
+            let (kind, help) = (hold.kind.name(), "The LSN that one of those keeps");
+            let labels = [labels, &[("kind", &kind), ("holder", &hold.name)]].concat();
+            scrape.gauge("flint_controller_history_hold_lsn", help, &labels, hold.lsn.get() as f64);
+        }
+    }
+    for (tenant, count) in fleet.store.count_branches()? {
+        let labels: Labels = &[("tenant", &tenant)];
+        scrape.gauge("flint_controller_branches", "Its branches", labels, count.into());
+    }
+    let (survey, help) = (fleet.agents.last_survey(), "Whether one that should run is ready");
+    for row in fleet.store.active()?.running() {
+        let is_ready = survey.compute_of(row).is_some_and(|it| it.is_ready());
+        let labels: Labels =
+            &[("tenant", &row.tenant.name), ("endpoint", &row.name), ("branch", &row.branch.id)];
+        scrape.flag("flint_controller_endpoint_up", help, labels, is_ready);
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! The routes of tenants.
+
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use flint_control::api::{ChangeTenant, Page, PageQuery, Status, Tenant};
+use flint_proto::host_needs::{HostCheck, Needs};
+use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
+use utoipa_axum::routes;
+
+use super::extract::{Answer, Body, Done, Shared, TenantPath, page};
+use super::scope::{Routes, Scope};
+use super::views;
+use crate::ops::{nodes, tenants};
+use crate::store::Window;
+
+pub fn routes(routes: Routes) -> Routes {
+    routes
+        .add(Scope::Admin, routes!(list_tenants))
+        .add(Scope::Tenant, routes!(get_tenant, change_tenant))
+        .add(Scope::Admin, routes!(create_tenant, delete_tenant))
+        .add(Scope::Tenant, routes!(tenant_status))
+        .add(Scope::Admin, routes!(import_tenant))
+        .add(Scope::Admin, routes!(check_hosts))
+}
+
+/// List the tenants
+#[utoipa::path(get, tag = "tenants", path = "/v1/tenants", params(PageQuery),
+    responses((status = 200, description = "A page of tenants", body = Page<Tenant>)))]
+async fn list_tenants(State(api): Shared, Query(query): Query<PageQuery>) -> Answer<Page<Tenant>> {
+    let fetch = |window: Window| {
+        Ok(api.fleet.store.tenants(window)?.into_iter().map(views::tenant).collect())
+    };
+    page(&query, |tenant: &Tenant| &tenant.name, fetch).map(Json)
+}
+
+/// Show a tenant
+#[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath),
+    responses((status = 200, description = "The tenant", body = Tenant)))]
+async fn get_tenant(State(api): Shared, Path(path): Path<TenantPath>) -> Answer<Tenant> {
+    api.fleet.store.find_tenant(&path.tenant).map(views::tenant).map(Json)
+}
+
+/// Show a tenant's endpoints, and what holds its history back
+#[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}/status", params(TenantPath),
+    responses((status = 200, description = "The status, without any service", body = Status)))]
+async fn tenant_status(State(api): Shared, Path(path): Path<TenantPath>) -> Answer<Status> {
+    api.fleet.store.find_tenant(&path.tenant)?;
+    let rows = api.fleet.store.endpoints(&path.tenant, Window::ALL)?;
+    let held_history = api.holds.all().into_iter().filter(|it| it.tenant == path.tenant).collect();
+    let endpoints = views::endpoints(&api.fleet, &rows).await;
+    Ok(Json(Status { services: Vec::new(), endpoints, held_history }))
+}
+
+/// Make an empty cluster with the branch `main`, unless it exists
+#[utoipa::path(put, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath),
+    responses((status = 200, description = "The tenant", body = Tenant)))]
+async fn create_tenant(State(api): Shared, Path(path): Path<TenantPath>) -> Answer<Tenant> {
+    tenants::create(&api.fleet, api.initdb.clone(), &path.tenant).await.map(views::tenant).map(Json)
+}
+
+/// Change a tenant's history window or host rules
+#[utoipa::path(patch, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath), request_body = ChangeTenant,
+    responses((status = 200, description = "Its running endpoints have the rules", body = Tenant)))]
+async fn change_tenant(
+    State(api): Shared,
+    Path(path): Path<TenantPath>,
+    Body(change): Body<ChangeTenant>,
+) -> Answer<Tenant> {
+    tenants::change(&api.fleet, &path.tenant, change).await.map(views::tenant).map(Json)
+}
+
+/// Delete a tenant with its endpoints, its tokens and all its data
+#[utoipa::path(delete, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath),
+    responses((status = 204, description = "It is gone")))]
+async fn delete_tenant(State(api): Shared, Path(path): Path<TenantPath>) -> Done {
+    tenants::delete(&api.fleet, &path.tenant).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Make a tenant from a data directory
+///
+/// The body has any length. It is a line of JSON, `{"password": ..., "settings": {...}}`, and then a tar
+/// of a cleanly stopped data directory with checksums, on timeline 1. The tar begins with
+/// `global/pg_control` and the WAL of its checkpoint. If the client goes away, the import is undone.
+#[utoipa::path(post, tag = "tenants", path = "/v1/tenants/{tenant}/import", params(TenantPath),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 200, description = "The tenant", body = Tenant)))]
+async fn import_tenant(
+    State(api): Shared,
+    Path(path): Path<TenantPath>,
+    Extension(client_gone): Extension<CancellationToken>,
+    body: axum::body::Body,
+) -> Answer<Tenant> {
+    let body = StreamReader::new(flint_service::tar::received(body));
+    tenants::import(&api.fleet, &path.tenant, body, &client_gone).await.map(views::tenant).map(Json)
+}
+
+/// Ask every compute host for the locales and libraries that an import needs
+#[utoipa::path(post, tag = "tenants", path = "/v1/host-check", request_body = Needs,
+    responses((status = 200, description = "What each host lacks", body = Vec<HostCheck>)))]
+async fn check_hosts(State(api): Shared, Body(needs): Body<Needs>) -> Answer<Vec<HostCheck>> {
+    nodes::check_hosts(&api.fleet.agents, &needs).await.map(Json)
+}

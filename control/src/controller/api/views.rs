@@ -1,0 +1,163 @@
+//! Rows as the API shows them.
+
+use flint_control::api::{Branch, BranchUrls, Endpoint, EndpointState, Moment, Tenant};
+use flint_control::point::time_of;
+use flint_proto::BranchId;
+use flint_proto::agent_api::{ComputeState, ComputeStatus, LAPSED, Role, StartOutcome};
+use flint_proto::pageserver_api::Position;
+use flint_proto::setting_rules::of_endpoint;
+use flint_service::{ApiError, Grant, tls};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::state::Api;
+use crate::actuate::Fleet;
+use crate::clients::Agents;
+use crate::model::{BranchRow, EndpointRow, FENCED, Policy, TenantRow};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.');
+
+pub fn tenant(TenantRow { name, id, policy }: TenantRow) -> Tenant {
+    let Policy { history_seconds, replica_lease_seconds, host_rules } = policy;
+    Tenant { name, id, history_seconds, replica_lease_seconds, host_rules }
+}
+
+pub fn branch(api: &Api, row: BranchRow) -> Branch {
+    let moment = |at: Position| Moment { lsn: at.lsn, time: time_of(at.time) };
+    Branch {
+        held_by: api.holds.on(&row),
+        name: row.name,
+        id: row.id,
+        parent: row.parent,
+        origin: moment(row.origin),
+        history_start: moment(row.start),
+        replicas: row.replicas.unwrap_or_default(),
+        settings: row.settings.values(),
+    }
+}
+
+/// `rows` are the branch's primaries and replicas.
+pub fn branch_urls(
+    api: &Api,
+    branch: &BranchRow,
+    mut rows: Vec<EndpointRow>,
+) -> Result<BranchUrls, ApiError> {
+    let hosts = api.fleet.storage.replication_addresses().join(",");
+    let token = api.storage_token.for_tenant(branch.tenant_id, Grant::ReadWal);
+    // Without the timeout, a frozen safekeeper would keep its client from trying the next.
+    let mut wal = url(&branch.id.to_string(), token.expose(), &hosts) + "?connect_timeout=10";
+    if tls::services().is_some() {
+        wal += "&sslmode=require";
+    }
+
+    rows.sort_by_key(|row| (!row.should_run, row.role != Role::Primary));
+    let hosts = Vec::from_iter(rows.iter().map(|row| address(&api.fleet.agents, row))).join(",");
+    let start = url("postgres", &api.fleet.store.password(branch.id, None)?, &hosts);
+    let reused = rows.iter().find(|row| row.port_is_reused);
+    let guard = reused.map_or(String::new(), |_| format!("&{}", branch_option(branch.id)));
+    let [write, read] = ["primary", "prefer-standby&load_balance_hosts=random"].map(|target| {
+        let url =
+            format!("{start}/postgres?connect_timeout=3&target_session_attrs={target}{guard}");
+        (!rows.is_empty()).then_some(url)
+    });
+    Ok(BranchUrls { wal, write, read })
+}
+
+fn url(user: &str, password: &str, hosts: &str) -> String {
+    format!("postgresql://{user}:{}@{hosts}", utf8_percent_encode(password, ESCAPED))
+}
+
+fn address(agents: &Agents, row: &EndpointRow) -> String {
+    let agent_address = agents.address(&row.agent).unwrap_or_default();
+    let host = agent_address.rsplit_once(':').map_or(row.agent.as_str(), |(host, _)| host);
+    format!("{host}:{}", row.port)
+}
+
+/// Shows an endpoint with its URL. `seen` is the agent's answer, if it gave one.
+pub fn endpoint(
+    fleet: &Fleet,
+    row: &EndpointRow,
+    seen: Option<Option<&ComputeStatus>>,
+) -> Result<Endpoint, ApiError> {
+    let password = fleet.store.password(row.branch.id, row.at)?;
+    let endpoint = without_url(fleet, row, seen);
+    let mut url = format!("{}/postgres", url("postgres", &password, &endpoint.address));
+    if row.port_is_reused {
+        url += &format!("?{}", branch_option(row.stored_branch()));
+    }
+    Ok(Endpoint { url: Some(url), ..endpoint })
+}
+
+/// The part of a URL's query without which an endpoint on a reused port refuses a login.
+fn branch_option(branch: BranchId) -> String {
+    format!("options=-cflint.expected_branch%3D{branch}")
+}
+
+pub fn started(
+    fleet: &Fleet,
+    (row, outcome): (EndpointRow, StartOutcome),
+) -> Result<Endpoint, ApiError> {
+    let StartOutcome { status, disabled_subscriptions } = outcome;
+    Ok(Endpoint { disabled_subscriptions, ..endpoint(fleet, &row, Some(Some(&status)))? })
+}
+
+pub async fn endpoints(fleet: &Fleet, rows: &[EndpointRow]) -> Vec<Endpoint> {
+    let survey = fleet.agents.survey().await;
+    let seen =
+        |row: &EndpointRow| survey.has_answer_from(&row.agent).then(|| survey.compute_of(row));
+    rows.iter().map(|row| without_url(fleet, row, seen(row))).collect()
+}
+
+fn without_url(fleet: &Fleet, row: &EndpointRow, seen: Option<Option<&ComputeStatus>>) -> Endpoint {
+    let compute = seen.flatten();
+    let (report, started) =
+        (compute.and_then(|it| it.report.as_ref()), compute.and_then(|it| it.started));
+    let replica = report.filter(|_| compute.is_some_and(|it| it.spec.role == Role::Replica));
+    let has_old_role = compute.is_some_and(|it| it.spec.role != row.role);
+    let (state, error) = match compute.map(|compute| compute.state) {
+        Some(ComputeState::Running) if has_old_role => (EndpointState::Starting, None),
+        Some(ComputeState::Running) if compute.is_some_and(|it| row.has_lapsed(it)) => {
+            (EndpointState::Unready, Some(LAPSED.to_owned()))
+        }
+        Some(ComputeState::Running) => match compute.and_then(|it| it.outage.as_ref()) {
+            Some(outage) => (EndpointState::Unready, Some(outage.cause.clone())),
+            None => (EndpointState::Running, None),
+        },
+        Some(ComputeState::Starting) => {
+            (EndpointState::Starting, compute.and_then(|it| it.error.clone()))
+        }
+        Some(ComputeState::Draining) => (EndpointState::Draining, None),
+        Some(ComputeState::Fenced) => (EndpointState::Stopped, Some(FENCED.to_owned())),
+        None if seen.is_none() => {
+            (EndpointState::Unknown, Some(format!("{} does not answer", row.agent)))
+        }
+        None if row.should_run => (EndpointState::Starting, fleet.retries.last_error(&row.key())),
+        None => (EndpointState::Stopped, row.stop_cause.clone()),
+    };
+    let scheme = if tls::services().is_some() { "https" } else { "http" };
+    let agent_address = fleet.agents.address(&row.agent).unwrap_or(row.agent.to_string());
+    Endpoint {
+        tenant: row.tenant.name.clone(),
+        name: row.name.clone(),
+        branch: row.branch.name.clone(),
+        role: row.role,
+        at: row.at,
+        managed: row.managed,
+        state,
+        error,
+        agent: row.agent.clone(),
+        address: address(&fleet.agents, row),
+        readiness_url: format!("{scheme}://{agent_address}/health/{}", row.key()),
+        settings: of_endpoint(row.role, &row.branch.settings, &row.settings),
+        url: None,
+        pid: compute.and_then(|compute| compute.pid),
+        dir: compute.and_then(|compute| compute.dir.clone()),
+        started_at: started.map(|it| time_of(it.at)),
+        start_seconds: started.map(|it| it.seconds),
+        lag: replica.and_then(|it| it.lag),
+        lag_is_stale: replica.is_some_and(|it| it.lag.is_none()),
+        warming: report.is_some_and(|it| it.warming),
+        vacuum_held_by: report.and_then(|it| it.vacuum_held_by.clone()),
+        disabled_subscriptions: Vec::new(),
+        counters: report.map(|it| it.counters.clone()).unwrap_or_default(),
+    }
+}

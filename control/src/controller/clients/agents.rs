@@ -1,0 +1,159 @@
+//! The agents: where they are, whether they answer, and orders to them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use flint_client::{Agent, Call, Client, ClientError};
+use flint_proto::agent_api::{ComputeStatus, Name, STOP_SECONDS_MAX};
+use flint_service::ApiError;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::model::{EndpointRow, Survey};
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+/// This is longer than the sum of the agent's own limits on stopping and starting a compute.
+const ORDER_TIMEOUT: Duration = Duration::from_secs(STOP_SECONDS_MAX + 500);
+/// An order is given up, and its locks with it, once its agent has been away for this long.
+const ABSENCE_MAX: Duration = Duration::from_secs(2);
+
+pub struct Agents {
+    client: Client,
+    in_settings: Vec<Name>,
+    addresses: Mutex<BTreeMap<Name, String>>,
+    /// The agents that did not answer the last survey, and since when they have not.
+    away: watch::Sender<HashMap<Name, Instant>>,
+    last_survey: Mutex<Arc<Survey>>,
+}
+
+impl Agents {
+    pub fn new(client: Client, fixed: Vec<(Name, String)>, added: Vec<(Name, String)>) -> Agents {
+        Agents {
+            client,
+            in_settings: fixed.iter().map(|(name, _)| name.clone()).collect(),
+            addresses: Mutex::new(added.into_iter().chain(fixed).collect()),
+            away: watch::Sender::default(),
+            last_survey: Mutex::default(),
+        }
+    }
+
+    pub fn at(&self, address: &str) -> Agent {
+        Agent(self.client.server(address))
+    }
+
+    pub fn all(&self) -> Vec<(Name, Agent)> {
+        self.addresses.lock().iter().map(|(name, at)| (name.clone(), self.at(at))).collect()
+    }
+
+    pub fn address(&self, agent: &Name) -> Option<String> {
+        self.addresses.lock().get(agent).cloned()
+    }
+
+    fn find(&self, agent: &Name) -> Result<Agent, ApiError> {
+        self.address(agent).map(|address| self.at(&address)).ok_or_else(|| {
+            ApiError::unavailable(format!("agent \"{agent}\" is not among the controller's nodes"))
+        })
+    }
+
+    pub fn is_in_settings(&self, agent: &Name) -> bool {
+        self.in_settings.contains(agent)
+    }
+
+    pub fn set_address(&self, agent: &Name, address: Option<&str>) {
+        match address {
+            Some(address) => self.addresses.lock().insert(agent.clone(), address.into()),
+            None => self.addresses.lock().remove(agent),
+        };
+        self.away.send_if_modified(|away| away.remove(agent).is_some());
+    }
+
+    /// An agent that is not known counts as gone for good.
+    pub fn away_for(&self, agent: &Name) -> Option<Duration> {
+        match self.address(agent) {
+            Some(_) => self.away.borrow().get(agent).map(Instant::elapsed),
+            None => Some(Duration::MAX),
+        }
+    }
+
+    pub fn is_away(&self, agent: &Name) -> bool {
+        self.away_for(agent).is_some()
+    }
+
+    pub fn last_survey(&self) -> Arc<Survey> {
+        self.last_survey.lock().clone()
+    }
+
+    pub async fn survey(&self) -> Arc<Survey> {
+        let ask = async |(name, agent): (_, Agent)| {
+            (name, agent.computes().timeout(STATUS_TIMEOUT).await)
+        };
+        let mut survey = BTreeMap::new();
+        for (agent, answer) in join_all(self.all().into_iter().map(ask)).await {
+            match answer {
+                Ok(computes) => {
+                    self.away.send_if_modified(|away| away.remove(&agent).is_some());
+                    survey.insert(
+                        agent,
+                        computes.into_iter().map(|it| (it.key.clone(), it)).collect(),
+                    );
+                }
+                Err(error) => self.away.send_modify(|away| {
+                    away.entry(agent).or_insert_with_key(|agent| {
+                        tracing::info!("{agent} is away: {error}");
+                        Instant::now()
+                    });
+                }),
+            }
+        }
+        let survey = Arc::new(Survey(survey));
+        *self.last_survey.lock() = survey.clone();
+        survey
+    }
+
+    pub async fn status(&self, row: &EndpointRow) -> Result<Option<ComputeStatus>, ApiError> {
+        self.ask(&row.agent, |agent| agent.status(&row.key()).timeout(STATUS_TIMEOUT)).await
+    }
+
+    /// Makes a call that the agent answers at once.
+    pub async fn ask<T: 'static>(
+        &self,
+        agent: &Name,
+        call: impl FnOnce(Agent) -> Call<T>,
+    ) -> Result<T, ApiError> {
+        call(self.find(agent)?).await.map_err(|error| relay(agent, error))
+    }
+
+    /// Makes a call that can take long, and waits for as long as the agent answers surveys.
+    pub async fn order<T: 'static>(
+        &self,
+        agent: &Name,
+        call: impl FnOnce(Agent) -> Call<T>,
+    ) -> Result<T, ApiError> {
+        let mut away = self.away.subscribe();
+        // Only a survey that ends after the order was given counts against the order.
+        let lost = async {
+            while away.changed().await.is_ok() {
+                if away.borrow().get(agent).is_some_and(|since| since.elapsed() > ABSENCE_MAX) {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            answer = self.ask(agent, |it| call(it).timeout(ORDER_TIMEOUT)) => answer,
+            () = lost => Err(ApiError::unavailable(format!("{agent} does not answer"))),
+        }
+    }
+}
+
+/// An agent's verdict on a request is passed on. Its own failures, and its refusal of our token,
+/// must not look like the controller's or the caller's.
+fn relay(agent: &Name, error: ClientError) -> ApiError {
+    const ITS_OWN: [StatusCode; 2] = [StatusCode::UNAUTHORIZED, StatusCode::INTERNAL_SERVER_ERROR];
+    match error {
+        ClientError::Api(error) if !ITS_OWN.contains(&error.status) => error,
+        other => ApiError::unavailable(format!("{agent}: {other}")),
+    }
+}

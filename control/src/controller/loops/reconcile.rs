@@ -1,0 +1,131 @@
+//! Making the agents and storage agree with the database.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use flint_client::Pageserver;
+use flint_service::{ApiError, RepeatedErrorLog};
+use futures_util::{StreamExt, stream};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+
+use crate::actuate::locks::Lock;
+use crate::actuate::{Fleet, computes, restore, rollout, stored_branches};
+use crate::plan::endpoint::{awaits_rollout, unsettled};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const CONCURRENT_STARTS_MAX: usize = 8;
+/// The safekeepers can lose their disks while the controller runs.
+const RESTORE_INTERVAL: Duration = Duration::from_secs(60);
+/// Services start in any order, so safekeepers that are away are reported only after this long.
+const QUIET_TIME: Duration = Duration::from_secs(60);
+
+/// Does the work of these loops once. Returns when every branch is attached and every endpoint that
+/// should run takes connections, or else with all that went wrong.
+pub async fn now(fleet: &Fleet, accept_loss: bool) -> Result<(), ApiError> {
+    // The rest would wait for the WAL of a branch that is not back.
+    let restored = restore::missing_branches(fleet, accept_loss).await;
+    restored.map_err(|error| ApiError::unavailable(error.message))?;
+
+    let mut failures = Vec::new();
+    for server in &fleet.storage.pageservers {
+        let errors = stored_branches::attach_all(fleet, server, HashMap::new()).await?;
+        failures.extend(errors.into_iter().map(|error| error.message));
+    }
+
+    let (active, survey) = (fleet.store.active()?, fleet.agents.survey().await);
+    let mut all = unsettled(&active, &survey, &fleet.storage.nodes);
+    all.extend(active.running().map(|row| (row.agent.clone(), row.key())));
+    let outcomes = stream::iter(all).map(|(agent, key)| async move {
+        let settled = async {
+            let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
+            let outcome = computes::settle(fleet, &agent, &key, true).await;
+            fleet.retries.note(&key, &outcome);
+            outcome
+        };
+        settled.await.err().map(|error| format!("endpoint {key}: {error}"))
+    });
+    let outcomes: Vec<_> = outcomes.buffer_unordered(CONCURRENT_STARTS_MAX).collect().await;
+    failures.extend(outcomes.into_iter().flatten());
+    if failures.is_empty() { Ok(()) } else { Err(ApiError::unavailable(failures.join("\n"))) }
+}
+
+pub async fn keep_computes(fleet: Arc<Fleet>) {
+    let mut error_log = RepeatedErrorLog::new("compare the agents with the database");
+    let slots = Arc::new(Semaphore::new(CONCURRENT_STARTS_MAX));
+    loop {
+        error_log.note(settle_in_background(&fleet, &slots).await);
+        sleep(INTERVAL).await;
+    }
+}
+
+/// Each compute and each rollout gets a task, so that one slow start holds up no other.
+async fn settle_in_background(fleet: &Arc<Fleet>, slots: &Arc<Semaphore>) -> anyhow::Result<()> {
+    let (survey, active) = (fleet.agents.survey().await, fleet.store.active()?);
+    let mut rollouts = HashSet::new();
+    for (agent, compute) in survey.computes() {
+        let row = match active.endpoint(&compute.key) {
+            Some(row) => Some(row.clone()),
+            None => fleet.store.endpoint(&compute.key)?,
+        };
+        let Some(row) = row.filter(|row| row.agent == *agent) else { continue };
+        // The controller may have died before it heard that a primary had started.
+        let has_news = !row.branch.settings.news_in(&compute.altered).0.is_empty();
+        if has_news || compute.epoch > Some(row.branch.epoch) {
+            computes::learn(&fleet.store, compute)?;
+        }
+        if awaits_rollout(&row, compute) && rollouts.insert(row.branch.id) {
+            let fleet = fleet.clone();
+            tokio::spawn(async move { rollout::in_background(&fleet, row.branch.id).await });
+        }
+    }
+    for (agent, key) in unsettled(&active, &survey, &fleet.storage.nodes) {
+        let (fleet, slots) = (fleet.clone(), slots.clone());
+        tokio::spawn(async move {
+            if fleet.retries.is_due(&key)
+                && let Some(_lock) = fleet.locks.try_lock(Lock::Endpoint(key.clone()))
+            {
+                let _slot = slots.acquire().await;
+                fleet.retries.note(&key, &computes::settle(&fleet, &agent, &key, false).await);
+            }
+        });
+    }
+    Ok(())
+}
+
+/// A page server may come back with an empty disk, or with an old copy of it.
+pub async fn keep_attached(fleet: Arc<Fleet>, server: Pageserver) {
+    let mut error_log = RepeatedErrorLog::new("compare a page server with the database");
+    loop {
+        if let Ok(attached) = server.branches().timeout(INTERVAL).await {
+            let failures =
+                error_log.note(stored_branches::attach_all(&fleet, &server, attached).await);
+            failures.into_iter().flatten().for_each(|error| tracing::info!("{error}"));
+        }
+        sleep(INTERVAL).await;
+    }
+}
+
+pub async fn keep_purging(fleet: Arc<Fleet>) {
+    let mut error_log = RepeatedErrorLog::new("purge deleted branches");
+    loop {
+        error_log.note(stored_branches::purge_discarded(&fleet).await);
+        sleep(INTERVAL).await;
+    }
+}
+
+pub async fn keep_restoring(fleet: Arc<Fleet>) {
+    let mut error_log = RepeatedErrorLog::new("check that the safekeepers have every branch");
+    loop {
+        let started = Instant::now();
+        while let Err(error) = restore::missing_branches(&fleet, false).await {
+            if error.status.is_client_error() || started.elapsed() > QUIET_TIME {
+                error_log.failed(error);
+            }
+            sleep(INTERVAL).await;
+        }
+        error_log.note(anyhow::Ok(()));
+        sleep(RESTORE_INTERVAL).await;
+    }
+}

@@ -1,0 +1,238 @@
+//! Tenants, branches and endpoints as the database holds them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use flint_control::api::{MAIN_BRANCH, Replicas};
+use flint_pg::Lsn;
+use flint_proto::agent_api::{
+    ComputeKey, ComputeSpec, ComputeStatus, HostRule, Name, Role, Storage,
+};
+use flint_proto::pageserver_api::{BranchPoint, Position};
+use flint_proto::settings::{BranchSettings, Settings};
+use flint_proto::{BranchId, TenantId};
+use flint_service::ApiError;
+use serde::{Deserialize, Serialize};
+
+pub const FENCED: &str = "another primary took the branch, and fenced this one";
+
+pub fn main_branch() -> Name {
+    MAIN_BRANCH.parse().expect("a valid name")
+}
+
+pub fn branch_is_gone() -> ApiError {
+    ApiError::not_found("the branch has just been deleted")
+}
+
+#[derive(Clone)]
+pub struct TenantRow {
+    pub name: Name,
+    pub id: TenantId,
+    pub policy: Policy,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Policy {
+    pub history_seconds: u32,
+    pub replica_lease_seconds: u32,
+    pub host_rules: Vec<HostRule>,
+}
+
+impl Default for Policy {
+    fn default() -> Policy {
+        Policy { history_seconds: 24 * 3600, replica_lease_seconds: 6 * 3600, host_rules: vec![] }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// The branch is its base as of one LSN, and storage has never heard of it.
+    Dormant = 0,
+    /// Storage may have part of the branch, and no compute has used that.
+    Waking = 1,
+    Awake = 2,
+}
+
+#[derive(Debug, Clone)]
+pub struct BranchRow {
+    pub tenant: Name,
+    pub tenant_id: TenantId,
+    pub name: Name,
+    pub id: BranchId,
+    pub parent: Option<Name>,
+    /// The parent in storage: the nearest ancestor that was awake when the branch was made.
+    pub base: Option<BranchId>,
+    /// The point as the request that made the branch wrote it, by which a repetition is known.
+    pub asked_at: Option<String>,
+    pub stage: Stage,
+    pub origin: Position,
+    /// Where the branch's history begins. It only moves forwards.
+    pub start: Position,
+    pub replicas: Option<Replicas>,
+    /// The last epoch in which the controller has seen a primary start, or 0.
+    pub epoch: u64,
+    /// When a stock tool last streamed the WAL, in seconds since 1970, while it may come back.
+    pub stock_reader_seen: Option<i64>,
+    pub settings: BranchSettings,
+}
+
+impl BranchRow {
+    /// A tenant's first branch, which storage has already.
+    pub fn root(tenant: &TenantRow, id: BranchId, origin: Position) -> BranchRow {
+        BranchRow {
+            tenant: tenant.name.clone(),
+            tenant_id: tenant.id,
+            name: main_branch(),
+            id,
+            parent: None,
+            base: None,
+            asked_at: None,
+            stage: Stage::Awake,
+            origin,
+            start: origin,
+            replicas: None,
+            epoch: 0,
+            stock_reader_seen: None,
+            settings: BranchSettings::default(),
+        }
+    }
+
+    pub fn ids(&self) -> (TenantId, BranchId) {
+        (self.tenant_id, self.id)
+    }
+
+    pub fn branch_point(&self) -> Option<BranchPoint> {
+        self.base.map(|branch| BranchPoint { branch, lsn: self.origin.lsn })
+    }
+
+    /// The branch in storage that has the state at `lsn`, whether or not this one is awake.
+    pub fn stored_at(&self, lsn: Lsn) -> BranchId {
+        self.base.filter(|_| lsn == self.origin.lsn).unwrap_or(self.id)
+    }
+}
+
+/// A branch that has no row, and of which storage may still have something.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Discarded {
+    pub tenant: TenantId,
+    pub branch: BranchId,
+    /// The tenant's first state is removed with its root branch.
+    pub is_root: bool,
+}
+
+#[derive(Clone)]
+pub struct EndpointRow {
+    pub tenant: TenantRow,
+    pub branch: BranchRow,
+    pub name: Name,
+    pub role: Role,
+    pub agent: Name,
+    pub port: u16,
+    /// These override the branch's settings, except on a primary. Invariant: Postgres takes them.
+    pub settings: Settings,
+    pub should_run: bool,
+    /// Why the controller itself gave up on running the endpoint.
+    pub stop_cause: Option<String>,
+    /// The LSN at which a reader stays. That state is retained for as long as the row exists.
+    pub at: Option<Lsn>,
+    /// The endpoint is one of the replicas that the controller keeps.
+    pub managed: bool,
+    /// The branch's end when a replica got its apply delay.
+    pub delayed_from: Option<Lsn>,
+    /// An old URL with this port may be meant for other data, so the new URL names the branch.
+    pub port_is_reused: bool,
+}
+
+impl EndpointRow {
+    /// A new replica, which has no port yet.
+    pub fn new(tenant: TenantRow, branch: BranchRow, name: Name, agent: Name) -> EndpointRow {
+        EndpointRow {
+            tenant,
+            branch,
+            name,
+            role: Role::Replica,
+            agent,
+            port: 0,
+            settings: Settings::new(),
+            should_run: true,
+            stop_cause: None,
+            at: None,
+            managed: false,
+            delayed_from: None,
+            port_is_reused: false,
+        }
+    }
+
+    pub fn key(&self) -> ComputeKey {
+        ComputeKey { tenant: self.tenant.name.clone(), endpoint: self.name.clone() }
+    }
+
+    pub fn runs_as(&self, role: Role) -> bool {
+        self.should_run && self.role == role
+    }
+
+    /// Whether the compute is a replica that reads from before its branch's history.
+    pub fn has_lapsed(&self, compute: &ComputeStatus) -> bool {
+        compute.reads_at().is_some_and(|lsn| lsn < self.branch.start.lsn)
+    }
+
+    /// `None` for a reader, which shows other data than the rest of its branch.
+    pub fn followed_branch(&self) -> Option<BranchId> {
+        self.at.is_none().then_some(self.branch.id)
+    }
+
+    /// The branch in storage from which the endpoint reads.
+    pub fn stored_branch(&self) -> BranchId {
+        self.at.map_or(self.branch.id, |lsn| self.branch.stored_at(lsn))
+    }
+
+    pub fn spec(&self, storage: &Storage) -> ComputeSpec {
+        let EndpointRow { tenant, branch, role, .. } = self;
+        ComputeSpec {
+            tenant: tenant.id,
+            branch: self.stored_branch(),
+            role: *role,
+            port: self.port,
+            at: self.at,
+            settings: if *role == Role::Primary { Settings::new() } else { self.settings.clone() },
+            branch_settings: branch.settings.clone(),
+            host_rules: tenant.policy.host_rules.clone(),
+            storage: storage.clone(),
+            has_parent: branch.parent.is_some(),
+            port_is_reused: self.port_is_reused,
+            has_stock_readers: *role != Role::Reader && branch.stock_reader_seen.is_some(),
+            delayed_from: self.delayed_from.filter(|_| *role == Role::Replica),
+        }
+    }
+}
+
+/// The rows that the loops watch. Stopped endpoints and dormant branches are not among them.
+#[derive(Clone, Default)]
+pub struct Active(pub BTreeMap<Name, Arc<ActiveTenant>>);
+
+pub struct ActiveTenant {
+    pub row: TenantRow,
+    /// The branches that are awake or keep replicas. A parent is before its children.
+    pub branches: Vec<BranchRow>,
+    /// The endpoints that should run or are managed, in the order of their names.
+    pub endpoints: Vec<EndpointRow>,
+}
+
+impl Active {
+    pub fn running(&self) -> impl Iterator<Item = &EndpointRow> {
+        self.0.values().flat_map(|it| &it.endpoints).filter(|row| row.should_run)
+    }
+
+    pub fn awake(&self) -> impl Iterator<Item = &BranchRow> {
+        self.0.values().flat_map(|it| &it.branches).filter(|row| row.stage == Stage::Awake)
+    }
+
+    pub fn endpoints_of(&self, tenant: &Name) -> &[EndpointRow] {
+        self.0.get(tenant).map_or(&[], |it| &it.endpoints)
+    }
+
+    pub fn endpoint(&self, key: &ComputeKey) -> Option<&EndpointRow> {
+        let rows = self.endpoints_of(&key.tenant);
+        rows.binary_search_by(|row| row.name.cmp(&key.endpoint)).ok().map(|index| &rows[index])
+    }
+}

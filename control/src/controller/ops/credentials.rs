@@ -1,0 +1,61 @@
+//! Making API tokens, and changing the passwords of Postgres roles.
+
+use flint_control::api::{ApiToken, Password};
+use flint_proto::agent_api::{Name, SetPassword};
+use flint_service::{ApiError, Token};
+use sha2::{Digest, Sha256};
+
+use crate::actuate::Fleet;
+use crate::actuate::locks::Lock;
+use crate::model::BranchRow;
+
+const SUPERUSER: &str = "postgres";
+const ROLE_BYTES_MAX: usize = 63;
+const PASSWORD_BYTES_MAX: usize = 1000;
+
+/// If a token has that name, it gets a new secret, and its old one stops working at once.
+pub async fn create_token(
+    fleet: &Fleet,
+    name: Name,
+    tenant: Option<Name>,
+) -> Result<ApiToken, ApiError> {
+    let _lock;
+    if let Some(tenant) = &tenant {
+        _lock = fleet.locks.lock(Lock::Tenant(tenant.clone())).await?;
+        fleet.store.find_tenant(tenant)?;
+    }
+    let taken = ApiError::conflict(format!("token \"{name}\" exists with another scope"));
+    let secret = Token::random().expose().to_owned();
+    let (hash, token) = (Sha256::digest(&secret), ApiToken { name, tenant, secret: Some(secret) });
+    fleet.store.save_token(&token, &hash)?.then_some(token).ok_or(taken)
+}
+
+/// Only the hash leaves the controller. If it dies half way, repeating the call mends the URLs.
+pub async fn set_password(
+    fleet: &Fleet,
+    branch: &BranchRow,
+    request: Password,
+) -> Result<Password, ApiError> {
+    let role = request.role.unwrap_or(SUPERUSER.into());
+    let password = request.password.unwrap_or_else(|| Token::random().expose().into());
+    let limits = [("role", &role, ROLE_BYTES_MAX), ("password", &password, PASSWORD_BYTES_MAX)];
+    for (what, text, bytes_max) in limits {
+        if !(1..=bytes_max).contains(&text.len()) || text.contains(char::is_control) {
+            let message = format!("a {what} has 1 to {bytes_max} bytes, and no control character");
+            return Err(ApiError::bad_request(message));
+        }
+    }
+
+    let _lock = fleet.locks.lock(Lock::Password(branch.id)).await?;
+    let primary = fleet.store.primary_of(branch.id)?.ok_or_else(|| {
+        ApiError::conflict(format!("branch \"{}\" has no primary; start one first", branch.name))
+    })?;
+    let verifier = postgres_protocol::password::scram_sha_256(password.as_bytes());
+    let (key, order) = (primary.key(), SetPassword { role: role.clone(), verifier });
+    let before_commit =
+        fleet.agents.order(&primary.agent, |it| it.set_password(&key, &order)).await?;
+    if role == SUPERUSER {
+        fleet.store.add_password(branch.id, before_commit + 1, &password)?;
+    }
+    Ok(Password { role: Some(role), password: Some(password) })
+}

@@ -1,0 +1,254 @@
+//! Starting, stopping and deleting endpoints.
+//!
+//! A start is recorded after it has succeeded, and a stop before it is tried. So after a failure or
+//! a crash, going back to what is recorded is always right.
+
+use flint_control::api::{Drain, StartEndpoint};
+use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Role, StartOutcome, StopQuery};
+use flint_proto::settings::SettingChanges;
+use flint_service::ApiError;
+
+use super::points;
+use crate::actuate::locks::{Guard, Lock};
+use crate::actuate::{Fleet, computes, rollout, stored_branches};
+use crate::clients::{Agents, Storage};
+use crate::model::settings::{self, Change};
+use crate::model::{BranchRow, EndpointRow, main_branch};
+
+const DRAIN_SECONDS_DEFAULT: u32 = 5;
+const DRAIN_SECONDS_MAX: u32 = 240;
+
+/// If a user starts or stops a managed replica, the controller stops managing it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    User,
+    Controller,
+}
+
+impl Owner {
+    fn check(self, row: EndpointRow) -> Result<EndpointRow, ApiError> {
+        match self == Owner::User || row.managed {
+            true => Ok(row),
+            false => Err(ApiError::conflict(format!(
+                "endpoint \"{}\" has just been taken over",
+                row.name
+            ))),
+        }
+    }
+}
+
+pub async fn start(
+    fleet: &Fleet,
+    key: &ComputeKey,
+    request: StartEndpoint,
+    owner: Owner,
+) -> Result<(EndpointRow, StartOutcome), ApiError> {
+    let Fleet { store, storage, .. } = fleet;
+    let lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
+    let pin = fleet.pins.pin(&key.tenant);
+    let old = store.endpoint(key)?;
+    let mut row = match &old {
+        Some(old) => owner.check(old.clone())?,
+        None => {
+            let branch = store
+                .find_branch(&key.tenant, &request.branch.clone().unwrap_or_else(main_branch))?;
+            let agent = computes::place(fleet, branch.id, None)?;
+            EndpointRow::new(store.find_tenant(&key.tenant)?, branch, key.endpoint.clone(), agent)
+        }
+    };
+    let warm_from =
+        request.warm_from.clone().map(|endpoint| ComputeKey { endpoint, ..key.clone() });
+    let warm_from = warm_from.map(|other| store.find_endpoint(&other)).transpose()?;
+    let for_branch = apply(storage, &mut row, request).await?;
+    row.managed = owner == Owner::Controller;
+
+    let primary_lock = lock_if_primary(fleet, &row).await?;
+    if row.role != Role::Reader {
+        stored_branches::wake(fleet, &row.branch).await?;
+    }
+    let change = settings_change(storage, &row.branch, for_branch).await?;
+    let outcome = run_or_go_back(fleet, old.as_ref(), &mut row, change.as_ref()).await?;
+    warm_from.inspect(|source| warm(&fleet.agents, source, &row));
+
+    drop((primary_lock, pin, lock));
+    if change.is_some()
+        && let Err(error) = rollout::now(fleet, row.branch.id).await
+    {
+        tracing::info!("{error}");
+    }
+    Ok((row, outcome))
+}
+
+/// Changes the row as the request says, and returns the settings that are for the branch.
+async fn apply(
+    storage: &Storage,
+    row: &mut EndpointRow,
+    request: StartEndpoint,
+) -> Result<SettingChanges, ApiError> {
+    if let Some(other) = request.branch.filter(|branch| *branch != row.branch.name) {
+        return Err(ApiError::conflict(format!(
+            "endpoint \"{}\" is on branch \"{}\", not \"{other}\"; delete it to use its name there",
+            row.name, row.branch.name
+        )));
+    }
+    let is_delayed =
+        |row: &EndpointRow| row.role == Role::Replica && row.settings.contains_key(APPLY_DELAY);
+    let was_delayed = is_delayed(row);
+    row.role = request.role.or(request.at.as_ref().map(|_| Role::Reader)).unwrap_or(row.role);
+    let mut for_branch = SettingChanges::new();
+    for (name, value) in settings::in_lower_case(request.settings) {
+        match value {
+            _ if row.role == Role::Primary && name != APPLY_DELAY => {
+                for_branch.insert(name, value).flatten()
+            }
+            Some(value) => row.settings.insert(name, value),
+            None => row.settings.remove(&name),
+        };
+    }
+    settings::check_size(&row.settings)?;
+    row.at = match (row.role, request.at.as_deref(), row.at) {
+        (Role::Reader, None, Some(lsn)) => Some(lsn),
+        (Role::Reader, at, _) => Some(points::resolve(storage, &row.branch, at).await?.lsn),
+        (_, None, _) => None,
+        (_, Some(_), _) => return Err(ApiError::bad_request("only a reader stays at one point")),
+    };
+    if !is_delayed(row) {
+        row.delayed_from = None;
+    } else if !was_delayed {
+        row.delayed_from = Some(points::resolve(storage, &row.branch, None).await?.lsn);
+    }
+    (row.should_run, row.stop_cause) = (true, None);
+    Ok(for_branch)
+}
+
+/// `None` if there is nothing to change.
+pub async fn settings_change(
+    storage: &Storage,
+    branch: &BranchRow,
+    changes: SettingChanges,
+) -> Result<Option<Change>, ApiError> {
+    if changes.is_empty() {
+        return Ok(None);
+    }
+    Change::new(&branch.settings, changes, points::end(storage, branch, None).await?).map(Some)
+}
+
+/// Records a change of the branch's settings, if this endpoint runs with it.
+pub async fn try_change(fleet: &Fleet, key: &ComputeKey, change: &Change) -> Result<(), ApiError> {
+    let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
+    let old = fleet.store.find_endpoint(key)?;
+    if !old.should_run {
+        return Err(ApiError::conflict(format!("endpoint \"{}\" has just been stopped", old.name)));
+    }
+    let _primary_lock = lock_if_primary(fleet, &old).await?;
+    run_or_go_back(fleet, Some(&old), &mut old.clone(), Some(change)).await.map(drop)
+}
+
+/// `old` is the row as it is recorded, unless the endpoint is new.
+async fn run_or_go_back(
+    fleet: &Fleet,
+    old: Option<&EndpointRow>,
+    row: &mut EndpointRow,
+    change: Option<&Change>,
+) -> Result<StartOutcome, ApiError> {
+    change.inspect(|change| row.branch.settings = change.applied_to(row.branch.settings.clone()));
+    let mut outcome = match old {
+        Some(_) => computes::run_and_record(fleet, row, change).await,
+        None => computes::run_on_a_free_port(fleet, row, change).await,
+    };
+    let (running, nodes) = (old.filter(|old| old.should_run), &fleet.storage.nodes);
+    // With the same spec there is nothing to go back to, and a loop tries again.
+    if let Err(error) = &mut outcome
+        && running.is_none_or(|old| old.spec(nodes) != row.spec(nodes))
+        && let Err(also) = computes::settle(fleet, &row.agent, &row.key(), false).await
+        && running.is_some()
+    {
+        error.message += &format!("\nGoing back to its earlier settings failed too: {also}");
+    }
+    outcome
+}
+
+async fn lock_if_primary<'a>(
+    fleet: &'a Fleet,
+    row: &EndpointRow,
+) -> Result<Option<Guard<'a>>, ApiError> {
+    if row.role != Role::Primary {
+        return Ok(None);
+    }
+    let lock = fleet.locks.lock(Lock::Primary(row.branch.id)).await?;
+    match fleet.store.primary_of(row.branch.id)?.map(|it| it.name) {
+        Some(first) if first != row.name => Err(ApiError::conflict(format!(
+            "branch \"{}\" already has the primary \"{first}\"; stop that one first, or start this one as a replica",
+            row.branch.name
+        ))),
+        _ => Ok(Some(lock)),
+    }
+}
+
+/// Takes one compute's list of cached pages to another. Nothing depends on its success.
+fn warm(agents: &Agents, from: &EndpointRow, to: &EndpointRow) {
+    let [source, target] =
+        [from, to].map(|row| agents.at(&agents.address(&row.agent).unwrap_or_default()));
+    let (from, to) = (from.key(), to.key());
+    tokio::spawn(async move {
+        let copy = async { target.warm(&to, source.cached_pages(&from).await?).await };
+        if let Err(error) = copy.await {
+            tracing::info!("{to} is not warmed from {from}: {error}");
+        }
+    });
+}
+
+pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> Result<StopQuery, ApiError> {
+    let default = if row.role == Role::Primary { 0 } else { DRAIN_SECONDS_DEFAULT };
+    match drain.drain_seconds.unwrap_or(default) {
+        seconds @ ..=DRAIN_SECONDS_MAX => {
+            Ok(StopQuery { forget, drain_millis: seconds * 1000, ..StopQuery::default() })
+        }
+        _ => Err(ApiError::bad_request(format!("a drain takes up to {DRAIN_SECONDS_MAX} seconds"))),
+    }
+}
+
+pub async fn stop(fleet: &Fleet, key: &ComputeKey, drain: Drain) -> Result<EndpointRow, ApiError> {
+    let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
+    end(fleet, EndpointRow { managed: false, ..fleet.store.find_endpoint(key)? }, drain, false)
+        .await
+}
+
+/// An agent that is away stops the compute when it is back.
+pub async fn delete(
+    fleet: &Fleet,
+    key: &ComputeKey,
+    drain: Drain,
+    owner: Owner,
+) -> Result<(), ApiError> {
+    let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
+    end(fleet, owner.check(fleet.store.find_endpoint(key)?)?, drain, true).await?;
+    Ok(fleet.store.remove_endpoint(key)?)
+}
+
+async fn end(
+    fleet: &Fleet,
+    row: EndpointRow,
+    drain: Drain,
+    forget: bool,
+) -> Result<EndpointRow, ApiError> {
+    let query = stop_query(&row, drain, forget)?;
+    let row = EndpointRow { should_run: false, stop_cause: None, ..row };
+    let _primary_lock;
+    if row.role == Role::Primary {
+        // A successor that started now would cut this primary's shutdown short.
+        _primary_lock = fleet.locks.lock(Lock::Primary(row.branch.id)).await?;
+        computes::with_latest_settings(fleet, row.branch.clone()).await?;
+    }
+    fleet.store.save_endpoint(&row)?;
+    fleet.retries.forget(&row.key());
+    if let Err(error) = computes::stop(fleet, &row, query).await {
+        let error =
+            error.context(format!("endpoint \"{}\" will stop once its agent can", row.name));
+        if !forget || !fleet.agents.is_away(&row.agent) {
+            return Err(error);
+        }
+        tracing::info!("{error}");
+    }
+    Ok(row)
+}

@@ -1,0 +1,11 @@
+//! What the API does. Operations take the locks that they need, and return rows.
+
+pub mod branches;
+pub mod credentials;
+pub mod endpoints;
+pub mod export;
+pub mod nodes;
+mod points;
+pub mod promotion;
+pub mod replicas;
+pub mod tenants;

@@ -1,0 +1,101 @@
+//! Giving a branch another primary.
+//!
+//! Unlike a start, a promotion is recorded before it is tried, because it cannot be taken back
+//! without ending the replica's sessions. After a crash, a loop finishes it.
+
+use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
+use flint_service::ApiError;
+
+use crate::actuate::locks::{Guard, Lock};
+use crate::actuate::{Fleet, computes};
+use crate::model::EndpointRow;
+
+/// The branch's primary is stopped, unless it is `lost`, in which case it comes back as a replica.
+pub async fn promote(
+    fleet: &Fleet,
+    key: &ComputeKey,
+    lost: Option<&ComputeKey>,
+) -> Result<(EndpointRow, StartOutcome), ApiError> {
+    let (Fleet { store, locks, .. }, name) = (fleet, &key.endpoint);
+    let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
+    let mut row = store.find_endpoint(key)?;
+    if row.role == Role::Reader {
+        let advice = "to write from its LSN, make a branch there";
+        return Err(ApiError::conflict(format!("endpoint \"{name}\" is a reader; {advice}")));
+    }
+    // The replica and the safekeepers are both checked before the old primary is touched.
+    let compute = fleet.agents.status(&row).await?;
+    let not_running =
+        || ApiError::conflict(format!("endpoint \"{name}\" is not running; start it first"));
+    let compute = compute
+        .filter(|it| row.should_run && it.state == ComputeState::Running)
+        .ok_or_else(not_running)?;
+    fleet.storage.known_status(row.branch.id).await?;
+
+    let primary = || store.primary_of(row.branch.id).map(|old| old.filter(|it| it.name != *name));
+    let old_key = primary()?.map(|old| old.key());
+    let _old_lock = match &old_key {
+        Some(old) if lost.is_some() => Some(lock_at_once(fleet, old)?),
+        Some(old) => Some(locks.lock(Lock::Endpoint(old.clone())).await?),
+        None => None,
+    };
+    let _primary_lock = locks.lock(Lock::Primary(row.branch.id)).await?;
+    let old = primary()?;
+    if old.as_ref().map(EndpointRow::key) != old_key || lost.is_some() && lost != old_key.as_ref() {
+        return Err(ApiError::conflict("the branch's primary has just changed"));
+    }
+    let old = old.map(|old| match lost {
+        Some(_) => EndpointRow { role: Role::Replica, ..old },
+        None => EndpointRow { should_run: false, stop_cause: None, ..old },
+    });
+    // The branch's settings can have changed while we waited for the old primary.
+    (row.branch, row.role, row.managed) = (store.find_endpoint(key)?.branch, Role::Primary, false);
+    store.save_endpoints(&Vec::from_iter(old.into_iter().chain([row.clone()])))?;
+
+    // A replica that is behind may be waiting for a query. A restart does not, but ends its sessions.
+    let is_current = compute.report.and_then(|it| it.lag).is_some_and(|lag| lag.bytes == 0);
+    let outcome = match lost.is_some() && !is_current {
+        true => computes::run(fleet, &row, false).await,
+        false => computes::finish_promotion(fleet, &row).await,
+    };
+    let later = format!("endpoint \"{name}\" will be promoted once it can");
+    Ok((row, outcome.map_err(|error| error.context(later))?))
+}
+
+/// Stops a primary by force and starts it again, on another host if it `moves`.
+pub async fn restart_primary(
+    fleet: &Fleet,
+    seen: &EndpointRow,
+    moves: bool,
+) -> Result<EndpointRow, ApiError> {
+    let _lock = lock_at_once(fleet, &seen.key())?;
+    let _primary_lock = fleet.locks.lock(Lock::Primary(seen.branch.id)).await?;
+    let row = fleet.store.primary_of(seen.branch.id)?;
+    let mut row =
+        row.filter(|it| it.name == seen.name && it.agent == seen.agent).ok_or_else(busy)?;
+    if !fleet.agents.is_away(&row.agent) {
+        computes::stop(fleet, &row, StopQuery { force: true, ..StopQuery::default() }).await?;
+    }
+    if moves {
+        // The move is recorded first, so that the old host's compute is stopped when that is back.
+        row.agent = computes::place(fleet, row.branch.id, Some(&row.agent))?;
+        fleet.store.save_endpoint(&row)?;
+    }
+    fleet.retries.forget(&row.key());
+    match computes::run(fleet, &row, false).await {
+        Err(error) if error.code == PORT_TAKEN && moves => {
+            computes::run_on_a_free_port(fleet, &mut row, None).await
+        }
+        outcome => outcome,
+    }?;
+    Ok(row)
+}
+
+/// The verdict that a primary is lost would be out of date after a wait.
+fn lock_at_once<'a>(fleet: &'a Fleet, key: &ComputeKey) -> Result<Guard<'a>, ApiError> {
+    fleet.locks.try_lock(Lock::Endpoint(key.clone())).ok_or_else(busy)
+}
+
+fn busy() -> ApiError {
+    ApiError::conflict("it is being changed")
+}

@@ -1,0 +1,78 @@
+//! Keeping a number of replicas on a branch.
+
+use std::collections::HashSet;
+
+use flint_control::api::{Drain, Replicas, StartEndpoint};
+use flint_proto::agent_api::{ComputeKey, Name};
+use flint_proto::setting_rules::refuse_reserved;
+use flint_service::ApiError;
+
+use super::endpoints::{self, Owner};
+use crate::actuate::Fleet;
+use crate::actuate::locks::Lock;
+use crate::model::settings::in_lower_case;
+use crate::model::{BranchRow, branch_is_gone};
+use crate::plan::replicas::{Step, next_step};
+use crate::store::{Store, Window};
+
+const COUNT_MAX: u32 = 64;
+
+/// Returns when the replicas take queries. The number is recorded only then, so a failure changes
+/// nothing for good.
+pub async fn set(
+    fleet: &Fleet,
+    branch: &BranchRow,
+    wanted: Replicas,
+) -> Result<Replicas, ApiError> {
+    if wanted.count > COUNT_MAX {
+        return Err(ApiError::bad_request(format!("a branch can keep up to {COUNT_MAX} replicas")));
+    }
+    let wanted = Replicas { settings: in_lower_case(wanted.settings).collect(), ..wanted };
+    refuse_reserved(&wanted.settings).map_err(ApiError::bad_request)?;
+    let _lock = fleet.locks.lock(Lock::Replicas(branch.id)).await?;
+    // With a number of zero on record, the loop removes what a failure or a crash leaves.
+    if fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?.replicas.is_none() {
+        fleet.store.set_replicas(branch.id, Some(&Replicas::default()))?;
+    }
+    reach(fleet, branch, &wanted).await?;
+    fleet.store.set_replicas(branch.id, Some(&wanted).filter(|it| it.count > 0))?;
+    Ok(wanted)
+}
+
+/// Adds, removes and updates replicas until none is wrong. The caller holds [`Lock::Replicas`].
+pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> Result<(), ApiError> {
+    loop {
+        let (active, survey) = (fleet.store.active()?, fleet.agents.last_survey());
+        let (rows, away_for) =
+            (active.endpoints_of(&branch.tenant), |it: &_| fleet.agents.away_for(it));
+        let mut request = StartEndpoint { branch: Some(branch.name.clone()), ..Default::default() };
+        let endpoint = match next_step((branch.id, wanted), rows, &survey, away_for) {
+            None => return Ok(()),
+            Some(Step::Remove(row)) => {
+                endpoints::delete(fleet, &row.key(), Drain::default(), Owner::Controller).await?;
+                continue;
+            }
+            Some(Step::Add { warm_from }) => {
+                request.warm_from = warm_from;
+                free_name(&fleet.store, branch)?
+            }
+            Some(Step::Update(row)) => {
+                request.settings.extend(row.settings.keys().map(|name| (name.clone(), None)));
+                row.name.clone()
+            }
+        };
+        request.settings.extend(wanted.settings.clone().into_iter().map(|it| (it.0, Some(it.1))));
+        let key = ComputeKey { tenant: branch.tenant.clone(), endpoint };
+        endpoints::start(fleet, &key, request, Owner::Controller).await?;
+    }
+}
+
+fn free_name(store: &Store, branch: &BranchRow) -> anyhow::Result<Name> {
+    let rows = store.endpoints(&branch.tenant, Window::ALL)?;
+    let taken: HashSet<_> = rows.iter().map(|row| row.name.as_str()).collect();
+    let mut names = (1..).map(|number| format!("{:.48}-replica-{number}", branch.name.as_str()));
+    Ok(names
+        .find(|it| !taken.contains(&**it))
+        .expect("the numbers outlast the endpoints")
+        .parse()?)
+}

@@ -1,0 +1,9 @@
+//! The controller's decisions, as functions of rows, reports and a time that is passed in. No I/O.
+
+pub mod endpoint;
+pub mod failover;
+pub mod placement;
+pub mod replicas;
+pub mod retention;
+#[cfg(test)]
+mod tests;
