@@ -100,7 +100,8 @@ def test_dead_head(cluster: Flint, plain: PlainDisk, kind: Kind) -> None:
     kind.create_dead_head(primary)
     replica, stock = cluster.start("replica", **SETTINGS), stock_standby(cluster, plain, **SETTINGS)
     stock.catch_up(primary)
-    touched = {"Flint replica": kind.head_buffers(replica)}
+    touched = {"Flint replica, first scan": kind.head_buffers(replica, runs=1)}
+    touched["its third scan"] = kind.head_buffers(replica, runs=2)
     evict_buffers(replica)
     touched["the same after eviction"] = kind.head_buffers(replica, runs=1)
     touched["stock standby"] = kind.head_buffers(stock)

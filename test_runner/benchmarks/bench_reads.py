@@ -18,6 +18,7 @@ from fixtures.postgres import PlainDisk, Postgres, Sql, value
 
 pytestmark = pytest.mark.timeout(1800)
 SERIAL = "set max_parallel_workers_per_gather = 0"
+NO_BITMAP = "set enable_bitmapscan = off"
 SEQUENTIAL = [SERIAL, "set enable_indexonlyscan = off", "select count(*) from pgbench_accounts"]
 SCANS = {
     "Sequential scan": SEQUENTIAL,
@@ -95,6 +96,47 @@ def test_cold_scans(cluster: Flint, plain: PlainDisk) -> None:
     with distant_page_server(cluster, 0.001):
         compare_cold_scans(cluster, stock, standby, "with 1 ms of delay")
         cluster.down()
+
+
+def test_table_larger_than_the_page_servers_cache(cluster: Flint, plain: PlainDisk) -> None:
+    """Scale 60 is 768 MB, and the cache 448 MB. Each round reads a table that is just loaded."""
+    stock, rounds = stock_primary(plain), 5
+    standby = plain.standby(stock)
+    scans = {"sequential": SEQUENTIAL, "index": [SERIAL, NO_BITMAP, *TOUCH_EVERY_PAGE]}
+
+    def three_scans(server: Sql, statements: list[str]) -> list[float]:
+        *setup, query = statements
+        with server.connect() as session:
+            for statement in setup:
+                session.execute(statement)
+            return [seconds(partial(session.execute, query)) for _ in range(3)]
+
+    def new_replica(statements: list[str]) -> list[float]:
+        load(cluster.primary, 60)
+        ingest_all(cluster, cluster.primary)
+        quiesce()
+        taken = three_scans(cluster.start("replica"), statements)
+        cluster.run("endpoint", "delete", "replica")
+        return taken
+
+    def restarted_standby(statements: list[str]) -> list[float]:
+        load(stock, 60)
+        stock.sql("checkpoint")
+        standby.catch_up(stock)
+        standby.stop()
+        standby.start()
+        quiesce()
+        return three_scans(standby, statements)
+
+    for kind, statements in scans.items():
+        sides = {
+            "Flint, a new replica": partial(new_replica, statements),
+            "stock standby, files in the OS cache": partial(restarted_standby, statements),
+        }
+        samples = alternate(sides, rounds)
+        for number, nth in enumerate(["first", "second", "third"]):
+            times = {name: taken[number::3] for name, taken in samples.items()}
+            report(f"Scale 60, just loaded: the {nth} {kind} scan", "s", times)
 
 
 @pytest.fixture
