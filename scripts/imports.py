@@ -18,9 +18,9 @@ CRATES = ("libs/*/src", "*/src", "compute/*/src", "control/src/*", "*/src/bin/*"
 LAYERS = ("model", "store", "clients", "plan", "actuate", "ops", "loops", "api")
 # `plan` is pure, so it may not import the two layers of I/O before it either.
 FORBIDDEN = {("plan", "store"), ("plan", "clients")}
-NOT_CODE = re.compile(
-    r"""//[^\n]*|'\\?"'|"(?:\\.|[^"\\])*"|^#\[cfg\(test\)\]\nmod \w+ \{.*""", re.M | re.S
-)
+IO_CRATES = re.compile(r"\b(flint_client|flint_host|flint_objects|rusqlite|tokio|std::fs)\b")
+STRING = r"""\br(#*)".*?"\1|'\\?"'|"(?:\\.|[^"\\])*\""""
+NOT_CODE = re.compile(rf"//[^\n]*|{STRING}|^#\[cfg\(test\)\]\nmod \w+ \{{.*?^\}}", re.M | re.S)
 PATH = re.compile(r"(\bpub(?:\(\w+\))? use |\buse )([^;]+);|(?<![\w:])(\w+(?:::\w+)+)")
 
 
@@ -41,8 +41,8 @@ def sources(file: Path, module: Module = ()) -> Iterator[tuple[Module, str]]:
     code = NOT_CODE.sub("", file.read_text())
     yield module, code
     for name in re.findall(r"\bmod (?!tests;)(\w+);", code):
-        single = file.parent / f"{name}.rs"
-        child = single if single.exists() else file.parent / name / "mod.rs"
+        folder = file.parent if file.stem in ("lib", "main", "mod") else file.with_suffix("")
+        child = min(folder.glob(f"{name}.rs"), default=folder / name / "mod.rs")
         yield from sources(child, (*module, name))
 
 
@@ -55,7 +55,8 @@ def imports(root: Path) -> set[tuple[Module, Module]]:
             for path in expand(tree or inline):
                 if keyword.startswith("pub"):
                     exports[(*module, path[-1])] = path
-                else:
+                # Only a parent's re-export of what its child defines is no import.
+                if not keyword.startswith("pub") or path[0] in ("crate", "super"):
                     uses.append((module, path))
 
     def resolve(module: Module, path: Module) -> Module | None:
@@ -72,7 +73,7 @@ def imports(root: Path) -> set[tuple[Module, Module]]:
         return module
 
     found = ((module, resolve(module, path)) for module, path in uses)
-    return {(module, target) for module, target in found if target not in (None, module)}  # type: ignore[misc]
+    return {(module, it) for module, it in found if it is not None and it != module}
 
 
 def faults(root: Path) -> Iterator[str]:
@@ -87,6 +88,9 @@ def faults(root: Path) -> Iterator[str]:
         except graphlib.CycleError as error:
             yield "circle: " + " -> ".join("::".join(it) or "crate" for it in error.args[1])
     if root.parent.name == "controller":
+        for module, code in sources(root):
+            if module[:1] in (("model",), ("plan",)) and (found := IO_CRATES.search(code)):
+                yield f"{'::'.join(module)} must do no I/O, and uses {found[0]}"
         for module, target in sorted(edge for edge in edges if edge[0]):
             pair = (module[0], target[0] if target else "crate")
             is_ordered = set(pair) <= set(LAYERS) and LAYERS.index(pair[0]) >= LAYERS.index(pair[1])

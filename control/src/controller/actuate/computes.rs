@@ -1,4 +1,4 @@
-//! Running, stopping and promoting one compute. The caller holds the endpoint's lock.
+//! Running, stopping and promoting one compute. Whoever runs one must hold its endpoint's lock.
 
 use std::time::Duration;
 

@@ -13,6 +13,7 @@ use tokio::task;
 const WAIT_MAX: Duration = Duration::from_secs(300);
 
 /// A task may wait for a lock only while it holds none of a later kind. [`Locks::lock`] checks that.
+/// The order among locks of one kind is not checked.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Lock {
     #[error("the nodes")]

@@ -36,7 +36,7 @@ async fn roll_out(
             row.name
         ))
     };
-    // The settings may be why an endpoint does not start, and would then stop one after the other.
+    // If one endpoint is down, the new settings may be the cause, so no other is restarted.
     for key in rows.iter().map(EndpointRow::key) {
         let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
         if let Some(row) = store.endpoint(&key)?.filter(|row| row.should_run)

@@ -74,16 +74,9 @@ pub async fn purge_discarded(fleet: &Fleet) -> anyhow::Result<()> {
             stuck.insert(branch.tenant);
             continue;
         };
-        // The tenant may have been completed since the list was read.
-        if !fleet.store.discarded()?.contains(&branch) {
-            continue;
-        }
-        match purge(fleet, branch).await {
-            Ok(()) => fleet.store.note_purged(branch.branch)?,
-            Err(error) => {
-                tracing::info!("branch {} stays in storage for now: {error}", branch.branch);
-                stuck.insert(branch.tenant);
-            }
+        if let Err(error) = purge(fleet, branch).await {
+            tracing::info!("branch {} stays in storage for now: {error}", branch.branch);
+            stuck.insert(branch.tenant);
         }
     }
     Ok(())
@@ -93,6 +86,10 @@ async fn purge(
     fleet: &Fleet,
     Discarded { tenant, branch, is_root }: Discarded,
 ) -> Result<(), ApiError> {
+    // The tenant may have been completed since the list was read.
+    if !fleet.store.is_discarded(branch)? {
+        return Ok(());
+    }
     // The first state goes first, or an attach that is on its way could load it again.
     if is_root {
         fleet.storage.delete_first_state(tenant).await?;
@@ -103,5 +100,6 @@ async fn purge(
         }
         fleet.storage.delete_pages(server, (tenant, branch)).await?;
     }
-    fleet.storage.delete_wal(branch).await
+    fleet.storage.delete_wal(branch).await?;
+    Ok(fleet.store.note_purged(branch)?)
 }

@@ -74,7 +74,7 @@ pub fn document() -> utoipa::openapi::OpenApi {
 }
 
 /// Axum drops a handler whose client goes away, and it would then give up its locks while an agent
-/// still works on its order. So it runs in a task, and finds a token that says the client is gone.
+/// still works on its order. So it runs in a task, and a `CancellationToken` tells it of that.
 async fn run_to_the_end(mut request: Request, next: Next) -> Response {
     let client_gone = CancellationToken::new();
     request.extensions_mut().insert(client_gone.clone());

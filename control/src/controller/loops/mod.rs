@@ -1,5 +1,5 @@
 //! The controller's background work. Loops compare [`Store::active`](crate::store::Store::active)
-//! with what the services report, and read the database only where the two differ.
+//! with what the services report. Only a round of retention reads all of a tenant's branches.
 
 pub mod discovery;
 pub mod failover;

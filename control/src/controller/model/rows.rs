@@ -206,7 +206,7 @@ impl EndpointRow {
     }
 }
 
-/// The rows that the loops watch. Stopped endpoints and dormant branches are not among them.
+/// The rows that the loops watch, by tenant.
 #[derive(Clone, Default)]
 pub struct Active(pub BTreeMap<Name, Arc<ActiveTenant>>);
 

@@ -68,7 +68,9 @@ pub async fn start(
     }
     let change = settings_change(storage, &row.branch, for_branch).await?;
     let outcome = run_or_go_back(fleet, old.as_ref(), &mut row, change.as_ref()).await?;
-    warm_from.inspect(|source| warm(&fleet.agents, source, &row));
+    if let Some(source) = warm_from {
+        warm(&fleet.agents, &source, &row);
+    }
 
     drop((primary_lock, pin, lock));
     if change.is_some()
@@ -95,12 +97,10 @@ async fn apply(
         |row: &EndpointRow| row.role == Role::Replica && row.settings.contains_key(APPLY_DELAY);
     let was_delayed = is_delayed(row);
     row.role = request.role.or(request.at.as_ref().map(|_| Role::Reader)).unwrap_or(row.role);
-    let mut for_branch = SettingChanges::new();
-    for (name, value) in settings::in_lower_case(request.settings) {
+    let (for_branch, own): (SettingChanges, _) = settings::in_lower_case(request.settings)
+        .partition(|(name, _)| row.role == Role::Primary && name != APPLY_DELAY);
+    for (name, value) in own {
         match value {
-            _ if row.role == Role::Primary && name != APPLY_DELAY => {
-                for_branch.insert(name, value).flatten()
-            }
             Some(value) => row.settings.insert(name, value),
             None => row.settings.remove(&name),
         };
@@ -151,7 +151,9 @@ async fn run_or_go_back(
     row: &mut EndpointRow,
     change: Option<&Change>,
 ) -> Result<StartOutcome, ApiError> {
-    change.inspect(|change| row.branch.settings = change.applied_to(row.branch.settings.clone()));
+    if let Some(change) = change {
+        row.branch.settings = change.applied_to(row.branch.settings.clone());
+    }
     let mut outcome = match old {
         Some(_) => computes::run_and_record(fleet, row, change).await,
         None => computes::run_on_a_free_port(fleet, row, change).await,

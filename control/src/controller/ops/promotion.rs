@@ -52,7 +52,8 @@ pub async fn promote(
     (row.branch, row.role, row.managed) = (store.find_endpoint(key)?.branch, Role::Primary, false);
     store.save_endpoints(&Vec::from_iter(old.into_iter().chain([row.clone()])))?;
 
-    // A replica that is behind may be waiting for a query. A restart does not, but ends its sessions.
+    // Promotion waits for replay, which a query can block. So in a failover a lagging replica is
+    // restarted instead, and loses its sessions.
     let is_current = compute.report.and_then(|it| it.lag).is_some_and(|lag| lag.bytes == 0);
     let outcome = match lost.is_some() && !is_current {
         true => computes::run(fleet, &row, false).await,

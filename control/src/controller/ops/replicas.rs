@@ -42,6 +42,8 @@ pub async fn set(
 /// Adds, removes and updates replicas until none is wrong. The caller holds [`Lock::Replicas`].
 pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> Result<(), ApiError> {
     loop {
+        // Replicas are started by the name of their branch, which another branch may have taken.
+        fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?;
         let (active, survey) = (fleet.store.active()?, fleet.agents.last_survey());
         let (rows, away_for) =
             (active.endpoints_of(&branch.tenant), |it: &_| fleet.agents.away_for(it));

@@ -28,7 +28,7 @@ pub struct Evidence<'a> {
     /// What each page server has of the branch, or `None` if it has not said.
     pub pageservers: Vec<Option<&'a History>>,
     pub physical_slots: BTreeMap<String, Lsn>,
-    /// The tenant's endpoints that should run.
+    /// The tenant's endpoints, of which those that should run count.
     pub endpoints: &'a [EndpointRow],
     pub survey: &'a Survey,
 }
@@ -58,7 +58,11 @@ pub fn next_start(branch: &BranchRow, evidence: Evidence) -> (Lsn, Vec<Hold>) {
     // reported may read anywhere.
     let seen = survey.computes().map(|(_, compute)| compute);
     let seen = seen.filter(|it| it.spec.role == Role::Replica && it.spec.branch == branch.id);
-    let mut replicas: BTreeMap<_, _> = seen.map(|it| (&it.key.endpoint, it.reads_at())).collect();
+    let mut replicas = BTreeMap::new();
+    for compute in seen {
+        let oldest = replicas.entry(&compute.key.endpoint).or_insert(compute.reads_at());
+        *oldest = compute.reads_at().min(*oldest);
+    }
     for row in endpoints.iter().filter(|it| it.branch.id == branch.id && it.runs_as(Role::Replica))
     {
         let compute = survey.compute_of(row).filter(|it| it.spec.branch == branch.id);

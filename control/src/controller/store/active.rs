@@ -1,7 +1,7 @@
 //! A copy in memory of the rows that the loops watch, kept current from a queue of changes.
 //!
 //! Triggers put a tenant's name in the queue when any of its rows changes, in the same transaction.
-//! So the copy is as current as a query would be, and an idle controller reads no rows.
+//! So the copy is as current as a query would be, and costs nothing while no row changes.
 
 use std::sync::Arc;
 
@@ -28,6 +28,7 @@ fn reload_changed(db: &Connection, active: &mut Arc<Active>) -> anyhow::Result<(
         all.remove(&name);
         let key = [name.as_str()];
         if let Some(row) = tenants::load(db, "name = ?", key)?.pop() {
+            // Stage 2 is awake. The plus keeps SQLite from choosing the index of all awake branches.
             let watched = "b.tenant = ? AND (+b.stage = 2 OR b.replicas NOTNULL) ORDER BY b.rowid";
             let branches = branches::load(db, watched, key)?;
             let watched = "e.tenant = ? AND (e.should_run OR e.managed) ORDER BY e.name";

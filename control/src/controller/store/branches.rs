@@ -202,6 +202,11 @@ impl Store {
         })
     }
 
+    pub fn is_discarded(&self, branch: BranchId) -> anyhow::Result<bool> {
+        let query = "SELECT 1 FROM discarded WHERE branch = ?";
+        self.with(|db| Ok(db.prepare(query)?.exists([branch.to_string()])?))
+    }
+
     pub fn discard_root(&self, tenant: TenantId, branch: BranchId) -> anyhow::Result<()> {
         let values = [branch.to_string(), tenant.to_string()];
         self.change("INSERT INTO discarded VALUES (?, ?, 1)", values)
