@@ -10,7 +10,7 @@ pub mod tar;
 pub mod tls;
 mod token;
 
-pub use error::ApiError;
+pub use error::{ApiError, ApiResult};
 pub use error_log::RepeatedErrorLog;
 pub use http::bind;
 pub use runtime::{Shutdown, main, prepare, run, shutdown_signal};

@@ -7,7 +7,7 @@ use flint_proto::BranchId;
 use flint_proto::agent_api::{
     ComputeKey, ComputeStatus, Name, PORT_TAKEN, Role, StartOutcome, StartQuery, StopQuery,
 };
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use super::Fleet;
 use super::locks::Lock;
@@ -21,7 +21,7 @@ const PORT_ATTEMPTS_MAX: usize = 20;
 const LOST_CHECK_WAIT: Duration = Duration::from_secs(1);
 
 /// Chooses an agent for an endpoint of the branch.
-pub fn place(fleet: &Fleet, branch: BranchId, not: Option<&Name>) -> Result<Name, ApiError> {
+pub fn place(fleet: &Fleet, branch: BranchId, not: Option<&Name>) -> ApiResult<Name> {
     let others = fleet.agents.all().into_iter().filter(|(agent, _)| Some(agent) != not);
     let agents = others.map(|(agent, _)| (agent.clone(), fleet.agents.is_away(&agent)));
     placement::choose(agents, &*fleet.store.active()?, branch)
@@ -30,12 +30,7 @@ pub fn place(fleet: &Fleet, branch: BranchId, not: Option<&Name>) -> Result<Name
 
 /// Brings one compute on one agent in line with its row. With `verify`, a compute that seems right
 /// must also show that it takes connections.
-pub async fn settle(
-    fleet: &Fleet,
-    agent: &Name,
-    key: &ComputeKey,
-    verify: bool,
-) -> Result<(), ApiError> {
+pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool) -> ApiResult<()> {
     let row = fleet.store.endpoint(key)?.filter(|row| row.agent == *agent);
     let how = StopQuery { forget: row.is_none(), ..StopQuery::default() };
     let stop = || fleet.agents.order(agent, |it| it.stop(key, how));
@@ -66,7 +61,7 @@ pub async fn settle(
 
 /// A start on a lost branch would occupy its agent while it waits for WAL, and a restore waits for
 /// that agent. Safekeepers that cannot answer stop no start, since a reader does not need them.
-async fn refuse_if_lost(fleet: &Fleet, branch: BranchId) -> Result<(), ApiError> {
+async fn refuse_if_lost(fleet: &Fleet, branch: BranchId) -> ApiResult<()> {
     match tokio::time::timeout(LOST_CHECK_WAIT, fleet.storage.branch_status(branch)).await {
         Ok(Ok(None)) => Err(ApiError::unavailable(
             "the safekeepers have lost the branch, and it is not back from the object store",
@@ -75,7 +70,7 @@ async fn refuse_if_lost(fleet: &Fleet, branch: BranchId) -> Result<(), ApiError>
     }
 }
 
-pub async fn stop(fleet: &Fleet, row: &EndpointRow, how: StopQuery) -> Result<(), ApiError> {
+pub async fn stop(fleet: &Fleet, row: &EndpointRow, how: StopQuery) -> ApiResult<()> {
     fleet.agents.order(&row.agent, |agent| agent.stop(&row.key(), how)).await
 }
 
@@ -84,7 +79,7 @@ pub async fn run(
     fleet: &Fleet,
     row: &EndpointRow,
     check_branch_settings: bool,
-) -> Result<StartOutcome, ApiError> {
+) -> ApiResult<StartOutcome> {
     let how = StartQuery { check_branch_settings, ..start_query(fleet, row).await? };
     let spec = row.spec(&fleet.storage.nodes);
     let outcome = fleet.agents.order(&row.agent, |it| it.start(&row.key(), &spec, how)).await?;
@@ -93,7 +88,7 @@ pub async fn run(
 }
 
 /// Carries out a promotion that is recorded.
-pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> Result<StartOutcome, ApiError> {
+pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartOutcome> {
     let (key, handing_over) =
         (row.key(), StopQuery { has_successor: true, ..StopQuery::default() });
     // A clean stop keeps asynchronous commits. Without one, the new epoch still fences the old.
@@ -111,7 +106,7 @@ pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> Result<StartO
     Ok(outcome)
 }
 
-async fn start_query(fleet: &Fleet, row: &EndpointRow) -> Result<StartQuery, ApiError> {
+async fn start_query(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartQuery> {
     if row.role != Role::Primary {
         return Ok(StartQuery::default());
     }
@@ -133,7 +128,7 @@ pub fn learn(store: &Store, compute: &ComputeStatus) -> anyhow::Result<()> {
 }
 
 /// The branch with every `ALTER SYSTEM` so far, if its primary's agent answers. It needs no lock.
-pub async fn with_latest_settings(fleet: &Fleet, branch: BranchRow) -> Result<BranchRow, ApiError> {
+pub async fn with_latest_settings(fleet: &Fleet, branch: BranchRow) -> ApiResult<BranchRow> {
     if let Some(row) = fleet.store.primary_of(branch.id)?
         && !fleet.agents.is_away(&row.agent)
         && let Ok(Some(compute)) = fleet.agents.status(&row).await
@@ -148,7 +143,7 @@ pub async fn run_and_record(
     fleet: &Fleet,
     row: &EndpointRow,
     change: Option<&Change>,
-) -> Result<StartOutcome, ApiError> {
+) -> ApiResult<StartOutcome> {
     let outcome = run(fleet, row, change.is_some()).await?;
     if let Some(change) = change {
         fleet.store.update_settings(row.branch.id, |old| change.applied_to(old))?;
@@ -169,7 +164,7 @@ pub async fn run_on_a_free_port(
     fleet: &Fleet,
     row: &mut EndpointRow,
     change: Option<&Change>,
-) -> Result<StartOutcome, ApiError> {
+) -> ApiResult<StartOutcome> {
     let (first, last) = fleet.endpoint_ports.clone().into_inner();
     let mut failure =
         ApiError::conflict(format!("every port from {first} to {last} belongs to an endpoint"));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use flint_proto::agent_api::{ComputeKey, Name};
 use flint_proto::{BranchId, TenantId};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task;
@@ -62,7 +62,7 @@ impl Locks {
         })
     }
 
-    pub async fn lock(&self, lock: Lock) -> Result<Guard<'_>, ApiError> {
+    pub async fn lock(&self, lock: Lock) -> ApiResult<Guard<'_>> {
         let is_later = |(other, holder): &(&Lock, &Option<task::Id>)| {
             **holder == task::try_id()
                 && std::mem::discriminant(*other) != std::mem::discriminant(&lock)

@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use flint_proto::agent_api::{Role, StopQuery};
 use flint_proto::pageserver_api::BranchStatus;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 
 use super::locks::Lock;
@@ -16,7 +16,7 @@ use crate::model::BranchRow;
 use crate::store::Window;
 
 /// Returns once the safekeepers have every branch. A conflict needs the operator.
-pub async fn missing_branches(fleet: &Fleet, accept_loss: bool) -> Result<(), ApiError> {
+pub async fn missing_branches(fleet: &Fleet, accept_loss: bool) -> ApiResult<()> {
     let (mut failures, mut needs_operator) = (Vec::new(), false);
     let active = fleet.store.active()?;
     for branch in Vec::from_iter(active.awake()) {
@@ -41,7 +41,7 @@ pub async fn missing_branches(fleet: &Fleet, accept_loss: bool) -> Result<(), Ap
     }
 }
 
-async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> Result<(), ApiError> {
+async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult<()> {
     let (Fleet { storage, store, .. }, branch) = (fleet, row.id);
     let tails = storage.objects.list(&Tail::folder(branch)).await;
     let tails = tails.map_err(|error| ApiError::unavailable(format!("{error:#}")))?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use flint_proto::agent_api::ComputeKey;
-use flint_service::ApiError;
+use flint_service::ApiResult;
 use parking_lot::Mutex;
 
 const PAUSE_MIN: Duration = Duration::from_secs(1);
@@ -32,7 +32,7 @@ impl Retries {
         self.0.lock().get(key).is_none_or(|retry| retry.at <= Instant::now())
     }
 
-    pub fn note(&self, key: &ComputeKey, outcome: &Result<(), ApiError>) {
+    pub fn note(&self, key: &ComputeKey, outcome: &ApiResult<()>) {
         let Err(error) = outcome else { return self.forget(key) };
         let mut retries = self.0.lock();
         let pause = retries.get(key).map_or(PAUSE_MIN, |last| (last.pause * 2).min(PAUSE_MAX));

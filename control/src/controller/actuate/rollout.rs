@@ -2,14 +2,14 @@
 
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, ComputeState, Role};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use super::locks::Lock;
 use super::{Fleet, computes};
 use crate::model::EndpointRow;
 use crate::plan::endpoint::awaits_rollout;
 
-pub async fn now(fleet: &Fleet, branch: BranchId) -> Result<(), ApiError> {
+pub async fn now(fleet: &Fleet, branch: BranchId) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Rollout(branch)).await?;
     roll_out(fleet, branch, |_| true).await
 }
@@ -25,7 +25,7 @@ async fn roll_out(
     fleet: &Fleet,
     branch: BranchId,
     is_due: impl Fn(&ComputeKey) -> bool,
-) -> Result<(), ApiError> {
+) -> ApiResult<()> {
     let Fleet { agents, store, retries, locks, .. } = fleet;
     let mut rows = store.endpoints_on(branch)?;
     rows.retain(|row| row.should_run && row.role != Role::Primary && !agents.is_away(&row.agent));

@@ -7,14 +7,14 @@ use flint_proto::BranchId;
 use flint_proto::agent_api::Role;
 use flint_proto::pageserver_api::{AttachBranch, Position};
 use flint_proto::safekeeper_api::CreateBranch;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use super::Fleet;
 use super::locks::Lock;
 use crate::model::{BranchRow, Discarded, Stage};
 
 /// Gives the branch WAL of its own, which begins with its base's last segment.
-pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> Result<(), ApiError> {
+pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     let Some(base) = branch.base.filter(|_| branch.stage != Stage::Awake) else { return Ok(()) };
     let (Fleet { storage, store, .. }, tenant) = (fleet, branch.tenant_id);
     let _lock = fleet.locks.lock(Lock::Storage(tenant)).await?;
@@ -36,7 +36,7 @@ pub async fn attach_all(
     fleet: &Fleet,
     server: &Pageserver,
     mut known: HashMap<BranchId, AttachBranch>,
-) -> Result<Vec<ApiError>, ApiError> {
+) -> ApiResult<Vec<ApiError>> {
     let Fleet { storage, store, .. } = fleet;
     let (active, survey) = (store.active()?, fleet.agents.last_survey());
     let meant = active.running().map(|row| (row.role, row.branch.id));
@@ -82,10 +82,7 @@ pub async fn purge_discarded(fleet: &Fleet) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn purge(
-    fleet: &Fleet,
-    Discarded { tenant, branch, is_root }: Discarded,
-) -> Result<(), ApiError> {
+async fn purge(fleet: &Fleet, Discarded { tenant, branch, is_root }: Discarded) -> ApiResult<()> {
     // The tenant may have been completed since the list was read.
     if !fleet.store.is_discarded(branch)? {
         return Ok(());

@@ -9,7 +9,7 @@ use flint_control::api::{
     Replicas,
 };
 use flint_proto::agent_api::{Name, Role};
-use flint_service::ApiError;
+use flint_service::ApiResult;
 use utoipa_axum::routes;
 
 use super::extract::{Answer, Body, Done, Shared, TenantPath, page};
@@ -29,7 +29,7 @@ struct BranchPath {
 }
 
 impl BranchPath {
-    fn find(&self, api: &Api) -> Result<BranchRow, ApiError> {
+    fn find(&self, api: &Api) -> ApiResult<BranchRow> {
         api.fleet.store.find_branch(&self.tenant, &self.branch)
     }
 }
@@ -145,7 +145,7 @@ async fn export_branch(
     State(api): Shared,
     Path(path): Path<BranchPath>,
     Query(query): Query<ExportQuery>,
-) -> Result<Response, ApiError> {
+) -> ApiResult<Response> {
     let tar =
         export::tar(api.fleet.clone(), &path.tenant, &path.branch, query.at.as_deref()).await?;
     Ok(([(header::CONTENT_TYPE, "application/x-tar")], tar).into_response())

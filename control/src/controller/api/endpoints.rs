@@ -6,7 +6,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flint_control::api::{Drain, Endpoint, Page, PageQuery, StartEndpoint};
 use flint_proto::agent_api::{ComputeKey, Name};
-use flint_service::ApiError;
+use flint_service::ApiResult;
 use utoipa_axum::routes;
 
 use super::extract::{Answer, Body, Done, Shared, TenantPath, page};
@@ -112,10 +112,7 @@ async fn stop_endpoint(
 /// Show the last 4 MB of an endpoint's log
 #[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/log", params(EndpointPath),
     responses((status = 200, description = "Postgres's log", body = String, content_type = "text/plain")))]
-async fn endpoint_log(
-    State(api): Shared,
-    Path(path): Path<EndpointPath>,
-) -> Result<Response, ApiError> {
+async fn endpoint_log(State(api): Shared, Path(path): Path<EndpointPath>) -> ApiResult<Response> {
     let row = api.fleet.store.find_endpoint(&path.key())?;
     let log = api.fleet.agents.ask(&row.agent, |agent| agent.log(&row.key())).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], log).into_response())

@@ -8,7 +8,7 @@ use axum::extract::{FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
 use flint_proto::agent_api::Name;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use serde::de::DeserializeOwned;
 
 use super::state::Api;
@@ -18,8 +18,8 @@ pub const BODY_BYTES_MAX: usize = 256 << 10;
 const PAGE_ITEMS_DEFAULT: u32 = 100;
 
 pub type Shared = State<Arc<Api>>;
-pub type Answer<T> = Result<Json<T>, ApiError>;
-pub type Done = Result<StatusCode, ApiError>;
+pub type Answer<T> = ApiResult<Json<T>>;
+pub type Done = ApiResult<StatusCode>;
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -33,7 +33,7 @@ pub struct Body<T>(pub T);
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+    async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
         let too_long = || {
             let message = format!("a body has up to {BODY_BYTES_MAX} bytes");
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
@@ -63,7 +63,7 @@ pub fn page<T>(
     query: &PageQuery,
     name: impl Fn(&T) -> &Name,
     fetch: impl FnOnce(Window) -> anyhow::Result<Vec<T>>,
-) -> Result<Page<T>, ApiError> {
+) -> ApiResult<Page<T>> {
     let limit = query.limit.unwrap_or(PAGE_ITEMS_DEFAULT);
     if !(1..=PAGE_ITEMS_MAX).contains(&limit) {
         return Err(ApiError::bad_request(format!("a page has 1 to {PAGE_ITEMS_MAX} items")));

@@ -6,7 +6,7 @@ use axum::Extension;
 use axum::extract::{RawPathParams, Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use flint_service::ApiError;
+use flint_service::ApiResult;
 use flint_service::http::Caller;
 use utoipa::openapi::OpenApi;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter, UtoipaMethodRouterExt};
@@ -44,7 +44,7 @@ async fn check(
     path: RawPathParams,
     request: Request,
     next: Next,
-) -> Result<Response, ApiError> {
+) -> ApiResult<Response> {
     let tenant = path.iter().find(|(name, _)| scope == Scope::Tenant && *name == "tenant");
     caller.require(tenant.map(|(_, tenant)| tenant))?;
     Ok(next.run(request).await)

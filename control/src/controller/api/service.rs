@@ -7,7 +7,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
-use flint_service::{ApiError, Token, tls};
+use flint_service::{ApiError, ApiResult, Token, tls};
 use sha2::{Digest, Sha256};
 
 use super::router::document;
@@ -40,7 +40,7 @@ impl Service for Api {
         self.identity.clone()
     }
 
-    fn authenticate(&self, token: &str) -> Result<Caller, ApiError> {
+    fn authenticate(&self, token: &str) -> ApiResult<Caller> {
         if Token::load(&self.token_file).is_ok_and(|admin| admin.matches(token.as_bytes())) {
             return Ok(Caller::Operator);
         }

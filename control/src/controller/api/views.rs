@@ -6,7 +6,7 @@ use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeState, ComputeStatus, LAPSED, Role, StartOutcome};
 use flint_proto::pageserver_api::Position;
 use flint_proto::setting_rules::of_endpoint;
-use flint_service::{ApiError, Grant, tls};
+use flint_service::{ApiResult, Grant, tls};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::state::Api;
@@ -40,7 +40,7 @@ pub fn branch_urls(
     api: &Api,
     branch: &BranchRow,
     mut rows: Vec<EndpointRow>,
-) -> Result<BranchUrls, ApiError> {
+) -> ApiResult<BranchUrls> {
     let hosts = api.fleet.storage.replication_addresses().join(",");
     let token = api.storage_token.for_tenant(branch.tenant_id, Grant::ReadWal);
     // Without the timeout, a frozen safekeeper would keep its client from trying the next.
@@ -77,7 +77,7 @@ pub fn endpoint(
     fleet: &Fleet,
     row: &EndpointRow,
     seen: Option<Option<&ComputeStatus>>,
-) -> Result<Endpoint, ApiError> {
+) -> ApiResult<Endpoint> {
     let password = fleet.store.password(row.branch.id, row.at)?;
     let endpoint = without_url(fleet, row, seen);
     let mut url = format!("{}/postgres", url("postgres", &password, &endpoint.address));
@@ -92,10 +92,7 @@ fn branch_option(branch: BranchId) -> String {
     format!("options=-cflint.expected_branch%3D{branch}")
 }
 
-pub fn started(
-    fleet: &Fleet,
-    (row, outcome): (EndpointRow, StartOutcome),
-) -> Result<Endpoint, ApiError> {
+pub fn started(fleet: &Fleet, (row, outcome): (EndpointRow, StartOutcome)) -> ApiResult<Endpoint> {
     let StartOutcome { status, disabled_subscriptions } = outcome;
     Ok(Endpoint { disabled_subscriptions, ..endpoint(fleet, &row, Some(Some(&status)))? })
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use flint_client::{Agent, Call, Client, ClientError};
 use flint_proto::agent_api::{ComputeStatus, Name, STOP_SECONDS_MAX};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -52,7 +52,7 @@ impl Agents {
         self.addresses.lock().get(agent).cloned()
     }
 
-    fn find(&self, agent: &Name) -> Result<Agent, ApiError> {
+    fn find(&self, agent: &Name) -> ApiResult<Agent> {
         self.address(agent).map(|address| self.at(&address)).ok_or_else(|| {
             ApiError::unavailable(format!("agent \"{agent}\" is not among the controller's nodes"))
         })
@@ -113,7 +113,7 @@ impl Agents {
         survey
     }
 
-    pub async fn status(&self, row: &EndpointRow) -> Result<Option<ComputeStatus>, ApiError> {
+    pub async fn status(&self, row: &EndpointRow) -> ApiResult<Option<ComputeStatus>> {
         self.ask(&row.agent, |agent| agent.status(&row.key()).timeout(STATUS_TIMEOUT)).await
     }
 
@@ -122,7 +122,7 @@ impl Agents {
         &self,
         agent: &Name,
         call: impl FnOnce(Agent) -> Call<T>,
-    ) -> Result<T, ApiError> {
+    ) -> ApiResult<T> {
         call(self.find(agent)?).await.map_err(|error| relay(agent, error))
     }
 
@@ -131,7 +131,7 @@ impl Agents {
         &self,
         agent: &Name,
         call: impl FnOnce(Agent) -> Call<T>,
-    ) -> Result<T, ApiError> {
+    ) -> ApiResult<T> {
         let mut away = self.away.subscribe();
         // Only a survey that ends after the order was given counts against the order.
         let lost = async {

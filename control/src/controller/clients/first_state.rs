@@ -11,8 +11,8 @@ use flint_pg::{ControlFile, WalDecoder};
 use flint_proto::pageserver_api::Position;
 use flint_proto::safekeeper_api::CreateBranch;
 use flint_proto::{BranchId, TenantId};
-use flint_service::ApiError;
 use flint_service::tar::BLOCK_BYTES;
+use flint_service::{ApiError, ApiResult};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -28,7 +28,7 @@ pub async fn store(
     tenant: TenantId,
     branch: BranchId,
     mut tar: impl AsyncRead + Send + Unpin + 'static,
-) -> Result<Position, ApiError> {
+) -> ApiResult<Position> {
     let mut head = Vec::new();
     let origin = read_origin(tenant, &mut tar, &mut head).await;
     let (origin, wal) = origin

@@ -12,7 +12,7 @@ use flint_pg::Lsn;
 use flint_proto::pageserver_api::{self, AttachBranch, Micros, Position, PositionQuery};
 use flint_proto::safekeeper_api::{BranchStatus, CreateBranch, KeptWal, WalRange};
 use flint_proto::{BranchId, TenantId, storage_nodes};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use crate::model::BranchRow;
 
@@ -45,7 +45,7 @@ impl Storage {
         self.nodes.safekeepers.iter().map(|it| it.replication.clone()).collect()
     }
 
-    pub async fn ready_pageserver(&self) -> Result<&Pageserver, ApiError> {
+    pub async fn ready_pageserver(&self) -> ApiResult<&Pageserver> {
         ask("find a page server", &self.pageservers, |server| async move {
             server.0.health().timeout(OUTAGE_WAIT).await.map(|()| server)
         })
@@ -53,7 +53,7 @@ impl Storage {
     }
 
     /// `None` if the safekeepers do not have the branch.
-    pub async fn branch_status(&self, branch: BranchId) -> Result<Option<BranchStatus>, ApiError> {
+    pub async fn branch_status(&self, branch: BranchId) -> ApiResult<Option<BranchStatus>> {
         ask("find the branch", &self.safekeepers, |server| async move {
             match server.status(branch).timeout(OUTAGE_WAIT).await {
                 Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Ok(None),
@@ -63,16 +63,13 @@ impl Storage {
         .await
     }
 
-    pub async fn known_status(&self, branch: BranchId) -> Result<BranchStatus, ApiError> {
+    pub async fn known_status(&self, branch: BranchId) -> ApiResult<BranchStatus> {
         let lost = || ApiError::unavailable("the safekeepers have lost the branch; see `flint up`");
         self.branch_status(branch).await?.ok_or_else(lost)
     }
 
     /// Where the WAL begins that each slot on the safekeepers needs.
-    pub async fn physical_slots(
-        &self,
-        branch: &BranchRow,
-    ) -> Result<BTreeMap<String, Lsn>, ApiError> {
+    pub async fn physical_slots(&self, branch: &BranchRow) -> ApiResult<BTreeMap<String, Lsn>> {
         let ask = |server: &Safekeeper| server.slots(branch.id).timeout(OUTAGE_WAIT);
         let mut slots = (flint_client::first_answer(&self.safekeepers, ask).await)
             .map_err(|_| ApiError::unavailable("no safekeeper can list the branch's slots"))?;
@@ -82,7 +79,7 @@ impl Storage {
     }
 
     /// The range must be within one segment.
-    pub async fn wal(&self, branch: BranchId, start: Lsn, end: Lsn) -> Result<Bytes, ApiError> {
+    pub async fn wal(&self, branch: BranchId, start: Lsn, end: Lsn) -> ApiResult<Bytes> {
         ask("read the WAL", &self.safekeepers, |it| it.wal(branch, &WalRange { start, end })).await
     }
 
@@ -91,38 +88,33 @@ impl Storage {
         id: BranchId,
         start: &CreateBranch,
         wal: Bytes,
-    ) -> Result<(), ApiError> {
+    ) -> ApiResult<()> {
         change("create the branch", &self.safekeepers, |it| it.create(id, start, wal.clone())).await
     }
 
-    pub async fn restore_wal(&self, branch: BranchId) -> Result<(), ApiError> {
+    pub async fn restore_wal(&self, branch: BranchId) -> ApiResult<()> {
         change("restore it", &self.safekeepers, |it| it.restore(branch)).await
     }
 
-    pub async fn expire_wal(&self, branch: BranchId, kept: &KeptWal) -> Result<(), ApiError> {
+    pub async fn expire_wal(&self, branch: BranchId, kept: &KeptWal) -> ApiResult<()> {
         change("remove old WAL", &self.safekeepers, |it| it.expire(branch, kept)).await
     }
 
-    pub async fn delete_wal(&self, branch: BranchId) -> Result<(), ApiError> {
+    pub async fn delete_wal(&self, branch: BranchId) -> ApiResult<()> {
         change("remove the branch's data", &self.safekeepers, |it| it.delete(branch)).await
     }
 
-    pub async fn delete_first_state(&self, tenant: TenantId) -> Result<(), ApiError> {
+    pub async fn delete_first_state(&self, tenant: TenantId) -> ApiResult<()> {
         change("remove the branch's data", &self.pageservers, |it| it.delete_first_state(tenant))
             .await
     }
 
-    pub async fn delete_pages(&self, server: &Pageserver, ids: Ids) -> Result<(), ApiError> {
+    pub async fn delete_pages(&self, server: &Pageserver, ids: Ids) -> ApiResult<()> {
         change("remove the branch's data", slice::from_ref(server), |it| it.delete(ids)).await
     }
 
     /// The last record that ends at or before `lsn`, or the last commit up to `time`.
-    pub async fn position(
-        &self,
-        ids: Ids,
-        lsn: Lsn,
-        time: Option<Micros>,
-    ) -> Result<Position, ApiError> {
+    pub async fn position(&self, ids: Ids, lsn: Lsn, time: Option<Micros>) -> ApiResult<Position> {
         let query = PositionQuery { lsn, time };
         ask("find that point", &self.pageservers, |it| it.position(ids, query)).await
     }
@@ -133,24 +125,19 @@ impl Storage {
     }
 
     /// Attaches the branch to the first page server that can take it.
-    pub async fn attach_anywhere(&self, branch: &BranchRow) -> Result<(), ApiError> {
+    pub async fn attach_anywhere(&self, branch: &BranchRow) -> ApiResult<()> {
         let how = self.attachment(branch, false);
         change("attach the branch", &self.pageservers, |it| it.attach(branch.ids(), &how)).await?;
         Ok(())
     }
 
     /// A page server with an empty disk rebuilds the branch.
-    pub async fn attach(
-        &self,
-        server: &Pageserver,
-        ids: Ids,
-        how: &AttachBranch,
-    ) -> Result<(), ApiError> {
+    pub async fn attach(&self, server: &Pageserver, ids: Ids, how: &AttachBranch) -> ApiResult<()> {
         attach(server, ids.1, |it| it.attach(ids, how).timeout(LONG_CALL)).await
     }
 
     /// Waits for as long as the page server takes to load the first state.
-    pub async fn attach_first_state(&self, server: &Pageserver, ids: Ids) -> Result<(), ApiError> {
+    pub async fn attach_first_state(&self, server: &Pageserver, ids: Ids) -> ApiResult<()> {
         let safekeepers = self.replication_addresses();
         let how = AttachBranch { safekeepers, parent: None, idle: false, tenant_name: None };
         attach(server, ids.1, |it| it.attach(ids, &how).transfer_timeout()).await
@@ -161,7 +148,7 @@ async fn attach(
     server: &Pageserver,
     branch: BranchId,
     call: impl Fn(&Pageserver) -> Call<pageserver_api::BranchStatus>,
-) -> Result<(), ApiError> {
+) -> ApiResult<()> {
     let halted = ask("attach the branch", slice::from_ref(server), call).await?.halted;
     halted.map_or(Ok(()), |cause| {
         Err(ApiError::unavailable(format!(
@@ -175,7 +162,7 @@ async fn change<S: AsRef<Server>, T: 'static>(
     purpose: &str,
     servers: &[S],
     call: impl Fn(&S) -> Call<T>,
-) -> Result<T, ApiError> {
+) -> ApiResult<T> {
     ask(purpose, servers, |server| call(server).timeout(LONG_CALL)).await
 }
 
@@ -184,7 +171,7 @@ async fn ask<'a, S: AsRef<Server>, T, F: IntoFuture<Output = Result<T, ClientErr
     purpose: &str,
     servers: &'a [S],
     call: impl Fn(&'a S) -> F,
-) -> Result<T, ApiError> {
+) -> ApiResult<T> {
     let patience = |it: &Failures| OUTAGE_WAIT * it.errors().any(ClientError::is_transient).into();
     let answer = flint_client::ask_any(servers, patience, call).await;
     answer.map_err(|failures| ApiError::unavailable(format!("cannot {purpose}: {failures}")))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use flint_control::api::{FIRST_ENDPOINT, FIRST_TENANT, Replicas, StartEndpoint};
 use flint_proto::agent_api::{ComputeKey, Name, Role};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use crate::actuate::Fleet;
 use crate::clients::Initdb;
@@ -24,7 +24,7 @@ pub async fn make(fleet: Arc<Fleet>, initdb: Initdb, agents: usize) {
     }
 }
 
-async fn attempt(fleet: &Fleet, initdb: Initdb, agents: usize) -> Result<(), ApiError> {
+async fn attempt(fleet: &Fleet, initdb: Initdb, agents: usize) -> ApiResult<()> {
     if fleet.store.is_done(STEP)? {
         return Ok(());
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flint_client::Pageserver;
-use flint_service::{ApiError, RepeatedErrorLog};
+use flint_service::{ApiError, ApiResult, RepeatedErrorLog};
 use futures_util::{StreamExt, stream};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -23,7 +23,7 @@ const QUIET_TIME: Duration = Duration::from_secs(60);
 
 /// Does the work of these loops once. Returns when every branch is attached and every endpoint that
 /// should run takes connections, or else with all that went wrong.
-pub async fn now(fleet: &Fleet, accept_loss: bool) -> Result<(), ApiError> {
+pub async fn now(fleet: &Fleet, accept_loss: bool) -> ApiResult<()> {
     // The rest would wait for the WAL of a branch that is not back.
     let restored = restore::missing_branches(fleet, accept_loss).await;
     restored.map_err(|error| ApiError::unavailable(error.message))?;

@@ -12,7 +12,7 @@ use flint_proto::agent_api::{Name, Role};
 use flint_proto::pageserver_api::{History, Position};
 use flint_proto::safekeeper_api::KeptWal;
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, RepeatedErrorLog};
+use flint_service::{ApiResult, RepeatedErrorLog};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
@@ -96,11 +96,7 @@ struct Round<'a> {
 
 impl Round<'_> {
     /// `expired` is what the safekeepers have last been told to keep.
-    async fn run(
-        &self,
-        name: &Name,
-        expired: &mut HashMap<BranchId, KeptWal>,
-    ) -> Result<(), ApiError> {
+    async fn run(&self, name: &Name, expired: &mut HashMap<BranchId, KeptWal>) -> ApiResult<()> {
         let Fleet { store, pins, .. } = self.fleet;
         let Some(tenant) = store.active()?.0.get(name).cloned() else { return Ok(()) };
         let (mut starts, mut holds, mut pinned) = (Vec::new(), Vec::new(), Vec::new());
@@ -144,7 +140,7 @@ impl Round<'_> {
         &self,
         tenant: &ActiveTenant,
         branch: &BranchRow,
-    ) -> Result<(Position, Vec<Hold>), ApiError> {
+    ) -> ApiResult<(Position, Vec<Hold>)> {
         let (Fleet { storage, agents, .. }, start) = (self.fleet, branch.start);
         let (window, lease) =
             plan::cutoffs(&tenant.row.policy, chrono::Utc::now().timestamp_micros());
@@ -187,7 +183,7 @@ impl Round<'_> {
         branches: &[BranchRow],
         readers: &[(BranchId, Lsn)],
         expired: &mut HashMap<BranchId, KeptWal>,
-    ) -> Result<(), ApiError> {
+    ) -> ApiResult<()> {
         let (storage, kept) = (&self.fleet.storage, plan::kept(branches, readers));
         expired.retain(|id, _| kept.contains_key(id));
         for branch in branches.iter().filter(|branch| branch.start.lsn > branch.origin.lsn) {

@@ -2,7 +2,7 @@
 
 use flint_pg::Lsn;
 use flint_proto::settings::{BranchSettings, SettingChanges, Settings};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 pub const BYTES_MAX: usize = 64 << 10;
 
@@ -14,11 +14,7 @@ pub struct Change {
 
 impl Change {
     /// `lsn` is the branch's end when the change was asked for.
-    pub fn new(
-        old: &BranchSettings,
-        changes: SettingChanges,
-        lsn: Lsn,
-    ) -> Result<Change, ApiError> {
+    pub fn new(old: &BranchSettings, changes: SettingChanges, lsn: Lsn) -> ApiResult<Change> {
         let change = Change { changes, lsn };
         // A setting that is removed keeps its name.
         let all = change.applied_to(old.clone()).0.into_iter();
@@ -38,7 +34,7 @@ pub fn in_lower_case<T>(
     all.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value))
 }
 
-pub fn check_size(settings: &Settings) -> Result<(), ApiError> {
+pub fn check_size(settings: &Settings) -> ApiResult<()> {
     match settings.iter().map(|(name, value)| name.len() + value.len()).sum() {
         ..=BYTES_MAX => Ok(()),
         _ => Err(ApiError::bad_request(format!("the settings may have {BYTES_MAX} bytes in all"))),

@@ -7,7 +7,7 @@ use flint_control::api::CreateBranch;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{Name, Role};
 use flint_proto::settings::SettingChanges;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use super::{endpoints, points};
 use crate::actuate::locks::Lock;
@@ -23,7 +23,7 @@ pub async fn create(
     tenant: &Name,
     name: &Name,
     CreateBranch { from, at }: CreateBranch,
-) -> Result<BranchRow, ApiError> {
+) -> ApiResult<BranchRow> {
     let Fleet { store, locks, .. } = fleet;
     let _lock = locks.lock(Lock::Tenant(tenant.clone())).await?;
     let from = from.unwrap_or_else(main_branch);
@@ -60,7 +60,7 @@ pub async fn set_settings(
     fleet: &Fleet,
     branch: &BranchRow,
     changes: SettingChanges,
-) -> Result<(), ApiError> {
+) -> ApiResult<()> {
     let change =
         endpoints::settings_change(&fleet.storage, branch, in_lower_case(changes).collect());
     let Some(change) = change.await? else { return Ok(()) };
@@ -78,7 +78,7 @@ pub async fn set_settings(
 }
 
 /// If storage is away, the branch's data is removed when storage is back.
-pub async fn delete(fleet: &Fleet, tenant: &Name, name: &Name) -> Result<(), ApiError> {
+pub async fn delete(fleet: &Fleet, tenant: &Name, name: &Name) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Tenant(tenant.clone())).await?;
     let branch = fleet.store.find_branch(tenant, name)?;
     if branch.parent.is_none() {

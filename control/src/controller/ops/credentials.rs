@@ -2,7 +2,7 @@
 
 use flint_control::api::{ApiToken, Password};
 use flint_proto::agent_api::{Name, SetPassword};
-use flint_service::{ApiError, Token};
+use flint_service::{ApiError, ApiResult, Token};
 use sha2::{Digest, Sha256};
 
 use crate::actuate::Fleet;
@@ -14,11 +14,7 @@ const ROLE_BYTES_MAX: usize = 63;
 const PASSWORD_BYTES_MAX: usize = 1000;
 
 /// If a token has that name, it gets a new secret, and its old one stops working at once.
-pub async fn create_token(
-    fleet: &Fleet,
-    name: Name,
-    tenant: Option<Name>,
-) -> Result<ApiToken, ApiError> {
+pub async fn create_token(fleet: &Fleet, name: Name, tenant: Option<Name>) -> ApiResult<ApiToken> {
     let _lock;
     if let Some(tenant) = &tenant {
         _lock = fleet.locks.lock(Lock::Tenant(tenant.clone())).await?;
@@ -35,7 +31,7 @@ pub async fn set_password(
     fleet: &Fleet,
     branch: &BranchRow,
     request: Password,
-) -> Result<Password, ApiError> {
+) -> ApiResult<Password> {
     let role = request.role.unwrap_or(SUPERUSER.into());
     let password = request.password.unwrap_or_else(|| Token::random().expose().into());
     let limits = [("role", &role, ROLE_BYTES_MAX), ("password", &password, PASSWORD_BYTES_MAX)];

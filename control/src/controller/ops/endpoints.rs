@@ -6,7 +6,7 @@
 use flint_control::api::{Drain, StartEndpoint};
 use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Role, StartOutcome, StopQuery};
 use flint_proto::settings::SettingChanges;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use super::points;
 use crate::actuate::locks::{Guard, Lock};
@@ -26,7 +26,7 @@ pub enum Owner {
 }
 
 impl Owner {
-    fn check(self, row: EndpointRow) -> Result<EndpointRow, ApiError> {
+    fn check(self, row: EndpointRow) -> ApiResult<EndpointRow> {
         match self == Owner::User || row.managed {
             true => Ok(row),
             false => Err(ApiError::conflict(format!(
@@ -42,7 +42,7 @@ pub async fn start(
     key: &ComputeKey,
     request: StartEndpoint,
     owner: Owner,
-) -> Result<(EndpointRow, StartOutcome), ApiError> {
+) -> ApiResult<(EndpointRow, StartOutcome)> {
     let Fleet { store, storage, .. } = fleet;
     let lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
     let pin = fleet.pins.pin(&key.tenant);
@@ -86,7 +86,7 @@ async fn apply(
     storage: &Storage,
     row: &mut EndpointRow,
     request: StartEndpoint,
-) -> Result<SettingChanges, ApiError> {
+) -> ApiResult<SettingChanges> {
     if let Some(other) = request.branch.filter(|branch| *branch != row.branch.name) {
         return Err(ApiError::conflict(format!(
             "endpoint \"{}\" is on branch \"{}\", not \"{other}\"; delete it to use its name there",
@@ -126,7 +126,7 @@ pub async fn settings_change(
     storage: &Storage,
     branch: &BranchRow,
     changes: SettingChanges,
-) -> Result<Option<Change>, ApiError> {
+) -> ApiResult<Option<Change>> {
     if changes.is_empty() {
         return Ok(None);
     }
@@ -134,7 +134,7 @@ pub async fn settings_change(
 }
 
 /// Records a change of the branch's settings, if this endpoint runs with it.
-pub async fn try_change(fleet: &Fleet, key: &ComputeKey, change: &Change) -> Result<(), ApiError> {
+pub async fn try_change(fleet: &Fleet, key: &ComputeKey, change: &Change) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
     let old = fleet.store.find_endpoint(key)?;
     if !old.should_run {
@@ -150,7 +150,7 @@ async fn run_or_go_back(
     old: Option<&EndpointRow>,
     row: &mut EndpointRow,
     change: Option<&Change>,
-) -> Result<StartOutcome, ApiError> {
+) -> ApiResult<StartOutcome> {
     if let Some(change) = change {
         row.branch.settings = change.applied_to(row.branch.settings.clone());
     }
@@ -170,10 +170,7 @@ async fn run_or_go_back(
     outcome
 }
 
-async fn lock_if_primary<'a>(
-    fleet: &'a Fleet,
-    row: &EndpointRow,
-) -> Result<Option<Guard<'a>>, ApiError> {
+async fn lock_if_primary<'a>(fleet: &'a Fleet, row: &EndpointRow) -> ApiResult<Option<Guard<'a>>> {
     if row.role != Role::Primary {
         return Ok(None);
     }
@@ -200,7 +197,7 @@ fn warm(agents: &Agents, from: &EndpointRow, to: &EndpointRow) {
     });
 }
 
-pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> Result<StopQuery, ApiError> {
+pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> ApiResult<StopQuery> {
     let default = if row.role == Role::Primary { 0 } else { DRAIN_SECONDS_DEFAULT };
     match drain.drain_seconds.unwrap_or(default) {
         seconds @ ..=DRAIN_SECONDS_MAX => {
@@ -210,19 +207,14 @@ pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> Result<StopQ
     }
 }
 
-pub async fn stop(fleet: &Fleet, key: &ComputeKey, drain: Drain) -> Result<EndpointRow, ApiError> {
+pub async fn stop(fleet: &Fleet, key: &ComputeKey, drain: Drain) -> ApiResult<EndpointRow> {
     let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
     end(fleet, EndpointRow { managed: false, ..fleet.store.find_endpoint(key)? }, drain, false)
         .await
 }
 
 /// An agent that is away stops the compute when it is back.
-pub async fn delete(
-    fleet: &Fleet,
-    key: &ComputeKey,
-    drain: Drain,
-    owner: Owner,
-) -> Result<(), ApiError> {
+pub async fn delete(fleet: &Fleet, key: &ComputeKey, drain: Drain, owner: Owner) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
     end(fleet, owner.check(fleet.store.find_endpoint(key)?)?, drain, true).await?;
     Ok(fleet.store.remove_endpoint(key)?)
@@ -233,7 +225,7 @@ async fn end(
     row: EndpointRow,
     drain: Drain,
     forget: bool,
-) -> Result<EndpointRow, ApiError> {
+) -> ApiResult<EndpointRow> {
     let query = stop_query(&row, drain, forget)?;
     let row = EndpointRow { should_run: false, stop_cause: None, ..row };
     let _primary_lock;

@@ -15,7 +15,7 @@ use flint_proto::BranchId;
 use flint_proto::agent_api::{Name, Settings};
 use flint_proto::pageserver_api::{ExportPlan, ExportQuery};
 use flint_proto::setting_rules::{render, with_minimums};
-use flint_service::{ApiError, tar};
+use flint_service::{ApiError, ApiResult, tar};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::points;
@@ -40,7 +40,7 @@ pub async fn tar(
     tenant: &Name,
     branch: &Name,
     at: Option<&str>,
-) -> Result<Body, ApiError> {
+) -> ApiResult<Body> {
     let pin = fleet.pins.pin(tenant);
     let row =
         computes::with_latest_settings(&fleet, fleet.store.find_branch(tenant, branch)?).await?;
@@ -86,12 +86,7 @@ fn configuration(chosen: Settings, plan: &ExportPlan) -> Bytes {
 }
 
 /// A whole segment, with zeros after `end`.
-async fn wal_file(
-    fleet: &Fleet,
-    mut branch: BranchId,
-    number: u64,
-    end: Lsn,
-) -> Result<Bytes, ApiError> {
+async fn wal_file(fleet: &Fleet, mut branch: BranchId, number: u64, end: Lsn) -> ApiResult<Bytes> {
     // A branch's own WAL begins with the segment in which it leaves its base.
     while let Some(base) = fleet.store.branch_by_id(branch)?.and_then(|row| row.branch_point())
         && number < base.lsn.segment_number()

@@ -7,7 +7,7 @@ use flint_client::{Agent, Server};
 use flint_control::api::{Drain, Node};
 use flint_proto::agent_api::Name;
 use flint_proto::host_needs::{HostCheck, NEEDS_MAX, Needs};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 
 use super::endpoints;
@@ -51,7 +51,7 @@ pub fn missing(name: &Name) -> ApiError {
 }
 
 /// Every agent is asked, because an endpoint can be placed on any of them.
-pub async fn check_hosts(agents: &Agents, needs: &Needs) -> Result<Vec<HostCheck>, ApiError> {
+pub async fn check_hosts(agents: &Agents, needs: &Needs) -> ApiResult<Vec<HostCheck>> {
     if needs.needs.len() > NEEDS_MAX {
         return Err(ApiError::bad_request(format!("a check has up to {NEEDS_MAX} needs")));
     }
@@ -64,7 +64,7 @@ pub async fn check_hosts(agents: &Agents, needs: &Needs) -> Result<Vec<HostCheck
     Ok(join_all(checks).await)
 }
 
-fn refuse_fixed(agents: &Agents, name: &Name) -> Result<(), ApiError> {
+fn refuse_fixed(agents: &Agents, name: &Name) -> ApiResult<()> {
     let is_storage = ["safekeeper-", "pageserver-"].iter().any(|it| name.as_str().starts_with(it));
     if is_storage || agents.is_in_settings(name) {
         let message = format!("\"{name}\" is for the controller's settings to add or remove");
@@ -74,7 +74,7 @@ fn refuse_fixed(agents: &Agents, name: &Name) -> Result<(), ApiError> {
 }
 
 /// Adds an agent, or changes its address.
-pub async fn add(fleet: &Fleet, name: &Name, address: &str) -> Result<Node, ApiError> {
+pub async fn add(fleet: &Fleet, name: &Name, address: &str) -> ApiResult<Node> {
     let Fleet { agents, store, .. } = fleet;
     refuse_fixed(agents, name)?;
     check_address(address)
@@ -97,7 +97,7 @@ pub async fn add(fleet: &Fleet, name: &Name, address: &str) -> Result<Node, ApiE
 }
 
 /// Moves an agent's endpoints to the others, and forgets it. The agent need not answer.
-pub async fn remove(fleet: &Fleet, name: &Name) -> Result<(), ApiError> {
+pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     let Fleet { agents, store, locks, .. } = fleet;
     refuse_fixed(agents, name)?;
     let _lock = locks.lock(Lock::Nodes).await?;

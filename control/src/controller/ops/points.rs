@@ -6,7 +6,7 @@ use chrono::{TimeDelta, Utc};
 use flint_control::point::{Point, time_of};
 use flint_pg::Lsn;
 use flint_proto::pageserver_api::Position;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use crate::clients::Storage;
 use crate::model::{BranchRow, Stage};
@@ -20,7 +20,7 @@ pub async fn resolve(
     storage: &Storage,
     branch: &BranchRow,
     at: Option<&str>,
-) -> Result<Position, ApiError> {
+) -> ApiResult<Position> {
     let (now, start) = (Utc::now(), branch.start);
     let point =
         at.map(|text| Point::parse(text, now)).transpose().map_err(ApiError::bad_request)?;
@@ -58,11 +58,7 @@ pub async fn resolve(
 }
 
 /// Returns the branch's end, after waiting a moment for it to reach `wanted`.
-pub async fn end(
-    storage: &Storage,
-    branch: &BranchRow,
-    wanted: Option<Lsn>,
-) -> Result<Lsn, ApiError> {
+pub async fn end(storage: &Storage, branch: &BranchRow, wanted: Option<Lsn>) -> ApiResult<Lsn> {
     if branch.stage != Stage::Awake {
         return Ok(branch.origin.lsn);
     }

@@ -4,7 +4,7 @@
 //! without ending the replica's sessions. After a crash, a loop finishes it.
 
 use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes};
@@ -15,7 +15,7 @@ pub async fn promote(
     fleet: &Fleet,
     key: &ComputeKey,
     lost: Option<&ComputeKey>,
-) -> Result<(EndpointRow, StartOutcome), ApiError> {
+) -> ApiResult<(EndpointRow, StartOutcome)> {
     let (Fleet { store, locks, .. }, name) = (fleet, &key.endpoint);
     let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
     let mut row = store.find_endpoint(key)?;
@@ -68,7 +68,7 @@ pub async fn restart_primary(
     fleet: &Fleet,
     seen: &EndpointRow,
     moves: bool,
-) -> Result<EndpointRow, ApiError> {
+) -> ApiResult<EndpointRow> {
     let _lock = lock_at_once(fleet, &seen.key())?;
     let _primary_lock = fleet.locks.lock(Lock::Primary(seen.branch.id)).await?;
     let row = fleet.store.primary_of(seen.branch.id)?;
@@ -93,7 +93,7 @@ pub async fn restart_primary(
 }
 
 /// The verdict that a primary is lost would be out of date after a wait.
-fn lock_at_once<'a>(fleet: &'a Fleet, key: &ComputeKey) -> Result<Guard<'a>, ApiError> {
+fn lock_at_once<'a>(fleet: &'a Fleet, key: &ComputeKey) -> ApiResult<Guard<'a>> {
     fleet.locks.try_lock(Lock::Endpoint(key.clone())).ok_or_else(busy)
 }
 

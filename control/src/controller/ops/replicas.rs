@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use flint_control::api::{Drain, Replicas, StartEndpoint};
 use flint_proto::agent_api::{ComputeKey, Name};
 use flint_proto::setting_rules::refuse_reserved;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use super::endpoints::{self, Owner};
 use crate::actuate::Fleet;
@@ -19,11 +19,7 @@ const COUNT_MAX: u32 = 64;
 
 /// Returns when the replicas take queries. The number is recorded only then, so a failure changes
 /// nothing for good.
-pub async fn set(
-    fleet: &Fleet,
-    branch: &BranchRow,
-    wanted: Replicas,
-) -> Result<Replicas, ApiError> {
+pub async fn set(fleet: &Fleet, branch: &BranchRow, wanted: Replicas) -> ApiResult<Replicas> {
     if wanted.count > COUNT_MAX {
         return Err(ApiError::bad_request(format!("a branch can keep up to {COUNT_MAX} replicas")));
     }
@@ -40,7 +36,7 @@ pub async fn set(
 }
 
 /// Adds, removes and updates replicas until none is wrong. The caller holds [`Lock::Replicas`].
-pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> Result<(), ApiError> {
+pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiResult<()> {
     loop {
         // Replicas are started by the name of their branch, which another branch may have taken.
         fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?;

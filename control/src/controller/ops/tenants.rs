@@ -9,7 +9,7 @@ use anyhow::Context;
 use flint_control::api::{ChangeTenant, Drain, Import};
 use flint_proto::agent_api::{Name, Settings};
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, Token};
+use flint_service::{ApiError, ApiResult, Token};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt};
 use tokio_util::sync::CancellationToken;
 
@@ -23,7 +23,7 @@ use crate::store::Window;
 const HOST_RULES_MAX: usize = 256;
 
 /// Returns when the tenant exists. Safe to repeat.
-pub async fn create(fleet: &Fleet, initdb: Initdb, name: &Name) -> Result<TenantRow, ApiError> {
+pub async fn create(fleet: &Fleet, initdb: Initdb, name: &Name) -> ApiResult<TenantRow> {
     let _lock = fleet.locks.lock(Lock::Tenant(name.clone())).await?;
     if let Some(tenant) = fleet.store.tenant(name)? {
         return Ok(tenant);
@@ -40,7 +40,7 @@ pub async fn import(
     name: &Name,
     mut body: impl AsyncBufRead + Send + Unpin + 'static,
     client_gone: &CancellationToken,
-) -> Result<TenantRow, ApiError> {
+) -> ApiResult<TenantRow> {
     let _lock = fleet.locks.lock(Lock::Tenant(name.clone())).await?;
     if fleet.store.tenant(name)?.is_some() {
         return Err(ApiError::conflict(format!("tenant \"{name}\" exists already")));
@@ -59,7 +59,7 @@ async fn make(
     Import { password, settings }: Import,
     tar: impl AsyncRead + Send + Unpin + 'static,
     abandoned: &CancellationToken,
-) -> Result<TenantRow, ApiError> {
+) -> ApiResult<TenantRow> {
     let (id, main) = (TenantId::random(), BranchId::random());
     let _lock = fleet.locks.lock(Lock::Storage(id)).await?;
     fleet.store.discard_root(id, main)?;
@@ -77,11 +77,7 @@ async fn make(
 }
 
 /// Returns when the tenant's running endpoints have the new host rules.
-pub async fn change(
-    fleet: &Fleet,
-    name: &Name,
-    change: ChangeTenant,
-) -> Result<TenantRow, ApiError> {
+pub async fn change(fleet: &Fleet, name: &Name, change: ChangeTenant) -> ApiResult<TenantRow> {
     let _lock = fleet.locks.lock(Lock::Tenant(name.clone())).await?;
     let mut tenant = fleet.store.find_tenant(name)?;
     let (policy, has_rules) = (&mut tenant.policy, change.host_rules.is_some());
@@ -110,7 +106,7 @@ pub async fn change(
 }
 
 /// Deletes the tenant's endpoints too. If storage is away, the data is removed when it is back.
-pub async fn delete(fleet: &Fleet, name: &Name) -> Result<(), ApiError> {
+pub async fn delete(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     let Fleet { store, locks, .. } = fleet;
     let _lock = locks.lock(Lock::Tenant(name.clone())).await?;
     let tenant = store.find_tenant(name)?;

@@ -2,7 +2,7 @@
 
 use flint_control::api::ApiToken;
 use flint_proto::agent_api::Name;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use rusqlite::{Row, params};
 
 use super::{Store, Window, optional, parsed};
@@ -29,7 +29,7 @@ impl Store {
         self.with(|db| Ok(db.execute(statement, values)? == 1))
     }
 
-    pub fn remove_token(&self, name: &Name) -> Result<(), ApiError> {
+    pub fn remove_token(&self, name: &Name) -> ApiResult<()> {
         match self
             .with(|db| Ok(db.execute("DELETE FROM tokens WHERE name = ?", [name.as_str()])?))?
         {

@@ -7,7 +7,7 @@ use flint_proto::agent_api::Name;
 use flint_proto::pageserver_api::Position;
 use flint_proto::settings::BranchSettings;
 use flint_proto::{BranchId, TenantId};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use rusqlite::{Connection, Params, Row, Transaction, params};
 use serde_json::to_string;
 
@@ -94,7 +94,7 @@ impl Store {
         Ok(self.with(|db| load(db, "b.tenant = ? AND b.name = ?", values))?.pop())
     }
 
-    pub fn find_branch(&self, tenant: &Name, name: &Name) -> Result<BranchRow, ApiError> {
+    pub fn find_branch(&self, tenant: &Name, name: &Name) -> ApiResult<BranchRow> {
         self.find_tenant(tenant)?;
         self.branch(tenant, name)?.ok_or_else(|| {
             ApiError::not_found(format!("there is no branch \"{name}\" in tenant \"{tenant}\""))
@@ -131,7 +131,7 @@ impl Store {
         })
     }
 
-    pub fn raise_stage(&self, id: BranchId, stage: Stage) -> Result<(), ApiError> {
+    pub fn raise_stage(&self, id: BranchId, stage: Stage) -> ApiResult<()> {
         let statement = "UPDATE branches SET stage = max(stage, ?) WHERE id = ?";
         let count =
             self.with(|db| Ok(db.execute(statement, params![stage as u8, id.to_string()])?))?;
@@ -179,7 +179,7 @@ impl Store {
     }
 
     /// The superuser's password as of an LSN, or else now.
-    pub fn password(&self, branch: BranchId, at: Option<Lsn>) -> Result<String, ApiError> {
+    pub fn password(&self, branch: BranchId, at: Option<Lsn>) -> ApiResult<String> {
         let query = "SELECT password FROM passwords WHERE branch = ? AND since <= ? ORDER BY since DESC LIMIT 1";
         let values = [branch.to_string(), sortable(at.unwrap_or(Lsn::MAX))];
         self.select(query, values, |row| Ok(row.get(0)?))?.pop().ok_or_else(branch_is_gone)

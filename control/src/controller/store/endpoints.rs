@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, Name};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use rusqlite::{Connection, Params, Row, params};
 
 use super::{Store, Window, branches, json, optional, parsed, select, tenants};
@@ -70,7 +70,7 @@ impl Store {
         Ok(self.with(|db| load(db, "e.tenant = ? AND e.name = ?", values))?.pop())
     }
 
-    pub fn find_endpoint(&self, key: &ComputeKey) -> Result<EndpointRow, ApiError> {
+    pub fn find_endpoint(&self, key: &ComputeKey) -> ApiResult<EndpointRow> {
         let ComputeKey { tenant, endpoint } = key;
         self.find_tenant(tenant)?;
         self.endpoint(key)?.ok_or_else(|| {

@@ -1,7 +1,7 @@
 //! The rows of tenants.
 
 use flint_proto::agent_api::Name;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use rusqlite::{Connection, Params, Row, params};
 use serde_json::to_string;
 
@@ -32,7 +32,7 @@ impl Store {
         Ok(self.with(|db| load(db, "name = ?", [name.as_str()]))?.pop())
     }
 
-    pub fn find_tenant(&self, name: &Name) -> Result<TenantRow, ApiError> {
+    pub fn find_tenant(&self, name: &Name) -> ApiResult<TenantRow> {
         self.tenant(name)?
             .ok_or_else(|| ApiError::not_found(format!("there is no tenant \"{name}\"")))
     }
