@@ -22,7 +22,7 @@ pub const PAGE_ITEMS_MAX: u32 = 1000;
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct PageQuery {
-    /// The `next` of the page before
+    /// The value of `next` in the previous page
     pub after: Option<Name>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
     pub limit: Option<u32>,
@@ -32,7 +32,7 @@ pub struct PageQuery {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Page<T> {
     pub items: Vec<T>,
-    /// Give it as `after` for the rest. Null on the last page.
+    /// Give this as `after` to get the next page. It is null on the last page.
     pub next: Option<Name>,
 }
 
@@ -41,20 +41,21 @@ pub struct Tenant {
     pub name: Name,
     #[schema(value_type = String)]
     pub id: TenantId,
-    /// How far back its branches can be read
+    /// How far back the tenant's branches can be read
     pub history_seconds: u32,
-    /// How much further back a replica that is behind can hold that
+    /// How much more history is kept for a replica that is behind
     pub replica_lease_seconds: u32,
     pub host_rules: Vec<HostRule>,
 }
 
-/// What is left out stays as it is.
+/// A field that is left out keeps its value.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ChangeTenant {
     pub history_seconds: Option<u32>,
     pub replica_lease_seconds: Option<u32>,
-    /// Replaces the rules on all its endpoints. With none, every login is asked for its password.
+    /// These replace the rules on all the tenant's endpoints. With none, every login is asked for
+    /// its password.
     #[schema(max_items = 256)]
     pub host_rules: Option<Vec<HostRule>>,
 }
@@ -65,7 +66,7 @@ pub struct ChangeTenant {
 pub struct Import {
     /// The password that the superuser `postgres` has in that directory.
     pub password: String,
-    /// The Postgres settings of its branch `main`.
+    /// The Postgres settings of the new tenant's branch `main`.
     #[serde(default)]
     pub settings: Settings,
 }
@@ -93,23 +94,23 @@ pub struct Branch {
     #[schema(value_type = String)]
     pub id: BranchId,
     pub parent: Option<Name>,
-    /// Where it leaves its parent, or where the tenant begins
+    /// The point at which the branch leaves its parent, or at which the tenant begins
     pub origin: Moment,
     /// The earliest point that can be asked for
     pub history_start: Moment,
-    /// What keeps history that is older than the tenant's window, up to 16
+    /// Up to 16 of the things that keep history from before the tenant's history window
     pub held_by: Vec<Hold>,
     pub replicas: Replicas,
-    /// The Postgres settings of all its endpoints
+    /// The Postgres settings of all the branch's endpoints
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
 }
 
-/// What is left out stays as it is.
+/// A field that is left out keeps its value.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ChangeBranch {
-    /// Added to the Postgres settings that the branch has. Null removes one.
+    /// These are added to the branch's Postgres settings. A null value removes a setting.
     pub settings: BTreeMap<String, Option<String>>,
 }
 
@@ -117,24 +118,24 @@ pub struct ChangeBranch {
 pub struct Moment {
     #[schema(value_type = String, examples("0/16B3748"))]
     pub lsn: Lsn,
-    /// When the last transaction before it ended
+    /// When the last transaction before this LSN ended
     pub time: DateTime<Utc>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Holder {
-    /// Keeps the state at one LSN
+    /// A child branch keeps the state at one LSN
     Branch,
-    /// Keeps the state at one LSN
+    /// A reader keeps the state at one LSN
     Reader,
-    /// Keeps all from its LSN on, within its lease
+    /// A replica keeps all history from its LSN on, within the tenant's replica lease
     Replica,
-    /// A replication slot keeps all from its LSN on, within `max_slot_wal_keep_size`
+    /// A replication slot keeps all history from its LSN on, within `max_slot_wal_keep_size`
     Slot,
-    /// Keeps all that its upload lacks
+    /// A page server keeps the WAL since its last upload, to recover from a lost disk
     Pageserver,
-    /// An export, or a start, keeps all there is, for as long as a replica could
+    /// An export or a start in progress keeps all history, for as long as a replica could
     Request,
 }
 
@@ -155,7 +156,7 @@ pub struct Hold {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CreateBranch {
-    /// The default is `main`
+    /// The parent branch. The default is `main`.
     pub from: Option<Name>,
     /// An LSN, a time with its zone, or one like `10m ago`. The default is the parent's end.
     pub at: Option<String>,
@@ -165,10 +166,10 @@ pub struct CreateBranch {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Replicas {
-    /// Those that were started by name count too, but are never removed
+    /// Replicas that were started by name count too, but the controller never removes them
     #[schema(maximum = 64)]
     pub count: u32,
-    /// Postgres settings for those that the controller makes
+    /// The Postgres settings of the replicas that the controller makes
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
@@ -176,34 +177,36 @@ pub struct Replicas {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct BranchUrls {
-    /// For stock tools that stream WAL. Its password reads this tenant's WAL, and nothing else.
+    /// The URL for stock tools that stream WAL. Its password reads this tenant's WAL, and nothing
+    /// else.
     pub wal: String,
-    /// For whichever endpoint is the primary. Null if the branch has no endpoint.
+    /// The URL of whichever endpoint is the primary. It is null if the branch has no endpoint.
     pub write: Option<String>,
-    /// For any replica, or else the primary
+    /// The URL of any replica, or of the primary if no replica answers
     pub read: Option<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Password {
-    /// The default is `postgres`, whose password is in the URLs
+    /// The default role is `postgres`, whose password is in the URLs
     pub role: Option<String>,
-    /// The default is a random one
+    /// The default is a random password
     pub password: Option<String>,
 }
 
-/// What is left out stays as it is. A new endpoint is a replica of `main`.
+/// A field that is left out keeps its value. A new endpoint is a replica of `main`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StartEndpoint {
     pub branch: Option<Name>,
     pub role: Option<Role>,
-    /// Makes it a reader at an LSN, a time with its zone, or one like `10m ago`
+    /// This makes the endpoint a reader at an LSN, a time with its zone, or one like `10m ago`
     pub at: Option<String>,
-    /// Added to the branch's settings for a primary, and otherwise to its own. Null removes one.
+    /// These are added to the branch's settings for a primary, and otherwise to the endpoint's own.
+    /// A null value removes a setting.
     pub settings: BTreeMap<String, Option<String>>,
-    /// A running endpoint whose cached pages it then reads in the background
+    /// A running endpoint whose cached pages this one then reads in the background
     pub warm_from: Option<Name>,
 }
 
@@ -211,7 +214,7 @@ pub struct StartEndpoint {
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Drain {
-    /// How long its transactions get to finish. The default is 0 for a primary, and otherwise 5.
+    /// How long open transactions get to finish. The default is 0 for a primary, and otherwise 5.
     #[param(maximum = 240)]
     pub drain_seconds: Option<u32>,
 }
@@ -221,13 +224,13 @@ pub struct Drain {
 pub enum EndpointState {
     /// A new client can log in and do the work of its role
     Running,
-    /// Postgres runs, and cannot serve; `error` says why
+    /// Postgres runs but cannot serve clients; `error` says why
     Unready,
-    /// It should be running, and is not yet, or not yet again
+    /// The endpoint should be running, and has not started or restarted yet
     Starting,
     Draining,
     Stopped,
-    /// Its agent does not answer
+    /// The endpoint's agent does not answer
     Unknown,
 }
 
@@ -250,47 +253,49 @@ pub struct Endpoint {
     pub name: Name,
     pub branch: Name,
     pub role: Role,
-    /// A reader's LSN
+    /// The LSN at which a reader stays
     #[schema(value_type = Option<String>)]
     pub at: Option<Lsn>,
-    /// The controller made it to keep the branch's number of replicas, and may remove it
+    /// Whether the controller made it to keep the branch's number of replicas, and may remove it
     pub managed: bool,
     pub state: EndpointState,
-    /// What is wrong with it
+    /// What is wrong with the endpoint
     pub error: Option<String>,
     pub agent: Name,
-    /// `host:port`
+    /// The `host:port` on which Postgres listens
     pub address: String,
-    /// For load balancers. It needs no token, and takes `max_lag=5s` and `role=primary`.
+    /// The URL that load balancers check. It needs no token, and takes `max_lag=5s` and
+    /// `role=primary`.
     pub readiness_url: String,
-    /// The branch's, with its own over them unless it is the primary
+    /// The branch's Postgres settings, overridden by the endpoint's own unless it is the primary
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
-    /// With the superuser's password. Lists leave it out.
+    /// The URL to connect to, with the superuser's password. Lists leave it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
     pub pid: Option<u32>,
     #[schema(value_type = Option<String>)]
     pub dir: Option<PathBuf>,
     pub started_at: Option<DateTime<Utc>>,
-    /// How long that start took
+    /// How long the latest start took
     pub start_seconds: Option<f64>,
-    /// A replica's, unless it is stale
+    /// How far a replica is behind. It is null while `lag_is_stale` is true.
     pub lag: Option<Lag>,
-    /// It is a running replica that has not heard from a safekeeper for three seconds
+    /// Whether this is a running replica that has not heard from a safekeeper for three seconds
     pub lag_is_stale: bool,
-    /// It is still reading another endpoint's pages
+    /// Whether the endpoint is still reading the pages that another endpoint had cached
     pub warming: bool,
     /// On a primary, the standby with the oldest xmin
     pub vacuum_held_by: Option<VacuumHold>,
-    /// Only in the answer that starts a branch's first primary: those that it has from its parent
+    /// The subscriptions that the branch has from its parent, which start disabled. Only the answer
+    /// that starts a branch's first primary has them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disabled_subscriptions: Vec<String>,
-    /// As in its view `flint_stat_counters`
+    /// The rows of the endpoint's view `flint_stat_counters`
     pub counters: BTreeMap<String, u64>,
 }
 
-/// A service.
+/// One of Flint's services.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Node {
     /// `safekeeper`, `pageserver` or `agent`
@@ -298,7 +303,7 @@ pub struct Node {
     pub name: Name,
     pub address: String,
     pub ready: bool,
-    /// Why it is not ready, if it says
+    /// Why the service is not ready, if it gives a reason
     pub error: Option<String>,
 }
 
@@ -330,7 +335,7 @@ pub struct AddNode {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CreateToken {
-    /// The one tenant that it is for. Without one it is an admin token.
+    /// The one tenant that the token is for. Without one it is an admin token.
     pub tenant: Option<Name>,
 }
 
@@ -338,14 +343,14 @@ pub struct CreateToken {
 pub struct ApiToken {
     pub name: Name,
     pub tenant: Option<Name>,
-    /// Only in the answer that makes it
+    /// Only the answer that makes the token has its secret
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct MetricsToken {
-    /// Opens `/metrics` on every service, and nothing else
+    /// This token opens `/metrics` on every service, and nothing else
     pub secret: String,
 }
 
@@ -359,8 +364,8 @@ pub struct HeldHistory {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub services: Vec<Node>,
-    /// Of every tenant
+    /// The endpoints of every tenant, or in a tenant's status only its own
     pub endpoints: Vec<Endpoint>,
-    /// The branches that keep more than their windows
+    /// The branches that keep more history than their tenants' history windows
     pub held_history: Vec<HeldHistory>,
 }

@@ -1,4 +1,4 @@
-//! The controller's backups in the object store: its database, and the shape of its Flint.
+//! The controller's backups in the object store: its database, and which services it had.
 
 use std::fmt;
 
@@ -8,11 +8,12 @@ use flint_objects::Objects;
 use flint_objects::stamp::{Format, convert};
 use serde::{Deserialize, Serialize};
 
-/// Its objects are numbered, and the highest counts.
+/// The backups in this folder are numbered, and the one with the highest number is current.
 const FOLDER: &str = "v1/controller";
 const FORMAT: Format = Format::new("controller's backup", *b"FLCB").with_upgrades(&[add_shape]);
 
-/// The services in the controller's settings. Agents that were added later are in its database.
+/// How many services of each kind the controller's settings list, and where TLS is used. Agents
+/// that were added later are only in its database.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     pub safekeepers: usize,
@@ -23,7 +24,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// Whether it survives less, or protects less, than `other` in some respect.
+    /// Whether this shape has fewer services of some kind than `other`, or lacks TLS that `other`
+    /// has.
     pub fn is_weaker_than(&self, other: &Shape) -> bool {
         self.safekeepers < other.safekeepers
             || self.pageservers < other.pageservers
@@ -53,7 +55,7 @@ impl fmt::Display for Shape {
 
 #[derive(Serialize, Deserialize)]
 pub struct Backup {
-    /// `None` if it was written as version 1, which had only the database.
+    /// This is `None` in a backup of version 1, which had only the database.
     pub shape: Option<Shape>,
     pub database: Bytes,
 }
@@ -77,13 +79,13 @@ pub fn path(number: u64) -> String {
     format!("{FOLDER}/{number:016X}")
 }
 
-/// Oldest first.
+/// Returns the numbers of the backups, oldest first.
 pub async fn numbers(objects: &Objects) -> anyhow::Result<Vec<u64>> {
     let names = objects.list(FOLDER).await?;
     Ok(names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).collect())
 }
 
-/// The object for [`Backup::decode`]. `None` if no controller has used this store.
+/// Returns the object for [`Backup::decode`], or `None` if no controller has used this store.
 pub async fn newest(objects: &Objects) -> anyhow::Result<Option<Bytes>> {
     let Some(path) = numbers(objects).await?.pop().map(path) else { return Ok(None) };
     objects.get(&path).await?.with_context(|| format!("{path} is gone")).map(Some)

@@ -1,4 +1,4 @@
-//! Packing a cleanly stopped data directory as a tenant's first state.
+//! Packing a cleanly stopped data directory as the tar from which a tenant is made.
 
 use std::fs;
 use std::io::Write;
@@ -9,7 +9,7 @@ use flint_pg::ControlFile;
 use flint_pg::wal::segment_file_name;
 
 pub const CONTROL_FILE: &str = "global/pg_control";
-/// More than a checkpoint record and a page header.
+/// A checkpoint record and a page header together are shorter than this.
 const CHECKPOINT_BYTES_MAX: u64 = 512;
 
 pub fn read_control_file(data: &Path) -> anyhow::Result<ControlFile> {
@@ -18,7 +18,7 @@ pub fn read_control_file(data: &Path) -> anyhow::Result<ControlFile> {
     Ok(ControlFile::parse(&bytes)?)
 }
 
-/// Everything below a folder, parents first, by its path from `data`. Links are not followed.
+/// Lists everything below a folder, parents first, by its path from `data`. Links are not followed.
 pub fn walk(data: &Path, folder: &Path) -> anyhow::Result<Vec<(PathBuf, fs::Metadata)>> {
     let list = || fs::read_dir(data.join(folder))?.collect::<Result<Vec<_>, _>>();
     let mut entries =

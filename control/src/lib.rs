@@ -7,3 +7,5 @@ pub mod export_label;
 pub mod point;
 pub mod portable;
 pub mod ports;
+mod time_zone;
+pub mod versioned_json;

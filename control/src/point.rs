@@ -1,11 +1,23 @@
-//! A point in a branch's history, and a length of time, as people and psql write them.
+//! A point in a branch's history, and a length of time, as people, psql and `date` write them.
 
 use std::time::Duration;
 
-use chrono::{DateTime, NaiveDate, SecondsFormat, TimeDelta, Utc};
+use chrono::{DateTime, NaiveDate, NaiveDateTime, SecondsFormat, TimeDelta, Utc};
 use flint_pg::Lsn;
 
-const FORMATS: [&str; 2] = ["%Y-%m-%d %H:%M:%S%.f %#z", "%Y-%m-%d %H:%M %#z"];
+use crate::time_zone;
+
+/// The ways to write a time before its zone. The first that matches is used.
+const FORMATS: [&str; 7] = [
+    "%Y-%m-%d %H:%M:%S%.f",
+    "%Y-%m-%d %H:%M",
+    "%a, %d %b %Y %H:%M:%S",   // date -R
+    "%a %b %d %H:%M:%S %Y",    // date in the C locale
+    "%a %b %d %I:%M:%S %p %Y", // date in en_US
+    "%a %d %b %Y %I:%M:%S %p", // date in en_US, with some versions of glibc
+    "%a %d %b %H:%M:%S %Y",    // date in en_GB
+];
+const TIME_EXAMPLE: &str = "\"2026-01-31 14:30:00+01\"";
 const DATE_BYTES: usize = "2026-01-31".len();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,33 +35,49 @@ impl Point {
         if text.eq_ignore_ascii_case("now") {
             return Ok(Point::Time(now));
         }
-        if let Some(length) = text.strip_suffix("ago") {
-            let length = TimeDelta::from_std(parse_duration(length)?).ok();
-            let time = length.and_then(|length| now.checked_sub_signed(length));
-            return time.map(Point::Time).ok_or_else(|| format!("{text:?} is too long ago"));
+        // A time is tried first, because America/Chicago ends with "ago" too.
+        if let Some(time) = parse_time(text) {
+            let advice =
+                format!("write it like {TIME_EXAMPLE}, or with Z or a zone like Europe/Berlin");
+            return time.map(Point::Time).map_err(|reason| format!("{text:?} {reason}; {advice}"));
         }
-
-        let mut time = text.to_ascii_uppercase();
-        if time.get(DATE_BYTES..=DATE_BYTES) == Some("T") {
-            time.replace_range(DATE_BYTES..=DATE_BYTES, " ");
-        }
-        if let Some(rest) = ["Z", "UTC", "GMT"].iter().find_map(|zone| time.strip_suffix(zone)) {
-            time = format!("{rest}+00");
-        }
-        let parse =
-            |time: &str| FORMATS.iter().find_map(|it| DateTime::parse_from_str(time, it).ok());
-        match parse(&time) {
-            Some(time) => Ok(Point::Time(time.to_utc())),
-            None if parse(&format!("{time}+00")).is_some() || time.parse::<NaiveDate>().is_ok() => {
-                Err(format!(
-                    "{text:?} has no time zone; write it like \"2026-01-31 14:30:00+01\", or with Z"
-                ))
-            }
-            None => Err(format!(
+        if !text.to_ascii_lowercase().ends_with("ago") {
+            return Err(format!(
                 "{text:?} is neither an LSN nor a time; write it like 0/16B3748, \
-                 \"2026-01-31 14:30:00+01\" or \"10m ago\""
-            )),
+                 {TIME_EXAMPLE} or \"10m ago\""
+            ));
         }
+        let length = TimeDelta::from_std(parse_duration(&text[..text.len() - "ago".len()])?).ok();
+        let time = length.and_then(|length| now.checked_sub_signed(length));
+        time.map(Point::Time).ok_or_else(|| format!("{text:?} is too long ago"))
+    }
+}
+
+/// Returns `None` if the text is no time at all, and an error if its zone is missing or unusable.
+fn parse_time(text: &str) -> Option<Result<DateTime<Utc>, String>> {
+    let mut words: Vec<_> = text.split_whitespace().collect();
+    // `date` prints the zone before the year.
+    if let [_, _, _, .., zone, year] = &mut words[..]
+        && year.len() == 4
+        && year.bytes().all(|byte| byte.is_ascii_digit())
+    {
+        std::mem::swap(zone, year);
+    }
+    let mut text = words.join(" ").to_ascii_uppercase();
+    // ISO 8601 has a T after the date, and may have a comma before a fraction, as `date -Ins` does.
+    if text.starts_with(|first: char| first.is_ascii_digit()) {
+        text = text.replace(',', ".");
+        if text.get(DATE_BYTES..=DATE_BYTES) == Some("T") {
+            text.replace_range(DATE_BYTES..=DATE_BYTES, " ");
+        }
+    }
+    let split = FORMATS.iter().find_map(|it| NaiveDateTime::parse_and_remainder(&text, it).ok());
+    let (local, zone) = split.or_else(|| Some((text.parse::<NaiveDate>().ok()?.into(), "")))?;
+    let zone = zone.trim();
+    match DateTime::parse_from_str(&format!("{local} {zone}"), "%Y-%m-%d %H:%M:%S%.f %#z") {
+        Ok(time) => Some(Ok(time.to_utc())),
+        Err(_) if zone.is_empty() => Some(Err("has no time zone".into())),
+        Err(_) => zone.starts_with(char::is_alphabetic).then(|| time_zone::to_utc(local, zone)),
     }
 }
 
@@ -62,8 +90,14 @@ impl std::fmt::Display for Point {
     }
 }
 
+/// A unit may be in any letter case, except that `M` is refused.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text.trim())
+    if text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(format!(
+            "{text:?} is ambiguous: M could mean minutes or months; write m or min, or else months"
+        ));
+    }
+    humantime::parse_duration(&text.trim().to_ascii_lowercase())
         .map_err(|_| format!("{text:?} is not a length of time; write it like 90s, 10m, 2h or 7d"))
 }
 
@@ -94,9 +128,21 @@ mod tests {
             "10m ago",
             "10 minutes ago",
             "9m 60s ago",
+            "600S Ago",
+            "2026-01-31T13:00:00,000000000+01:00",
+            "2026-01-31 13:00 Europe/Berlin",
+            "2026-01-31 06:00 america/chicago",
+            "2026-01-31 14:00 CEST",
+            "Sat Jan 31 13:00:00 CET 2026",
+            "Sat Jan 31 09:00:00 -03 2026",
+            "Sat Jan 31 07:00:00\u{202f}AM EST 2026",
+            "Sat 31 Jan 2026 09:00:00 PM JST",
+            "Sat 31 Jan 12:00:00 GMT 2026",
+            "Sat, 31 Jan 2026 13:00:00 +0100",
         ] {
             assert_eq!(parse(text).as_deref(), Ok("2026-01-31T12:00:00Z"), "{text}");
         }
+        assert_eq!(parse("Sat, 31 Oct 2026 12:00:00 +0000").unwrap(), "2026-10-31T12:00:00Z");
         assert_eq!(parse("2026-01-31 12:00:00.12345+00").unwrap(), "2026-01-31T12:00:00.123450Z");
         assert_eq!(
             (parse("a/ff").unwrap(), parse("A/FF").unwrap()),
@@ -115,6 +161,14 @@ mod tests {
             ("0/xyz", "neither"),
             ("ten minutes ago", "not a length of time"),
             ("999999999y ago", "too long ago"),
+            ("10M ago", "minutes or months"),
+            ("1h30M ago", "minutes or months"),
+            ("2026-01-31 12:00 Europe/Berlim", "unknown time zone"),
+            ("2026-01-31 12:00 UTC+2", "unknown time zone"),
+            ("2026-01-31 12:00 IST", "is ambiguous: IST is"),
+            ("2026-07-31 12:00 PST", "+08:00 in Asia/Manila"),
+            ("2026-10-25 02:30 Europe/Berlin", "put back"),
+            ("2026-03-29 02:30 Europe/Berlin", "put forward"),
         ] {
             assert!(parse(text).unwrap_err().contains(cause), "{text}");
         }

@@ -3,7 +3,7 @@
 use flint_pg::control::{self, WAL_LEVEL_LOGICAL};
 use flint_proto::agent_api::Settings;
 
-/// Those that change what a query means or may do, or what the cluster keeps.
+/// These settings change what a query means or may do, or what the cluster keeps.
 const NAMES: [&str; 27] = [
     "array_nulls",
     "backslash_quote",
@@ -34,13 +34,14 @@ const NAMES: [&str; 27] = [
     "xmloption",
 ];
 
-/// A name with a dot is an extension's or an application's.
+/// A name with a dot belongs to an extension or an application, and is portable unless it is
+/// Flint's.
 pub fn is_portable(name: &str) -> bool {
     let is_custom = name.contains('.') && !name.starts_with("flint");
     is_custom || NAMES.contains(&name) || name.starts_with("default_")
 }
 
-/// Adds what recovery needs to be as the primary had it.
+/// Adds the settings that recovery needs to have as they were on the primary.
 pub fn with_primarys(settings: &Settings, primary: &control::Settings) -> Settings {
     let mut all = flint_proto::setting_rules::with_minimums(settings, primary);
     if primary.track_commit_timestamp {

@@ -7,7 +7,7 @@ pub const ENDPOINT_PORTS: RangeInclusive<u16> = 20000..=32767;
 
 /// The ports of `range`, from a random one on, so that installations side by side rarely meet.
 ///
-/// Those that the kernel gives to outgoing connections come last: a connection
+/// The ports that the kernel gives to outgoing connections come last: a connection
 /// could take one while its owner is stopped.
 pub fn candidates(range: RangeInclusive<u16>) -> impl Iterator<Item = u16> {
     let text = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range");
@@ -15,11 +15,9 @@ pub fn candidates(range: RangeInclusive<u16>) -> impl Iterator<Item = u16> {
     let mut bounds = text.split_whitespace().filter_map(|number| number.parse().ok());
     let ephemeral = bounds.next().unwrap_or(32768)..=bounds.next().unwrap_or(60999);
     let random = getrandom::u32().expect("the kernel supplies random bytes") as usize;
-    let (count, skip) = (range.len(), random % range.len().max(1));
-    let ports = range.cycle().skip(skip).take(count);
-    let last = ports.clone().filter({
-        let ephemeral = ephemeral.clone();
-        move |port| ephemeral.contains(port)
-    });
-    ports.filter(move |port| !ephemeral.contains(port)).chain(last)
+    let mut ports: Vec<u16> = range.collect();
+    let first = random % ports.len().max(1);
+    ports.rotate_left(first);
+    ports.sort_by_key(|port| ephemeral.contains(port));
+    ports.into_iter()
 }
