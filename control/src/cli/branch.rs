@@ -1,12 +1,10 @@
 //! `flint branch`
 
 use anyhow::Context;
-use flint_control::api::{
-    Branch, BranchUrls, ChangeBranch, CreateBranch, Hold, Password, Replicas,
-};
+use flint_control::api::{Branch, ChangeBranch, CreateBranch, Hold, Password, Replicas};
 use flint_proto::agent_api::Name;
 
-use crate::target::Api;
+use crate::client::TenantApi;
 use crate::{endpoint, output};
 
 pub const EXAMPLES: &str = "\
@@ -81,48 +79,39 @@ pub struct UrlKind {
     wal: bool,
 }
 
-pub async fn run(api: &Api, tenant: &Name, command: Command) -> anyhow::Result<()> {
-    let path = format!("/v1/tenants/{tenant}/branches");
+pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Create { name, from, at } => {
-            let branch = api
-                .fetch(api.put(&format!("{path}/{name}")).json(&CreateBranch { from, at }))
-                .await?;
+            let branch = api.create_branch(&name, &CreateBranch { from, at }).await?;
             output::progress(
                 "any subscriptions that the branch has from its parent start disabled",
             );
             output::show(&branch, |one| print_table(std::slice::from_ref(one)))
         }
-        Command::List => output::show(&api.list(&path).await?, |all| print_table(all)),
+        Command::List => output::show(&api.branches().await?, |all| print_table(all)),
         Command::Set { name, settings } => {
             let settings = settings.into_iter().map(|(name, value)| (name, Some(value))).collect();
-            let call = api.patch(&format!("{path}/{name}")).json(&ChangeBranch { settings });
-            output::quietly(&api.fetch::<Branch>(call).await?)
+            output::quietly(&api.change_branch(&name, &ChangeBranch { settings }).await?)
         }
         Command::Delete { name } => {
-            api.send(api.delete(&format!("{path}/{name}"))).await?;
+            api.delete_branch(&name).await?;
             output::deleted(&name)
         }
         Command::Replicas { name, count, settings } => {
             let plan = Replicas { count, settings: settings.into_iter().collect() };
-            output::quietly(
-                &api.fetch::<Replicas>(api.put(&format!("{path}/{name}/replicas")).json(&plan))
-                    .await?,
-            )
+            output::quietly(&api.set_replicas(&name, &plan).await?)
         }
         Command::Password { name, role, stdin } => {
             let text = stdin.then(|| std::io::read_to_string(std::io::stdin())).transpose()?;
             let password = text.map(|it| {
                 it.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()
             });
-            let call =
-                api.put(&format!("{path}/{name}/password")).json(&Password { role, password });
-            output::show(&api.fetch::<Password>(call).await?, |set| {
+            output::show(&api.set_password(&name, &Password { role, password }).await?, |set| {
                 set.password.as_ref().filter(|_| !stdin).map_or(Ok(()), output::result)
             })
         }
         Command::Url { name, kind } => {
-            let urls: BranchUrls = api.fetch(api.get(&format!("{path}/{name}/urls"))).await?;
+            let urls = api.branch_urls(&name).await?;
             let url = match kind {
                 UrlKind { write: true, .. } => urls.write,
                 UrlKind { read: true, .. } => urls.read,

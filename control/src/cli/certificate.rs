@@ -48,7 +48,7 @@ pub fn write(dir: &Path, hosts: Vec<String>) -> anyhow::Result<()> {
     let (mut own, key) = params("Flint", hosts)?;
     own.use_authority_key_identifier_extension = true;
     own.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
-    // The certificate is last, so a folder that has it is whole.
+    // The certificate is written last, so a folder that has it has the other two files too.
     for (name, text) in [
         (tls::AUTHORITY, authority.self_signed(&authority_key)?.pem()),
         (tls::KEY, key.serialize_pem()),

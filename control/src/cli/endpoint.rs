@@ -1,11 +1,12 @@
 //! `flint endpoint`
 
 use anyhow::Context;
+use axum::http::StatusCode;
 use flint_control::api::{Drain, Endpoint, StartEndpoint};
 use flint_proto::agent_api::{Name, Role};
 
+use crate::client::TenantApi;
 use crate::output;
-use crate::target::Api;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -13,9 +14,11 @@ Examples:
   flint endpoint start second --warm-from reports
   flint endpoint start before --at '10m ago'
   flint endpoint stop reports --drain 1m";
+/// Two names are alike if at most three letters in ten differ.
+const SIMILARITY_MIN: f64 = 0.7;
 
 #[derive(clap::Args)]
-pub struct Ending {
+pub struct StopArguments {
     name: Name,
     /// How long its transactions get to finish [default: 0s for a primary, and otherwise 5s]
     #[arg(long, value_name = "TIME", value_parser = crate::tenant::seconds)]
@@ -56,9 +59,9 @@ pub enum Command {
     /// It keeps its connections, unless the branch's settings need a restart.
     Promote { name: Name },
     /// Stop an endpoint; it keeps its URL and its settings
-    Stop(Ending),
+    Stop(StopArguments),
     /// Stop an endpoint and free its name; the branch keeps the data
-    Delete(Ending),
+    Delete(StopArguments),
 }
 
 /// Takes a name as `postgres -c` does: in any case, and with hyphens for underscores.
@@ -67,31 +70,51 @@ pub fn setting(text: &str) -> anyhow::Result<(String, String)> {
     Ok((name.trim().replace('-', "_").to_ascii_lowercase(), value.to_owned()))
 }
 
-pub async fn run(api: &Api, tenant: &Name, command: Command) -> anyhow::Result<()> {
-    let path = format!("/v1/tenants/{tenant}/endpoints");
+pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Start { name, branch, primary, replica, at, warm_from, settings } => {
             let role = primary.then_some(Role::Primary).or(replica.then_some(Role::Replica));
             let settings = settings.into_iter().map(|(name, value)| (name, Some(value))).collect();
-            let request = StartEndpoint { branch, role, at, settings, warm_from };
-            print_url(api.fetch(api.post(&format!("{path}/{name}/start")).json(&request)).await?)
+            start(api, &name, &StartEndpoint { branch, role, at, settings, warm_from }).await
         }
-        Command::Url { name } => print_url(api.fetch(api.get(&format!("{path}/{name}"))).await?),
-        Command::List => output::show(&api.list(&path).await?, |all| print_table(all, tenant)),
-        Command::Promote { name } => {
-            print_url(api.fetch(api.post(&format!("{path}/{name}/promote"))).await?)
+        Command::Url { name } => print_url(api.endpoint(&name).await?),
+        Command::List => output::show(&api.endpoints().await?, |all| print_table(all, &api.name)),
+        Command::Promote { name } => print_url(api.promote_endpoint(&name).await?),
+        Command::Stop(StopArguments { name, drain }) => {
+            output::quietly(&api.stop_endpoint(&name, Drain { drain_seconds: drain }).await?)
         }
-        Command::Stop(Ending { name, drain }) => {
-            let call =
-                api.post(&format!("{path}/{name}/stop")).query(&Drain { drain_seconds: drain });
-            output::quietly(&api.fetch::<Endpoint>(call).await?)
-        }
-        Command::Delete(Ending { name, drain }) => {
-            api.send(api.delete(&format!("{path}/{name}")).query(&Drain { drain_seconds: drain }))
-                .await?;
+        Command::Delete(StopArguments { name, drain }) => {
+            api.delete_endpoint(&name, Drain { drain_seconds: drain }).await?;
             output::deleted(&name)
         }
     }
+}
+
+/// A mistyped name makes a new endpoint, so the user is told when that has happened.
+async fn start(api: &TenantApi, name: &Name, how: &StartEndpoint) -> anyhow::Result<()> {
+    if !api.endpoint(name).await.is_err_and(|it| it.status() == Some(StatusCode::NOT_FOUND)) {
+        return print_url(api.start_endpoint(name, how).await?);
+    }
+    let (started, others) = tokio::join!(api.start_endpoint(name, how), api.endpoints());
+    let (started, others) = (started?, others.unwrap_or_default());
+    let role = if started.at.is_some() { "reader" } else { started.role.as_str() };
+    let hint = nearest(name, &others).map(|other| format!("; did you mean \"{other}\"?"));
+    output::progress(format_args!(
+        "endpoint \"{name}\" is a new {role} of branch \"{}\"{}",
+        started.branch,
+        hint.unwrap_or_default()
+    ));
+    print_url(started)
+}
+
+/// Returns the other endpoint's name that is most like `name`, if any is alike.
+fn nearest<'a>(name: &Name, endpoints: &'a [Endpoint]) -> Option<&'a Name> {
+    let lower = |name: &Name| name.as_str().to_ascii_lowercase();
+    let others = endpoints.iter().map(|it| &it.name).filter(|other| *other != name);
+    let scored =
+        others.map(|it| (strsim::normalized_damerau_levenshtein(&lower(name), &lower(it)), it));
+    let (similarity, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (similarity >= SIMILARITY_MIN).then_some(best)
 }
 
 fn print_url(endpoint: Endpoint) -> anyhow::Result<()> {

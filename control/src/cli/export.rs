@@ -12,8 +12,8 @@ use flint_proto::agent_api::Name;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use crate::client::TenantApi;
 use crate::output::{self, Meter};
-use crate::target::Api;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,7 +28,7 @@ pub struct Arguments {
     at: Option<String>,
 }
 
-pub async fn run(api: &Api, tenant: &Name, arguments: Arguments) -> anyhow::Result<()> {
+pub async fn run(api: &TenantApi, arguments: Arguments) -> anyhow::Result<()> {
     let Arguments { dir, branch, at } = arguments;
     let existed = match fs::read_dir(&dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => false,
@@ -38,9 +38,7 @@ pub async fn run(api: &Api, tenant: &Name, arguments: Arguments) -> anyhow::Resu
             true
         }
     };
-    let call = api.get(&format!("/v1/tenants/{tenant}/branches/{branch}/export"));
-    let tar = call.query(&ExportQuery { at }).download().await;
-    let tar = tar.map_err(|error| api.explain(error))?;
+    let tar = api.export(&branch, &ExportQuery { at }).download().await?;
 
     let interrupted = flint_service::shutdown_signal()?;
     let tar = tar.take_until(interrupted.clone().cancelled_owned());
@@ -68,7 +66,7 @@ fn unpack(tar: impl io::Read, dir: &Path) -> anyhow::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o700))?;
     tar::Archive::new(tar).unpack(dir)?;
-    // It comes last, so it shows that nothing was cut off.
+    // The control file comes last in the tar, so it shows that nothing was cut off.
     data_dir::read_control_file(dir).context("the transfer was cut off")?;
     Ok(nix::unistd::syncfs(File::open(dir)?)?)
 }

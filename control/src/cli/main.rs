@@ -2,6 +2,7 @@
 
 mod branch;
 mod certificate;
+mod client;
 mod endpoint;
 mod export;
 mod import;
@@ -18,6 +19,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use flint_control::api::FIRST_TENANT;
 use flint_proto::agent_api::Name;
+use futures_util::TryFutureExt;
 
 use crate::target::Target;
 
@@ -31,7 +33,7 @@ Examples:
 
 /// PostgreSQL with its storage in a separate service, made for read replicas.
 #[derive(Parser)]
-#[command(name = "flint", version, after_help = EXAMPLES)]
+#[command(name = "flint", version, after_help = EXAMPLES, next_help_heading = "Global options")]
 struct Arguments {
     #[command(flatten)]
     target: target::Flags,
@@ -95,14 +97,14 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
     output::choose_json(json);
     let tenant = chosen.clone().map_or_else(|| FIRST_TENANT.parse(), Ok)?;
     let target = || Target::choose(&target);
+    let tenant_api = || anyhow::Ok(target()?.api()?.tenant(&tenant));
     let summary = async || match json {
         true => status::show(&target()?, &tenant).await,
         false => Ok(()),
     };
-    match command {
+    let outcome = match command {
         Command::Up(options) => {
-            local::up(target()?.local_dir("up")?, options).await?;
-            summary().await
+            local::up(target()?.local_dir("up")?, options).and_then(|()| summary()).await
         }
         Command::Down => {
             local::down(target()?.local_dir("down")?).await?;
@@ -113,22 +115,23 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
             summary().await
         }
         Command::Status => status::show(&target()?, &tenant).await,
-        Command::Logs { name } => status::logs(&target()?, tenant, name).await,
-        Command::Endpoint(command) => endpoint::run(&target()?.api()?, &tenant, command).await,
-        Command::Branch(command) => branch::run(&target()?.api()?, &tenant, command).await,
+        Command::Logs { name } => status::logs(&target()?, tenant.clone(), name).await,
+        Command::Endpoint(command) => endpoint::run(&tenant_api()?, command).await,
+        Command::Branch(command) => branch::run(&tenant_api()?, command).await,
         Command::Tenant(command) => tenant::run(&target()?.api()?, command).await,
         Command::Node(command) => node::run(&target()?.api()?, command).await,
         Command::Token(command) => token::run(&target()?.api()?, chosen, command).await,
         Command::Import(arguments) => import::run(&target()?.api()?, arguments).await,
-        Command::Export(arguments) => export::run(&target()?.api()?, &tenant, arguments).await,
-        Command::Certificate(arguments) => certificate::run(arguments),
-        Command::Health(arguments) => node::health(arguments).await,
+        Command::Export(arguments) => export::run(&tenant_api()?, arguments).await,
+        Command::Certificate(arguments) => return certificate::run(arguments),
+        Command::Health(arguments) => return node::health(arguments).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "flint", &mut script);
-            output::result(String::from_utf8(script)?)
+            return output::result(String::from_utf8(script)?);
         }
-    }
+    };
+    outcome.or_else(|error| Err(target()?.explain(error)))
 }
 
 #[tokio::main(flavor = "current_thread")]

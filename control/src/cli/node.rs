@@ -1,12 +1,12 @@
 //! `flint node` and `flint health`
 
 use flint_client::Client;
-use flint_control::api::{AddNode, Node};
+use flint_control::api::AddNode;
 use flint_proto::agent_api::Name;
 use flint_service::{Token, tls};
 
+use crate::client::Api;
 use crate::output;
-use crate::target::Api;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -29,18 +29,17 @@ pub enum Command {
 
 pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::List => output::show(&api.list::<Node>("/v1/nodes").await?, |all| {
+        Command::List => output::show(&api.nodes().await?, |all| {
             let rows = all
                 .iter()
                 .map(|it| [it.name.to_string(), it.role.clone(), it.address.clone(), it.state()]);
             output::table(["NODE", "ROLE", "ADDRESS", "STATE"], rows)
         }),
         Command::Add { name, address } => {
-            let call = api.put(&format!("/v1/nodes/{name}")).json(&AddNode { address });
-            output::quietly(&api.fetch::<Node>(call).await?)
+            output::quietly(&api.add_node(&name, &AddNode { address }).await?)
         }
         Command::Delete { name } => {
-            api.send(api.delete(&format!("/v1/nodes/{name}"))).await?;
+            api.delete_node(&name).await?;
             output::deleted(&name)
         }
     }
@@ -65,5 +64,5 @@ pub async fn health(Health { address, tls, authority }: Health) -> anyhow::Resul
         true => Client::for_api(&address, Token::random(), tls::chosen(&authority))?,
         false => Client::new(Token::random()),
     };
-    output::quietly(&client.get(&address, "/health").fetch::<serde_json::Value>().await?)
+    output::quietly(&client.server(&address).health().json_answer::<serde_json::Value>().await?)
 }

@@ -23,7 +23,7 @@ pub fn show<T: serde::Serialize>(
     if is_json() { result(serde_json::to_string_pretty(value)?) } else { for_people(value) }
 }
 
-/// For a command of which people need no result.
+/// Prints `value` with `--json`, and otherwise nothing.
 pub fn quietly(value: &impl serde::Serialize) -> anyhow::Result<()> {
     show(value, |_| Ok(()))
 }
@@ -40,7 +40,7 @@ pub fn result(text: impl Display) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{text}")?)
 }
 
-/// Work goes on even if nobody reads about it.
+/// Prints a line on stderr. A closed stderr is no reason to stop the work, so errors are ignored.
 pub fn progress(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }

@@ -1,18 +1,20 @@
 //! `flint status` and `flint logs`. On this machine both work with the services down.
 
+use std::fs::File;
 use std::io::{Cursor, Read, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_client::ClientError;
+use axum::http::StatusCode;
 use flint_control::api::{Endpoint, HeldHistory, Node, Status};
 use flint_proto::agent_api::{ComputeKey, Name, VacuumHold};
 use futures_util::future::join_all;
 use serde::Serialize;
 
+use crate::client::Api;
 use crate::local::Cluster;
-use crate::target::{Api, Target};
+use crate::target::Target;
 use crate::{branch, endpoint, output};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -20,10 +22,10 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Serialize)]
 struct Report {
     api: String,
-    /// Those that are running. Through `--api`, only computes are known.
+    /// The processes that are running. Through `--api`, only computes are known.
     processes: Vec<Process>,
     services: Vec<Node>,
-    /// `None` if the controller does not answer.
+    /// This is `None` if the controller does not answer.
     endpoints: Option<Vec<Endpoint>>,
     held_history: Vec<HeldHistory>,
 }
@@ -32,7 +34,7 @@ struct Report {
 struct Process {
     role: &'static str,
     name: String,
-    /// Of a compute.
+    /// Only a compute has a tenant.
     #[serde(skip_serializing_if = "Option::is_none")]
     tenant: Option<Name>,
     pid: u32,
@@ -51,30 +53,32 @@ impl Process {
     }
 }
 
-async fn ask(api: &Api) -> Result<Status, ClientError> {
-    api.get("/v1/status").timeout(STATUS_TIMEOUT).fetch().await
-}
-
-async fn remote_report(api: &Api) -> anyhow::Result<Report> {
-    let Status { services, endpoints, held_history } = ask(api).await?;
+async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
+    let Status { services, endpoints, held_history } =
+        match api.status().timeout(STATUS_TIMEOUT).await {
+            // A tenant's token may see only that tenant's part.
+            Err(error) if error.status() == Some(StatusCode::FORBIDDEN) => {
+                api.tenant(tenant).status().timeout(STATUS_TIMEOUT).await?
+            }
+            status => status?,
+        };
     let computes = endpoints.iter().filter_map(|endpoint| {
         Process::compute(&endpoint.tenant, &endpoint.name, endpoint.pid, endpoint.dir.clone())
     });
-    let processes = computes.collect();
-    Ok(Report {
-        api: api.origin.clone(),
-        processes,
-        services,
-        endpoints: Some(endpoints),
-        held_history,
-    })
+    let (api, processes) = (api.0.address.clone(), computes.collect());
+    Ok(Report { api, processes, services, endpoints: Some(endpoints), held_history })
 }
 
 async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
     let (api, all) = (cluster.api()?, cluster.services());
     let services = join_all(all.iter().map(|service| async {
         let (role, name) = (service.role.as_str(), service.name.parse()?);
-        anyhow::Ok(Node::new(role, name, service.http(), service.health(cluster).await?))
+        anyhow::Ok(Node::new(
+            role,
+            name,
+            service.http(),
+            service.health(&cluster.server(service)?).await,
+        ))
     }));
     let mut processes = Vec::new();
     for service in &all {
@@ -91,21 +95,22 @@ async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
             Process::compute(&compute.key.tenant, &compute.key.endpoint, compute.pid, compute.dir)
         }));
     }
-    let endpoints = async { if controller_runs { ask(&api).await.ok() } else { None } };
-    let (services, status) = tokio::join!(services, endpoints);
+    let status = api.status().timeout(STATUS_TIMEOUT);
+    let status = async { if controller_runs { status.await.ok() } else { None } };
+    let (services, status) = tokio::join!(services, status);
     let mut services = services.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
     let (endpoints, held_history) = status.map_or((None, Vec::new()), |status| {
         let is_added = |node: &Node| all.iter().all(|own| own.name != node.name.as_str());
         services.extend(status.services.into_iter().filter(is_added));
         (Some(status.endpoints), status.held_history)
     });
-    Ok(Report { api: api.origin, processes, services, endpoints, held_history })
+    Ok(Report { api: api.0.address, processes, services, endpoints, held_history })
 }
 
 pub async fn show(target: &Target, tenant: &Name) -> anyhow::Result<()> {
     let report = match target {
         Target::Local(dir) => local_report(&Cluster::load(dir)?).await?,
-        Target::Remote(api) => remote_report(api).await?,
+        Target::Remote(api) => remote_report(api, tenant).await?,
     };
     output::show(&report, |report| print_tables(report, tenant))
 }
@@ -122,8 +127,10 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
         let pid = output::or_dash(process.map(|process| process.pid));
         [name.to_string(), address.clone(), pid, state]
     });
-    output::table(["SERVICE", "ADDRESS", "PID", "STATE"], rows)?;
-    output::result("")?;
+    if !report.services.is_empty() {
+        output::table(["SERVICE", "ADDRESS", "PID", "STATE"], rows)?;
+        output::result("")?;
+    }
     if let Some(endpoints) = &report.endpoints {
         endpoint::print_table(endpoints, tenant)?;
         output::result("")?;
@@ -155,14 +162,10 @@ pub async fn logs(target: &Target, tenant: Name, name: Name) -> anyhow::Result<(
     let mut log: Box<dyn Read> = match target {
         Target::Local(dir) => {
             let path = Cluster::load(dir)?.find_log(&ComputeKey { tenant, endpoint: name })?;
-            Box::new(
-                std::fs::File::open(&path)
-                    .with_context(|| format!("cannot read {}", path.display()))?,
-            )
+            Box::new(File::open(&path).with_context(|| format!("cannot read {}", path.display()))?)
         }
         Target::Remote(api) => {
-            let path = format!("/v1/tenants/{tenant}/endpoints/{name}/log");
-            Box::new(Cursor::new(api.get(&path).send().await?))
+            Box::new(Cursor::new(api.tenant(&tenant).endpoint_log(&name).await?))
         }
     };
     if output::is_json() {

@@ -1,19 +1,13 @@
-//! Which Flint the command is about, and calls to its API.
+//! Which Flint the command is about: one in a folder on this machine, or one behind `--api`.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use flint_client::{Call, Client, ClientError};
-use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
-use flint_proto::agent_api::STOP_SECONDS_MAX;
+use flint_client::{Client, ClientError};
 use flint_service::Token;
-use serde::de::DeserializeOwned;
 
+use crate::client::Api;
 use crate::local::Cluster;
-
-/// The controller limits every step itself, and says which one failed. This is for one that hangs.
-const CALL_TIMEOUT: Duration = Duration::from_secs(STOP_SECONDS_MAX + 1000);
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -63,7 +57,8 @@ impl Target {
             _ => bail!("--api needs a token: set FLINT_TOKEN, or give --token-file"),
         };
         let authority = ca_file.clone().or(variable("FLINT_CA_FILE").map(PathBuf::from));
-        Api::new(origin, token, authority.as_deref(), false).map(Target::Remote)
+        let client = Client::for_api(&origin, token, authority.as_deref())?;
+        Ok(Target::Remote(Api(client.server(&origin))))
     }
 
     pub fn local_dir(&self, command: &str) -> anyhow::Result<&Path> {
@@ -79,74 +74,14 @@ impl Target {
             Target::Remote(api) => Ok(api.clone()),
         }
     }
-}
-
-#[derive(Clone)]
-pub struct Api {
-    pub origin: String,
-    client: Client,
-    is_local: bool,
-}
-
-impl Api {
-    pub fn new(
-        origin: String,
-        token: Token,
-        authority: Option<&Path>,
-        is_local: bool,
-    ) -> anyhow::Result<Api> {
-        Ok(Api { client: Client::for_api(&origin, token, authority)?, origin, is_local })
-    }
-
-    pub fn get(&self, path: &str) -> Call<()> {
-        self.client.get(&self.origin, path)
-    }
-
-    pub fn put(&self, path: &str) -> Call<()> {
-        self.client.put(&self.origin, path).timeout(CALL_TIMEOUT)
-    }
-
-    pub fn post(&self, path: &str) -> Call<()> {
-        self.client.post(&self.origin, path).timeout(CALL_TIMEOUT)
-    }
-
-    pub fn patch(&self, path: &str) -> Call<()> {
-        self.client.patch(&self.origin, path).timeout(CALL_TIMEOUT)
-    }
-
-    pub fn delete(&self, path: &str) -> Call<()> {
-        self.client.delete(&self.origin, path).timeout(CALL_TIMEOUT)
-    }
-
-    pub async fn fetch<T: DeserializeOwned + 'static>(&self, call: Call<()>) -> anyhow::Result<T> {
-        call.fetch().await.map_err(|error| self.explain(error))
-    }
-
-    pub async fn send(&self, call: Call<()>) -> anyhow::Result<()> {
-        call.send().await.map(drop).map_err(|error| self.explain(error))
-    }
-
-    /// Every page of it.
-    pub async fn list<T: DeserializeOwned + 'static>(&self, path: &str) -> anyhow::Result<Vec<T>> {
-        let (mut items, mut query) =
-            (Vec::new(), PageQuery { after: None, limit: Some(PAGE_ITEMS_MAX) });
-        loop {
-            let page: Page<T> = self.fetch(self.get(path).query(&query)).await?;
-            items.extend(page.items);
-            query.after = page.next;
-            if query.after.is_none() {
-                return Ok(items);
-            }
-        }
-    }
 
     /// Adds what the user can do about an error.
-    pub fn explain(&self, error: ClientError) -> anyhow::Error {
-        match error {
-            ClientError::Unreachable { .. } if self.is_local => {
-                anyhow::anyhow!("{error}; `flint up` starts the controller")
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        match (self, error.downcast_ref()) {
+            (Target::Local(_), Some(ClientError::Unreachable { .. })) => {
+                anyhow::anyhow!("{error:#}; `flint up` starts the controller")
             }
-            other => other.into(),
+            _ => error,
         }
     }
 }

@@ -7,8 +7,8 @@ use flint_control::api::{ChangeTenant, Tenant};
 use flint_control::point::parse_duration;
 use flint_proto::agent_api::{HostRule, Name};
 
+use crate::client::Api;
 use crate::output;
-use crate::target::Api;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -66,31 +66,39 @@ fn host_rule(text: &str) -> anyhow::Result<HostRule> {
 
 pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Create { name } => {
-            announce(&api.fetch(api.put(&format!("/v1/tenants/{name}"))).await?)
-        }
-        Command::List => output::show(&api.list("/v1/tenants").await?, |all| print_table(all)),
+        Command::Create { name } => announce(&api.tenant(&name).create().await?),
+        Command::List => output::show(&api.tenants().await?, |all| print_table(all)),
         Command::Set { name, history, replica_lease, host_rule } => {
             let change = ChangeTenant {
                 history_seconds: history,
                 replica_lease_seconds: replica_lease,
                 host_rules: Some(host_rule).filter(|rules| !rules.is_empty()),
             };
-            let tenant = api.fetch(api.patch(&format!("/v1/tenants/{name}")).json(&change)).await?;
+            let tenant = api.tenant(&name).change(&change).await?;
             output::show(&tenant, |one| print_table(std::slice::from_ref(one)))
         }
         Command::Delete { name } => {
-            api.send(api.delete(&format!("/v1/tenants/{name}"))).await?;
+            api.tenant(&name).delete().await?;
             output::deleted(&name)
         }
     }
 }
 
+/// Writes days and smaller units. Months and years have no one length, so they would only confuse.
+fn duration(seconds: u32) -> String {
+    const DAY: u32 = 24 * 3600;
+    let rest = humantime::format_duration(Duration::from_secs((seconds % DAY).into()));
+    let days = format!("{}day{}", seconds / DAY, if seconds / DAY == 1 { "" } else { "s" });
+    match seconds {
+        ..DAY => rest.to_string(),
+        _ if seconds.is_multiple_of(DAY) => days,
+        _ => format!("{days} {rest}"),
+    }
+}
+
 fn print_table(tenants: &[Tenant]) -> anyhow::Result<()> {
-    let time =
-        |seconds: u32| humantime::format_duration(Duration::from_secs(seconds.into())).to_string();
     let rows = tenants.iter().map(|it| {
-        let (history, lease) = (time(it.history_seconds), time(it.replica_lease_seconds));
+        let (history, lease) = (duration(it.history_seconds), duration(it.replica_lease_seconds));
         [it.name.to_string(), it.id.to_string(), history, lease, it.host_rules.len().to_string()]
     });
     output::table(["TENANT", "ID", "HISTORY", "REPLICA LEASE", "HOST RULES"], rows)

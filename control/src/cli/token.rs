@@ -1,11 +1,11 @@
 //! `flint token`
 
 use anyhow::{Context, ensure};
-use flint_control::api::{ApiToken, CreateToken, MetricsToken};
+use flint_control::api::{ApiToken, CreateToken};
 use flint_proto::agent_api::Name;
 
+use crate::client::Api;
 use crate::output;
-use crate::target::Api;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -33,26 +33,22 @@ pub async fn run(api: &Api, tenant: Option<Name>, command: Command) -> anyhow::R
     match command {
         Command::Create { name, admin } => {
             ensure!(admin == tenant.is_none(), "give either --tenant or --admin");
-            let call = api.put(&format!("/v1/tokens/{name}")).json(&CreateToken { tenant });
-            output::show(&api.fetch::<ApiToken>(call).await?, |token| {
-                output::result(
-                    token.secret.as_ref().context("the controller's answer has no secret")?,
-                )
-            })
+            let token = api.create_token(&name, &CreateToken { tenant }).await?;
+            let secret = token.secret.as_ref().context("the controller's answer has no secret")?;
+            output::show(&token, |_| output::result(secret))
         }
-        Command::List => output::show(&api.list::<ApiToken>("/v1/tokens").await?, |all| {
+        Command::List => output::show(&api.tokens().await?, |all| {
             let scope = |it: &ApiToken| {
                 it.tenant.as_ref().map_or("admin".into(), |it| format!("tenant {it}"))
             };
             output::table(["TOKEN", "SCOPE"], all.iter().map(|it| [it.name.to_string(), scope(it)]))
         }),
         Command::Delete { name } => {
-            api.send(api.delete(&format!("/v1/tokens/{name}"))).await?;
+            api.delete_token(&name).await?;
             output::deleted(&name)
         }
         Command::Metrics => {
-            let token: MetricsToken = api.fetch(api.get("/v1/metrics-token")).await?;
-            output::show(&token, |token| output::result(&token.secret))
+            output::show(&api.metrics_token().await?, |it| output::result(&it.secret))
         }
     }
 }

@@ -1,96 +1,90 @@
-//! Reading a stopped server's configuration files.
+//! Reading the source's configuration files, with Postgres's own parser.
+//!
+//! The parser runs in an empty cluster of its own, because the settings are needed before the copy
+//! can be recovered. This command opens the files and follows their includes, because the user
+//! that runs our Postgres may have no right to read them.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use flint_proto::agent_api::Settings;
 
-/// As Postgres has it.
-const DEPTH_MAX: usize = 10;
+use super::offline::{FIRST_DATABASE, OfflineCluster, from_hex, in_hex};
 
-/// Debian keeps `postgresql.conf` elsewhere, and a stopped server's last arguments say where.
-pub fn read(data: &Path) -> anyhow::Result<Settings> {
+/// Postgres has the same limit on nested includes.
+const DEPTH_MAX: usize = 10;
+/// This goes before each name, so that Postgres knows none of them and acts on none.
+const PREFIX: &str = "_";
+/// `pg_file_settings` parses the configuration file anew. Postgres would not start with names that
+/// it does not know, so these statements put the input in that file's place once it has started.
+const REPLACE_FILE: &str = "select lo_import('input.conf', 1);\n\n\
+    select lo_export(1, 'postgresql.conf');\n\nselect lo_unlink(1);\n\n";
+const ENTRIES: &str = "select json_build_array(sourceline, name, setting) from pg_file_settings";
+
+/// Returns the settings in the files of `data`. The empty cluster is made in the folder of
+/// `parser`.
+pub async fn read(data: &Path, parser: &OfflineCluster<'_>) -> anyhow::Result<Settings> {
+    parser.initdb().await?;
+    // Debian keeps postgresql.conf elsewhere, and a stopped server's last arguments say where.
     let arguments = fs::read_to_string(data.join("postmaster.opts")).unwrap_or_default();
     let elsewhere = arguments.split('"').find_map(|argument| argument.split_once("config_file="));
     let main = data.join(elsewhere.map_or("postgresql.conf", |(_, path)| path));
+    let mut settings = read_file(&main, parser, 0).await?;
+    settings.extend(read_file(&data.join("postgresql.auto.conf"), parser, 0).await?);
+    Ok(settings)
+}
+
+async fn read_file(
+    path: &Path,
+    parser: &OfflineCluster<'_>,
+    depth: usize,
+) -> anyhow::Result<Settings> {
+    ensure!(depth <= DEPTH_MAX, "{} is included too deeply", path.display());
+    let failed = || format!("cannot read {}", path.display());
     let mut settings = Settings::new();
-    for file in [main, data.join("postgresql.auto.conf")] {
-        read_file(&file, &mut settings, 0)?;
+    let text = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(settings),
+        text => text.with_context(failed)?,
+    };
+    let entries = parse(&String::from_utf8_lossy(&text), parser).await.with_context(failed)?;
+    for (name, value) in entries {
+        let included = path.parent().unwrap_or(path).join(&value);
+        let mut files = Vec::new();
+        match name.as_str() {
+            "include" | "include_if_exists" => files.push(included),
+            "include_dir" => {
+                let listed = fs::read_dir(included).into_iter().flatten().flatten();
+                files.extend(listed.map(|entry| entry.path()));
+                files.retain(|file| file.extension() == Some("conf".as_ref()));
+                files.sort();
+            }
+            _ => drop(settings.insert(name, value)),
+        }
+        for file in files {
+            settings.extend(Box::pin(read_file(&file, parser, depth + 1)).await?);
+        }
     }
     Ok(settings)
 }
 
-fn read_file(path: &Path, settings: &mut Settings, depth: usize) -> anyhow::Result<()> {
-    ensure!(depth <= DEPTH_MAX, "{} is included too deeply", path.display());
-    let text = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        text => text.with_context(|| format!("cannot read {}", path.display()))?,
-    };
-    for (name, value) in String::from_utf8_lossy(&text).lines().filter_map(parse_line) {
-        let included = path.parent().unwrap_or(path).join(&value);
-        match name.as_str() {
-            "include" | "include_if_exists" => read_file(&included, settings, depth + 1)?,
-            "include_dir" => {
-                let files = fs::read_dir(included).into_iter().flatten().flatten();
-                let mut files: Vec<_> = files.map(|entry| entry.path()).collect();
-                files.retain(|file| file.extension() == Some("conf".as_ref()));
-                files.sort();
-                files.iter().try_for_each(|file| read_file(file, settings, depth + 1))?;
-            }
-            _ => drop(settings.insert(name, value)),
+/// Returns the names and values in the text of one file, in their order.
+async fn parse(text: &str, parser: &OfflineCluster<'_>) -> anyhow::Result<Vec<(String, String)>> {
+    let lines = text.lines().map(|line| match line.trim_start() {
+        line if line.is_empty() || line.starts_with('#') => "\n".into(),
+        line => format!("{PREFIX}{line}\n"),
+    });
+    parser.write("input.conf", &lines.collect::<String>())?;
+    parser.write("postgresql.conf", "")?;
+    let statements = format!("{REPLACE_FILE}{}", in_hex(ENTRIES));
+    let rows = from_hex(&parser.sql(FIRST_DATABASE, &statements).await?)?;
+    let entry = |row: &Vec<u8>| {
+        let row: (u32, Option<String>, _) = serde_json::from_str(&String::from_utf8_lossy(row))?;
+        match row {
+            (_, Some(name), Some(value)) => Ok((name[PREFIX.len()..].to_ascii_lowercase(), value)),
+            (line, ..) => bail!("line {line} has a syntax error"),
         }
-    }
-    Ok(())
-}
-
-fn parse_line(line: &str) -> Option<(String, String)> {
-    let line = line.trim_start();
-    let (name, rest) =
-        line.split_at(line.find(|it: char| "=#'".contains(it) || it.is_whitespace())?);
-    let rest = rest.trim_start();
-    let rest = rest.strip_prefix('=').unwrap_or(rest).trim_start();
-    let value = match rest.strip_prefix('\'') {
-        Some(quoted) => unquote(quoted)?,
-        None => rest.split('#').next()?.trim_end().to_owned(),
     };
-    (!name.is_empty()).then(|| (name.to_ascii_lowercase(), value))
-}
-
-/// Reads up to the closing quote.
-fn unquote(text: &str) -> Option<String> {
-    let (mut value, mut characters) = (String::new(), text.chars().peekable());
-    loop {
-        value.push(match characters.next()? {
-            '\'' if characters.next_if_eq(&'\'').is_none() => return Some(value),
-            '\\' => match characters.next()? {
-                'n' => '\n',
-                't' => '\t',
-                other => other,
-            },
-            other => other,
-        });
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn lines_are_read_as_postgres_reads_them() {
-        for (line, expected) in [
-            ("  TimeZone = 'Asia/Tokyo'\t# comment", Some(("timezone", "Asia/Tokyo"))),
-            ("work_mem 4MB#comment\r", Some(("work_mem", "4MB"))),
-            (r"my.note='it''s \' # \\'", Some(("my.note", r"it's ' # \"))),
-            ("search_path = ''", Some(("search_path", ""))),
-            ("#port = 5432", None),
-            ("a = 'unfinished", None),
-            ("", None),
-        ] {
-            let found = parse_line(line);
-            assert_eq!(found.as_ref().map(|(name, value)| (&**name, &**value)), expected);
-        }
-    }
+    rows.iter().map(entry).collect()
 }

@@ -19,7 +19,7 @@ pub enum Directory {
     ShutDown,
     /// Postgres itself checks that recovery reaches the end of the backup.
     BaseBackup,
-    /// What `flint export` wrote, and no server has run in.
+    /// `flint export` wrote the directory, and no server has run in it since.
     Export(ExportLabel),
 }
 
@@ -34,7 +34,7 @@ struct Manifest {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct ManifestFile {
-    /// Absent if the name is not UTF-8, which none of Postgres's own files has.
+    /// The path is absent if it is not UTF-8. Those of Postgres's own files always are UTF-8.
     path: Option<String>,
     size: u64,
 }
@@ -90,7 +90,7 @@ impl Directory {
             "{name} is set up to recover from a WAL archive, whose commits an import would not \
              have; let its server finish that recovery first"
         );
-        // The links to such tablespaces are only made when recovery starts.
+        // In a base backup, the links to outside tablespaces are only made when recovery starts.
         ensure!(
             !matches!(found, Directory::BaseBackup)
                 || !fs::metadata(dir.join("tablespace_map")).is_ok_and(|map| map.len() > 0),
@@ -135,13 +135,13 @@ fn check_wal(data: &Path, control: &ControlFile, label: &ExportLabel) -> anyhow:
 }
 
 fn check_backup(dir: &Path, data: &Path, copied: &[&str]) -> anyhow::Result<()> {
-    // Its first line is like "START WAL LOCATION: 0/2000028 (file 000000010000000000000002)".
+    // The label begins like "START WAL LOCATION: 0/2000028 (file 000000010000000000000002)".
     let label = fs::read(data.join("backup_label")).context("cannot read backup_label")?;
     let label = String::from_utf8_lossy(&label);
     let [_, _, _, start, _, segment, ..] = label.split([' ', ')']).collect::<Vec<_>>()[..] else {
         bail!("backup_label is damaged");
     };
-    // Postgres would advise removing backup_label.
+    // Without this check, Postgres would fail and advise removing backup_label.
     ensure!(
         data.join("pg_wal").join(segment).exists(),
         "it lacks pg_wal/{segment}; take it with --wal-method=stream, and unpack pg_wal.tar if \

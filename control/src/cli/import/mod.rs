@@ -1,11 +1,12 @@
 //! `flint import`
 //!
 //! The source is copied to a scratch folder, and only read. Our Postgres recovers the copy and
-//! checks it, and the result goes to the controller as a tenant's first state.
+//! checks it, and the result goes to the controller as the new tenant's data.
 
 mod conf;
 mod directory;
 mod needs;
+mod offline;
 mod password;
 mod prepare;
 mod scratch;
@@ -15,19 +16,19 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use flint_control::api::{Import, Tenant};
+use flint_control::api::Import;
 use flint_control::{data_dir, portable};
 use flint_host::PgInstall;
 use flint_proto::agent_api::{Name, Settings};
 use flint_service::{Shutdown, tar};
 use futures_util::{StreamExt, TryStreamExt};
 
-use self::prepare::Copy;
+use self::offline::OfflineCluster;
 use self::scratch::Scratch;
 use self::source::{Copied, Source};
+use crate::client::Api;
 use crate::local::Install;
 use crate::output::{Meter, progress};
-use crate::target::Api;
 use crate::tenant;
 
 #[derive(clap::Args)]
@@ -46,7 +47,7 @@ pub struct Arguments {
 
 pub async fn run(api: &Api, arguments: Arguments) -> anyhow::Result<()> {
     let name = &arguments.name;
-    let exists = api.list::<Tenant>("/v1/tenants").await?.iter().any(|tenant| tenant.name == *name);
+    let exists = api.tenants().await?.iter().any(|tenant| tenant.name == *name);
     ensure!(!exists, "tenant \"{name}\" exists already; an import makes a new one");
 
     let interrupted = flint_service::shutdown_signal()?;
@@ -54,7 +55,7 @@ pub async fn run(api: &Api, arguments: Arguments) -> anyhow::Result<()> {
         Err(_) if interrupted.is_cancelled() => anyhow::bail!("the import was interrupted"),
         outcome => outcome.with_context(|| format!("cannot import tenant \"{name}\""))?,
     }
-    tenant::announce(&api.fetch(api.get(&format!("/v1/tenants/{name}"))).await?)
+    tenant::announce(&api.tenant(name).describe().await?)
 }
 
 async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> anyhow::Result<()> {
@@ -62,7 +63,8 @@ async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> any
     let postgres = PgInstall::open(Install::find()?.pg_dir)?;
     let scratch = Scratch::new(&arguments.scratch)?;
     let data = scratch.data();
-    let Copied { settings: found, primary } = source.copy_to(&postgres, &data, interrupted).await?;
+    let parser = OfflineCluster { postgres: &postgres, data: &scratch.parser() };
+    let Copied { settings: found, primary } = source.copy_to(&data, &parser, interrupted).await?;
 
     let rest = async {
         let (kept, left): (Settings, Settings) =
@@ -73,10 +75,10 @@ async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> any
         let settings = portable::with_primarys(&settings, &primary.unwrap_or(control.settings()));
         let left: Vec<_> = left.into_keys().filter(|name| !settings.contains_key(name)).collect();
 
-        let copy = Copy { postgres: &postgres, data: &data, settings: &settings };
-        copy.recover().await?.check_hosts(api, &postgres).await?;
-        let notices = copy.disable_subscriptions().await?;
-        let password = copy.prepare(source.superuser_password()).await?;
+        let copy = OfflineCluster { postgres: &postgres, data: &data };
+        prepare::recover(&copy, &settings).await?.check_hosts(api, &postgres).await?;
+        let notices = prepare::disable_subscriptions(&copy).await?;
+        let password = prepare::finish(&copy, source.superuser_password()).await?;
         upload(api, &arguments.name, Import { password, settings }, data.clone()).await?;
         if !left.is_empty() {
             progress(format_args!("these settings were not kept: {}", left.join(", ")));
@@ -95,6 +97,5 @@ async fn upload(api: &Api, name: &Name, import: Import, data: PathBuf) -> anyhow
     progress("sending the copy to storage");
     let mut meter = Meter::new("sent");
     let body = body.inspect_ok(move |chunk| meter.add(chunk.len())).boxed();
-    let call = api.post(&format!("/v1/tenants/{name}/import")).upload(body);
-    call.send().await.map(drop).map_err(|error| api.explain(error))
+    Ok(api.tenant(name).import(body).await?)
 }

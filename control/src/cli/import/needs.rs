@@ -6,8 +6,8 @@ use anyhow::ensure;
 use flint_host::PgInstall;
 use flint_proto::host_needs::{HostCheck, Need, NeedKind, Needs, Unmet};
 
+use crate::client::Api;
 use crate::output::progress;
-use crate::target::Api;
 
 pub const LOCALE_ADVICE: &str = "Install the locale on the machine that runs the import and on \
     every compute host. On Debian, the package locales-all has the ordinary ones, and localedef \
@@ -17,7 +17,7 @@ const ICU_ADVICE: &str = "ICU would sort that language by other rules than the s
 const LIBRARY_ADVICE: &str = "Install the extension, with what it depends on, into Flint's \
     Postgres on every compute host.";
 
-/// The needs that are found as the databases are read.
+/// The locales and libraries that the settings and the databases have been found to need.
 #[derive(Default)]
 pub struct Inventory {
     needs: BTreeSet<Need>,
@@ -26,7 +26,8 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// `name` is that of a setting, or a kind of row of `needs.sql`. Others need nothing.
+    /// Notes what a setting or a row of `needs.sql` needs. `name` is the setting or the kind of
+    /// row.
     pub fn add(&mut self, name: &str, value: &str) {
         let need = |kind, name: &str| Need { kind, name: name.to_owned() };
         let libraries = |folder: &str| -> Vec<Need> {
@@ -52,7 +53,8 @@ impl Inventory {
     }
 
     pub async fn check_hosts(self, api: &Api, postgres: &PgInstall) -> anyhow::Result<()> {
-        // A language that ICU does not know here, and did not know on the source, is no need.
+        // If ICU knows a language neither here nor on the source, the hosts need not know it
+        // either.
         let Inventory { mut needs, mut sorted_alike } = self;
         let alike = Needs { needs: sorted_alike.clone() };
         for unknown in flint_host::unmet_needs(postgres, alike).await? {
@@ -61,8 +63,7 @@ impl Inventory {
         needs.append(&mut sorted_alike);
 
         progress("checking that the compute hosts have its locales and libraries");
-        let call = api.post("/v1/host-check").json(&Needs { needs });
-        let hosts: Vec<HostCheck> = api.fetch(call).await?;
+        let hosts = api.check_hosts(&Needs { needs }).await?;
         let complaints = complaints(&hosts);
         ensure!(complaints.is_empty(), "{}", complaints.join("\n"));
         for HostCheck { agent, error, .. } in &hosts {
@@ -79,7 +80,7 @@ impl Inventory {
     }
 }
 
-/// A line for each thing that a host lacks, and then what to do.
+/// Returns a line for each thing that a host lacks, and then advice for each kind of thing.
 fn complaints(hosts: &[HostCheck]) -> Vec<String> {
     let (mut lines, mut kinds) = (Vec::new(), BTreeSet::new());
     for HostCheck { agent, unmet, .. } in hosts {
@@ -101,7 +102,7 @@ fn complaints(hosts: &[HostCheck]) -> Vec<String> {
     lines
 }
 
-/// The names in a setting's list, each of which may be in double quotes.
+/// Returns the names in a setting's list, each of which may be in double quotes.
 fn split_list(list: &str) -> Vec<String> {
     let mut is_quoted = false;
     let items = list.split(|character| {

@@ -11,7 +11,7 @@ use crate::output::progress;
 
 const PREFIX: &str = "flint-import-";
 
-/// Removed when it is dropped, or else by the next import.
+/// The folder is removed when this is dropped, or by the next import if this one is killed.
 pub struct Scratch {
     path: PathBuf,
     _lock: DirLock,
@@ -33,6 +33,11 @@ impl Scratch {
     pub fn data(&self) -> PathBuf {
         self.path.join("data")
     }
+
+    /// The data directory of the empty cluster that parses the source's configuration.
+    pub fn parser(&self) -> PathBuf {
+        self.path.join("parser")
+    }
 }
 
 fn remove_abandoned(parent: &Path) -> anyhow::Result<()> {
@@ -44,7 +49,7 @@ fn remove_abandoned(parent: &Path) -> anyhow::Result<()> {
                 .is_ok_and(|it| it.is_dir() && it.uid() == nix::unistd::geteuid().as_raw());
         // A folder without data may be one that another import has not locked yet.
         if is_ours
-            && entry.path().join("data").exists()
+            && ["data", "parser"].iter().any(|name| entry.path().join(name).exists())
             && let Ok(Some(lock)) = DirLock::try_acquire(&entry.path())
         {
             drop(Scratch { path: entry.path(), _lock: lock });

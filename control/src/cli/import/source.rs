@@ -8,9 +8,8 @@ use std::process::Stdio;
 
 use anyhow::{Context, bail, ensure};
 use flint_control::data_dir;
-use flint_host::PgInstall;
 use flint_host::process::die_with_parent;
-use flint_pg::{MAJOR_VERSION, control};
+use flint_pg::{ControlFile, MAJOR_VERSION, control};
 use flint_proto::agent_api::Settings;
 use flint_service::Shutdown;
 use percent_encoding::percent_decode_str;
@@ -19,10 +18,12 @@ use tokio::process::Command;
 
 use super::conf;
 use super::directory::Directory;
+use super::offline::OfflineCluster;
 use crate::output::{Meter, progress};
 
 const COPY_BUFFER_BYTES: usize = 1 << 20;
-/// What is taken from a data directory. The rest is of its host: settings, keys and logs.
+/// Only these entries of a data directory are imported. The rest belongs to its host: settings,
+/// keys and logs.
 const CONTENTS: [&str; 11] = [
     "PG_VERSION",
     "backup_label",
@@ -57,12 +58,12 @@ const SURVEY: &str = "
 #[derive(Deserialize)]
 struct Survey {
     version: String,
-    /// A tablespace outside the data directory.
+    /// The name of a tablespace that is outside the data directory, if there is one.
     outside: Option<String>,
     settings: Option<Settings>,
 }
 
-/// What is known of the source beside its files.
+/// What the copying has found out about the source.
 pub struct Copied {
     pub settings: Settings,
     /// The primary's settings at the end of the WAL, if the control file's may be older.
@@ -99,7 +100,7 @@ impl Source {
         Ok(Source::Running { url, user: decode(user), password })
     }
 
-    /// What may be the password of the role `postgres`.
+    /// Returns the login's password if it was given for the role `postgres`. It may be wrong.
     pub fn superuser_password(&self) -> Option<&str> {
         match self {
             Source::Running { user, password, .. } if user == "postgres" => password.as_deref(),
@@ -107,24 +108,28 @@ impl Source {
         }
     }
 
-    /// Makes `data` a data directory without a configuration.
+    /// Copies the source to `data`, without its configuration files, which `parser` reads.
     pub async fn copy_to(
         &self,
-        postgres: &PgInstall,
         data: &Path,
+        parser: &OfflineCluster<'_>,
         interrupted: &Shutdown,
     ) -> anyhow::Result<Copied> {
         let copied = match self {
             Source::Stopped(dir) => {
+                let control = read_control_file(dir)?;
+                let settings = interrupted.run_until_cancelled(conf::read(dir, parser)).await;
+                let settings = settings.context("interrupted")??;
                 let (dir, data, interrupted) = (dir.clone(), data.to_owned(), interrupted.clone());
-                tokio::task::spawn_blocking(move || copy_stopped(&dir, &data, &interrupted))
-                    .await??
+                let copy = move || copy_stopped(&dir, &control, settings, &data, &interrupted);
+                tokio::task::spawn_blocking(copy).await??
             }
             Source::Running { url, password, .. } => {
                 let client = |program: &str| {
-                    // As the caller, whose password file and certificates it may need.
+                    // The program runs as the caller, whose password file and certificates it may
+                    // need.
                     let mut command =
-                        std::process::Command::new(postgres.dir().join("bin").join(program));
+                        std::process::Command::new(parser.postgres.dir().join("bin").join(program));
                     command.args(["--no-password", "--dbname", url]).stdin(Stdio::null());
                     command.envs(password.iter().map(|password| ("PGPASSWORD", password)));
                     if std::env::var_os("PGCONNECT_TIMEOUT").is_none() {
@@ -135,7 +140,8 @@ impl Source {
                     command.kill_on_drop(true);
                     command
                 };
-                let copied = interrupted.run_until_cancelled(copy_running(client, data)).await;
+                let copied =
+                    interrupted.run_until_cancelled(copy_running(client, data, parser)).await;
                 Copied { settings: copied.context("interrupted")??, primary: None }
             }
         };
@@ -156,20 +162,24 @@ fn check_version(version: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn outside(tablespace: impl std::fmt::Display) -> anyhow::Error {
+fn outside_tablespace_error(tablespace: impl std::fmt::Display) -> anyhow::Error {
     anyhow::anyhow!(
         "tablespace {tablespace} is outside the data directory, which Flint does not support; \
          move its contents to pg_default and drop it"
     )
 }
 
-async fn copy_running(client: impl Fn(&str) -> Command, data: &Path) -> anyhow::Result<Settings> {
+async fn copy_running(
+    client: impl Fn(&str) -> Command,
+    data: &Path,
+    parser: &OfflineCluster<'_>,
+) -> anyhow::Result<Settings> {
     let answer = client("psql").args(["-XAt", "-c", SURVEY]).output().await?;
     ensure!(answer.status.success(), "{}", String::from_utf8_lossy(&answer.stderr).trim());
     let survey: Survey = serde_json::from_slice(&answer.stdout)?;
     check_version(&survey.version)?;
     if let Some(tablespace) = survey.outside {
-        return Err(outside(format_args!("\"{tablespace}\"")));
+        return Err(outside_tablespace_error(format_args!("\"{tablespace}\"")));
     }
 
     progress("taking a base backup");
@@ -178,7 +188,7 @@ async fn copy_running(client: impl Fn(&str) -> Command, data: &Path) -> anyhow::
     ensure!(backup.status().await?.success(), "pg_basebackup failed");
 
     // Only the files have the settings that no loaded library knows.
-    let mut settings = conf::read(data)?;
+    let mut settings = conf::read(data, parser).await?;
     settings.extend(survey.settings.unwrap_or_default());
     for entry in fs::read_dir(data)? {
         let entry = entry?;
@@ -192,7 +202,8 @@ async fn copy_running(client: impl Fn(&str) -> Command, data: &Path) -> anyhow::
     Ok(settings)
 }
 
-fn copy_stopped(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Result<Copied> {
+/// Checks first that `dir` is a data directory of our major version.
+fn read_control_file(dir: &Path) -> anyhow::Result<ControlFile> {
     ensure!(
         dir.join("PG_VERSION").exists() || !dir.join("backup_manifest").exists(),
         "{} is a backup in the tar format; unpack it first",
@@ -201,9 +212,17 @@ fn copy_stopped(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Resu
     let version = fs::read_to_string(dir.join("PG_VERSION"))
         .with_context(|| format!("cannot read PG_VERSION in {}", dir.display()))?;
     check_version(version.trim())?;
-    let control = data_dir::read_control_file(dir)?;
-    let settings = conf::read(dir)?;
-    let directory = Directory::inspect(dir, &control, &settings)?;
+    data_dir::read_control_file(dir)
+}
+
+fn copy_stopped(
+    dir: &Path,
+    control: &ControlFile,
+    settings: Settings,
+    data: &Path,
+    interrupted: &Shutdown,
+) -> anyhow::Result<Copied> {
+    let directory = Directory::inspect(dir, control, &settings)?;
 
     let mut builder = DirBuilder::new();
     builder.mode(0o700).create(data)?;
@@ -217,7 +236,9 @@ fn copy_stopped(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Resu
                 builder.create(data.join(&path))?;
                 continue;
             } else if !metadata.is_file() && path.starts_with("pg_tblspc") {
-                return Err(outside(path.file_name().unwrap_or_default().display()));
+                return Err(outside_tablespace_error(
+                    path.file_name().unwrap_or_default().display(),
+                ));
             } else if !metadata.is_file() {
                 bail!("{} is a link or a special file", dir.join(path).display());
             }
@@ -236,8 +257,11 @@ fn copy_stopped(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Resu
         }
     }
     meter.report();
-    ensure!(data_dir::read_control_file(dir)? == control, "its server was started during the copy");
-    directory.check_copy(dir, &control, data, &CONTENTS)?;
+    ensure!(
+        data_dir::read_control_file(dir)? == *control,
+        "its server was started during the copy"
+    );
+    directory.check_copy(dir, control, data, &CONTENTS)?;
     let primary = match directory {
         Directory::Export(label) => Some(label.settings),
         Directory::ShutDown | Directory::BaseBackup => None,

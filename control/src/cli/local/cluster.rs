@@ -1,15 +1,14 @@
 //! A Flint folder: which services it has, on which ports, with which arguments.
 
-use std::ffi::OsString;
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, bail, ensure};
-use flint_client::Client;
+use flint_client::{Client, Server};
 use flint_control::backups::{self, Backup, Shape};
-use flint_control::ports;
+use flint_control::{ports, versioned_json};
 use flint_host::files;
 use flint_objects::Objects;
 use flint_proto::agent_api::ComputeKey;
@@ -17,25 +16,27 @@ use flint_service::{Token, tls};
 use serde::{Deserialize, Serialize};
 
 use super::install::Install;
-use super::service::{Ports, Role, Service};
+use super::service::{Ports, Role, Service, create_passable_dir};
 use super::shape::{self, ShapeFlags};
 use crate::certificate;
-use crate::target::Api;
+use crate::client::Api;
 
 const PLAN_FILE: &str = "cluster.json";
-const PLAN_VERSION: u32 = 1;
+const PLAN_VERSION: u64 = 1;
 const API_TOKEN: &str = "api-token";
 const STORAGE_TOKEN: &str = "storage-token";
 
-/// Older versions are read as this type too, so a new field needs a `serde` default.
+/// The contents of `cluster.json`. Older versions are read as this type too, so a new field needs a
+/// `serde` default.
 #[derive(Serialize, Deserialize)]
 struct Plan {
-    version: u32,
-    /// Set once the first tenant and its primary exist, which are then the user's to delete.
+    version: u64,
+    /// Whether the first tenant and its primary have been made. If the user deletes them, `up` does
+    /// not make them again.
     has_first_tenant: bool,
-    /// For the API, for SQL and between the services.
+    /// Whether TLS is used, for the API, for SQL and between the services.
     tls: bool,
-    /// `None` for the folder `objects` here.
+    /// The object store's location. `None` stands for the folder `objects` beside this file.
     object_store: Option<String>,
     controller: Ports,
     safekeepers: Vec<Ports>,
@@ -48,19 +49,11 @@ pub struct Cluster {
     plan: Plan,
 }
 
-/// Creates a folder that others cannot list. If we are root, the Postgres user can pass through it.
-pub fn create_passable_dir(dir: &Path) -> anyhow::Result<()> {
-    let mode = if nix::unistd::geteuid().is_root() { 0o711 } else { 0o700 };
-    fs::create_dir_all(dir)
-        .and_then(|()| fs::set_permissions(dir, fs::Permissions::from_mode(mode)))
-        .with_context(|| format!("cannot create {}", dir.display()))
-}
-
-/// A folder that exists keeps its mode.
+/// Creates a Flint folder. One that exists already keeps its mode.
 pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
     if !dir.is_dir() {
         create_passable_dir(dir)?;
-        // It will hold secrets, and by default lies in whatever project the user is in.
+        // The folder will hold secrets, and by default lies in whatever project the user is in.
         fs::write(dir.join(".gitignore"), "*\n")?;
     }
     Ok(())
@@ -82,16 +75,7 @@ impl Cluster {
             dir.display()
         );
         let path = dir.join(PLAN_FILE);
-        let read = || -> anyhow::Result<Plan> {
-            let plan: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
-            let version = plan["version"].as_u64().context("it has no version")?;
-            ensure!(
-                version <= PLAN_VERSION.into(),
-                "it has version {version}, and this build reads version {PLAN_VERSION}"
-            );
-            Ok(Plan { version: PLAN_VERSION, ..serde_json::from_value(plan)? })
-        };
-        let plan = read().with_context(|| format!("cannot read {}", path.display()))?;
+        let plan = Plan { version: PLAN_VERSION, ..versioned_json::read(&path, PLAN_VERSION)? };
         let cluster = Cluster { dir: dir.canonicalize()?, plan };
         for Service { role, name, ports, .. } in cluster.services() {
             let complete = ports.len() == role.port_names().len()
@@ -125,7 +109,7 @@ impl Cluster {
         tls::enable(&self.tls_dir("services"))
     }
 
-    /// Makes those that are missing, so the operator's own can be put there first.
+    /// Makes only the certificates that are missing, so the operator's own can be put there first.
     fn make_certificates(&self) -> anyhow::Result<()> {
         for name in ["services", "api", "sql"] {
             let own = (name == "services").then_some(tls::SERVICE_NAME);
@@ -137,7 +121,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Nothing is saved until all is settled, so an `up` that fails here fixes nothing in place.
+    /// The plan is saved last, so after an `up` that fails here the next can still choose another.
     async fn create(
         dir: &Path,
         flags: ShapeFlags,
@@ -147,7 +131,7 @@ impl Cluster {
         objects.probe().await??;
         let backup = backups::newest(&objects).await?.map(|it| Backup::decode(&it)).transpose()?;
         let shape = shape::choose(flags, &objects, backup.as_ref()).await?;
-        // The controller brings back what there was.
+        // With a backup, the controller restores the tenants that there were.
         let plan = Plan { object_store, has_first_tenant: backup.is_some(), ..Plan::new(shape)? };
         let cluster = Cluster { dir: dir.to_owned(), plan };
         if cluster.plan.tls {
@@ -156,8 +140,8 @@ impl Cluster {
         cluster.save()
     }
 
-    /// The caller has `dir` locked.
-    pub async fn load_or_plan(
+    /// Loads the folder's plan, or makes one from the flags. The caller has `dir` locked.
+    pub async fn load_or_create(
         dir: &Path,
         flags: ShapeFlags,
         object_store: Option<String>,
@@ -233,10 +217,19 @@ impl Cluster {
         let scheme = if self.plan.tls { "https" } else { "http" };
         let origin = format!("{scheme}://{}", self.services()[0].http());
         let authority = self.plan.tls.then(|| self.tls_dir("api").join(tls::AUTHORITY));
-        Api::new(origin, Token::load(&self.dir.join(API_TOKEN))?, authority.as_deref(), true)
+        let token = Token::load(&self.dir.join(API_TOKEN))?;
+        Ok(Api(Client::for_api(&origin, token, authority.as_deref())?.server(&origin)))
     }
 
-    /// The controller first.
+    /// The service's HTTP server, with the token that it takes.
+    pub fn server(&self, service: &Service) -> anyhow::Result<Server> {
+        if service.role == Role::Controller {
+            return Ok(self.api()?.0);
+        }
+        Ok(Client::new(Token::load(&self.dir.join(STORAGE_TOKEN))?).server(&service.http()))
+    }
+
+    /// Returns every service, with the controller first.
     pub fn services(&self) -> Vec<Service> {
         let Plan { controller, safekeepers, pageservers, agents, .. } = &self.plan;
         let groups = [
@@ -257,7 +250,8 @@ impl Cluster {
         self.services().into_iter().filter(|service| service.role == Role::Agent)
     }
 
-    /// An endpoint's log, or else that of the service with this name, or of the only one in this role.
+    /// Finds the log of the endpoint with this name, or else of the one service with this name or
+    /// role.
     pub fn find_log(&self, key: &ComputeKey) -> anyhow::Result<PathBuf> {
         let mut logs = self.agents().map(|agent| flint_agent::Layout::new(&agent.dir).log(key));
         if let Some(log) = logs.find(|log| log.exists()) {
@@ -276,10 +270,16 @@ impl Cluster {
         )
     }
 
-    pub fn arguments(&self, service: &Service, install: &Install) -> Vec<OsString> {
-        let mut arguments = Vec::new();
+    /// Starts the service if it is not running, and returns when it is ready.
+    pub async fn ensure_ready(&self, service: &Service, install: &Install) -> anyhow::Result<()> {
+        service.ensure_ready(&self.server(service)?, self.command(service, install)).await
+    }
+
+    fn command(&self, service: &Service, install: &Install) -> Command {
+        let mut command =
+            Command::new(install.bin.join(format!("flint-{}", service.role.as_str())));
         let mut add = |flag: &str, value: &dyn AsRef<std::ffi::OsStr>| {
-            arguments.extend([format!("--{flag}").into(), value.as_ref().to_owned()]);
+            command.arg(format!("--{flag}")).arg(value);
         };
         let token = if service.role == Role::Controller { API_TOKEN } else { STORAGE_TOKEN };
         add("dir", &service.dir);
@@ -313,10 +313,8 @@ impl Cluster {
                 }
                 (Role::Controller, Role::Safekeeper | Role::Pageserver) => {
                     for port in peer.ports.keys().filter(|port| *port != "raft") {
-                        add(
-                            &format!("{}-{port}", peer.role.as_str()),
-                            &peer.address(port).to_string(),
-                        );
+                        let flag = format!("{}-{port}", peer.role.as_str());
+                        add(&flag, &peer.address(port).to_string());
                     }
                 }
                 (Role::Controller, Role::Agent) => {
@@ -325,11 +323,7 @@ impl Cluster {
                 _ => {}
             }
         }
-        arguments
-    }
-
-    pub fn storage_client(&self) -> anyhow::Result<Client> {
-        Ok(Client::new(Token::load(&self.dir.join(STORAGE_TOKEN))?))
+        command
     }
 }
 

@@ -9,8 +9,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use flint_client::untyped::first_by_address as first_answer;
-use flint_control::api::{FIRST_ENDPOINT, FIRST_TENANT, Reconcile, StartEndpoint};
+use flint_client::{Safekeeper, first_answer};
+use flint_control::api::{
+    EndpointState, FIRST_ENDPOINT, FIRST_TENANT, MAIN_BRANCH, Reconcile, StartEndpoint,
+};
 use flint_host::{DirLock, StagingDir};
 use flint_proto::agent_api::Role as EndpointRole;
 use flint_proto::safekeeper_api::Offload;
@@ -44,7 +46,7 @@ pub async fn up(dir: &Path, Up { shape, object_store, accept_loss }: Up) -> anyh
     let install = Install::find()?;
     cluster::create_dir(dir)?;
     let _lock = lock(dir).await?;
-    let mut cluster = Cluster::load_or_plan(dir, shape, object_store).await?;
+    let mut cluster = Cluster::load_or_create(dir, shape, object_store).await?;
     cluster.create_tokens()?;
     if shape.tls {
         cluster.turn_on_tls()?;
@@ -52,31 +54,38 @@ pub async fn up(dir: &Path, Up { shape, object_store, accept_loss }: Up) -> anyh
     let api = cluster.api()?;
     let install = install.for_postgres_user(dir)?;
 
-    // The controller goes last, so that its first look finds the others ready.
+    // The controller goes last, so that its first check finds the others ready.
     let (controller, others): (Vec<_>, Vec<_>) =
         cluster.services().into_iter().partition(|service| service.role == Role::Controller);
     for services in [others, controller] {
-        let starts = services.iter().map(|service| service.ensure(&cluster, &install));
+        let starts = services.iter().map(|service| cluster.ensure_ready(service, &install));
         try_join_all(starts).await?;
     }
 
-    let explain = |error| api.explain(error);
+    let tenant = api.tenant(&FIRST_TENANT.parse()?);
     if !cluster.has_first_tenant() {
         // Both calls are safe to repeat, so an `up` that was killed is finished by the next.
         progress(format_args!(
             "creating tenant \"{FIRST_TENANT}\" and endpoint \"{FIRST_ENDPOINT}\""
         ));
-        let tenant = format!("/v1/tenants/{FIRST_TENANT}");
-        api.put(&tenant).send().await.map_err(explain)?;
+        tenant.create().await?;
         let request = StartEndpoint { role: Some(EndpointRole::Primary), ..Default::default() };
-        let start = api.post(&format!("{tenant}/endpoints/{FIRST_ENDPOINT}/start")).json(&request);
-        start.send().await.map_err(explain)?;
+        tenant.start_endpoint(&FIRST_ENDPOINT.parse()?, &request).await?;
         cluster.note_first_tenant()?;
     }
-    api.post("/v1/reconcile").query(&Reconcile { accept_loss }).send().await.map_err(explain)?;
-    progress(format_args!(
-        "Flint is up; `flint endpoint url {FIRST_ENDPOINT}` tells how to connect"
-    ));
+    api.reconcile(&Reconcile { accept_loss }).await?;
+
+    // A failover may have made another endpoint the primary, and the user may have deleted the
+    // tenant.
+    let primary = tenant.endpoints().await.unwrap_or_default().into_iter().find(|it| {
+        it.branch.as_str() == MAIN_BRANCH
+            && it.role == EndpointRole::Primary
+            && it.state != EndpointState::Stopped
+    });
+    progress(match primary {
+        Some(it) => format!("Flint is up; `flint endpoint url {}` tells how to connect", it.name),
+        None => "Flint is up; `flint status` shows its endpoints".into(),
+    });
     Ok(())
 }
 
@@ -86,22 +95,19 @@ pub async fn restart(dir: &Path) -> anyhow::Result<()> {
     let _lock = lock(dir).await?;
     let (install, mut services) = (Install::find()?.for_postgres_user(dir)?, cluster.services());
     for service in &services {
-        ensure!(
-            service.is_ready(&cluster).await?,
-            "{} is not ready; run `flint up` first",
-            service.name
-        );
+        let health = service.health(&cluster.server(service)?).await;
+        ensure!(health.is_ok(), "{} is not ready; run `flint up` first", service.name);
     }
     // The controller goes last, so that it never asks an older service for something new.
     services.rotate_left(1);
     for service in services {
         service.stop().await?;
-        service.ensure(&cluster, &install).await?;
+        cluster.ensure_ready(&service, &install).await?;
     }
     Ok(())
 }
 
-/// Goes on after a failure, so that as little as possible is left running.
+/// Stops everything. It goes on after a failure, so that as little as possible is left running.
 pub async fn down(dir: &Path) -> anyhow::Result<()> {
     if !Cluster::exists(dir) {
         progress(format_args!("there is no Flint in {}, so nothing to stop", dir.display()));
@@ -115,7 +121,8 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
         |role| with_role(role).filter(|service| matches!(service.pid(), Ok(Some(_)))).count();
     let mut outcomes = Vec::new();
 
-    // These two would start the computes again. Neither is on the path of a query.
+    // The controller and the agents would start the computes again. Neither is on the path of a
+    // query.
     for role in [Role::Controller, Role::Agent] {
         outcomes.extend(join_all(with_role(role).map(Service::stop)).await);
     }
@@ -130,17 +137,11 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
     );
     if running(Role::Safekeeper) > 0 {
         let at_rest = outcomes.iter().all(Result::is_ok);
-        let safekeepers: Vec<_> = with_role(Role::Safekeeper).map(Service::http).collect();
-        let client = cluster.storage_client()?;
-        let offload = |server| {
-            client
-                .post(server, "/v1/offload")
-                .query(&Offload { at_rest })
-                .timeout(OFFLOAD_WAIT)
-                .send()
-        };
-        if let Err(errors) = first_answer(&safekeepers, offload).await {
-            let cause = errors.last().map(|(_, error)| error.to_string()).unwrap_or_default();
+        let safekeepers = with_role(Role::Safekeeper).map(|it| cluster.server(it).map(Safekeeper));
+        let safekeepers = safekeepers.collect::<anyhow::Result<Vec<_>>>()?;
+        let offload = |it: &Safekeeper| it.offload(Offload { at_rest }).timeout(OFFLOAD_WAIT);
+        if let Err(failures) = first_answer(&safekeepers, offload).await {
+            let cause = failures.errors().last().map(ToString::to_string).unwrap_or_default();
             progress(format_args!("the newest WAL is only on the safekeepers' disks: {cause}"));
         }
     }

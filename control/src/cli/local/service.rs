@@ -1,21 +1,19 @@
 //! One service on this machine. It is running if, and only if, its folder is locked.
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use flint_client::ClientError;
+use flint_client::{ClientError, Server};
 use flint_host::DirLock;
 use flint_host::process::{Process, Signal, detach};
 
-use super::cluster::{Cluster, create_passable_dir};
-use super::install::Install;
 use crate::output::progress;
 
 const READY_WAIT: Duration = Duration::from_secs(120);
@@ -27,7 +25,7 @@ const LOG_BYTES_MAX: u64 = 64 << 20;
 const LOG_TAIL_BYTES: u64 = 8192;
 const LOG_TAIL_LINES: usize = 5;
 
-/// By what follows `--listen-` in the service's flag.
+/// A service's ports, each named by what follows `--listen-` in its flag.
 pub type Ports = BTreeMap<String, u16>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,9 +55,17 @@ impl Role {
     }
 }
 
+/// Creates a folder that others cannot list. If we are root, the Postgres user can pass through it.
+pub fn create_passable_dir(dir: &Path) -> anyhow::Result<()> {
+    let mode = if nix::unistd::geteuid().is_root() { 0o711 } else { 0o700 };
+    fs::create_dir_all(dir)
+        .and_then(|()| fs::set_permissions(dir, fs::Permissions::from_mode(mode)))
+        .with_context(|| format!("cannot create {}", dir.display()))
+}
+
 pub struct Service {
     pub role: Role,
-    /// From 1, within its role.
+    /// The services of each role are numbered from 1.
     pub number: u32,
     pub name: String,
     pub dir: PathBuf,
@@ -89,32 +95,26 @@ impl Service {
         DirLock::holder(&self.dir)
     }
 
-    pub async fn is_ready(&self, cluster: &Cluster) -> anyhow::Result<bool> {
-        Ok(self.health(cluster).await?.is_ok())
-    }
-
-    /// The lock is tested too, because another program may answer on the port.
-    pub async fn health(&self, cluster: &Cluster) -> anyhow::Result<Result<(), ClientError>> {
+    /// `server` is this service's HTTP server. The lock is tested too, because another program may
+    /// answer on the port.
+    pub async fn health(&self, server: &Server) -> Result<(), ClientError> {
         if !matches!(self.pid(), Ok(Some(_))) {
             let (server, cause) = (self.http(), "it is not running".into());
-            return Ok(Err(ClientError::Unreachable { server, cause }));
+            return Err(ClientError::Unreachable { server, cause });
         }
-        let call = match self.role {
-            Role::Controller => cluster.api()?.get("/health"),
-            _ => cluster.storage_client()?.get(&self.http(), "/health"),
-        };
-        Ok(call.timeout(HEALTH_TIMEOUT).send().await.map(drop))
+        server.health().timeout(HEALTH_TIMEOUT).await
     }
 
-    /// Returns when the service is ready. A process that is dying keeps its lock for a
-    /// moment but is never ready, so it is simply waited for and then replaced.
-    pub async fn ensure(&self, cluster: &Cluster, install: &Install) -> anyhow::Result<()> {
+    /// Runs `command` if the service is not running, and returns when it is ready. A process that
+    /// is dying keeps its lock for a moment but is never ready, so it is waited for and then
+    /// replaced.
+    pub async fn ensure_ready(&self, server: &Server, mut command: Command) -> anyhow::Result<()> {
         let deadline = Instant::now() + READY_WAIT;
         let mut child = None;
-        while !self.is_ready(cluster).await? {
+        while self.health(server).await.is_err() {
             if self.pid()?.is_none() {
                 match &mut child {
-                    None => child = self.start(cluster, install).await?,
+                    None => child = self.start(&mut command).await?,
                     Some(child) => {
                         if let Some(status) = child.try_wait()? {
                             bail!("{} did not start ({status}){}", self.name, self.log_tail());
@@ -130,8 +130,8 @@ impl Service {
         Ok(())
     }
 
-    /// `None` if it turns out that an `up` that was killed has just started it.
-    async fn start(&self, cluster: &Cluster, install: &Install) -> anyhow::Result<Option<Child>> {
+    /// Returns `None` if it turns out that an `up` that was killed has just started the service.
+    async fn start(&self, command: &mut Command) -> anyhow::Result<Option<Child>> {
         for port in self.ports.keys() {
             let free = flint_service::http::wait_until_free(self.address(port)).await;
             if self.pid()?.is_some() {
@@ -145,19 +145,16 @@ impl Service {
         }
         let logs = self.log.parent().expect("a log is in a folder");
         if self.log.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX) {
-            std::fs::rename(&self.log, self.log.with_extension("log.1"))?;
+            fs::rename(&self.log, self.log.with_extension("log.1"))?;
         }
         let log = (DirBuilder::new().recursive(true).mode(0o700).create(logs))
             .and_then(|()| File::options().append(true).create(true).open(&self.log))
             .with_context(|| format!("cannot open {}", self.log.display()))?;
 
-        let program = install.bin.join(format!("flint-{}", self.role.as_str()));
-        let mut command = Command::new(&program);
-        command.args(cluster.arguments(self, install)).current_dir("/");
-        command.env_remove("FLINT_TOKEN").env_remove("FLINT_CONFIG");
+        command.current_dir("/").env_remove("FLINT_TOKEN").env_remove("FLINT_CONFIG");
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
-        let child = detach(&mut command).spawn();
-        child.map(Some).with_context(|| format!("cannot run {}", program.display()))
+        let child = detach(command).spawn();
+        child.map(Some).with_context(|| format!("cannot run {}", command.get_program().display()))
     }
 
     pub async fn stop(&self) -> anyhow::Result<()> {

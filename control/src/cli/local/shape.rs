@@ -6,7 +6,8 @@ use flint_objects::Objects;
 use crate::output::progress;
 
 const COUNT_MAX: u8 = 9;
-/// The fewest that survive the loss of one. The count cannot be raised later.
+/// Three is the fewest safekeepers that survive the loss of one, and the count cannot be raised
+/// later.
 const SAFEKEEPERS_IF_UNKNOWN: usize = 3;
 const SMALLEST: Shape =
     Shape { safekeepers: 1, pageservers: 1, agents: 1, service_tls: false, api_tls: false };
@@ -15,7 +16,7 @@ fn count() -> impl clap::builder::TypedValueParser<Value = u8> {
     clap::value_parser!(u8).range(1..=i64::from(COUNT_MAX))
 }
 
-/// The first `up` fixes the counts.
+/// The first `up` in a folder sets the counts for good.
 #[derive(Clone, Copy, clap::Args)]
 pub struct ShapeFlags {
     /// The number of safekeepers, the first time [default: as the object store records, or 1]
@@ -36,7 +37,8 @@ pub struct ShapeFlags {
 }
 
 impl ShapeFlags {
-    /// `earlier`, except where a flag says otherwise. A folder has TLS everywhere or nowhere.
+    /// Returns `earlier`, except where a flag says otherwise. A folder has TLS everywhere or
+    /// nowhere.
     fn applied_to(self, earlier: Shape) -> Shape {
         let count = |flag: Option<u8>, earlier: usize| flag.map_or(earlier.max(1), usize::from);
         let tls = self.tls || !self.no_tls && (earlier.service_tls || earlier.api_tls);
@@ -50,7 +52,7 @@ impl ShapeFlags {
     }
 }
 
-/// `backup` is the newest in `objects`, if a Flint has used that store before.
+/// `backup` is the newest backup in `objects`, if a Flint has used that store before.
 pub async fn choose(
     flags: ShapeFlags,
     objects: &Objects,
@@ -87,7 +89,7 @@ async fn infer(objects: &Objects, database: &[u8]) -> anyhow::Result<Shape> {
     Ok(Shape { safekeepers: SAFEKEEPERS_IF_UNKNOWN, pageservers, agents, ..SMALLEST })
 }
 
-/// The highest N for which an endpoint is on `agent-N`.
+/// Returns the highest N for which an endpoint is on `agent-N`.
 fn highest_agent(database: &[u8]) -> anyhow::Result<usize> {
     // These two bytes of the header say "WAL mode", in which SQLite opens nothing in memory.
     let mut database = database.to_vec();

@@ -1,0 +1,193 @@
+//! The typed client of the management API. No other part of the command names a path.
+
+use std::io;
+use std::time::Duration;
+
+use axum::http::Method;
+use bytes::Bytes;
+use flint_client::{Call, ClientError, Server};
+use flint_control::api::{
+    AddNode, ApiToken, Branch, BranchUrls, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
+    Drain, Endpoint, ExportQuery, MetricsToken, Node, PAGE_ITEMS_MAX, Page, PageQuery, Password,
+    Reconcile, Replicas, StartEndpoint, Status, Tenant,
+};
+use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
+use flint_proto::host_needs::{HostCheck, Needs};
+use futures_util::stream::BoxStream;
+use serde::de::DeserializeOwned;
+
+/// The controller limits each step of a change itself, and says which one failed. This limit is
+/// only for a controller that hangs.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(STOP_SECONDS_MAX + 1000);
+
+type List<T> = Result<Vec<T>, ClientError>;
+
+/// The routes of the whole installation.
+#[derive(Clone)]
+pub struct Api(pub Server);
+
+/// The routes of one tenant.
+pub struct TenantApi {
+    api: Api,
+    pub name: Name,
+}
+
+impl Api {
+    fn call(&self, method: Method, path: &str) -> Call<()> {
+        let call = self.0.call(method.clone(), &format!("/v1{path}"));
+        if method == Method::GET { call } else { call.timeout(CHANGE_TIMEOUT) }
+    }
+
+    pub fn tenant(&self, name: &Name) -> TenantApi {
+        TenantApi { api: self.clone(), name: name.clone() }
+    }
+
+    pub async fn tenants(&self) -> List<Tenant> {
+        all_pages(|| self.call(Method::GET, "/tenants")).await
+    }
+
+    pub fn status(&self) -> Call<Status> {
+        self.call(Method::GET, "/status").json_answer()
+    }
+
+    pub fn reconcile(&self, how: &Reconcile) -> Call<()> {
+        self.call(Method::POST, "/reconcile").query(how)
+    }
+
+    pub fn check_hosts(&self, needs: &Needs) -> Call<Vec<HostCheck>> {
+        self.call(Method::POST, "/host-check").json(needs).json_answer()
+    }
+
+    pub async fn nodes(&self) -> List<Node> {
+        all_pages(|| self.call(Method::GET, "/nodes")).await
+    }
+
+    pub fn add_node(&self, name: &Name, node: &AddNode) -> Call<Node> {
+        self.call(Method::PUT, &format!("/nodes/{name}")).json(node).json_answer()
+    }
+
+    pub fn delete_node(&self, name: &Name) -> Call<()> {
+        self.call(Method::DELETE, &format!("/nodes/{name}"))
+    }
+
+    pub async fn tokens(&self) -> List<ApiToken> {
+        all_pages(|| self.call(Method::GET, "/tokens")).await
+    }
+
+    pub fn create_token(&self, name: &Name, scope: &CreateToken) -> Call<ApiToken> {
+        self.call(Method::PUT, &format!("/tokens/{name}")).json(scope).json_answer()
+    }
+
+    pub fn delete_token(&self, name: &Name) -> Call<()> {
+        self.call(Method::DELETE, &format!("/tokens/{name}"))
+    }
+
+    pub fn metrics_token(&self) -> Call<MetricsToken> {
+        self.call(Method::GET, "/metrics-token").json_answer()
+    }
+}
+
+impl TenantApi {
+    fn call(&self, method: Method, path: &str) -> Call<()> {
+        self.api.call(method, &format!("/tenants/{}{path}", self.name))
+    }
+
+    pub fn create(&self) -> Call<Tenant> {
+        self.call(Method::PUT, "").json_answer()
+    }
+
+    /// `body` is a line with an [`Import`](flint_control::api::Import), and then a tar.
+    pub fn import(&self, body: BoxStream<'static, io::Result<Bytes>>) -> Call<()> {
+        self.call(Method::POST, "/import").upload(body)
+    }
+
+    pub fn describe(&self) -> Call<Tenant> {
+        self.call(Method::GET, "").json_answer()
+    }
+
+    pub fn status(&self) -> Call<Status> {
+        self.call(Method::GET, "/status").json_answer()
+    }
+
+    pub fn change(&self, change: &ChangeTenant) -> Call<Tenant> {
+        self.call(Method::PATCH, "").json(change).json_answer()
+    }
+
+    pub fn delete(&self) -> Call<()> {
+        self.call(Method::DELETE, "")
+    }
+
+    pub async fn branches(&self) -> List<Branch> {
+        all_pages(|| self.call(Method::GET, "/branches")).await
+    }
+
+    pub fn create_branch(&self, name: &Name, origin: &CreateBranch) -> Call<Branch> {
+        self.call(Method::PUT, &format!("/branches/{name}")).json(origin).json_answer()
+    }
+
+    pub fn change_branch(&self, name: &Name, change: &ChangeBranch) -> Call<Branch> {
+        self.call(Method::PATCH, &format!("/branches/{name}")).json(change).json_answer()
+    }
+
+    pub fn delete_branch(&self, name: &Name) -> Call<()> {
+        self.call(Method::DELETE, &format!("/branches/{name}"))
+    }
+
+    pub fn set_replicas(&self, branch: &Name, plan: &Replicas) -> Call<Replicas> {
+        self.call(Method::PUT, &format!("/branches/{branch}/replicas")).json(plan).json_answer()
+    }
+
+    pub fn set_password(&self, branch: &Name, new: &Password) -> Call<Password> {
+        self.call(Method::PUT, &format!("/branches/{branch}/password")).json(new).json_answer()
+    }
+
+    pub fn branch_urls(&self, branch: &Name) -> Call<BranchUrls> {
+        self.call(Method::GET, &format!("/branches/{branch}/urls")).json_answer()
+    }
+
+    /// The answer is a tar, for [`Call::download`].
+    pub fn export(&self, branch: &Name, query: &ExportQuery) -> Call<()> {
+        self.call(Method::GET, &format!("/branches/{branch}/export")).query(query)
+    }
+
+    pub async fn endpoints(&self) -> List<Endpoint> {
+        all_pages(|| self.call(Method::GET, "/endpoints")).await
+    }
+
+    pub fn endpoint(&self, name: &Name) -> Call<Endpoint> {
+        self.call(Method::GET, &format!("/endpoints/{name}")).json_answer()
+    }
+
+    pub fn start_endpoint(&self, name: &Name, how: &StartEndpoint) -> Call<Endpoint> {
+        self.call(Method::POST, &format!("/endpoints/{name}/start")).json(how).json_answer()
+    }
+
+    pub fn promote_endpoint(&self, name: &Name) -> Call<Endpoint> {
+        self.call(Method::POST, &format!("/endpoints/{name}/promote")).json_answer()
+    }
+
+    pub fn stop_endpoint(&self, name: &Name, drain: Drain) -> Call<Endpoint> {
+        self.call(Method::POST, &format!("/endpoints/{name}/stop")).query(&drain).json_answer()
+    }
+
+    pub fn delete_endpoint(&self, name: &Name, drain: Drain) -> Call<()> {
+        self.call(Method::DELETE, &format!("/endpoints/{name}")).query(&drain)
+    }
+
+    pub fn endpoint_log(&self, name: &Name) -> Call<Bytes> {
+        self.call(Method::GET, &format!("/endpoints/{name}/log")).raw_answer()
+    }
+}
+
+async fn all_pages<T: DeserializeOwned + 'static>(list: impl Fn() -> Call<()>) -> List<T> {
+    let mut items = Vec::new();
+    let mut query = PageQuery { after: None, limit: Some(PAGE_ITEMS_MAX) };
+    loop {
+        let page: Page<T> = list().query(&query).json_answer().await?;
+        items.extend(page.items);
+        query.after = page.next;
+        if query.after.is_none() {
+            return Ok(items);
+        }
+    }
+}
