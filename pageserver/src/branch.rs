@@ -68,6 +68,7 @@ pub struct Branch {
     pub tasks: TaskTracker,
 }
 
+#[derive(Default)]
 struct State {
     /// The store has every record up to here. It never moves backwards.
     ingested: Lsn,
@@ -111,14 +112,9 @@ impl Branch {
             state: Mutex::new(State {
                 ingested,
                 durable: ingested,
-                uploaded: Lsn::ZERO,
-                collected: Lsn::ZERO,
-                wanted: Lsn::ZERO,
                 epoch: stored.epoch,
                 retention: stored.retention.clone().into(),
-                failing_since: None,
-                halted: None,
-                closed: false,
+                ..State::default()
             }),
             stored: Mutex::new(stored),
             tenant_name: Mutex::default(),

@@ -6,13 +6,13 @@ use std::fmt::Write;
 use anyhow::Result;
 use flint_pg::control::DbState;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name, start_headers};
-use flint_pg::{CATALOG_VERSION, CheckPoint, ControlFile, Lsn, MAJOR_VERSION, Oid, files};
+use flint_pg::{CheckPoint, ControlFile, Lsn, MAJOR_VERSION, files};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::pageserver_api::BundleQuery;
 
 use crate::branch::Origin;
 use crate::kept;
-use crate::state::{Cluster, Folder, Lock, Progress, Tables};
+use crate::state::{Cluster, Lock, Progress, Tables};
 use crate::store::{Key, View};
 
 const START_LABEL_VERSION: u32 = 1;
@@ -40,23 +40,6 @@ const FOLDERS: &[&str] = &[
     "pg_wal/summaries",
     "pg_xact",
 ];
-
-/// The folder that a tablespace has for this major version.
-pub fn tablespace_version() -> String {
-    format!("PG_{MAJOR_VERSION}_{CATALOG_VERSION}")
-}
-
-fn tablespace_path(tablespace: Oid) -> String {
-    format!("pg_tblspc/{tablespace}/{}", tablespace_version())
-}
-
-pub fn folder_path(Folder { tablespace, database }: Folder) -> String {
-    match tablespace {
-        Oid::GLOBAL_TABLESPACE => "global".into(),
-        Oid::DEFAULT_TABLESPACE => format!("base/{database}"),
-        _ => format!("{}/{database}", tablespace_path(tablespace)),
-    }
-}
 
 /// The bundle for the last record that ends at or before the view's LSN.
 ///
@@ -89,10 +72,10 @@ pub fn skeleton(tables: &Tables) -> (Vec<String>, Vec<BundleFile>) {
     let version = format!("{MAJOR_VERSION}\n");
 
     let mut folders: Vec<String> = FOLDERS.iter().map(|&folder| folder.into()).collect();
-    folders.extend(tables.tablespaces.rows().keys().copied().map(tablespace_path));
+    folders.extend(tables.tablespaces.rows().keys().copied().map(files::tablespace_path));
     let mut files = vec![BundleFile::whole("PG_VERSION", version.clone())];
     for (folder, contents) in tables.folders.rows() {
-        let path = folder_path(*folder);
+        let path = files::database_path(folder.tablespace, folder.database);
         if contents.has_version {
             files.push(BundleFile::whole(format!("{path}/PG_VERSION"), version.clone()));
         }

@@ -10,15 +10,17 @@ use std::time::{Duration, Instant};
 use flint_pg::{Lsn, RelFileLocator};
 use flint_proto::BranchId;
 use flint_proto::pageserver_api::Retention;
-use flint_service::RepeatedErrorLog;
+use flint_service::{RepeatedErrorLog, Shutdown};
 use tokio::task::block_in_place;
 
 use crate::branch::Branch;
+use crate::branches::Branches;
 use crate::error::ReadError;
-use crate::server::Server;
+use crate::health::Health;
+use crate::pages::Pages;
 use crate::slru;
 use crate::state::Relation;
-use crate::store::{Key, StoreError, Sweep, Tally};
+use crate::store::{Key, Store, StoreError, Sweep, Tally};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// A pass reads the whole branch. The next waits until this share of that has expired,
@@ -37,24 +39,33 @@ struct Done {
     rested_at: Instant,
 }
 
-pub async fn regularly(server: Arc<Server>) {
+pub struct Collector {
+    pub store: Arc<Store>,
+    pub pages: Arc<Pages>,
+    pub branches: Arc<Branches>,
+    pub health: Arc<Health>,
+    pub shutdown: Shutdown,
+}
+
+pub async fn regularly(collector: Collector) {
+    let Collector { branches, health, shutdown, .. } = &collector;
     let (mut error_log, mut done) =
         (RepeatedErrorLog::new("remove old history"), HashMap::<BranchId, Done>::new());
-    while server.shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
-        for branch in server.branches() {
+    while shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
+        for branch in branches.all() {
             let retention = branch.retention();
             let is_due = done.get(&branch.id).is_none_or(|last| {
                 let expired = retention.from - last.retention.from;
                 last.retention != retention
                     && (expired > last.kept_bytes / EXPIRED_SHARE
                         || Instant::now() > last.rested_at
-                        || *server.space.borrow())
+                        || health.is_disk_full())
             });
             if !is_due || retention.from <= branch.origin.start_lsn {
                 continue;
             }
             let (_before_any_deletion, started) = (branch.tasks.token(), Instant::now());
-            let outcome = block_in_place(|| Pass::new(&server, &branch, &retention).run());
+            let outcome = block_in_place(|| Pass::new(&collector, &branch, &retention).run());
             if let Some(Some(Tally { kept, removed })) = error_log.note(outcome) {
                 branch.note_collected(retention.from);
                 let took = started.elapsed();
@@ -64,12 +75,12 @@ pub async fn regularly(server: Arc<Server>) {
                 done.insert(branch.id, Done { retention, kept_bytes: kept, rested_at });
             }
         }
-        done.retain(|id, _| server.has_branch(*id));
+        done.retain(|id, _| branches.get(*id).is_some());
     }
 }
 
 struct Pass<'a> {
-    server: &'a Server,
+    collector: &'a Collector,
     branch: &'a Branch,
     /// Descending, from the cutoff.
     points: Vec<Lsn>,
@@ -78,18 +89,18 @@ struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    fn new(server: &'a Server, branch: &'a Branch, retention: &Retention) -> Pass<'a> {
+    fn new(collector: &'a Collector, branch: &'a Branch, retention: &Retention) -> Pass<'a> {
         let points = [retention.from].into_iter().chain(retention.points.iter().rev().copied());
-        Pass { server, branch, points: points.collect(), relation: None }
+        Pass { collector, branch, points: points.collect(), relation: None }
     }
 
     /// `None` if it was interrupted.
     fn run(mut self) -> Result<Option<Tally>, ReadError> {
-        let (store, id) = (&self.server.store, self.branch.id);
+        let (store, id) = (&self.collector.store, self.branch.id);
         let (mut total, mut stretch) = (Tally::default(), Tally::default());
         let (mut stretch_start, mut next) = (Key::FIRST, Some(Key::FIRST));
         while let Some(first) = next {
-            if self.server.shutdown.is_cancelled() || self.branch.deleted.is_cancelled() {
+            if self.collector.shutdown.is_cancelled() || self.branch.deleted.is_cancelled() {
                 return Ok(None);
             }
             let mut keys = store.own_keys(id, first..=Key::LAST, KEYS_PER_STEP + 1)?;
@@ -97,7 +108,8 @@ impl<'a> Pass<'a> {
             stretch += self.step(&keys)?;
             if next.is_none() || stretch.kept + stretch.removed > STRETCH_BYTES {
                 let end = next.unwrap_or(Key::LAST);
-                if stretch.removed > stretch.kept / if self.is_short_of_space() { 30 } else { 3 } {
+                let divisor = if self.collector.health.is_disk_full() { 30 } else { 3 };
+                if stretch.removed > stretch.kept / divisor {
                     store.compact(id, stretch_start..=end)?;
                 }
                 total += std::mem::take(&mut stretch);
@@ -107,19 +119,15 @@ impl<'a> Pass<'a> {
         Ok(Some(total))
     }
 
-    fn is_short_of_space(&self) -> bool {
-        *self.server.space.borrow()
-    }
-
     fn step(&mut self, keys: &[Key]) -> Result<Tally, ReadError> {
-        let (store, id, cutoff) = (&self.server.store, self.branch.id, self.points[0]);
+        let (store, id, cutoff) = (&self.collector.store, self.branch.id, self.points[0]);
         let (mut sweep, mut long) = (store.sweep(id, cutoff), Vec::new());
         for key in keys {
             long.extend(self.sweep(&mut sweep, *key)?.map(|lsn| (*key, lsn)));
         }
         let first = sweep.finish()?;
         // An image takes space at once, and can be larger than the versions that it replaces.
-        if self.is_short_of_space() {
+        if self.collector.health.is_disk_full() {
             return Ok(first);
         }
 
@@ -130,7 +138,7 @@ impl<'a> Pass<'a> {
                 _ => slru::Page::load(view.move_to(lsn), key)?.store_image(store, id, key)?,
             }
         }
-        match self.server.pages.store_images(self.branch, view, &pages) {
+        match self.collector.pages.store_images(self.branch, view, &pages) {
             // Their chains stay, and whoever needs such a page hears what is wrong with it.
             Err(error @ (ReadError::Rebuild { .. } | ReadError::Busy(_))) => {
                 tracing::info!(branch = %id, "some old versions stay: {error}");
@@ -166,7 +174,7 @@ impl<'a> Pass<'a> {
 
     fn look_at(&mut self, rel: RelFileLocator) -> Result<(), StoreError> {
         if self.relation.as_ref().is_none_or(|(last, _)| *last != rel) {
-            let view = &mut self.server.store.view(self.branch.id, self.points[0]);
+            let view = &mut self.collector.store.view(self.branch.id, self.points[0]);
             let all = self.points.iter().map(|point| Relation::load(view.move_to(*point), rel));
             self.relation = Some((rel, all.collect::<Result<_, _>>()?));
         }

@@ -1,7 +1,7 @@
-//! Why a read fails, sorted by what the client should do next.
+//! Why a read or ingest fails, sorted by what the caller should do next.
 
 use axum::http::StatusCode;
-use flint_pg::{Lsn, RelFileLocator};
+use flint_pg::{Lsn, RelFileLocator, WalError};
 use flint_proto::frame::ErrorCode;
 use flint_service::ApiError;
 
@@ -55,5 +55,24 @@ impl From<ReadError> for ApiError {
             _ => StatusCode::CONFLICT,
         };
         ApiError::new(status, error)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum IngestError {
+    /// Try another safekeeper.
+    #[error("{0:#}")]
+    Connection(anyhow::Error),
+    /// Stop for good: a page built without this record could be wrong.
+    #[error(transparent)]
+    Wal(#[from] WalError),
+    /// Start again from what the store has.
+    #[error(transparent)]
+    Fault(#[from] ReadError),
+}
+
+impl From<StoreError> for IngestError {
+    fn from(error: StoreError) -> IngestError {
+        IngestError::Fault(error.into())
     }
 }

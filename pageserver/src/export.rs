@@ -18,14 +18,14 @@ use flint_service::tar;
 
 use crate::branch::Branch;
 use crate::error::ReadError;
-use crate::pages::zero_page;
-use crate::server::Server;
-use crate::state::{Cluster, Folder, Progress, Tables, relations_in};
-use crate::store::{Key, View};
+use crate::pages::{Pages, zero_page};
+use crate::state::{Cluster, Progress, Tables, relations_in};
+use crate::store::{Key, Store, View};
 use crate::{bundle, position, slru};
 
 pub struct Export<'a> {
-    server: &'a Server,
+    store: &'a Store,
+    pages: &'a Pages,
     branch: &'a Branch,
     control: ControlFile,
     /// The LSN of the state.
@@ -34,14 +34,19 @@ pub struct Export<'a> {
 }
 
 impl<'a> Export<'a> {
-    pub fn plan(server: &'a Server, branch: &'a Branch, lsn: Lsn) -> Result<Export<'a>, ReadError> {
+    pub fn plan(
+        store: &'a Store,
+        pages: &'a Pages,
+        branch: &'a Branch,
+        lsn: Lsn,
+    ) -> Result<Export<'a>, ReadError> {
         branch.wait_for(lsn, 0)?;
-        let view = &mut branch.view(&server.store, lsn)?;
+        let view = &mut branch.view(store, lsn)?;
         let (progress, last): (Progress, Cluster) =
             (view.require(Key::Progress)?, view.require(Key::Cluster)?);
         let (record, checkpoint) = last.last_checkpoint;
         let at = position::state_at(branch, checkpoint.redo);
-        let earlier = &mut branch.view(&server.store, at)?;
+        let earlier = &mut branch.view(store, at)?;
         let first: Cluster = earlier.require(Key::Cluster)?;
 
         let mut control = ControlFile::parse(&branch.origin.control_file)
@@ -57,12 +62,12 @@ impl<'a> Export<'a> {
             settings: [first.settings, last.settings],
             has_tablespaces: tables.iter().any(|tables| !tables.tablespaces.rows().is_empty()),
         };
-        Ok(Export { server, branch, control, at, plan })
+        Ok(Export { store, pages, branch, control, at, plan })
     }
 
     /// A new one for each step, so that a slow client keeps no old files of the store alive.
     fn view(&self) -> Result<View<'a>, ReadError> {
-        self.branch.view(&self.server.store, self.at)
+        self.branch.view(self.store, self.at)
     }
 
     pub fn write(&self, out: &mut impl Write) -> Result<()> {
@@ -125,10 +130,7 @@ impl<'a> Export<'a> {
         size: u32,
         out: &mut impl Write,
     ) -> Result<()> {
-        let mut path = format!("{}/{}", bundle::folder_path(Folder::of(rel)), rel.relation);
-        if fork != Fork::Main {
-            path += &format!("_{}", fork.name());
-        }
+        let path = flint_pg::files::fork_path(rel, fork);
         for number in 0..size.div_ceil(BLOCKS_PER_FILE).max(1) {
             let first = number * BLOCKS_PER_FILE;
             let end = size.min(first.saturating_add(BLOCKS_PER_FILE));
@@ -136,8 +138,7 @@ impl<'a> Export<'a> {
             out.write_all(&tar::header(&path, u64::from(end - first) * PAGE_SIZE as u64))?;
             for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
                 let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
-                let pages =
-                    self.server.pages.read(self.branch, &mut self.view()?, rel, fork, blocks);
+                let pages = self.pages.read(self.branch, &mut self.view()?, rel, fork, blocks);
                 pages?.iter().try_for_each(|page| out.write_all(page))?;
             }
         }

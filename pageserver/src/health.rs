@@ -9,12 +9,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flint_host::DiskUsage;
+use flint_host::{DiskUsage, Space};
 use flint_proto::pageserver_api::{ReadPoint, Readable};
 use parking_lot::Mutex;
 use tokio::task::{block_in_place, spawn_blocking};
 
-use crate::server::Server;
+use crate::branches::Branches;
+use crate::store::Store;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// RocksDB recovers from a full disk by itself if there is plenty of space, and looks every 5 s.
@@ -28,8 +29,10 @@ const REOPEN_BYTES_MIN: u64 = 16 << 20;
 /// Clients that were turned away try again several times in this.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub struct Health(Mutex<State>);
+pub struct Health {
+    space: Space,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -39,77 +42,85 @@ struct State {
 }
 
 impl Health {
+    pub fn new(space: Space) -> Health {
+        Health { space, state: Mutex::default() }
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        *self.space.borrow()
+    }
+
     pub fn note_refusal(&self, cause: &str) {
-        self.0.lock().refusal = Some((Instant::now(), cause.to_owned()));
+        self.state.lock().refusal = Some((Instant::now(), cause.to_owned()));
     }
 
     pub fn outage(&self) -> Option<String> {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let refusal = state.refusal.as_ref().filter(|(at, _)| at.elapsed() < REFUSAL_MEMORY);
         state.store_failure.as_ref().or(refusal).map(|(_, cause)| cause.clone())
     }
 
     /// A sentence on who holds most of the disk, while that is full.
     pub fn disk_user(&self) -> Arc<str> {
-        self.0.lock().disk_user.clone()
+        self.state.lock().disk_user.clone()
     }
-}
 
-pub fn readable(server: &Server, ReadPoint { branch, lsn }: ReadPoint) -> Readable {
-    let Some(branch) = server.branch_by_id(branch) else {
-        return Readable::Unavailable("the branch is not attached".into());
-    };
-    let status = branch.status();
-    match (lsn, status.halted, server.health.outage()) {
-        (Some(lsn), ..) if branch.check_retained(lsn).is_err() => Readable::Expired,
-        (.., Some(cause)) => Readable::Unavailable(cause),
-        (_, Some(cause), _) => Readable::Halted(cause),
-        _ => Readable::Yes {
-            ingested_lsn: status.ingested_lsn,
-            is_stalled: branch.failing_for() > STALL_WAIT,
-        },
+    pub fn readable(&self, branches: &Branches, ReadPoint { branch, lsn }: ReadPoint) -> Readable {
+        let Some(branch) = branches.get(branch) else {
+            return Readable::Unavailable("the branch is not attached".into());
+        };
+        let status = branch.status();
+        match (lsn, status.halted, self.outage()) {
+            (Some(lsn), ..) if branch.check_retained(lsn).is_err() => Readable::Expired,
+            (.., Some(cause)) => Readable::Unavailable(cause),
+            (_, Some(cause), _) => Readable::Halted(cause),
+            _ => Readable::Yes {
+                ingested_lsn: status.ingested_lsn,
+                is_stalled: branch.failing_for() > STALL_WAIT,
+            },
+        }
     }
-}
 
-/// Returns when the store must be opened again.
-pub async fn watch(server: Arc<Server>, dir: PathBuf) {
-    let (mut failures_seen, mut probe) = (0, None);
-    loop {
-        tokio::time::sleep(LOOK_INTERVAL).await;
-        let Some(disk) = DiskUsage::of(&dir) else { continue };
-        let failures = server.store.background_failures();
-        let mut failure = None;
-        if std::mem::replace(&mut failures_seen, failures) < failures
-            || server.health.0.lock().store_failure.is_some()
-        {
-            let store = server.store.clone();
-            let running =
-                probe.get_or_insert_with(|| spawn_blocking(move || store.check_writable()));
-            failure = Some("RocksDB has failed, and does not finish a flush".to_owned());
-            if let Ok(Ok(outcome)) = tokio::time::timeout(PROBE_WAIT, running).await {
-                (failure, probe) = (outcome.err().map(|error| error.to_string()), None);
+    /// Returns when the store must be opened again.
+    pub async fn watch(self: Arc<Self>, store: Arc<Store>, branches: Arc<Branches>, dir: PathBuf) {
+        let (mut failures_seen, mut probe) = (0, None);
+        loop {
+            tokio::time::sleep(LOOK_INTERVAL).await;
+            let Some(disk) = DiskUsage::of(&dir) else { continue };
+            let failures = store.background_failures();
+            let mut failure = None;
+            if std::mem::replace(&mut failures_seen, failures) < failures
+                || self.state.lock().store_failure.is_some()
+            {
+                let store = store.clone();
+                let running =
+                    probe.get_or_insert_with(|| spawn_blocking(move || store.check_writable()));
+                failure = Some("RocksDB has failed, and does not finish a flush".to_owned());
+                if let Ok(Ok(outcome)) = tokio::time::timeout(PROBE_WAIT, running).await {
+                    (failure, probe) = (outcome.err().map(|error| error.to_string()), None);
+                }
+            }
+            let largest = || block_in_place(|| largest_user(&store, &branches, disk));
+            let disk_user = self.is_disk_full().then(largest).flatten();
+
+            let mut state = self.state.lock();
+            state.disk_user = disk_user.unwrap_or_default().into();
+            let since = state.store_failure.take().map_or_else(Instant::now, |(since, _)| since);
+            let Some(failure) = failure else { continue };
+            state.store_failure = Some((since, failure.clone()));
+            if since.elapsed() > FAILURE_WAIT && disk.free_bytes >= REOPEN_BYTES_MIN {
+                return tracing::warn!("starting again, to open the page store anew: {failure}");
             }
         }
-        let is_full = *server.space.borrow();
-        let disk_user = is_full.then(|| block_in_place(|| largest_user(&server, disk))).flatten();
-
-        let mut state = server.health.0.lock();
-        state.disk_user = disk_user.unwrap_or_default().into();
-        let since = state.store_failure.take().map_or_else(Instant::now, |(since, _)| since);
-        let Some(failure) = failure else { continue };
-        state.store_failure = Some((since, failure.clone()));
-        if since.elapsed() > FAILURE_WAIT && disk.free_bytes >= REOPEN_BYTES_MIN {
-            return tracing::warn!("starting again, to open the page store anew: {failure}");
-        }
     }
 }
 
-fn largest_user(server: &Server, disk: DiskUsage) -> Option<String> {
+fn largest_user(store: &Store, branches: &Branches, disk: DiskUsage) -> Option<String> {
     let mut tenants = HashMap::<_, u64>::new();
-    for branch in server.branches() {
+    for branch in branches.all() {
         let name = branch.attachment().tenant_name;
         let name = name.map_or_else(|| branch.origin.tenant.to_string(), |it| format!("\"{it}\""));
-        *tenants.entry(name).or_default() += server.store.branch_bytes(branch.id);
+        *tenants.entry(name).or_default() += store.branch_bytes(branch.id);
     }
     let (name, bytes) = tenants.into_iter().max_by_key(|(_, bytes)| *bytes)?;
     Some(disk.blame(format_args!("tenant {name}"), bytes) + " of pages and their history.")

@@ -22,7 +22,7 @@ use crate::error::ReadError;
 use crate::export::Export;
 use crate::server::Server;
 use crate::store::StoreError;
-use crate::{bundle, health, kept, position};
+use crate::{bundle, kept, position};
 
 /// Each takes a thread and a few megabytes.
 static EXPORTS: Semaphore = Semaphore::const_new(8);
@@ -47,7 +47,7 @@ pub fn routes(server: Arc<Server>) -> Router {
 }
 
 async fn list_branches(State(server): State<Arc<Server>>) -> Json<HashMap<BranchId, AttachBranch>> {
-    Json(server.branches().iter().map(|branch| (branch.id, branch.attachment())).collect())
+    Json(server.branches.all().iter().map(|branch| (branch.id, branch.attachment())).collect())
 }
 
 async fn list_histories(
@@ -59,7 +59,7 @@ async fn list_histories(
         Ok((branch.id, History { slots: kept::restart_lsns(&branch.origin, view)?, ..history }))
     };
     let all: Result<_, StoreError> =
-        block_in_place(|| server.branches().iter().map(history).collect());
+        block_in_place(|| server.branches.all().iter().map(history).collect());
     all.map(Json).map_err(ApiError::internal)
 }
 
@@ -67,7 +67,7 @@ async fn readable(
     State(server): State<Arc<Server>>,
     Json(points): Json<Vec<ReadPoint>>,
 ) -> Json<Vec<Readable>> {
-    Json(points.into_iter().map(|point| health::readable(&server, point)).collect())
+    Json(points.into_iter().map(|point| server.health.readable(&server.branches, point)).collect())
 }
 
 async fn find_position(
@@ -88,8 +88,7 @@ async fn retain(
 }
 
 async fn upload(State(server): State<Arc<Server>>) -> Result<StatusCode, ApiError> {
-    let outcome = server.uploader.lock().await.upload(&server).await;
-    outcome.map_err(|error| ApiError::unavailable(format!("{error:#}")))?;
+    server.uploader.lock().await.upload().await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -98,13 +97,8 @@ async fn put_first_state(
     Path(tenant): Path<TenantId>,
     body: Body,
 ) -> Result<StatusCode, ApiError> {
-    let chunks = tar::received(body);
-    let running = server.running();
-    to_the_end(async move {
-        let _running = running;
-        Ok(server.first_states.put(tenant, chunks).await?)
-    })
-    .await?;
+    let tar = tar::received(body);
+    to_the_end(server, async move |server| Ok(server.first_states.put(tenant, tar).await?)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -120,7 +114,7 @@ async fn delete_branch(
     State(server): State<Arc<Server>>,
     Path((tenant, branch)): Path<(TenantId, BranchId)>,
 ) -> Result<StatusCode, ApiError> {
-    to_the_end(server.delete(tenant, branch)).await?;
+    to_the_end(server, |server| server.delete(tenant, branch)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -135,7 +129,7 @@ async fn attach(
     if request.safekeepers.is_empty() || !request.safekeepers.iter().all(has_port) {
         return Err(ApiError::bad_request("\"safekeepers\" must be one or more host:port"));
     }
-    let branch = to_the_end(server.attach(tenant, branch, request)).await?;
+    let branch = to_the_end(server, |server| server.attach(tenant, branch, request)).await?;
     Ok(Json(branch.status()))
 }
 
@@ -168,7 +162,9 @@ async fn export_plan(
     Query(query): Query<ExportQuery>,
 ) -> Result<Json<ExportPlan>, ApiError> {
     let branch = attached(&server, ids)?;
-    Ok(Json(block_in_place(|| Export::plan(&server, &branch, query.lsn))?.plan))
+    Ok(Json(
+        block_in_place(|| Export::plan(&server.store, &server.pages, &branch, query.lsn))?.plan,
+    ))
 }
 
 async fn export(
@@ -181,24 +177,27 @@ async fn export(
     let turn = turn.map_err(|_| ApiError::unavailable("too many exports are under way"))?;
     Ok(Body::from_stream(tar::written_by(move |out| {
         let _turn = turn;
-        Export::plan(&server, &branch, query.lsn)?.write(out).inspect_err(|error| {
-            if error.downcast_ref().is_some_and(ReadError::is_fault) {
-                tracing::error!(branch = %branch.id, "an export failed: {error:#}");
-            }
-        })
+        Export::plan(&server.store, &server.pages, &branch, query.lsn)?.write(out).inspect_err(
+            |error| {
+                if error.downcast_ref().is_some_and(ReadError::is_fault) {
+                    tracing::error!(branch = %branch.id, "an export failed: {error:#}");
+                }
+            },
+        )
     })))
 }
 
 fn attached(server: &Server, ids: (TenantId, BranchId)) -> Result<Arc<Branch>, ApiError> {
     let (tenant, branch) = ids;
-    server.branch(tenant, branch).ok_or_else(|| {
+    server.branches.of_tenant(tenant, branch).ok_or_else(|| {
         ApiError::not_found(format!("branch {branch} of tenant {tenant} is not attached"))
     })
 }
 
-/// Runs work that must not stop halfway when its client goes away.
-async fn to_the_end<T: Send + 'static>(
-    work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+/// Runs work that must not stop halfway when its client goes away. A shutdown waits for it.
+async fn to_the_end<T: Send + 'static, F: Future<Output = Result<T, ApiError>> + Send + 'static>(
+    server: Arc<Server>,
+    work: impl FnOnce(Arc<Server>) -> F,
 ) -> Result<T, ApiError> {
-    tokio::spawn(work).await.map_err(ApiError::unavailable)?
+    server.tasks.spawn(work(server.clone())).await.map_err(ApiError::unavailable)?
 }

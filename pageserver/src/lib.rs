@@ -2,6 +2,7 @@
 
 mod backup;
 mod branch;
+mod branches;
 mod bundle;
 mod changes;
 mod collect;
@@ -31,15 +32,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_host::{DirLock, PgSettings, SpaceSettings, descriptors};
+use flint_host::{DirLock, PgSettings, SpaceSettings};
 use flint_objects::{ObjectSettings, Objects};
 use flint_service::{Shutdown, Token, bind};
 
 use crate::backup::Uploader;
+use crate::branches::Branches;
+use crate::collect::Collector;
 use crate::first_state::FirstStates;
+use crate::health::Health;
+use crate::ingest::{IMAGES_WANTED_MAX, Ingest};
+use crate::page_service::PageService;
 use crate::pages::Pages;
 use crate::redo::RedoPool;
-use crate::server::{Parts, Server};
+use crate::server::Server;
 use crate::store::Store;
 
 /// Turns WAL into pages, and serves them to computes.
@@ -123,28 +129,62 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let install = Arc::new(settings.postgres.open(&settings.dir)?);
     let redo = RedoPool::new(install, settings.redo_processes_max.map_or(cpus, usize::from));
-    let pages = Pages::new(store.clone(), redo, cache_bytes);
+    let pages = Arc::new(Pages::new(store.clone(), redo, cache_bytes));
     let watched = Arc::downgrade(&store);
     let working_bytes = move || watched.upgrade().map_or(0, |store| store.working_bytes());
-    let parts = Parts {
-        id,
-        space: settings.space.watch(&settings.dir, working_bytes),
-        uploader: Uploader::new(objects.clone(), id, &path),
-        store,
-        pages,
-        first_states: FirstStates::new(objects, shutdown.clone()),
-        token,
+    let health = Arc::new(Health::new(settings.space.watch(&settings.dir, working_bytes)));
+    let branches = Arc::new(Branches::default());
+
+    let (images_wanted, image_queue) = tokio::sync::mpsc::channel(IMAGES_WANTED_MAX);
+    let ingest = Arc::new(Ingest {
+        server_id: id,
+        token: token.clone(),
+        store: store.clone(),
+        pages: pages.clone(),
+        health: health.clone(),
+        images_wanted,
+        shutdown: shutdown.clone(),
+    });
+    let collector = Collector {
+        store: store.clone(),
+        pages: pages.clone(),
+        branches: branches.clone(),
+        health: health.clone(),
         shutdown: shutdown.clone(),
     };
-    let server = Server::start(parts, Duration::from_secs(settings.upload_seconds.into()))?;
+    let page_service = Arc::new(PageService {
+        token: token.clone(),
+        store: store.clone(),
+        pages: pages.clone(),
+        branches: branches.clone(),
+        heap_hints: Default::default(),
+    });
+    let uploader = Uploader::new(store.clone(), branches.clone(), objects.clone(), id, &path);
+    let server = Arc::new(Server {
+        token,
+        store: store.clone(),
+        pages,
+        branches: branches.clone(),
+        health: health.clone(),
+        ingest: ingest.clone(),
+        uploader: Arc::new(uploader.into()),
+        first_states: FirstStates::new(objects, shutdown.clone()),
+        tenant_locks: Default::default(),
+        tasks: Default::default(),
+    });
+    server.resume_all()?;
+    let (tasks, interval) = (&server.tasks, Duration::from_secs(settings.upload_seconds.into()));
+    tasks.spawn(collect::regularly(collector));
+    tasks.spawn(server.clone().flush_regularly(shutdown.clone()));
+    tasks.spawn(ingest.make_images(image_queue));
+    tasks.spawn(backup::upload_regularly(server.uploader.clone(), interval, shutdown.clone()));
 
     tracing::info!("serving pages on {}", page_listener.local_addr()?);
     let routes = http::routes(server.clone());
-    let connections_max = descriptors::share("page connections", settings.connections_max, 4);
     let (store_failure, served, ()) = tokio::join!(
         async {
             let _stop_the_rest = shutdown.drop_guard_ref();
-            let watch = health::watch(server.clone(), settings.dir.clone());
+            let watch = health.clone().watch(store, branches, settings.dir.clone());
             tokio::spawn(shutdown.clone().run_until_cancelled_owned(watch)).await.ok().flatten()
         },
         async {
@@ -152,7 +192,13 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
             flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone())
                 .await
         },
-        page_service::serve(page_listener, server.clone(), connections_max, shutdown.clone()),
+        page_service::serve(
+            page_listener,
+            page_service,
+            &health,
+            settings.connections_max,
+            &shutdown
+        ),
     );
     if store_failure.is_some() {
         // A task can be stuck in a write that RocksDB will never take.

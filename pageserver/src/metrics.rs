@@ -4,13 +4,9 @@ use std::sync::atomic::Ordering;
 
 use flint_service::Token;
 use flint_service::http::Service;
-use flint_service::metrics::{self, Scrape, Timings};
+use flint_service::metrics::{self, Scrape};
 
 use crate::server::Server;
-
-pub static PAGE_REQUESTS: Timings = Timings::new(|| {
-    metrics::timings("flint_pageserver_request_seconds", "Time to answer a compute", "outcome")
-});
 
 impl Service for Server {
     fn storage_token(&self) -> &Token {
@@ -22,7 +18,7 @@ impl Service for Server {
     }
 
     fn measure(&self, scrape: &mut Scrape) {
-        let is_full = *self.space.borrow();
+        let is_full = self.health.is_disk_full();
         scrape.flag("flint_pageserver_disk_full", "Whether its disk stops writes", &[], is_full);
         let bytes = self.store.disk_bytes() as f64;
         scrape.gauge("flint_pageserver_store_bytes", "Its tables on disk", &[], bytes);
@@ -40,7 +36,7 @@ impl Service for Server {
         ] {
             scrape.counter(name, help, &[], count.load(Ordering::Relaxed));
         }
-        for branch in self.branches() {
+        for branch in self.branches.all() {
             let (status, history) = (branch.status(), branch.history());
             let labels: metrics::Labels = &[("branch", &branch.id)];
             for (name, help, lsn) in [

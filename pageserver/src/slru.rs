@@ -6,8 +6,7 @@
 
 use bytes::Bytes;
 use flint_pg::slru::{self, MultiXactMember, Slru, XactStatus};
-use flint_pg::wal::Timestamp;
-use flint_pg::{FullXid, Lsn, MultiXactId, PAGE_SIZE, Xid};
+use flint_pg::{FullXid, Lsn, MultiXactId, PAGE_SIZE, Timestamp, Xid};
 use flint_proto::BranchId;
 use flint_proto::page::SlruKind;
 use serde::{Deserialize, Serialize};

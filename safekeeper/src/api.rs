@@ -22,7 +22,7 @@ use tokio::time::{Duration, timeout};
 use crate::branch::{Action, Command, Origin, Rejection};
 use crate::disk;
 use crate::member::Member;
-use crate::offload::Extent;
+use crate::offload::{Extent, SharedOffloader};
 use crate::slots::Slots;
 
 /// A segment, and the page into which its last record may run.
@@ -37,7 +37,7 @@ static CREATIONS: Semaphore = Semaphore::const_new(2);
 
 type Reply = Result<Json<BranchStatus>, ApiError>;
 
-pub fn routes(member: Arc<Member>) -> Router {
+pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
     Router::new()
         .route("/v1/branches/{branch}", get(status).put(create).delete(delete))
         .route("/v1/branches/{branch}/wal", get(wal))
@@ -45,7 +45,7 @@ pub fn routes(member: Arc<Member>) -> Router {
         .route("/v1/branches/{branch}/restore", post(restore))
         .route("/v1/branches/{branch}/expire", post(expire))
         .route("/v1/branches/{branch}/slots", get(slots))
-        .route("/v1/offload", post(offload))
+        .route("/v1/offload", post(offload).with_state((member.clone(), offloader)))
         .route("/v1/stock-readers", get(stock_readers))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
         .with_state(member)
@@ -88,7 +88,7 @@ async fn delete(
     let outcome = member.propose(Command { branch, action: Action::Delete }).await;
     outcome.map(drop).map_err(ApiError::unavailable)?;
     // The leader removes what it was uploading meanwhile.
-    member.copies.archive.delete(branch).await.map_err(unavailable)?;
+    member.copies.archive.delete(branch).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -101,7 +101,7 @@ async fn expire(
     if kept.from > end.segment_number() {
         return Err(ApiError::conflict(format!("the branch ends at {end}, before that segment")));
     }
-    member.copies.archive.expire(branch, &kept).await.map_err(unavailable)?;
+    member.copies.archive.expire(branch, &kept).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -109,7 +109,11 @@ async fn slots(
     State(member): State<Arc<Member>>,
     Path(branch): Path<BranchId>,
 ) -> Result<Json<BTreeMap<String, Lsn>>, ApiError> {
-    Slots::of(&member.copies.archive.0, branch).restart_lsns().await.map(Json).map_err(unavailable)
+    Slots::of(&member.copies.archive.0, branch)
+        .restart_lsns()
+        .await
+        .map(Json)
+        .map_err(ApiError::unavailable)
 }
 
 async fn stock_readers(State(member): State<Arc<Member>>) -> Json<HashSet<BranchId>> {
@@ -117,12 +121,12 @@ async fn stock_readers(State(member): State<Arc<Member>>) -> Json<HashSet<Branch
 }
 
 async fn offload(
-    State(member): State<Arc<Member>>,
+    State((member, offloader)): State<(Arc<Member>, SharedOffloader)>,
     Query(Offload { at_rest }): Query<Offload>,
 ) -> Result<StatusCode, ApiError> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
-    let mut offloader = member.offloader.lock().await;
-    offloader.offload(&member, Extent::Everything { at_rest }).await.map_err(unavailable)?;
+    let mut offloader = offloader.lock().await;
+    offloader.offload(Extent::Everything { at_rest }).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -133,17 +137,15 @@ async fn restore(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>
         return Ok(Json(status));
     }
     let archive = &member.copies.archive;
-    let tail = archive.newest_tail(branch).await.map_err(unavailable)?.ok_or_else(|| {
-        ApiError::not_found(format!("the object store has no WAL of branch {branch}"))
-    })?;
-    let (mut origin, prefix) = archive.get_tail(branch, tail).await.map_err(unavailable)?;
+    let tail =
+        archive.newest_tail(branch).await.map_err(ApiError::unavailable)?.ok_or_else(|| {
+            ApiError::not_found(format!("the object store has no WAL of branch {branch}"))
+        })?;
+    let (mut origin, prefix) =
+        archive.get_tail(branch, tail).await.map_err(ApiError::unavailable)?;
     origin.epoch += EPOCHS_SKIPPED_BY_A_RESTORE;
     tracing::info!("restoring branch {branch} from the object store, up to {}", origin.start);
     fill(&member, branch, origin, prefix).await
-}
-
-fn unavailable(error: anyhow::Error) -> ApiError {
-    ApiError::unavailable(format!("{error:#}"))
 }
 
 async fn wal(
@@ -159,7 +161,7 @@ async fn wal(
             "cannot read from {start} to {end}: ask for a segment at most, from {first} to {last}"
         )));
     }
-    member.copies.reader(branch, view).read_all(start..end).await.map_err(unavailable)
+    member.copies.reader(branch, view).read_all(start..end).await.map_err(ApiError::unavailable)
 }
 
 async fn create(

@@ -7,7 +7,7 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::sync::Notify;
 
 use crate::log::LogReader;
-use crate::raft::Raft;
+use crate::machine::Raft;
 
 /// A slow log gets a snapshot this often, so that a restart has little to replay.
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(30);

@@ -49,7 +49,7 @@ async fn join(member: &Member) -> anyhow::Result<()> {
             let floor = ask_the_others(member).await;
             tokio::task::block_in_place(|| member.admission.store(floor))?;
             // So that a leader of an earlier term hears of this one. No candidate learns of the vote.
-            if let Some(peer) = member.peers.iter().next().filter(|_| floor.has_history()) {
+            if let Some(peer) = member.peers.values().next().filter(|_| floor.has_history()) {
                 let vote = VoteRequest::new(Vote::new(floor.term, peer.id), floor.last);
                 member.raft.vote(vote).await?;
             }
@@ -71,10 +71,10 @@ async fn join(member: &Member) -> anyhow::Result<()> {
 async fn ask_the_others(member: &Member) -> Standing {
     let (started, mut said) = (Instant::now(), None);
     loop {
-        let answers = try_join_all(member.peers.iter().map(|peer| peer.standing())).await;
+        let answers = try_join_all(member.peers.values().map(|peer| peer.standing())).await;
         let obstacle = match answers.as_deref().map(floor_from) {
             Ok(Some(floor)) if floor.group.is_some() => return floor,
-            Ok(Some(floor)) if member.peers.iter().all(|peer| peer.id > member.id) => {
+            Ok(Some(floor)) if member.peers.keys().all(|id| *id > member.id) => {
                 let group = member.admission.earlier_group.or(Some(flint_host::random_number()));
                 return Standing { group, ..floor };
             }
@@ -94,11 +94,11 @@ async fn ask_the_others(member: &Member) -> Standing {
 
 async fn found(member: &Member) -> anyhow::Result<()> {
     // Any number of members may found the same group, but they would split the first vote.
-    let before = member.peers.iter().filter(|peer| peer.id < member.id).count();
+    let before = member.peers.range(..member.id).count();
     if before > 0 {
         sleep(FOUNDING_INTERVAL * before as u32).await;
     }
-    let voters: BTreeSet<_> = member.peers.iter().map(|peer| peer.id).chain([member.id]).collect();
+    let voters: BTreeSet<_> = member.peers.keys().copied().chain([member.id]).collect();
     let alone = voters.len() == 1;
     match member.raft.initialize(voters).await {
         Err(RaftError::APIError(InitializeError::NotAllowed(_))) if alone => {

@@ -13,8 +13,10 @@ mod log;
 mod machine;
 mod member;
 mod metrics;
+mod network;
 mod offload;
 mod peer;
+mod peer_port;
 mod push;
 mod raft;
 mod reader;
@@ -24,6 +26,7 @@ mod slots;
 mod snapshot;
 mod standbys;
 mod sums;
+mod transfer;
 mod view;
 
 use std::collections::BTreeMap;
@@ -40,6 +43,7 @@ use flint_service::{Token, bind, http};
 use tokio::task::JoinSet;
 
 use crate::member::Member;
+use crate::offload::Offloader;
 use crate::raft::MemberId;
 
 /// Keeps Flint's WAL on a majority of a group's disks, and serves it.
@@ -113,14 +117,17 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         Member::start(&dir, id, others, log_bytes, objects, token, shutdown.clone()).await?;
     let tail_interval = Duration::from_secs(settings.offload_seconds.into());
     let keep_bytes = u64::from(settings.keep_megabytes) << 20;
-    let offloading = tokio::spawn(offload::run(member.clone(), keep_bytes, tail_interval));
+    let offloader = Offloader::new(member.copies.clone(), member.views.clone());
+    let offloading =
+        tokio::spawn(offload::run(member.clone(), offloader.clone(), keep_bytes, tail_interval));
+    let routes = api::routes(member.clone(), offloader.clone());
     tokio::spawn(report_disk(member.clone(), settings.space.watch(&dir, || 0), dir));
 
     let mut servers = JoinSet::new();
-    servers.spawn(http::serve(http_port, api::routes(member.clone()), member.clone(), shutdown));
+    servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));
     servers.spawn(push::serve(member.clone(), push_port));
     servers.spawn(replication::serve(member.clone(), replication_port));
-    servers.spawn(peer::serve(member.clone(), raft_port));
+    servers.spawn(peer_port::serve(member.clone(), raft_port));
     let serving = async {
         while let Some(result) = servers.join_next().await {
             result??;
@@ -133,7 +140,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
     }
     member.raft.shutdown().await?;
     offloading.abort();
-    offload::last_round(&member).await;
+    offload::last_round(&offloader).await;
     Ok(())
 }
 

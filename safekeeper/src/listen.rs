@@ -1,21 +1,20 @@
 //! What the push, replication and peer ports share: bounded accepting, and a clear goodbye.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use flint_proto::frame::{ErrorCode, put_error};
+use flint_proto::frame::{ErrorCode, encode_error};
+use flint_service::accept::{Acceptor, AtLimit};
 use flint_service::{Shutdown, tls};
+use futures_util::FutureExt;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 /// How long a client has to show its token.
 pub const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
 const GOODBYE_WAIT: Duration = Duration::from_secs(2);
-const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long connections get, at shutdown, to tell their clients.
 const DRAIN_WAIT: Duration = Duration::from_millis(100);
 
@@ -38,36 +37,22 @@ impl Port {
         F: Future<Output = ()> + Send + 'static,
     {
         let Port { name, connections_max, encode_busy } = self;
-        // A reader has a segment file open as well.
-        let users = format!("{name} connections");
-        let connections_max = flint_host::descriptors::share(&users, connections_max, 1);
+        // A port gets only an eighth of the open files, because a reader also opens a segment file.
+        let acceptor = Acceptor::new(name, connections_max, 1);
         tracing::info!("serving the {name} protocol on {}", listener.local_addr()?);
-        let slots = Arc::new(Semaphore::new(connections_max as usize));
-        while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {
-            match (accepted, slots.clone().try_acquire_owned()) {
-                (Ok((socket, _)), Ok(slot)) => {
-                    // This fails only on a connection that is already dead.
-                    socket.set_nodelay(true).ok();
-                    let connection = handle(socket);
-                    tokio::spawn(async move {
-                        connection.await;
-                        drop(slot);
-                    });
-                }
-                (Ok((socket, _)), Err(_)) => {
-                    let text = format!("the {name} port has its {connections_max} connections");
-                    tracing::info!("refused a connection: {text}");
-                    let busy = encode_busy(&text);
-                    socket.into_std().and_then(|mut bare| io::Write::write(&mut bare, &busy)).ok();
-                }
-                (Err(error), _) => {
-                    tracing::info!("cannot accept a connection on the {name} port: {error}");
-                    sleep(ACCEPT_RETRY_PAUSE).await;
-                }
-            }
-        }
-        drop(listener);
-        timeout(DRAIN_WAIT, slots.acquire_many(connections_max)).await.ok();
+        let refusal = &|limit| {
+            let text = format!("the {name} port has its {limit} connections");
+            tracing::info!("refused a connection: {text}");
+            encode_busy(&text)
+        };
+        let start = |socket, permit| {
+            tokio::spawn(handle(socket).map(|()| drop(permit)));
+            Ok(())
+        };
+        acceptor
+            .run(listener, &shutdown, AtLimit::Refuse { evict: &|| false, refusal }, start)
+            .await;
+        timeout(DRAIN_WAIT, acceptor.drained()).await.ok();
         Ok(())
     }
 }
@@ -97,20 +82,14 @@ pub async fn flush(
     timeout(wait, write).await.map_err(stalled)?
 }
 
-/// `None` if TLS is on and the client does not speak it.
-pub async fn secure(socket: TcpStream, client: &str) -> Option<tls::Stream> {
+/// Returns the stream and the client's address for the log, or `None` if the TLS handshake fails.
+pub async fn secure(socket: TcpStream) -> Option<(tls::Stream, String)> {
+    let client = socket.peer_addr().map_or_else(|_| "a lost client".into(), |at| at.to_string());
     let failed = |error: &io::Error| tracing::info!("no TLS handshake with {client}: {error}");
-    tls::accept(socket).await.inspect_err(failed).ok()
-}
-
-/// The client's address, for the log.
-pub fn client_name(socket: &TcpStream) -> String {
-    socket.peer_addr().map_or_else(|_| "a lost client".into(), |address| address.to_string())
+    Some((tls::accept(socket).await.inspect_err(failed).ok()?, client))
 }
 
 /// The busy message of the protocols that use Flint's frames.
 pub fn encode_retry(text: &str) -> Vec<u8> {
-    let mut out = BytesMut::new();
-    put_error(&mut out, ErrorCode::Retry, text);
-    out.into()
+    encode_error(ErrorCode::Retry, text)
 }

@@ -23,6 +23,7 @@ use crate::segments::{SegmentWriter, Segments};
 use crate::snapshot::{Incoming, Manifest, SnapshotStore};
 use crate::view::Views;
 
+pub type Raft = openraft::Raft<Types, StateMachine>;
 pub type Snapshot = SnapshotOf<Types, SnapshotData>;
 
 pub struct SnapshotData {

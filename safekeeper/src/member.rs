@@ -14,7 +14,6 @@ use flint_service::{Shutdown, Token};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, RaftError};
 use openraft::{Instant as _, ReadPolicy};
-use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
@@ -23,12 +22,13 @@ use crate::archive::Archive;
 use crate::branch::{Command, Outcome};
 use crate::feedback::{Board, REPORT_INTERVAL};
 use crate::log::{LogReader, LogStore};
-use crate::machine::StateMachine;
-use crate::offload::Offloader;
-use crate::peer::{Peer, Peers, Source};
-use crate::raft::{self, MemberId, Raft};
+use crate::machine::{Raft, StateMachine};
+use crate::network::Network;
+use crate::peer::{Answer, Call, Peer, Request, Unavailable};
+use crate::raft::{self, MemberId};
 use crate::reader::Copies;
 use crate::standbys::Standbys;
+use crate::transfer::Source;
 use crate::view::Views;
 use crate::{compaction, disk};
 
@@ -43,41 +43,14 @@ const PROBE_WAIT: Duration = Duration::from_secs(2);
 /// A primary says something twice a second.
 const PRIMARY_SILENCE_MAX: Duration = Duration::from_secs(2);
 
-/// What only the leader can answer.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Call {
-    Propose(Command),
-    Status(BranchId),
-    /// An index at or after that of every entry acknowledged so far.
-    ReadIndex,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Answer {
-    Outcome(Outcome),
-    Status(Option<BranchStatus>),
-    Index(u64),
-}
-
-#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
-pub enum Unavailable {
-    /// The call had no effect.
-    #[error("this safekeeper has no leader with a quorum")]
-    NoLeader,
-    /// The call may have had its effect, or may yet have it.
-    #[error("the leading safekeeper did not answer: {0}")]
-    NoAnswer(String),
-}
-
 pub struct Member {
     pub id: MemberId,
     pub token: Token,
     pub shutdown: Shutdown,
     pub raft: Raft,
-    pub peers: Peers,
+    pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
     pub admission: Arc<Admission>,
     pub copies: Copies,
-    pub offloader: Mutex<Offloader>,
     pub views: Views,
     pub feedback: Board,
     pub standbys: Standbys,
@@ -121,17 +94,17 @@ impl Member {
         let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
         let admission = Arc::new(Admission::open(dir, reader.has_vote())?);
         let (views, snapshot_due) = (machine.views.clone(), machine.snapshot_due.clone());
-        let peers = others
-            .into_iter()
-            .map(|(to, at)| Peer::new(id, to, at, token.clone(), admission.clone()));
+        let peer = |to, at| Arc::new(Peer::new(id, to, at, token.clone(), admission.clone()));
+        let peers = Arc::new(others.into_iter().map(|(to, at)| (to, peer(to, at))).collect());
         let (segments, archive) = (machine.segments.clone(), Archive(objects));
-        let copies = Copies { segments, peers: peers.collect(), archive };
-        let peers = Peers::new(Source {
+        let copies = Copies { segments, peers: Arc::clone(&peers), archive };
+        let source = Source {
             copies: copies.clone(),
             views: views.clone(),
             snapshot_due: snapshot_due.clone(),
-        });
-        let raft = Raft::new(id, Arc::new(raft::config()), peers.clone(), log, machine).await?;
+        };
+        let raft = Raft::new(id, Arc::new(raft::config()), Network(source), log, machine).await?;
+
         let stored: BTreeSet<_> = raft
             .with_raft_state(|state| state.membership_state.effective().voter_ids().collect())
             .await?;
@@ -149,7 +122,6 @@ impl Member {
             peers,
             admission,
             copies,
-            offloader: Mutex::default(),
             views,
             feedback: Board::default(),
             standbys: Standbys::default(),
@@ -159,7 +131,7 @@ impl Member {
         });
         tokio::spawn(compaction::run(raft, reader, snapshot_due, keep_bytes));
         tokio::spawn(member.clone().keep_in_touch());
-        for peer in member.peers.iter() {
+        for peer in member.peers.values() {
             tokio::spawn(member.clone().report_feedback(peer.clone()));
         }
         Ok(member)
@@ -195,7 +167,7 @@ impl Member {
         loop {
             let report = own.borrow_and_update().clone();
             // The next report makes up for one that is lost.
-            peer.report_feedback(report, self.standbys.own()).await.ok();
+            peer.request::<()>(Request::Feedback(report, self.standbys.own())).await.ok();
             timeout(REPORT_INTERVAL, own.changed()).await.ok();
         }
     }
@@ -242,7 +214,7 @@ impl Member {
         let attempts = async {
             loop {
                 let leader = metrics.borrow_watched().current_leader;
-                let result = match leader.and_then(|id| self.peers.get(id)) {
+                let result = match leader.and_then(|id| self.peers.get(&id)) {
                     // A leader that is frozen or cut off leaves its connections open.
                     Some(peer) => tokio::select! {
                         result = peer.call(call.clone()) => result,

@@ -11,10 +11,12 @@ use flint_pg::wal::SEGMENT_SIZE;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
 use flint_service::RepeatedErrorLog;
+use tokio::sync::Mutex;
 
 use crate::branch::{Action, Command, Origin};
 use crate::member::Member;
-use crate::view::View;
+use crate::reader::Copies;
+use crate::view::{View, Views};
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 /// Less than `flint down` and Compose wait before they kill a service.
@@ -29,8 +31,12 @@ struct Stored {
     has_older_tails: bool,
 }
 
-#[derive(Default)]
+/// The regular rounds, the API and the last round before a stop take turns with this.
+pub type SharedOffloader = Arc<Mutex<Offloader>>;
+
 pub struct Offloader {
+    copies: Copies,
+    views: Views,
     /// `None` until the object store has been looked at.
     stored: Option<HashMap<BranchId, Stored>>,
     /// Deleted branches of which the object store may have something.
@@ -47,16 +53,21 @@ pub enum Extent {
 }
 
 /// Only the leader does this by itself, to save the others the traffic.
-pub async fn run(member: Arc<Member>, keep_bytes: u64, tail_interval: Duration) {
+pub async fn run(
+    member: Arc<Member>,
+    offloader: SharedOffloader,
+    keep_bytes: u64,
+    tail_interval: Duration,
+) {
     let (mut error_log, mut deletes) =
         (RepeatedErrorLog::new("offload WAL"), RepeatedErrorLog::new("delete old WAL"));
     loop {
         tokio::time::sleep(ROUND_INTERVAL).await;
-        let mut offloader = member.offloader.lock().await;
+        let mut offloader = offloader.lock().await;
         if member.leads() && *member.in_touch.borrow() {
-            let outcome = offloader.offload(&member, Extent::WhatIsDue(tail_interval)).await;
+            let outcome = offloader.offload(Extent::WhatIsDue(tail_interval)).await;
             if error_log.note(outcome).is_some() {
-                deletes.note(offloader.delete_leftovers(&member).await);
+                deletes.note(offloader.delete_leftovers().await);
             }
             offloader.trim(&member, keep_bytes).await;
         } else {
@@ -68,10 +79,9 @@ pub async fn run(member: Arc<Member>, keep_bytes: u64, tail_interval: Duration) 
 /// For a member that has stopped taking WAL. It needs no quorum, since the others may have
 /// stopped already: what a member has applied is committed, and a leader has applied all that
 /// it acknowledged.
-pub async fn last_round(member: &Member) {
-    let round = async {
-        member.offloader.lock().await.offload(member, Extent::Everything { at_rest: false }).await
-    };
+pub async fn last_round(offloader: &SharedOffloader) {
+    let round =
+        async { offloader.lock().await.offload(Extent::Everything { at_rest: false }).await };
     let outcome = tokio::time::timeout(LAST_ROUND_WAIT, round).await;
     if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("it takes too long"))) {
         tracing::warn!("stopping before the object store has the newest WAL: {error:#}");
@@ -79,9 +89,13 @@ pub async fn last_round(member: &Member) {
 }
 
 impl Offloader {
+    pub fn new(copies: Copies, views: Views) -> SharedOffloader {
+        Arc::new(Mutex::new(Offloader { copies, views, stored: None, gone: HashSet::new() }))
+    }
+
     /// This is apart from the uploads, so that a delete which fails holds up and repeats none.
-    async fn delete_leftovers(&mut self, member: &Member) -> anyhow::Result<()> {
-        let archive = &member.copies.archive;
+    async fn delete_leftovers(&mut self) -> anyhow::Result<()> {
+        let archive = &self.copies.archive;
         for (id, stored) in self.stored.iter_mut().flatten() {
             if let Some(tail) = stored.tail.filter(|_| stored.has_older_tails) {
                 archive.delete_tails_before(*id, tail).await?;
@@ -96,17 +110,17 @@ impl Offloader {
     }
 
     /// One branch's failure does not hold up the next, unless the object store is away.
-    pub async fn offload(&mut self, member: &Member, extent: Extent) -> anyhow::Result<()> {
-        let archive = &member.copies.archive;
+    pub async fn offload(&mut self, extent: Extent) -> anyhow::Result<()> {
+        let archive = &self.copies.archive;
         let (known, all): (Vec<_>, _) = match &mut self.stored {
             Some(all) => (all.keys().copied().collect(), all),
             unknown => (archive.branches().await?, unknown.insert(HashMap::new())),
         };
-        self.gone.extend(known.into_iter().filter(|id| member.views.is_deleted(*id)));
+        self.gone.extend(known.into_iter().filter(|id| self.views.is_deleted(*id)));
         all.retain(|id, _| !self.gone.contains(id));
 
         let mut outcome = Ok(());
-        for (id, view) in member.views.all() {
+        for (id, view) in self.views.all() {
             let stored = match all.entry(id) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(unknown) => {
@@ -121,8 +135,8 @@ impl Offloader {
                     })
                 }
             };
-            if let Err(error) = stored.extend(member, id, &view, extent).await
-                && !member.views.is_deleted(id)
+            if let Err(error) = stored.extend(&self.copies, id, &view, extent).await
+                && !self.views.is_deleted(id)
             {
                 if archive.newest_tail(id).await.is_err() {
                     return Err(error);
@@ -137,7 +151,7 @@ impl Offloader {
     /// during an outage of that could not. So its own disk must have it too.
     async fn trim(&self, member: &Member, keep_bytes: u64) {
         for (&branch, stored) in self.stored.iter().flatten() {
-            let Some(view) = member.views.get(branch) else { continue };
+            let Some(view) = self.views.get(branch) else { continue };
             let Some(durable) = member.feedback.needs(branch).durable else { continue };
             let recent = Lsn::new(view.position.borrow().end.get().saturating_sub(keep_bytes));
             let first = stored.segments_end.min(durable).min(recent).segment_start();
@@ -153,15 +167,15 @@ impl Offloader {
 impl Stored {
     async fn extend(
         &mut self,
-        member: &Member,
+        copies: &Copies,
         id: BranchId,
         view: &Arc<View>,
         extent: Extent,
     ) -> anyhow::Result<()> {
         // In this order, so that the position is the last of an epoch that has ended.
         let ended_epoch = view.ended_epoch.load(Ordering::Acquire);
-        let (archive, now) = (&member.copies.archive, *view.position.borrow());
-        let reader = || member.copies.reader(id, view.clone());
+        let (archive, now) = (&copies.archive, *view.position.borrow());
+        let reader = || copies.reader(id, view.clone());
         while self.segments_end < now.end.segment_start() {
             let segment = self.segments_end..self.segments_end + SEGMENT_SIZE as u64;
             archive

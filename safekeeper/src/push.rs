@@ -26,8 +26,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::branch::{Action, Command, Rejection};
 use crate::feedback::Needs;
-use crate::listen::{HANDSHAKE_WAIT, Port, client_name, encode_retry, flush, say_goodbye, secure};
-use crate::member::{Answer, Call, LEADER_WAIT, Member};
+use crate::listen::{HANDSHAKE_WAIT, Port, encode_retry, flush, say_goodbye, secure};
+use crate::member::{LEADER_WAIT, Member};
+use crate::peer::{Answer, Call};
 use crate::raft::{Types, command_weight};
 use crate::view::View;
 
@@ -97,8 +98,7 @@ pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result
 
 impl Server {
     async fn handle(self: Arc<Self>, socket: TcpStream) {
-        let client = client_name(&socket);
-        let Some(mut socket) = secure(socket, &client).await else { return };
+        let Some((mut socket, client)) = secure(socket).await else { return };
         let (mut out, ended) = (BytesMut::new(), CancellationToken::new());
         let end = tokio::select! {
             biased;

@@ -4,7 +4,6 @@ use openraft::type_config::alias;
 use openraft::{Config, SnapshotPolicy};
 
 use crate::branch::{Command, Outcome};
-use crate::machine::StateMachine;
 
 openraft::declare_raft_types!(
     pub Types:
@@ -15,7 +14,6 @@ openraft::declare_raft_types!(
 );
 
 pub type MemberId = u64;
-pub type Raft = openraft::Raft<Types, StateMachine>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;

@@ -1,5 +1,6 @@
 //! The one way in which settled WAL leaves a member: checked, and from wherever it is.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,8 @@ use tokio::time::timeout;
 
 use crate::archive::Archive;
 use crate::disk;
-use crate::peer::Peer;
+use crate::peer::{Peer, Request};
+use crate::raft::MemberId;
 use crate::segments::{SegmentReader, Segments};
 use crate::sums::Mark;
 use crate::view::View;
@@ -24,7 +26,7 @@ const PEER_WAIT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Copies {
     pub segments: Segments,
-    pub peers: Arc<[Arc<Peer>]>,
+    pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
     pub archive: Archive,
 }
 
@@ -101,9 +103,10 @@ impl WalReader {
             (wal.len() == length && crc32c::crc32c(&wal) == sum).then_some(wal)
         };
         let mut found = None;
-        for peer in self.copies.peers.clone().iter() {
+        for peer in self.copies.peers.values() {
+            let copy = peer.request::<Option<Bytes>>(Request::Chunk(branch, chunk.clone()));
             if found.is_none()
-                && let Ok(Ok(copy)) = timeout(PEER_WAIT, peer.chunk(branch, chunk.clone())).await
+                && let Ok(Ok(copy)) = timeout(PEER_WAIT, copy).await
             {
                 found = copy.and_then(sound);
             }

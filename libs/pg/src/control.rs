@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{get, offset, set};
-use crate::wal::{SEGMENT_SIZE, WAL_PAGE_SIZE};
+use crate::lsn::{SEGMENT_SIZE, WAL_PAGE_SIZE};
 use crate::{FullXid, Lsn, MultiXactId, Oid, PAGE_SIZE, Xid, sys};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,7 +87,6 @@ pub struct Settings {
 }
 
 pub const WAL_LEVEL_MINIMAL: i32 = sys::WAL_LEVEL_MINIMAL as i32;
-pub const WAL_LEVEL_REPLICA: i32 = sys::WAL_LEVEL_REPLICA as i32;
 pub const WAL_LEVEL_LOGICAL: i32 = sys::WAL_LEVEL_LOGICAL as i32;
 
 /// The control file and the parameter-change record give these fields the same names.

@@ -1,11 +1,34 @@
-//! State files of a data directory that Postgres reads at start.
+//! The paths in a data directory, and the state files that Postgres reads at start.
 
 use crate::layout::Scalar;
-use crate::{FullXid, Lsn};
+use crate::{CATALOG_VERSION, Fork, FullXid, Lsn, MAJOR_VERSION, Oid, RelFileLocator};
 
 pub const ORIGINS_PATH: &str = "pg_logical/replorigin_checkpoint";
 /// From `origin.c`, as is the layout of an entry.
 const ORIGINS_MAGIC: u32 = 0x1257_DADE;
+
+/// The name of the folder that a tablespace has for this major version.
+pub fn tablespace_version() -> String {
+    format!("PG_{MAJOR_VERSION}_{CATALOG_VERSION}")
+}
+
+pub fn tablespace_path(tablespace: Oid) -> String {
+    format!("pg_tblspc/{tablespace}/{}", tablespace_version())
+}
+
+pub fn database_path(tablespace: Oid, database: Oid) -> String {
+    match tablespace {
+        Oid::GLOBAL_TABLESPACE => "global".into(),
+        Oid::DEFAULT_TABLESPACE => format!("base/{database}"),
+        _ => format!("{}/{database}", tablespace_path(tablespace)),
+    }
+}
+
+/// The path of a fork's first file.
+pub fn fork_path(rel: RelFileLocator, fork: Fork) -> String {
+    let suffix = if fork == Fork::Main { String::new() } else { format!("_{fork}") };
+    format!("{}/{}{suffix}", database_path(rel.tablespace, rel.database), rel.relation)
+}
 
 pub fn two_phase_path(xid: FullXid) -> String {
     format!("pg_twophase/{:016X}", xid.get())

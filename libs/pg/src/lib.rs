@@ -33,3 +33,6 @@ pub const BLOCKS_PER_FILE: u32 = sys::RELSEG_SIZE;
 /// What `PG_VERSION` files hold.
 pub const MAJOR_VERSION: u32 = sys::PG_MAJORVERSION_NUM;
 pub const CATALOG_VERSION: u32 = sys::CATALOG_VERSION_NO;
+
+/// A time as Postgres stores it, in microseconds since 2000.
+pub type Timestamp = i64;

@@ -1,4 +1,4 @@
-//! Positions in the WAL.
+//! Positions in the WAL, and the sizes of the pages and segments that they fall in.
 
 use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
@@ -7,7 +7,12 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::sys;
-use crate::wal::{LONG_PAGE_HEADER_SIZE, SEGMENT_SIZE, SHORT_PAGE_HEADER_SIZE, WAL_PAGE_SIZE};
+
+pub const WAL_PAGE_SIZE: usize = sys::XLOG_BLCKSZ as usize;
+pub const SEGMENT_SIZE: usize = 16 << 20;
+pub const SHORT_PAGE_HEADER_SIZE: usize = sys::FLINT_SHORT_PAGE_HEADER as usize;
+/// The header of a segment's first page.
+pub const LONG_PAGE_HEADER_SIZE: usize = sys::FLINT_LONG_PAGE_HEADER as usize;
 
 /// A byte position in the WAL. It prints as Postgres prints it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

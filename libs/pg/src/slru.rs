@@ -4,8 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Scalar;
-use crate::wal::Timestamp;
-use crate::{MultiXactId, PAGE_SIZE, Xid, sys};
+use crate::{MultiXactId, PAGE_SIZE, Timestamp, Xid, sys};
 
 pub const PAGES_PER_SEGMENT: u64 = sys::SLRU_PAGES_PER_SEGMENT as u64;
 

@@ -1,11 +1,15 @@
 //! The framing, the greeting and the error message that the push and page protocols share.
 
+use std::io::{self, Read};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, Waker};
+
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
 use crate::{BranchId, TenantId};
 
-pub const TAG_HELLO: u8 = b'H';
+const TAG_HELLO: u8 = b'H';
 pub const TAG_ERROR: u8 = b'E';
 
 /// The longest frame that a server reads before it has checked the token.
@@ -15,7 +19,7 @@ const ERROR_TEXT_BYTES_MAX: usize = 1000;
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
     #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(#[from] io::Error),
     #[error("{0}")]
     Malformed(String),
 }
@@ -66,6 +70,30 @@ pub async fn read_frame(
     Ok(Some(Frame { tag: body.get_u8(), body: body.freeze() }))
 }
 
+/// Runs [`read_frame`] on a reader that blocks. It needs no runtime, because no read is pending.
+pub fn read_frame_blocking(
+    reader: &mut impl Read,
+    bytes_max: usize,
+) -> Result<Option<Frame>, FrameError> {
+    let mut context = Context::from_waker(Waker::noop());
+    match pin!(read_frame(&mut Blocking(reader), bytes_max)).poll(&mut context) {
+        Poll::Ready(frame) => frame,
+        Poll::Pending => unreachable!("a blocking read is always ready"),
+    }
+}
+
+struct Blocking<'a, R>(&'a mut R);
+
+impl<R: Read> AsyncRead for Blocking<'_, R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        _: &mut Context,
+        to: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Poll::Ready(self.0.read(to.initialize_unfilled()).map(|length| to.advance(length)))
+    }
+}
+
 /// Appends a frame whose body `write_body` writes.
 pub fn put_frame(out: &mut BytesMut, tag: u8, write_body: impl FnOnce(&mut BytesMut)) {
     let start = out.len();
@@ -84,6 +112,34 @@ pub struct Protocol {
     pub version: u32,
 }
 
+impl Protocol {
+    /// Appends a hello: the magic, the version, and what `write_rest` writes.
+    pub fn put_hello(self, out: &mut BytesMut, write_rest: impl FnOnce(&mut BytesMut)) {
+        put_frame(out, TAG_HELLO, |out| {
+            out.put_slice(&self.magic);
+            out.put_u32_le(self.version);
+            write_rest(out);
+        });
+    }
+
+    /// Checks a hello's magic and version, and returns the rest of it.
+    pub fn check_hello(self, frame: Frame) -> Result<Bytes, FrameError> {
+        let Protocol { name, magic, version } = self;
+        let mut body = frame.body;
+        if frame.tag != TAG_HELLO || !body.starts_with(&magic) {
+            return Err(FrameError::Malformed(format!("this port speaks Flint's {name} protocol")));
+        }
+        body.advance(magic.len());
+        let theirs = body.try_get_u32_le()?;
+        if theirs != version {
+            return Err(FrameError::Malformed(format!(
+                "the client speaks version {theirs} of the {name} protocol, and this server version {version}"
+            )));
+        }
+        Ok(body)
+    }
+}
+
 /// A client's first message.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Hello {
@@ -96,9 +152,7 @@ pub struct Hello {
 
 impl Hello {
     pub fn encode(&self, protocol: Protocol, out: &mut BytesMut) {
-        put_frame(out, TAG_HELLO, |out| {
-            out.put_slice(&protocol.magic);
-            out.put_u32_le(protocol.version);
+        protocol.put_hello(out, |out| {
             out.put_slice(self.tenant.as_bytes());
             out.put_slice(self.branch.as_bytes());
             out.put_u64_le(self.epoch);
@@ -107,18 +161,7 @@ impl Hello {
     }
 
     pub fn decode(protocol: Protocol, frame: Frame) -> Result<Hello, FrameError> {
-        let Protocol { name, magic, version } = protocol;
-        let mut body = frame.body;
-        if frame.tag != TAG_HELLO || !body.starts_with(&magic) {
-            return Err(FrameError::Malformed(format!("this port speaks Flint's {name} protocol")));
-        }
-        body.advance(magic.len());
-        let theirs = body.try_get_u32_le()?;
-        if theirs != version {
-            return Err(FrameError::Malformed(format!(
-                "the client speaks version {theirs} of the {name} protocol, and this server version {version}"
-            )));
-        }
+        let mut body = protocol.check_hello(frame)?;
         let (mut tenant, mut branch) = ([0; 16], [0; 16]);
         body.try_copy_to_slice(&mut tenant)?;
         body.try_copy_to_slice(&mut branch)?;
@@ -155,4 +198,10 @@ pub fn put_error(out: &mut BytesMut, code: ErrorCode, text: &str) {
         out.put_u8(code as u8);
         out.put_slice(&text.as_bytes()[..end]);
     });
+}
+
+pub fn encode_error(code: ErrorCode, text: &str) -> Vec<u8> {
+    let mut out = BytesMut::new();
+    put_error(&mut out, code, text);
+    out.into()
 }

@@ -12,15 +12,15 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::serve::Listener;
 use axum::{Json, Router};
 use flint_proto::agent_api::Name;
+use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
 
+use crate::accept::{Acceptor, AtLimit};
 use crate::metrics::{self, Scrape, Timings};
 use crate::tls::{self, Identity};
 use crate::{ApiError, Shutdown, Token};
@@ -116,7 +116,7 @@ pub async fn wait_until_free(address: SocketAddr) -> anyhow::Result<()> {
 /// Axum's own rejections become JSON errors. Buffered bodies are limited to
 /// 2 MB, unless a route has its own `DefaultBodyLimit`. Returns after `shutdown`.
 pub async fn serve(
-    mut listener: TcpListener,
+    listener: TcpListener,
     routes: Router,
     service: Arc<dyn Service>,
     shutdown: Shutdown,
@@ -132,28 +132,19 @@ pub async fn serve(
         .layer(middleware::from_fn(errors_as_json));
 
     tracing::info!("serving HTTP on {}", listener.local_addr()?);
-    let connections_max = flint_host::descriptors::share("HTTP connections", CONNECTIONS_MAX, 1);
-    let places = Arc::new(Semaphore::new(connections_max as usize));
-    while let Some((place, (stream, _))) = shutdown
-        .run_until_cancelled(async {
-            (places.clone().acquire_owned().await, Listener::accept(&mut listener).await)
-        })
-        .await
-    {
-        let (app, identity, shutdown) = (app.clone(), service.identity(), shutdown.clone());
-        tokio::spawn(async move {
-            converse(stream, identity, app, shutdown).await;
-            drop(place);
-        });
-    }
-    drop(listener);
-    tokio::time::timeout(DRAIN_WAIT, places.acquire_many(connections_max)).await.ok();
+    let acceptor = Acceptor::new("HTTP", CONNECTIONS_MAX, 1);
+    let start = |stream, permit| {
+        let connection = converse(stream, service.identity(), app.clone(), shutdown.clone());
+        tokio::spawn(connection.map(|()| drop(permit)));
+        Ok(())
+    };
+    acceptor.run(listener, &shutdown, AtLimit::Queue, start).await;
+    tokio::time::timeout(DRAIN_WAIT, acceptor.drained()).await.ok();
     Ok(())
 }
 
 /// An error here is the client's: garbage, silence or a hang-up.
 async fn converse(socket: TcpStream, identity: Option<Identity>, app: Router, shutdown: Shutdown) {
-    socket.set_nodelay(true).ok();
     let stream = match identity {
         Some(identity) => identity.accept(socket).await,
         None => Ok(tls::Stream::Left(socket)),

@@ -1,5 +1,6 @@
 //! The frame of every Flint service. The README has the list.
 
+pub mod accept;
 mod error;
 mod error_log;
 pub mod http;

@@ -11,15 +11,16 @@ use flint_objects::Objects;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::RepeatedErrorLog;
+use flint_service::{RepeatedErrorLog, Shutdown};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
 use super::{Copy, FORMAT, LEDGER, Manifest, ROOT, newest_manifest, write_ledger};
-use crate::branch::Branch;
-use crate::server::Server;
+use crate::branch::{Branch, StoredBranch};
+use crate::branches::Branches;
 use crate::state::Progress;
-use crate::store::{Fingerprint, Key};
+use crate::store::{Fingerprint, Key, Store};
 
 const READ_BYTES: usize = 1 << 20;
 /// The safekeepers offload at least once a minute.
@@ -27,6 +28,8 @@ const WAL_WAIT: Duration = Duration::from_secs(90);
 const WAL_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Uploader {
+    store: Arc<Store>,
+    branches: Arc<Branches>,
     objects: Objects,
     id: String,
     store_dir: PathBuf,
@@ -40,22 +43,34 @@ pub struct Uploader {
     offloaded: HashMap<BranchId, Tail>,
 }
 
-pub async fn upload_regularly(server: Arc<Server>, interval: Duration) {
+pub async fn upload_regularly(
+    uploader: Arc<Mutex<Uploader>>,
+    interval: Duration,
+    shutdown: Shutdown,
+) {
     let mut error_log = RepeatedErrorLog::new("upload pages");
     let work = async {
         loop {
             tokio::time::sleep(interval).await;
-            error_log.note(server.uploader.lock().await.upload(&server).await);
+            error_log.note(uploader.lock().await.upload().await);
         }
     };
-    server.shutdown.run_until_cancelled(work).await;
+    shutdown.run_until_cancelled(work).await;
 }
 
 impl Uploader {
-    pub fn new(objects: Objects, id: u32, store_dir: &Path) -> Uploader {
+    pub fn new(
+        store: Arc<Store>,
+        branches: Arc<Branches>,
+        objects: Objects,
+        id: u32,
+        store_dir: &Path,
+    ) -> Uploader {
         // Without it, everything goes up again.
         let ledger = std::fs::read(store_dir.join(LEDGER)).unwrap_or_default();
         Uploader {
+            store,
+            branches,
             objects,
             id: id.to_string(),
             store_dir: store_dir.to_owned(),
@@ -73,10 +88,10 @@ impl Uploader {
     }
 
     /// Returns once the object store has all that was ingested before the call.
-    pub async fn upload(&mut self, server: &Server) -> anyhow::Result<()> {
-        let branches = server.branches();
+    pub async fn upload(&mut self) -> anyhow::Result<()> {
+        let branches = self.branches.all();
         let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
-        self.publish(server).await?;
+        self.publish().await?;
         branches.iter().zip(ingested).for_each(|(branch, lsn)| branch.note_uploaded(lsn));
         // After that, so that a delete which fails neither repeats an upload nor holds history back.
         if let Some((generation, name)) = self.replaced_by.clone() {
@@ -86,9 +101,9 @@ impl Uploader {
         Ok(())
     }
 
-    async fn publish(&mut self, server: &Server) -> anyhow::Result<()> {
-        block_in_place(|| server.flush())?;
-        let fingerprint = Some(server.store.fingerprint()?);
+    async fn publish(&mut self) -> anyhow::Result<()> {
+        block_in_place(|| self.branches.flush(&self.store))?;
+        let fingerprint = Some(self.store.fingerprint()?);
         if fingerprint == self.published {
             return Ok(());
         }
@@ -103,8 +118,8 @@ impl Uploader {
         let checkpoint = Scratch(self.store_dir.with_extension("checkpoint"));
         let reach = block_in_place(|| {
             missing_is_fine(std::fs::remove_dir_all(&checkpoint.0))?;
-            server.store.checkpoint(&checkpoint.0)?;
-            reach(server)
+            self.store.checkpoint(&checkpoint.0)?;
+            self.reach()
         })?;
         for (branch, at_least) in reach {
             self.await_wal(&branch, at_least).await?;
@@ -229,19 +244,21 @@ impl Uploader {
         }
         Ok(())
     }
-}
 
-/// How far a checkpoint that was just made can have each branch, at most.
-fn reach(server: &Server) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
-    let mut reach = Vec::new();
-    for (id, stored) in server.store.branches::<crate::branch::StoredBranch>()? {
-        let progress: Option<Progress> = server.store.view(id, Lsn::MAX).get(Key::Progress)?;
-        if let (Some(branch), Some(progress)) = (server.branch(stored.origin.tenant, id), progress)
-        {
-            reach.push((branch, Tail { epoch: stored.epoch, end: progress.end, at_rest: false }));
+    /// How far a checkpoint that was just made can have each branch, at most.
+    fn reach(&self) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
+        let mut reach = Vec::new();
+        for (id, stored) in self.store.branches::<StoredBranch>()? {
+            let progress: Option<Progress> = self.store.view(id, Lsn::MAX).get(Key::Progress)?;
+            if let (Some(branch), Some(progress)) = (self.branches.get(id), progress) {
+                reach.push((
+                    branch,
+                    Tail { epoch: stored.epoch, end: progress.end, at_rest: false },
+                ));
+            }
         }
+        Ok(reach)
     }
-    Ok(reach)
 }
 
 struct Scratch(PathBuf);

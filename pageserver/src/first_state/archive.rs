@@ -5,6 +5,7 @@ use std::io::{self, Read};
 
 use bytes::Bytes;
 use flint_pg::control::DbState;
+use flint_pg::files::tablespace_version;
 use flint_pg::slru::{self, PAGES_PER_SEGMENT, Slru};
 use flint_pg::wal::{Prepare, SEGMENT_SIZE, TIMELINE, parse_segment_file_name, segment_file_name};
 use flint_pg::{
@@ -12,8 +13,7 @@ use flint_pg::{
     RelFileLocator, files, page,
 };
 
-use super::FirstStateError::{self, Invalid};
-use crate::bundle::tablespace_version;
+use super::error::FirstStateError::{self, Invalid};
 use crate::slru::kind_of;
 use crate::state::{Folder, FolderFiles, Relation};
 use crate::store::{Key, StoreError};

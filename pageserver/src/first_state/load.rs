@@ -9,8 +9,8 @@ use flint_pg::slru::{Slru, XactStatus};
 use flint_pg::{ControlFile, Effect, Fork, FullXid, Lsn, Record, WalDecoder, Xid};
 use flint_proto::BranchId;
 
-use super::FirstStateError;
 use super::archive::{self, Contents};
+use super::error::FirstStateError;
 use crate::pages::version_of;
 use crate::slru::{Edit, Page, csn_key_of, key_of};
 use crate::state::{Clock, Cluster, Lock, Progress, Tables};

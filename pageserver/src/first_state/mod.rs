@@ -7,6 +7,7 @@
 //! ```
 
 mod archive;
+mod error;
 mod load;
 mod pieces;
 
@@ -18,7 +19,7 @@ use flint_host::random_hex;
 use flint_objects::Objects;
 use flint_pg::ControlFile;
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, Shutdown};
+use flint_service::Shutdown;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -26,50 +27,13 @@ use tokio::io::AsyncRead;
 use tokio::task::block_in_place;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use self::error::FirstStateError;
 use self::pieces::{MissingPiece, PieceWriter};
 use crate::branch::Origin;
-use crate::store::{Store, StoreError, encode};
+use crate::store::{Store, encode};
 
 const MANIFEST_VERSION: u32 = 2;
 const READ_BUFFER_BYTES: usize = 256 << 10;
-
-#[derive(Debug, thiserror::Error)]
-pub enum FirstStateError {
-    #[error("cannot use this data directory: {0}")]
-    Invalid(String),
-    #[error("tenant {0} has no first state")]
-    Missing(TenantId),
-    #[error("tenant {0} already has another first state")]
-    Exists(TenantId),
-    #[error(
-        "the first state's manifest has version {0}, and this build reads version {MANIFEST_VERSION}"
-    )]
-    Version(u32),
-    #[error("the first state in the object store is damaged: {0}")]
-    Damaged(String),
-    #[error("the first state of tenant {0} is still being stored")]
-    Uploading(TenantId),
-    #[error("the page server is shutting down")]
-    Closing,
-    #[error("{0:#}")]
-    ObjectStore(#[from] anyhow::Error),
-    #[error(transparent)]
-    Store(#[from] StoreError),
-}
-
-impl From<FirstStateError> for ApiError {
-    fn from(error: FirstStateError) -> ApiError {
-        match error {
-            FirstStateError::Invalid(_) => ApiError::bad_request(error),
-            FirstStateError::Missing(_) => ApiError::not_found(error),
-            FirstStateError::Exists(_) | FirstStateError::Version(_) => ApiError::conflict(error),
-            FirstStateError::Closing
-            | FirstStateError::Uploading(_)
-            | FirstStateError::ObjectStore(_) => ApiError::unavailable(error),
-            _ => ApiError::internal(error),
-        }
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -92,7 +56,7 @@ impl Manifest {
                 Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces: 1 })
             }
             MANIFEST_VERSION => postcard::from_bytes(bytes).map_err(damaged),
-            version => Err(FirstStateError::Version(version)),
+            found => Err(FirstStateError::Version { found, ours: MANIFEST_VERSION }),
         }
     }
 }

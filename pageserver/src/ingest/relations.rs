@@ -120,7 +120,7 @@ impl Writer<'_> {
         }
         if cut.clear_tail {
             let (block, stored) = (cut.blocks - 1, &mut self.stored());
-            let old = self.server.pages.read(self.branch, stored, rel, fork, block..cut.blocks)?;
+            let old = self.pages.read(self.branch, stored, rel, fork, block..cut.blocks)?;
             let mut page = BytesMut::from(&old[0][..]);
             clear_tail(&mut page);
             if page != old[0] {
@@ -172,17 +172,12 @@ impl Writer<'_> {
                 let Some(size) = relation.size(fork) else { continue };
                 copy.resize(fork, size);
                 for first in (0..size).step_by(READ_BLOCKS_MAX.into()) {
-                    if self.server.shutdown.is_cancelled() {
+                    if self.shutdown.is_cancelled() {
                         return Err(ReadError::Closing);
                     }
                     let blocks = first..size.min(first.saturating_add(READ_BLOCKS_MAX.into()));
-                    let pages = self.server.pages.read(
-                        self.branch,
-                        &mut self.stored(),
-                        from,
-                        fork,
-                        blocks,
-                    )?;
+                    let pages =
+                        self.pages.read(self.branch, &mut self.stored(), from, fork, blocks)?;
                     for (block, page) in (first..).zip(pages) {
                         ahead.push(Key::Page(BlockTag { rel, fork, block }), lsn, version_of(page));
                     }
@@ -200,10 +195,8 @@ impl Writer<'_> {
     }
 
     pub(super) fn drop_tablespace(&mut self, tablespace: Oid) {
-        let folders = self.tables.folders.rows().keys().copied();
-        for folder in folders.filter(|folder| folder.tablespace == tablespace).collect::<Vec<_>>() {
-            self.tables.folders.remove(&mut self.batch, self.progress.end, &folder);
-        }
+        let is_inside = |folder: &Folder, _: &_| folder.tablespace == tablespace;
+        self.tables.folders.remove_all(&mut self.batch, self.progress.end, is_inside);
         self.tables.tablespaces.remove(&mut self.batch, self.progress.end, &tablespace);
     }
 

@@ -273,7 +273,7 @@ impl Writer<'_> {
         let page = match self.slru_pages.entry(key) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let stored = &mut self.server.store.view(self.branch.id, self.branch.ingested());
+                let stored = &mut self.store.view(self.branch.id, self.branch.ingested());
                 unknown.insert(Page::load(stored, key)?)
             }
         };

@@ -1,6 +1,7 @@
 //! Applies WAL records to pages: the common ones here, the rest in sandboxed Postgres processes.
 //! `pageserver/redo/README.md` describes the other side.
 
+mod job;
 mod process;
 #[cfg(test)]
 mod tests;
@@ -9,38 +10,16 @@ mod wire;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use flint_host::PgInstall;
-use flint_pg::{BlockTag, Lsn, PAGE_SIZE};
 use flint_proto::TenantId;
 use parking_lot::{Condvar, Mutex};
 
-use process::Process;
+pub use self::job::RedoJob;
+use self::process::Process;
 
 /// How long a batch may wait for a process, and then how long it may take.
 const TIMEOUT: Duration = Duration::from_secs(30);
-
-/// One page to rebuild.
-#[derive(Debug, Clone)]
-pub struct RedoJob {
-    pub block: BlockTag,
-    /// `None` is a page of zeros: the first record has to initialise it, unless it is a map's.
-    pub base: Option<Bytes>,
-    /// Oldest first: the end of each record, and the whole record.
-    pub records: Vec<(Lsn, Bytes)>,
-}
-
-impl RedoJob {
-    /// The page as the pool would give it, if every record is one that needs no Postgres.
-    pub fn apply_natively(&self) -> Option<BytesMut> {
-        let mut page = self.base.as_deref().map_or_else(|| BytesMut::zeroed(PAGE_SIZE), From::from);
-        let bytes: &mut [u8; PAGE_SIZE] = (&mut page[..]).try_into().ok()?;
-        for (end, record) in &self.records {
-            flint_pg::redo::apply(bytes, self.block, *end, record)?;
-        }
-        Some(page)
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum RedoError {

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use flint_pg::{Fork, PAGE_SIZE, RelFileLocator, page};
+use flint_pg::{BlockTag, Fork, Lsn, PAGE_SIZE, RelFileLocator, page};
 
 use super::*;
 

@@ -1,5 +1,6 @@
 //! Versioned keys in RocksDB. This module knows nothing of what the values mean.
 
+mod error;
 mod key;
 mod sweep;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use rocksdb::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::error::StoreError;
 use self::key::Layer;
 pub use self::key::{Key, TableId};
 pub use self::sweep::{Sweep, Tally};
@@ -44,18 +46,6 @@ const MEMTABLE_BYTES_MAX: usize = 64 << 20;
 const OPEN_FILES_MAX: u32 = 512;
 /// The size of level 0 at which it is merged, and of the level that it is merged into.
 const MEMTABLES_PER_LEVEL: usize = 10;
-
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("RocksDB failed: {0}")]
-    RocksDb(#[from] rocksdb::Error),
-    #[error("RocksDB failed to free the space; its LOG file has the cause")]
-    Compaction,
-    #[error("the page store is damaged: {0}")]
-    Damaged(String),
-    #[error("the page store has format version {0}, and this build reads version {FORMAT_VERSION}")]
-    Format(u32),
-}
 
 pub fn encode<T: Serialize>(value: &T) -> Bytes {
     // Most values are this small, and then take one allocation.
@@ -131,7 +121,7 @@ impl Store {
                         store.flush()?;
                     }
                 }
-                other => return Err(StoreError::Format(other)),
+                found => return Err(StoreError::Format { found, ours: FORMAT_VERSION }),
             },
             None => {
                 store.put(key::FORMAT, &encode(&FORMAT_VERSION))?;
@@ -139,11 +129,6 @@ impl Store {
             }
         }
         Ok(store)
-    }
-
-    /// `lsn` must be one whose batch has been written.
-    pub fn view(&self, branch: BranchId, lsn: Lsn) -> View<'_> {
-        View::new(self, branch, lsn)
     }
 
     /// Makes reads of `branch` go on into its parent. The store does not remember it.
@@ -176,10 +161,6 @@ impl Store {
         }
         iterator.status()?;
         Ok(keys)
-    }
-
-    pub fn sweep(&self, branch: BranchId, cutoff: Lsn) -> Sweep<'_> {
-        Sweep::new(&self.db, branch, cutoff)
     }
 
     /// Frees the disk space of what has been removed from these keys.

@@ -8,9 +8,9 @@ use flint_pg::Lsn;
 use flint_proto::BranchId;
 use rocksdb::{DB, DBRawIterator, ReadOptions, WriteBatch};
 
-use super::StoreError;
 use super::key::{KEY_BYTES, Key, Layer};
 use super::version::Stored;
+use super::{Store, StoreError};
 
 const WRITE_BYTES_MAX: usize = 1 << 20;
 
@@ -67,15 +67,17 @@ impl Span {
     }
 }
 
-impl<'a> Sweep<'a> {
-    pub(super) fn new(db: &'a DB, branch: BranchId, cutoff: Lsn) -> Sweep<'a> {
+impl Store {
+    pub fn sweep(&self, branch: BranchId, cutoff: Lsn) -> Sweep<'_> {
         let mut options = ReadOptions::default();
         options.set_prefix_same_as_start(true);
         options.fill_cache(false);
-        let (iterator, removals) = (db.raw_iterator_opt(options), WriteBatch::default());
-        Sweep { db, iterator, branch, cutoff, removals, tally: Tally::default() }
+        let (iterator, removals) = (self.db.raw_iterator_opt(options), WriteBatch::default());
+        Sweep { db: &self.db, iterator, branch, cutoff, removals, tally: Tally::default() }
     }
+}
 
+impl Sweep<'_> {
     /// Keeps all that is after the cutoff, and what is needed at `points`, which descend from it.
     pub fn key(
         &mut self,

@@ -41,14 +41,17 @@ pub struct View<'a> {
     changes: BytesMut,
 }
 
-impl<'a> View<'a> {
-    pub(super) fn new(store: &'a Store, branch: BranchId, lsn: Lsn) -> View<'a> {
+impl Store {
+    /// `lsn` must be one whose batch has been written.
+    pub fn view(&self, branch: BranchId, lsn: Lsn) -> View<'_> {
         let mut options = ReadOptions::default();
         options.set_prefix_same_as_start(true);
-        let iterator = store.db.raw_iterator_opt(options);
-        View { store, iterator, branch, lsn, changes: BytesMut::new() }
+        let iterator = self.db.raw_iterator_opt(options);
+        View { store: self, iterator, branch, lsn, changes: BytesMut::new() }
     }
+}
 
+impl View<'_> {
     pub fn lsn(&self) -> Lsn {
         self.lsn
     }

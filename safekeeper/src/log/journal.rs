@@ -137,7 +137,7 @@ impl Journal {
     fn start_file(&mut self) -> io::Result<()> {
         self.header.sequence += 1;
         self.header.previous_length = self.end;
-        self.header.salt = getrandom::u64().expect("the kernel supplies random bytes");
+        self.header.salt = flint_host::random_number();
         let (path, bytes) =
             (self.folder.join(file::name(self.header.sequence)), self.header.encode());
         when_space_allows(|| write_durably(&path, &bytes)).map_err(failed("create", &path))?;

@@ -12,9 +12,8 @@ use openraft::raft::{AppendEntriesRequest, AppendResult, StreamAppendResult};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
-use super::client::unreachable;
 use super::{ANSWER_WAIT, Connection, IDLE_WAIT, Peer, PeerError, Purpose};
-use crate::member::Member;
+use crate::machine::Raft;
 use crate::raft::{Types, weight};
 
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
@@ -50,7 +49,7 @@ pub fn send<'a>(
     let pipeline = Pipeline { peer, kept, connection: None, requests, unanswered };
     Box::pin(stream::unfold(Some(pipeline), |pipeline| async {
         let mut pipeline = pipeline?;
-        let answer = pipeline.next_answer().await.map_err(unreachable).transpose()?;
+        let answer = pipeline.next_answer().await.map_err(Into::into).transpose()?;
         let rest = matches!(answer, Ok(Ok(_))).then_some(pipeline);
         Some((answer, rest))
     }))
@@ -128,10 +127,9 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
 }
 
 /// Answers each request once its entries are durable, up to the first that fails.
-pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(), PeerError> {
+pub async fn receive(raft: &Raft, connection: &mut Connection) -> Result<(), PeerError> {
     let (requests, mut queue) = mpsc::channel::<Request>(UNANSWERED_REQUESTS_MAX);
-    let mut answers =
-        pin!(member.raft.stream_append(stream::poll_fn(move |cx| queue.poll_recv(cx))));
+    let mut answers = pin!(raft.stream_append(stream::poll_fn(move |cx| queue.poll_recv(cx))));
     loop {
         tokio::select! {
             biased;

@@ -3,10 +3,8 @@
 //! It has the push protocol's frames and errors. After the hello each frame is a
 //! postcard-encoded message, and a connection serves the one purpose that its hello named.
 
-mod appends;
+pub mod appends;
 mod client;
-mod server;
-mod transfer;
 
 use std::io;
 use std::ops::Range;
@@ -16,44 +14,44 @@ use bytes::{Buf, BufMut, BytesMut};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::frame::{ErrorCode, Protocol, TAG_ERROR, put_frame};
+use flint_proto::safekeeper_api::BranchStatus;
 use flint_service::tls;
 use futures_util::{FutureExt, StreamExt};
+use openraft::errors::{RPCError, Unreachable};
 use openraft::raft::VoteRequest;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-pub use self::client::{Peer, Peers};
-pub use self::server::serve;
-pub use self::transfer::Source;
+pub use self::client::Peer;
+use crate::branch::{Command, Outcome};
 use crate::feedback::Report;
 use crate::listen::flush;
-use crate::member::Call;
 use crate::raft::{MemberId, Types};
 use crate::standbys::Streams;
 
-const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
+pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
 const TAG_MESSAGE: u8 = b'M';
 /// Bounds a snapshot, which has 20 kB of checksums for each gigabyte that is not trimmed.
 const FRAME_BYTES_MAX: usize = 64 << 20;
 /// How long a member may take to read a message, or to answer it. An answer can need a sync.
-const ANSWER_WAIT: Duration = Duration::from_secs(10);
+pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
 /// A server closes a connection that is unused for this long.
-const IDLE_WAIT: Duration = Duration::from_secs(60);
+pub const IDLE_WAIT: Duration = Duration::from_secs(60);
 
 /// What follows the magic and the version in the hello. The token follows it.
 #[derive(Serialize, Deserialize)]
-struct Introduction {
-    from: MemberId,
-    to: MemberId,
-    purpose: Purpose,
+pub struct Introduction {
+    pub from: MemberId,
+    pub to: MemberId,
+    pub purpose: Purpose,
     /// `None` from a member that has not joined yet, which may only ask for standings.
-    group: Option<u64>,
+    pub group: Option<u64>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-enum Purpose {
+pub enum Purpose {
     /// Pipelined `AppendEntriesRequest`s, each with its result, until one fails.
     Appends,
     /// `Request`s, one at a time.
@@ -63,7 +61,7 @@ enum Purpose {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Request {
+pub enum Request {
     PreVote(VoteRequest<Types>),
     Vote(VoteRequest<Types>),
     Call(Call),
@@ -72,6 +70,35 @@ enum Request {
     /// The member's own copy, unchecked.
     Chunk(BranchId, Range<Lsn>),
 }
+
+/// What only the leader can answer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Call {
+    Propose(Command),
+    Status(BranchId),
+    /// An index at or after that of every entry acknowledged so far.
+    ReadIndex,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Outcome(Outcome),
+    Status(Option<BranchStatus>),
+    Index(u64),
+}
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Unavailable {
+    /// The call had no effect.
+    #[error("this safekeeper has no leader with a quorum")]
+    NoLeader,
+    /// The call may have had its effect, or may yet have it.
+    #[error("the leading safekeeper did not answer: {0}")]
+    NoAnswer(String),
+}
+
+/// The WAL that a follower needs with a snapshot.
+pub type Wanted = Vec<(BranchId, Range<Lsn>)>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PeerError {
@@ -88,17 +115,26 @@ pub enum PeerError {
     Refused(String),
 }
 
-fn not_admitted() -> PeerError {
-    PeerError::Busy("a member with an empty disk cannot take part in that yet".into())
+impl PeerError {
+    /// Stands for the error of a call to Raft, which fails only once it has stopped.
+    pub fn stopping(_: impl std::error::Error) -> PeerError {
+        PeerError::Busy("the member is stopping".into())
+    }
 }
 
-struct Connection {
-    frames: FramedRead<tls::Stream, LengthDelimitedCodec>,
-    out: BytesMut,
+impl From<PeerError> for RPCError<Types> {
+    fn from(error: PeerError) -> RPCError<Types> {
+        Unreachable::new(&error).into()
+    }
+}
+
+pub struct Connection {
+    pub frames: FramedRead<tls::Stream, LengthDelimitedCodec>,
+    pub out: BytesMut,
 }
 
 impl Connection {
-    fn new(socket: tls::Stream) -> Connection {
+    pub fn new(socket: tls::Stream) -> Connection {
         let mut codec = LengthDelimitedCodec::builder();
         let frames = codec.little_endian().max_frame_length(FRAME_BYTES_MAX).new_read(socket);
         Connection { frames, out: BytesMut::new() }
@@ -108,7 +144,7 @@ impl Connection {
         Ok(flush(self.frames.get_mut(), &mut self.out, ANSWER_WAIT).await?)
     }
 
-    async fn send(&mut self, message: &impl Serialize) -> Result<(), PeerError> {
+    pub async fn send(&mut self, message: &impl Serialize) -> Result<(), PeerError> {
         put_frame(&mut self.out, TAG_MESSAGE, |out| {
             postcard::to_io(message, out.writer()).expect("writing to memory cannot fail");
         });
@@ -116,7 +152,7 @@ impl Connection {
     }
 
     /// Safe to cancel.
-    async fn receive<T: DeserializeOwned>(&mut self, wait: Duration) -> Result<T, PeerError> {
+    pub async fn receive<T: DeserializeOwned>(&mut self, wait: Duration) -> Result<T, PeerError> {
         let next = timeout(wait, self.frames.next()).await.map_err(|_| PeerError::Silent(wait))?;
         let mut frame = next.ok_or(PeerError::Closed)??;
         let malformed = || PeerError::Refused("the message is not of the peer protocol".into());
@@ -144,11 +180,11 @@ pub fn decode_as_every_message(bytes: &[u8]) {
     }
     decode::<Introduction>(bytes);
     decode::<Request>(bytes);
-    decode::<Result<crate::member::Answer, crate::member::Unavailable>>(bytes);
+    decode::<Result<Answer, Unavailable>>(bytes);
     decode::<openraft::raft::VoteResponse<Types>>(bytes);
     decode::<openraft::raft::AppendEntriesRequest<Types>>(bytes);
     decode::<openraft::raft::StreamAppendResult<Types>>(bytes);
     decode::<(crate::raft::Vote, crate::snapshot::Manifest)>(bytes);
-    decode::<transfer::Wanted>(bytes);
+    decode::<Wanted>(bytes);
     decode::<crate::admission::Standing>(bytes);
 }

@@ -3,6 +3,7 @@
 mod command;
 mod lag;
 mod login;
+mod session;
 mod slots;
 mod stream;
 mod wire;
@@ -18,11 +19,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use self::command::{Command, EPOCH, REPORTED};
-use self::login::Login;
+use self::session::Session;
 use self::wire::{INT8_OID, Output, Stop, TEXT_OID, Wire, sqlstate, take_string, violation};
 use crate::listen::{HANDSHAKE_WAIT, Port, say_goodbye};
 use crate::member::Member;
-use crate::view::View;
 
 const PORT: Port = Port { name: "replication", connections_max: 256, encode_busy };
 /// How long a client that is not streaming may say nothing.
@@ -93,16 +93,6 @@ async fn catch_up(member: &Member) -> Result<(), Stop> {
     member.catch_up().await.map_err(|why| Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, why))
 }
 
-struct Session<'a> {
-    member: &'a Member,
-    wire: &'a mut Wire,
-    client: SocketAddr,
-    branch: BranchId,
-    view: Arc<View>,
-    login: Login,
-    reported_epoch: Option<u64>,
-}
-
 impl Session<'_> {
     async fn run(mut self) -> Result<Infallible, Stop> {
         loop {
@@ -137,13 +127,6 @@ impl Session<'_> {
                     )));
                 }
             }
-        }
-    }
-
-    fn report_epoch(&mut self, epoch: u64) {
-        if self.reported_epoch < Some(epoch) {
-            self.reported_epoch = Some(epoch);
-            self.wire.out.parameter(EPOCH, &epoch.to_string());
         }
     }
 

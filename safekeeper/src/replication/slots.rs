@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Session;
+use super::session::Session;
 use super::wire::{INT8_OID, Stop, TEXT_OID, sqlstate};
 use crate::slots::{Slot, Slots};
 use crate::standbys::SlotInUse;

@@ -4,14 +4,14 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
-use flint_pg::Lsn;
+use flint_pg::{FullXid, Lsn, Xid};
 use flint_proto::push::{Feedback, FullDisk, Names, Standby};
 use flint_service::Grant;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Session;
 use super::lag::Lags;
+use super::session::Session;
 use super::wire::{self, Stop, sqlstate, violation};
 use crate::archive::Removed;
 use crate::feedback::Needs;
@@ -22,7 +22,6 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// A standby is asked for a reply after half of this silence, and dropped after all of it.
 /// Otherwise a dead host would stop the primary's vacuum, or keep its slot, for good.
 const STANDBY_SILENCE_MAX: Duration = Duration::from_secs(60);
-const FIRST_NORMAL_XID: u32 = 3;
 /// Linux gives no process an id in this range.
 const STANDBY_IDS: std::ops::Range<u64> = 1 << 23..1 << 30;
 
@@ -239,9 +238,12 @@ pub fn parse_reply(mut body: Bytes) -> Result<Reply, Stop> {
         b'h' => {
             let _time = body.try_get_u64()?;
             let mut full_xid = || {
-                let (xid, epoch) = (body.try_get_u32()?, body.try_get_u32()?);
-                let full = u64::from(epoch) << 32 | u64::from(xid);
-                Ok::<_, Stop>(if xid < FIRST_NORMAL_XID { 0 } else { full })
+                let (xid, epoch) = (Xid::new(body.try_get_u32()?), body.try_get_u32()?);
+                Ok::<_, Stop>(if xid.is_normal() {
+                    FullXid::from_parts(epoch, xid).get()
+                } else {
+                    0
+                })
             };
             Ok(Reply::Feedback(Feedback { xmin: full_xid()?, catalog_xmin: full_xid()? }))
         }

@@ -1,7 +1,7 @@
 //! Inserts and splits in a B-tree. Follows `nbtxlog.c`.
 
+use super::change::{Change, has};
 use super::page::{Page, Pointer};
-use super::{Change, has};
 use crate::layout::{Reader, get, max_align, set};
 use crate::{PAGE_SIZE, sys};
 

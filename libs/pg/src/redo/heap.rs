@@ -1,8 +1,9 @@
 //! What the heap's records do to the table's pages. Follows `heapam_xlog.c`.
 
+use super::change::{Change, has};
 use super::page::Page;
+use super::prune;
 use super::tuple::{self, LOGGED_HEADER, Tuple};
-use super::{Change, has, prune};
 use crate::layout::{Reader, get, offset};
 use crate::{PAGE_SIZE, sys};
 

@@ -6,6 +6,7 @@
 //! so no input may make it panic.
 
 mod btree;
+mod change;
 mod heap;
 mod page;
 mod prune;
@@ -14,8 +15,7 @@ mod visibility;
 
 use bytes::Bytes;
 
-use self::page::Page;
-use crate::wal::BlockRef;
+use self::change::Change;
 use crate::{BlockTag, Fork, Lsn, PAGE_SIZE, Record, sys};
 
 /// Applies the record that ends at `end` to one of its blocks, and leaves the checksum stale.
@@ -40,45 +40,4 @@ pub fn apply(page: &mut [u8; PAGE_SIZE], tag: BlockTag, end: Lsn, record: &Bytes
     }
     crate::page::set_lsn(page, end);
     Some(())
-}
-
-/// A record, and the block of it that is being rebuilt.
-#[derive(Clone, Copy)]
-struct Change<'a> {
-    record: &'a Record,
-    block: &'a BlockRef,
-}
-
-impl<'a> Change<'a> {
-    fn id(self) -> u32 {
-        self.block.id.into()
-    }
-
-    fn data(self) -> &'a [u8] {
-        self.record.block_data(self.block)
-    }
-
-    /// The main data, if it has at least this many bytes for `get!`.
-    fn main(self, bytes: u32) -> Option<&'a [u8]> {
-        Some(self.record.main_data()).filter(|data| data.len() >= bytes as usize)
-    }
-
-    fn block_number(self, id: u32) -> Option<u32> {
-        let blocks = self.record.blocks();
-        blocks.iter().find(|block| u32::from(block.id) == id).map(|block| block.tag.block)
-    }
-
-    /// The page to change: a new one with this much special space, or else the one that is there.
-    fn open<'p>(self, page: &'p mut [u8; PAGE_SIZE], new: Option<usize>) -> Option<Page<'p>> {
-        match (self.block.will_init, new) {
-            (true, Some(special)) => Some(Page::init(page, special)),
-            (false, None) => Page::open(page),
-            _ => None,
-        }
-    }
-}
-
-/// Whether any of these bits is set. Postgres's constants are all `u32` to us.
-fn has(flags: impl Into<u32>, bits: u32) -> bool {
-    flags.into() & bits != 0
 }

@@ -1,8 +1,8 @@
 //! Pruning and freezing a heap page. Follows `heap_xlog_prune_freeze`.
 
+use super::change::{Change, has};
 use super::page::{Page, Pointer};
 use super::tuple::Tuple;
-use super::{Change, has};
 use crate::layout::{Reader, get, offset};
 use crate::sys;
 

@@ -1,6 +1,6 @@
 //! The header of a heap tuple.
 
-use super::has;
+use super::change::has;
 use super::page::Page;
 use crate::layout::{Scalar, get, offset, set};
 use crate::{BlockNumber, Xid, sys};

@@ -1,7 +1,8 @@
 //! What the heap's records do to the visibility map. A page's LSN moves only if a bit does.
 
+use super::change::{Change, has};
+use super::heap;
 use super::page::Page;
-use super::{Change, has, heap};
 use crate::layout::get;
 use crate::page::{self, CONTENTS};
 use crate::truncate::{VM_BITS, VM_ENTRIES};

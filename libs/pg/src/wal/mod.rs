@@ -14,17 +14,13 @@ pub use record::{BlockRef, Image, Record};
 pub use rmgr::RecordType;
 pub use scanner::WalScanner;
 pub use segment::{parse_segment_file_name, segment_file_name, start_headers};
-pub use xact::{ExclusiveLock, Origin, Prepare, Timestamp, XactEnd};
+pub use xact::{ExclusiveLock, Origin, Prepare, XactEnd};
 
+pub use crate::lsn::{LONG_PAGE_HEADER_SIZE, SEGMENT_SIZE, SHORT_PAGE_HEADER_SIZE, WAL_PAGE_SIZE};
 use crate::{Lsn, sys};
 
-pub const WAL_PAGE_SIZE: usize = sys::XLOG_BLCKSZ as usize;
-pub const SEGMENT_SIZE: usize = 16 << 20;
 /// History never forks within a branch, so Postgres's timeline ID never changes.
 pub const TIMELINE: u32 = 1;
-pub const SHORT_PAGE_HEADER_SIZE: usize = sys::FLINT_SHORT_PAGE_HEADER as usize;
-/// The header of a segment's first page.
-pub const LONG_PAGE_HEADER_SIZE: usize = sys::FLINT_LONG_PAGE_HEADER as usize;
 pub const RECORD_HEADER_SIZE: usize = sys::FLINT_RECORD_HEADER as usize;
 pub const RECORD_BYTES_MAX: usize = sys::XLogRecordMaxSize as usize;
 

@@ -6,10 +6,7 @@ use serde::Serialize;
 use super::Record;
 use super::record::read_locator;
 use crate::layout::{Reader, Scalar, get, max_align, offset};
-use crate::{Lsn, Oid, RelFileLocator, Xid, sys};
-
-/// Microseconds since 2000.
-pub type Timestamp = i64;
+use crate::{Lsn, Oid, RelFileLocator, Timestamp, Xid, sys};
 
 /// From `twophase.c`, as is the layout that `exclusive_locks` reads.
 const TWOPHASE_MAGIC: u32 = 0x57F9_4534;

@@ -13,12 +13,13 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use flint_host::PgInstall;
+use flint_host::files::missing_is_fine;
 use flint_pageserver::redo::{RedoJob, RedoPool};
 use flint_pg::slru::{self, PAGES_PER_SEGMENT, Slru, XactStatus};
 use flint_pg::wal::{Origin, XactEnd};
 use flint_pg::{
-    BLOCKS_PER_FILE, BlockTag, CATALOG_VERSION, ControlFile, Effect, Fork, FullXid, Lsn,
-    MAJOR_VERSION, Oid, PAGE_SIZE, Record, RelFileLocator, files, page, truncate,
+    BLOCKS_PER_FILE, BlockTag, ControlFile, Effect, Fork, FullXid, Lsn, Oid, PAGE_SIZE, Record,
+    RelFileLocator, files, page, truncate,
 };
 
 use crate::compare::Comparison;
@@ -203,16 +204,11 @@ impl Replay {
     }
 
     fn folder(&self, tablespace: Oid, database: Oid) -> PathBuf {
-        self.dir.join(match tablespace {
-            Oid::GLOBAL_TABLESPACE => "global".into(),
-            Oid::DEFAULT_TABLESPACE => format!("base/{database}"),
-            _ => format!("pg_tblspc/{tablespace}/PG_{MAJOR_VERSION}_{CATALOG_VERSION}/{database}"),
-        })
+        self.dir.join(files::database_path(tablespace, database))
     }
 
     fn fork_path(&self, rel: RelFileLocator, fork: Fork) -> PathBuf {
-        let suffix = if fork == Fork::Main { String::new() } else { format!("_{fork}") };
-        self.folder(rel.tablespace, rel.database).join(format!("{}{suffix}", rel.relation))
+        self.dir.join(files::fork_path(rel, fork))
     }
 
     fn read(&self, tag: BlockTag) -> anyhow::Result<Option<Bytes>> {
@@ -306,7 +302,7 @@ fn read_page(file: &File, number: u64) -> anyhow::Result<Vec<u8>> {
 }
 
 fn remove(path: &Path) -> anyhow::Result<()> {
-    if path.exists() { Ok(fs::remove_file(path)?) } else { Ok(()) }
+    Ok(missing_is_fine(fs::remove_file(path))?)
 }
 
 /// Follows links, so that nothing in the copy leads back to the original.

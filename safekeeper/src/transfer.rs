@@ -3,20 +3,18 @@
 //! The leader offers the manifest, the follower names the WAL that it lacks, the
 //! leader sends that, and the follower answers once the snapshot is installed.
 
-use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use flint_pg::Lsn;
-use flint_proto::BranchId;
 use openraft::raft::SnapshotResponse;
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
 use tokio::task::block_in_place;
 
-use super::{ANSWER_WAIT, Connection, Peer, PeerError, Purpose};
-use crate::machine::{Snapshot, to_snapshot};
-use crate::member::Member;
+use crate::machine::{Raft, Snapshot, to_snapshot};
+use crate::peer::{ANSWER_WAIT, Connection, Peer, PeerError, Purpose, Wanted};
 use crate::raft::{Types, Vote};
 use crate::reader::Copies;
 use crate::segments::by_segment;
@@ -26,8 +24,6 @@ use crate::view::Views;
 
 /// Before it answers, a follower applies what it has queued, or syncs every segment it moved.
 const INSTALL_WAIT: Duration = Duration::from_secs(120);
-
-pub type Wanted = Vec<(BranchId, Range<Lsn>)>;
 
 /// What a leader sends snapshots from.
 #[derive(Clone)]
@@ -91,16 +87,20 @@ async fn offer(
     connection.receive(INSTALL_WAIT).await
 }
 
-pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(), PeerError> {
-    let stopped = |_| PeerError::Busy("the member is stopping".into());
+/// `folder` takes the WAL that arrives, and its lock admits one transfer at a time.
+pub async fn receive(
+    raft: &Raft,
+    folder: Arc<Mutex<PathBuf>>,
+    connection: &mut Connection,
+) -> Result<(), PeerError> {
     let (vote, manifest): (Vote, Manifest) = connection.receive(ANSWER_WAIT).await?;
-    let folder = member.incoming.clone().try_lock_owned();
+    let folder = folder.try_lock_owned();
     let folder = folder.map_err(|_| PeerError::Busy("another snapshot is on its way".into()))?;
     let incoming = block_in_place(|| Incoming::begin(folder))?;
 
     // This member's ends only grow, so what it lacks at the install is within what it lacks now.
-    let own = member.raft.with_state_machine(|own| Box::pin(async { own.state.branches.clone() }));
-    let own = own.await.map_err(stopped)?;
+    let own = raft.with_state_machine(|own| Box::pin(async { own.state.branches.clone() }));
+    let own = own.await.map_err(PeerError::stopping)?;
     let wanted: Wanted =
         manifest.branches.iter().map(|(id, new)| (id, new.since(own.existing(id)))).collect();
     connection.send(&wanted).await?;
@@ -138,7 +138,7 @@ pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(),
     }
 
     let snapshot = to_snapshot(manifest, Some(incoming));
-    let response = member.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+    let response = raft.install_full_snapshot(vote, snapshot).await.map_err(PeerError::stopping)?;
     tracing::info!("received a snapshot with {total} bytes of WAL");
     connection.send(&response).await
 }

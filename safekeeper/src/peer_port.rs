@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use bytes::{Buf, Bytes, BytesMut};
-use flint_proto::frame::{ErrorCode, Frame, HELLO_BYTES_MAX, TAG_HELLO, put_error, read_frame};
+use bytes::{Bytes, BytesMut};
+use flint_proto::frame::{ErrorCode, Frame, HELLO_BYTES_MAX, put_error, read_frame};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use super::{
-    Connection, IDLE_WAIT, Introduction, PROTOCOL, PeerError, Purpose, Request, appends,
-    not_admitted, transfer,
+use crate::listen::{HANDSHAKE_WAIT, Port, encode_retry, say_goodbye, secure};
+use crate::member::{LEADER_WAIT, Member};
+use crate::peer::{
+    Connection, IDLE_WAIT, Introduction, PROTOCOL, PeerError, Purpose, Request, Unavailable,
+    appends,
 };
-use crate::listen::{HANDSHAKE_WAIT, Port, client_name, encode_retry, say_goodbye, secure};
-use crate::member::{LEADER_WAIT, Member, Unavailable};
 use crate::raft::MemberId;
 use crate::sums::CHUNK_BYTES;
+use crate::transfer;
 
 const PORT: Port = Port { name: PROTOCOL.name, connections_max: 128, encode_busy: encode_retry };
 
@@ -25,8 +26,7 @@ pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result
 }
 
 async fn handle(member: Arc<Member>, socket: TcpStream) {
-    let client = client_name(&socket);
-    let Some(socket) = secure(socket, &client).await else { return };
+    let Some((socket, client)) = secure(socket).await else { return };
     let mut connection = Connection::new(socket);
     let session = converse(&member, &mut connection);
     let Some(result) = member.shutdown.run_until_cancelled(session).await else { return };
@@ -54,29 +54,24 @@ async fn converse(member: &Member, connection: &mut Connection) -> Result<(), Pe
     connection.send(&()).await?;
     match purpose {
         Purpose::Appends | Purpose::Snapshot if !is_own(member, group) => Err(not_admitted()),
-        Purpose::Appends => appends::receive(member, connection).await,
+        Purpose::Appends => appends::receive(&member.raft, connection).await,
         Purpose::Requests => answer_requests(member, from, group, connection).await,
-        Purpose::Snapshot => transfer::receive(member, connection).await,
+        Purpose::Snapshot => {
+            transfer::receive(&member.raft, member.incoming.clone(), connection).await
+        }
     }
 }
 
 fn check_hello(member: &Member, frame: Frame) -> Result<Introduction, String> {
     let stranger = || "this port speaks Flint's peer protocol".to_owned();
-    let body = frame.body.strip_prefix(&PROTOCOL.magic).filter(|_| frame.tag == TAG_HELLO);
-    let mut body = body.ok_or_else(stranger)?;
-    let (theirs, ours) = (body.try_get_u32_le().map_err(|_| stranger())?, PROTOCOL.version);
-    if theirs != ours {
-        return Err(format!(
-            "the client speaks version {theirs} of the peer protocol, and this server version {ours}"
-        ));
-    }
-    let (introduction, token) = postcard::take_from_bytes(body).map_err(|_| stranger())?;
+    let body = PROTOCOL.check_hello(frame).map_err(|error| error.to_string())?;
+    let (introduction, token) = postcard::take_from_bytes(&body).map_err(|_| stranger())?;
     let Introduction { from, to, group, .. } = introduction;
     if !member.token.matches(token) {
         Err("the token is wrong".into())
     } else if to != member.id {
         Err(format!("this is member {}, not member {to}", member.id))
-    } else if member.peers.get(from).is_none() {
+    } else if !member.peers.contains_key(&from) {
         Err(format!("member {from} is not in this group"))
     } else if group.zip(member.admission.group()).is_some_and(|(theirs, ours)| theirs != ours) {
         Err("the two have disks of different groups; empty the one that is out of date".into())
@@ -95,7 +90,6 @@ async fn answer_requests(
     group: Option<u64>,
     connection: &mut Connection,
 ) -> Result<(), PeerError> {
-    let stopped = |_| PeerError::Busy("the member is stopping".into());
     loop {
         match connection.receive(IDLE_WAIT).await? {
             Request::Standing => connection.send(&member.standing()).await?,
@@ -115,10 +109,14 @@ async fn answer_requests(
                 connection.send(&found.then(|| Bytes::from(wal))).await?;
             }
             Request::PreVote(request) => {
-                connection.send(&member.raft.pre_vote(request).await.map_err(stopped)?).await?;
+                connection
+                    .send(&member.raft.pre_vote(request).await.map_err(PeerError::stopping)?)
+                    .await?;
             }
             Request::Vote(request) => {
-                connection.send(&member.raft.vote(request).await.map_err(stopped)?).await?;
+                connection
+                    .send(&member.raft.vote(request).await.map_err(PeerError::stopping)?)
+                    .await?;
             }
             Request::Call(call) => {
                 let late = || Unavailable::NoAnswer("it has no quorum".into());
@@ -126,7 +124,7 @@ async fn answer_requests(
                 connection.send(&answer.unwrap_or_else(|_| Err(late()))).await?;
             }
             Request::Feedback(report, streams) => {
-                if let Some(peer) = member.peers.get(from) {
+                if let Some(peer) = member.peers.get(&from) {
                     peer.has_readers.store(report.streams > 0, Ordering::Relaxed);
                 }
                 member.feedback.receive(report);
@@ -135,4 +133,8 @@ async fn answer_requests(
             }
         }
     }
+}
+
+fn not_admitted() -> PeerError {
+    PeerError::Busy("a member with an empty disk cannot take part in that yet".into())
 }

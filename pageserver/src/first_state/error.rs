@@ -1,0 +1,44 @@
+//! Why a first state cannot be stored or loaded.
+
+use flint_proto::TenantId;
+use flint_service::ApiError;
+
+use crate::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FirstStateError {
+    #[error("cannot use this data directory: {0}")]
+    Invalid(String),
+    #[error("tenant {0} has no first state")]
+    Missing(TenantId),
+    #[error("tenant {0} already has another first state")]
+    Exists(TenantId),
+    #[error("the first state's manifest has version {found}, and this build reads version {ours}")]
+    Version { found: u32, ours: u32 },
+    #[error("the first state in the object store is damaged: {0}")]
+    Damaged(String),
+    #[error("the first state of tenant {0} is still being stored")]
+    Uploading(TenantId),
+    #[error("the page server is shutting down")]
+    Closing,
+    #[error("{0:#}")]
+    ObjectStore(#[from] anyhow::Error),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl From<FirstStateError> for ApiError {
+    fn from(error: FirstStateError) -> ApiError {
+        match error {
+            FirstStateError::Invalid(_) => ApiError::bad_request(error),
+            FirstStateError::Missing(_) => ApiError::not_found(error),
+            FirstStateError::Exists(_) | FirstStateError::Version { .. } => {
+                ApiError::conflict(error)
+            }
+            FirstStateError::Closing
+            | FirstStateError::Uploading(_)
+            | FirstStateError::ObjectStore(_) => ApiError::unavailable(error),
+            _ => ApiError::internal(error),
+        }
+    }
+}

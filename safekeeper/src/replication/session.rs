@@ -1,0 +1,31 @@
+//! What a replication connection knows once its client has logged in.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use flint_proto::BranchId;
+
+use super::command::EPOCH;
+use super::login::Login;
+use super::wire::Wire;
+use crate::member::Member;
+use crate::view::View;
+
+pub struct Session<'a> {
+    pub member: &'a Member,
+    pub wire: &'a mut Wire,
+    pub client: SocketAddr,
+    pub branch: BranchId,
+    pub view: Arc<View>,
+    pub login: Login,
+    pub reported_epoch: Option<u64>,
+}
+
+impl Session<'_> {
+    pub fn report_epoch(&mut self, epoch: u64) {
+        if self.reported_epoch < Some(epoch) {
+            self.reported_epoch = Some(epoch);
+            self.wire.out.parameter(EPOCH, &epoch.to_string());
+        }
+    }
+}
