@@ -16,7 +16,7 @@ fn decode(frame: Frame) {
     page::Request::decode(frame.clone()).ok();
     push::Push::decode(frame.clone()).ok();
     kept::Message::decode(frame.body.clone()).ok();
-    push::Progress::decode(frame).ok();
+    push::PushProgress::decode(frame).ok();
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -15,15 +15,15 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::changes::Changes;
+use crate::changes::ChangeTracker;
 use crate::error::ReadError;
-use crate::store::{Store, StoreError, View};
+use crate::store::{Store, StoreError, StoreView};
 
 const WAIT_MAX: Duration = Duration::from_secs(10);
 
 /// What never changes about a branch.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct BranchOrigin {
     pub tenant: TenantId,
     pub system_id: u64,
     /// The end of the first state, or where the branch leaves its parent.
@@ -37,7 +37,7 @@ pub struct Origin {
 /// whole first state, so a branch that has one is complete.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoredBranch {
-    pub origin: Origin,
+    pub origin: BranchOrigin,
     pub safekeepers: Vec<String>,
     pub idle: bool,
     pub epoch: u64,
@@ -45,15 +45,15 @@ pub struct StoredBranch {
 }
 
 /// Names a branch in the caches. One that is deleted and attached again gets another, since its
-/// ingest starts over and [`Changes`] then knows nothing of what was cached.
+/// ingest starts over and [`ChangeTracker`] then knows nothing of what was cached.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Attachment(u64);
+pub struct AttachmentId(u64);
 
 pub struct Branch {
     pub id: BranchId,
-    pub attachment: Attachment,
-    pub origin: Origin,
-    pub changes: Changes,
+    pub attachment: AttachmentId,
+    pub origin: BranchOrigin,
+    pub changes: ChangeTracker,
     parent: Option<Arc<Branch>>,
     /// Held while the branch is stored, which `state` never is.
     stored: Mutex<StoredBranch>,
@@ -89,7 +89,7 @@ struct State {
     closed: bool,
 }
 
-impl Origin {
+impl BranchOrigin {
     pub fn branch_point(&self) -> Option<BranchPoint> {
         self.parent.map(|branch| BranchPoint { branch, lsn: self.start_lsn })
     }
@@ -105,9 +105,9 @@ impl Branch {
         static ATTACHMENTS: AtomicU64 = AtomicU64::new(0);
         Branch {
             id,
-            attachment: Attachment(ATTACHMENTS.fetch_add(1, Ordering::Relaxed)),
+            attachment: AttachmentId(ATTACHMENTS.fetch_add(1, Ordering::Relaxed)),
             origin: stored.origin.clone(),
-            changes: Changes::new(ingested),
+            changes: ChangeTracker::new(ingested),
             parent,
             state: Mutex::new(State {
                 ingested,
@@ -143,7 +143,7 @@ impl Branch {
 
     /// For an LSN that has been ingested. The check comes second: if the LSN is retained
     /// then, nothing that it needs had been removed when the view was made.
-    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> Result<View<'a>, ReadError> {
+    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> Result<StoreView<'a>, ReadError> {
         let view = store.view(self.id, lsn);
         self.check_retained(lsn).map(|()| view)
     }

@@ -10,10 +10,10 @@ use flint_pg::{CheckPoint, ControlFile, Lsn, MAJOR_VERSION, files};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::pageserver_api::BundleQuery;
 
-use crate::branch::Origin;
+use crate::branch::BranchOrigin;
 use crate::kept;
-use crate::state::{Cluster, Lock, Progress, Tables};
-use crate::store::{Key, View};
+use crate::state::{Cluster, IngestProgress, Lock, Tables};
+use crate::store::{Key, StoreView};
 
 const START_LABEL_VERSION: u32 = 1;
 
@@ -45,8 +45,12 @@ const FOLDERS: &[&str] = &[
 ///
 /// A lock is left out if no record can come that would release it. Its holder has not committed,
 /// so a reader sees what it would after a crash.
-pub fn build(origin: &Origin, view: &mut View<'_>, query: &BundleQuery) -> Result<StartBundle> {
-    let progress: Progress = view.require(Key::Progress)?;
+pub fn build(
+    origin: &BranchOrigin,
+    view: &mut StoreView<'_>,
+    query: &BundleQuery,
+) -> Result<StartBundle> {
+    let progress: IngestProgress = view.require(Key::Progress)?;
     let cluster: Cluster = view.require(Key::Cluster)?;
     let tables = Tables::load(view)?;
     let (mut directories, mut files) = skeleton(&tables);
@@ -113,7 +117,10 @@ fn wal_segment(lsn: Lsn, system_id: u64) -> Option<BundleFile> {
     })
 }
 
-fn start_label<'a>(progress: &Progress, locks: impl Iterator<Item = &'a Lock>) -> Result<String> {
+fn start_label<'a>(
+    progress: &IngestProgress,
+    locks: impl Iterator<Item = &'a Lock>,
+) -> Result<String> {
     let mut label = format!("VERSION: {START_LABEL_VERSION}\n");
     writeln!(label, "START LSN: {}\nLAST RECORD: {}", progress.end, progress.last_record)?;
     for lock in locks {
@@ -122,7 +129,11 @@ fn start_label<'a>(progress: &Progress, locks: impl Iterator<Item = &'a Lock>) -
     Ok(label)
 }
 
-fn control_file(origin: &Origin, progress: &Progress, cluster: &Cluster) -> Result<Vec<u8>> {
+fn control_file(
+    origin: &BranchOrigin,
+    progress: &IngestProgress,
+    cluster: &Cluster,
+) -> Result<Vec<u8>> {
     let mut control = ControlFile::parse(&origin.control_file)?;
     control.set_state(DbState::ShutDown);
     control.set_checkpoint_lsn(Lsn::ZERO);

@@ -14,15 +14,15 @@ use crate::store::Key;
 const ENTRIES: usize = 1 << 16;
 
 /// Keys share entries, and an entry only rises. So a collision costs a look in the store.
-pub struct Changes {
+pub struct ChangeTracker {
     /// Whatever is older than this has not been noted.
     floor: Lsn,
     entries: OnceLock<Box<[AtomicU64]>>,
 }
 
-impl Changes {
-    pub fn new(floor: Lsn) -> Changes {
-        Changes { floor, entries: OnceLock::new() }
+impl ChangeTracker {
+    pub fn new(floor: Lsn) -> ChangeTracker {
+        ChangeTracker { floor, entries: OnceLock::new() }
     }
 
     /// Call it before readers learn of `lsn`. The lock through which they do orders the two.

@@ -20,7 +20,7 @@ use crate::health::Health;
 use crate::pages::Pages;
 use crate::slru;
 use crate::state::Relation;
-use crate::store::{Key, Store, StoreError, Sweep, Tally};
+use crate::store::{Key, Store, StoreError, Sweep, SweptBytes};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// A pass reads the whole branch. The next waits until this share of that has expired,
@@ -33,7 +33,7 @@ const FOLD_BYTES_MIN: usize = 2048;
 /// A stretch of this much is compacted if a quarter of it has gone. RocksDB gets to the others.
 const STRETCH_BYTES: u64 = 256 << 20;
 
-struct Done {
+struct LastPass {
     retention: Arc<Retention>,
     kept_bytes: u64,
     rested_at: Instant,
@@ -50,7 +50,7 @@ pub struct Collector {
 pub async fn regularly(collector: Collector) {
     let Collector { branches, health, shutdown, .. } = &collector;
     let (mut error_log, mut done) =
-        (RepeatedErrorLog::new("remove old history"), HashMap::<BranchId, Done>::new());
+        (RepeatedErrorLog::new("remove old history"), HashMap::<BranchId, LastPass>::new());
     while shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
         for branch in branches.all() {
             let retention = branch.retention();
@@ -66,13 +66,13 @@ pub async fn regularly(collector: Collector) {
             }
             let (_before_any_deletion, started) = (branch.tasks.token(), Instant::now());
             let outcome = block_in_place(|| Pass::new(&collector, &branch, &retention).run());
-            if let Some(Some(Tally { kept, removed })) = error_log.note(outcome) {
+            if let Some(Some(SweptBytes { kept, removed })) = error_log.note(outcome) {
                 branch.note_collected(retention.from);
                 let took = started.elapsed();
                 tracing::debug!(branch = %branch.id, "removed {removed} bytes in {took:.1?}");
                 let rested_at =
                     Instant::now() + Duration::from_secs_f64(kept as f64 / READ_BYTES_PER_SECOND);
-                done.insert(branch.id, Done { retention, kept_bytes: kept, rested_at });
+                done.insert(branch.id, LastPass { retention, kept_bytes: kept, rested_at });
             }
         }
         done.retain(|id, _| branches.get(*id).is_some());
@@ -95,9 +95,9 @@ impl<'a> Pass<'a> {
     }
 
     /// `None` if it was interrupted.
-    fn run(mut self) -> Result<Option<Tally>, ReadError> {
+    fn run(mut self) -> Result<Option<SweptBytes>, ReadError> {
         let (store, id) = (&self.collector.store, self.branch.id);
-        let (mut total, mut stretch) = (Tally::default(), Tally::default());
+        let (mut total, mut stretch) = (SweptBytes::default(), SweptBytes::default());
         let (mut stretch_start, mut next) = (Key::FIRST, Some(Key::FIRST));
         while let Some(first) = next {
             if self.collector.shutdown.is_cancelled() || self.branch.deleted.is_cancelled() {
@@ -119,7 +119,7 @@ impl<'a> Pass<'a> {
         Ok(Some(total))
     }
 
-    fn step(&mut self, keys: &[Key]) -> Result<Tally, ReadError> {
+    fn step(&mut self, keys: &[Key]) -> Result<SweptBytes, ReadError> {
         let (store, id, cutoff) = (&self.collector.store, self.branch.id, self.points[0]);
         let (mut sweep, mut long) = (store.sweep(id, cutoff), Vec::new());
         for key in keys {
@@ -151,7 +151,7 @@ impl<'a> Pass<'a> {
             self.sweep(&mut sweep, key)?;
         }
         let folded = sweep.finish()?.removed;
-        Ok(Tally { kept: first.kept.saturating_sub(folded), removed: first.removed + folded })
+        Ok(SweptBytes { kept: first.kept.saturating_sub(folded), removed: first.removed + folded })
     }
 
     /// Returns the LSN at which an image would let more go.

@@ -19,8 +19,8 @@ use flint_service::tar;
 use crate::branch::Branch;
 use crate::error::ReadError;
 use crate::pages::{Pages, zero_page};
-use crate::state::{Cluster, Progress, Tables, relations_in};
-use crate::store::{Key, Store, View};
+use crate::state::{Cluster, IngestProgress, Tables, relations_in};
+use crate::store::{Key, Store, StoreView};
 use crate::{bundle, position, slru};
 
 pub struct Export<'a> {
@@ -42,7 +42,7 @@ impl<'a> Export<'a> {
     ) -> Result<Export<'a>, ReadError> {
         branch.wait_for(lsn, 0)?;
         let view = &mut branch.view(store, lsn)?;
-        let (progress, last): (Progress, Cluster) =
+        let (progress, last): (IngestProgress, Cluster) =
             (view.require(Key::Progress)?, view.require(Key::Cluster)?);
         let (record, checkpoint) = last.last_checkpoint;
         let at = position::state_at(branch, checkpoint.redo);
@@ -66,7 +66,7 @@ impl<'a> Export<'a> {
     }
 
     /// A new one for each step, so that a slow client keeps no old files of the store alive.
-    fn view(&self) -> Result<View<'a>, ReadError> {
+    fn view(&self) -> Result<StoreView<'a>, ReadError> {
         self.branch.view(self.store, self.at)
     }
 

@@ -10,9 +10,9 @@ use flint_pg::{BlockNumber, FullXid, Lsn, Xid, heap, page};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::branch::Attachment;
+use crate::branch::AttachmentId;
 use crate::slru;
-use crate::store::{StoreError, View};
+use crate::store::{StoreError, StoreView};
 
 /// 8 MB, for 33 million transactions.
 const PAGES_MAX: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
@@ -22,13 +22,13 @@ const XIDS_PER_PAGE: u64 = Slru::Xact.entries_per_page() as u64;
 ///
 /// An outcome never changes. So a page as of one LSN is right at every later one
 /// about the transactions that had ended, and nothing has to invalidate it.
-pub struct HeapHints(Mutex<LruCache<(Attachment, u64), Arc<slru::Page>>>);
+pub struct HeapHints(Mutex<LruCache<(AttachmentId, u64), Arc<slru::Page>>>);
 
 /// One request's look-ups.
 struct Reader<'a, 'view> {
     hints: &'a HeapHints,
-    branch: Attachment,
-    view: &'a mut View<'view>,
+    branch: AttachmentId,
+    view: &'a mut StoreView<'view>,
     oldest_running: FullXid,
     /// The few pages that this request has used, and whether each is as of its view.
     used: Vec<(u64, Arc<slru::Page>, bool)>,
@@ -45,8 +45,8 @@ impl HeapHints {
     /// that have a commit or an abort record as of the view.
     pub fn set(
         &self,
-        branch: Attachment,
-        view: &mut View<'_>,
+        branch: AttachmentId,
+        view: &mut StoreView<'_>,
         oldest_running: FullXid,
         first: BlockNumber,
         pages: &mut [Bytes],
@@ -61,7 +61,7 @@ impl HeapHints {
         Ok(())
     }
 
-    fn cached(&self, branch: Attachment, number: u64, lsn: Lsn) -> Option<Arc<slru::Page>> {
+    fn cached(&self, branch: AttachmentId, number: u64, lsn: Lsn) -> Option<Arc<slru::Page>> {
         self.0.lock().get(&(branch, number)).filter(|page| page.lsn() <= lsn).cloned()
     }
 }

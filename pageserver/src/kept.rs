@@ -11,15 +11,15 @@ use flint_proto::bundle::BundleFile;
 use flint_proto::kept::{FILE_PREFIX, SETTINGS_FILE, Slot};
 use flint_proto::settings::{BranchSetting, BranchSettings};
 
-use crate::branch::Origin;
-use crate::state::Progress;
-use crate::store::{Key, StoreError, TableId, View};
+use crate::branch::BranchOrigin;
+use crate::state::IngestProgress;
+use crate::store::{Key, StoreError, StoreView, TableId};
 use crate::table::Table;
 
 /// By name, with the LSN at which each was saved.
 pub type Slots = Table<String, (Lsn, Slot)>;
 /// By name, the LSN and the value of the last `ALTER SYSTEM`.
-pub type Altered = Table<String, (Lsn, Option<String>)>;
+pub type AlteredSettings = Table<String, (Lsn, Option<String>)>;
 /// The stretches of WAL with the mappings of a catalog rewrite that a slot may need: each one's
 /// end, by its start.
 pub type Rewrites = Table<Lsn, Lsn>;
@@ -30,22 +30,22 @@ pub type Chunks = Table<BlockTag, ()>;
 pub type Uncommitted = Table<(FullXid, RelFileLocator), ()>;
 
 /// A branch has none of its parent's.
-pub fn slots(origin: &Origin, view: &mut View<'_>) -> Result<Slots, StoreError> {
+pub fn slots(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Slots, StoreError> {
     let all = Slots::load(view, TableId::Slots)?;
     Ok(all.ignoring(|(saved_at, _)| *saved_at <= origin.start_lsn))
 }
 
 pub fn restart_lsns(
-    origin: &Origin,
-    view: &mut View<'_>,
+    origin: &BranchOrigin,
+    view: &mut StoreView<'_>,
 ) -> Result<BTreeMap<String, Lsn>, StoreError> {
     let slots = slots(origin, view)?;
     let lsns = slots.rows().iter().map(|(name, (_, it))| Some((name.clone(), it.restart_lsn?)));
     Ok(lsns.flatten().collect())
 }
 
-pub fn settings_file(view: &mut View<'_>) -> Result<BundleFile, StoreError> {
-    let altered = Altered::load(view, TableId::Settings)?;
+pub fn settings_file(view: &mut StoreView<'_>) -> Result<BundleFile, StoreError> {
+    let altered = AlteredSettings::load(view, TableId::Settings)?;
     let settings = altered.rows().iter().map(|(name, (lsn, value))| {
         (name.clone(), BranchSetting { value: value.clone(), lsn: *lsn, is_pending: true })
     });
@@ -54,7 +54,10 @@ pub fn settings_file(view: &mut View<'_>) -> Result<BundleFile, StoreError> {
 }
 
 /// The files for a primary whose epoch begins at the view's LSN.
-pub fn primary_files(origin: &Origin, view: &mut View<'_>) -> Result<Vec<BundleFile>, StoreError> {
+pub fn primary_files(
+    origin: &BranchOrigin,
+    view: &mut StoreView<'_>,
+) -> Result<Vec<BundleFile>, StoreError> {
     let slots = slots(origin, view)?;
     let slots = slots.rows().values().filter(|(_, slot)| slot.is_persistent);
     let rewrites = Rewrites::load(view, TableId::Rewrites)?;
@@ -78,8 +81,11 @@ pub fn primary_files(origin: &Origin, view: &mut View<'_>) -> Result<Vec<BundleF
 
 /// It holds only while the branch's own WAL ends with it and the shutdown checkpoint. With any
 /// more, a later primary has run, and has not stopped cleanly.
-fn clean_stop(origin: &Origin, view: &mut View<'_>) -> Result<Option<Bytes>, StoreError> {
-    let progress: Progress = view.require(Key::Progress)?;
+fn clean_stop(
+    origin: &BranchOrigin,
+    view: &mut StoreView<'_>,
+) -> Result<Option<Bytes>, StoreError> {
+    let progress: IngestProgress = view.require(Key::Progress)?;
     let stop = view.chain(Key::CleanStop, None)?;
     let is_last = stop.newest >= progress.last_record.canonical();
     Ok(stop.base.filter(|_| is_last && stop.newest > origin.start_lsn))

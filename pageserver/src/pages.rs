@@ -11,11 +11,11 @@ use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::branch::{Attachment, Branch};
+use crate::branch::{AttachmentId, Branch};
 use crate::error::ReadError;
 use crate::redo::{RedoError, RedoJob, RedoPool};
 use crate::state::Relation;
-use crate::store::{Key, Store, Version, View};
+use crate::store::{Key, Store, StoreView, Version};
 
 /// A page is stored whole once it costs this much to rebuild it from the store. A record that
 /// is applied natively costs 1. A page that was filled row by row usually stays below this, or
@@ -36,7 +36,7 @@ pub fn zero_page() -> Bytes {
 /// A fact that never stops being true, so nothing has to invalidate it. A read beyond `through`
 /// still asks for later versions, and a drop or truncation is one.
 #[derive(Clone)]
-struct Cached {
+struct CachedPage {
     /// The LSN of the newest version in `page`.
     lsn: Lsn,
     /// There is no later version up to here.
@@ -56,12 +56,12 @@ struct Pending {
     may_store: bool,
 }
 
-type Cache<K, V> = Mutex<LruCache<(Attachment, K), V, RandomState>>;
+type Cache<K, V> = Mutex<LruCache<(AttachmentId, K), V, RandomState>>;
 
 pub struct Pages {
     store: Arc<Store>,
     redo: RedoPool,
-    cache: Cache<BlockTag, Cached>,
+    cache: Cache<BlockTag, CachedPage>,
     /// Each as of an LSN.
     relations: Cache<RelFileLocator, (Lsn, Relation)>,
     pub records_applied: AtomicU64,
@@ -81,7 +81,7 @@ impl Pages {
     pub fn relation(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         rel: RelFileLocator,
     ) -> Result<Relation, ReadError> {
         if let Some((lsn, relation)) = self.relations.lock().get(&(branch.attachment, rel))
@@ -98,7 +98,7 @@ impl Pages {
     pub fn read(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         rel: RelFileLocator,
         fork: Fork,
         blocks: Range<BlockNumber>,
@@ -111,7 +111,7 @@ impl Pages {
     pub fn read_of(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         (rel, relation): (RelFileLocator, Relation),
         fork: Fork,
         blocks: Range<BlockNumber>,
@@ -126,7 +126,7 @@ impl Pages {
         for (index, block) in (blocks.start..end).enumerate() {
             let tag = BlockTag { rel, fork, block };
             let cached = self.cache.lock().get(&(branch.attachment, tag)).cloned();
-            let is_current = |it: &Cached| {
+            let is_current = |it: &CachedPage| {
                 (it.lsn..=it.through).contains(&at)
                     || branch.changes.is_same(Key::Page(tag), it.through, at)
             };
@@ -146,7 +146,7 @@ impl Pages {
                             page = self.finish(branch, view, tag, page.into())?;
                         }
                         pages[index] = page.clone();
-                        self.keep(branch, tag, Cached { lsn, through: at, page, cost }, false);
+                        self.keep(branch, tag, CachedPage { lsn, through: at, page, cost }, false);
                     }
                 }
             }
@@ -158,8 +158,12 @@ impl Pages {
                 {
                     let page = self.finish(branch, view, job.block, page)?;
                     pages[pending.index] = page.clone();
-                    let cached =
-                        Cached { lsn: pending.lsn, through: at, page, cost: pending.cost + cost };
+                    let cached = CachedPage {
+                        lsn: pending.lsn,
+                        through: at,
+                        page,
+                        cost: pending.cost + cost,
+                    };
                     self.keep(branch, job.block, cached, pending.may_store);
                 }
                 job_bytes = 0;
@@ -172,7 +176,7 @@ impl Pages {
     pub fn store_images(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         pages: &[(BlockTag, Lsn)],
     ) -> Result<(), ReadError> {
         let store = |tag, lsn, page| self.store.write_image(branch.id, Key::Page(tag), lsn, page);
@@ -231,7 +235,7 @@ impl Pages {
     fn finish(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         tag: BlockTag,
         mut page: BytesMut,
     ) -> Result<Bytes, ReadError> {
@@ -242,7 +246,7 @@ impl Pages {
         Ok(page.freeze())
     }
 
-    fn keep(&self, branch: &Branch, tag: BlockTag, mut new: Cached, may_store: bool) {
+    fn keep(&self, branch: &Branch, tag: BlockTag, mut new: CachedPage, may_store: bool) {
         if may_store
             && new.cost >= IMAGE_COST_MIN
             && self.store.offer_image(branch.id, Key::Page(tag), new.lsn, new.page.clone())

@@ -5,7 +5,7 @@ use flint_proto::pageserver_api::{Position, PositionQuery};
 
 use crate::branch::Branch;
 use crate::error::ReadError;
-use crate::state::{Clock, Cluster, Progress};
+use crate::state::{Clock, Cluster, IngestProgress};
 use crate::store::{Key, Store};
 
 pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> Result<Position, ReadError> {
@@ -26,7 +26,7 @@ pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> Result<Posi
         let tick = view.move_to(early).require::<Clock>(Key::Clock)?.lsn;
         view.move_to(tick.max(first));
     }
-    let (progress, cluster): (Progress, Cluster) =
+    let (progress, cluster): (IngestProgress, Cluster) =
         (view.require(Key::Progress)?, view.require(Key::Cluster)?);
     let redo = cluster.last_checkpoint.1.redo;
     Ok(Position {

@@ -13,13 +13,13 @@ use tokio::task::block_in_place;
 use tokio_util::task::TaskTracker;
 
 use crate::backup::Uploader;
-use crate::branch::{Branch, Origin, StoredBranch};
+use crate::branch::{Branch, BranchOrigin, StoredBranch};
 use crate::branches::Branches;
 use crate::first_state::FirstStates;
 use crate::health::Health;
 use crate::ingest::Ingest;
 use crate::pages::Pages;
-use crate::state::Progress;
+use crate::state::IngestProgress;
 use crate::store::{Key, Store, StoreError};
 
 /// With the memtable's size, this bounds the WAL that a restart ingests again.
@@ -87,17 +87,17 @@ impl Server {
         .map_err(ApiError::internal)
     }
 
-    fn origin_at(&self, tenant: TenantId, point: BranchPoint) -> Result<Origin, ApiError> {
+    fn origin_at(&self, tenant: TenantId, point: BranchPoint) -> Result<BranchOrigin, ApiError> {
         let BranchPoint { branch, lsn } = point;
         let parent = self.attached(tenant, branch)?;
         let parent =
             parent.ok_or_else(|| ApiError::unavailable("its parent is not attached yet"))?;
         parent.wait_for(lsn, 0)?;
-        let progress = parent.view(&self.store, lsn)?.require::<Progress>(Key::Progress);
+        let progress = parent.view(&self.store, lsn)?.require::<IngestProgress>(Key::Progress);
         if progress.map_err(ApiError::internal)?.end != lsn || lsn < parent.origin.start_lsn {
             return Err(ApiError::conflict(format!("no record of branch {branch} ends at {lsn}")));
         }
-        Ok(Origin { start_lsn: lsn, parent: Some(branch), ..parent.origin.clone() })
+        Ok(BranchOrigin { start_lsn: lsn, parent: Some(branch), ..parent.origin.clone() })
     }
 
     /// Whatever the order says, the branches that are attached keep their points.
@@ -150,7 +150,7 @@ impl Server {
             self.store.link(id, point);
             self.branches.get(point.branch).expect("a parent is attached first")
         });
-        let progress: Progress = self.store.view(id, Lsn::MAX).require(Key::Progress)?;
+        let progress: IngestProgress = self.store.view(id, Lsn::MAX).require(Key::Progress)?;
         tracing::info!(branch = %id, "attached at {}", progress.end);
         let branch = Arc::new(Branch::new(id, stored, parent, progress.end));
         self.branches.insert(branch.clone());

@@ -11,8 +11,8 @@ use flint_proto::BranchId;
 use flint_proto::page::SlruKind;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{Cluster, Progress};
-use crate::store::{Batch, Key, Store, StoreError, Version, View, decode, encode};
+use crate::state::{Cluster, IngestProgress};
+use crate::store::{Batch, Key, Store, StoreError, StoreView, Version, decode, encode};
 
 const CSNS_PER_PAGE: u64 = (PAGE_SIZE / size_of::<u64>()) as u64;
 /// The most entries that a reader sets on top of a whole page.
@@ -63,7 +63,7 @@ pub struct Page {
 impl Page {
     pub const ABSENT: Page = Page { bytes: None, edited_entries: 0, lsn: Lsn::ZERO };
 
-    pub fn load(view: &mut View<'_>, key: Key) -> Result<Page, StoreError> {
+    pub fn load(view: &mut StoreView<'_>, key: Key) -> Result<Page, StoreError> {
         let chain = view.chain(key, None)?;
         let mut page =
             Page { bytes: chain.base.map(Vec::from), edited_entries: 0, lsn: chain.newest };
@@ -150,12 +150,12 @@ impl Page {
 
 /// The page that a compute gets for one of Postgres's page numbers.
 pub fn serve(
-    view: &mut View<'_>,
+    view: &mut StoreView<'_>,
     kind: SlruKind,
     number: u64,
 ) -> Result<Option<Bytes>, StoreError> {
     let key = if kind == SlruKind::Csn {
-        let progress: Progress = view.require(Key::Progress)?;
+        let progress: IngestProgress = view.require(Key::Progress)?;
         // The page's last xid, because its first can be a special one, which has no epoch.
         let xid = number.wrapping_mul(CSNS_PER_PAGE) + (CSNS_PER_PAGE - 1);
         csn_key_of(progress.next_xid.widen(Xid::new(xid as u32)))
@@ -173,8 +173,8 @@ pub fn serve(
 
 /// The pages that hold the counters' next values. Postgres makes some of them
 /// at start without a record, and then expects to find them.
-pub fn next_pages(view: &mut View<'_>) -> Result<Vec<Key>, StoreError> {
-    let next_xid = view.require::<Progress>(Key::Progress)?.next_xid.xid().get();
+pub fn next_pages(view: &mut StoreView<'_>) -> Result<Vec<Key>, StoreError> {
+    let next_xid = view.require::<IngestProgress>(Key::Progress)?.next_xid.xid().get();
     let Cluster { counters, settings, .. } = view.require(Key::Cluster)?;
     let mut keys = vec![
         key_of(Slru::Xact, next_xid),

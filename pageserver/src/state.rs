@@ -7,12 +7,12 @@ use flint_pg::{BlockNumber, CheckPoint, Fork, FullXid, Lsn, Oid, RelFileLocator}
 use flint_proto::pageserver_api::Micros;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Key, StoreError, TableId, View};
+use crate::store::{Key, StoreError, StoreView, TableId};
 use crate::table::Table;
 
 /// What changes with nearly every record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct IngestProgress {
     /// The end of the last record.
     pub end: Lsn,
     /// Its start.
@@ -25,7 +25,7 @@ pub struct Progress {
 /// The counters, limits and settings that few records change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cluster {
-    /// Kept current, except for the fields that [`Progress`] has.
+    /// Kept current, except for the fields that [`IngestProgress`] has.
     pub counters: CheckPoint,
     pub settings: Settings,
     /// Below this only prepared transactions can be running. The others that
@@ -58,7 +58,7 @@ pub struct Relation {
 }
 
 impl Relation {
-    pub fn load(view: &mut View<'_>, rel: RelFileLocator) -> Result<Relation, StoreError> {
+    pub fn load(view: &mut StoreView<'_>, rel: RelFileLocator) -> Result<Relation, StoreError> {
         Ok(view.get(Key::Relation(rel))?.unwrap_or_default())
     }
 
@@ -88,7 +88,7 @@ impl Relation {
 
 /// The relations that exist in a database and a tablespace. `None` stands for all.
 pub fn relations_in(
-    view: &mut View<'_>,
+    view: &mut StoreView<'_>,
     database: Option<Oid>,
     tablespace: Option<Oid>,
 ) -> Result<Vec<(RelFileLocator, Relation)>, StoreError> {
@@ -160,7 +160,7 @@ impl Tables {
         }
     }
 
-    pub fn load(view: &mut View<'_>) -> Result<Tables, StoreError> {
+    pub fn load(view: &mut StoreView<'_>) -> Result<Tables, StoreError> {
         Ok(Tables {
             tablespaces: Table::load(view, TableId::Tablespaces)?,
             folders: Table::load(view, TableId::Folders)?,

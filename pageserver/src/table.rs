@@ -10,7 +10,7 @@ use flint_pg::Lsn;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::store::{Batch, Key, StoreError, TableId, Version, View, decode, encode};
+use crate::store::{Batch, Key, StoreError, StoreView, TableId, Version, decode, encode};
 
 /// Keeps a map that is nearly empty from being stored again at every change.
 const CHANGES_MIN: usize = 32;
@@ -31,7 +31,7 @@ where
         Table { id, rows: BTreeMap::new(), changes: 0 }
     }
 
-    pub fn load(view: &mut View<'_>, id: TableId) -> Result<Self, StoreError> {
+    pub fn load(view: &mut StoreView<'_>, id: TableId) -> Result<Self, StoreError> {
         let chain = view.chain(Key::Table(id), None)?;
         let mut rows: BTreeMap<K, V> =
             chain.base.map(|base| decode(&base)).transpose()?.unwrap_or_default();

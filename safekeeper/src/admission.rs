@@ -22,15 +22,15 @@ const FORMAT: Format = Format::new("safekeeper's floor", *b"FLSF");
 
 /// How far a member has come.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct LogStatus {
     pub group: Option<u64>,
     pub term: u64,
     pub last: Option<LogId>,
 }
 
-impl Standing {
-    pub fn max(self, other: Standing) -> Standing {
-        Standing {
+impl LogStatus {
+    pub fn max(self, other: LogStatus) -> LogStatus {
+        LogStatus {
             group: self.group.or(other.group),
             term: self.term.max(other.term),
             last: self.last.max(other.last),
@@ -46,22 +46,22 @@ impl Standing {
 /// The floor for a member with an empty disk, given every other member's standing. `None` if
 /// too many are as empty, so that a majority without any of the rest could have committed,
 /// or if they are of different groups.
-pub fn floor_from(others: &[Standing]) -> Option<Standing> {
+pub fn floor_from(others: &[LogStatus]) -> Option<LogStatus> {
     let members = others.len() + 1;
     let with_history = others.iter().filter(|other| other.has_history()).count();
     let group = others.iter().find_map(|other| other.group);
     match with_history {
         _ if others.iter().any(|other| other.group.is_some_and(|it| Some(it) != group)) => None,
-        0 => Some(Standing { group, ..Standing::default() }),
+        0 => Some(LogStatus { group, ..LogStatus::default() }),
         _ if members - with_history > members / 2 => None,
-        _ => others.iter().copied().reduce(Standing::max),
+        _ => others.iter().copied().reduce(LogStatus::max),
     }
 }
 
 pub struct Admission {
     path: PathBuf,
     /// `None` until this member may take part.
-    floor: Mutex<Option<Standing>>,
+    floor: Mutex<Option<LogStatus>>,
     /// The group that this member was about to join when it last stopped.
     pub earlier_group: Option<u64>,
 }
@@ -70,7 +70,7 @@ impl Admission {
     /// `has_voted` is whether the Raft log has anything in it.
     pub fn open(dir: &Path, has_voted: bool) -> anyhow::Result<Admission> {
         let path = dir.join("floor");
-        let stored: Option<Standing> = match std::fs::read(&path) {
+        let stored: Option<LogStatus> = match std::fs::read(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound && !has_voted => Ok(None),
             Err(error) => Err(error.into()),
             Ok(bytes) => FORMAT.decode(&bytes).map(|(floor, _)| Some(floor)),
@@ -85,17 +85,17 @@ impl Admission {
         self.floor()?.group
     }
 
-    pub fn floor(&self) -> Option<Standing> {
+    pub fn floor(&self) -> Option<LogStatus> {
         *self.floor.lock()
     }
 
-    pub fn store(&self, floor: Standing) -> anyhow::Result<()> {
+    pub fn store(&self, floor: LogStatus) -> anyhow::Result<()> {
         crate::disk::when_space_allows(|| write_durably(&self.path, &FORMAT.encode(&floor)))
             .with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     /// Call once the floor is stored, and Raft has its term.
-    pub fn admit(&self, floor: Standing) {
+    pub fn admit(&self, floor: LogStatus) {
         *self.floor.lock() = Some(floor);
     }
 
@@ -112,15 +112,15 @@ mod tests {
 
     #[test]
     fn the_members_without_history_must_be_all_or_a_minority() {
-        let at = |term, index| Standing {
+        let at = |term, index| LogStatus {
             group: Some(5),
             term,
             last: Some(openraft::testing::log_id::<Types>(1, 1, index)),
         };
-        let (blank, founder) = (Standing::default(), at(1, 0));
+        let (blank, founder) = (LogStatus::default(), at(1, 0));
         assert_eq!(floor_from(&[]), Some(blank));
-        assert_eq!(floor_from(&[founder, blank]), Some(Standing { group: Some(5), ..blank }));
-        assert_eq!(floor_from(&[at(3, 9), Standing { group: Some(6), ..at(3, 9) }]), None);
+        assert_eq!(floor_from(&[founder, blank]), Some(LogStatus { group: Some(5), ..blank }));
+        assert_eq!(floor_from(&[at(3, 9), LogStatus { group: Some(6), ..at(3, 9) }]), None);
         assert_eq!(floor_from(&[at(3, 9)]), Some(at(3, 9)));
         assert_eq!(floor_from(&[at(3, 9), at(4, 7)]), Some(at(4, 9)));
         assert_eq!(floor_from(&[at(3, 9), blank]), None);

@@ -19,10 +19,10 @@ use flint_service::ApiError;
 use tokio::sync::Semaphore;
 use tokio::time::{Duration, timeout};
 
-use crate::branch::{Action, Command, Origin, Rejection};
+use crate::branch::{Action, Command, Rejection, WalOrigin};
 use crate::disk;
 use crate::member::Member;
-use crate::offload::{Extent, SharedOffloader};
+use crate::offload::{OffloadScope, SharedOffloader};
 use crate::slots::Slots;
 
 /// A segment, and the page into which its last record may run.
@@ -88,7 +88,7 @@ async fn delete(
     let outcome = member.propose(Command { branch, action: Action::Delete }).await;
     outcome.map(drop).map_err(ApiError::unavailable)?;
     // The leader removes what it was uploading meanwhile.
-    member.copies.archive.delete(branch).await.map_err(ApiError::unavailable)?;
+    member.sources.archive.delete(branch).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -101,7 +101,7 @@ async fn expire(
     if kept.from > end.segment_number() {
         return Err(ApiError::conflict(format!("the branch ends at {end}, before that segment")));
     }
-    member.copies.archive.expire(branch, &kept).await.map_err(ApiError::unavailable)?;
+    member.sources.archive.expire(branch, &kept).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -109,7 +109,7 @@ async fn slots(
     State(member): State<Arc<Member>>,
     Path(branch): Path<BranchId>,
 ) -> Result<Json<BTreeMap<String, Lsn>>, ApiError> {
-    Slots::of(&member.copies.archive.0, branch)
+    Slots::of(&member.sources.archive.0, branch)
         .restart_lsns()
         .await
         .map(Json)
@@ -126,7 +126,7 @@ async fn offload(
 ) -> Result<StatusCode, ApiError> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
     let mut offloader = offloader.lock().await;
-    offloader.offload(Extent::Everything { at_rest }).await.map_err(ApiError::unavailable)?;
+    offloader.offload(OffloadScope::Everything { at_rest }).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -136,7 +136,7 @@ async fn restore(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>
     if let Some(status) = member.status(branch).await.map_err(ApiError::unavailable)? {
         return Ok(Json(status));
     }
-    let archive = &member.copies.archive;
+    let archive = &member.sources.archive;
     let tail =
         archive.newest_tail(branch).await.map_err(ApiError::unavailable)?.ok_or_else(|| {
             ApiError::not_found(format!("the object store has no WAL of branch {branch}"))
@@ -154,14 +154,15 @@ async fn wal(
     Query(WalRange { start, end }): Query<WalRange>,
 ) -> Result<Bytes, ApiError> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
-    let view = member.views.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
-    let (first, last) = (view.origin.first, view.position.borrow().end);
+    let handle =
+        member.handles.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
+    let (first, last) = (handle.origin.first, handle.position.borrow().end);
     if start < first || end < start || last < end || end - start > SEGMENT_SIZE as u64 {
         return Err(ApiError::bad_request(format!(
             "cannot read from {start} to {end}: ask for a segment at most, from {first} to {last}"
         )));
     }
-    member.copies.reader(branch, view).read_all(start..end).await.map_err(ApiError::unavailable)
+    member.sources.reader(branch, handle).read_all(start..end).await.map_err(ApiError::unavailable)
 }
 
 async fn create(
@@ -179,7 +180,7 @@ async fn create(
     fill(&member, branch, origin.map_err(ApiError::bad_request)?, prefix).await
 }
 
-async fn fill(member: &Member, branch: BranchId, origin: Origin, mut prefix: Bytes) -> Reply {
+async fn fill(member: &Member, branch: BranchId, origin: WalOrigin, mut prefix: Bytes) -> Reply {
     let mut start = origin.prefix;
     loop {
         // A copy, so that an entry kept in memory does not keep the whole prefix there.
@@ -195,7 +196,7 @@ async fn fill(member: &Member, branch: BranchId, origin: Origin, mut prefix: Byt
     }
 }
 
-fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<Origin, String> {
+fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<WalOrigin, String> {
     let &CreateBranch { tenant, system_id, last_record, start_lsn: start } = values;
     if !start.can_end_record() || start.checked_add(2 * SEGMENT_SIZE as u64).is_none() {
         return Err(format!("no record can end at start_lsn {start}"));
@@ -220,7 +221,7 @@ fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<Origin, String> 
         }
     }
     let prefix_checksum = crc32c::crc32c(prefix);
-    Ok(Origin {
+    Ok(WalOrigin {
         tenant,
         system_id,
         first,

@@ -19,8 +19,8 @@ use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::{KeptWal, Tail};
 
-use crate::branch::Origin;
-use crate::sums::{CHUNK_BYTES, chunk_start};
+use crate::branch::WalOrigin;
+use crate::checksums::{CHUNK_BYTES, chunk_start};
 
 const SEGMENT: Format = Format::new("offloaded segment", *b"FLWS");
 const TAIL: Format = Format::new("offloaded tail", *b"FLWT");
@@ -119,7 +119,7 @@ impl Archive {
         &self,
         branch: BranchId,
         tail: Tail,
-        origin: Origin,
+        origin: WalOrigin,
         prefix: Bytes,
     ) -> anyhow::Result<()> {
         self.0.put(&tail_path(branch, tail), joined(TAIL.encode(&origin), vec![prefix])).await
@@ -133,11 +133,15 @@ impl Archive {
         Ok(())
     }
 
-    pub async fn get_tail(&self, branch: BranchId, tail: Tail) -> anyhow::Result<(Origin, Bytes)> {
+    pub async fn get_tail(
+        &self,
+        branch: BranchId,
+        tail: Tail,
+    ) -> anyhow::Result<(WalOrigin, Bytes)> {
         let path = tail_path(branch, tail);
         let read = async {
             let object = self.0.get(&path).await?.context("the object store does not have it")?;
-            let (origin, length): (Origin, _) = TAIL.decode(&object)?;
+            let (origin, length): (WalOrigin, _) = TAIL.decode(&object)?;
             let prefix = object.slice(length..);
             let sound = crc32c::crc32c(&prefix) == origin.prefix_checksum
                 && origin.prefix + prefix.len() as u64 == origin.start;

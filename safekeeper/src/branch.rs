@@ -9,11 +9,11 @@ use flint_pg::{Lsn, WalScanner};
 use flint_proto::{BranchId, TenantId};
 use serde::{Deserialize, Serialize};
 
-use crate::sums::{Sums, chunk_start};
+use crate::checksums::{Checksums, chunk_start};
 
 /// What a branch was created from. Two requests with equal origins are the same request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct WalOrigin {
     pub tenant: TenantId,
     pub system_id: u64,
     /// The segment boundary at which the branch's WAL begins.
@@ -27,7 +27,7 @@ pub struct Origin {
     pub prefix_checksum: u32,
 }
 
-impl Origin {
+impl WalOrigin {
     pub fn scanner(&self) -> WalScanner {
         WalScanner::new(self.start, Some(self.last_record), Some(self.system_id))
     }
@@ -43,7 +43,7 @@ pub struct Command {
 pub enum Action {
     /// One piece of the prefix. The branch exists once it has them all.
     Create {
-        origin: Origin,
+        origin: WalOrigin,
         start: Lsn,
         wal: Bytes,
     },
@@ -104,7 +104,7 @@ impl fmt::Debug for Command {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
+pub struct WalPosition {
     pub epoch: u64,
     /// The bytes before this never change. Invariant: `end <= accepted`.
     pub end: Lsn,
@@ -135,24 +135,24 @@ pub enum Rejection {
     InvalidWal(String),
 }
 
-pub type Outcome = Result<Position, Rejection>;
+pub type Outcome = Result<WalPosition, Rejection>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branch {
-    pub origin: Origin,
+    pub origin: WalOrigin,
     /// How far the prefix has arrived. Invariant: `origin.prefix <= filled <= origin.start`.
     filled: Lsn,
     epoch: u64,
     /// Of the command that began the epoch.
     claim: Option<u64>,
     scanner: WalScanner,
-    sums: Sums,
+    sums: Checksums,
 }
 
 impl Branch {
-    fn new(origin: Origin) -> Branch {
+    fn new(origin: WalOrigin) -> Branch {
         let (filled, epoch, scanner) = (origin.prefix, origin.epoch, origin.scanner());
-        Branch { origin, filled, epoch, claim: None, scanner, sums: Sums::new(filled) }
+        Branch { origin, filled, epoch, claim: None, scanner, sums: Checksums::new(filled) }
     }
 
     pub fn exists(&self) -> bool {
@@ -160,16 +160,16 @@ impl Branch {
     }
 
     /// Until the branch exists another creation can take its place, so nothing is final.
-    pub fn position(&self) -> Position {
+    pub fn position(&self) -> WalPosition {
         let (end, accepted) = match self.exists() {
             true => (self.scanner.end(), self.scanner.position()),
             false => (self.origin.prefix, self.filled),
         };
         let last_record = self.scanner.last_record().expect("the origin has one");
-        Position { epoch: self.epoch, end, accepted, last_record }
+        WalPosition { epoch: self.epoch, end, accepted, last_record }
     }
 
-    pub fn sums(&self) -> &Sums {
+    pub fn sums(&self) -> &Checksums {
         &self.sums
     }
 
@@ -283,7 +283,7 @@ impl Branches {
     fn create(
         &mut self,
         id: BranchId,
-        origin: Origin,
+        origin: WalOrigin,
         start: Lsn,
         wal: &[u8],
     ) -> Result<Accepted<'_>, Rejection> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use flint_pg::Lsn;
 use flint_proto::BranchId;
-use flint_proto::push::{Feedback, FullDisk, Names};
+use flint_proto::push::{Feedback, FeedbackNames, FullDisk};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -22,7 +22,7 @@ const STANDBY_GRACE: Duration = Duration::from_secs(10);
 const PAGE_SERVER_LIFETIME: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Needs {
+pub struct ReaderNeeds {
     pub xids: Feedback,
     /// Of the page server that is furthest.
     pub ingested: Lsn,
@@ -31,23 +31,23 @@ pub struct Needs {
     /// The latest LSN at which a page server's history begins.
     pub history_start: Lsn,
     pub full: Option<FullDisk>,
-    pub names: Names,
+    pub names: FeedbackNames,
     /// A reader is not one of Flint's own.
     pub has_stock_reader: bool,
 }
 
-impl Needs {
-    fn merge(mut self, other: &Needs) -> Needs {
+impl ReaderNeeds {
+    fn merge(mut self, other: &ReaderNeeds) -> ReaderNeeds {
         let xids = self.xids.merge(other.xids);
         // Of two that are equal the same one always wins, so that the name does not flicker.
-        let rank = |it: &Needs| (it.xids != Feedback::default(), it.xids.xmin == xids.xmin);
+        let rank = |it: &ReaderNeeds| (it.xids != Feedback::default(), it.xids.xmin == xids.xmin);
         if (rank(other), &other.names.standby) > (rank(&self), &self.names.standby) {
             self.names.standby.clone_from(&other.names.standby);
         }
         if other.full > self.full {
             (self.full, self.names.disk_user) = (other.full, other.names.disk_user.clone());
         }
-        Needs {
+        ReaderNeeds {
             xids,
             ingested: self.ingested.max(other.ingested),
             durable: self.durable.into_iter().chain(other.durable).min(),
@@ -60,20 +60,25 @@ impl Needs {
 
 /// What one member knows at first hand.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Report {
+pub struct FeedbackReport {
     /// Random for each run of a member, so that a restart does not take back its last report.
     run: u64,
-    branches: HashMap<BranchId, Needs>,
+    branches: HashMap<BranchId, ReaderNeeds>,
     /// Applies to every branch.
-    own_disk: Needs,
+    own_disk: ReaderNeeds,
     /// Of all its branches.
     pub streams: u32,
 }
 
-impl Default for Report {
-    fn default() -> Report {
+impl Default for FeedbackReport {
+    fn default() -> FeedbackReport {
         let run = flint_host::random_number();
-        Report { run, branches: HashMap::new(), own_disk: Needs::default(), streams: 0 }
+        FeedbackReport {
+            run,
+            branches: HashMap::new(),
+            own_disk: ReaderNeeds::default(),
+            streams: 0,
+        }
     }
 }
 
@@ -86,27 +91,27 @@ enum Reader {
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct FeedbackRegistry {
     state: Mutex<State>,
     /// This member's report. It changes only while `state` is locked.
-    pub own: watch::Sender<Report>,
+    pub own: watch::Sender<FeedbackReport>,
 }
 
 #[derive(Default)]
 struct State {
     next_standby: u64,
-    readers: HashMap<BranchId, HashMap<Reader, (Instant, Needs)>>,
-    reports: HashMap<u64, (Instant, Report)>,
-    totals: HashMap<BranchId, watch::Sender<Needs>>,
+    readers: HashMap<BranchId, HashMap<Reader, (Instant, ReaderNeeds)>>,
+    reports: HashMap<u64, (Instant, FeedbackReport)>,
+    totals: HashMap<BranchId, watch::Sender<ReaderNeeds>>,
 }
 
-impl Board {
+impl FeedbackRegistry {
     /// The branch's needs over all members.
-    pub fn needs(&self, branch: BranchId) -> Needs {
+    pub fn needs(&self, branch: BranchId) -> ReaderNeeds {
         self.total(&self.state.lock(), branch)
     }
 
-    pub fn watch(&self, branch: BranchId) -> watch::Receiver<Needs> {
+    pub fn watch(&self, branch: BranchId) -> watch::Receiver<ReaderNeeds> {
         let mut state = self.state.lock();
         let total = state.totals.entry(branch).or_default().subscribe();
         self.refresh(&state, branch);
@@ -121,39 +126,41 @@ impl Board {
         branches.filter(|(_, needs)| needs.has_stock_reader).map(|(id, _)| *id).collect()
     }
 
-    pub fn add_standby(&self, branch: BranchId, name: &str, is_stock: bool) -> Standby<'_> {
+    pub fn add_standby(&self, branch: BranchId, name: &str, is_stock: bool) -> StandbyFeedback<'_> {
         let id = {
             let mut state = self.state.lock();
             self.own.send_modify(|report| report.streams += 1);
             state.next_standby += 1;
             state.next_standby
         };
-        let names = Names { standby: name.to_owned(), ..Names::default() };
-        let needs = Needs { names, has_stock_reader: is_stock, ..Needs::default() };
-        let standby = Standby { board: self, branch, id, needs };
+        let names = FeedbackNames { standby: name.to_owned(), ..FeedbackNames::default() };
+        let needs = ReaderNeeds { names, has_stock_reader: is_stock, ..ReaderNeeds::default() };
+        let standby = StandbyFeedback { registry: self, branch, id, needs };
         self.set(branch, Reader::Standby(id), standby.share());
         standby
     }
 
     /// It outlives the connection, so that a crash does not release the WAL that the restart needs.
-    pub fn set_page_server(&self, branch: BranchId, id: u32, needs: Needs) {
+    pub fn set_page_server(&self, branch: BranchId, id: u32, needs: ReaderNeeds) {
         self.set(branch, Reader::PageServer(id), Some(needs));
     }
 
     pub fn set_own_disk(&self, full: Option<FullDisk>, disk_user: String) {
         let state = self.state.lock();
-        let names = Names { disk_user, ..Names::default() };
-        self.own.send_modify(|report| report.own_disk = Needs { full, names, ..Needs::default() });
+        let names = FeedbackNames { disk_user, ..FeedbackNames::default() };
+        self.own.send_modify(|report| {
+            report.own_disk = ReaderNeeds { full, names, ..ReaderNeeds::default() }
+        });
         self.refresh_all(&state);
     }
 
-    pub fn receive(&self, report: Report) {
+    pub fn receive(&self, report: FeedbackReport) {
         let mut state = self.state.lock();
         state.reports.insert(report.run, (Instant::now(), report));
         self.refresh_all(&state);
     }
 
-    pub fn forget_the_silent(&self) {
+    pub fn expire_reports(&self) {
         let mut state = self.state.lock();
         state.reports.retain(|_, (received, _)| received.elapsed() < STANDBY_GRACE);
         state.totals.retain(|_, total| !total.is_closed());
@@ -172,7 +179,7 @@ impl Board {
         self.refresh_all(&state);
     }
 
-    fn set(&self, branch: BranchId, reader: Reader, needs: Option<Needs>) {
+    fn set(&self, branch: BranchId, reader: Reader, needs: Option<ReaderNeeds>) {
         let mut state = self.state.lock();
         let readers = state.readers.entry(branch).or_default();
         match needs {
@@ -183,20 +190,23 @@ impl Board {
         self.refresh(&state, branch);
     }
 
-    fn report(&self, branch: BranchId, readers: &HashMap<Reader, (Instant, Needs)>) {
-        let needs = readers.values().map(|(_, needs)| needs).fold(Needs::default(), Needs::merge);
+    fn report(&self, branch: BranchId, readers: &HashMap<Reader, (Instant, ReaderNeeds)>) {
+        let needs = readers
+            .values()
+            .map(|(_, needs)| needs)
+            .fold(ReaderNeeds::default(), ReaderNeeds::merge);
         self.own.send_if_modified(|report| match readers.is_empty() {
             true => report.branches.remove(&branch).is_some(),
             false => report.branches.insert(branch, needs.clone()) != Some(needs),
         });
     }
 
-    fn total(&self, state: &State, branch: BranchId) -> Needs {
+    fn total(&self, state: &State, branch: BranchId) -> ReaderNeeds {
         let own = self.own.borrow();
         let reports = state.reports.values().map(|(_, report)| report).chain([&*own]);
         let parts =
             reports.flat_map(|it| it.branches.get(&branch).into_iter().chain([&it.own_disk]));
-        parts.fold(Needs::default(), Needs::merge)
+        parts.fold(ReaderNeeds::default(), ReaderNeeds::merge)
     }
 
     fn refresh(&self, state: &State, branch: BranchId) {
@@ -212,14 +222,14 @@ impl Board {
 }
 
 /// One connection's feedback, which counts for a grace period after this is dropped.
-pub struct Standby<'a> {
-    board: &'a Board,
+pub struct StandbyFeedback<'a> {
+    registry: &'a FeedbackRegistry,
     branch: BranchId,
     id: u64,
-    needs: Needs,
+    needs: ReaderNeeds,
 }
 
-impl Standby<'_> {
+impl StandbyFeedback<'_> {
     /// Whether it keeps the primary from removing anything.
     pub fn holds(&self) -> bool {
         self.needs.xids != Feedback::default()
@@ -227,26 +237,26 @@ impl Standby<'_> {
 
     pub fn set(&mut self, xids: Feedback) {
         if std::mem::replace(&mut self.needs.xids, xids) != xids {
-            self.board.set(self.branch, Reader::Standby(self.id), self.share());
+            self.registry.set(self.branch, Reader::Standby(self.id), self.share());
         }
     }
 
-    fn share(&self) -> Option<Needs> {
+    fn share(&self) -> Option<ReaderNeeds> {
         match self.holds() {
             true => Some(self.needs.clone()),
             false if self.needs.has_stock_reader => {
-                Some(Needs { has_stock_reader: true, ..Needs::default() })
+                Some(ReaderNeeds { has_stock_reader: true, ..ReaderNeeds::default() })
             }
             false => None,
         }
     }
 }
 
-impl Drop for Standby<'_> {
+impl Drop for StandbyFeedback<'_> {
     fn drop(&mut self) {
-        self.board.set(self.branch, Reader::LostStandby(self.id), self.share());
-        self.board.set(self.branch, Reader::Standby(self.id), None);
-        let _state = self.board.state.lock();
-        self.board.own.send_modify(|report| report.streams -= 1);
+        self.registry.set(self.branch, Reader::LostStandby(self.id), self.share());
+        self.registry.set(self.branch, Reader::Standby(self.id), None);
+        let _state = self.registry.state.lock();
+        self.registry.own.send_modify(|report| report.streams -= 1);
     }
 }

@@ -10,7 +10,7 @@ use openraft::errors::{InitializeError, RaftError};
 use openraft::raft::VoteRequest;
 use tokio::time::{Instant, sleep};
 
-use crate::admission::{Standing, floor_from};
+use crate::admission::{LogStatus, floor_from};
 use crate::member::Member;
 use crate::raft::Vote;
 
@@ -68,15 +68,15 @@ async fn join(member: &Member) -> anyhow::Result<()> {
     if floor.has_history() { Ok(()) } else { found(member).await }
 }
 
-async fn ask_the_others(member: &Member) -> Standing {
+async fn ask_the_others(member: &Member) -> LogStatus {
     let (started, mut said) = (Instant::now(), None);
     loop {
-        let answers = try_join_all(member.peers.values().map(|peer| peer.standing())).await;
+        let answers = try_join_all(member.peers.values().map(|peer| peer.log_status())).await;
         let obstacle = match answers.as_deref().map(floor_from) {
             Ok(Some(floor)) if floor.group.is_some() => return floor,
             Ok(Some(floor)) if member.peers.keys().all(|id| *id > member.id) => {
                 let group = member.admission.earlier_group.or(Some(flint_host::random_number()));
-                return Standing { group, ..floor };
+                return LogStatus { group, ..floor };
             }
             Ok(Some(_)) => "the member with the lowest id has not founded the group yet",
             Ok(None) => {

@@ -4,9 +4,11 @@ mod admission;
 mod api;
 mod archive;
 mod branch;
+mod checksums;
 mod compaction;
 mod disk;
 mod feedback;
+mod handle;
 mod joining;
 mod listen;
 mod log;
@@ -25,9 +27,7 @@ mod segments;
 mod slots;
 mod snapshot;
 mod standbys;
-mod sums;
 mod transfer;
-mod view;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -117,7 +117,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         Member::start(&dir, id, others, log_bytes, objects, token, shutdown.clone()).await?;
     let tail_interval = Duration::from_secs(settings.offload_seconds.into());
     let keep_bytes = u64::from(settings.keep_megabytes) << 20;
-    let offloader = Offloader::new(member.copies.clone(), member.views.clone());
+    let offloader = Offloader::new(member.sources.clone(), member.handles.clone());
     let offloading =
         tokio::spawn(offload::run(member.clone(), offloader.clone(), keep_bytes, tail_interval));
     let routes = api::routes(member.clone(), offloader.clone());
@@ -147,8 +147,9 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
 async fn report_disk(member: Arc<Member>, mut space: Space, dir: PathBuf) {
     while space.changed().await.is_ok() {
         let full = space.borrow().then_some(FullDisk::Safekeeper(member.id as u32));
-        let views = member.views.all().into_iter();
-        let largest = views.map(|(id, view)| (view.bytes_on_disk(), id, view.origin.tenant)).max();
+        let handles = member.handles.all().into_iter();
+        let largest =
+            handles.map(|(id, handle)| (handle.bytes_on_disk(), id, handle.origin.tenant)).max();
         let user = full.and(largest).zip(DiskUsage::of(&dir)).map(|((bytes, id, tenant), disk)| {
             disk.blame(format_args!("branch {id} of tenant {tenant}"), bytes) + " of WAL."
         });

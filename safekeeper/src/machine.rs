@@ -18,10 +18,10 @@ use tokio::sync::Notify;
 
 use crate::branch::{Accepted, Action, Branches, Command, Outcome};
 use crate::disk;
+use crate::handle::BranchHandles;
 use crate::raft::{LogId, SnapshotMeta, Types, weight};
 use crate::segments::{SegmentWriter, Segments};
-use crate::snapshot::{Incoming, Manifest, SnapshotStore};
-use crate::view::Views;
+use crate::snapshot::{IncomingWal, Manifest, SnapshotStore};
 
 pub type Raft = openraft::Raft<Types, StateMachine>;
 pub type Snapshot = SnapshotOf<Types, SnapshotData>;
@@ -29,10 +29,10 @@ pub type Snapshot = SnapshotOf<Types, SnapshotData>;
 pub struct SnapshotData {
     pub branches: Branches,
     /// Set when the snapshot came from the leader.
-    pub incoming: Option<Incoming>,
+    pub incoming: Option<IncomingWal>,
 }
 
-pub fn to_snapshot(manifest: Manifest, incoming: Option<Incoming>) -> Snapshot {
+pub fn to_snapshot(manifest: Manifest, incoming: Option<IncomingWal>) -> Snapshot {
     let Manifest { meta, branches } = manifest;
     Snapshot { meta, snapshot: SnapshotData { branches, incoming } }
 }
@@ -40,7 +40,7 @@ pub fn to_snapshot(manifest: Manifest, incoming: Option<Incoming>) -> Snapshot {
 pub struct StateMachine {
     pub state: Manifest,
     pub segments: Segments,
-    pub views: Views,
+    pub handles: BranchHandles,
     /// Notified while `snapshot_bytes` or more have been applied since the last snapshot.
     pub snapshot_due: Arc<Notify>,
     snapshot_bytes: usize,
@@ -58,7 +58,7 @@ impl StateMachine {
             state: snapshots.current().unwrap_or_default(),
             writer: segments.writer(),
             segments,
-            views: Views::default(),
+            handles: BranchHandles::default(),
             snapshot_due: Arc::default(),
             snapshot_bytes,
             applied_bytes: 0,
@@ -69,8 +69,8 @@ impl StateMachine {
     }
 
     fn publish_all(&self) {
-        self.state.branches.iter().for_each(|(id, branch)| self.views.publish(id, branch));
-        self.state.branches.deleted().iter().for_each(|id| self.views.remove(*id));
+        self.state.branches.iter().for_each(|(id, branch)| self.handles.publish(id, branch));
+        self.state.branches.deleted().iter().for_each(|id| self.handles.remove(*id));
     }
 
     /// A rejection is an outcome that every member shares. An I/O error stops this one.
@@ -79,7 +79,7 @@ impl StateMachine {
             Ok(accepted) => accepted,
             Err(rejection) => {
                 if let Action::Delete = command.action {
-                    self.views.remove(command.branch);
+                    self.handles.remove(command.branch);
                     self.writer.close(command.branch);
                     // The files can go only once no stored snapshot names them.
                     self.snapshot_due.notify_one();
@@ -93,11 +93,11 @@ impl StateMachine {
         if let Action::Trim { .. } = command.action {
             self.snapshot_due.notify_one();
         }
-        self.views.publish(command.branch, branch);
+        self.handles.publish(command.branch, branch);
         Ok(Ok(branch.position()))
     }
 
-    fn install(&mut self, new: Manifest, incoming: Option<Incoming>) -> io::Result<()> {
+    fn install(&mut self, new: Manifest, incoming: Option<IncomingWal>) -> io::Result<()> {
         if let Some(incoming) = incoming {
             for (id, branch) in new.branches.iter() {
                 incoming.move_into(&self.segments, id, self.state.branches.existing(id), branch)?;

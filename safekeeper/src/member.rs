@@ -17,19 +17,19 @@ use openraft::{Instant as _, ReadPolicy};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::admission::{Admission, Standing};
+use crate::admission::{Admission, LogStatus};
 use crate::archive::Archive;
 use crate::branch::{Command, Outcome};
-use crate::feedback::{Board, REPORT_INTERVAL};
+use crate::feedback::{FeedbackRegistry, REPORT_INTERVAL};
+use crate::handle::BranchHandles;
 use crate::log::{LogReader, LogStore};
 use crate::machine::{Raft, StateMachine};
 use crate::network::Network;
 use crate::peer::{Answer, Call, Peer, Request, Unavailable};
 use crate::raft::{self, MemberId};
-use crate::reader::Copies;
+use crate::reader::WalSources;
 use crate::standbys::Standbys;
-use crate::transfer::Source;
-use crate::view::Views;
+use crate::transfer::SnapshotSource;
 use crate::{compaction, disk};
 
 /// How long a call waits for a leader and its answer. It outlasts an election.
@@ -50,9 +50,9 @@ pub struct Member {
     pub raft: Raft,
     pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
     pub admission: Arc<Admission>,
-    pub copies: Copies,
-    pub views: Views,
-    pub feedback: Board,
+    pub sources: WalSources,
+    pub handles: BranchHandles,
+    pub feedback: FeedbackRegistry,
     pub standbys: Standbys,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
     pub incoming: Arc<Mutex<PathBuf>>,
@@ -93,14 +93,14 @@ impl Member {
         let voters: BTreeSet<_> = others.keys().copied().chain([id]).collect();
         let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
         let admission = Arc::new(Admission::open(dir, reader.has_vote())?);
-        let (views, snapshot_due) = (machine.views.clone(), machine.snapshot_due.clone());
+        let (handles, snapshot_due) = (machine.handles.clone(), machine.snapshot_due.clone());
         let peer = |to, at| Arc::new(Peer::new(id, to, at, token.clone(), admission.clone()));
         let peers = Arc::new(others.into_iter().map(|(to, at)| (to, peer(to, at))).collect());
         let (segments, archive) = (machine.segments.clone(), Archive(objects));
-        let copies = Copies { segments, peers: Arc::clone(&peers), archive };
-        let source = Source {
-            copies: copies.clone(),
-            views: views.clone(),
+        let sources = WalSources { segments, peers: Arc::clone(&peers), archive };
+        let source = SnapshotSource {
+            sources: sources.clone(),
+            handles: handles.clone(),
             snapshot_due: snapshot_due.clone(),
         };
         let raft = Raft::new(id, Arc::new(raft::config()), Network(source), log, machine).await?;
@@ -121,9 +121,9 @@ impl Member {
             raft: raft.clone(),
             peers,
             admission,
-            copies,
-            views,
-            feedback: Board::default(),
+            sources,
+            handles,
+            feedback: FeedbackRegistry::default(),
             standbys: Standbys::default(),
             incoming: Arc::new(Mutex::new(incoming)),
             in_touch: watch::Sender::new(false),
@@ -137,13 +137,13 @@ impl Member {
         Ok(member)
     }
 
-    pub fn own_log(&self) -> Standing {
+    pub fn own_log(&self) -> LogStatus {
         let term = self.log.term();
-        Standing { group: None, term, last: self.log.state().last_log_id }
+        LogStatus { group: None, term, last: self.log.state().last_log_id }
     }
 
     /// Includes what this member may have promised before it lost its disk.
-    pub fn standing(&self) -> Standing {
+    pub fn log_status(&self) -> LogStatus {
         self.own_log().max(self.admission.floor().unwrap_or_default())
     }
 
@@ -155,7 +155,7 @@ impl Member {
             if self.in_touch.send_if_modified(|before| std::mem::replace(before, now) != now) {
                 tracing::info!("{} the leader", if now { "in step with" } else { "cut off from" });
             }
-            self.feedback.forget_the_silent();
+            self.feedback.expire_reports();
             if now {
                 sleep(PROBE_INTERVAL).await;
             }
@@ -193,9 +193,9 @@ impl Member {
             Call::Status(branch) => {
                 let confirmed = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
                 confirmed.map_err(|_| Unavailable::NoLeader)?;
-                Ok(Answer::Status(self.views.get(branch).map(|view| {
-                    let now = *view.position.borrow();
-                    let has_primary = view.heard.lock().is_some_and(|(epoch, at)| {
+                Ok(Answer::Status(self.handles.get(branch).map(|handle| {
+                    let now = *handle.position.borrow();
+                    let has_primary = handle.heard.lock().is_some_and(|(epoch, at)| {
                         epoch == now.epoch && at.elapsed() < PRIMARY_SILENCE_MAX
                     });
                     BranchStatus { epoch: now.epoch, end_lsn: now.end, has_primary }

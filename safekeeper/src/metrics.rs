@@ -18,13 +18,13 @@ impl Service for Member {
 
     fn measure(&self, scrape: &mut Scrape) {
         scrape.flag("flint_safekeeper_leader", "Whether it leads a quorum", &[], self.leads());
-        for (id, view) in self.views.all() {
-            let now = *view.position.borrow();
+        for (id, handle) in self.handles.all() {
+            let now = *handle.position.borrow();
             let mut gauge =
                 |name, help, value: u64| scrape.gauge(name, help, &[("branch", &id)], value as f64);
             gauge("flint_safekeeper_end_lsn", "The end of the branch's WAL", now.end.get());
             gauge("flint_safekeeper_epoch", "Rises with each start of a primary", now.epoch);
-            gauge("flint_safekeeper_wal_bytes", "WAL on its disk", view.bytes_on_disk());
+            gauge("flint_safekeeper_wal_bytes", "WAL on its disk", handle.bytes_on_disk());
         }
     }
 }

@@ -17,15 +17,16 @@ use openraft::{EmptyNode, RaftNetworkFactory};
 use crate::machine::{Snapshot, SnapshotData};
 use crate::peer::{Connection, Peer, Request, appends};
 use crate::raft::{MemberId, Types, Vote};
-use crate::transfer::{self, Source};
+use crate::transfer::{self, SnapshotSource};
 
-pub struct Network(pub Source);
+pub struct Network(pub SnapshotSource);
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, target: MemberId, _: &EmptyNode) -> Link {
-        let peer = self.0.copies.peers.get(&target).expect("the start checked the members").clone();
+        let peer =
+            self.0.sources.peers.get(&target).expect("the start checked the members").clone();
         Link { peer, appends: None, source: self.0.clone() }
     }
 }
@@ -35,7 +36,7 @@ impl RaftNetworkFactory<Types> for Network {
 pub struct Link {
     peer: Arc<Peer>,
     appends: Option<Connection>,
-    source: Source,
+    source: SnapshotSource,
 }
 
 impl NetStreamAppend<Types> for Link {

@@ -13,17 +13,17 @@ use flint_proto::safekeeper_api::Tail;
 use flint_service::RepeatedErrorLog;
 use tokio::sync::Mutex;
 
-use crate::branch::{Action, Command, Origin};
+use crate::branch::{Action, Command, WalOrigin};
+use crate::handle::{BranchHandle, BranchHandles};
 use crate::member::Member;
-use crate::reader::Copies;
-use crate::view::{View, Views};
+use crate::reader::WalSources;
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 /// Less than `flint down` and Compose wait before they kill a service.
 const LAST_ROUND_WAIT: Duration = Duration::from_secs(20);
 
 /// What the object store has of a branch, at least.
-struct Stored {
+struct Uploaded {
     /// All segments before this.
     segments_end: Lsn,
     tail: Option<Tail>,
@@ -35,16 +35,16 @@ struct Stored {
 pub type SharedOffloader = Arc<Mutex<Offloader>>;
 
 pub struct Offloader {
-    copies: Copies,
-    views: Views,
+    sources: WalSources,
+    handles: BranchHandles,
     /// `None` until the object store has been looked at.
-    stored: Option<HashMap<BranchId, Stored>>,
+    stored: Option<HashMap<BranchId, Uploaded>>,
     /// Deleted branches of which the object store may have something.
     gone: HashSet<BranchId>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Extent {
+pub enum OffloadScope {
     /// With the time between two tails, each of which is up to a segment long.
     WhatIsDue(Duration),
     Everything {
@@ -65,7 +65,7 @@ pub async fn run(
         tokio::time::sleep(ROUND_INTERVAL).await;
         let mut offloader = offloader.lock().await;
         if member.leads() && *member.in_touch.borrow() {
-            let outcome = offloader.offload(Extent::WhatIsDue(tail_interval)).await;
+            let outcome = offloader.offload(OffloadScope::WhatIsDue(tail_interval)).await;
             if error_log.note(outcome).is_some() {
                 deletes.note(offloader.delete_leftovers().await);
             }
@@ -81,7 +81,7 @@ pub async fn run(
 /// it acknowledged.
 pub async fn last_round(offloader: &SharedOffloader) {
     let round =
-        async { offloader.lock().await.offload(Extent::Everything { at_rest: false }).await };
+        async { offloader.lock().await.offload(OffloadScope::Everything { at_rest: false }).await };
     let outcome = tokio::time::timeout(LAST_ROUND_WAIT, round).await;
     if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("it takes too long"))) {
         tracing::warn!("stopping before the object store has the newest WAL: {error:#}");
@@ -89,13 +89,13 @@ pub async fn last_round(offloader: &SharedOffloader) {
 }
 
 impl Offloader {
-    pub fn new(copies: Copies, views: Views) -> SharedOffloader {
-        Arc::new(Mutex::new(Offloader { copies, views, stored: None, gone: HashSet::new() }))
+    pub fn new(sources: WalSources, handles: BranchHandles) -> SharedOffloader {
+        Arc::new(Mutex::new(Offloader { sources, handles, stored: None, gone: HashSet::new() }))
     }
 
     /// This is apart from the uploads, so that a delete which fails holds up and repeats none.
     async fn delete_leftovers(&mut self) -> anyhow::Result<()> {
-        let archive = &self.copies.archive;
+        let archive = &self.sources.archive;
         for (id, stored) in self.stored.iter_mut().flatten() {
             if let Some(tail) = stored.tail.filter(|_| stored.has_older_tails) {
                 archive.delete_tails_before(*id, tail).await?;
@@ -110,24 +110,24 @@ impl Offloader {
     }
 
     /// One branch's failure does not hold up the next, unless the object store is away.
-    pub async fn offload(&mut self, extent: Extent) -> anyhow::Result<()> {
-        let archive = &self.copies.archive;
+    pub async fn offload(&mut self, scope: OffloadScope) -> anyhow::Result<()> {
+        let archive = &self.sources.archive;
         let (known, all): (Vec<_>, _) = match &mut self.stored {
             Some(all) => (all.keys().copied().collect(), all),
             unknown => (archive.branches().await?, unknown.insert(HashMap::new())),
         };
-        self.gone.extend(known.into_iter().filter(|id| self.views.is_deleted(*id)));
+        self.gone.extend(known.into_iter().filter(|id| self.handles.is_deleted(*id)));
         all.retain(|id, _| !self.gone.contains(id));
 
         let mut outcome = Ok(());
-        for (id, view) in self.views.all() {
+        for (id, handle) in self.handles.all() {
             let stored = match all.entry(id) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(unknown) => {
                     let tail = archive.newest_tail(id).await?;
-                    let kept = view.sums.lock().first();
+                    let kept = handle.sums.lock().first();
                     let segments_end = tail.map_or(kept, |tail| tail.end.max(kept)).segment_start();
-                    unknown.insert(Stored {
+                    unknown.insert(Uploaded {
                         segments_end,
                         tail,
                         tail_written: Instant::now(),
@@ -135,8 +135,8 @@ impl Offloader {
                     })
                 }
             };
-            if let Err(error) = stored.extend(&self.copies, id, &view, extent).await
-                && !self.views.is_deleted(id)
+            if let Err(error) = stored.extend(&self.sources, id, &handle, scope).await
+                && !self.handles.is_deleted(id)
             {
                 if archive.newest_tail(id).await.is_err() {
                     return Err(error);
@@ -151,11 +151,11 @@ impl Offloader {
     /// during an outage of that could not. So its own disk must have it too.
     async fn trim(&self, member: &Member, keep_bytes: u64) {
         for (&branch, stored) in self.stored.iter().flatten() {
-            let Some(view) = self.views.get(branch) else { continue };
+            let Some(handle) = self.handles.get(branch) else { continue };
             let Some(durable) = member.feedback.needs(branch).durable else { continue };
-            let recent = Lsn::new(view.position.borrow().end.get().saturating_sub(keep_bytes));
+            let recent = Lsn::new(handle.position.borrow().end.get().saturating_sub(keep_bytes));
             let first = stored.segments_end.min(durable).min(recent).segment_start();
-            let (trim, kept) = (Action::Trim { first }, view.sums.lock().first());
+            let (trim, kept) = (Action::Trim { first }, handle.sums.lock().first());
             // Without a quorum the next round, or the next leader, tries again.
             if first > kept && member.propose(Command { branch, action: trim }).await.is_err() {
                 return;
@@ -164,18 +164,18 @@ impl Offloader {
     }
 }
 
-impl Stored {
+impl Uploaded {
     async fn extend(
         &mut self,
-        copies: &Copies,
+        sources: &WalSources,
         id: BranchId,
-        view: &Arc<View>,
-        extent: Extent,
+        handle: &Arc<BranchHandle>,
+        scope: OffloadScope,
     ) -> anyhow::Result<()> {
         // In this order, so that the position is the last of an epoch that has ended.
-        let ended_epoch = view.ended_epoch.load(Ordering::Acquire);
-        let (archive, now) = (&copies.archive, *view.position.borrow());
-        let reader = || copies.reader(id, view.clone());
+        let ended_epoch = handle.ended_epoch.load(Ordering::Acquire);
+        let (archive, now) = (&sources.archive, *handle.position.borrow());
+        let reader = || sources.reader(id, handle.clone());
         while self.segments_end < now.end.segment_start() {
             let segment = self.segments_end..self.segments_end + SEGMENT_SIZE as u64;
             archive
@@ -185,21 +185,21 @@ impl Stored {
         }
 
         // No primary has written in a branch's first epoch.
-        let at_rest = extent == Extent::Everything { at_rest: true }
-            || [view.origin.epoch, ended_epoch].contains(&now.epoch);
+        let at_rest = scope == OffloadScope::Everything { at_rest: true }
+            || [handle.origin.epoch, ended_epoch].contains(&now.epoch);
         let tail = Tail { epoch: now.epoch, end: now.end, at_rest };
         // The start and the end of a rest are due at once.
-        let due = !matches!(extent, Extent::WhatIsDue(wait) if self.tail_written.elapsed() < wait)
+        let due = !matches!(scope, OffloadScope::WhatIsDue(wait) if self.tail_written.elapsed() < wait)
             || self.tail.is_none_or(|old| old.epoch < tail.epoch || old.at_rest || at_rest);
         if due && Some(tail) > self.tail {
             let wal = reader().read_all(now.end.segment_start()..now.end).await?;
-            let origin = Origin {
+            let origin = WalOrigin {
                 prefix: now.end.segment_start(),
                 epoch: now.epoch,
                 last_record: now.last_record,
                 start: now.end,
                 prefix_checksum: tokio::task::block_in_place(|| crc32c::crc32c(&wal)),
-                ..view.origin
+                ..handle.origin
             };
             archive.put_tail(id, tail, origin, wal).await?;
             (self.tail, self.tail_written, self.has_older_tails) =

@@ -9,14 +9,13 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
+use crate::checksums::CHUNK_BYTES;
 use crate::listen::{HANDSHAKE_WAIT, Port, encode_retry, say_goodbye, secure};
 use crate::member::{LEADER_WAIT, Member};
 use crate::peer::{
-    Connection, IDLE_WAIT, Introduction, PROTOCOL, PeerError, Purpose, Request, Unavailable,
-    appends,
+    Connection, IDLE_WAIT, PROTOCOL, PeerError, PeerHello, Purpose, Request, Unavailable, appends,
 };
 use crate::raft::MemberId;
-use crate::sums::CHUNK_BYTES;
 use crate::transfer;
 
 const PORT: Port = Port { name: PROTOCOL.name, connections_max: 128, encode_busy: encode_retry };
@@ -49,7 +48,7 @@ async fn converse(member: &Member, connection: &mut Connection) -> Result<(), Pe
     let hello = timeout(HANDSHAKE_WAIT, hello).await;
     let hello = hello.map_err(|_| PeerError::Busy("no hello came in time".into()))?;
     let hello = hello.map_err(|error| PeerError::Refused(error.to_string()))?;
-    let Introduction { from, purpose, group, .. } =
+    let PeerHello { from, purpose, group, .. } =
         check_hello(member, hello.ok_or(PeerError::Closed)?).map_err(PeerError::Refused)?;
     connection.send(&()).await?;
     match purpose {
@@ -62,11 +61,11 @@ async fn converse(member: &Member, connection: &mut Connection) -> Result<(), Pe
     }
 }
 
-fn check_hello(member: &Member, frame: Frame) -> Result<Introduction, String> {
+fn check_hello(member: &Member, frame: Frame) -> Result<PeerHello, String> {
     let stranger = || "this port speaks Flint's peer protocol".to_owned();
     let body = PROTOCOL.check_hello(frame).map_err(|error| error.to_string())?;
-    let (introduction, token) = postcard::take_from_bytes(&body).map_err(|_| stranger())?;
-    let Introduction { from, to, group, .. } = introduction;
+    let (hello, token) = postcard::take_from_bytes(&body).map_err(|_| stranger())?;
+    let PeerHello { from, to, group, .. } = hello;
     if !member.token.matches(token) {
         Err("the token is wrong".into())
     } else if to != member.id {
@@ -76,7 +75,7 @@ fn check_hello(member: &Member, frame: Frame) -> Result<Introduction, String> {
     } else if group.zip(member.admission.group()).is_some_and(|(theirs, ours)| theirs != ours) {
         Err("the two have disks of different groups; empty the one that is out of date".into())
     } else {
-        Ok(introduction)
+        Ok(hello)
     }
 }
 
@@ -92,7 +91,7 @@ async fn answer_requests(
 ) -> Result<(), PeerError> {
     loop {
         match connection.receive(IDLE_WAIT).await? {
-            Request::Standing => connection.send(&member.standing()).await?,
+            Request::LogStatus => connection.send(&member.log_status()).await?,
             _ if !is_own(member, group) => return Err(not_admitted()),
             Request::PreVote(request) | Request::Vote(request)
                 if !member.admission.may_vote(&request) =>
@@ -102,9 +101,9 @@ async fn answer_requests(
             Request::Chunk(branch, range) => {
                 let mut wal =
                     vec![0; range.end.saturating_sub(range.start).min(CHUNK_BYTES) as usize];
-                let known = member.views.get(branch);
-                let known = known.is_some_and(|view| range.start < view.position.borrow().end);
-                let mut files = member.copies.segments.reader(branch);
+                let known = member.handles.get(branch);
+                let known = known.is_some_and(|handle| range.start < handle.position.borrow().end);
+                let mut files = member.sources.segments.reader(branch);
                 let found = known && block_in_place(|| files.read(range.start, &mut wal)).is_ok();
                 connection.send(&found.then(|| Bytes::from(wal))).await?;
             }

@@ -12,7 +12,8 @@ use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::frame::{ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, put_error, read_frame};
 use flint_proto::push::{
-    Append, FRAME_BYTES_MAX, Names, PROTOCOL, Progress, Push, Standby, UNACKED_BYTES_MAX,
+    Append, FRAME_BYTES_MAX, FeedbackNames, PROTOCOL, Push, PushProgress, Standby,
+    UNACKED_BYTES_MAX,
 };
 use flint_service::tls;
 use openraft::impls::ProgressResponder;
@@ -25,12 +26,12 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::branch::{Action, Command, Rejection};
-use crate::feedback::Needs;
+use crate::feedback::ReaderNeeds;
+use crate::handle::BranchHandle;
 use crate::listen::{HANDSHAKE_WAIT, Port, encode_retry, flush, say_goodbye, secure};
 use crate::member::{LEADER_WAIT, Member};
 use crate::peer::{Answer, Call};
 use crate::raft::{Types, command_weight};
-use crate::view::View;
 
 const PORT: Port = Port { name: PROTOCOL.name, connections_max: 256, encode_busy: encode_retry };
 /// Over all primaries. Beyond it appends wait, in the order in which they came.
@@ -41,38 +42,38 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 const WRITE_WAIT: Duration = Duration::from_secs(30);
 
 /// Why a connection ends. The client hears of it unless it is gone.
-enum End {
+enum Disconnect {
     Gone(String),
     Error(ErrorCode, String),
 }
 
-fn retry(text: &str) -> End {
-    End::Error(ErrorCode::Retry, text.into())
+fn retry(text: &str) -> Disconnect {
+    Disconnect::Error(ErrorCode::Retry, text.into())
 }
 
-impl From<io::Error> for End {
-    fn from(error: io::Error) -> End {
-        End::Gone(error.to_string())
+impl From<io::Error> for Disconnect {
+    fn from(error: io::Error) -> Disconnect {
+        Disconnect::Gone(error.to_string())
     }
 }
 
-impl From<FrameError> for End {
-    fn from(error: FrameError) -> End {
+impl From<FrameError> for Disconnect {
+    fn from(error: FrameError) -> Disconnect {
         match error {
             FrameError::Io(error) => error.into(),
-            FrameError::Malformed(text) => End::Error(ErrorCode::Refused, text),
+            FrameError::Malformed(text) => Disconnect::Error(ErrorCode::Refused, text),
         }
     }
 }
 
-impl From<Rejection> for End {
-    fn from(rejection: Rejection) -> End {
+impl From<Rejection> for Disconnect {
+    fn from(rejection: Rejection) -> Disconnect {
         let code = match rejection {
             Rejection::Fenced { .. } => ErrorCode::Fenced,
             Rejection::WrongStart { .. } => ErrorCode::Retry,
             _ => ErrorCode::Refused,
         };
-        End::Error(code, rejection.to_string())
+        Disconnect::Error(code, rejection.to_string())
     }
 }
 
@@ -108,8 +109,10 @@ impl Server {
         };
         ended.cancel();
         match end {
-            End::Gone(why) => tracing::debug!("the push connection from {client} ended: {why}"),
-            End::Error(code, text) => {
+            Disconnect::Gone(why) => {
+                tracing::debug!("the push connection from {client} ended: {why}")
+            }
+            Disconnect::Error(code, text) => {
                 match code {
                     ErrorCode::Retry => tracing::debug!("sending {client} away: {text}"),
                     _ => tracing::info!("closing the push connection from {client}: {text}"),
@@ -125,7 +128,7 @@ impl Server {
         socket: &mut tls::Stream,
         out: &mut BytesMut,
         ended: &CancellationToken,
-    ) -> Result<Infallible, End> {
+    ) -> Result<Infallible, Disconnect> {
         let (reader, writer) = tokio::io::split(socket);
         let mut reader = BufReader::with_capacity(32 << 10, reader);
         let frame = timeout(HANDSHAKE_WAIT, read_frame(&mut reader, HELLO_BYTES_MAX)).await;
@@ -134,25 +137,26 @@ impl Server {
         let accepted = self.admit(&hello, ended).await?;
         tracing::info!("epoch {} of branch {} continues at {accepted}", hello.epoch, hello.branch);
 
-        let view = self.member.views.get(hello.branch).ok_or(Rejection::NoBranch(hello.branch))?;
-        note_sign_of_life(&view, &hello);
+        let handle =
+            self.member.handles.get(hello.branch).ok_or(Rejection::NoBranch(hello.branch))?;
+        note_heartbeat(&handle, &hello);
         let window = Semaphore::new(UNACKED_BYTES_MAX);
         let (proposals, pending) = mpsc::channel(IN_FLIGHT_APPENDS_MAX);
         tokio::select! {
             biased;
-            end = self.acknowledge(&hello, &view, accepted, pending, writer, out) => end,
-            end = self.propose(&hello, &view, reader, &window, proposals) => end,
+            end = self.acknowledge(&hello, &handle, accepted, pending, writer, out) => end,
+            end = self.propose(&hello, &handle, reader, &window, proposals) => end,
         }
     }
 
     /// Checks the hello, and returns where the primary continues.
-    async fn admit(&self, hello: &Hello, ended: &CancellationToken) -> Result<Lsn, End> {
+    async fn admit(&self, hello: &Hello, ended: &CancellationToken) -> Result<Lsn, Disconnect> {
         let &Hello { tenant, branch, epoch, .. } = hello;
         if !self.member.token.admits_compute(tenant, &hello.token) {
-            return Err(End::Error(ErrorCode::Refused, "the token is wrong".into()));
+            return Err(Disconnect::Error(ErrorCode::Refused, "the token is wrong".into()));
         }
         // The greeting checks this too, but only after the branch's own connection has been ended.
-        if self.member.views.get(branch).is_some_and(|view| view.origin.tenant != tenant) {
+        if self.member.handles.get(branch).is_some_and(|handle| handle.origin.tenant != tenant) {
             return Err(Rejection::OtherTenant(tenant).into());
         }
         {
@@ -172,19 +176,19 @@ impl Server {
     async fn propose<'a>(
         &'a self,
         hello: &Hello,
-        view: &View,
+        handle: &BranchHandle,
         mut reader: impl AsyncRead + Unpin,
         window: &'a Semaphore,
         proposals: mpsc::Sender<Proposal<'a>>,
-    ) -> Result<Infallible, End> {
+    ) -> Result<Infallible, Disconnect> {
         loop {
             let frame = read_frame(&mut reader, FRAME_BYTES_MAX).await?.ok_or_else(closed)?;
-            note_sign_of_life(view, hello);
+            note_heartbeat(handle, hello);
             let Append { start, wal } = match Push::decode(frame)? {
                 Push::Append(append) => append,
                 Push::Keepalive => continue,
                 Push::Goodbye => {
-                    view.ended_epoch.fetch_max(hello.epoch, Ordering::Release);
+                    handle.ended_epoch.fetch_max(hello.epoch, Ordering::Release);
                     return Err(closed());
                 }
             };
@@ -204,20 +208,20 @@ impl Server {
     async fn acknowledge(
         &self,
         hello: &Hello,
-        view: &View,
+        handle: &BranchHandle,
         mut accepted: Lsn,
         mut pending: mpsc::Receiver<Proposal<'_>>,
         mut writer: impl AsyncWrite + Unpin,
         out: &mut BytesMut,
-    ) -> Result<Infallible, End> {
-        let mut epoch = view.epoch.subscribe();
+    ) -> Result<Infallible, Disconnect> {
+        let mut epoch = handle.epoch.subscribe();
         epoch.mark_changed();
         let mut feedback = self.member.feedback.watch(hello.branch);
         let mut ticks = interval(PROGRESS_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.reset();
         let mut oldest: Option<Proposal> = None;
-        let (mut news, mut names, mut standbys) = (true, Names::default(), Vec::new());
+        let (mut news, mut names, mut standbys) = (true, FeedbackNames::default(), Vec::new());
         loop {
             // Everything that is ready comes before the write, so one message covers a whole group.
             tokio::select! {
@@ -244,7 +248,7 @@ impl Server {
                     true => {
                         // Its keepalives may be stuck behind appends that we are slow to take.
                         if oldest.is_some() {
-                            note_sign_of_life(view, hello);
+                            note_heartbeat(handle, hello);
                         }
                         let now = self.member.standbys.of(hello.branch);
                         if now != standbys {
@@ -260,24 +264,29 @@ impl Server {
 }
 
 /// `told` is what the primary has heard on this connection.
-fn encode_progress(accepted: Lsn, needs: &Needs, told: &mut Names, out: &mut BytesMut) {
+fn encode_progress(
+    accepted: Lsn,
+    needs: &ReaderNeeds,
+    told: &mut FeedbackNames,
+    out: &mut BytesMut,
+) {
     if needs.names != *told {
         told.clone_from(&needs.names);
         told.encode(out);
     }
-    Progress { accepted, feedback: needs.xids, ingested: needs.ingested, full: needs.full }
+    PushProgress { accepted, feedback: needs.xids, ingested: needs.ingested, full: needs.full }
         .encode(out);
 }
 
-fn note_sign_of_life(view: &View, hello: &Hello) {
-    let mut heard = view.heard.lock();
+fn note_heartbeat(handle: &BranchHandle, hello: &Hello) {
+    let mut heard = handle.heard.lock();
     *heard = (*heard).max(Some((hello.epoch, Instant::now())));
 }
 
-fn closed() -> End {
-    End::Gone("the client closed it".into())
+fn closed() -> Disconnect {
+    Disconnect::Gone("the client closed it".into())
 }
 
-fn not_leader() -> End {
+fn not_leader() -> Disconnect {
     retry("this safekeeper is not a leader with a quorum")
 }

@@ -13,37 +13,37 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use crate::archive::Archive;
+use crate::checksums::PartialChecksum;
 use crate::disk;
+use crate::handle::BranchHandle;
 use crate::peer::{Peer, Request};
 use crate::raft::MemberId;
 use crate::segments::{SegmentReader, Segments};
-use crate::sums::Mark;
-use crate::view::View;
 
 const PEER_WAIT: Duration = Duration::from_secs(2);
 
 /// Every place that may have a copy.
 #[derive(Clone)]
-pub struct Copies {
+pub struct WalSources {
     pub segments: Segments,
     pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
     pub archive: Archive,
 }
 
 pub struct WalReader {
-    copies: Copies,
+    sources: WalSources,
     branch: BranchId,
-    view: Arc<View>,
+    handle: Arc<BranchHandle>,
     files: SegmentReader,
     /// Where the last read ended. One that goes on from there need not read its chunk again.
-    checked: Mark,
+    checked: PartialChecksum,
     archived_sums: Option<(BranchId, Lsn, Vec<u32>)>,
 }
 
-impl Copies {
-    pub fn reader(&self, branch: BranchId, view: Arc<View>) -> WalReader {
-        let (copies, files) = (self.clone(), self.segments.reader(branch));
-        WalReader { copies, branch, view, files, checked: (Lsn::ZERO, 0), archived_sums: None }
+impl WalSources {
+    pub fn reader(&self, branch: BranchId, handle: Arc<BranchHandle>) -> WalReader {
+        let (sources, files) = (self.clone(), self.segments.reader(branch));
+        WalReader { sources, branch, handle, files, checked: (Lsn::ZERO, 0), archived_sums: None }
     }
 }
 
@@ -51,7 +51,7 @@ impl WalReader {
     /// Some WAL from `start`, up to a chunk's end or the branch's. That may be further than the
     /// caller has seen the branch go, and in a later epoch.
     pub async fn read(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
-        let covering = self.view.sums.lock().covering(start);
+        let covering = self.handle.sums.lock().covering(start);
         let Some((chunk, sum)) = covering else { return self.read_archived(start).await };
         let (from, seed) = match self.checked {
             (at, seed) if at == start && start > chunk.start => (start, seed),
@@ -67,7 +67,7 @@ impl WalReader {
         });
         let wal = match read {
             Ok(wal) => wal,
-            Err(_) if start < self.view.sums.lock().first() => {
+            Err(_) if start < self.handle.sums.lock().first() => {
                 return self.read_archived(start).await;
             }
             Err(cause) => self.repair(chunk.clone(), sum, cause).await?,
@@ -87,7 +87,7 @@ impl WalReader {
     }
 
     async fn read_archived(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
-        self.copies.archive.read(self.branch, start, &mut self.archived_sums).await
+        self.sources.archive.read(self.branch, start, &mut self.archived_sums).await
     }
 
     async fn repair(
@@ -103,7 +103,7 @@ impl WalReader {
             (wal.len() == length && crc32c::crc32c(&wal) == sum).then_some(wal)
         };
         let mut found = None;
-        for peer in self.copies.peers.values() {
+        for peer in self.sources.peers.values() {
             let copy = peer.request::<Option<Bytes>>(Request::Chunk(branch, chunk.clone()));
             if found.is_none()
                 && let Ok(Ok(copy)) = timeout(PEER_WAIT, copy).await
@@ -117,7 +117,7 @@ impl WalReader {
         let Some(wal) = found else {
             bail!("{damage}, and no other member, nor the object store, has a sound copy");
         };
-        let segments = &self.copies.segments;
+        let segments = &self.sources.segments;
         match block_in_place(|| {
             segments.writer().write(branch, chunk.start, &wal)?;
             segments.sync(branch, chunk.clone())

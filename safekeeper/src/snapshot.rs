@@ -87,16 +87,16 @@ impl SnapshotStore {
 
 /// WAL that came with the leader's snapshot. It waits in a folder of its own, because until
 /// the snapshot is installed this member may still apply older entries to the same positions.
-pub struct Incoming {
+pub struct IncomingWal {
     pub segments: Segments,
     _folder: OwnedMutexGuard<PathBuf>,
 }
 
-impl Incoming {
-    pub fn begin(folder: OwnedMutexGuard<PathBuf>) -> io::Result<Incoming> {
+impl IncomingWal {
+    pub fn begin(folder: OwnedMutexGuard<PathBuf>) -> io::Result<IncomingWal> {
         missing_is_fine(fs::remove_dir_all(&*folder)).map_err(failed("delete", &folder))?;
         disk::create_folder(&folder)?;
-        Ok(Incoming { segments: Segments { root: folder.clone() }, _folder: folder })
+        Ok(IncomingWal { segments: Segments { root: folder.clone() }, _folder: folder })
     }
 
     /// Moves into `target` what the `new` state of a branch has beyond the `old` one.
@@ -125,7 +125,7 @@ impl Incoming {
     }
 }
 
-impl Drop for Incoming {
+impl Drop for IncomingWal {
     fn drop(&mut self) {
         // What remains is deleted before the next transfer.
         fs::remove_dir_all(&self.segments.root).ok();

@@ -18,7 +18,7 @@ const REPORT_LIFETIME: Duration = Duration::from_secs(3);
 
 /// What one member knows at first hand.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Streams {
+pub struct StandbyReport {
     standbys: HashMap<BranchId, HashMap<u32, Standby>>,
     slots: HashSet<(BranchId, String)>,
 }
@@ -28,24 +28,24 @@ pub struct Standbys(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    own: Streams,
+    own: StandbyReport,
     /// By each member's id.
-    others: HashMap<u64, (Instant, Streams)>,
+    others: HashMap<u64, (Instant, StandbyReport)>,
 }
 
 impl State {
-    fn all(&self) -> impl Iterator<Item = &Streams> {
+    fn all(&self) -> impl Iterator<Item = &StandbyReport> {
         let recent = self.others.values().filter(|(at, _)| at.elapsed() < REPORT_LIFETIME);
         recent.map(|(_, streams)| streams).chain([&self.own])
     }
 }
 
 impl Standbys {
-    pub fn own(&self) -> Streams {
+    pub fn own(&self) -> StandbyReport {
         self.0.lock().own.clone()
     }
 
-    pub fn receive(&self, member: u64, streams: Streams) {
+    pub fn receive(&self, member: u64, streams: StandbyReport) {
         self.0.lock().others.insert(member, (Instant::now(), streams));
     }
 
@@ -59,9 +59,9 @@ impl Standbys {
         all
     }
 
-    /// It is listed from its first [`Listing::update`].
-    pub fn list(&self, branch: BranchId, id: u32) -> Listing<'_> {
-        Listing { standbys: self, branch, id }
+    /// It is listed from its first [`StandbyRow::update`].
+    pub fn list(&self, branch: BranchId, id: u32) -> StandbyRow<'_> {
+        StandbyRow { standbys: self, branch, id }
     }
 
     /// `None` if it is in use. Two clients that come to two members within a second can both get it.
@@ -75,20 +75,20 @@ impl Standbys {
     }
 }
 
-pub struct Listing<'a> {
+pub struct StandbyRow<'a> {
     standbys: &'a Standbys,
     branch: BranchId,
     id: u32,
 }
 
-impl Listing<'_> {
+impl StandbyRow<'_> {
     pub fn update(&self, standby: Standby) {
         let mut state = self.standbys.0.lock();
         state.own.standbys.entry(self.branch).or_default().insert(self.id, standby);
     }
 }
 
-impl Drop for Listing<'_> {
+impl Drop for StandbyRow<'_> {
     fn drop(&mut self) {
         let all = &mut self.standbys.0.lock().own.standbys;
         if let Some(of_branch) = all.get_mut(&self.branch)

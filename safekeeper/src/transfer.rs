@@ -13,29 +13,29 @@ use openraft::raft::SnapshotResponse;
 use tokio::sync::{Mutex, Notify};
 use tokio::task::block_in_place;
 
+use crate::checksums::{CHUNK_BYTES, Verdict, chunk_start};
+use crate::handle::BranchHandles;
 use crate::machine::{Raft, Snapshot, to_snapshot};
-use crate::peer::{ANSWER_WAIT, Connection, Peer, PeerError, Purpose, Wanted};
+use crate::peer::{ANSWER_WAIT, Connection, MissingWal, Peer, PeerError, Purpose};
 use crate::raft::{Types, Vote};
-use crate::reader::Copies;
+use crate::reader::WalSources;
 use crate::segments::by_segment;
-use crate::snapshot::{Incoming, Manifest};
-use crate::sums::{CHUNK_BYTES, Verdict, chunk_start};
-use crate::view::Views;
+use crate::snapshot::{IncomingWal, Manifest};
 
 /// Before it answers, a follower applies what it has queued, or syncs every segment it moved.
 const INSTALL_WAIT: Duration = Duration::from_secs(120);
 
 /// What a leader sends snapshots from.
 #[derive(Clone)]
-pub struct Source {
-    pub copies: Copies,
-    pub views: Views,
+pub struct SnapshotSource {
+    pub sources: WalSources,
+    pub handles: BranchHandles,
     pub snapshot_due: Arc<Notify>,
 }
 
 pub async fn send(
     peer: &Peer,
-    source: &Source,
+    source: &SnapshotSource,
     vote: Vote,
     snapshot: Snapshot,
 ) -> Result<SnapshotResponse<Types>, PeerError> {
@@ -51,16 +51,16 @@ pub async fn send(
 
 async fn offer(
     peer: &Peer,
-    source: &Source,
+    source: &SnapshotSource,
     mut connection: Connection,
     vote: Vote,
     manifest: Manifest,
 ) -> Result<SnapshotResponse<Types>, PeerError> {
     connection.send(&(vote, &manifest)).await?;
-    for (id, range) in connection.receive::<Wanted>(INSTALL_WAIT).await? {
-        let (view, mut start) = (source.views.get(id), range.start);
-        let settled = view.as_ref().map_or(Lsn::ZERO, |view| view.position.borrow().end);
-        let mut reader = view.map(|view| source.copies.reader(id, view));
+    for (id, range) in connection.receive::<MissingWal>(INSTALL_WAIT).await? {
+        let (handle, mut start) = (source.handles.get(id), range.start);
+        let settled = handle.as_ref().map_or(Lsn::ZERO, |handle| handle.position.borrow().end);
+        let mut reader = handle.map(|handle| source.sources.reader(id, handle));
         while start < range.end {
             let end = range.end.min(chunk_start(start) + CHUNK_BYTES);
             let split = settled.clamp(start, end);
@@ -71,11 +71,11 @@ async fn offer(
                 };
                 wal.resize((end - start) as usize, 0);
                 let rest = &mut wal[(split - start) as usize..];
-                block_in_place(|| source.copies.segments.reader(id).read(split, rest))?;
+                block_in_place(|| source.sources.segments.reader(id).read(split, rest))?;
                 anyhow::Ok(Bytes::from(wal))
             };
             let wal = read.await.map_err(|error| {
-                if !source.views.is_deleted(id) {
+                if !source.handles.is_deleted(id) {
                     tracing::error!("cannot send a snapshot to member {}: {error:#}", peer.id);
                 }
                 PeerError::Closed
@@ -96,12 +96,12 @@ pub async fn receive(
     let (vote, manifest): (Vote, Manifest) = connection.receive(ANSWER_WAIT).await?;
     let folder = folder.try_lock_owned();
     let folder = folder.map_err(|_| PeerError::Busy("another snapshot is on its way".into()))?;
-    let incoming = block_in_place(|| Incoming::begin(folder))?;
+    let incoming = block_in_place(|| IncomingWal::begin(folder))?;
 
     // This member's ends only grow, so what it lacks at the install is within what it lacks now.
     let own = raft.with_state_machine(|own| Box::pin(async { own.state.branches.clone() }));
     let own = own.await.map_err(PeerError::stopping)?;
-    let wanted: Wanted =
+    let wanted: MissingWal =
         manifest.branches.iter().map(|(id, new)| (id, new.since(own.existing(id)))).collect();
     connection.send(&wanted).await?;
 
@@ -113,7 +113,7 @@ pub async fn receive(
         while position < range.end {
             let wal: Bytes = connection.receive(ANSWER_WAIT).await?;
             block_in_place(|| {
-                match new.sums().judge(position, &wal) {
+                match new.sums().verify(position, &wal) {
                     Verdict::Sound => {}
                     // Only a newer snapshot can tell damage from a later epoch's bytes.
                     Verdict::Changed => {

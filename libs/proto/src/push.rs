@@ -67,16 +67,16 @@ impl Push {
     }
 }
 
-/// Who is behind the numbers in [`Progress`]. It is sent before the first that it applies to.
+/// Who is behind the numbers in [`PushProgress`]. It is sent before the first that it applies to.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Names {
+pub struct FeedbackNames {
     /// The standby with the oldest xmin.
     pub standby: String,
     /// A sentence on who holds most of the full disk.
     pub disk_user: String,
 }
 
-impl Names {
+impl FeedbackNames {
     pub fn encode(&self, out: &mut BytesMut) {
         put_frame(out, TAG_NAMES, |out| {
             put_text(out, &self.standby, 64);
@@ -156,7 +156,7 @@ pub enum FullDisk {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Progress {
+pub struct PushProgress {
     /// The end of the bytes that a quorum has on disk and that were accepted for this epoch.
     pub accepted: Lsn,
     pub feedback: Feedback,
@@ -165,7 +165,7 @@ pub struct Progress {
     pub full: Option<FullDisk>,
 }
 
-impl Progress {
+impl PushProgress {
     pub fn encode(&self, out: &mut BytesMut) {
         put_frame(out, TAG_PROGRESS, |out| {
             out.put_u64_le(self.accepted.get());
@@ -182,7 +182,7 @@ impl Progress {
         });
     }
 
-    pub fn decode(mut frame: Frame) -> Result<Progress, FrameError> {
+    pub fn decode(mut frame: Frame) -> Result<PushProgress, FrameError> {
         expect_tag(&frame, TAG_PROGRESS, "a progress message")?;
         let accepted = Lsn::new(frame.body.try_get_u64_le()?);
         let xmin = frame.body.try_get_u64_le()?;
@@ -195,7 +195,7 @@ impl Progress {
             (role, _) => return Err(FrameError::Malformed(format!("there is no role {role}"))),
         };
         frame.finish()?;
-        Ok(Progress { accepted, feedback: Feedback { xmin, catalog_xmin }, ingested, full })
+        Ok(PushProgress { accepted, feedback: Feedback { xmin, catalog_xmin }, ingested, full })
     }
 }
 
@@ -221,14 +221,15 @@ mod tests {
         let append = Append { start: Lsn::new(7 << 32), wal: Bytes::from_static(b"wal") };
         let feedback = Feedback { xmin: 2, catalog_xmin: 3 };
         let full = Some(FullDisk::PageServer(5));
-        let progress = Progress { accepted: Lsn::new(1), feedback, ingested: Lsn::new(4), full };
+        let progress =
+            PushProgress { accepted: Lsn::new(1), feedback, ingested: Lsn::new(4), full };
         let (mut first, mut second) = (BytesMut::new(), BytesMut::new());
         append.encode(&mut first);
         progress.encode(&mut second);
         let (first, second) = (only_frame(first), only_frame(second));
         assert_eq!(Push::decode(first.clone()).unwrap(), Push::Append(append));
-        assert_eq!(Progress::decode(second.clone()).unwrap(), progress);
-        assert!(Push::decode(second).is_err() && Progress::decode(first).is_err());
+        assert_eq!(PushProgress::decode(second.clone()).unwrap(), progress);
+        assert!(Push::decode(second).is_err() && PushProgress::decode(first).is_err());
     }
 
     #[test]

@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use flint_pg::Lsn;
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::frame::{Frame, Hello};
-use flint_proto::push::{Append, Feedback, Progress, Push};
+use flint_proto::push::{Append, Feedback, Push, PushProgress};
 use flint_proto::{BranchId, TenantId, kept, page, push};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -42,8 +42,8 @@ proptest! {
         prop_assert!(Push::decode(framed(|out| append.encode(out))).ok() == Some(Push::Append(append)));
         let feedback = Feedback { xmin: b, catalog_xmin: c };
         let full = Some(push::FullDisk::Safekeeper(b as u32));
-        let progress = Progress { accepted: Lsn::new(a), feedback, ingested: Lsn::new(c), full };
-        prop_assert_eq!(Progress::decode(framed(|out| progress.encode(out))).ok(), Some(progress));
+        let progress = PushProgress { accepted: Lsn::new(a), feedback, ingested: Lsn::new(c), full };
+        prop_assert_eq!(PushProgress::decode(framed(|out| progress.encode(out))).ok(), Some(progress));
 
         let files = vec![BundleFile::whole("global/x", bytes)];
         let bundle = StartBundle { lsn: Lsn::new(a), directories: vec!["global".into()], files };

@@ -27,17 +27,17 @@ pub use self::upload::{Uploader, upload_regularly};
 const FORMAT: Format = Format::new("page server's manifest", *b"FLPM");
 const ROOT: &str = "v1/pageservers";
 /// The last manifest that was made from, or into, the store that this file is in.
-const LEDGER: &str = "flint-manifest";
+const LOCAL_MANIFEST: &str = "flint-manifest";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct Copy {
+struct UploadedFile {
     object: String,
     length: u64,
     crc: u32,
 }
 
 /// By the files' names.
-type Manifest = BTreeMap<String, Copy>;
+type Manifest = BTreeMap<String, UploadedFile>;
 
 /// The name of a server's newest manifest, and its bytes.
 async fn newest_manifest(
@@ -51,8 +51,8 @@ async fn newest_manifest(
     Ok(Some((name, bytes.context("a newer manifest has just replaced the newest")?)))
 }
 
-fn write_ledger(store_dir: &Path, manifest: &Manifest) -> anyhow::Result<()> {
-    let path = store_dir.join(LEDGER);
+fn write_local_manifest(store_dir: &Path, manifest: &Manifest) -> anyhow::Result<()> {
+    let path = store_dir.join(LOCAL_MANIFEST);
     flint_host::files::write_durably(&path, &FORMAT.encode(manifest))
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -13,7 +13,7 @@ use flint_service::RepeatedErrorLog;
 use futures_util::TryStreamExt;
 use tokio::task::block_in_place;
 
-use super::{Copy, FORMAT, Manifest, ROOT, newest_manifest, write_ledger};
+use super::{FORMAT, Manifest, ROOT, UploadedFile, newest_manifest, write_local_manifest};
 use crate::branch::StoredBranch;
 use crate::store::Store;
 
@@ -48,7 +48,7 @@ pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> a
     };
     std::fs::write(download.draft.join(UNSWEPT), "")?;
     // This also syncs the folder.
-    write_ledger(&download.draft, &manifest)?;
+    write_local_manifest(&download.draft, &manifest)?;
     std::fs::rename(&download.draft, store_dir)?;
     std::fs::File::open(store_dir.join(".."))?.sync_all()?;
     let megabytes = manifest.values().map(|copy| copy.length).sum::<u64>() >> 20;
@@ -135,7 +135,7 @@ impl Download<'_> {
         Ok(Ok(()))
     }
 
-    async fn file(&self, name: &str, copy: &Copy) -> anyhow::Result<bool> {
+    async fn file(&self, name: &str, copy: &UploadedFile) -> anyhow::Result<bool> {
         let Some(pieces) = self.objects.download(&copy.object).await? else { return Ok(false) };
         let (mut pieces, path) = (std::pin::pin!(pieces), self.draft.join(name));
         let failed = || format!("cannot write {}", path.display());

@@ -16,10 +16,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
-use super::{Copy, FORMAT, LEDGER, Manifest, ROOT, newest_manifest, write_ledger};
+use super::{
+    FORMAT, LOCAL_MANIFEST, Manifest, ROOT, UploadedFile, newest_manifest, write_local_manifest,
+};
 use crate::branch::{Branch, StoredBranch};
 use crate::branches::Branches;
-use crate::state::Progress;
+use crate::state::IngestProgress;
 use crate::store::{Fingerprint, Key, Store};
 
 const READ_BYTES: usize = 1 << 20;
@@ -67,7 +69,7 @@ impl Uploader {
         store_dir: &Path,
     ) -> Uploader {
         // Without it, everything goes up again.
-        let ledger = std::fs::read(store_dir.join(LEDGER)).unwrap_or_default();
+        let local = std::fs::read(store_dir.join(LOCAL_MANIFEST)).unwrap_or_default();
         Uploader {
             store,
             branches,
@@ -76,7 +78,7 @@ impl Uploader {
             store_dir: store_dir.to_owned(),
             generation: None,
             attempts: 0,
-            copies: FORMAT.decode(&ledger).map(|(copies, _)| copies).unwrap_or_default(),
+            copies: FORMAT.decode(&local).map(|(copies, _)| copies).unwrap_or_default(),
             published: None,
             replaced_by: None,
             offloaded: HashMap::new(),
@@ -115,7 +117,7 @@ impl Uploader {
         let name = format!("{generation:016X}-{:016X}", self.attempts);
 
         // Its links keep files alive that RocksDB has dropped, so it does not outlast an attempt.
-        let checkpoint = Scratch(self.store_dir.with_extension("checkpoint"));
+        let checkpoint = ScratchDir(self.store_dir.with_extension("checkpoint"));
         let reach = block_in_place(|| {
             missing_is_fine(std::fs::remove_dir_all(&checkpoint.0))?;
             self.store.checkpoint(&checkpoint.0)?;
@@ -129,7 +131,7 @@ impl Uploader {
         let path = self.path(&format!("manifests/{name}"));
         self.objects.put(&path, FORMAT.encode(&manifest)).await?;
         self.copies = manifest;
-        block_in_place(|| write_ledger(&self.store_dir, &self.copies))?;
+        block_in_place(|| write_local_manifest(&self.store_dir, &self.copies))?;
         self.check_generation(generation).await?;
         (self.published, self.replaced_by) = (fingerprint, Some((generation, name)));
         Ok(())
@@ -174,7 +176,7 @@ impl Uploader {
                 None => {
                     let object = self.path(&format!("files/{attempt}-{name}"));
                     let crc = self.upload_file(&entry.path(), &object).await;
-                    Copy {
+                    UploadedFile {
                         crc: crc.with_context(|| format!("cannot write {object}"))?,
                         object,
                         length,
@@ -231,15 +233,15 @@ impl Uploader {
     }
 
     async fn delete_the_rest(&mut self, generation: u64, newest: &str) -> anyhow::Result<()> {
-        let mut doomed = Vec::new();
+        let mut obsolete = Vec::new();
         for folder in ["manifests", "files"] {
             let names = self.objects.list(&self.path(folder)).await?.into_iter();
             let names = names.filter(|name| name.as_str() < newest);
-            doomed.extend(names.map(|name| self.path(&format!("{folder}/{name}"))));
+            obsolete.extend(names.map(|name| self.path(&format!("{folder}/{name}"))));
         }
         self.check_generation(generation).await?;
         let used: std::collections::HashSet<_> = self.copies.values().map(|c| &c.object).collect();
-        for path in doomed.iter().filter(|path| !used.contains(path)) {
+        for path in obsolete.iter().filter(|path| !used.contains(path)) {
             self.objects.delete(path).await?;
         }
         Ok(())
@@ -249,7 +251,8 @@ impl Uploader {
     fn reach(&self) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
         let mut reach = Vec::new();
         for (id, stored) in self.store.branches::<StoredBranch>()? {
-            let progress: Option<Progress> = self.store.view(id, Lsn::MAX).get(Key::Progress)?;
+            let progress: Option<IngestProgress> =
+                self.store.view(id, Lsn::MAX).get(Key::Progress)?;
             if let (Some(branch), Some(progress)) = (self.branches.get(id), progress) {
                 reach.push((
                     branch,
@@ -261,9 +264,9 @@ impl Uploader {
     }
 }
 
-struct Scratch(PathBuf);
+struct ScratchDir(PathBuf);
 
-impl Drop for Scratch {
+impl Drop for ScratchDir {
     fn drop(&mut self) {
         // What remains is removed before the next checkpoint.
         std::fs::remove_dir_all(&self.0).ok();

@@ -13,7 +13,7 @@ use super::archive::{self, Contents};
 use super::error::FirstStateError;
 use crate::pages::version_of;
 use crate::slru::{Edit, Page, csn_key_of, key_of};
-use crate::state::{Clock, Cluster, Lock, Progress, Tables};
+use crate::state::{Clock, Cluster, IngestProgress, Lock, Tables};
 use crate::store::{Batch, Key, Store, StoreError, Version};
 
 const BATCH_BYTES_MAX: usize = 4 << 20;
@@ -53,7 +53,7 @@ pub fn load(
         counters.newest_commit_ts_xid = Xid::INVALID;
     }
     let prepared = contents.prepared.iter().map(|prepare| next_xid.widen(prepare.xid));
-    let progress = Progress {
+    let progress = IngestProgress {
         end: checkpoint.end(),
         last_record: checkpoint.start(),
         next_xid,
@@ -98,7 +98,7 @@ impl Loader<'_> {
 
     /// A replica asks the CSN log about every xid from the oldest running one, so
     /// those that committed before the first state need an entry that all snapshots see.
-    fn write_csns(&mut self, progress: &Progress) -> Result<(), StoreError> {
+    fn write_csns(&mut self, progress: &IngestProgress) -> Result<(), StoreError> {
         let view = &mut self.store.view(self.branch, LSN);
         let mut xid = progress.oldest_running_xid;
         while xid < progress.next_xid {

@@ -29,7 +29,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use self::error::FirstStateError;
 use self::pieces::{MissingPiece, PieceWriter};
-use crate::branch::Origin;
+use crate::branch::BranchOrigin;
 use crate::store::{Store, encode};
 
 const MANIFEST_VERSION: u32 = 2;
@@ -132,7 +132,7 @@ impl FirstStates {
         tenant: TenantId,
         store: &Store,
         branch: BranchId,
-    ) -> Result<Origin, FirstStateError> {
+    ) -> Result<BranchOrigin, FirstStateError> {
         let manifest = self.manifest(tenant).await?;
         let control = ControlFile::parse(&manifest.control_file)
             .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
@@ -157,7 +157,7 @@ impl FirstStates {
         let (system_id, control_file) = (control.system_id(), manifest.control_file);
         match loaded {
             Ok(start_lsn) => {
-                Ok(Origin { tenant, system_id, start_lsn, control_file, parent: None })
+                Ok(BranchOrigin { tenant, system_id, start_lsn, control_file, parent: None })
             }
             Err(_) if self.shutdown.is_cancelled() => Err(FirstStateError::Closing),
             Err(FirstStateError::Invalid(cause)) => {

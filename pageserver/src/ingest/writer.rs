@@ -6,11 +6,11 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::orphans::Orphans;
 use crate::branch::Branch;
-use crate::kept::{self, Altered, Chunks, Rewrites, Slots};
+use crate::kept::{self, AlteredSettings, Chunks, Rewrites, Slots};
 use crate::pages::Pages;
 use crate::slru;
-use crate::state::{Clock, Cluster, Progress, Relation, Tables};
-use crate::store::{Batch, Key, Store, StoreError, TableId, View};
+use crate::state::{Clock, Cluster, IngestProgress, Relation, Tables};
+use crate::store::{Batch, Key, Store, StoreError, StoreView, TableId};
 
 pub const BATCH_BYTES_MAX: usize = 4 << 20;
 /// What a branch remembers between batches. Beyond these it starts afresh.
@@ -27,13 +27,13 @@ pub struct Writer<'a> {
     pub(super) branch: &'a Branch,
     pub(super) batch: Batch,
     /// While a record is applied, `end` is already that record's.
-    pub(super) progress: Progress,
+    pub(super) progress: IngestProgress,
     pub(super) cluster: Cluster,
     pub(super) clock: Clock,
     pub(super) tables: Tables,
     pub(super) slots: Slots,
     pub(super) rewrites: Rewrites,
-    pub(super) altered: Altered,
+    pub(super) altered: AlteredSettings,
     pub(super) chunks: Chunks,
     pub(super) orphans: Orphans,
     pub(super) relations: HashMap<RelFileLocator, Relation>,
@@ -61,7 +61,7 @@ impl<'a> Writer<'a> {
             tables: Tables::load(view)?,
             slots: kept::slots(&branch.origin, view)?,
             rewrites: Rewrites::load(view, TableId::Rewrites)?,
-            altered: Altered::load(view, TableId::Settings)?,
+            altered: AlteredSettings::load(view, TableId::Settings)?,
             chunks: Chunks::load(view, TableId::Chunks)?,
             orphans: Orphans::load(view)?,
             relations: HashMap::new(),
@@ -71,7 +71,7 @@ impl<'a> Writer<'a> {
     }
 
     /// The branch without the batch.
-    pub(super) fn stored(&self) -> View<'a> {
+    pub(super) fn stored(&self) -> StoreView<'a> {
         self.store.view(self.branch.id, self.branch.ingested())
     }
 

@@ -28,9 +28,9 @@ use serde::de::DeserializeOwned;
 pub use self::error::StoreError;
 use self::key::Layer;
 pub use self::key::{Key, TableId};
-pub use self::sweep::{Sweep, Tally};
+pub use self::sweep::{Sweep, SweptBytes};
 pub use self::version::Version;
-pub use self::view::View;
+pub use self::view::StoreView;
 
 /// The version of the keys and of everything in the values.
 const FORMAT_VERSION: u32 = UPGRADES.len() as u32 + 1;

@@ -9,20 +9,20 @@ use flint_proto::BranchId;
 use rocksdb::{DB, DBRawIterator, ReadOptions, WriteBatch};
 
 use super::key::{KEY_BYTES, Key, Layer};
-use super::version::Stored;
+use super::version::StoredVersion;
 use super::{Store, StoreError};
 
 const WRITE_BYTES_MAX: usize = 1 << 20;
 
 /// Bytes of the runs and images that begin at or before the cutoff.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Tally {
+pub struct SweptBytes {
     pub kept: u64,
     pub removed: u64,
 }
 
-impl std::ops::AddAssign for Tally {
-    fn add_assign(&mut self, other: Tally) {
+impl std::ops::AddAssign for SweptBytes {
+    fn add_assign(&mut self, other: SweptBytes) {
         (self.kept, self.removed) = (self.kept + other.kept, self.removed + other.removed);
     }
 }
@@ -41,23 +41,23 @@ pub struct Sweep<'a> {
     branch: BranchId,
     cutoff: Lsn,
     removals: WriteBatch,
-    tally: Tally,
+    tally: SweptBytes,
 }
 
 /// Of one run or image.
-struct Span {
+struct RunSpan {
     oldest: Lsn,
     newest: Lsn,
     oldest_base: Option<Lsn>,
     base_bytes: usize,
 }
 
-impl Span {
-    fn of(mut run: &[u8]) -> Result<Span, StoreError> {
+impl RunSpan {
+    fn of(mut run: &[u8]) -> Result<RunSpan, StoreError> {
         let mut span =
-            Span { oldest: Lsn::MAX, newest: Lsn::ZERO, oldest_base: None, base_bytes: 0 };
+            RunSpan { oldest: Lsn::MAX, newest: Lsn::ZERO, oldest_base: None, base_bytes: 0 };
         while !run.is_empty() {
-            let stored = Stored::take(&mut run)?;
+            let stored = StoredVersion::take(&mut run)?;
             (span.oldest, span.newest) = (stored.lsn, span.newest.max(stored.lsn));
             if let Some(bytes) = stored.base_bytes() {
                 (span.oldest_base, span.base_bytes) = (Some(stored.lsn), bytes);
@@ -73,7 +73,7 @@ impl Store {
         options.set_prefix_same_as_start(true);
         options.fill_cache(false);
         let (iterator, removals) = (self.db.raw_iterator_opt(options), WriteBatch::default());
-        Sweep { db: &self.db, iterator, branch, cutoff, removals, tally: Tally::default() }
+        Sweep { db: &self.db, iterator, branch, cutoff, removals, tally: SweptBytes::default() }
     }
 }
 
@@ -88,7 +88,7 @@ impl Sweep<'_> {
         let (mut points, mut foldable) = (points.peekable(), None);
         self.iterator.seek(key.at(self.branch, self.cutoff, Layer::Image));
         while let Some((stored, run)) = self.iterator.item() {
-            let (span, bytes) = (Span::of(run)?, KEY_BYTES + run.len());
+            let (span, bytes) = (RunSpan::of(run)?, KEY_BYTES + run.len());
             if points.peek() == Some(&self.cutoff) && span.newest <= self.cutoff {
                 let part = foldable.get_or_insert(Foldable { lsn: span.newest, extra_bytes: 0 });
                 part.extra_bytes += bytes - span.base_bytes;
@@ -109,7 +109,7 @@ impl Sweep<'_> {
         Ok(foldable)
     }
 
-    pub fn finish(self) -> Result<Tally, StoreError> {
+    pub fn finish(self) -> Result<SweptBytes, StoreError> {
         if !self.removals.is_empty() {
             self.db.write_without_wal(self.removals)?;
         }

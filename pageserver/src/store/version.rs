@@ -51,22 +51,22 @@ pub fn encode_run(versions: &[(Lsn, Version)], out: &mut Vec<u8>) {
 }
 
 /// One version inside a stored run, not yet copied out of it.
-pub struct Stored<'a> {
+pub struct StoredVersion<'a> {
     pub lsn: Lsn,
     tag: u8,
     payload: &'a [u8],
 }
 
-impl<'a> Stored<'a> {
+impl<'a> StoredVersion<'a> {
     /// Takes the newest version off the front of `run`.
-    pub fn take(run: &mut &'a [u8]) -> Result<Stored<'a>, StoreError> {
+    pub fn take(run: &mut &'a [u8]) -> Result<StoredVersion<'a>, StoreError> {
         let cut_short = || StoreError::Damaged("a run of versions is cut short".into());
         if run.len() < HEADER_BYTES {
             return Err(cut_short());
         }
         let (lsn, tag, length) = (Lsn::new(run.get_u64_le()), run.get_u8(), run.get_u32_le());
         let payload = run.split_off(..length as usize).ok_or_else(cut_short)?;
-        Ok(Stored { lsn, tag, payload })
+        Ok(StoredVersion { lsn, tag, payload })
     }
 
     /// The length of its value, if it hides everything older.

@@ -10,7 +10,7 @@ use rocksdb::{DBRawIterator, ReadOptions};
 use serde::de::DeserializeOwned;
 
 use super::key::{Key, Layer};
-use super::version::{Stored, Version};
+use super::version::{StoredVersion, Version};
 use super::{Store, StoreError, decode};
 
 /// A key's value: a base and the changes to apply to it.
@@ -32,7 +32,7 @@ pub struct Chain {
 
 /// A branch as of an LSN, with what it has from its ancestors. Nothing that is written or
 /// removed later shows in it.
-pub struct View<'a> {
+pub struct StoreView<'a> {
     store: &'a Store,
     iterator: DBRawIterator<'a>,
     branch: BranchId,
@@ -43,15 +43,15 @@ pub struct View<'a> {
 
 impl Store {
     /// `lsn` must be one whose batch has been written.
-    pub fn view(&self, branch: BranchId, lsn: Lsn) -> View<'_> {
+    pub fn view(&self, branch: BranchId, lsn: Lsn) -> StoreView<'_> {
         let mut options = ReadOptions::default();
         options.set_prefix_same_as_start(true);
         let iterator = self.db.raw_iterator_opt(options);
-        View { store: self, iterator, branch, lsn, changes: BytesMut::new() }
+        StoreView { store: self, iterator, branch, lsn, changes: BytesMut::new() }
     }
 }
 
-impl View<'_> {
+impl StoreView<'_> {
     pub fn lsn(&self) -> Lsn {
         self.lsn
     }
@@ -88,7 +88,7 @@ impl View<'_> {
         self.iterator.seek(from);
         while let Some(mut run) = self.iterator.value() {
             while !run.is_empty() {
-                let stored = Stored::take(&mut run)?;
+                let stored = StoredVersion::take(&mut run)?;
                 if stored.lsn > lsn {
                     chain.inside_run |= chain.changes.is_empty();
                     continue;

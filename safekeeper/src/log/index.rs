@@ -22,13 +22,13 @@ pub struct LogFile {
 
 /// Where an entry is on disk. It stays readable after its file is deleted.
 #[derive(Clone)]
-pub struct Place {
+pub struct Location {
     pub file: Arc<LogFile>,
     pub offset: u32,
     pub length: u32,
 }
 
-impl Place {
+impl Location {
     pub fn read(&self) -> io::Result<Entry> {
         let LogFile { path, salt, handle } = &*self.file;
         let mut bytes = vec![0; self.length as usize];
@@ -44,23 +44,23 @@ impl Place {
     }
 }
 
-struct Slot {
+struct IndexEntry {
     log_id: LogId,
     weight: usize,
     /// Invariant: an entry without a place is in `recent`.
-    place: Option<Place>,
+    location: Option<Location>,
 }
 
 pub enum Found {
     InMemory(Entry),
-    OnDisk(Place),
+    OnDisk(Location),
 }
 
 #[derive(Default)]
 pub struct Index {
     pub vote: Option<Vote>,
     purged: Option<LogId>,
-    slots: BTreeMap<u64, Slot>,
+    slots: BTreeMap<u64, IndexEntry>,
     recent: BTreeMap<u64, Entry>,
     recent_bytes: usize,
 }
@@ -80,23 +80,23 @@ impl Index {
         expected.zip(self.slots.keys()).find(|(index, found)| index != *found).map(|pair| pair.0)
     }
 
-    /// Adds an entry that is on disk at `place`, or else is yet to be written.
-    pub fn insert(&mut self, entry: &Entry, place: Option<Place>) {
+    /// Adds an entry that is on disk at `location`, or else is yet to be written.
+    pub fn insert(&mut self, entry: &Entry, location: Option<Location>) {
         let (log_id, weight) = (entry.log_id, weight(entry));
-        if place.is_none() {
+        if location.is_none() {
             self.recent.insert(log_id.index, entry.clone());
             self.recent_bytes += weight;
         }
-        self.slots.insert(log_id.index, Slot { log_id, weight, place });
+        self.slots.insert(log_id.index, IndexEntry { log_id, weight, location });
     }
 
-    pub fn set_place(&mut self, index: u64, place: Place) {
+    pub fn set_location(&mut self, index: u64, location: Location) {
         if let Some(slot) = self.slots.get_mut(&index) {
-            slot.place = Some(place);
+            slot.location = Some(location);
         }
         while self.recent_bytes > RECENT_BYTES_MAX
             && let Some(oldest) = self.recent.first_entry()
-            && self.slots[oldest.key()].place.is_some()
+            && self.slots[oldest.key()].location.is_some()
         {
             self.recent_bytes -= weight(&oldest.remove());
         }
@@ -121,7 +121,7 @@ impl Index {
         for (index, slot) in self.slots.range(start..end.max(start)) {
             found.push(match self.recent.get(index) {
                 Some(entry) => Found::InMemory(entry.clone()),
-                None => Found::OnDisk(slot.place.clone().expect("it left memory once written")),
+                None => Found::OnDisk(slot.location.clone().expect("it left memory once written")),
             });
             bytes += slot.weight;
             if bytes >= bytes_max {

@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use flint_host::files::write_durably;
 
 use super::file::{self, Group, Header, Record};
-use super::index::{Index, LogFile, Place};
+use super::index::{Index, Location, LogFile};
 use crate::disk::{self, failed, when_space_allows};
 use crate::raft::MemberId;
 
@@ -107,7 +107,7 @@ impl Journal {
         self.end = file::scan(header.salt, &bytes, start, |record, offset, length| match record {
             Record::Entry(entry) => {
                 next_index = next_index.max(entry.log_id.index + 1);
-                index.insert(&entry, Some(Place { file: file.clone(), offset, length }));
+                index.insert(&entry, Some(Location { file: file.clone(), offset, length }));
             }
             Record::Vote(vote) => index.vote = Some(vote),
             Record::Truncate(first_gone) => index.truncate(first_gone),
@@ -155,19 +155,19 @@ impl Journal {
     pub fn commit<'a>(
         &mut self,
         records: impl Iterator<Item = &'a Record>,
-    ) -> io::Result<Vec<(u64, Place)>> {
+    ) -> io::Result<Vec<(u64, Location)>> {
         if self.end >= self.file_bytes {
             self.trim()?;
             self.start_file()?;
         }
-        let (file, mut group, mut places) = (self.newest().0.clone(), self.group(), Vec::new());
+        let (file, mut group, mut locations) = (self.newest().0.clone(), self.group(), Vec::new());
         for record in records {
             let offset = group.end();
             group.push(Some(record));
             match record {
                 Record::Entry(entry) => {
                     let (index, length) = (entry.log_id.index, group.end() - offset);
-                    places.push((index, Place { file: file.clone(), offset, length }));
+                    locations.push((index, Location { file: file.clone(), offset, length }));
                     self.newest().1 = self.newest().1.max(index + 1);
                 }
                 Record::Vote(vote) => self.header.vote = Some(*vote),
@@ -188,7 +188,7 @@ impl Journal {
             disk::uncache(handle, (end - end % UNCACHE_BYTES) as usize);
         }
         (self.synced, self.end) = (end, end);
-        Ok(places)
+        Ok(locations)
     }
 
     /// Notes that the last group was synced, so that damage to it is not taken for a torn write.

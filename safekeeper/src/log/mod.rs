@@ -162,7 +162,7 @@ impl LogReader {
         let load = move || {
             let entries = found.into_iter().map(|found| match found {
                 Found::InMemory(entry) => Ok(entry),
-                Found::OnDisk(place) => place.read(),
+                Found::OnDisk(location) => location.read(),
             });
             entries.collect()
         };

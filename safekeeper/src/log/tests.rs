@@ -67,11 +67,12 @@ fn two_groups(dir: &TempDir, sealed: bool) -> (PathBuf, Vec<u8>, std::ops::Range
     let (mut journal, _) = Journal::open(dir.path(), 1, 1 << 20).unwrap();
     let records: Vec<_> = (0..5).map(|index| Record::Entry(entry(1, index, 700))).collect();
     journal.commit(records[..2].iter()).unwrap();
-    let places = journal.commit(records[2..].iter()).unwrap();
+    let locations = journal.commit(records[2..].iter()).unwrap();
     if sealed {
         journal.seal().unwrap();
     }
-    let second = places[0].1.offset as usize..(places[2].1.offset + places[2].1.length) as usize;
+    let second =
+        locations[0].1.offset as usize..(locations[2].1.offset + locations[2].1.length) as usize;
     let path = files(dir).remove(0);
     let mut bytes = fs::read(&path).unwrap();
     bytes.truncate(second.end + 100);

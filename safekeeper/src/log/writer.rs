@@ -58,11 +58,11 @@ pub fn run(journal: Journal, index: Arc<Mutex<Index>>, mut queue: mpsc::Receiver
 
 impl Writer {
     fn commit(&mut self, jobs: &[Job]) -> io::Result<()> {
-        let places = self.journal.commit(jobs.iter().flat_map(|job| &job.records))?;
+        let locations = self.journal.commit(jobs.iter().flat_map(|job| &job.records))?;
         self.journal.seal()?;
         let mut index = self.index.lock();
-        for (entry, place) in places {
-            index.set_place(entry, place);
+        for (entry, location) in locations {
+            index.set_location(entry, location);
         }
         Ok(())
     }

@@ -8,13 +8,13 @@ use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
 use super::*;
-use crate::branch::{Action, Origin, Position, Rejection};
+use crate::branch::{Action, Rejection, WalOrigin, WalPosition};
+use crate::checksums::CHUNK_BYTES;
 use crate::snapshot::FORMAT;
-use crate::sums::CHUNK_BYTES;
 
 const BRANCH: BranchId = BranchId::from_bytes([1; 16]);
 const FIRST: Lsn = Lsn::of_segment(1);
-const ORIGIN: Origin = Origin {
+const ORIGIN: WalOrigin = WalOrigin {
     tenant: TenantId::from_bytes([2; 16]),
     system_id: 3,
     first: FIRST,
@@ -126,7 +126,7 @@ impl Node {
         let Some(snapshot) = leader.machine.snapshots.current() else { return };
         if snapshot.meta.last_log_id > self.machine.state.meta.last_log_id {
             let folder = Arc::new(tokio::sync::Mutex::new(self.dir.path().join("incoming")));
-            let incoming = Incoming::begin(folder.try_lock_owned().unwrap()).unwrap();
+            let incoming = IncomingWal::begin(folder.try_lock_owned().unwrap()).unwrap();
             let accepted = snapshot.branches.existing(BRANCH).unwrap().position().accepted;
             let mut wal = fs::read(leader.machine.segments.path(BRANCH, FIRST)).unwrap_or_default();
             wal.resize((accepted - FIRST) as usize, 0);
@@ -137,12 +137,14 @@ impl Node {
 
     /// What a reader would get.
     fn served(&self) -> Vec<u8> {
-        let end = self.machine.views.get(BRANCH).map_or(FIRST, |view| view.position.borrow().end);
+        let end =
+            self.machine.handles.get(BRANCH).map_or(FIRST, |handle| handle.position.borrow().end);
         let mut wal = vec![0; (end - FIRST) as usize];
         self.machine.segments.reader(BRANCH).read(FIRST, &mut wal).unwrap();
         for (number, chunk) in wal.chunks(CHUNK_BYTES as usize).enumerate() {
-            let view = self.machine.views.get(BRANCH).unwrap();
-            let (_, sum) = view.sums.lock().covering(FIRST + number as u64 * CHUNK_BYTES).unwrap();
+            let handle = self.machine.handles.get(BRANCH).unwrap();
+            let (_, sum) =
+                handle.sums.lock().covering(FIRST + number as u64 * CHUNK_BYTES).unwrap();
             assert_eq!(sum, crc32c::crc32c(chunk));
         }
         wal
@@ -232,7 +234,7 @@ fn run(steps: Vec<Step>) {
         nodes[0].apply(&log);
         let end = primary.whole(sent);
         let last = primary.records.iter().rfind(|record| record.1 <= sent);
-        let expected = Position {
+        let expected = WalPosition {
             epoch,
             end: FIRST + end as u64,
             accepted: FIRST + sent as u64,
@@ -267,7 +269,7 @@ proptest! {
 #[test]
 fn an_interrupted_creation_can_be_repeated_or_replaced() {
     let piece = |checksum, offset, fill| {
-        let origin = Origin { start: FIRST + 200, prefix_checksum: checksum, ..ORIGIN };
+        let origin = WalOrigin { start: FIRST + 200, prefix_checksum: checksum, ..ORIGIN };
         command(Action::Create { origin, start: FIRST + offset, wal: vec![fill; 100].into() })
     };
     let mut node = Node::new();

@@ -11,10 +11,10 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{
-    ANSWER_WAIT, Answer, Call, Connection, Introduction, PROTOCOL, PeerError, Purpose, Request,
+    ANSWER_WAIT, Answer, Call, Connection, PROTOCOL, PeerError, PeerHello, Purpose, Request,
     Unavailable,
 };
-use crate::admission::{Admission, Standing};
+use crate::admission::{Admission, LogStatus};
 use crate::listen::HANDSHAKE_WAIT;
 use crate::raft::MemberId;
 
@@ -69,8 +69,8 @@ impl Peer {
         let mut connection = Connection::new(tls::connect(socket).await?);
         PROTOCOL.put_hello(&mut connection.out, |out| {
             let group = self.admission.group();
-            let introduction = Introduction { from: self.own_id, to: self.id, purpose, group };
-            postcard::to_io(&introduction, out.writer()).expect("writing to memory cannot fail");
+            let hello = PeerHello { from: self.own_id, to: self.id, purpose, group };
+            postcard::to_io(&hello, out.writer()).expect("writing to memory cannot fail");
             out.put_slice(self.token.expose().as_bytes());
         });
         connection.flush().await?;
@@ -112,10 +112,10 @@ impl Peer {
         answer.unwrap_or_else(|error| Err(Unavailable::NoAnswer(error.to_string())))
     }
 
-    pub async fn standing(&self) -> Result<Standing, PeerError> {
+    pub async fn log_status(&self) -> Result<LogStatus, PeerError> {
         // Not on a connection that is kept, because its hello may have named no group.
         let mut connection = self.connect(Purpose::Requests).await?;
-        connection.send(&Request::Standing).await?;
+        connection.send(&Request::LogStatus).await?;
         connection.receive(ANSWER_WAIT).await
     }
 }

@@ -26,10 +26,10 @@ use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
 pub use self::client::Peer;
 use crate::branch::{Command, Outcome};
-use crate::feedback::Report;
+use crate::feedback::FeedbackReport;
 use crate::listen::flush;
 use crate::raft::{MemberId, Types};
-use crate::standbys::Streams;
+use crate::standbys::StandbyReport;
 
 pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
 const TAG_MESSAGE: u8 = b'M';
@@ -42,7 +42,7 @@ pub const IDLE_WAIT: Duration = Duration::from_secs(60);
 
 /// What follows the magic and the version in the hello. The token follows it.
 #[derive(Serialize, Deserialize)]
-pub struct Introduction {
+pub struct PeerHello {
     pub from: MemberId,
     pub to: MemberId,
     pub purpose: Purpose,
@@ -65,8 +65,8 @@ pub enum Request {
     PreVote(VoteRequest<Types>),
     Vote(VoteRequest<Types>),
     Call(Call),
-    Feedback(Report, Streams),
-    Standing,
+    Feedback(FeedbackReport, StandbyReport),
+    LogStatus,
     /// The member's own copy, unchecked.
     Chunk(BranchId, Range<Lsn>),
 }
@@ -98,7 +98,7 @@ pub enum Unavailable {
 }
 
 /// The WAL that a follower needs with a snapshot.
-pub type Wanted = Vec<(BranchId, Range<Lsn>)>;
+pub type MissingWal = Vec<(BranchId, Range<Lsn>)>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PeerError {
@@ -178,13 +178,13 @@ pub fn decode_as_every_message(bytes: &[u8]) {
     fn decode<T: DeserializeOwned>(bytes: &[u8]) {
         postcard::from_bytes::<T>(bytes).ok();
     }
-    decode::<Introduction>(bytes);
+    decode::<PeerHello>(bytes);
     decode::<Request>(bytes);
     decode::<Result<Answer, Unavailable>>(bytes);
     decode::<openraft::raft::VoteResponse<Types>>(bytes);
     decode::<openraft::raft::AppendEntriesRequest<Types>>(bytes);
     decode::<openraft::raft::StreamAppendResult<Types>>(bytes);
     decode::<(crate::raft::Vote, crate::snapshot::Manifest)>(bytes);
-    decode::<Wanted>(bytes);
-    decode::<crate::admission::Standing>(bytes);
+    decode::<MissingWal>(bytes);
+    decode::<crate::admission::LogStatus>(bytes);
 }

@@ -76,16 +76,16 @@ async fn converse(
         unknown("the user name must be a branch's id, of 32 hexadecimal digits".into())
     })?;
     catch_up(member).await?;
-    let view = member.views.get(branch);
-    let view =
-        view.filter(|view| login.grant.is_none_or(|(tenant, _)| tenant == view.origin.tenant));
-    let view = view.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
+    let handle = member.handles.get(branch);
+    let handle = handle
+        .filter(|handle| login.grant.is_none_or(|(tenant, _)| tenant == handle.origin.tenant));
+    let handle = handle.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
 
     wire.out.message(b'R', |out| out.put_u32(0));
     for (name, value) in REPORTED {
         wire.out.parameter(name, value);
     }
-    Session { member, wire, client, branch, view, login, reported_epoch: None }.run().await
+    Session { member, wire, client, branch, handle, login, reported_epoch: None }.run().await
 }
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
@@ -96,7 +96,7 @@ async fn catch_up(member: &Member) -> Result<(), Stop> {
 impl Session<'_> {
     async fn run(mut self) -> Result<Infallible, Stop> {
         loop {
-            let epoch = *self.view.epoch.borrow();
+            let epoch = *self.handle.epoch.borrow();
             self.report_epoch(epoch);
             self.wire.out.message(b'Z', |out| out.put_u8(b'I'));
             self.wire.flush().await?;
@@ -135,8 +135,8 @@ impl Session<'_> {
             Command::Empty => self.wire.out.message(b'I', |_| {}),
             Command::IdentifySystem => {
                 catch_up(self.member).await?;
-                let system_id = self.view.origin.system_id.to_string();
-                let end = self.view.position.borrow().end.to_string();
+                let system_id = self.handle.origin.system_id.to_string();
+                let end = self.handle.position.borrow().end.to_string();
                 self.wire.out.row(&[
                     ("systemid", TEXT_OID, Some(&system_id)),
                     ("timeline", INT8_OID, Some("1")),
@@ -148,7 +148,7 @@ impl Session<'_> {
             Command::Show(name, value) => self.show(name, value),
             Command::ShowEpoch => {
                 catch_up(self.member).await?;
-                let epoch = self.view.epoch.borrow().to_string();
+                let epoch = self.handle.epoch.borrow().to_string();
                 self.show(EPOCH, &epoch);
             }
             Command::StartReplication(None, start) => {

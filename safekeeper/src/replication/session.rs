@@ -8,15 +8,15 @@ use flint_proto::BranchId;
 use super::command::EPOCH;
 use super::login::Login;
 use super::wire::Wire;
+use crate::handle::BranchHandle;
 use crate::member::Member;
-use crate::view::View;
 
 pub struct Session<'a> {
     pub member: &'a Member,
     pub wire: &'a mut Wire,
     pub client: SocketAddr,
     pub branch: BranchId,
-    pub view: Arc<View>,
+    pub handle: Arc<BranchHandle>,
     pub login: Login,
     pub reported_epoch: Option<u64>,
 }

@@ -24,7 +24,7 @@ fn store_failed(error: anyhow::Error) -> Stop {
 
 impl<'a> Session<'a> {
     fn slots(&self) -> Slots<'a> {
-        Slots::of(&self.member.copies.archive.0, self.branch)
+        Slots::of(&self.member.sources.archive.0, self.branch)
     }
 
     pub(super) async fn create_slot(&mut self, name: &str, reserves: bool) -> Result<(), Stop> {
@@ -33,7 +33,7 @@ impl<'a> Session<'a> {
             let text = format!("a branch can have {SLOTS_MAX} slots on its safekeepers");
             return Err(Stop::Error(sqlstate::CONFIGURATION_LIMIT_EXCEEDED, text));
         }
-        let restart_lsn = reserves.then(|| self.view.position.borrow().end);
+        let restart_lsn = reserves.then(|| self.handle.position.borrow().end);
         if !self.slots().create(name, Slot { restart_lsn }).await.map_err(store_failed)? {
             let text = format!("replication slot \"{name}\" already exists");
             return Err(Stop::Error(sqlstate::DUPLICATE_OBJECT, text));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use flint_pg::{FullXid, Lsn, Xid};
-use flint_proto::push::{Feedback, FullDisk, Names, Standby};
+use flint_proto::push::{Feedback, FeedbackNames, FullDisk, Standby};
 use flint_service::Grant;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -14,7 +14,7 @@ use super::lag::Lags;
 use super::session::Session;
 use super::wire::{self, Stop, sqlstate, violation};
 use crate::archive::Removed;
-use crate::feedback::Needs;
+use crate::feedback::ReaderNeeds;
 use crate::member::LEADER_WAIT;
 use crate::reader::WalReader;
 
@@ -35,15 +35,15 @@ impl Session<'_> {
         let branch = self.branch;
         self.wire.out.message(b'W', |out| out.put_slice(&[0; 3]));
 
-        let mut reader = self.member.copies.reader(self.branch, self.view.clone());
-        let mut position = self.view.position.subscribe();
-        let (board, grant) = (&self.member.feedback, self.login.grant.map(|(_, grant)| grant));
+        let mut reader = self.member.sources.reader(self.branch, self.handle.clone());
+        let mut position = self.handle.position.subscribe();
+        let (registry, grant) = (&self.member.feedback, self.login.grant.map(|(_, grant)| grant));
         let is_stock = matches!(grant, Some(Grant::ReadWal));
-        let mut standby = board.add_standby(self.branch, &self.login.application_name, is_stock);
+        let mut standby = registry.add_standby(self.branch, &self.login.application_name, is_stock);
         let (mut xids, mut replayed) = (Feedback::default(), Lsn::MAX);
         // A replica that has outlasted its lease can read no page, so it needs no row either.
         let has_lapsed = |replayed: Lsn| {
-            matches!(grant, Some(Grant::Compute)) && replayed < board.needs(branch).history_start
+            matches!(grant, Some(Grant::Compute)) && replayed < registry.needs(branch).history_start
         };
         let (mut may_have_lapsed, mut is_lapsed) = (false, false);
         let mut keepalive = pin!(sleep(KEEPALIVE_INTERVAL));
@@ -102,7 +102,7 @@ impl Session<'_> {
                     }
                 }
                 () = &mut keepalive => {
-                    if self.member.views.get(self.branch).is_none() {
+                    if self.member.handles.get(self.branch).is_none() {
                         let text = "the branch has been deleted";
                         return Err(Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into()));
                     }
@@ -151,13 +151,13 @@ impl Session<'_> {
     }
 
     pub(super) async fn check_start(&self, start: Lsn) -> Result<(), Stop> {
-        let first = self.view.origin.first;
+        let first = self.handle.origin.first;
         if start < first {
             let text = format!("requested WAL at {start} is before the branch begins, at {first}");
             return Err(Stop::Error(sqlstate::UNDEFINED_FILE, text));
         }
         // The reader may have been on a member that is ahead of this one.
-        let mut position = self.view.position.subscribe();
+        let mut position = self.handle.position.subscribe();
         if timeout(LEADER_WAIT, position.wait_for(|now| now.end >= start)).await.is_ok() {
             return Ok(());
         }
@@ -172,13 +172,13 @@ impl Session<'_> {
         let wal = reader.read(start).await.map_err(|error| {
             // Retention waits for page servers, and for no other reader beyond its lease.
             let is_expected = error.is::<Removed>() && self.login.grant.is_some();
-            if !is_expected && !self.member.views.is_deleted(self.branch) {
+            if !is_expected && !self.member.handles.is_deleted(self.branch) {
                 tracing::error!("{error:#}");
             }
             Stop::Fatal(sqlstate::IO_ERROR, format!("cannot read the WAL at {start}: {error:#}"))
         })?;
         // Looked up after the read, so that the epoch is reported before any of its WAL.
-        let (epoch, stop) = (*self.view.epoch.borrow(), start + wal.len() as u64);
+        let (epoch, stop) = (*self.handle.epoch.borrow(), start + wal.len() as u64);
         self.report_epoch(epoch);
         self.wire.out.message(b'd', |out| {
             out.put_u8(b'w');
@@ -206,7 +206,7 @@ pub enum Reply {
         positions: [Lsn; 3],
         time: u64,
         answer: bool,
-        page_server: Option<(u32, Needs)>,
+        page_server: Option<(u32, ReaderNeeds)>,
     },
     Feedback(Feedback),
 }
@@ -223,13 +223,13 @@ pub fn parse_reply(mut body: Bytes) -> Result<Reply, Stop> {
                 let (id, history_start) = (body.try_get_u32()?, Lsn::new(body.try_get_u64()?));
                 let full = (body.try_get_u8()? != 0).then_some(FullDisk::PageServer(id));
                 let disk_user = String::from_utf8_lossy(&body).into_owned();
-                let needs = Needs {
+                let needs = ReaderNeeds {
                     ingested: applied,
                     durable: Some(flushed),
                     history_start,
                     full,
-                    names: Names { disk_user, ..Names::default() },
-                    ..Needs::default()
+                    names: FeedbackNames { disk_user, ..FeedbackNames::default() },
+                    ..ReaderNeeds::default()
                 };
                 page_server = Some((id, needs));
             }

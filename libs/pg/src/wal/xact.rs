@@ -21,7 +21,7 @@ pub struct XactEnd {
     /// Every fork of these goes.
     pub dropped: Vec<RelFileLocator>,
     pub time: Timestamp,
-    pub origin: Option<Origin>,
+    pub origin: Option<OriginProgress>,
 }
 
 impl XactEnd {
@@ -33,7 +33,7 @@ impl XactEnd {
 
 /// The progress of a replication origin. Replay only moves it forwards.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub struct Origin {
+pub struct OriginProgress {
     pub id: u16,
     pub lsn: Lsn,
     pub time: Timestamp,
@@ -54,7 +54,7 @@ pub struct Prepare {
     /// All under the top-level xid.
     pub locks: Vec<ExclusiveLock>,
     pub time: Timestamp,
-    pub origin: Option<Origin>,
+    pub origin: Option<OriginProgress>,
     /// What [`crate::files::two_phase_file`] takes.
     #[serde(skip)]
     pub state: Bytes,
@@ -98,7 +98,7 @@ pub(super) fn read_end(record: &Record, data: &mut Reader) -> Result<XactEnd, St
     let mut origin = None;
     if has(sys::XACT_XINFO_HAS_ORIGIN) {
         let bytes = data.take_struct::<sys::xl_xact_origin>()?;
-        origin = Some(Origin {
+        origin = Some(OriginProgress {
             id: record.origin(),
             lsn: Lsn::new(get!(bytes, xl_xact_origin.origin_lsn)),
             time: get!(bytes, xl_xact_origin.origin_timestamp),
@@ -142,7 +142,7 @@ fn read_state(state: Bytes, origin: u16, data: &mut Reader) -> Result<Prepare, S
     padded::<sys::SharedInvalidationMessage>(data, get!(header, xl_xact_prepare.ninvalmsgs))?;
     let locks = exclusive_locks(data, xid)?;
 
-    let origin = (origin != 0).then(|| Origin {
+    let origin = (origin != 0).then(|| OriginProgress {
         id: origin,
         lsn: Lsn::new(get!(header, xl_xact_prepare.origin_lsn)),
         time: get!(header, xl_xact_prepare.origin_timestamp),

@@ -16,7 +16,7 @@ use flint_host::PgInstall;
 use flint_host::files::missing_is_fine;
 use flint_pageserver::redo::{RedoJob, RedoPool};
 use flint_pg::slru::{self, PAGES_PER_SEGMENT, Slru, XactStatus};
-use flint_pg::wal::{Origin, XactEnd};
+use flint_pg::wal::{OriginProgress, XactEnd};
 use flint_pg::{
     BLOCKS_PER_FILE, BlockTag, ControlFile, Effect, Fork, FullXid, Lsn, Oid, PAGE_SIZE, Record,
     RelFileLocator, files, page, truncate,
@@ -196,8 +196,8 @@ impl Replay {
         Ok(())
     }
 
-    fn advance_origin(&mut self, origin: Option<Origin>) {
-        if let Some(Origin { id, lsn, .. }) = origin {
+    fn advance_origin(&mut self, origin: Option<OriginProgress>) {
+        if let Some(OriginProgress { id, lsn, .. }) = origin {
             let known = self.origins.entry(id).or_default();
             *known = lsn.max(*known);
         }

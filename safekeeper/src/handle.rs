@@ -9,24 +9,24 @@ use flint_proto::BranchId;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::branch::{Branch, Origin, Position};
-use crate::sums::Sums;
+use crate::branch::{Branch, WalOrigin, WalPosition};
+use crate::checksums::Checksums;
 
-pub struct View {
-    pub origin: Origin,
+pub struct BranchHandle {
+    pub origin: WalOrigin,
     /// The segment files have every byte up to its `end`. Waiters wake when that or the epoch moves.
-    pub position: watch::Sender<Position>,
+    pub position: watch::Sender<WalPosition>,
     /// For waiters that need not wake at every commit. It is never older than `sums`.
     pub epoch: watch::Sender<u64>,
     /// Never older than `position`.
-    pub sums: Mutex<Sums>,
+    pub sums: Mutex<Checksums>,
     /// When this member last heard from a primary, and of which epoch.
     pub heard: Mutex<Option<(u64, Instant)>>,
     /// The last epoch whose primary has told this member that it will write no more.
     pub ended_epoch: AtomicU64,
 }
 
-impl View {
+impl BranchHandle {
     pub fn bytes_on_disk(&self) -> u64 {
         let end = self.position.borrow().end;
         end.saturating_sub(self.sums.lock().first())
@@ -35,20 +35,20 @@ impl View {
 
 #[derive(Default)]
 struct State {
-    live: HashMap<BranchId, Arc<View>>,
+    live: HashMap<BranchId, Arc<BranchHandle>>,
     deleted: HashSet<BranchId>,
 }
 
 #[derive(Clone, Default)]
-pub struct Views(Arc<Mutex<State>>);
+pub struct BranchHandles(Arc<Mutex<State>>);
 
-impl Views {
-    pub fn get(&self, id: BranchId) -> Option<Arc<View>> {
+impl BranchHandles {
+    pub fn get(&self, id: BranchId) -> Option<Arc<BranchHandle>> {
         self.0.lock().live.get(&id).cloned()
     }
 
-    pub fn all(&self) -> Vec<(BranchId, Arc<View>)> {
-        self.0.lock().live.iter().map(|(id, view)| (*id, view.clone())).collect()
+    pub fn all(&self) -> Vec<(BranchId, Arc<BranchHandle>)> {
+        self.0.lock().live.iter().map(|(id, handle)| (*id, handle.clone())).collect()
     }
 
     pub fn is_deleted(&self, id: BranchId) -> bool {
@@ -67,15 +67,22 @@ impl Views {
         }
         let new = branch.position();
         let mut state = self.0.lock();
-        let view = state.live.entry(id).or_insert_with(|| {
+        let handle = state.live.entry(id).or_insert_with(|| {
             let (position, epoch) = (watch::Sender::new(new), watch::Sender::new(new.epoch));
-            let sums = Mutex::new(Sums::new(branch.sums().first()));
+            let sums = Mutex::new(Checksums::new(branch.sums().first()));
             let (heard, ended_epoch) = Default::default();
-            Arc::new(View { origin: branch.origin, position, epoch, sums, heard, ended_epoch })
+            Arc::new(BranchHandle {
+                origin: branch.origin,
+                position,
+                epoch,
+                sums,
+                heard,
+                ended_epoch,
+            })
         });
-        view.epoch.send_if_modified(|epoch| std::mem::replace(epoch, new.epoch) != new.epoch);
-        view.sums.lock().follow(branch.sums());
-        view.position.send_if_modified(|position| {
+        handle.epoch.send_if_modified(|epoch| std::mem::replace(epoch, new.epoch) != new.epoch);
+        handle.sums.lock().follow(branch.sums());
+        handle.position.send_if_modified(|position| {
             let old = std::mem::replace(position, new);
             assert!(old.epoch <= new.epoch && old.end <= new.end, "history only grows");
             (old.epoch, old.end) != (new.epoch, new.end)

@@ -14,17 +14,17 @@ pub fn chunk_start(lsn: Lsn) -> Lsn {
 }
 
 /// A position, and the checksum of its chunk up to there.
-pub type Mark = (Lsn, u32);
+pub type PartialChecksum = (Lsn, u32);
 
 /// Invariant: `first <= settled.0 <= added.0`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sums {
+pub struct Checksums {
     first: Lsn,
     /// Of each chunk that ends at or before `added`.
     whole: Vec<u32>,
     /// The bytes before this never change.
-    settled: Mark,
-    added: Mark,
+    settled: PartialChecksum,
+    added: PartialChecksum,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -35,9 +35,9 @@ pub enum Verdict {
     Changed,
 }
 
-impl Sums {
-    pub fn new(first: Lsn) -> Sums {
-        Sums { first, whole: Vec::new(), settled: (first, 0), added: (first, 0) }
+impl Checksums {
+    pub fn new(first: Lsn) -> Checksums {
+        Checksums { first, whole: Vec::new(), settled: (first, 0), added: (first, 0) }
     }
 
     /// Where the WAL that the members keep begins.
@@ -80,7 +80,7 @@ impl Sums {
     }
 
     /// Makes this a copy of the settled part of its later self, at the cost of the difference.
-    pub fn follow(&mut self, later: &Sums) {
+    pub fn follow(&mut self, later: &Checksums) {
         self.trim(later.first);
         self.whole.extend(&later.whole[self.whole.len()..later.index(later.settled.0)]);
         (self.settled, self.added) = (later.settled, later.settled);
@@ -97,7 +97,7 @@ impl Sums {
     }
 
     /// Judges all that was added of the chunk from `start`.
-    pub fn judge(&self, start: Lsn, wal: &[u8]) -> Verdict {
+    pub fn verify(&self, start: Lsn, wal: &[u8]) -> Verdict {
         let expected = self.whole.get(self.index(start)).copied().unwrap_or(self.added.1);
         let end = self.added.0.min(chunk_start(start) + CHUNK_BYTES);
         if start + wal.len() as u64 != end {
@@ -135,7 +135,7 @@ mod tests {
             steps in prop::collection::vec((0..5u8, prop_oneof![1..6usize, 1..2usize]), 1..40),
         ) {
             const UNIT: usize = CHUNK_BYTES as usize / 4;
-            let (mut sums, mut copy) = (Sums::new(Lsn::ZERO), Sums::new(Lsn::ZERO));
+            let (mut sums, mut copy) = (Checksums::new(Lsn::ZERO), Checksums::new(Lsn::ZERO));
             let (mut wal, mut settled) = (Vec::new(), 0);
             for (number, (step, units)) in steps.into_iter().enumerate() {
                 match step {
@@ -161,10 +161,10 @@ mod tests {
                     assert_eq!(copy.covering(lsn + 1), Some(expected));
                 }
                 let mut chunk = wal[start..end].to_vec();
-                assert_eq!(sums.judge(lsn, &chunk), Verdict::Sound);
+                assert_eq!(sums.verify(lsn, &chunk), Verdict::Sound);
                 *chunk.last_mut().unwrap() ^= 1;
                 let expected = if end <= settled { Verdict::Damaged } else { Verdict::Changed };
-                assert_eq!(sums.judge(lsn, &chunk), expected);
+                assert_eq!(sums.verify(lsn, &chunk), expected);
             }
         }
     }
