@@ -2,7 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
-/// No input of a few kilobytes is a reason for more.
+/// No input of a few kilobytes justifies a larger allocation.
 const ALLOCATION_BYTES_MAX: usize = 4 << 20;
 
 struct Limited;

@@ -1,4 +1,4 @@
-//! Every decoder of our wire protocols, and the start bundle's.
+//! Fuzzes every decoder of our wire protocols, and the decoder of start bundles.
 
 #![no_main]
 

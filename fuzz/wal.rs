@@ -1,5 +1,5 @@
-//! The WAL decoder and native redo. Noise never has a right CRC, so the input is also tried as a
-//! record's body.
+//! Fuzzes the WAL decoder and native redo. Random bytes never have a valid CRC, so the input is
+//! also tried as the body of a well-formed record.
 
 #![no_main]
 
@@ -25,7 +25,7 @@ fn decode(start: Lsn, mut wal: &[u8]) {
     }
 }
 
-/// The page is the record's own last bytes, as a heap's and as a B-tree's, under a sound header.
+/// Applies the record to a heap page and a B-tree page, each filled with the record's last bytes.
 fn redo(record: &Record, tag: BlockTag) {
     let tail = &record.bytes()[record.bytes().len().saturating_sub(64)..];
     for special in [PAGE_SIZE as u16, PAGE_SIZE as u16 - 16] {

@@ -28,7 +28,7 @@ pub struct BranchOrigin {
     pub system_id: u64,
     /// The end of the first state, or where the branch leaves its parent.
     pub start_lsn: Lsn,
-    /// The first state's, for the fields that no record changes.
+    /// The first state's `pg_control`, which supplies the fields that no record changes.
     pub control_file: Bytes,
     pub parent: Option<BranchId>,
 }
@@ -44,8 +44,8 @@ pub struct StoredBranch {
     pub retention: Retention,
 }
 
-/// Names a branch in the caches. One that is deleted and attached again gets another, since its
-/// ingest starts over and [`ChangeTracker`] then knows nothing of what was cached.
+/// Identifies a branch in the caches. A branch that is deleted and attached again gets a new id,
+/// since its ingest starts over and [`ChangeTracker`] then knows nothing of what was cached.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct AttachmentId(u64);
 
@@ -55,16 +55,16 @@ pub struct Branch {
     pub origin: BranchOrigin,
     pub changes: ChangeTracker,
     parent: Option<Arc<Branch>>,
-    /// Held while the branch is stored, which `state` never is.
+    /// This lock is held while the branch is written to the store. The lock on `state` never is.
     stored: Mutex<StoredBranch>,
     tenant_name: Mutex<Option<Name>>,
     state: Mutex<State>,
     changed: Condvar,
-    /// Notified when a branch that rests may have to be followed again, or a reader waits.
+    /// Wakes ingest when an idle branch may have to be followed again, or a reader waits.
     demand: Notify,
-    /// Cancelled when the branch is deleted.
+    /// This token is cancelled when the branch is deleted.
     pub deleted: CancellationToken,
-    /// Has the tasks that write the branch.
+    /// The tasks that write to the branch, which its deletion waits for.
     pub tasks: TaskTracker,
 }
 
@@ -75,15 +75,15 @@ struct State {
     /// A crash would keep every record up to here. Invariant: `durable <= ingested`.
     durable: Lsn,
     uploaded: Lsn,
-    /// Nothing is left before this but what retention needs.
+    /// History before this LSN has been removed, except for what retention needs.
     collected: Lsn,
-    /// The furthest that a reader has waited for.
+    /// The highest LSN that a reader has waited for.
     wanted: Lsn,
     /// Invariant: no WAL up to `ingested` is of a later epoch, in memory or on disk.
     epoch: u64,
-    /// Invariant: it begins at or before `ingested`, and the store has all of it.
+    /// Invariant: the retained history begins at or before `ingested`, and the store has all of it.
     retention: Arc<Retention>,
-    /// Since when ingest has had no stream, or has failed to store it.
+    /// The time since which ingest has had no stream, or has failed to store it.
     failing_since: Option<Instant>,
     halted: Option<String>,
     closed: bool,
@@ -125,7 +125,7 @@ impl Branch {
         }
     }
 
-    /// This branch, or the ancestor that keeps the state at `lsn`, or else the first of them.
+    /// The branch that keeps the state at `lsn`: this one, an ancestor, or else the root.
     pub fn owner_of(&self, lsn: Lsn) -> &Branch {
         let mut owner = self;
         while let Some(parent) = owner.parent.as_deref().filter(|_| lsn <= owner.origin.start_lsn) {
@@ -141,8 +141,8 @@ impl Branch {
         }
     }
 
-    /// For an LSN that has been ingested. The check comes second: if the LSN is retained
-    /// then, nothing that it needs had been removed when the view was made.
+    /// Opens a view at an LSN that has been ingested. The check comes second: if the LSN is
+    /// retained then, nothing that it needs had been removed when the view was made.
     pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> Result<StoreView<'a>, ReadError> {
         let view = store.view(self.id, lsn);
         self.check_retained(lsn).map(|()| view)
@@ -152,7 +152,7 @@ impl Branch {
         self.state.lock().retention.clone()
     }
 
-    /// Without the slots, which are in the store.
+    /// The branch's history without its slots, which are in the store.
     pub fn history(&self) -> History {
         let state = self.state.lock();
         History {
@@ -184,8 +184,8 @@ impl Branch {
         let mut deadline = None;
         let mut state = self.state.lock();
         loop {
-            // Under the same lock as `ingested`, or a fenced primary could be
-            // given its successor's pages.
+            // The epoch is checked under the same lock as `ingested`. Otherwise a fenced primary
+            // could be given its successor's pages.
             if epoch != 0 && epoch < state.epoch {
                 return Err(ReadError::Fenced { yours: epoch, latest: state.epoch });
             }
@@ -213,7 +213,7 @@ impl Branch {
         }
     }
 
-    /// Call only once the store has everything up to `lsn`.
+    /// Lets readers see the branch up to `lsn`. The store must have everything up to there.
     pub fn advance(&self, lsn: Lsn) {
         self.change(|state| {
             assert!(state.ingested <= lsn);
@@ -238,7 +238,7 @@ impl Branch {
         self.state.lock().collected = lsn;
     }
 
-    /// Whether nobody needs more of its WAL.
+    /// Whether ingest may disconnect, because nobody needs more of the branch's WAL.
     pub fn may_rest(&self) -> bool {
         let idle = self.stored.lock().idle;
         let state = self.state.lock();
@@ -283,8 +283,8 @@ impl Branch {
         self.change(|state| state.closed = true);
     }
 
-    /// Call before writing any WAL of `epoch`. The store keeps writes in order
-    /// across a crash, so the epoch is then never lost while that WAL is kept.
+    /// Stores `epoch`, which must be done before any of its WAL is written. The store keeps writes
+    /// in order across a crash, so the epoch is then never lost while that WAL is kept.
     pub fn raise_epoch(&self, store: &Store, epoch: u64) -> Result<(), StoreError> {
         self.store(store, |stored| stored.epoch = stored.epoch.max(epoch))
     }
@@ -299,7 +299,7 @@ impl Branch {
         }
     }
 
-    /// New safekeepers count from the next time that ingest connects.
+    /// Updates the attachment. New safekeepers count from the next time that ingest connects.
     pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<(), StoreError> {
         self.tenant_name.lock().clone_from(&new.tenant_name);
         let old = self.attachment();
@@ -313,7 +313,7 @@ impl Branch {
         if has_moved { store.flush() } else { Ok(()) }
     }
 
-    /// Readers learn of a change after it is written.
+    /// Changes the stored branch. Readers learn of the change only after it is written.
     fn store(
         &self,
         store: &Store,

@@ -17,7 +17,7 @@ use crate::store::{Key, StoreView};
 
 const START_LABEL_VERSION: u32 = 1;
 
-/// Those that initdb makes.
+/// The folders that initdb makes.
 const FOLDERS: &[&str] = &[
     "base",
     "global",
@@ -66,7 +66,7 @@ pub fn build(
     if query.primary {
         files.extend(kept::primary_files(origin, view)?);
     }
-    // Last, so that a folder which was not written to the end cannot be started.
+    // pg_control comes last, so that a folder which was not written to the end cannot be started.
     files.push(BundleFile::whole("global/pg_control", control_file(origin, &progress, &cluster)?));
     Ok(StartBundle { lsn: progress.end, directories, files })
 }
@@ -98,7 +98,7 @@ pub fn skeleton(tables: &Tables) -> (Vec<String>, Vec<BundleFile>) {
     (with_parents(&folders), files)
 }
 
-/// Sorted, which puts parents first.
+/// Adds each folder's parents, and sorts the list, which puts parents first.
 fn with_parents(folders: &[String]) -> Vec<String> {
     let mut all = BTreeSet::new();
     for folder in folders {

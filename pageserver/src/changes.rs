@@ -1,4 +1,4 @@
-//! When each page or relation of a branch may last have changed, so that a read of a cached
+//! Tracks when each page or relation of a branch may last have changed, so that a read of a cached
 //! one need not ask the store.
 
 use std::hash::BuildHasher;
@@ -10,12 +10,12 @@ use foldhash::fast::FixedState;
 
 use crate::store::Key;
 
-/// 512 kB for each branch that takes writes.
+/// This many entries take 512 kB, for each branch that takes writes.
 const ENTRIES: usize = 1 << 16;
 
 /// Keys share entries, and an entry only rises. So a collision costs a look in the store.
 pub struct ChangeTracker {
-    /// Whatever is older than this has not been noted.
+    /// Changes from before this LSN have not been noted.
     floor: Lsn,
     entries: OnceLock<Box<[AtomicU64]>>,
 }
@@ -25,7 +25,7 @@ impl ChangeTracker {
         ChangeTracker { floor, entries: OnceLock::new() }
     }
 
-    /// Call it before readers learn of `lsn`. The lock through which they do orders the two.
+    /// Notes a change. Call it before readers learn of `lsn`; the branch's lock orders the two.
     pub fn note(&self, key: Key, lsn: Lsn) {
         if let Some(index) = index_of(key) {
             let entries = self.entries.get_or_init(|| (0..ENTRIES).map(|_| 0.into()).collect());

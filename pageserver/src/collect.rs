@@ -23,14 +23,14 @@ use crate::state::Relation;
 use crate::store::{Key, Store, StoreError, Sweep, SweptBytes};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-/// A pass reads the whole branch. The next waits until this share of that has expired,
+/// A pass reads the whole branch, so the next waits until WAL of 1/8 of that size has expired.
 const EXPIRED_SHARE: u64 = 8;
-/// or for long enough that passes read no more than this on average.
+/// The next pass is also due once passes would read no more than this on average.
 const READ_BYTES_PER_SECOND: f64 = 30e6;
 const KEYS_PER_STEP: usize = 256;
-/// A page's old versions give way to an image once they have this much besides their base.
+/// A page's old versions are replaced by an image once they have this much besides their base.
 const FOLD_BYTES_MIN: usize = 2048;
-/// A stretch of this much is compacted if a quarter of it has gone. RocksDB gets to the others.
+/// Each key range of this size is compacted if it lost a quarter. RocksDB gets to the others.
 const STRETCH_BYTES: u64 = 256 << 20;
 
 struct LastPass {
@@ -82,7 +82,7 @@ pub async fn regularly(collector: Collector) {
 struct Pass<'a> {
     collector: &'a Collector,
     branch: &'a Branch,
-    /// Descending, from the cutoff.
+    /// The retained LSNs in descending order, beginning with the cutoff.
     points: Vec<Lsn>,
     /// The last relation that was looked at, as of each point.
     relation: Option<(RelFileLocator, Vec<Relation>)>,
@@ -94,7 +94,7 @@ impl<'a> Pass<'a> {
         Pass { collector, branch, points: points.collect(), relation: None }
     }
 
-    /// `None` if it was interrupted.
+    /// Returns `None` if a shutdown or the branch's deletion interrupts the pass.
     fn run(mut self) -> Result<Option<SweptBytes>, ReadError> {
         let (store, id) = (&self.collector.store, self.branch.id);
         let (mut total, mut stretch) = (SweptBytes::default(), SweptBytes::default());
@@ -139,7 +139,7 @@ impl<'a> Pass<'a> {
             }
         }
         match self.collector.pages.store_images(self.branch, view, &pages) {
-            // Their chains stay, and whoever needs such a page hears what is wrong with it.
+            // These pages keep their chains, and a read of one reports what is wrong with it.
             Err(error @ (ReadError::Rebuild { .. } | ReadError::Busy(_))) => {
                 tracing::info!(branch = %id, "some old versions stay: {error}");
             }
@@ -154,7 +154,7 @@ impl<'a> Pass<'a> {
         Ok(SweptBytes { kept: first.kept.saturating_sub(folded), removed: first.removed + folded })
     }
 
-    /// Returns the LSN at which an image would let more go.
+    /// Removes a key's old versions. Returns the LSN at which an image would let more be removed.
     fn sweep(&mut self, sweep: &mut Sweep<'_>, key: Key) -> Result<Option<Lsn>, StoreError> {
         let foldable = match key {
             // A block beyond its fork's end is never read, and gets a base when the fork grows.

@@ -60,13 +60,13 @@ impl From<ReadError> for ApiError {
 
 #[derive(Debug, thiserror::Error)]
 pub enum IngestError {
-    /// Try another safekeeper.
+    /// The stream has failed, so ingest tries another safekeeper.
     #[error("{0:#}")]
     Connection(anyhow::Error),
-    /// Stop for good: a page built without this record could be wrong.
+    /// The WAL is bad, so ingest halts: a page built without this record could be wrong.
     #[error(transparent)]
     Wal(#[from] WalError),
-    /// Start again from what the store has.
+    /// This server has failed, so ingest starts again from what the store has.
     #[error(transparent)]
     Fault(#[from] ReadError),
 }

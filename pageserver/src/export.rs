@@ -28,7 +28,7 @@ pub struct Export<'a> {
     pages: &'a Pages,
     branch: &'a Branch,
     control: ControlFile,
-    /// The LSN of the state.
+    /// The LSN as of which the files are exported.
     at: Lsn,
     pub plan: ExportPlan,
 }
@@ -65,7 +65,7 @@ impl<'a> Export<'a> {
         Ok(Export { store, pages, branch, control, at, plan })
     }
 
-    /// A new one for each step, so that a slow client keeps no old files of the store alive.
+    /// Each step opens a new view, so that a slow client keeps no old files of the store alive.
     fn view(&self) -> Result<StoreView<'a>, ReadError> {
         self.branch.view(self.store, self.at)
     }
@@ -88,10 +88,10 @@ impl<'a> Export<'a> {
                 }
             }
         }
-        // Had the branch or the LSN gone meanwhile, lists of keys would have been short.
+        // If the branch or the LSN was removed meanwhile, the lists of keys may have been short.
         self.branch.wait_for(self.at, 0)?;
         self.branch.check_retained(self.at)?;
-        // Last, so that a folder which was not written to the end cannot be started.
+        // pg_control comes last, so that a folder which was cut short cannot be started.
         out.write_all(&tar::file("global/pg_control", &self.control.encode()))?;
         Ok(out.write_all(&tar::END)?)
     }

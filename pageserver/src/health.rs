@@ -1,4 +1,4 @@
-//! Whether this server can serve, and getting its store back when that has failed.
+//! Tracks whether this server can serve, and opens its store again when that has failed.
 //!
 //! After most failures of a flush or a compaction, RocksDB refuses writes until it is opened again.
 //! Every task holds the store, so the whole program is run again, in the same process. That loses
@@ -20,13 +20,13 @@ use crate::store::Store;
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// RocksDB recovers from a full disk by itself if there is plenty of space, and looks every 5 s.
 const FAILURE_WAIT: Duration = Duration::from_secs(7);
-/// Longer than an election, or than a safekeeper takes to restart.
+/// Ingest counts as stalled after this, which outlasts an election or a safekeeper's restart.
 const STALL_WAIT: Duration = Duration::from_secs(5);
-/// A flush waits for compactions, which may never succeed.
+/// The probe is bounded because it flushes, and so waits for compactions that may never succeed.
 const PROBE_WAIT: Duration = Duration::from_secs(2);
-/// With less free space the store might not open again, and as it is it can still be read.
+/// With less free space the store might not open again, while the open one can still be read.
 const REOPEN_BYTES_MIN: u64 = 16 << 20;
-/// Clients that were turned away try again several times in this.
+/// A refused connection counts as an outage for this long, in which its client retries often.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(1);
 
 pub struct Health {
@@ -60,7 +60,7 @@ impl Health {
         state.store_failure.as_ref().or(refusal).map(|(_, cause)| cause.clone())
     }
 
-    /// A sentence on who holds most of the disk, while that is full.
+    /// A sentence that says who uses most of the disk, while that is full.
     pub fn disk_user(&self) -> Arc<str> {
         self.state.lock().disk_user.clone()
     }

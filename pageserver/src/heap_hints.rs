@@ -14,7 +14,7 @@ use crate::branch::AttachmentId;
 use crate::slru;
 use crate::store::{StoreError, StoreView};
 
-/// 8 MB, for 33 million transactions.
+/// This many pages take 8 MB, and cover 33 million transactions.
 const PAGES_MAX: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
 const XIDS_PER_PAGE: u64 = Slru::Xact.entries_per_page() as u64;
 
@@ -24,7 +24,7 @@ const XIDS_PER_PAGE: u64 = Slru::Xact.entries_per_page() as u64;
 /// about the transactions that had ended, and nothing has to invalidate it.
 pub struct HeapHints(Mutex<LruCache<(AttachmentId, u64), Arc<slru::Page>>>);
 
-/// One request's look-ups.
+/// The state of one request's look-ups in the commit log.
 struct Reader<'a, 'view> {
     hints: &'a HeapHints,
     branch: AttachmentId,

@@ -24,7 +24,7 @@ use crate::server::Server;
 use crate::store::StoreError;
 use crate::{bundle, kept, position};
 
-/// Each takes a thread and a few megabytes.
+/// Bounds the exports in progress, each of which takes a thread and a few megabytes.
 static EXPORTS: Semaphore = Semaphore::const_new(8);
 
 pub fn routes(server: Arc<Server>) -> Router {

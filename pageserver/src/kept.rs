@@ -16,9 +16,9 @@ use crate::state::IngestProgress;
 use crate::store::{Key, StoreError, StoreView, TableId};
 use crate::table::Table;
 
-/// By name, with the LSN at which each was saved.
+/// The replication slots by name, each with the LSN at which it was saved.
 pub type Slots = Table<String, (Lsn, Slot)>;
-/// By name, the LSN and the value of the last `ALTER SYSTEM`.
+/// The LSN and the value of each setting's last `ALTER SYSTEM`, by the setting's name.
 pub type AlteredSettings = Table<String, (Lsn, Option<String>)>;
 /// The stretches of WAL with the mappings of a catalog rewrite that a slot may need: each one's
 /// end, by its start.
@@ -29,7 +29,7 @@ pub type Chunks = Table<BlockTag, ()>;
 /// the folder of a new database.
 pub type Uncommitted = Table<(FullXid, RelFileLocator), ()>;
 
-/// A branch has none of its parent's.
+/// Loads the branch's own slots. A branch inherits none from its parent.
 pub fn slots(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Slots, StoreError> {
     let all = Slots::load(view, TableId::Slots)?;
     Ok(all.ignoring(|(saved_at, _)| *saved_at <= origin.start_lsn))
@@ -79,8 +79,8 @@ pub fn primary_files(
     Ok(files)
 }
 
-/// It holds only while the branch's own WAL ends with it and the shutdown checkpoint. With any
-/// more, a later primary has run, and has not stopped cleanly.
+/// The record of the last clean stop, if the branch's own WAL ends with it and the shutdown
+/// checkpoint. More WAL means that a later primary has run, and has not stopped cleanly.
 fn clean_stop(
     origin: &BranchOrigin,
     view: &mut StoreView<'_>,
@@ -91,7 +91,7 @@ fn clean_stop(
     Ok(stop.base.filter(|_| is_last && stop.newest > origin.start_lsn))
 }
 
-/// Each piece follows its length.
+/// Builds a file in which each piece follows its length.
 fn file_of(name: &str, pieces: impl IntoIterator<Item = Bytes>) -> BundleFile {
     let mut contents = Vec::new();
     for piece in pieces {

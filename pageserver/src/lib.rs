@@ -88,7 +88,7 @@ pub struct Settings {
 }
 
 pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
-    // Before an upgrade can replace the file.
+    // The path is looked up now, before an upgrade can replace the file.
     let program = std::env::current_exe()?;
     if serve(settings, shutdown.child_token()).await? == End::Stopped || shutdown.is_cancelled() {
         return Ok(());
@@ -109,7 +109,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let http_listener = bind(&settings.listen_http).await?;
     let page_listener = bind(&settings.listen_pages).await?;
 
-    // The rest is for batches, replies, compactions and the allocator's slack.
+    // The rest of the memory is for batches, replies, compactions and the allocator's slack.
     let memory_bytes = (settings.memory_mb as usize) << 20;
     let (store_bytes, cache_bytes) = (memory_bytes / 4, memory_bytes / 16 * 7);
     let path = settings.dir.join("store");

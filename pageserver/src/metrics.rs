@@ -1,4 +1,4 @@
-//! What a page server tells of itself over HTTP.
+//! The page server's health and metrics, as the HTTP server reports them.
 
 use std::sync::atomic::Ordering;
 

@@ -37,12 +37,12 @@ use crate::state::relations_in;
 use crate::store::{Key, Store};
 
 const HELLO_WAIT: Duration = Duration::from_secs(5);
-/// Finds clients whose host has gone, which would otherwise keep their places for ever.
+/// Keepalives find clients whose host has gone, which would otherwise stay connected for ever.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 const STACK_BYTES: usize = 1 << 20;
 
-/// A connection that was used more lately keeps its place.
+/// A connection that has been idle for less than this is never closed to make room.
 const IDLE_MIN: Duration = Duration::from_secs(1);
 
 static PAGE_REQUESTS: Timings = Timings::new(|| {
@@ -228,7 +228,7 @@ fn answer(
             }
         }
     };
-    // A branch that went meanwhile may have shown its parent's versions.
+    // A branch that was deleted meanwhile may have shown its parent's versions.
     if branch.deleted.is_cancelled() { Err(ReadError::Deleted) } else { Ok(reply) }
 }
 

@@ -21,7 +21,7 @@ use crate::store::{Key, Store, StoreView, Version};
 /// is applied natively costs 1. A page that was filled row by row usually stays below this, or
 /// the first scan after a load would write the table a second time.
 const IMAGE_COST_MIN: usize = 96;
-/// For each run of versions, and for each record that goes to Postgres.
+/// The cost of each run of versions, and of each record that goes to Postgres.
 const STEP_COST: usize = 3;
 const RELATIONS_MAX: NonZeroUsize = NonZeroUsize::new(16_384).expect("it is not zero");
 /// A read goes to the redo pool in one piece, unless its records come to more than this.
@@ -33,17 +33,17 @@ pub fn zero_page() -> Bytes {
     Bytes::from_static(&ZEROS)
 }
 
-/// A fact that never stops being true, so nothing has to invalidate it. A read beyond `through`
-/// still asks for later versions, and a drop or truncation is one.
+/// A page as it is from `lsn` to `through`. That stays true, so nothing has to invalidate it. A
+/// read beyond `through` still asks for later versions, and a drop or truncation is one.
 #[derive(Clone)]
 struct CachedPage {
     /// The LSN of the newest version in `page`.
     lsn: Lsn,
-    /// There is no later version up to here.
+    /// The page has no later version up to this LSN.
     through: Lsn,
-    /// Ready to send.
+    /// The page, ready to send.
     page: Bytes,
-    /// Of rebuilding it from the newest whole page in the store.
+    /// The cost of rebuilding the page from its newest whole version in the store.
     cost: usize,
 }
 
@@ -51,7 +51,7 @@ struct CachedPage {
 struct Pending {
     index: usize,
     lsn: Lsn,
-    /// Without the job's own records.
+    /// The cost so far, without the job's own records.
     cost: usize,
     may_store: bool,
 }
@@ -62,7 +62,7 @@ pub struct Pages {
     store: Arc<Store>,
     redo: RedoPool,
     cache: Cache<BlockTag, CachedPage>,
-    /// Each as of an LSN.
+    /// The relations that were recently looked up, each as of an LSN.
     relations: Cache<RelFileLocator, (Lsn, Relation)>,
     pub records_applied: AtomicU64,
     pub records_sent_to_postgres: AtomicU64,
@@ -94,7 +94,7 @@ impl Pages {
         Ok(relation)
     }
 
-    /// The blocks as of the view, ready to send.
+    /// Returns the blocks as of the view, ready to send.
     pub fn read(
         &self,
         branch: &Branch,
@@ -107,7 +107,7 @@ impl Pages {
         self.read_of(branch, view, (rel, relation), fork, blocks)
     }
 
-    /// The same, for a caller that has loaded the relation from the view.
+    /// Works like [`read`](Self::read), for a caller that has loaded the relation from the view.
     pub fn read_of(
         &self,
         branch: &Branch,
@@ -203,7 +203,7 @@ impl Pages {
         Ok(())
     }
 
-    /// Gives each page with what its records cost.
+    /// Runs the jobs, and returns each page with the cost of its records.
     fn apply(
         &self,
         branch: &Branch,
@@ -231,7 +231,7 @@ impl Pages {
         Ok(pages.collect::<Option<_>>().expect("the pool answers every job"))
     }
 
-    /// The last step of every reconstruction.
+    /// Clears the standby-safe flag and sets the checksum, as the last step of every rebuild.
     fn finish(
         &self,
         branch: &Branch,
@@ -260,7 +260,7 @@ impl Pages {
     }
 }
 
-/// A page as a version of its key. Zeros take no room.
+/// Turns a page into a version of its key. A page of zeros takes no room.
 pub fn version_of(page: Bytes) -> Version {
     if page == zero_page() { Version::Absent } else { Version::Whole(page) }
 }

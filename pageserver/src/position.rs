@@ -12,7 +12,7 @@ pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> Result<Posi
     branch.wait_for(query.lsn, 0)?;
     let view = &mut branch.view(store, query.lsn)?;
     if let Some(time) = query.time {
-        // Looked up after the view was made, so the view has all of it.
+        // The retention is looked up after the view was made, so the view has all that it names.
         let first = branch.retention().from.min(query.lsn);
         let (mut early, mut late) = (first, query.lsn + 1);
         while late - early > 1 {
@@ -22,7 +22,7 @@ pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> Result<Posi
                 false => late = middle,
             }
         }
-        // Not the last record before the next commit: DROP DATABASE does its work before that.
+        // The answer is a transaction's end, because DROP DATABASE does its work before its commit.
         let tick = view.move_to(early).require::<Clock>(Key::Clock)?.lsn;
         view.move_to(tick.max(first));
     }
@@ -39,7 +39,7 @@ pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> Result<Posi
     })
 }
 
-/// The LSN of the state that recovery from `redo` begins with. A first state is its own checkpoint's.
+/// The LSN of the state that recovery from `redo` begins with. It is never before the first state.
 pub fn state_at(branch: &Branch, redo: Lsn) -> Lsn {
     redo.canonical().max(branch.owner_of(Lsn::ZERO).origin.start_lsn)
 }

@@ -100,7 +100,7 @@ impl Server {
         Ok(BranchOrigin { start_lsn: lsn, parent: Some(branch), ..parent.origin.clone() })
     }
 
-    /// Whatever the order says, the branches that are attached keep their points.
+    /// Narrows a branch's history. Its attached children keep their LSNs, whatever `order` says.
     pub async fn retain(&self, branch: &Branch, mut order: Retention) -> Result<(), ApiError> {
         let _lock = self.tenant_lock(branch.origin.tenant).lock_owned().await;
         order.points.extend(self.branches.forks(branch.id));
@@ -111,7 +111,7 @@ impl Server {
         })
     }
 
-    /// Also removes what a load that failed has left of the branch. Safe to repeat.
+    /// Deletes a branch, or what a failed load has left of one. The call is safe to repeat.
     pub async fn delete(self: Arc<Self>, tenant: TenantId, id: BranchId) -> Result<(), ApiError> {
         let _lock = self.tenant_lock(tenant).lock_owned().await;
         if let Some(branch) = self.attached(tenant, id)? {
@@ -165,7 +165,7 @@ impl Server {
         }
     }
 
-    /// Call after shutdown has begun.
+    /// Waits for the tasks and flushes the store. Shutdown must have begun.
     pub async fn stop(&self) -> Result<(), StoreError> {
         self.tasks.close();
         self.tasks.wait().await;

@@ -47,16 +47,16 @@ pub enum Edit {
         xids: Vec<Xid>,
     },
     Offset(MultiXactId, u32),
-    /// Each with its offset.
+    /// The members of a multixact, each with its offset.
     Members(Vec<(u32, MultiXactMember)>),
 }
 
 pub struct Page {
-    /// `None` if the page does not exist.
+    /// The page's contents, or `None` if it does not exist.
     bytes: Option<Vec<u8>>,
-    /// Since the page was last stored whole.
+    /// How many entries have been set since the page was last stored whole.
     edited_entries: usize,
-    /// Of its newest version when it was loaded.
+    /// The LSN of the page's newest version when it was loaded.
     lsn: Lsn,
 }
 
@@ -83,7 +83,7 @@ impl Page {
         self.lsn
     }
 
-    /// The page must have been loaded at the end of a run.
+    /// Stores the page as an image. It must have been loaded at the end of a run.
     pub fn store_image(self, store: &Store, branch: BranchId, key: Key) -> Result<(), StoreError> {
         self.bytes.map_or(Ok(()), |page| store.write_image(branch, key, self.lsn, page.into()))
     }
@@ -92,12 +92,12 @@ impl Page {
         self.bytes.is_some()
     }
 
-    /// For a page of the commit log.
+    /// Looks up a transaction. The page must be one of the commit log.
     pub fn status(&self, xid: Xid) -> XactStatus {
         self.bytes.as_ref().map_or(XactStatus::InProgress, |page| slru::xact_status(page, xid))
     }
 
-    /// Creates the page if it does not exist.
+    /// Applies an edit and adds it to the batch. The page is created if it does not exist.
     pub fn edit(&mut self, batch: &mut Batch, key: Key, lsn: Lsn, edit: &Edit) {
         self.apply(edit);
         let version = match &self.bytes {
@@ -110,7 +110,7 @@ impl Page {
         batch.push(key, lsn, version);
     }
 
-    /// Like [`edit`](Self::edit), but always stores the whole page.
+    /// Works like [`edit`](Self::edit), but always stores the whole page.
     pub fn edit_whole(&mut self, batch: &mut Batch, key: Key, lsn: Lsn, edit: &Edit) {
         self.edited_entries = EDITED_ENTRIES_MAX + 1;
         self.edit(batch, key, lsn, edit);
@@ -156,7 +156,7 @@ pub fn serve(
 ) -> Result<Option<Bytes>, StoreError> {
     let key = if kind == SlruKind::Csn {
         let progress: IngestProgress = view.require(Key::Progress)?;
-        // The page's last xid, because its first can be a special one, which has no epoch.
+        // The page's last xid is used, because its first can be a special one, which has no epoch.
         let xid = number.wrapping_mul(CSNS_PER_PAGE) + (CSNS_PER_PAGE - 1);
         csn_key_of(progress.next_xid.widen(Xid::new(xid as u32)))
     } else {

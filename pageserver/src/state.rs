@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 use crate::store::{Key, StoreError, StoreView, TableId};
 use crate::table::Table;
 
-/// What changes with nearly every record.
+/// The ingest position, and the counters that change with nearly every record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IngestProgress {
     /// The end of the last record.
     pub end: Lsn,
-    /// Its start.
+    /// The start of the last record.
     pub last_record: Lsn,
     pub next_xid: FullXid,
     /// The lowest xid that has neither ended nor been retired, or else `next_xid`.
@@ -25,7 +25,7 @@ pub struct IngestProgress {
 /// The counters, limits and settings that few records change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cluster {
-    /// Kept current, except for the fields that [`IngestProgress`] has.
+    /// The cluster's counters. They are kept current, except those that [`IngestProgress`] has.
     pub counters: CheckPoint,
     pub settings: Settings,
     /// Below this only prepared transactions can be running. The others that
@@ -37,23 +37,23 @@ pub struct Cluster {
     pub checkpoint_began: Lsn,
 }
 
-/// The last end of a transaction.
+/// The LSN and the time of the last commit or abort.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clock {
     pub lsn: Lsn,
-    /// The latest so far, since commit records are not quite in the order of their times.
+    /// The latest time so far, since commit records are not quite in the order of their times.
     pub time: Micros,
 }
 
 /// A relation's forks. One that was dropped, or never made, has none.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Relation {
-    /// By fork number.
+    /// The size of each fork, by fork number.
     pub sizes: [Option<BlockNumber>; 4],
     /// The most blocks that each fork has ever had, under this or an earlier use of
     /// the relfilenumber. Blocks from the size up to here may have old versions.
     pub high_water: [BlockNumber; 4],
-    /// A record of the heap's has changed it, in this use of the relfilenumber.
+    /// Whether a heap record has changed the relation, in this use of the relfilenumber.
     pub has_heap_records: bool,
 }
 
@@ -66,7 +66,7 @@ impl Relation {
         self.sizes.iter().any(Option::is_some)
     }
 
-    /// An extension's pages can look like the heap's, so only this tells.
+    /// Whether the relation is a heap. Its pages cannot tell, as an extension's can look the same.
     pub fn is_heap(&self) -> bool {
         self.has_heap_records || self.size(Fork::Vm).is_some()
     }
@@ -121,8 +121,8 @@ impl Folder {
     }
 }
 
-/// Only the folder in a database's default tablespace has these. Elsewhere they
-/// would keep Postgres from dropping the tablespace or moving the database in.
+/// The small files of a database's folder in its default tablespace. In another tablespace they
+/// would keep Postgres from dropping that or moving the database in.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FolderFiles {
     pub has_version: bool,
@@ -138,12 +138,12 @@ pub struct Lock {
 }
 
 pub struct Tables {
-    /// Other than the two built in.
+    /// The tablespaces other than the two that are built in.
     pub tablespaces: Table<Oid, ()>,
     pub folders: Table<Folder, FolderFiles>,
-    /// A prepared transaction's are all under its top-level xid.
+    /// The exclusive locks. Those of a prepared transaction are all under its top-level xid.
     pub locks: Table<Lock, ()>,
-    /// The state in each one's prepare record.
+    /// The state in each prepared transaction's prepare record.
     pub prepared: Table<FullXid, Bytes>,
     /// Each replication origin's remote LSN.
     pub origins: Table<u16, Lsn>,

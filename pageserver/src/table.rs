@@ -12,13 +12,13 @@ use serde::de::DeserializeOwned;
 
 use crate::store::{Batch, Key, StoreError, StoreView, TableId, Version, decode, encode};
 
-/// Keeps a map that is nearly empty from being stored again at every change.
+/// A map is stored whole after no fewer changes than this, even if it is nearly empty.
 const CHANGES_MIN: usize = 32;
 
 pub struct Table<K, V> {
     id: TableId,
     rows: BTreeMap<K, V>,
-    /// Since the map was last stored whole.
+    /// How many changes there have been since the map was last stored whole.
     changes: usize,
 }
 

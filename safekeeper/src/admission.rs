@@ -20,7 +20,7 @@ use crate::raft::{LogId, Types};
 
 const FORMAT: Format = Format::new("safekeeper's floor", *b"FLSF");
 
-/// How far a member has come.
+/// A member's group, its term, and the last entry of its log.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogStatus {
     pub group: Option<u64>,
@@ -43,9 +43,9 @@ impl LogStatus {
     }
 }
 
-/// The floor for a member with an empty disk, given every other member's standing. `None` if
-/// too many are as empty, so that a majority without any of the rest could have committed,
-/// or if they are of different groups.
+/// The floor, which is the status that a member with an empty disk must act as if it had. There is
+/// none if the others are of different groups, or if so many are empty too that they could have
+/// committed an entry without any of the rest.
 pub fn floor_from(others: &[LogStatus]) -> Option<LogStatus> {
     let members = others.len() + 1;
     let with_history = others.iter().filter(|other| other.has_history()).count();
@@ -60,7 +60,7 @@ pub fn floor_from(others: &[LogStatus]) -> Option<LogStatus> {
 
 pub struct Admission {
     path: PathBuf,
-    /// `None` until this member may take part.
+    /// The floor, which is `None` until this member may take part.
     floor: Mutex<Option<LogStatus>>,
     /// The group that this member was about to join when it last stopped.
     pub earlier_group: Option<u64>,
@@ -94,7 +94,7 @@ impl Admission {
             .with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// Call once the floor is stored, and Raft has its term.
+    /// Lets this member take part. The floor must be stored, and Raft must have its term.
     pub fn admit(&self, floor: LogStatus) {
         *self.floor.lock() = Some(floor);
     }

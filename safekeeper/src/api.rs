@@ -25,12 +25,12 @@ use crate::member::Member;
 use crate::offload::{OffloadScope, SharedOffloader};
 use crate::slots::Slots;
 
-/// A segment, and the page into which its last record may run.
+/// A prefix has at most a segment, and the page into which its last record may run.
 const PREFIX_BYTES_MAX: usize = SEGMENT_SIZE + WAL_PAGE_SIZE;
 const PREFIX_WAIT: Duration = Duration::from_secs(30);
 /// Where `xlp_sysid` is in a segment's first page.
 const SYSTEM_ID_BYTES: std::ops::Range<usize> = 24..32;
-/// A primary of an epoch that the object store never heard of may still be running.
+/// A restore skips epochs, as a primary whose epoch the object store never saw may still run.
 const EPOCHS_SKIPPED_BY_A_RESTORE: u64 = 1 << 32;
 /// Each creation holds its prefix in memory, so only this many run at once.
 static CREATIONS: Semaphore = Semaphore::const_new(2);
@@ -130,7 +130,7 @@ async fn offload(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// The caller answers for it that nobody has seen the branch go further.
+/// Continues a branch from the object store. The caller promises that nobody saw it go further.
 async fn restore(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>) -> Reply {
     let _turn = CREATIONS.acquire().await;
     if let Some(status) = member.status(branch).await.map_err(ApiError::unavailable)? {
@@ -183,7 +183,7 @@ async fn create(
 async fn fill(member: &Member, branch: BranchId, origin: WalOrigin, mut prefix: Bytes) -> Reply {
     let mut start = origin.prefix;
     loop {
-        // A copy, so that an entry kept in memory does not keep the whole prefix there.
+        // The piece is copied, so that an entry kept in memory does not keep the whole prefix.
         let wal = Bytes::copy_from_slice(&prefix.split_to(prefix.len().min(APPEND_BYTES_MAX)));
         let end = start + wal.len() as u64;
         let action = Action::Create { origin, start, wal };

@@ -81,7 +81,7 @@ impl Archive {
         self.0.put(&segment_path(branch, start), joined(head, vec![wal])).await
     }
 
-    /// Some checked WAL from `start`, up to a chunk's end. `sums` remembers a segment's checksums.
+    /// Reads checked WAL from `start` to some chunk's end. `sums` caches a segment's checksums.
     pub async fn read(
         &self,
         branch: BranchId,
@@ -114,7 +114,7 @@ impl Archive {
         Ok(Tail::newest(&self.0.list(&Tail::folder(branch)).await?))
     }
 
-    /// `origin` is that of a branch which would begin where this one ends.
+    /// Uploads a tail. `origin` describes a branch that would begin where this one ends.
     pub async fn put_tail(
         &self,
         branch: BranchId,

@@ -18,7 +18,8 @@ pub struct WalOrigin {
     pub system_id: u64,
     /// The segment boundary at which the branch's WAL begins.
     pub first: Lsn,
-    /// The one at which the prefix begins. Any WAL before it is in the object store.
+    /// The segment boundary at which the prefix, the WAL that the branch is created with, begins.
+    /// Any WAL before it is in the object store.
     pub prefix: Lsn,
     pub epoch: u64,
     pub last_record: Lsn,
@@ -41,7 +42,7 @@ pub struct Command {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Action {
-    /// One piece of the prefix. The branch exists once it has them all.
+    /// Stores one piece of the prefix. The branch exists once it has them all.
     Create {
         origin: WalOrigin,
         start: Lsn,
@@ -50,14 +51,14 @@ pub enum Action {
     /// Fences the current primary, and cuts the branch back to its last whole record.
     NewEpoch {
         after: u64,
-        /// Tells a repetition from a rival.
+        /// A random number, which tells a repeated request from another primary's.
         claim: u64,
     },
     /// The object store has the segments before this, so the members can drop theirs.
     Trim {
         first: Lsn,
     },
-    /// Changes nothing. Its outcome reflects every append that was proposed before it.
+    /// This action changes nothing. Its outcome reflects every append that was proposed before it.
     Greet {
         tenant: TenantId,
         epoch: u64,
@@ -143,7 +144,7 @@ pub struct Branch {
     /// How far the prefix has arrived. Invariant: `origin.prefix <= filled <= origin.start`.
     filled: Lsn,
     epoch: u64,
-    /// Of the command that began the epoch.
+    /// The claim of the command that began the epoch.
     claim: Option<u64>,
     scanner: WalScanner,
     sums: Checksums,
@@ -194,7 +195,7 @@ impl Branch {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branches {
     live: BTreeMap<BranchId, Branch>,
-    /// Tells a member that gets a snapshot which of its folders to remove.
+    /// These ids tell a member that gets a snapshot which of its folders to remove.
     deleted: BTreeSet<BranchId>,
 }
 
@@ -206,7 +207,7 @@ pub struct Accepted<'a> {
 }
 
 impl Branches {
-    /// Includes those that are still being created.
+    /// Lists the branches, including those that are still being created.
     pub fn iter(&self) -> impl Iterator<Item = (BranchId, &Branch)> {
         self.live.iter().map(|(id, branch)| (*id, branch))
     }

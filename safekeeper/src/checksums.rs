@@ -1,5 +1,5 @@
-//! Checksums of a branch's WAL. They are part of the replicated state, so a member can check
-//! any copy of any chunk: its own, another member's or the object store's. No I/O.
+//! Checksums of a branch's WAL. They are part of the replicated state, so a member can check any
+//! copy of any chunk: its own, another member's or the object store's. Nothing here does I/O.
 
 use std::ops::Range;
 
@@ -20,7 +20,7 @@ pub type PartialChecksum = (Lsn, u32);
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checksums {
     first: Lsn,
-    /// Of each chunk that ends at or before `added`.
+    /// The checksum of each chunk that ends at or before `added`.
     whole: Vec<u32>,
     /// The bytes before this never change.
     settled: PartialChecksum,
@@ -31,7 +31,7 @@ pub struct Checksums {
 pub enum Verdict {
     Sound,
     Damaged,
-    /// It differs only after the settled bytes, which a later epoch may have overwritten.
+    /// The WAL differs only after the settled bytes, where a later epoch may have overwritten it.
     Changed,
 }
 
@@ -71,7 +71,7 @@ impl Checksums {
         self.added = self.settled;
     }
 
-    /// `first` is a chunk's start.
+    /// Forgets the checksums before `first`, which must be a chunk's start.
     pub fn trim(&mut self, first: Lsn) {
         if first > self.first {
             self.whole.drain(..self.index(first).min(self.whole.len()));
@@ -79,7 +79,7 @@ impl Checksums {
         }
     }
 
-    /// Makes this a copy of the settled part of its later self, at the cost of the difference.
+    /// Makes this a copy of the settled part of `later`, copying only what has been added since.
     pub fn follow(&mut self, later: &Checksums) {
         self.trim(later.first);
         self.whole.extend(&later.whole[self.whole.len()..later.index(later.settled.0)]);
@@ -96,7 +96,7 @@ impl Checksums {
         })
     }
 
-    /// Judges all that was added of the chunk from `start`.
+    /// Checks `wal`, which must be all that was added of the chunk from `start`.
     pub fn verify(&self, start: Lsn, wal: &[u8]) -> Verdict {
         let expected = self.whole.get(self.index(start)).copied().unwrap_or(self.added.1);
         let end = self.added.0.min(chunk_start(start) + CHUNK_BYTES);

@@ -20,7 +20,7 @@ pub async fn run(raft: Raft, log: LogReader, due: Arc<Notify>, keep_bytes: usize
     let metrics = raft.metrics();
     loop {
         tokio::time::timeout(SNAPSHOT_INTERVAL, due.notified()).await.ok();
-        // Not from the metrics, which do not show a batch that is still being applied.
+        // The metrics would not do here, as they do not show a batch that is still being applied.
         let applied = raft.with_state_machine(|own| Box::pin(async { own.state.meta.last_log_id }));
         let Ok(applied) = applied.await else { return };
         while metrics.borrow_watched().snapshot < applied {

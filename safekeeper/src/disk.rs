@@ -13,7 +13,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 const INLINE_BYTES_MAX: usize = 64 << 10;
 const SPACE_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// Ends the waits of [`when_space_allows`].
+/// A shutdown ends the waits of [`when_space_allows`].
 pub static SHUTDOWN: OnceLock<Shutdown> = OnceLock::new();
 
 /// Repeats a write for as long as the disk has no room for it. Never pass a sync of a file that

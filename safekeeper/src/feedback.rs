@@ -16,15 +16,15 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-/// A standby that has lost its connection, or its member, has had time to connect again by then.
+/// A standby's feedback outlives its connection, or its member, long enough to connect again.
 const STANDBY_GRACE: Duration = Duration::from_secs(10);
-/// A silent page server has had time to restart by then.
+/// A silent page server's feedback counts for long enough to let it restart.
 const PAGE_SERVER_LIFETIME: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReaderNeeds {
     pub xids: Feedback,
-    /// Of the page server that is furthest.
+    /// The LSN that the most advanced page server has ingested.
     pub ingested: Lsn,
     /// Where the page server that would lose most by a crash would start again.
     pub durable: Option<Lsn>,
@@ -32,7 +32,7 @@ pub struct ReaderNeeds {
     pub history_start: Lsn,
     pub full: Option<FullDisk>,
     pub names: FeedbackNames,
-    /// A reader is not one of Flint's own.
+    /// Whether any reader is not one of Flint's own.
     pub has_stock_reader: bool,
 }
 
@@ -58,15 +58,15 @@ impl ReaderNeeds {
     }
 }
 
-/// What one member knows at first hand.
+/// The feedback of the readers that are connected to one member.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FeedbackReport {
-    /// Random for each run of a member, so that a restart does not take back its last report.
+    /// This id is new at each start of a member, so a restart does not replace its last report.
     run: u64,
     branches: HashMap<BranchId, ReaderNeeds>,
-    /// Applies to every branch.
+    /// The state of the member's own disk, which applies to every branch.
     own_disk: ReaderNeeds,
-    /// Of all its branches.
+    /// The number of replication streams that the member serves, over all branches.
     pub streams: u32,
 }
 
@@ -85,7 +85,7 @@ impl Default for FeedbackReport {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Reader {
     Standby(u64),
-    /// Its connection has ended. It may be back in a moment, with its queries still running.
+    /// A standby whose connection has ended. It may soon be back, with its queries still running.
     LostStandby(u64),
     PageServer(u32),
 }
@@ -118,7 +118,7 @@ impl FeedbackRegistry {
         total
     }
 
-    /// The branches that have one, on any member.
+    /// The branches that have a reader which is not one of Flint's own, on any member.
     pub fn with_stock_readers(&self) -> HashSet<BranchId> {
         let (state, own) = (self.state.lock(), self.own.borrow());
         let reports = state.reports.values().map(|(_, report)| report).chain([&*own]);
@@ -140,7 +140,7 @@ impl FeedbackRegistry {
         standby
     }
 
-    /// It outlives the connection, so that a crash does not release the WAL that the restart needs.
+    /// A page server's needs outlive its connection, so a crash keeps the WAL that a restart needs.
     pub fn set_page_server(&self, branch: BranchId, id: u32, needs: ReaderNeeds) {
         self.set(branch, Reader::PageServer(id), Some(needs));
     }
@@ -230,7 +230,7 @@ pub struct StandbyFeedback<'a> {
 }
 
 impl StandbyFeedback<'_> {
-    /// Whether it keeps the primary from removing anything.
+    /// Whether this standby keeps the primary from removing any rows.
     pub fn holds(&self) -> bool {
         self.needs.xids != Feedback::default()
     }

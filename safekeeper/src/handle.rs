@@ -14,11 +14,11 @@ use crate::checksums::Checksums;
 
 pub struct BranchHandle {
     pub origin: WalOrigin,
-    /// The segment files have every byte up to its `end`. Waiters wake when that or the epoch moves.
+    /// The segment files have every byte up to `end`. Waiters wake when that or the epoch moves.
     pub position: watch::Sender<WalPosition>,
-    /// For waiters that need not wake at every commit. It is never older than `sums`.
+    /// The epoch, for waiters that need not wake at every commit. It is never older than `sums`.
     pub epoch: watch::Sender<u64>,
-    /// Never older than `position`.
+    /// The checksums of the settled WAL. They are never older than `position`.
     pub sums: Mutex<Checksums>,
     /// When this member last heard from a primary, and of which epoch.
     pub heard: Mutex<Option<(u64, Instant)>>,

@@ -1,4 +1,4 @@
-//! From a member's start to when it may stand for election.
+//! Takes a member from its start to the point at which it may stand for election.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::member::Member;
 use crate::raft::Vote;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// Members that start together find each other sooner than this.
+/// A member warns of its wait after this. Members that start together find each other sooner.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 /// Members offer to found the group in the order of their ids, this far apart.
 const FOUNDING_INTERVAL: Duration = Duration::from_secs(2);
@@ -48,7 +48,7 @@ async fn join(member: &Member) -> anyhow::Result<()> {
         None => {
             let floor = ask_the_others(member).await;
             tokio::task::block_in_place(|| member.admission.store(floor))?;
-            // So that a leader of an earlier term hears of this one. No candidate learns of the vote.
+            // This vote tells a leader of an earlier term of this one. No candidate learns of it.
             if let Some(peer) = member.peers.values().next().filter(|_| floor.has_history()) {
                 let vote = VoteRequest::new(Vote::new(floor.term, peer.id), floor.last);
                 member.raft.vote(vote).await?;

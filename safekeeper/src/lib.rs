@@ -167,7 +167,7 @@ pub fn decode_as_every_message(bytes: &[u8]) {
 pub fn main() -> ExitCode {
     // openraft warns of routine events, such as a member that is down. What stops it is reported.
     let settings: Settings = flint_service::prepare("info,openraft=off");
-    // Held until the runtime, and so every writer, has stopped.
+    // The lock is held until the runtime, and so every writer, has stopped.
     let mut lock = None;
     // A commit passes through five tasks, and with one worker none of those steps wakes a
     // thread. The log has a thread of its own, and bulk work leaves the worker.

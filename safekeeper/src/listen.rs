@@ -1,4 +1,4 @@
-//! What the push, replication and peer ports share: bounded accepting, and a clear goodbye.
+//! What the push, replication and peer ports share: how they take, refuse and end connections.
 
 use std::io;
 use std::time::Duration;
@@ -21,7 +21,7 @@ const DRAIN_WAIT: Duration = Duration::from_millis(100);
 pub struct Port {
     pub name: &'static str,
     pub connections_max: u32,
-    /// An error in the port's protocol that tells the client to try again.
+    /// Encodes an error in the port's protocol that tells the client to try again.
     pub encode_busy: fn(&str) -> Vec<u8>,
 }
 

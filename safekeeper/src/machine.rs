@@ -28,7 +28,7 @@ pub type Snapshot = SnapshotOf<Types, SnapshotData>;
 
 pub struct SnapshotData {
     pub branches: Branches,
-    /// Set when the snapshot came from the leader.
+    /// The WAL that arrived with the snapshot, if that came from the leader.
     pub incoming: Option<IncomingWal>,
 }
 
@@ -41,7 +41,7 @@ pub struct StateMachine {
     pub state: Manifest,
     pub segments: Segments,
     pub handles: BranchHandles,
-    /// Notified while `snapshot_bytes` or more have been applied since the last snapshot.
+    /// This is notified while `snapshot_bytes` or more have been applied since the last snapshot.
     pub snapshot_due: Arc<Notify>,
     snapshot_bytes: usize,
     applied_bytes: usize,
@@ -73,7 +73,7 @@ impl StateMachine {
         self.state.branches.deleted().iter().for_each(|id| self.handles.remove(*id));
     }
 
-    /// A rejection is an outcome that every member shares. An I/O error stops this one.
+    /// A rejection is an outcome that every member shares. An I/O error stops only this member.
     fn execute(&mut self, command: &Command) -> io::Result<Outcome> {
         let Accepted { branch, store_at } = match self.state.branches.apply(command) {
             Ok(accepted) => accepted,
@@ -105,7 +105,7 @@ impl StateMachine {
         }
         self.snapshots.save(&new)?;
         (self.state, self.applied_bytes) = (new, 0);
-        // It may have a deleted branch's file open.
+        // The old writer may have a deleted branch's file open.
         self.writer = self.segments.writer();
         self.publish_all();
         Ok(())

@@ -38,9 +38,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// A leader that no quorum has answered for this long sends its primaries away.
 const QUORUM_SILENCE_MAX: Duration = Duration::from_secs(3);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// Two of these outlast an election.
+/// Two probes of this length outlast an election.
 const PROBE_WAIT: Duration = Duration::from_secs(2);
-/// A primary says something twice a second.
+/// A primary that is silent for this long counts as gone. A live one speaks twice a second.
 const PRIMARY_SILENCE_MAX: Duration = Duration::from_secs(2);
 
 pub struct Member {
@@ -56,7 +56,7 @@ pub struct Member {
     pub standbys: Standbys,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
     pub incoming: Arc<Mutex<PathBuf>>,
-    /// Whether this member has lately been as far as a leader with a quorum.
+    /// Whether this member has lately caught up with a leader that has a quorum.
     pub in_touch: watch::Sender<bool>,
     log: LogReader,
 }
@@ -142,14 +142,14 @@ impl Member {
         LogStatus { group: None, term, last: self.log.state().last_log_id }
     }
 
-    /// Includes what this member may have promised before it lost its disk.
+    /// This member's status, including what it may have promised before it lost its disk.
     pub fn log_status(&self) -> LogStatus {
         self.own_log().max(self.admission.floor().unwrap_or_default())
     }
 
     async fn keep_in_touch(self: Arc<Self>) {
         loop {
-            // Twice, because the first can time out only because this process was paused.
+            // It probes twice, because a pause of this process can make the first time out.
             let probe = async || self.catch_up_within(PROBE_WAIT).await.is_ok();
             let now = probe().await || probe().await;
             if self.in_touch.send_if_modified(|before| std::mem::replace(before, now) != now) {
@@ -208,7 +208,7 @@ impl Member {
         }
     }
 
-    /// Every call is safe to repeat.
+    /// Sends a call to whichever member leads, until one answers. Every call is safe to repeat.
     async fn ask_leader(&self, call: Call, wait: Duration) -> Result<Answer, Unavailable> {
         let mut metrics = self.raft.server_metrics();
         let attempts = async {
@@ -253,7 +253,7 @@ impl Member {
         }
     }
 
-    /// `None` if the branch does not exist.
+    /// Asks the leader for a branch's status. Returns `None` if the branch does not exist.
     pub async fn status(&self, branch: BranchId) -> Result<Option<BranchStatus>, Unavailable> {
         match self.ask_leader(Call::Status(branch), LEADER_WAIT).await? {
             Answer::Status(status) => Ok(status),

@@ -1,4 +1,4 @@
-//! What a member tells of itself over HTTP.
+//! A member's health and metrics, as the HTTP server reports them.
 
 use flint_service::Token;
 use flint_service::http::Service;

@@ -31,8 +31,8 @@ impl RaftNetworkFactory<Types> for Network {
     }
 }
 
-/// openraft takes one for replication, one for heartbeats and one for snapshots,
-/// so that none of them queues behind another.
+/// A link to one member. openraft takes one for replication, one for heartbeats and one for
+/// snapshots, so that none of them queues behind another.
 pub struct Link {
     peer: Arc<Peer>,
     appends: Option<Connection>,

@@ -19,12 +19,12 @@ use crate::member::Member;
 use crate::reader::WalSources;
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
-/// Less than `flint down` and Compose wait before they kill a service.
+/// This wait is shorter than the time after which `flint down` and Compose kill a service.
 const LAST_ROUND_WAIT: Duration = Duration::from_secs(20);
 
-/// What the object store has of a branch, at least.
+/// What the object store is known to have of a branch. It may have more.
 struct Uploaded {
-    /// All segments before this.
+    /// The object store has every segment before this LSN.
     segments_end: Lsn,
     tail: Option<Tail>,
     tail_written: Instant,
@@ -37,7 +37,7 @@ pub type SharedOffloader = Arc<Mutex<Offloader>>;
 pub struct Offloader {
     sources: WalSources,
     handles: BranchHandles,
-    /// `None` until the object store has been looked at.
+    /// What has been uploaded of each branch, or `None` until the object store has been listed.
     stored: Option<HashMap<BranchId, Uploaded>>,
     /// Deleted branches of which the object store may have something.
     gone: HashSet<BranchId>,
@@ -45,14 +45,14 @@ pub struct Offloader {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OffloadScope {
-    /// With the time between two tails, each of which is up to a segment long.
+    /// Whole segments, and a tail if this long has passed since the last: each can be 16 MB.
     WhatIsDue(Duration),
     Everything {
         at_rest: bool,
     },
 }
 
-/// Only the leader does this by itself, to save the others the traffic.
+/// Offloads and trims every second. Only the leader does, to save the others the traffic.
 pub async fn run(
     member: Arc<Member>,
     offloader: SharedOffloader,
@@ -76,9 +76,9 @@ pub async fn run(
     }
 }
 
-/// For a member that has stopped taking WAL. It needs no quorum, since the others may have
-/// stopped already: what a member has applied is committed, and a leader has applied all that
-/// it acknowledged.
+/// Uploads the rest once the member has stopped taking WAL. That needs no quorum, since the others
+/// may have stopped already: what a member has applied is committed, and a leader has applied all
+/// that it acknowledged.
 pub async fn last_round(offloader: &SharedOffloader) {
     let round =
         async { offloader.lock().await.offload(OffloadScope::Everything { at_rest: false }).await };
@@ -93,7 +93,7 @@ impl Offloader {
         Arc::new(Mutex::new(Offloader { sources, handles, stored: None, gone: HashSet::new() }))
     }
 
-    /// This is apart from the uploads, so that a delete which fails holds up and repeats none.
+    /// Deletes are apart from uploads, so that one which fails neither delays nor repeats any.
     async fn delete_leftovers(&mut self) -> anyhow::Result<()> {
         let archive = &self.sources.archive;
         for (id, stored) in self.stored.iter_mut().flatten() {
@@ -147,8 +147,8 @@ impl Offloader {
         outcome
     }
 
-    /// Readers can get trimmed WAL from the object store, but a page server that restarts
-    /// during an outage of that could not. So its own disk must have it too.
+    /// Trims the WAL that both the object store and every page server's disk have. Otherwise a page
+    /// server that restarted during an outage of the object store could not catch up.
     async fn trim(&self, member: &Member, keep_bytes: u64) {
         for (&branch, stored) in self.stored.iter().flatten() {
             let Some(handle) = self.handles.get(branch) else { continue };
@@ -172,7 +172,7 @@ impl Uploaded {
         handle: &Arc<BranchHandle>,
         scope: OffloadScope,
     ) -> anyhow::Result<()> {
-        // In this order, so that the position is the last of an epoch that has ended.
+        // The ended epoch is read first, so that the position is then the last of that epoch.
         let ended_epoch = handle.ended_epoch.load(Ordering::Acquire);
         let (archive, now) = (&sources.archive, *handle.position.borrow());
         let reader = || sources.reader(id, handle.clone());
@@ -188,7 +188,7 @@ impl Uploaded {
         let at_rest = scope == OffloadScope::Everything { at_rest: true }
             || [handle.origin.epoch, ended_epoch].contains(&now.epoch);
         let tail = Tail { epoch: now.epoch, end: now.end, at_rest };
-        // The start and the end of a rest are due at once.
+        // A tail is due at once when an epoch begins, and when a branch stops or starts resting.
         let due = !matches!(scope, OffloadScope::WhatIsDue(wait) if self.tail_written.elapsed() < wait)
             || self.tail.is_none_or(|old| old.epoch < tail.epoch || old.at_rest || at_rest);
         if due && Some(tail) > self.tail {

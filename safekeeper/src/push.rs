@@ -34,10 +34,10 @@ use crate::peer::{Answer, Call};
 use crate::raft::{Types, command_weight};
 
 const PORT: Port = Port { name: PROTOCOL.name, connections_max: 256, encode_busy: encode_retry };
-/// Over all primaries. Beyond it appends wait, in the order in which they came.
+/// With this much in flight over all primaries, appends wait in the order in which they came.
 const IN_FLIGHT_BYTES_MAX: usize = 2 * UNACKED_BYTES_MAX;
 const IN_FLIGHT_APPENDS_MAX: usize = 4096;
-/// Half of the silence that the protocol allows.
+/// This interval is half of the silence that the protocol allows.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 const WRITE_WAIT: Duration = Duration::from_secs(30);
 
@@ -246,7 +246,7 @@ impl Server {
                 }
                 _ = ticks.tick() => match self.member.leads() {
                     true => {
-                        // Its keepalives may be stuck behind appends that we are slow to take.
+                        // The primary's keepalives may be stuck behind appends that are waiting.
                         if oldest.is_some() {
                             note_heartbeat(handle, hello);
                         }

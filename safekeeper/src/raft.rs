@@ -19,7 +19,7 @@ pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;
 pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 
-/// What an entry counts for beside its WAL, so that a bound in bytes also bounds memory.
+/// The size that an entry counts for beside its WAL, so that a bound in bytes also bounds memory.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
 
 /// The size of an entry, for every limit that is given in bytes.
@@ -42,7 +42,7 @@ pub fn config() -> Config {
         heartbeat_interval: 100,
         election_timeout_min: 450,
         election_timeout_max: 650,
-        // Until `joining` has found that this member's log lacks nothing that it promised.
+        // `joining` turns elections on once this member's log lacks nothing that it promised.
         enable_elect: false,
         enable_pre_vote: Some(true),
         // The commit index is not stored. A restarted leader must win a new term

@@ -1,4 +1,4 @@
-//! The one way in which settled WAL leaves a member: checked, and from wherever it is.
+//! Reads settled WAL from whichever copy has it, and checks it. All WAL leaves a member this way.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -22,7 +22,7 @@ use crate::segments::{SegmentReader, Segments};
 
 const PEER_WAIT: Duration = Duration::from_secs(2);
 
-/// Every place that may have a copy.
+/// Every place that may have a copy of the WAL.
 #[derive(Clone)]
 pub struct WalSources {
     pub segments: Segments,
@@ -35,7 +35,7 @@ pub struct WalReader {
     branch: BranchId,
     handle: Arc<BranchHandle>,
     files: SegmentReader,
-    /// Where the last read ended. One that goes on from there need not read its chunk again.
+    /// Where the last read ended. A read that goes on from there need not read its chunk again.
     checked: PartialChecksum,
     archived_sums: Option<(BranchId, Lsn, Vec<u32>)>,
 }
@@ -48,8 +48,8 @@ impl WalSources {
 }
 
 impl WalReader {
-    /// Some WAL from `start`, up to a chunk's end or the branch's. That may be further than the
-    /// caller has seen the branch go, and in a later epoch.
+    /// Reads from `start` to a chunk's end or the branch's. That may be further than the caller has
+    /// seen the branch go, and in a later epoch.
     pub async fn read(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
         let covering = self.handle.sums.lock().covering(start);
         let Some((chunk, sum)) = covering else { return self.read_archived(start).await };

@@ -17,7 +17,7 @@ use flint_proto::BranchId;
 
 use crate::disk::{self, failed};
 
-/// Readers are seldom further behind. Older WAL leaves the page cache once it is synced.
+/// Readers are seldom further behind than this, so older WAL leaves the page cache once synced.
 const CACHED_BYTES: u64 = 2 * SEGMENT_SIZE as u64;
 
 const OPEN_FILES_MAX: usize = 64;

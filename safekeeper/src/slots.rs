@@ -17,11 +17,11 @@ const FORMAT: Format = Format::new("replication slot", *b"FLWR");
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
-    /// `None` until it has reserved WAL.
+    /// The oldest LSN that the slot holds, or `None` until it has reserved WAL.
     pub restart_lsn: Option<Lsn>,
 }
 
-/// Those of one branch. A name is one that Postgres would take.
+/// The slots of one branch. Every name must be one that Postgres would take.
 pub struct Slots<'a> {
     objects: &'a Objects,
     folder: String,
@@ -45,7 +45,7 @@ impl<'a> Slots<'a> {
         Ok(Some(FORMAT.decode(&object).with_context(|| self.path(name))?.0))
     }
 
-    /// Returns false if it exists.
+    /// Creates a slot, or returns false if it exists.
     pub async fn create(&self, name: &str, slot: Slot) -> anyhow::Result<bool> {
         self.objects.create(&self.path(name), FORMAT.encode(&slot)).await
     }

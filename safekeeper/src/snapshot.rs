@@ -1,4 +1,4 @@
-//! Snapshots. One is a manifest of the branches' states, stored once the WAL it names is durable.
+//! A snapshot is a manifest of the branches' states, stored once the WAL that it names is durable.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -29,7 +29,7 @@ pub struct Manifest {
 pub struct SnapshotStore {
     path: PathBuf,
     segments: Segments,
-    /// Held through a whole `save`, so that building and installing take turns.
+    /// This lock is held through a whole `save`, so that building and installing take turns.
     saving: Mutex<()>,
     current: Mutex<Option<Manifest>>,
 }

@@ -1,8 +1,8 @@
-//! Who streams each branch, on every member: for the primary's `pg_stat_replication`, and so that
-//! a slot has one user.
+//! Tracks who streams each branch, on every member. That fills the primary's `pg_stat_replication`,
+//! and keeps a slot to one user.
 //!
-//! It goes to the other members with each report of feedback. A standby's positions change with
-//! every commit, so they cause no report of their own.
+//! The list goes to the other members with each report of feedback. A standby's positions change
+//! with every commit, so they cause no report of their own.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-/// Members report every second.
+/// Another member's report counts for this long. Members report every second.
 const REPORT_LIFETIME: Duration = Duration::from_secs(3);
 
-/// What one member knows at first hand.
+/// The standbys that are connected to one member, and the slots that they use.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct StandbyReport {
     standbys: HashMap<BranchId, HashMap<u32, Standby>>,
@@ -29,7 +29,7 @@ pub struct Standbys(Mutex<State>);
 #[derive(Default)]
 struct State {
     own: StandbyReport,
-    /// By each member's id.
+    /// The last report of each other member, by its id.
     others: HashMap<u64, (Instant, StandbyReport)>,
 }
 
@@ -49,7 +49,7 @@ impl Standbys {
         self.0.lock().others.insert(member, (Instant::now(), streams));
     }
 
-    /// The longest-standing ones, in that order.
+    /// The branch's standbys, oldest connection first, as many as a message can carry.
     pub fn of(&self, branch: BranchId) -> Vec<Standby> {
         let state = self.0.lock();
         let each = state.all().filter_map(|streams| streams.standbys.get(&branch));
@@ -59,12 +59,12 @@ impl Standbys {
         all
     }
 
-    /// It is listed from its first [`StandbyRow::update`].
+    /// Makes a row for a standby, which is listed from its first [`StandbyRow::update`].
     pub fn list(&self, branch: BranchId, id: u32) -> StandbyRow<'_> {
         StandbyRow { standbys: self, branch, id }
     }
 
-    /// `None` if it is in use. Two clients that come to two members within a second can both get it.
+    /// Takes a slot unless it is in use. Clients of two members can both get it within a second.
     pub fn use_slot(&self, branch: BranchId, name: &str) -> Option<SlotInUse<'_>> {
         let (mut state, slot) = (self.0.lock(), (branch, name.to_owned()));
         if state.all().any(|streams| streams.slots.contains(&slot)) {

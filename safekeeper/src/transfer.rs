@@ -43,7 +43,7 @@ pub async fn send(
     let connection = peer.connect(Purpose::Snapshot).await?;
     let result = offer(peer, source, connection, vote, manifest).await;
     if result.is_err() {
-        // The follower may have found this one outdated. If so a later entry has been applied.
+        // The follower may have found the snapshot outdated. If so, a later entry was applied.
         source.snapshot_due.notify_one();
     }
     result
@@ -127,7 +127,7 @@ pub async fn receive(
                 }
                 writer.write(id, position, &wal)?;
                 position += wal.len() as u64;
-                // Segment by segment, so that the install, which holds up the log, is short.
+                // Each segment is synced now, to shorten the install, which holds up the log.
                 if position >= range.end || by_segment(synced..position).count() > 1 {
                     incoming.segments.sync(id, synced..position)?;
                     synced = position;

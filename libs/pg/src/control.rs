@@ -21,11 +21,11 @@ pub struct CheckPoint {
     pub oldest_xid_database: Oid,
     pub oldest_multi: MultiXactId,
     pub oldest_multi_database: Oid,
-    /// Seconds since 1970.
+    /// The time of the checkpoint, in seconds since 1970.
     pub time: i64,
     pub oldest_commit_ts_xid: Xid,
     pub newest_commit_ts_xid: Xid,
-    /// Invalid in a shutdown checkpoint.
+    /// This xid is invalid in a shutdown checkpoint.
     pub oldest_active_xid: Xid,
 }
 
@@ -171,7 +171,7 @@ impl ControlFile {
         Ok(control)
     }
 
-    /// The whole file, with a fresh CRC.
+    /// Encodes the whole file, with a fresh CRC.
     pub fn encode(&self) -> Vec<u8> {
         let mut file = self.bytes.to_vec();
         set!(file, ControlFileData.crc, self.crc());
@@ -199,7 +199,7 @@ impl ControlFile {
         set!(self.bytes, ControlFileData.state, state as u32);
     }
 
-    /// `checkPoint`: the start of the last checkpoint record.
+    /// The start of the last checkpoint record, which Postgres calls `checkPoint`.
     pub fn checkpoint_lsn(&self) -> Lsn {
         Lsn::new(get!(self.bytes, ControlFileData.checkPoint))
     }
@@ -208,7 +208,7 @@ impl ControlFile {
         set!(self.bytes, ControlFileData.checkPoint, lsn.get());
     }
 
-    /// `checkPointCopy`
+    /// The contents of the last checkpoint record, which Postgres calls `checkPointCopy`.
     pub fn checkpoint(&self) -> CheckPoint {
         CheckPoint::read(&self.bytes[offset!(ControlFileData.checkPointCopy)..])
     }

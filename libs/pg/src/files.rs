@@ -4,7 +4,7 @@ use crate::layout::Scalar;
 use crate::{CATALOG_VERSION, Fork, FullXid, Lsn, MAJOR_VERSION, Oid, RelFileLocator};
 
 pub const ORIGINS_PATH: &str = "pg_logical/replorigin_checkpoint";
-/// From `origin.c`, as is the layout of an entry.
+/// This number and the layout of an entry come from `origin.c`.
 const ORIGINS_MAGIC: u32 = 0x1257_DADE;
 
 /// The name of the folder that a tablespace has for this major version.
@@ -34,12 +34,12 @@ pub fn two_phase_path(xid: FullXid) -> String {
     format!("pg_twophase/{:016X}", xid.get())
 }
 
-/// The file of a prepared transaction, from the state in its prepare record.
+/// Builds the file of a prepared transaction from the state in its prepare record.
 pub fn two_phase_file(state: &[u8]) -> Vec<u8> {
     with_crc(state.to_vec())
 }
 
-/// The file of replication origins, from each one's id and remote LSN.
+/// Builds the file of replication origins from each origin's id and remote LSN.
 pub fn origins_file(origins: impl IntoIterator<Item = (u16, Lsn)>) -> Vec<u8> {
     let mut file = ORIGINS_MAGIC.to_ne_bytes().to_vec();
     for (id, lsn) in origins {
@@ -50,7 +50,7 @@ pub fn origins_file(origins: impl IntoIterator<Item = (u16, Lsn)>) -> Vec<u8> {
     with_crc(file)
 }
 
-/// The inverse of [`origins_file`], or `None` if the file is damaged.
+/// Reads what [`origins_file`] wrote, or returns `None` if the file is damaged.
 pub fn parse_origins_file(file: &[u8]) -> Option<Vec<(u16, Lsn)>> {
     let (body, crc) = file.split_last_chunk()?;
     let (entries, rest) = body.strip_prefix(&ORIGINS_MAGIC.to_ne_bytes())?.as_chunks::<16>();

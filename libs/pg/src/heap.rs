@@ -63,7 +63,7 @@ fn has_unhinted_deleter(mask: u32) -> bool {
     mask & OTHER == 0 && mask & sys::HEAP_LOCK_MASK != sys::HEAP_XMAX_EXCL_LOCK
 }
 
-/// Where the tuples begin. A page that is not laid out as the heap's has none.
+/// Lists the offsets of the page's tuples. A page that is not laid out as a heap page has none.
 fn tuples(page: &[u8]) -> impl Iterator<Item = usize> {
     let is_heap = usize::from(get!(page, PageHeaderData.pd_special)) == PAGE_SIZE
         && page::is_well_formed(page);
@@ -71,7 +71,7 @@ fn tuples(page: &[u8]) -> impl Iterator<Item = usize> {
     let upper = usize::from(get!(page, PageHeaderData.pd_upper));
     let (pointers, _) = page.get(LINE_POINTERS..end).unwrap_or_default().as_chunks();
     pointers.iter().filter_map(move |pointer| {
-        // Bit fields of 15, 2 and 15 bits.
+        // A line pointer has bit fields of 15, 2 and 15 bits.
         let pointer = u32::from_le_bytes(*pointer);
         let (at, flags) = (pointer as usize & 0x7FFF, pointer >> 15 & 3);
         (flags == sys::LP_NORMAL && at >= upper && at + TUPLE_HEADER <= PAGE_SIZE).then_some(at)

@@ -49,14 +49,14 @@ pub(crate) fn write<S, F: Scalar>(bytes: &mut [u8], offset: usize, _field: fn(&S
     value.write(&mut bytes[offset..]);
 }
 
-/// `offset!(Struct.field)`
+/// `offset!(Struct.field)` gives the offset of a field.
 macro_rules! offset {
     ($struct:ident.$($field:ident).+) => {
         std::mem::offset_of!($crate::sys::$struct, $($field).+)
     };
 }
 
-/// `get!(bytes, Struct.field)`
+/// `get!(bytes, Struct.field)` reads a field.
 macro_rules! get {
     ($bytes:expr, $struct:ident.$($field:ident).+) => {
         $crate::layout::read(
@@ -67,7 +67,7 @@ macro_rules! get {
     };
 }
 
-/// `set!(bytes, Struct.field, value)`
+/// `set!(bytes, Struct.field, value)` writes a field.
 macro_rules! set {
     ($bytes:expr, $struct:ident.$($field:ident).+, $value:expr) => {
         $crate::layout::write(
@@ -81,12 +81,12 @@ macro_rules! set {
 
 pub(crate) use {get, offset, set};
 
-/// Postgres's `MAXALIGN`.
+/// Rounds a length up, as Postgres's `MAXALIGN` does.
 pub(crate) const fn max_align(length: usize) -> usize {
     length.next_multiple_of(sys::MAXIMUM_ALIGNOF as usize)
 }
 
-/// Walks over untrusted bytes. An error is the reason, for the caller to give a position.
+/// A cursor over untrusted bytes. Its errors give only the reason; the caller adds the position.
 pub(crate) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
@@ -96,7 +96,7 @@ impl<'a> Reader<'a> {
         Ok(taken)
     }
 
-    /// The bytes of one `T`, for `get!`.
+    /// Takes the bytes of one `T`, to be read with `get!`.
     pub fn take_struct<T>(&mut self) -> Result<&'a [u8], String> {
         self.take(size_of::<T>())
     }
@@ -105,7 +105,7 @@ impl<'a> Reader<'a> {
         self.take_struct::<T>().map(T::read)
     }
 
-    /// `count` structs of type `T`. Nothing is allocated unless they are all there.
+    /// Reads `count` structs of type `T`. Nothing is allocated unless they are all there.
     pub fn array<T, U>(&mut self, count: i32, read: fn(&[u8]) -> U) -> Result<Vec<U>, String> {
         Ok(self.take_array::<T>(count)?.chunks_exact(size_of::<T>()).map(read).collect())
     }
@@ -115,13 +115,13 @@ impl<'a> Reader<'a> {
         self.take(count * size_of::<T>())
     }
 
-    /// A string that ends with a zero byte, which is consumed and not returned.
+    /// Takes a string that ends with a zero byte, which is consumed and not returned.
     pub fn c_string(&mut self) -> Result<&'a [u8], String> {
         let length = self.0.iter().position(|byte| *byte == 0).unwrap_or(self.0.len());
         Ok(&self.take(length + 1)?[..length])
     }
 
-    /// Bytes left over mean that the layout is not the one we know.
+    /// Fails if bytes are left over, because the layout is then not the one that we know.
     pub fn finish(self) -> Result<(), String> {
         match self.0.len() {
             0 => Ok(()),

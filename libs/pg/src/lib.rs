@@ -28,9 +28,9 @@ mod sys {
 
 /// The size of a relation's or an SLRU's page.
 pub const PAGE_SIZE: usize = sys::BLCKSZ as usize;
-/// The blocks in each file of a relation's fork.
+/// The number of blocks in each file of a relation's fork.
 pub const BLOCKS_PER_FILE: u32 = sys::RELSEG_SIZE;
-/// What `PG_VERSION` files hold.
+/// The major version, which `PG_VERSION` files hold.
 pub const MAJOR_VERSION: u32 = sys::PG_MAJORVERSION_NUM;
 pub const CATALOG_VERSION: u32 = sys::CATALOG_VERSION_NO;
 

@@ -11,7 +11,7 @@ use crate::sys;
 pub const WAL_PAGE_SIZE: usize = sys::XLOG_BLCKSZ as usize;
 pub const SEGMENT_SIZE: usize = 16 << 20;
 pub const SHORT_PAGE_HEADER_SIZE: usize = sys::FLINT_SHORT_PAGE_HEADER as usize;
-/// The header of a segment's first page.
+/// The size of the header of a segment's first page.
 pub const LONG_PAGE_HEADER_SIZE: usize = sys::FLINT_LONG_PAGE_HEADER as usize;
 
 /// A byte position in the WAL. It prints as Postgres prints it.
@@ -63,13 +63,13 @@ impl Lsn {
         }
     }
 
-    /// The name that this position has as a record's end: the byte after a
-    /// page header is the page boundary.
+    /// Returns this position in the form that a record's end has: the byte after a page header
+    /// becomes the page boundary.
     pub const fn canonical(self) -> Lsn {
         if self.page_offset() == self.page_header_size() { self.page_start() } else { self }
     }
 
-    /// Where the record after one that ends here starts.
+    /// The start of the next record, if a record ends at this position.
     pub const fn next_record_start(self) -> Lsn {
         if self.page_offset() == 0 { Lsn(self.0 + self.page_header_size() as u64) } else { self }
     }
@@ -80,7 +80,7 @@ impl Lsn {
             && (self.page_offset() == 0 || self.page_offset() > self.page_header_size())
     }
 
-    /// The bytes from `earlier` to here, or 0 if it is not earlier.
+    /// The number of bytes from `earlier` to this position, or 0 if it is not earlier.
     pub const fn saturating_sub(self, earlier: Lsn) -> u64 {
         self.0.saturating_sub(earlier.0)
     }

@@ -40,7 +40,7 @@ pub fn verify(page: &[u8], block: BlockNumber) -> bool {
         && (is_new(page) || get!(page, PageHeaderData.pd_checksum) == checksum(page, block))
 }
 
-/// [`verify`] without the checksum.
+/// Makes the checks of [`verify`], except for the checksum.
 pub fn is_well_formed(page: &[u8]) -> bool {
     if is_new(page) {
         return page == [0; PAGE_SIZE];
@@ -54,7 +54,7 @@ pub fn is_well_formed(page: &[u8]) -> bool {
         && special == max_align(special)
 }
 
-/// `pg_checksum_page`. The page's own checksum field counts as zero.
+/// Computes what `pg_checksum_page` does. The page's own checksum field counts as zero.
 pub fn checksum(page: &[u8], block: BlockNumber) -> u16 {
     assert_eq!(page.len(), PAGE_SIZE);
     #[cfg(target_arch = "x86_64")]
@@ -80,7 +80,7 @@ const SEEDS: [u32; LANES] = [
     0x783125BB, 0x6CA8EAA2, 0xE407EAC6, 0x4B5CFC3E, 0x9FBF8C76, 0x15CA20BE, 0xF2CA9FD3, 0x959BD756,
 ];
 
-/// Inlined, so that each caller vectorises it for its own instruction set.
+/// This function is inlined, so that each caller vectorises it for its own instruction set.
 #[inline(always)]
 fn portable_checksum(page: &[u8], block: BlockNumber) -> u16 {
     type Row = [[u8; 4]; LANES];

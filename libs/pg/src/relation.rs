@@ -61,7 +61,7 @@ pub enum Fork {
 }
 
 impl Fork {
-    /// In the order of their numbers.
+    /// Every fork, in the order of the forks' numbers.
     pub const ALL: [Fork; 4] = [Fork::Main, Fork::Fsm, Fork::Vm, Fork::Init];
 
     pub const fn number(self) -> u8 {
@@ -72,7 +72,7 @@ impl Fork {
         Fork::ALL.get(usize::from(number)).copied()
     }
 
-    /// The name in file names, after the underscore.
+    /// The fork's name, as it appears after the underscore in file names.
     pub const fn name(self) -> &'static str {
         match self {
             Fork::Main => "main",

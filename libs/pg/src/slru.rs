@@ -1,5 +1,5 @@
-//! The layouts of Postgres's SLRUs. The setters take the page that
-//! [`Slru::page_of`] names. The source files keep these sizes out of their headers.
+//! The layouts of Postgres's SLRUs. The setters take the page that [`Slru::page_of`] names.
+//! Postgres defines the sizes in `.c` files, so they are not in `sys`.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ const XACTS_PER_BYTE: usize = 4;
 /// Members come in groups: four status bytes, then four xids.
 const GROUP_MEMBERS: usize = 4;
 const GROUP_SIZE: usize = GROUP_MEMBERS * (1 + size_of::<u32>());
-/// A timestamp and an origin.
+/// The size of a commit timestamp entry, which has a timestamp and an origin.
 const COMMIT_TS_SIZE: usize = size_of::<Timestamp>() + size_of::<u16>();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -134,7 +134,7 @@ pub fn set_commit_ts(page: &mut [u8], xid: Xid, time: Timestamp, origin: u16) {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MultiXactMember {
     pub xid: Xid,
-    /// A `MultiXactStatus`.
+    /// The member's `MultiXactStatus`.
     pub status: u8,
 }
 

@@ -18,7 +18,7 @@ pub struct MapCut {
     pub clear_tail: bool,
 }
 
-/// Follows `visibilitymap_prepare_truncate`.
+/// Says how the visibility map is cut, as `visibilitymap_prepare_truncate` does.
 pub fn vm_cut(main_blocks: BlockNumber) -> MapCut {
     MapCut {
         blocks: main_blocks.div_ceil(VM_ENTRIES),
@@ -26,7 +26,7 @@ pub fn vm_cut(main_blocks: BlockNumber) -> MapCut {
     }
 }
 
-/// Without this, stale bits would call pages all-visible when the relation grows again.
+/// Clears the bits of removed pages, which would pass as all-visible if the relation grew again.
 pub fn clear_vm_tail(page: &mut [u8], main_blocks: BlockNumber) {
     let bits = (main_blocks % VM_ENTRIES) as usize * VM_BITS;
     let map = &mut page[CONTENTS..];
@@ -34,8 +34,8 @@ pub fn clear_vm_tail(page: &mut [u8], main_blocks: BlockNumber) {
     map[bits / 8 + 1..].fill(0);
 }
 
-/// Follows `FreeSpaceMapPrepareTruncateRel`. Upper pages may go on promising
-/// space that is gone; a search of the map repairs those as it meets them.
+/// Says how the free space map is cut, as `FreeSpaceMapPrepareTruncateRel` does. Upper pages may go
+/// on promising space that is gone; a search of the map repairs those as it meets them.
 pub fn fsm_cut(main_blocks: BlockNumber) -> MapCut {
     // The pages of a three-level tree lie in depth-first order.
     let leaf = main_blocks / FSM_SLOTS;
@@ -44,7 +44,7 @@ pub fn fsm_cut(main_blocks: BlockNumber) -> MapCut {
     MapCut { blocks: block + u32::from(clear_tail), clear_tail }
 }
 
-/// Follows `fsm_truncate_avail`.
+/// Clears the free space of removed pages, as `fsm_truncate_avail` does.
 pub fn clear_fsm_tail(page: &mut [u8], main_blocks: BlockNumber) {
     let nodes = &mut page[CONTENTS + offset!(FSMPageData.fp_nodes)..];
     nodes[FSM_INNER_NODES + (main_blocks % FSM_SLOTS) as usize..].fill(0);

@@ -68,7 +68,7 @@ impl Xid {
         self.0 >= Xid::FIRST_NORMAL.0
     }
 
-    /// `TransactionIdPrecedes`: the special xids come before every normal one.
+    /// Compares as `TransactionIdPrecedes` does: the special xids come before every normal one.
     pub const fn precedes(self, other: Xid) -> bool {
         if self.is_normal() && other.is_normal() {
             (self.0.wrapping_sub(other.0) as i32) < 0

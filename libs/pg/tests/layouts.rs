@@ -1,5 +1,5 @@
-//! The corners of the layouts that a real workload does not reach.
-//! `test_runner/formats` holds the rest against Postgres.
+//! Tests the corners of the layouts that a real workload does not reach. `test_runner/formats`
+//! compares the rest with Postgres.
 
 use flint_pg::control::{ControlFileError, DbState};
 use flint_pg::slru::{self, Slru};

@@ -1,5 +1,5 @@
-//! Native redo on records that no Postgres would write. The regression suite's test holds it
-//! against Postgres's on real ones.
+//! Tests native redo on records that no Postgres would write. The regression suite's test compares
+//! it with Postgres's redo on real ones.
 
 use bytes::Bytes;
 use flint_pg::{BlockTag, Fork, Lsn, PAGE_SIZE, RelFileLocator, page, redo};
@@ -17,7 +17,7 @@ fn tag(fork: Fork, block: u32) -> BlockTag {
     BlockTag { rel: RelFileLocator::new(1663, 5, 16384), fork, block }
 }
 
-/// It has blocks 0 to 3 of the table, but `target` is block 0 of `fork` and has `data`.
+/// Builds a record with up to four blocks. `target` refers to block 0 of `fork`, and has `data`.
 fn record(kind: (u8, u8), target: (u8, Fork, bool), data: &[u8], main: &[u8], blocks: u8) -> Bytes {
     let ((rmgr, info), (target, fork, will_init), mut body) = (kind, target, Vec::new());
     for id in 0..blocks.max(target + 1) {
@@ -79,7 +79,7 @@ fn what_does_not_fit_is_left_to_postgres() {
     }
 }
 
-/// Mostly small numbers, so that many records get past the first checks.
+/// Generates mostly small numbers, so that many records get past the first checks.
 fn bytes(length: std::ops::Range<usize>) -> impl Strategy<Value = Vec<u8>> {
     let byte = prop_oneof![5 => Just(0u8), 4 => 1..5u8, 1 => Just(24u8), 2 => any::<u8>()];
     prop::collection::vec(byte, length)

@@ -16,7 +16,7 @@ const MESSAGE: u8 = 21;
 struct Wal {
     origin: u64,
     bytes: Vec<u8>,
-    /// Start, end and bytes.
+    /// Each record's start, end and bytes.
     records: Vec<(Lsn, Lsn, Vec<u8>)>,
 }
 
@@ -69,7 +69,7 @@ impl Wal {
         self
     }
 
-    /// A record of `length` bytes in all.
+    /// Appends a record of `length` bytes in all.
     fn message(&mut self, length: usize) -> &mut Wal {
         self.push(MESSAGE, 0, &main_data(&vec![0xAB; length - 29]))
     }
@@ -109,8 +109,8 @@ fn only_record(rmgr: u8, info: u8, body: &[u8]) -> Result<Record, WalError> {
     Ok(wal.decode([&wal.bytes[..]])?.remove(0))
 }
 
-/// A header across a page boundary, a record that fills its page, a switch with a headerless
-/// page after it, and a record in the next segment.
+/// Builds WAL with a header across a page boundary, a record that fills its page, a switch with a
+/// headerless page after it, and a record in the next segment.
 fn edges() -> Wal {
     let mut wal = Wal::at(2 * SEGMENT - 3 * 8192 - 48);
     wal.message(33).message(8192 - 24 + 8).message(50).push(0, 0x40, &[]).message(31);
@@ -269,7 +269,7 @@ fn config(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// Mostly small numbers and block ids, which get further into a parser than noise does.
+/// Generates mostly small numbers and block ids, which get further into a parser than noise does.
 fn garbage(length: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(prop_oneof![6 => Just(0), 2 => 0..4u8, 1 => 252..=255u8, 1 => any::<u8>()], 0..length)
 }

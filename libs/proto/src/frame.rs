@@ -49,7 +49,7 @@ impl Frame {
 
 /// Reads one frame, or `None` if the peer closed the connection between frames.
 ///
-/// Not safe to cancel: a frame that was half read is lost.
+/// This call is not safe to cancel: a frame that was half read is lost.
 pub async fn read_frame(
     reader: &mut (impl AsyncRead + Unpin),
     bytes_max: usize,
@@ -178,9 +178,9 @@ impl Hello {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum ErrorCode {
-    /// Try again, here or on another server.
+    /// The client should try again, here or on another server.
     Retry = 1,
-    /// Another primary has a later epoch: stop.
+    /// Another primary has a later epoch, so the client must stop.
     Fenced = 2,
     /// The token or the message is wrong, and will be wrong the next time.
     Refused = 3,

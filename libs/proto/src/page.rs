@@ -9,7 +9,7 @@ use crate::kept::get_relation;
 pub const PROTOCOL: Protocol = Protocol { name: "page", magic: *b"FLPG", version: 1 };
 
 pub const READ_BLOCKS_MAX: u16 = 128;
-/// Above the length of every request.
+/// The longest frame that the server reads after the hello. Every request is shorter.
 pub const REQUEST_BYTES_MAX: usize = 64;
 const FORK_MISSING: u32 = u32::MAX;
 
@@ -54,7 +54,7 @@ pub enum Query {
         kind: SlruKind,
         page: u64,
     },
-    /// `None` stands for all.
+    /// A filter that is `None` matches every database or tablespace.
     DatabaseSize {
         database: Option<Oid>,
         tablespace: Option<Oid>,
@@ -117,7 +117,7 @@ fn get_fork(body: &mut Bytes) -> Result<Fork, FrameError> {
 pub enum Reply {
     /// The answer to a good hello.
     Ready,
-    /// By fork number; `None` where the fork does not exist.
+    /// The size of each fork, by fork number, or `None` where the fork does not exist.
     Sizes([Option<BlockNumber>; 4]),
     /// Every page is its version at `lsn`, perhaps with more hint bits.
     Pages {
@@ -129,7 +129,7 @@ pub enum Reply {
         blocks: u64,
         relations: u64,
     },
-    /// As the primary logged it, or empty.
+    /// The chunk as the primary logged it, or no bytes if there is none.
     UnloggedChunk(Bytes),
 }
 
@@ -146,7 +146,7 @@ impl Reply {
                 out.put_u32_le(1 + body_bytes as u32);
                 out.put_u8(b'r');
                 out.put_u64_le(lsn.get());
-                // Under TLS, each part that is written is a packet.
+                // A single page is copied, because under TLS each part that is written is a packet.
                 let [page] = &pages[..] else { return pages };
                 out.put_slice(page);
             }

@@ -46,7 +46,7 @@ impl Append {
 pub enum Push {
     Append(Append),
     Keepalive,
-    /// It has shut down, and all its WAL is acknowledged. Its epoch will never have more.
+    /// The primary has shut down and all its WAL is acknowledged. Its epoch will have no more.
     Goodbye,
 }
 
@@ -67,12 +67,12 @@ impl Push {
     }
 }
 
-/// Who is behind the numbers in [`PushProgress`]. It is sent before the first that it applies to.
+/// Names who is behind the numbers in [`PushProgress`], and is sent before the first it explains.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FeedbackNames {
     /// The standby with the oldest xmin.
     pub standby: String,
-    /// A sentence on who holds most of the full disk.
+    /// A sentence that says who uses most of the full disk.
     pub disk_user: String,
 }
 
@@ -85,7 +85,7 @@ impl FeedbackNames {
     }
 }
 
-/// Cuts it short, or pads it with NULs.
+/// Appends `text` as exactly `size` bytes, cut short or padded with NULs.
 fn put_text(out: &mut BytesMut, text: &str, size: usize) {
     let text = &text.as_bytes()[..text.len().min(size)];
     out.put_slice(text);
@@ -95,23 +95,23 @@ fn put_text(out: &mut BytesMut, text: &str, size: usize) {
 /// A row of the primary's `pg_stat_replication`. Times are in microseconds, since 2000.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standby {
-    /// Stands for a process id.
+    /// The number that the row shows in place of a process id.
     pub id: u32,
     pub name: String,
     pub address: SocketAddr,
     pub is_catching_up: bool,
     pub started_at: u64,
     pub replied_at: u64,
-    /// With its epoch, or 0.
+    /// The standby's xmin with its epoch, or 0.
     pub xmin: u64,
     pub sent: Lsn,
-    /// Written, flushed and replayed.
+    /// The LSNs that the standby has written, flushed and replayed.
     pub positions: [Lsn; 3],
     pub lags: [Option<u64>; 3],
 }
 
 impl Standby {
-    /// They are sent before a progress message, and replace the earlier ones.
+    /// Encodes the rows, which are sent before a progress message and replace the earlier ones.
     pub fn encode_all(standbys: &[Standby], out: &mut BytesMut) {
         put_frame(out, TAG_STANDBYS, |out| {
             for standby in standbys {
@@ -138,7 +138,7 @@ pub struct Feedback {
 }
 
 impl Feedback {
-    /// What satisfies both.
+    /// Returns the feedback that protects the rows which either side needs.
     pub fn merge(self, other: Feedback) -> Feedback {
         let older = |a: u64, b: u64| if a == 0 || b == 0 { a.max(b) } else { a.min(b) };
         Feedback {

@@ -27,9 +27,9 @@ use crate::{ApiError, Shutdown, Token};
 
 /// How long requests in progress get to finish at shutdown.
 const DRAIN_WAIT: Duration = Duration::from_secs(2);
-/// More wait in the kernel's queue.
+/// Beyond this many connections, clients wait in the kernel's queue.
 const CONNECTIONS_MAX: u32 = 512;
-/// For a request's headers. It is longer than our own client keeps an idle connection.
+/// How long a client may take to send headers. Our own client drops an idle connection sooner.
 const HEADER_WAIT: Duration = Duration::from_secs(120);
 const PORT_RELEASE_WAIT: Duration = Duration::from_secs(1);
 const REJECTION_BYTES_MAX: usize = 4096;
@@ -44,7 +44,7 @@ pub trait Service: Send + Sync + 'static {
 
     fn measure(&self, scrape: &mut Scrape);
 
-    /// Why it cannot do its work, if it cannot.
+    /// Why the service cannot do its work, if it cannot.
     fn outage(&self) -> Option<String> {
         None
     }
@@ -92,7 +92,7 @@ pub async fn bind(address: impl Display) -> anyhow::Result<TcpListener> {
     TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-/// Whether a server could listen on `address` now. It never listens, so it is in nobody's way.
+/// Checks that a server could listen on `address` now, without listening there itself.
 pub fn check_free(address: SocketAddr) -> anyhow::Result<()> {
     let check = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -102,7 +102,7 @@ pub fn check_free(address: SocketAddr) -> anyhow::Result<()> {
     check().with_context(|| format!("cannot listen on {address}"))
 }
 
-/// Like [`check_free`], but gives a dying process a moment to let go of the port.
+/// Works like [`check_free`], but gives a dying process a moment to let go of the port.
 pub async fn wait_until_free(address: SocketAddr) -> anyhow::Result<()> {
     let deadline = Instant::now() + PORT_RELEASE_WAIT;
     while check_free(address).is_err() && Instant::now() < deadline {
@@ -121,7 +121,7 @@ pub async fn serve(
     service: Arc<dyn Service>,
     shutdown: Shutdown,
 ) -> anyhow::Result<()> {
-    // Nested whole, so that not even the choice of a route comes before the token check.
+    // The routes are nested whole, so that the token check comes even before the choice of one.
     let guarded = Router::new()
         .route("/metrics", get(scrape).with_state(service.clone()))
         .fallback_service(routes)
@@ -143,7 +143,7 @@ pub async fn serve(
     Ok(())
 }
 
-/// An error here is the client's: garbage, silence or a hang-up.
+/// Serves one connection. Errors are dropped, as they are the client's: garbage or a hang-up.
 async fn converse(socket: TcpStream, identity: Option<Identity>, app: Router, shutdown: Shutdown) {
     let stream = match identity {
         Some(identity) => identity.accept(socket).await,

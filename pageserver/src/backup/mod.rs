@@ -26,7 +26,7 @@ pub use self::upload::{Uploader, upload_regularly};
 
 const FORMAT: Format = Format::new("page server's manifest", *b"FLPM");
 const ROOT: &str = "v1/pageservers";
-/// The last manifest that was made from, or into, the store that this file is in.
+/// The file in the store's folder that has the last manifest which was uploaded or restored.
 const LOCAL_MANIFEST: &str = "flint-manifest";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ struct UploadedFile {
     crc: u32,
 }
 
-/// By the files' names.
+/// The uploaded copy of each of a checkpoint's files, by the file's name.
 type Manifest = BTreeMap<String, UploadedFile>;
 
 /// The name of a server's newest manifest, and its bytes.

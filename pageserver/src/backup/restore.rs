@@ -17,7 +17,7 @@ use super::{FORMAT, Manifest, ROOT, UploadedFile, newest_manifest, write_local_m
 use crate::branch::StoredBranch;
 use crate::store::Store;
 
-/// In a restored store that may still have deleted branches.
+/// This file marks a restored store that may still have branches which have been deleted since.
 const UNSWEPT: &str = "flint-unswept";
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -56,7 +56,8 @@ pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> a
     Ok(())
 }
 
-/// A branch that was uploaded had WAL in the object store, and only its deletion removes that.
+/// Removes deleted branches from a restored store. A branch that was uploaded had WAL in the object
+/// store, and only its deletion removes that.
 pub async fn drop_deleted_branches(
     objects: &Objects,
     store: &Store,
@@ -72,7 +73,7 @@ pub async fn drop_deleted_branches(
             gone.push(*id);
         }
     }
-    // A branch's own branches go before it.
+    // A branch's children are deleted before it is.
     let is_leaf = |id, kept: &[(_, StoredBranch)]| {
         kept.iter().all(|(_, other)| other.origin.parent != Some(id))
     };
@@ -96,7 +97,7 @@ impl Download<'_> {
         ids.sort_by_key(|id| id != own);
         for id in ids {
             let mut tried = None;
-            // Its uploader may replace it meanwhile. Then most files are the same in the next.
+            // The manifest may be replaced during the download. The next has mostly the same files.
             while let Some((name, bytes)) = newest_manifest(self.objects, &id).await? {
                 if let Some((_, flaw)) = tried.take().filter(|(before, _)| *before == name) {
                     tracing::error!("page server {id}'s upload {name} is of no use: {flaw}");
@@ -116,7 +117,7 @@ impl Download<'_> {
         Ok(None)
     }
 
-    /// The inner error is a flaw in the upload, which waiting would not mend.
+    /// Downloads a manifest's files. The inner error is a flaw in the upload, which no retry mends.
     async fn all(&mut self, manifest: &Manifest) -> anyhow::Result<Result<(), String>> {
         self.have.retain(|name, copy| manifest.get(name) == Some(copy));
         for entry in std::fs::read_dir(&self.draft)? {

@@ -12,9 +12,10 @@ use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
 use flint_service::{RepeatedErrorLog, Shutdown};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncWriteExt, BufReader, copy_buf};
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
+use tokio_util::io::InspectReader;
 
 use super::{
     FORMAT, LOCAL_MANIFEST, Manifest, ROOT, UploadedFile, newest_manifest, write_local_manifest,
@@ -68,7 +69,7 @@ impl Uploader {
         id: u32,
         store_dir: &Path,
     ) -> Uploader {
-        // Without it, everything goes up again.
+        // Without the local manifest, every file is uploaded again.
         let local = std::fs::read(store_dir.join(LOCAL_MANIFEST)).unwrap_or_default();
         Uploader {
             store,
@@ -95,7 +96,7 @@ impl Uploader {
         let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
         self.publish().await?;
         branches.iter().zip(ingested).for_each(|(branch, lsn)| branch.note_uploaded(lsn));
-        // After that, so that a delete which fails neither repeats an upload nor holds history back.
+        // Deletes come last, so that one which fails neither repeats an upload nor holds history.
         if let Some((generation, name)) = self.replaced_by.clone() {
             self.delete_the_rest(generation, &name).await?;
             self.replaced_by = None;
@@ -116,7 +117,7 @@ impl Uploader {
         self.attempts += 1;
         let name = format!("{generation:016X}-{:016X}", self.attempts);
 
-        // Its links keep files alive that RocksDB has dropped, so it does not outlast an attempt.
+        // A checkpoint's links keep dropped files alive, so it is removed after each attempt.
         let checkpoint = ScratchDir(self.store_dir.with_extension("checkpoint"));
         let reach = block_in_place(|| {
             missing_is_fine(std::fs::remove_dir_all(&checkpoint.0))?;
@@ -191,17 +192,12 @@ impl Uploader {
     }
 
     async fn upload_file(&self, path: &Path, object: &str) -> anyhow::Result<u32> {
-        let (mut file, mut writer) =
-            (tokio::fs::File::open(path).await?, self.objects.writer(object)?);
-        let (mut buffer, mut crc) = (vec![0; READ_BYTES], 0);
-        let copy = async {
-            while let length @ 1.. = file.read(&mut buffer).await? {
-                crc = crc32c::crc32c_append(crc, &buffer[..length]);
-                writer.write_all(&buffer[..length]).await?;
-            }
-            std::io::Result::Ok(())
-        };
-        if let Err(error) = copy.await {
+        let (file, mut writer) = (tokio::fs::File::open(path).await?, self.objects.writer(object)?);
+        let mut crc = 0;
+        let summed = InspectReader::new(file, |bytes| crc = crc32c::crc32c_append(crc, bytes));
+        if let Err(error) =
+            copy_buf(&mut BufReader::with_capacity(READ_BYTES, summed), &mut writer).await
+        {
             writer.abort().await.ok();
             return Err(error.into());
         }
@@ -209,8 +205,8 @@ impl Uploader {
         Ok(crc)
     }
 
-    /// Were the pages ahead of the WAL in the object store, a restore from it alone would
-    /// continue the branch at a point that they have passed.
+    /// Waits until the object store has the branch's WAL up to `at_least`. Were the pages ahead of
+    /// that WAL, a restore would continue the branch at a point that they have passed.
     async fn await_wal(&mut self, branch: &Branch, at_least: Tail) -> anyhow::Result<()> {
         let covers = |tail: &Tail| tail.epoch >= at_least.epoch && tail.end >= at_least.end;
         let started = Instant::now();
@@ -247,7 +243,7 @@ impl Uploader {
         Ok(())
     }
 
-    /// How far a checkpoint that was just made can have each branch, at most.
+    /// The furthest point of each branch that a checkpoint which was just made can contain.
     fn reach(&self) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
         let mut reach = Vec::new();
         for (id, stored) in self.store.branches::<StoredBranch>()? {

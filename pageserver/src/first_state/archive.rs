@@ -18,7 +18,7 @@ use crate::slru::kind_of;
 use crate::state::{Folder, FolderFiles, Relation};
 use crate::store::{Key, StoreError};
 
-/// More than a checkpoint record and a page header.
+/// This length exceeds that of a checkpoint record with a page header.
 const CHECKPOINT_BYTES_MAX: u64 = 512;
 const SMALL_FILE_BYTES_MAX: u64 = 256 << 20;
 const TAR_BLOCK_BYTES: u64 = 512;
@@ -34,11 +34,11 @@ pub struct Contents {
     /// The WAL that was asked for, by segment number.
     pub checkpoint_wal: BTreeMap<u64, Vec<u8>>,
     segments: BTreeSet<u64>,
-    /// Less than the fork's size if one of its files is missing or short.
+    /// The blocks read of each fork. They are fewer than its size if a file is missing or short.
     blocks_seen: BTreeMap<(RelFileLocator, Fork), u64>,
     version: Option<String>,
     control_file: Option<Vec<u8>>,
-    /// Reported last: another version or a cluster without checksums explains it better.
+    /// Damage is reported last, because another version or a lack of checksums explains it better.
     first_damage: Option<String>,
 }
 
@@ -225,7 +225,7 @@ fn read_bytes(file: &mut impl Read, length: u64) -> Result<Vec<u8>, FirstStateEr
     Ok(bytes)
 }
 
-/// `None` for what a first state leaves out: settings, statistics, slots, temporary files.
+/// Returns `None` for what a first state leaves out: settings, statistics, slots, temporary files.
 fn classify(path: &str) -> Option<Item> {
     let parts: Vec<&str> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     let (tablespace, database, rest) = match parts[..] {

@@ -125,7 +125,7 @@ impl Loader<'_> {
         let (id, offset) = (cluster.counters.next_multi, cluster.counters.next_multi_offset);
         let key = key_of(Slru::MultiXactOffsets, id.get());
         let mut page = Page::load(&mut self.store.view(self.branch, LSN), key)?;
-        // Whole, because this run takes the place of the one that has the file's page.
+        // The page is stored whole, because this run replaces the one that has the file's page.
         page.edit_whole(&mut self.batch, key, LSN, &Edit::Offset(id, offset));
         Ok(())
     }
@@ -140,7 +140,7 @@ impl Loader<'_> {
             self.batch.put(Key::Relation(rel), LSN, &relation);
             self.write_if_full()?;
         }
-        // In one batch, since each table's changes are one key's versions at one LSN.
+        // The tables go in one batch, since each table's changes are one key's versions at one LSN.
         let (mut tables, batch) = (Tables::empty(), &mut self.batch);
         for tablespace in contents.tablespaces {
             tables.tablespaces.insert(batch, LSN, tablespace, ());

@@ -37,11 +37,11 @@ const READ_BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
-    /// First, so that it can be read whatever follows it.
+    /// The version comes first, so that it can be read whatever follows it.
     version: u32,
     tar_name: String,
     tar_crc: u32,
-    /// Lets a load pick out the checkpoint record wherever the tar has `pg_control`.
+    /// With this copy a load can find the checkpoint record, wherever the tar has `pg_control`.
     control_file: Bytes,
     tar_pieces: u32,
 }
@@ -63,7 +63,7 @@ impl Manifest {
 
 pub struct FirstStates {
     objects: Objects,
-    /// For storing and loading, where one failed request would end a whole import.
+    /// This client retries for longer, because one failed request would end a whole import.
     patient: Objects,
     /// The tenants of the uploads in progress.
     uploads: Mutex<Vec<Weak<TenantId>>>,
@@ -167,7 +167,7 @@ impl FirstStates {
         }
     }
 
-    /// The manifest goes first, so that what a crash leaves is no first state.
+    /// Deletes the manifest first, so that what a crash leaves does not count as a first state.
     pub async fn delete(&self, tenant: TenantId) -> Result<(), FirstStateError> {
         if self.uploads.lock().iter().filter_map(Weak::upgrade).any(|other| *other == tenant) {
             return Err(FirstStateError::Uploading(tenant));
@@ -202,13 +202,13 @@ fn check_and_copy(
         return Err(upload_failed(error));
     }
     if contents.is_err() {
-        // A client that is cut off while it sends never sees the reason.
+        // The rest is read, because a client that is cut off while it sends never sees the reason.
         io::copy(&mut tar.source, &mut io::sink()).ok();
     }
     Ok((contents?.0, tar.crc))
 }
 
-/// Copies and sums what is read through it.
+/// A reader that copies and checksums the bytes that pass through it.
 struct Tee<R, W> {
     source: io::BufReader<R>,
     copy: W,

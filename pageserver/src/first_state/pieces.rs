@@ -1,4 +1,4 @@
-//! A tar of any length as a row of objects. S3 limits an object's size and its number of parts.
+//! Stores a tar of any length as several objects. S3 limits an object's size and number of parts.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::runtime::Handle;
 
 const PIECE_BYTES: usize = 128 << 20;
-/// What is left after that goes with the tenant's folder.
+/// Pieces that are not deleted within this time are removed with the tenant's folder.
 const DISCARD_WAIT: Duration = Duration::from_secs(5);
 
 /// The first piece has the tar's own name.
@@ -21,7 +21,7 @@ fn path(tar: &str, index: u32) -> String {
     if index == 0 { tar.to_owned() } else { format!("{tar}.{index}") }
 }
 
-/// Its `write` blocks, and must not be called again once it has failed.
+/// Writes a tar as pieces. `write` blocks, and must not be called again once it has failed.
 pub struct PieceWriter<'a> {
     objects: &'a Objects,
     shutdown: &'a Shutdown,

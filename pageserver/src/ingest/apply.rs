@@ -207,7 +207,7 @@ impl Writer<'_> {
     }
 }
 
-/// These list keys or rebuild pages, so the store must have every record before them.
+/// These effects list keys or rebuild pages, so the store must have every record before them.
 fn reads_the_store(effect: &Effect) -> bool {
     matches!(
         effect,

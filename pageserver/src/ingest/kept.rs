@@ -41,7 +41,7 @@ impl Writer<'_> {
         self.rewrites.insert(&mut self.batch, self.progress.end, start, self.progress.end);
     }
 
-    /// Call it when the primary has stopped or been replaced.
+    /// Removes the temporary slots, when the primary has stopped or been replaced.
     pub(super) fn end_temporary_slots(&mut self) {
         self.slots.remove_all(&mut self.batch, self.progress.end, |_, (_, it)| !it.is_persistent);
         self.forget_unneeded_rewrites();
@@ -53,7 +53,7 @@ impl Writer<'_> {
         self.rewrites.remove_all(&mut self.batch, self.progress.end, is_unneeded);
     }
 
-    /// They are of relations that have been dropped or truncated, or that a crash has emptied.
+    /// Removes the chunks of relations that were dropped or truncated, or that a crash has emptied.
     fn remove_chunks_outside(&mut self, relations: &[Unlogged]) {
         let (batch, lsn) = (&mut self.batch, self.progress.end);
         let relations: HashMap<_, _> = relations.iter().map(|it| (it.rel, it)).collect();

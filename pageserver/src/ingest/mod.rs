@@ -26,7 +26,7 @@ use crate::store::Store;
 
 const RECONNECT_PAUSE_MIN: Duration = Duration::from_millis(10);
 const RECONNECT_PAUSE_MAX: Duration = Duration::from_millis(250);
-/// After a failure of this server, such as a full disk.
+/// Ingest pauses for this long after a failure of this server, such as a full disk.
 const FAULT_PAUSE: Duration = Duration::from_secs(1);
 /// The safekeepers hear of our progress after this much, and at each of their keepalives.
 const REPORT_BYTES: u64 = 1 << 20;
@@ -35,7 +35,7 @@ const REPORT_BYTES: u64 = 1 << 20;
 const LINGER: Duration = Duration::from_millis(20);
 const LINGER_BYTES_MAX: usize = 128 << 10;
 
-/// An idle branch rests once the safekeeper has had nothing but this many keepalives for it.
+/// An idle branch disconnects once it has received this many keepalives and nothing else.
 const QUIET_KEEPALIVES: u32 = 3;
 /// After a start, idle branches catch up a few at a time, to leave the others their connections.
 static IDLE_STARTS: Semaphore = Semaphore::const_new(32);
@@ -59,7 +59,7 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Ingests until shutdown or deletion, or until the WAL is beyond this build.
+    /// Ingests until shutdown or deletion, or until it meets WAL that this build cannot use.
     pub async fn follow(self: Arc<Self>, branch: Arc<Branch>) {
         let mut error_log = RepeatedErrorLog::new("ingest");
         let work = async {
@@ -89,7 +89,7 @@ impl Ingest {
                 tokio::time::sleep(FAULT_PAUSE).await;
             }
         };
-        // It can only be dropped between batches, since nothing in a batch awaits.
+        // The work can only be dropped between batches, since nothing in a batch awaits.
         self.shutdown.run_until_cancelled(branch.deleted.run_until_cancelled(work)).await;
     }
 

@@ -1,4 +1,4 @@
-//! Following which relations would be left without an owner if the primary died now.
+//! Tracks which relations would be left without an owner if the primary died now.
 //!
 //! The next primary drops them. That cannot be undone, so a relation stays on the list only
 //! while every record agrees that it lives and dies with one transaction.
@@ -13,11 +13,11 @@ use crate::store::{Batch, StoreError, StoreView, TableId};
 
 pub struct Orphans {
     table: Uncommitted,
-    /// Invariant: it has exactly the table's keys.
+    /// Each listed relation's creator. Invariant: this map has exactly the table's keys.
     creators: HashMap<RelFileLocator, FullXid>,
 }
 
-/// How a new database's folder is listed.
+/// The key under which a new database's folder is listed.
 pub fn of_folder(Folder { tablespace, database }: Folder) -> RelFileLocator {
     RelFileLocator { tablespace, database, relation: Oid::INVALID }
 }
@@ -29,8 +29,8 @@ impl Orphans {
         Ok(Orphans { table, creators })
     }
 
-    /// `xid` is the creating record's. One that finds the relation there already may be taking over
-    /// what a failed transaction left.
+    /// Lists a new relation under its creating record's `xid`. A record that finds the relation
+    /// there already may be taking over what a failed transaction left.
     pub fn note_creation(
         &mut self,
         batch: &mut Batch,
@@ -53,7 +53,7 @@ impl Orphans {
         }
     }
 
-    /// What these transactions have made stays, or else a later record will drop it.
+    /// Takes these transactions' relations off the list: they stay, or a later record drops them.
     pub fn adopt(&mut self, batch: &mut Batch, lsn: Lsn, next_xid: FullXid, xids: &[Xid]) {
         let first = |xid: FullXid| (xid, RelFileLocator::new(0, 0, 0));
         for xid in xids.iter().map(|xid| next_xid.widen(*xid)) {

@@ -70,7 +70,7 @@ impl Writer<'_> {
         self.set_relation(tag.rel, relation);
     }
 
-    /// A fork that exists stays as it is.
+    /// Creates a fork. One that exists stays as it is.
     pub(super) fn create_fork(
         &mut self,
         rel: RelFileLocator,

@@ -22,7 +22,7 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(3);
 const SILENCE_MAX: Duration = Duration::from_secs(3);
 const MESSAGE_BYTES_MAX: usize = 64 << 20;
 const READ_BYTES_MIN: usize = 16 << 10;
-/// Stops reading ahead, which bounds a batch.
+/// The client reads at most this much ahead, which bounds a batch.
 const READ_BYTES_MAX: usize = 1 << 20;
 
 pub enum Event {
@@ -32,7 +32,7 @@ pub enum Event {
     Keepalive,
 }
 
-/// What the safekeepers pass on to the primary, and trim by.
+/// This server's status, which the safekeepers pass on to the primary and trim their WAL by.
 #[derive(Clone)]
 pub struct Status {
     pub server: u32,
@@ -48,7 +48,7 @@ pub struct Replication {
     input: BytesMut,
     /// Where the next WAL must start.
     position: Lsn,
-    /// Reported at login, and not yet handed out.
+    /// The epoch that was reported at login, until it is handed out as an event.
     login_epoch: Option<u64>,
     pub reported: Status,
 }

@@ -15,7 +15,7 @@ use crate::slru::{Edit, Page, csn_key_of, key_of, kind_of};
 use crate::state::{Clock, Lock};
 use crate::store::{Batch, Key, StoreError, Version};
 
-/// From the Unix epoch to Postgres's.
+/// The time from the Unix epoch to Postgres's.
 const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 impl Writer<'_> {
@@ -78,7 +78,7 @@ impl Writer<'_> {
         let (lsn, xid) = (self.progress.end, self.progress.next_xid.widen(prepare.xid));
         self.tables.prepared.insert(&mut self.batch, lsn, xid, prepare.state);
         self.adopt_relations_of(&[&[prepare.xid], &prepare.subxids[..]].concat());
-        // Under the top-level xid they outlive a shutdown checkpoint, as the transaction does.
+        // Locks move to the top-level xid, so that they too outlive a shutdown checkpoint.
         let inherited = self.release_locks(&prepare.subxids);
         let inherited = inherited.iter().map(|lock| (lock.database, lock.relation));
         let listed = prepare.locks.iter().map(|lock| (lock.database, lock.relation));
@@ -90,7 +90,7 @@ impl Writer<'_> {
         }
     }
 
-    /// A checkpoint's list of locks can follow the end of a transaction that is in it.
+    /// Holds a lock unless its transaction has ended: a checkpoint's list can follow that end.
     pub(super) fn lock(&mut self, lock: ExclusiveLock) -> Result<(), StoreError> {
         self.observe(lock.xid);
         let xid = self.progress.next_xid.widen(lock.xid);

@@ -13,7 +13,7 @@ use crate::state::{Clock, Cluster, IngestProgress, Relation, Tables};
 use crate::store::{Batch, Key, Store, StoreError, StoreView, TableId};
 
 pub const BATCH_BYTES_MAX: usize = 4 << 20;
-/// What a branch remembers between batches. Beyond these it starts afresh.
+/// A writer caches this many relations and SLRU pages between batches. With more it starts afresh.
 const RELATIONS_KEPT_MAX: usize = 16_384;
 const SLRU_PAGES_KEPT_MAX: usize = 16;
 
@@ -70,7 +70,7 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// The branch without the batch.
+    /// Opens a view of the branch as the store has it, without the batch.
     pub(super) fn stored(&self) -> StoreView<'a> {
         self.store.view(self.branch.id, self.branch.ingested())
     }
@@ -80,7 +80,7 @@ impl<'a> Writer<'a> {
         self.store.write(self.branch.id, batch)
     }
 
-    /// Writes the batch, and only then lets readers at it.
+    /// Writes the batch, and only then lets readers see it.
     pub fn commit(&mut self) -> Result<(), StoreError> {
         if self.batch.bytes() == 0 {
             return Ok(());

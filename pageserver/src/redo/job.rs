@@ -6,9 +6,10 @@ use flint_pg::{BlockTag, Lsn, PAGE_SIZE};
 #[derive(Debug, Clone)]
 pub struct RedoJob {
     pub block: BlockTag,
-    /// `None` is a page of zeros: the first record has to initialise it, unless it is a map's.
+    /// The page before the records, or `None` for zeros. Unless it is a map's page, the first
+    /// record must then initialise it.
     pub base: Option<Bytes>,
-    /// Oldest first: the end of each record, and the whole record.
+    /// Each record's end and its bytes, oldest first.
     pub records: Vec<(Lsn, Bytes)>,
 }
 

@@ -23,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum RedoError {
-    /// Worth another try.
+    /// Every process was busy. The caller may try again.
     #[error("no redo process became free in {} s", .0.as_secs())]
     Busy(Duration),
     /// The jobs are invalid, or two processes in a row failed.
@@ -43,7 +43,7 @@ pub struct RedoPool {
 /// Invariant: `idle.len() + leased <= processes_max`.
 #[derive(Default)]
 struct State {
-    /// The least recently used first.
+    /// The idle processes, with the least recently used first.
     idle: Vec<(TenantId, Process)>,
     leased: usize,
 }
@@ -67,7 +67,7 @@ impl RedoPool {
         }
     }
 
-    /// Gives each job's page, with a stale checksum. It blocks, and fails as a whole.
+    /// Returns each job's page, with a stale checksum. The call blocks, and fails as a whole.
     pub fn apply(&self, tenant: TenantId, jobs: &[RedoJob]) -> Result<Vec<Bytes>, RedoError> {
         let mut pages = Vec::with_capacity(jobs.len());
         for batch in wire::batches(jobs).map_err(RedoError::Failed)? {

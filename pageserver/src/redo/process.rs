@@ -16,7 +16,7 @@ const MESSAGE_BYTES_MAX: u64 = 1000;
 
 pub struct Process {
     child: Child,
-    /// Its stdin and stdout. Unlike a pipe, a socket has timeouts without a call to poll.
+    /// The process's stdin and stdout. Unlike a pipe, a socket has timeouts without a call to poll.
     socket: UnixStream,
     timeout: Duration,
 }
@@ -97,7 +97,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Both do nothing to a child that has been waited for.
+        // Both calls do nothing to a child that has been waited for.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

@@ -14,7 +14,7 @@ const HEAP2: u8 = 9;
 const GENERIC: u8 = 20;
 const FPI: u8 = 0xB0;
 const CHECK_CONSISTENCY: u8 = 0x02;
-/// Past the page's upper bound, so that generic redo keeps what is written here.
+/// This offset is past the page's upper bound, so that generic redo keeps what is written there.
 const MARK: usize = 8100;
 
 fn install() -> Arc<PgInstall> {

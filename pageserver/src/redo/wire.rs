@@ -45,7 +45,7 @@ pub fn batches(jobs: &[RedoJob]) -> Result<Vec<&[RedoJob]>, String> {
     Ok(batches)
 }
 
-/// Encodes one of [`batches`].
+/// Encodes one of the batches that [`batches`] returns.
 pub fn encode(batch: &[RedoJob]) -> Vec<u8> {
     let size = REQUEST_HEADER_SIZE + batch.iter().map(job_size).sum::<usize>();
     let mut request = Vec::with_capacity(size);

@@ -24,15 +24,15 @@ pub const KEY_BYTES: usize = PREFIX_BYTES + 8 + 1;
 /// Something on a branch that has versions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Key {
-    /// Has a version for every record, so it is also the ingest position.
+    /// This key has a version for every record, so it is also the ingest position.
     Progress,
     Cluster,
     Table(TableId),
     Slru(SlruKind, u64),
-    /// Sorted by database first, so that a database's relations are one range.
+    /// These keys sort by database first, so that a database's relations are one range.
     Relation(RelFileLocator),
     Page(BlockTag),
-    /// Has a version for every end of a transaction.
+    /// This key has a version for every end of a transaction.
     Clock,
     /// The cumulative statistics, and their changes since.
     Statistics,
@@ -115,7 +115,7 @@ impl Key {
         key
     }
 
-    /// Sorts after all of this key's versions, and before the next key's.
+    /// A key that sorts after all of this key's versions, and before the next key's.
     pub(super) fn past(&self, branch: BranchId) -> [u8; KEY_BYTES] {
         let mut key = self.at(branch, Lsn::ZERO, Layer::Run);
         key[KEY_BYTES - 1] = u8::MAX;

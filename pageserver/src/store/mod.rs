@@ -34,7 +34,7 @@ pub use self::view::StoreView;
 
 /// The version of the keys and of everything in the values.
 const FORMAT_VERSION: u32 = UPGRADES.len() as u32 + 1;
-/// The first turns version 1 into version 2. A crash can make one run again.
+/// The first upgrade turns version 1 into version 2. A crash can make an upgrade run again.
 const UPGRADES: &[Upgrade] = &[
     // Version 2 only adds kinds of keys.
     |_| Ok(()),
@@ -85,7 +85,7 @@ impl Batch {
         self.push(key, lsn, Version::Whole(encode(value)));
     }
 
-    /// Each key, with the LSN of its newest version.
+    /// Lists each key, with the LSN of its newest version.
     pub fn newest(&self) -> impl Iterator<Item = (Key, Lsn)> {
         self.runs.iter().filter_map(|(key, run)| Some((*key, run.last()?.0)))
     }
@@ -95,7 +95,7 @@ impl Batch {
     }
 }
 
-/// Two are equal if the store has had no write and no compaction between them.
+/// Two fingerprints are equal if the store has had no write and no compaction between them.
 #[derive(PartialEq, Eq)]
 pub struct Fingerprint(u64, BTreeSet<String>);
 
@@ -131,7 +131,7 @@ impl Store {
         Ok(store)
     }
 
-    /// Makes reads of `branch` go on into its parent. The store does not remember it.
+    /// Makes reads of `branch` go on into its parent. The link is kept only in memory.
     pub fn link(&self, branch: BranchId, parent: BranchPoint) {
         self.parents.write().insert(branch, parent);
     }
@@ -169,7 +169,7 @@ impl Store {
         self.compact_between(&first, &range.end().past(branch))
     }
 
-    /// RocksDB's C interface gives no result for a compaction.
+    /// Compacts a range, and looks for failures itself: RocksDB's C interface gives no result.
     fn compact_between(&self, first: &[u8], end: &[u8]) -> Result<(), StoreError> {
         let failures = self.background_failures();
         self.db.compact_range(Some(first), Some(end));
@@ -182,7 +182,7 @@ impl Store {
         self.number(rocksdb::properties::BACKGROUND_ERRORS)
     }
 
-    /// After a flush or a compaction has failed, RocksDB may refuse one of these or both.
+    /// Tries a write and a flush. After a background failure RocksDB may refuse either or both.
     pub fn check_writable(&self) -> Result<(), StoreError> {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
@@ -201,7 +201,7 @@ impl Store {
             + self.number(rocksdb::properties::CUR_SIZE_ALL_MEM_TABLES)
     }
 
-    /// An estimate, of what has been flushed.
+    /// An estimate of the disk space that the branch's flushed data takes.
     pub fn branch_bytes(&self, branch: BranchId) -> u64 {
         let (first, end) = key::versions_of(branch);
         self.db.get_approximate_sizes(&[rocksdb::Range::new(&first, &end)])[0]
@@ -246,8 +246,8 @@ impl Store {
         Ok(self.db.write_without_wal(image_write(branch, key, newest, image))?)
     }
 
-    /// The same for a reader, which has its answer and must not wait. Returns whether the store
-    /// took the image. It does not while flushes or compactions are behind, or while writes
+    /// Stores an image for a reader, which has its answer and must not wait. Returns whether the
+    /// store took it. The store does not while flushes or compactions are behind, or while writes
     /// fail, which ingest reports.
     pub fn offer_image(&self, branch: BranchId, key: Key, newest: Lsn, image: Bytes) -> bool {
         let mut options = WriteOptions::default();
@@ -333,7 +333,7 @@ fn options(memory_bytes: usize, memtable_bytes: usize) -> Options {
 
     let mut options = Options::default();
     options.create_if_missing(true);
-    // It is part of the stored format, and RocksDB's default depends on how it was built.
+    // The compression is part of the stored format, and RocksDB's default depends on its build.
     options.set_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
     options.set_prefix_extractor(SliceTransform::create_fixed_prefix(key::PREFIX_BYTES));

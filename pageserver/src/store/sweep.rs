@@ -14,7 +14,7 @@ use super::{Store, StoreError};
 
 const WRITE_BYTES_MAX: usize = 1 << 20;
 
-/// Bytes of the runs and images that begin at or before the cutoff.
+/// The bytes kept and removed, of the runs and images that begin at or before the cutoff.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct SweptBytes {
     pub kept: u64,
@@ -29,9 +29,9 @@ impl std::ops::AddAssign for SweptBytes {
 
 /// The part of the cutoff's chain that an image could replace.
 pub struct Foldable {
-    /// Where the image would be.
+    /// The LSN that the image would have.
     pub lsn: Lsn,
-    /// What that part has besides its base.
+    /// The size of that part, without its base.
     pub extra_bytes: usize,
 }
 
@@ -44,7 +44,7 @@ pub struct Sweep<'a> {
     tally: SweptBytes,
 }
 
-/// Of one run or image.
+/// The range of LSNs that one stored run or image covers.
 struct RunSpan {
     oldest: Lsn,
     newest: Lsn,

@@ -12,7 +12,7 @@ use crate::table::Table;
 
 const BRANCH: BranchId = BranchId::from_bytes([7; 16]);
 
-/// Small enough that a few hundred kilobytes fill a memtable.
+/// Opens a store so small that a few hundred kilobytes fill a memtable.
 fn open(dir: &TempDir) -> Store {
     Store::open(dir.path(), 1 << 20).unwrap()
 }
@@ -98,7 +98,7 @@ fn a_barrier_hides_older_versions_images_and_known_values() {
         batch.push(page(0), Lsn::new(lsn), version);
         store.write(BRANCH, batch).unwrap();
     }
-    // As from a slow reader, after the barrier was written.
+    // A slow reader stores this image, after the barrier was written.
     store.write_image(BRANCH, page(0), Lsn::new(8), old.clone()).unwrap();
     let read = |lsn| {
         let known = Some((Lsn::new(8), &old));

@@ -22,7 +22,7 @@ const TAG_CHANGE: u8 = 2;
 
 const SHARED_BYTES: usize = 8 << 10;
 
-/// An LSN, a tag and a length.
+/// The size of a version's header, which has an LSN, a tag and a length.
 pub const HEADER_BYTES: usize = 13;
 
 impl Version {
@@ -69,7 +69,7 @@ impl<'a> StoredVersion<'a> {
         Ok(StoredVersion { lsn, tag, payload })
     }
 
-    /// The length of its value, if it hides everything older.
+    /// The length of this version's value, if it is a base, which hides everything older.
     pub fn base_bytes(&self) -> Option<usize> {
         (self.tag != TAG_CHANGE).then_some(self.payload.len())
     }

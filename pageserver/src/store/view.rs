@@ -17,13 +17,13 @@ use super::{Store, StoreError, decode};
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Chain {
     pub base: Option<Bytes>,
-    /// Oldest first.
+    /// The changes with their LSNs, oldest first.
     pub changes: Vec<(Lsn, Bytes)>,
     /// The LSN of the newest version in the chain.
     pub newest: Lsn,
     /// How many runs the changes came from. Each costs a step in the store.
     pub runs: usize,
-    /// The base is the value that the caller already knew.
+    /// Whether the base is the value that the caller already knew.
     pub from_known: bool,
     /// The newest version shares its run with later ones, or is an ancestor's. An
     /// image of this chain could then hide later versions from later readers.
@@ -37,12 +37,12 @@ pub struct StoreView<'a> {
     iterator: DBRawIterator<'a>,
     branch: BranchId,
     lsn: Lsn,
-    /// Small changes share its allocations.
+    /// Small changes are copied into this buffer, so that they share allocations.
     changes: BytesMut,
 }
 
 impl Store {
-    /// `lsn` must be one whose batch has been written.
+    /// Opens a view of a branch. The batch that has `lsn` must have been written.
     pub fn view(&self, branch: BranchId, lsn: Lsn) -> StoreView<'_> {
         let mut options = ReadOptions::default();
         options.set_prefix_same_as_start(true);

@@ -17,12 +17,12 @@ const FORMAT: Format = Format::new("Raft log file", *b"FLRL");
 const HEAD_BYTES: usize = 16;
 const ALIGNMENT: usize = 8;
 
-/// What a file needs so that the ones before it can be deleted.
+/// A file's header, which has all that is needed to delete the files before it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Header {
     pub member: MemberId,
     pub sequence: u64,
-    /// Random, and part of each record head's checksum, so that no WAL can pass for a record.
+    /// A random number in each record head's checksum, so that no WAL can pass for a record.
     pub salt: u64,
     /// The length of the file before this one.
     pub previous_length: u32,

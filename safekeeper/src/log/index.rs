@@ -11,7 +11,7 @@ use super::file::{self, Record};
 use crate::disk::failed;
 use crate::raft::{Entry, LogId, Vote, weight};
 
-/// Written entries leave memory beyond this. It covers what a primary has in flight.
+/// Beyond this size, written entries leave memory. It covers what a primary has in flight.
 const RECENT_BYTES_MAX: usize = 20 << 20;
 
 pub struct LogFile {
@@ -47,7 +47,7 @@ impl Location {
 struct IndexEntry {
     log_id: LogId,
     weight: usize,
-    /// Invariant: an entry without a place is in `recent`.
+    /// Invariant: an entry without a location is in `recent`.
     location: Option<Location>,
 }
 

@@ -20,16 +20,16 @@ use crate::raft::MemberId;
 const ZEROS_AHEAD_BYTES: usize = 512 << 10;
 /// For a larger group, writing the blocks twice would cost more than it saves.
 const SMALL_GROUP_BYTES_MAX: usize = 64 << 10;
-/// The newest entries are in memory anyway, so the file leaves the page cache in such steps.
+/// The file leaves the page cache in steps of this size, as the newest entries are in memory.
 const UNCACHE_BYTES: u32 = 2 << 20;
 
 pub struct Journal {
     folder: PathBuf,
     /// A file that has reached this length gets no more groups.
     file_bytes: u32,
-    /// The newest file's, with the vote and the purge point kept current.
+    /// The newest file's header, with the vote and the purge point kept current.
     header: Header,
-    /// Oldest first and never empty, each with one more than its highest entry's index.
+    /// The files, oldest first, each with its highest entry's index plus one. There is always one.
     files: VecDeque<(Arc<LogFile>, u64)>,
     /// Invariant: synced <= end. Both are offsets in the newest file.
     synced: u32,
@@ -151,7 +151,7 @@ impl Journal {
         Group { salt: self.header.salt, offset: self.end, synced: self.synced, bytes: Vec::new() }
     }
 
-    /// Makes the records durable with one write and one sync. Returns each entry's index and place.
+    /// Makes the records durable with one write and one sync. Returns where each entry is.
     pub fn commit<'a>(
         &mut self,
         records: impl Iterator<Item = &'a Record>,

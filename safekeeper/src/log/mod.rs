@@ -120,7 +120,7 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn truncate_after(&mut self, last_kept: Option<LogId>) -> io::Result<()> {
         let first_gone = last_kept.map_or(0, |log_id| log_id.index + 1);
-        // Waiting also keeps the writer from giving an old entry's place to a new one at its index.
+        // Waiting also keeps the writer from giving an old entry's location to its replacement.
         self.write_and_wait(Record::Truncate(first_gone)).await?;
         self.reader.index.lock().truncate(first_gone);
         Ok(())

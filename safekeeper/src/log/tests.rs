@@ -62,7 +62,7 @@ async fn contents(log: &LogStore) -> Vec<(u64, u64)> {
     entries.into_iter().map(check).collect()
 }
 
-/// Two groups, of entries 0 to 1 and 2 to 4. Returns the file and where the second is in it.
+/// Writes entries 0 to 1 and 2 to 4 as two groups. Returns the file and where the second is.
 fn two_groups(dir: &TempDir, sealed: bool) -> (PathBuf, Vec<u8>, std::ops::Range<usize>) {
     let (mut journal, _) = Journal::open(dir.path(), 1, 1 << 20).unwrap();
     let records: Vec<_> = (0..5).map(|index| Record::Entry(entry(1, index, 700))).collect();

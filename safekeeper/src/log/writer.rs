@@ -19,7 +19,7 @@ const GROUP_BYTES_MAX: usize = 8 << 20;
 
 pub struct Job {
     pub records: Vec<Record>,
-    /// Its share of the bytes that may wait for the disk.
+    /// The job's share of the bytes that may wait for the disk.
     pub permit: OwnedSemaphorePermit,
     pub done: IOFlushed<Types>,
 }
@@ -27,7 +27,7 @@ pub struct Job {
 struct Writer {
     journal: Journal,
     index: Arc<Mutex<Index>>,
-    /// Deleting a large file takes milliseconds, which commits do not wait for.
+    /// This thread deletes purged files. That takes milliseconds, which commits do not wait for.
     deleter: Option<JoinHandle<io::Result<()>>>,
 }
 

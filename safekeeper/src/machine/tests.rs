@@ -99,7 +99,7 @@ impl Node {
         self.machine.state.meta.last_log_id.map_or(0, |last| last.index as usize + 1)
     }
 
-    /// Applies what it has not yet of `log`, and returns the last outcome.
+    /// Applies the commands of `log` that are new to this node, and returns the last outcome.
     fn apply(&mut self, log: &[Command]) -> Option<Outcome> {
         let mut outcome = None;
         for (index, command) in log.iter().enumerate().skip(self.applied()) {
@@ -135,7 +135,7 @@ impl Node {
         }
     }
 
-    /// What a reader would get.
+    /// The WAL that a reader would get.
     fn served(&self) -> Vec<u8> {
         let end =
             self.machine.handles.get(BRANCH).map_or(FIRST, |handle| handle.position.borrow().end);

@@ -30,10 +30,10 @@ type SentAnswer = StreamAppendResult<Types>;
 
 struct Pipeline<'a, S> {
     peer: &'a Peer,
-    /// Gets the connection back only if every request on it succeeded.
+    /// This slot gets the connection back only if every request on it succeeded.
     kept: &'a mut Option<Connection>,
     connection: Option<Connection>,
-    /// `None` once it has ended.
+    /// The stream of requests, or `None` once it has ended.
     requests: Option<S>,
     /// The size of each unanswered request, and when its answer is due.
     unanswered: VecDeque<(usize, Instant)>,

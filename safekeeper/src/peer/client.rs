@@ -22,13 +22,13 @@ const IDLE_CONNECTIONS_MAX: usize = 4;
 
 pub struct Peer {
     pub id: MemberId,
-    /// Whether anyone reads WAL from it, as far as it has told us.
+    /// Whether anyone reads WAL from that member, as far as it has told us.
     pub has_readers: AtomicBool,
     address: String,
     own_id: MemberId,
     token: Token,
     admission: Arc<Admission>,
-    /// Connections for requests.
+    /// The open connections that wait for the next request.
     idle: Mutex<Vec<Connection>>,
     /// Why the last attempt to connect failed, so that the log has only changes.
     last_error: Mutex<Option<String>>,
@@ -113,7 +113,8 @@ impl Peer {
     }
 
     pub async fn log_status(&self) -> Result<LogStatus, PeerError> {
-        // Not on a connection that is kept, because its hello may have named no group.
+        // This connection is not kept for other requests, because its hello may have named no
+        // group.
         let mut connection = self.connect(Purpose::Requests).await?;
         connection.send(&Request::LogStatus).await?;
         connection.receive(ANSWER_WAIT).await

@@ -33,7 +33,7 @@ use crate::standbys::StandbyReport;
 
 pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
 const TAG_MESSAGE: u8 = b'M';
-/// Bounds a snapshot, which has 20 kB of checksums for each gigabyte that is not trimmed.
+/// This limit bounds a snapshot, which has 20 kB of checksums for each untrimmed gigabyte.
 const FRAME_BYTES_MAX: usize = 64 << 20;
 /// How long a member may take to read a message, or to answer it. An answer can need a sync.
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
@@ -46,17 +46,17 @@ pub struct PeerHello {
     pub from: MemberId,
     pub to: MemberId,
     pub purpose: Purpose,
-    /// `None` from a member that has not joined yet, which may only ask for standings.
+    /// A member that has not joined yet has no group, and may only ask for `LogStatus`.
     pub group: Option<u64>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Purpose {
-    /// Pipelined `AppendEntriesRequest`s, each with its result, until one fails.
+    /// The client pipelines `AppendEntriesRequest`s, and gets each one's result, until one fails.
     Appends,
-    /// `Request`s, one at a time.
+    /// The client sends `Request`s, one at a time.
     Requests,
-    /// One snapshot with its WAL.
+    /// The client sends one snapshot with its WAL.
     Snapshot,
 }
 
@@ -67,16 +67,16 @@ pub enum Request {
     Call(Call),
     Feedback(FeedbackReport, StandbyReport),
     LogStatus,
-    /// The member's own copy, unchecked.
+    /// Asks for the member's own copy of a chunk of WAL, which it does not check.
     Chunk(BranchId, Range<Lsn>),
 }
 
-/// What only the leader can answer.
+/// A request that only the leader can answer.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Call {
     Propose(Command),
     Status(BranchId),
-    /// An index at or after that of every entry acknowledged so far.
+    /// Asks for an index at or after that of every entry acknowledged so far.
     ReadIndex,
 }
 
@@ -110,7 +110,7 @@ pub enum PeerError {
     Silent(Duration),
     #[error("{0}")]
     Busy(String),
-    /// It will be the same the next time: a wrong token, version or message.
+    /// The token, the version or the message is wrong, and will be wrong the next time too.
     #[error("{0}")]
     Refused(String),
 }
@@ -151,7 +151,7 @@ impl Connection {
         self.flush().await
     }
 
-    /// Safe to cancel.
+    /// Waits for the next message. The call is safe to cancel.
     pub async fn receive<T: DeserializeOwned>(&mut self, wait: Duration) -> Result<T, PeerError> {
         let next = timeout(wait, self.frames.next()).await.map_err(|_| PeerError::Silent(wait))?;
         let mut frame = next.ok_or(PeerError::Closed)??;
@@ -168,7 +168,7 @@ impl Connection {
         }
     }
 
-    /// For a connection that expects nothing: whether the other side has kept it open.
+    /// Whether the other side has kept open a connection on which no answer is expected.
     fn is_usable(&mut self) -> bool {
         self.frames.next().now_or_never().is_none()
     }

@@ -4,7 +4,7 @@ use flint_pg::Lsn;
 
 use super::wire::{Stop, sqlstate};
 
-/// Reported at login. Clients check some, and choose among a cluster's hosts by others.
+/// The settings that are reported at login. Clients check some, and choose a host by others.
 pub const REPORTED: &[(&str, &str)] = &[
     ("server_version", "18.6"),
     ("server_encoding", "UTF8"),
@@ -26,7 +26,7 @@ pub enum Command {
     IdentifySystem,
     Show(&'static str, &'static str),
     ShowEpoch,
-    /// With a slot's name, or without.
+    /// The client may name a slot.
     StartReplication(Option<String>, Lsn),
     CreateSlot {
         name: String,

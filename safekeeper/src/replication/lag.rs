@@ -1,4 +1,4 @@
-//! How long a standby takes to write, flush and replay the WAL that this member has. No I/O.
+//! Measures how long a standby takes to write, flush and replay this member's WAL, without I/O.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -15,9 +15,9 @@ pub struct Lags {
     /// Ends of the WAL that the standby has not passed, and when each was first seen. Both rise.
     samples: VecDeque<(Lsn, Instant)>,
     newest: Lsn,
-    /// Written, flushed and replayed. One that the standby does not report is 0.
+    /// The LSNs written, flushed and replayed. One that the standby does not report is 0.
     pub positions: [Lsn; 3],
-    /// For each position: when it last passed a sample, and that sample's age then.
+    /// The time at which each position last passed a sample, and that sample's age then.
     measured: [Option<(Instant, Duration)>; 3],
 }
 

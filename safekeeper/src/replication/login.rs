@@ -1,4 +1,4 @@
-//! From a new connection to a client that has shown the token.
+//! Takes a new connection through TLS and the check of its token.
 
 use bytes::{Buf, BufMut, Bytes};
 use flint_proto::TenantId;
@@ -11,7 +11,7 @@ use super::wire::{Stop, Wire, put_string, sqlstate, take_string, violation};
 const CANCEL_REQUEST: (u16, u16) = (1234, 5678);
 const SSL_REQUEST: (u16, u16) = (1234, 5679);
 const GSS_REQUEST: (u16, u16) = (1234, 5680);
-/// 3.2 differs from 3.0 only in allowing longer cancel keys, and none is ever sent.
+/// Protocol 3.2 differs from 3.0 only in allowing longer cancel keys, and none is ever sent.
 const NEWEST_MINOR: u16 = 2;
 const NAME_CHARACTERS_MAX: usize = 63;
 const AUTH_CLEARTEXT_PASSWORD: u32 = 3;
@@ -47,7 +47,7 @@ pub struct Parameters {
     user: String,
     application_name: String,
     is_physical: bool,
-    /// Of the protocol.
+    /// The names of the protocol extensions that the client asks for.
     extensions: Vec<String>,
 }
 

@@ -71,7 +71,7 @@ async fn converse(
     let login = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
     let login = login.map_err(|_| violation("the login did not finish in time"))??;
     let unknown = |text: String| Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text);
-    // The name is not repeated, because a client that mixed up its settings has the token there.
+    // The error omits the name, because a client that mixed up its settings has the token there.
     let branch: BranchId = login.user.parse().map_err(|_| {
         unknown("the user name must be a branch's id, of 32 hexadecimal digits".into())
     })?;
@@ -118,7 +118,7 @@ impl Session<'_> {
             match message? {
                 (b'Q', mut body) => return take_string(&mut body),
                 (b'X', _) => return Err(Stop::Gone),
-                // The rest of a copy that has ended.
+                // These messages are left over from a copy that has ended.
                 (b'd' | b'c' | b'f', _) => {}
                 (tag, _) => {
                     return Err(violation(format!(

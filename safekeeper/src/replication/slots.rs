@@ -67,7 +67,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// The slot follows what the client has flushed.
+    /// Streams WAL, and moves the slot along with what the client has flushed.
     pub(super) async fn stream_with_slot(&mut self, name: &str, start: Lsn) -> Result<(), Stop> {
         let ((_in_use, stored), slots) = (self.acquire(name).await?, self.slots());
         self.check_start(start).await?;

@@ -1,4 +1,4 @@
-//! `START_REPLICATION`: WAL and keepalives out, status and feedback in.
+//! Runs `START_REPLICATION`, which sends WAL and keepalives, and receives status and feedback.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -22,7 +22,7 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// A standby is asked for a reply after half of this silence, and dropped after all of it.
 /// Otherwise a dead host would stop the primary's vacuum, or keep its slot, for good.
 const STANDBY_SILENCE_MAX: Duration = Duration::from_secs(60);
-/// Linux gives no process an id in this range.
+/// Standbys get their ids from this range, in which Linux gives no process an id.
 const STANDBY_IDS: std::ops::Range<u64> = 1 << 23..1 << 30;
 
 impl Session<'_> {
@@ -111,7 +111,7 @@ impl Session<'_> {
                         let text = "this safekeeper is cut off from its leader";
                         return Err(Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, text.into()));
                     }
-                    // Its last status can be old, so it is asked for a new one.
+                    // The standby's last status can be old, so it is asked for a new one.
                     may_have_lapsed = standby.holds() && has_lapsed(replayed) || is_lapsed;
                     let must_reply = standby.holds() || slot.is_some() || row.replied_at != 0;
                     let silence = if must_reply { heard.elapsed() } else { Duration::ZERO };
@@ -177,7 +177,7 @@ impl Session<'_> {
             }
             Stop::Fatal(sqlstate::IO_ERROR, format!("cannot read the WAL at {start}: {error:#}"))
         })?;
-        // Looked up after the read, so that the epoch is reported before any of its WAL.
+        // The epoch is looked up after the read, so that it is reported before any of its WAL.
         let (epoch, stop) = (*self.handle.epoch.borrow(), start + wal.len() as u64);
         self.report_epoch(epoch);
         self.wire.out.message(b'd', |out| {
@@ -201,7 +201,7 @@ impl Session<'_> {
 }
 
 pub enum Reply {
-    /// What it has written, flushed and replayed.
+    /// The client says what it has written, flushed and replayed.
     Status {
         positions: [Lsn; 3],
         time: u64,

@@ -12,7 +12,7 @@ use crate::listen::flush;
 /// The longest message from a client, as Postgres has it for the startup packet.
 const MESSAGE_BYTES_MAX: usize = 10_000;
 const WRITE_WAIT: Duration = Duration::from_secs(60);
-/// From the Unix epoch to Postgres's.
+/// The time from the Unix epoch to Postgres's.
 const POSTGRES_EPOCH: Duration = Duration::from_secs(946_684_800);
 
 pub const TEXT_OID: u32 = 25;
@@ -80,13 +80,13 @@ impl Wire {
         Wire { socket, input: BytesMut::new(), out: Output::default() }
     }
 
-    /// The body of a message that has no tag.
+    /// Reads the body of a message that has no tag.
     pub async fn read_startup(&mut self) -> Result<Bytes, Stop> {
         let mut message = self.read_whole(0).await?;
         Ok(message.split_off(4))
     }
 
-    /// A message's tag and body. Safe to cancel.
+    /// Reads a message's tag and body. The call is safe to cancel.
     pub async fn read(&mut self) -> Result<(u8, Bytes), Stop> {
         let mut message = self.read_whole(1).await?;
         Ok((message[0], message.split_off(5)))
@@ -126,7 +126,7 @@ pub fn put_string(out: &mut BytesMut, text: &str) {
     out.put_u8(0);
 }
 
-/// As a Postgres timestamp.
+/// The current time, as a Postgres timestamp.
 pub fn now() -> u64 {
     let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH + POSTGRES_EPOCH);
     since.unwrap_or_default().as_micros() as u64
@@ -156,7 +156,7 @@ impl Output {
         self.message(b'S', |out| [name, value].into_iter().for_each(|text| put_string(out, text)));
     }
 
-    /// A result of one row, from each column's name, type and value.
+    /// Queues a result of one row, from each column's name, type and value.
     pub fn row(&mut self, columns: &[(&str, u32, Option<&str>)]) {
         self.message(b'T', |out| {
             out.put_u16(columns.len() as u16);

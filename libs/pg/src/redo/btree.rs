@@ -1,4 +1,4 @@
-//! Inserts and splits in a B-tree. Follows `nbtxlog.c`.
+//! Redo of B-tree inserts and splits, as in `nbtxlog.c`.
 
 use super::change::{Change, has};
 use super::page::{Page, Pointer};
@@ -63,7 +63,7 @@ fn swap_into_list(item: &mut [u8], list: &mut [u8], position: u16) -> Option<()>
     Some(())
 }
 
-/// The next index tuple, with its padding.
+/// Takes the next index tuple, with its padding.
 fn take_item<'a>(data: &mut Reader<'a>) -> Option<&'a [u8]> {
     let header = data.0.get(..size_of::<sys::IndexTupleData>())?;
     let length = usize::from(get!(header, IndexTupleData.t_info) & sys::INDEX_SIZE_MASK as u16);

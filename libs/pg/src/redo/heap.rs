@@ -1,4 +1,4 @@
-//! What the heap's records do to the table's pages. Follows `heapam_xlog.c`.
+//! Redo of heap records on a table's pages, as in `heapam_xlog.c`.
 
 use super::change::{Change, has};
 use super::page::Page;

@@ -8,7 +8,7 @@ use crate::{PAGE_SIZE, Xid, page, sys};
 const HEADER: usize = sys::FLINT_PAGE_HEADER as usize;
 const POINTER_BYTES: usize = size_of::<u32>();
 
-/// Bit fields of 15, 2 and 15 bits: an offset, a state and a length.
+/// A line pointer, which has bit fields of 15, 2 and 15 bits: an offset, a state and a length.
 #[derive(Clone, Copy)]
 pub struct Pointer(u32);
 
@@ -78,7 +78,7 @@ impl<'a> Page<'a> {
         }
     }
 
-    /// Line pointers are numbered from 1 to this.
+    /// The number of the last line pointer. The first is number 1.
     pub fn last(&self) -> u16 {
         ((self.lower() - HEADER) / POINTER_BYTES) as u16
     }
@@ -142,7 +142,7 @@ impl<'a> Page<'a> {
         Some(&mut self.0[upper..upper + length])
     }
 
-    /// `PageRepairFragmentation`: packs the items at the end, in the order of their pointers.
+    /// Packs the items at the end in the order of their pointers, like `PageRepairFragmentation`.
     pub fn repack(&mut self) -> Option<()> {
         let (before, items) = (*self.0, self.items());
         let mut upper = items.end;

@@ -1,4 +1,4 @@
-//! Pruning and freezing a heap page. Follows `heap_xlog_prune_freeze`.
+//! Redo of pruning and freezing a heap page, as in `heap_xlog_prune_freeze`.
 
 use super::change::{Change, has};
 use super::page::{Page, Pointer};

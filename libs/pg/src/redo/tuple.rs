@@ -12,7 +12,7 @@ const XMIN: usize = sys::FLINT_TUPLE_XMIN as usize;
 const XMAX: usize = sys::FLINT_TUPLE_XMAX as usize;
 const COMMAND: usize = sys::FLINT_TUPLE_COMMAND as usize;
 
-/// Has at least a header.
+/// The bytes of a heap tuple, which are at least as long as its header.
 pub struct Tuple<'a>(&'a mut [u8]);
 
 impl<'a> Tuple<'a> {
@@ -47,7 +47,7 @@ impl<'a> Tuple<'a> {
         Some(tuple)
     }
 
-    /// What follows the header and the null bitmap.
+    /// The tuple's data, which follows the header and the null bitmap.
     pub fn values(self) -> Option<&'a mut [u8]> {
         let start = get!(self.0, HeapTupleHeaderData.t_hoff);
         self.0.get_mut(start.into()..)
@@ -61,7 +61,7 @@ impl<'a> Tuple<'a> {
         xid.write(&mut self.0[XMAX..]);
     }
 
-    /// WAL has no command ids.
+    /// Resets the tuple's command id, because WAL does not carry one.
     pub fn reset_command(&mut self) {
         0u32.write(&mut self.0[COMMAND..]);
         let (mask, mask2) = self.masks();

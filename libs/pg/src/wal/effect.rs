@@ -11,12 +11,12 @@ use crate::layout::{Reader, Scalar, get, offset};
 use crate::slru::{MultiXactMember, Slru};
 use crate::{BlockNumber, CheckPoint, Fork, Lsn, MultiXactId, Oid, RelFileLocator, Xid, sys};
 
-/// Any record also advances the next xid past its own, and creates and extends
-/// the forks of its blocks.
+/// What a record does besides changing its blocks. Any record also advances the next xid past its
+/// own, and creates and extends the forks of its blocks.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub enum Effect {
-    /// Nothing that lasts. Cache invalidations, snapshot conflicts and updates
-    /// of the free space map concern only a running standby.
+    /// The record has no lasting effect. Cache invalidations, snapshot conflicts and updates of the
+    /// free space map concern only a running standby.
     None,
     /// An online checkpoint's counters are lower bounds, and its next OID is not to be used.
     Checkpoint {
@@ -56,7 +56,7 @@ pub enum Effect {
         slru: Slru,
         page: u64,
     },
-    /// The segments before `page` go; see [`Slru::segment_precedes`].
+    /// The segments before `page` are removed; see [`Slru::segment_precedes`].
     TruncateXact {
         page: u64,
         oldest_xid: Xid,
@@ -71,7 +71,7 @@ pub enum Effect {
         offset: u32,
         members: Vec<MultiXactMember>,
     },
-    /// Multixacts from `start` to before `end` go, and so do members between the offsets.
+    /// The multixacts in `start..end` are removed, and so are the members between the offsets.
     TruncateMultiXact {
         oldest_database: Oid,
         start: MultiXactId,
@@ -79,7 +79,7 @@ pub enum Effect {
         start_offset: u32,
         end_offset: u32,
     },
-    /// An empty folder with a version file. Its contents follow in other records.
+    /// An empty folder with a version file is created. Its contents follow in other records.
     CreateDatabase {
         database: Oid,
         tablespace: Oid,
@@ -137,7 +137,7 @@ pub struct RunningXacts {
     pub oldest_running_xid: Xid,
     pub latest_completed_xid: Xid,
     pub xids: Vec<Xid>,
-    /// Incomplete if `subxids_overflowed`.
+    /// This list is incomplete if `subxids_overflowed` is set.
     pub subxids: Vec<Xid>,
     pub subxids_overflowed: bool,
 }
@@ -158,7 +158,7 @@ impl Record {
     }
 }
 
-/// The record's type is a known one.
+/// The caller must have checked that the record's type is a known one.
 fn decode(record: &Record, data: &mut Reader) -> Result<Effect, String> {
     let info = u32::from(record.info());
     Ok(match u32::from(record.rmgr_id()) {

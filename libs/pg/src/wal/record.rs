@@ -25,7 +25,7 @@ pub struct Record {
 pub struct BlockRef {
     pub id: u8,
     pub tag: BlockTag,
-    /// Redo builds the page from nothing.
+    /// Whether redo builds the page from nothing.
     pub will_init: bool,
     pub image: Option<Image>,
     data: Range<usize>,
@@ -33,7 +33,7 @@ pub struct BlockRef {
 
 #[derive(Debug, Clone)]
 pub struct Image {
-    /// False for an image that is only there for `wal_consistency_checking`.
+    /// Whether redo restores the image. One that is only for `wal_consistency_checking` it ignores.
     pub apply: bool,
     pub compressed: bool,
     hole: Range<usize>,
@@ -76,7 +76,7 @@ impl Record {
         is_whole.then(|| Record::parse(Lsn::ZERO, end, bytes).ok())?
     }
 
-    /// Follows `DecodeXLogRecord`.
+    /// Parses the block and data headers, as `DecodeXLogRecord` does.
     fn parse_headers(&mut self, bytes: &[u8]) -> Result<(), String> {
         let mut reader = Reader(&bytes[RECORD_HEADER_SIZE..]);
         let mut payload = 0;
@@ -133,7 +133,7 @@ impl Record {
         Lsn::new(get!(self.bytes, XLogRecord.xl_prev))
     }
 
-    /// Invalid if the record belongs to no transaction.
+    /// The record's xid, which is invalid if the record belongs to no transaction.
     pub fn xid(&self) -> Xid {
         Xid::new(get!(self.bytes, XLogRecord.xl_xid))
     }
@@ -205,7 +205,7 @@ impl Record {
         self.is_xlog(sys::XLOG_FPI_FOR_HINT) && block.image.is_none()
     }
 
-    /// Whether the heap wrote it, which shows that its relations are heaps.
+    /// Whether this is a heap record, which shows that its relations are heaps.
     pub fn is_heap(&self) -> bool {
         matches!(u32::from(self.rmgr_id()), sys::RM_HEAP_ID | sys::RM_HEAP2_ID)
     }

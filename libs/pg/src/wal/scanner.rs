@@ -21,7 +21,7 @@ pub struct WalScanner {
     end: Lsn,
     last_record: Option<Lsn>,
     system_id: Option<u64>,
-    /// The page header that `position` is in, so far. Rows, because serde stops at 32.
+    /// The bytes so far of the current page header. They are in rows, as serde stops at 32 items.
     page_header: [[u8; 8]; LONG_PAGE_HEADER_SIZE / 8],
     /// The record after `end`.
     partial: Partial,
@@ -30,16 +30,16 @@ pub struct WalScanner {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Partial {
     header: [u8; RECORD_HEADER_SIZE],
-    /// Bytes of the record seen, header included.
+    /// How many bytes of the record have been seen, header included.
     seen: u32,
-    /// The CRC of those after the header.
+    /// The CRC of the bytes seen after the header.
     crc: u32,
-    /// Set once the record has been checked and only padding is left.
+    /// The record's end, which is set once the record has been checked and only padding is left.
     end: Option<Lsn>,
 }
 
 impl Partial {
-    /// Valid once four bytes have been seen, which is before any page boundary.
+    /// The record's length, known after four bytes. Those never cross a page boundary.
     fn length(&self) -> u32 {
         get!(self.header, XLogRecord.xl_tot_len)
     }
@@ -47,7 +47,7 @@ impl Partial {
 
 /// What one step consumed.
 pub(super) struct Step<'a> {
-    /// Bytes of the current record. Empty for page headers and padding.
+    /// The bytes of the current record that were consumed. Page headers and padding give none.
     pub record_bytes: &'a [u8],
     /// The start and end of the record that became whole.
     pub completed: Option<(Lsn, Lsn)>,

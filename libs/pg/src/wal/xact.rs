@@ -8,7 +8,7 @@ use super::record::read_locator;
 use crate::layout::{Reader, Scalar, get, max_align, offset};
 use crate::{Lsn, Oid, RelFileLocator, Timestamp, Xid, sys};
 
-/// From `twophase.c`, as is the layout that `exclusive_locks` reads.
+/// This number and the layout that `exclusive_locks` reads come from `twophase.c`.
 const TWOPHASE_MAGIC: u32 = 0x57F9_4534;
 
 /// A commit or an abort.
@@ -18,14 +18,14 @@ pub struct XactEnd {
     pub xid: Xid,
     pub prepared: bool,
     pub subxids: Vec<Xid>,
-    /// Every fork of these goes.
+    /// The relations that the transaction drops, with all their forks.
     pub dropped: Vec<RelFileLocator>,
     pub time: Timestamp,
     pub origin: Option<OriginProgress>,
 }
 
 impl XactEnd {
-    /// What `pg_commit_ts` keeps, beside the record's origin.
+    /// The time that `pg_commit_ts` keeps beside the record's origin.
     pub fn commit_time(&self) -> Timestamp {
         self.origin.map_or(self.time, |origin| origin.time)
     }
@@ -51,11 +51,11 @@ pub struct ExclusiveLock {
 pub struct Prepare {
     pub xid: Xid,
     pub subxids: Vec<Xid>,
-    /// All under the top-level xid.
+    /// The transaction's locks, which are all held under its top-level xid.
     pub locks: Vec<ExclusiveLock>,
     pub time: Timestamp,
     pub origin: Option<OriginProgress>,
-    /// What [`crate::files::two_phase_file`] takes.
+    /// The record's main data, from which [`crate::files::two_phase_file`] makes the state file.
     #[serde(skip)]
     pub state: Bytes,
 }
@@ -64,7 +64,7 @@ pub(super) fn read_xid(bytes: &[u8]) -> Xid {
     Xid::new(u32::read(bytes))
 }
 
-/// Follows `ParseCommitRecord`. An abort has the same sections, less the invalidations.
+/// Parses like `ParseCommitRecord`. An abort has the same sections, less the invalidations.
 pub(super) fn read_end(record: &Record, data: &mut Reader) -> Result<XactEnd, String> {
     let info = u32::from(record.info());
     let prepared = matches!(
@@ -123,7 +123,7 @@ pub(super) fn read_prepare(record: &Record, data: &mut Reader) -> Result<Prepare
     read_state(record.bytes().slice_ref(data.0), record.origin(), data)
 }
 
-/// Follows `StartPrepare`, which pads every part.
+/// Reads the state that `StartPrepare` writes, in which every part is padded.
 fn read_state(state: Bytes, origin: u16, data: &mut Reader) -> Result<Prepare, String> {
     let header = padded::<sys::xl_xact_prepare>(data, 1)?;
     if get!(header, xl_xact_prepare.magic) != TWOPHASE_MAGIC
@@ -156,7 +156,7 @@ fn read_state(state: Bytes, origin: u16, data: &mut Reader) -> Result<Prepare, S
 fn exclusive_locks(data: &mut Reader, xid: Xid) -> Result<Vec<ExclusiveLock>, String> {
     let mut locks = Vec::new();
     loop {
-        // TwoPhaseRecordOnDisk: length, manager, a byte of padding, and flags.
+        // A TwoPhaseRecordOnDisk has a length, a manager, a byte of padding, and flags.
         let length: i32 = data.scalar()?;
         let manager = u32::from(data.take(4)?[0]);
         let mut entry = Reader(padded::<u8>(data, length)?);

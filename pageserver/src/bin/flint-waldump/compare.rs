@@ -1,4 +1,4 @@
-//! Holds native redo against Postgres's, byte for byte, and counts the records that it takes.
+//! Compares native redo with Postgres's, byte for byte, and counts the records that it takes.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -19,9 +19,9 @@ type Page = [u8; PAGE_SIZE];
 pub struct Comparison {
     pool: RedoPool,
     tenant: TenantId,
-    /// Of the records that wait to be applied, by their ends.
+    /// The type of each record that waits to be applied, by the record's end.
     names: HashMap<Lsn, (&'static str, &'static str)>,
-    /// For each kind of record, its changes to pages: the native ones, and all.
+    /// How many page changes of each record type were applied natively, and how many in all.
     counts: BTreeMap<(&'static str, &'static str), (u64, u64)>,
 }
 
@@ -35,7 +35,7 @@ impl Comparison {
         self.names.extend(record.record_type().map(|it| (record.end(), (it.rmgr, it.name))));
     }
 
-    /// Gives Postgres's pages. All jobs go forward a step at a time, so that they share requests.
+    /// Returns Postgres's pages. All jobs go forward a step at a time, so that they share requests.
     pub fn apply(&mut self, jobs: &[RedoJob]) -> anyhow::Result<Vec<Bytes>> {
         let zeros = Bytes::from_static(&[0; PAGE_SIZE]);
         let mut pages: Vec<_> =

@@ -1,4 +1,4 @@
-//! Shows what Flint makes of WAL, so that it can be held against Postgres's own tools.
+//! Shows what Flint makes of WAL, so that it can be compared with Postgres's own tools.
 
 mod compare;
 mod replay;

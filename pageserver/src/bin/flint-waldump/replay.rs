@@ -29,7 +29,7 @@ const PENDING_BYTES_MAX: usize = 64 << 20;
 pub struct Replay {
     dir: PathBuf,
     redo: Comparison,
-    /// In WAL order for each block; `newest` has the last one's index.
+    /// The waiting jobs, in WAL order for each block. `newest` has the index of a block's last.
     jobs: Vec<RedoJob>,
     newest: HashMap<BlockTag, usize>,
     pending_bytes: usize,
@@ -292,7 +292,7 @@ fn open(path: &Path) -> anyhow::Result<File> {
     file.with_context(|| format!("cannot open {}", path.display()))
 }
 
-/// Zeros if the page is past the end.
+/// Reads a page, or returns zeros if it is past the file's end.
 fn read_page(file: &File, number: u64) -> anyhow::Result<Vec<u8>> {
     let mut page = vec![0; PAGE_SIZE];
     if position(number) < file.metadata()?.len() {
