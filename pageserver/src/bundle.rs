@@ -6,18 +6,18 @@ use std::fmt::Write;
 use anyhow::Result;
 use flint_pg::control::DbState;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name, start_headers};
-use flint_pg::{CATALOG_VERSION, CheckPoint, ControlFile, Lsn, MAJOR_VERSION, Oid, files};
+use flint_pg::{CheckPoint, ControlFile, Lsn, MAJOR_VERSION, files};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::pageserver_api::BundleQuery;
 
-use crate::branch::Origin;
+use crate::branch::BranchOrigin;
 use crate::kept;
-use crate::state::{Cluster, Folder, Lock, Progress, Tables};
-use crate::store::{Key, View};
+use crate::state::{Cluster, IngestProgress, Lock, Tables};
+use crate::store::{Key, StoreView};
 
 const START_LABEL_VERSION: u32 = 1;
 
-/// Those that initdb makes.
+/// The folders that initdb makes.
 const FOLDERS: &[&str] = &[
     "base",
     "global",
@@ -41,29 +41,16 @@ const FOLDERS: &[&str] = &[
     "pg_xact",
 ];
 
-/// The folder that a tablespace has for this major version.
-pub fn tablespace_version() -> String {
-    format!("PG_{MAJOR_VERSION}_{CATALOG_VERSION}")
-}
-
-fn tablespace_path(tablespace: Oid) -> String {
-    format!("pg_tblspc/{tablespace}/{}", tablespace_version())
-}
-
-pub fn folder_path(Folder { tablespace, database }: Folder) -> String {
-    match tablespace {
-        Oid::GLOBAL_TABLESPACE => "global".into(),
-        Oid::DEFAULT_TABLESPACE => format!("base/{database}"),
-        _ => format!("{}/{database}", tablespace_path(tablespace)),
-    }
-}
-
 /// The bundle for the last record that ends at or before the view's LSN.
 ///
 /// A lock is left out if no record can come that would release it. Its holder has not committed,
 /// so a reader sees what it would after a crash.
-pub fn build(origin: &Origin, view: &mut View<'_>, query: &BundleQuery) -> Result<StartBundle> {
-    let progress: Progress = view.require(Key::Progress)?;
+pub fn build(
+    origin: &BranchOrigin,
+    view: &mut StoreView<'_>,
+    query: &BundleQuery,
+) -> Result<StartBundle> {
+    let progress: IngestProgress = view.require(Key::Progress)?;
     let cluster: Cluster = view.require(Key::Cluster)?;
     let tables = Tables::load(view)?;
     let (mut directories, mut files) = skeleton(&tables);
@@ -79,7 +66,7 @@ pub fn build(origin: &Origin, view: &mut View<'_>, query: &BundleQuery) -> Resul
     if query.primary {
         files.extend(kept::primary_files(origin, view)?);
     }
-    // Last, so that a folder which was not written to the end cannot be started.
+    // pg_control comes last, so that a folder which was not written to the end cannot be started.
     files.push(BundleFile::whole("global/pg_control", control_file(origin, &progress, &cluster)?));
     Ok(StartBundle { lsn: progress.end, directories, files })
 }
@@ -89,10 +76,10 @@ pub fn skeleton(tables: &Tables) -> (Vec<String>, Vec<BundleFile>) {
     let version = format!("{MAJOR_VERSION}\n");
 
     let mut folders: Vec<String> = FOLDERS.iter().map(|&folder| folder.into()).collect();
-    folders.extend(tables.tablespaces.rows().keys().copied().map(tablespace_path));
+    folders.extend(tables.tablespaces.rows().keys().copied().map(files::tablespace_path));
     let mut files = vec![BundleFile::whole("PG_VERSION", version.clone())];
     for (folder, contents) in tables.folders.rows() {
-        let path = folder_path(*folder);
+        let path = files::database_path(folder.tablespace, folder.database);
         if contents.has_version {
             files.push(BundleFile::whole(format!("{path}/PG_VERSION"), version.clone()));
         }
@@ -111,7 +98,7 @@ pub fn skeleton(tables: &Tables) -> (Vec<String>, Vec<BundleFile>) {
     (with_parents(&folders), files)
 }
 
-/// Sorted, which puts parents first.
+/// Adds each folder's parents, and sorts the list, which puts parents first.
 fn with_parents(folders: &[String]) -> Vec<String> {
     let mut all = BTreeSet::new();
     for folder in folders {
@@ -130,7 +117,10 @@ fn wal_segment(lsn: Lsn, system_id: u64) -> Option<BundleFile> {
     })
 }
 
-fn start_label<'a>(progress: &Progress, locks: impl Iterator<Item = &'a Lock>) -> Result<String> {
+fn start_label<'a>(
+    progress: &IngestProgress,
+    locks: impl Iterator<Item = &'a Lock>,
+) -> Result<String> {
     let mut label = format!("VERSION: {START_LABEL_VERSION}\n");
     writeln!(label, "START LSN: {}\nLAST RECORD: {}", progress.end, progress.last_record)?;
     for lock in locks {
@@ -139,7 +129,11 @@ fn start_label<'a>(progress: &Progress, locks: impl Iterator<Item = &'a Lock>) -
     Ok(label)
 }
 
-fn control_file(origin: &Origin, progress: &Progress, cluster: &Cluster) -> Result<Vec<u8>> {
+fn control_file(
+    origin: &BranchOrigin,
+    progress: &IngestProgress,
+    cluster: &Cluster,
+) -> Result<Vec<u8>> {
     let mut control = ControlFile::parse(&origin.control_file)?;
     control.set_state(DbState::ShutDown);
     control.set_checkpoint_lsn(Lsn::ZERO);

@@ -10,86 +10,97 @@ use std::time::{Duration, Instant};
 use flint_pg::{Lsn, RelFileLocator};
 use flint_proto::BranchId;
 use flint_proto::pageserver_api::Retention;
-use flint_service::RepeatedErrorLog;
+use flint_service::{RepeatedErrorLog, Shutdown};
 use tokio::task::block_in_place;
 
 use crate::branch::Branch;
+use crate::branches::Branches;
 use crate::error::ReadError;
-use crate::server::Server;
+use crate::health::Health;
+use crate::pages::Pages;
 use crate::slru;
 use crate::state::Relation;
-use crate::store::{Key, StoreError, Sweep, Tally};
+use crate::store::{Key, Store, StoreError, Sweep, SweptBytes};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-/// A pass reads the whole branch. The next waits until this share of that has expired,
+/// A pass reads the whole branch, so the next waits until WAL of 1/8 of that size has expired.
 const EXPIRED_SHARE: u64 = 8;
-/// or for long enough that passes read no more than this on average.
+/// The next pass is also due once passes would read no more than this on average.
 const READ_BYTES_PER_SECOND: f64 = 30e6;
 const KEYS_PER_STEP: usize = 256;
-/// A page's old versions give way to an image once they have this much besides their base.
+/// A page's old versions are replaced by an image once they have this much besides their base.
 const FOLD_BYTES_MIN: usize = 2048;
-/// A stretch of this much is compacted if a quarter of it has gone. RocksDB gets to the others.
+/// Each key range of this size is compacted if it lost a quarter. RocksDB gets to the others.
 const STRETCH_BYTES: u64 = 256 << 20;
 
-struct Done {
+struct LastPass {
     retention: Arc<Retention>,
     kept_bytes: u64,
     rested_at: Instant,
 }
 
-pub async fn regularly(server: Arc<Server>) {
+pub struct Collector {
+    pub store: Arc<Store>,
+    pub pages: Arc<Pages>,
+    pub branches: Arc<Branches>,
+    pub health: Arc<Health>,
+    pub shutdown: Shutdown,
+}
+
+pub async fn regularly(collector: Collector) {
+    let Collector { branches, health, shutdown, .. } = &collector;
     let (mut error_log, mut done) =
-        (RepeatedErrorLog::new("remove old history"), HashMap::<BranchId, Done>::new());
-    while server.shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
-        for branch in server.branches() {
+        (RepeatedErrorLog::new("remove old history"), HashMap::<BranchId, LastPass>::new());
+    while shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
+        for branch in branches.all() {
             let retention = branch.retention();
             let is_due = done.get(&branch.id).is_none_or(|last| {
                 let expired = retention.from - last.retention.from;
                 last.retention != retention
                     && (expired > last.kept_bytes / EXPIRED_SHARE
                         || Instant::now() > last.rested_at
-                        || *server.space.borrow())
+                        || health.is_disk_full())
             });
             if !is_due || retention.from <= branch.origin.start_lsn {
                 continue;
             }
             let (_before_any_deletion, started) = (branch.tasks.token(), Instant::now());
-            let outcome = block_in_place(|| Pass::new(&server, &branch, &retention).run());
-            if let Some(Some(Tally { kept, removed })) = error_log.note(outcome) {
+            let outcome = block_in_place(|| Pass::new(&collector, &branch, &retention).run());
+            if let Some(Some(SweptBytes { kept, removed })) = error_log.note(outcome) {
                 branch.note_collected(retention.from);
                 let took = started.elapsed();
                 tracing::debug!(branch = %branch.id, "removed {removed} bytes in {took:.1?}");
                 let rested_at =
                     Instant::now() + Duration::from_secs_f64(kept as f64 / READ_BYTES_PER_SECOND);
-                done.insert(branch.id, Done { retention, kept_bytes: kept, rested_at });
+                done.insert(branch.id, LastPass { retention, kept_bytes: kept, rested_at });
             }
         }
-        done.retain(|id, _| server.has_branch(*id));
+        done.retain(|id, _| branches.get(*id).is_some());
     }
 }
 
 struct Pass<'a> {
-    server: &'a Server,
+    collector: &'a Collector,
     branch: &'a Branch,
-    /// Descending, from the cutoff.
+    /// The retained LSNs in descending order, beginning with the cutoff.
     points: Vec<Lsn>,
     /// The last relation that was looked at, as of each point.
     relation: Option<(RelFileLocator, Vec<Relation>)>,
 }
 
 impl<'a> Pass<'a> {
-    fn new(server: &'a Server, branch: &'a Branch, retention: &Retention) -> Pass<'a> {
+    fn new(collector: &'a Collector, branch: &'a Branch, retention: &Retention) -> Pass<'a> {
         let points = [retention.from].into_iter().chain(retention.points.iter().rev().copied());
-        Pass { server, branch, points: points.collect(), relation: None }
+        Pass { collector, branch, points: points.collect(), relation: None }
     }
 
-    /// `None` if it was interrupted.
-    fn run(mut self) -> Result<Option<Tally>, ReadError> {
-        let (store, id) = (&self.server.store, self.branch.id);
-        let (mut total, mut stretch) = (Tally::default(), Tally::default());
+    /// Returns `None` if a shutdown or the branch's deletion interrupts the pass.
+    fn run(mut self) -> Result<Option<SweptBytes>, ReadError> {
+        let (store, id) = (&self.collector.store, self.branch.id);
+        let (mut total, mut stretch) = (SweptBytes::default(), SweptBytes::default());
         let (mut stretch_start, mut next) = (Key::FIRST, Some(Key::FIRST));
         while let Some(first) = next {
-            if self.server.shutdown.is_cancelled() || self.branch.deleted.is_cancelled() {
+            if self.collector.shutdown.is_cancelled() || self.branch.deleted.is_cancelled() {
                 return Ok(None);
             }
             let mut keys = store.own_keys(id, first..=Key::LAST, KEYS_PER_STEP + 1)?;
@@ -97,7 +108,8 @@ impl<'a> Pass<'a> {
             stretch += self.step(&keys)?;
             if next.is_none() || stretch.kept + stretch.removed > STRETCH_BYTES {
                 let end = next.unwrap_or(Key::LAST);
-                if stretch.removed > stretch.kept / if self.is_short_of_space() { 30 } else { 3 } {
+                let divisor = if self.collector.health.is_disk_full() { 30 } else { 3 };
+                if stretch.removed > stretch.kept / divisor {
                     store.compact(id, stretch_start..=end)?;
                 }
                 total += std::mem::take(&mut stretch);
@@ -107,19 +119,15 @@ impl<'a> Pass<'a> {
         Ok(Some(total))
     }
 
-    fn is_short_of_space(&self) -> bool {
-        *self.server.space.borrow()
-    }
-
-    fn step(&mut self, keys: &[Key]) -> Result<Tally, ReadError> {
-        let (store, id, cutoff) = (&self.server.store, self.branch.id, self.points[0]);
+    fn step(&mut self, keys: &[Key]) -> Result<SweptBytes, ReadError> {
+        let (store, id, cutoff) = (&self.collector.store, self.branch.id, self.points[0]);
         let (mut sweep, mut long) = (store.sweep(id, cutoff), Vec::new());
         for key in keys {
             long.extend(self.sweep(&mut sweep, *key)?.map(|lsn| (*key, lsn)));
         }
         let first = sweep.finish()?;
         // An image takes space at once, and can be larger than the versions that it replaces.
-        if self.is_short_of_space() {
+        if self.collector.health.is_disk_full() {
             return Ok(first);
         }
 
@@ -130,8 +138,8 @@ impl<'a> Pass<'a> {
                 _ => slru::Page::load(view.move_to(lsn), key)?.store_image(store, id, key)?,
             }
         }
-        match self.server.pages.store_images(self.branch, view, &pages) {
-            // Their chains stay, and whoever needs such a page hears what is wrong with it.
+        match self.collector.pages.store_images(self.branch, view, &pages) {
+            // These pages keep their chains, and a read of one reports what is wrong with it.
             Err(error @ (ReadError::Rebuild { .. } | ReadError::Busy(_))) => {
                 tracing::info!(branch = %id, "some old versions stay: {error}");
             }
@@ -143,10 +151,10 @@ impl<'a> Pass<'a> {
             self.sweep(&mut sweep, key)?;
         }
         let folded = sweep.finish()?.removed;
-        Ok(Tally { kept: first.kept.saturating_sub(folded), removed: first.removed + folded })
+        Ok(SweptBytes { kept: first.kept.saturating_sub(folded), removed: first.removed + folded })
     }
 
-    /// Returns the LSN at which an image would let more go.
+    /// Removes a key's old versions. Returns the LSN at which an image would let more be removed.
     fn sweep(&mut self, sweep: &mut Sweep<'_>, key: Key) -> Result<Option<Lsn>, StoreError> {
         let foldable = match key {
             // A block beyond its fork's end is never read, and gets a base when the fork grows.
@@ -166,7 +174,7 @@ impl<'a> Pass<'a> {
 
     fn look_at(&mut self, rel: RelFileLocator) -> Result<(), StoreError> {
         if self.relation.as_ref().is_none_or(|(last, _)| *last != rel) {
-            let view = &mut self.server.store.view(self.branch.id, self.points[0]);
+            let view = &mut self.collector.store.view(self.branch.id, self.points[0]);
             let all = self.points.iter().map(|point| Relation::load(view.move_to(*point), rel));
             self.relation = Some((rel, all.collect::<Result<_, _>>()?));
         }

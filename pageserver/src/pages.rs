@@ -11,17 +11,17 @@ use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::branch::{Attachment, Branch};
+use crate::branch::{AttachmentId, Branch};
 use crate::error::ReadError;
 use crate::redo::{RedoError, RedoJob, RedoPool};
 use crate::state::Relation;
-use crate::store::{Key, Store, Version, View};
+use crate::store::{Key, Store, StoreView, Version};
 
 /// A page is stored whole once it costs this much to rebuild it from the store. A record that
 /// is applied natively costs 1. A page that was filled row by row usually stays below this, or
 /// the first scan after a load would write the table a second time.
 const IMAGE_COST_MIN: usize = 96;
-/// For each run of versions, and for each record that goes to Postgres.
+/// The cost of each run of versions, and of each record that goes to Postgres.
 const STEP_COST: usize = 3;
 const RELATIONS_MAX: NonZeroUsize = NonZeroUsize::new(16_384).expect("it is not zero");
 /// A read goes to the redo pool in one piece, unless its records come to more than this.
@@ -33,17 +33,17 @@ pub fn zero_page() -> Bytes {
     Bytes::from_static(&ZEROS)
 }
 
-/// A fact that never stops being true, so nothing has to invalidate it. A read beyond `through`
-/// still asks for later versions, and a drop or truncation is one.
+/// A page as it is from `lsn` to `through`. That stays true, so nothing has to invalidate it. A
+/// read beyond `through` still asks for later versions, and a drop or truncation is one.
 #[derive(Clone)]
-struct Cached {
+struct CachedPage {
     /// The LSN of the newest version in `page`.
     lsn: Lsn,
-    /// There is no later version up to here.
+    /// The page has no later version up to this LSN.
     through: Lsn,
-    /// Ready to send.
+    /// The page, ready to send.
     page: Bytes,
-    /// Of rebuilding it from the newest whole page in the store.
+    /// The cost of rebuilding the page from its newest whole version in the store.
     cost: usize,
 }
 
@@ -51,18 +51,18 @@ struct Cached {
 struct Pending {
     index: usize,
     lsn: Lsn,
-    /// Without the job's own records.
+    /// The cost so far, without the job's own records.
     cost: usize,
     may_store: bool,
 }
 
-type Cache<K, V> = Mutex<LruCache<(Attachment, K), V, RandomState>>;
+type Cache<K, V> = Mutex<LruCache<(AttachmentId, K), V, RandomState>>;
 
 pub struct Pages {
     store: Arc<Store>,
     redo: RedoPool,
-    cache: Cache<BlockTag, Cached>,
-    /// Each as of an LSN.
+    cache: Cache<BlockTag, CachedPage>,
+    /// The relations that were recently looked up, each as of an LSN.
     relations: Cache<RelFileLocator, (Lsn, Relation)>,
     pub records_applied: AtomicU64,
     pub records_sent_to_postgres: AtomicU64,
@@ -81,7 +81,7 @@ impl Pages {
     pub fn relation(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         rel: RelFileLocator,
     ) -> Result<Relation, ReadError> {
         if let Some((lsn, relation)) = self.relations.lock().get(&(branch.attachment, rel))
@@ -94,11 +94,11 @@ impl Pages {
         Ok(relation)
     }
 
-    /// The blocks as of the view, ready to send.
+    /// Returns the blocks as of the view, ready to send.
     pub fn read(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         rel: RelFileLocator,
         fork: Fork,
         blocks: Range<BlockNumber>,
@@ -107,11 +107,11 @@ impl Pages {
         self.read_of(branch, view, (rel, relation), fork, blocks)
     }
 
-    /// The same, for a caller that has loaded the relation from the view.
+    /// Works like [`read`](Self::read), for a caller that has loaded the relation from the view.
     pub fn read_of(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         (rel, relation): (RelFileLocator, Relation),
         fork: Fork,
         blocks: Range<BlockNumber>,
@@ -126,7 +126,7 @@ impl Pages {
         for (index, block) in (blocks.start..end).enumerate() {
             let tag = BlockTag { rel, fork, block };
             let cached = self.cache.lock().get(&(branch.attachment, tag)).cloned();
-            let is_current = |it: &Cached| {
+            let is_current = |it: &CachedPage| {
                 (it.lsn..=it.through).contains(&at)
                     || branch.changes.is_same(Key::Page(tag), it.through, at)
             };
@@ -146,7 +146,7 @@ impl Pages {
                             page = self.finish(branch, view, tag, page.into())?;
                         }
                         pages[index] = page.clone();
-                        self.keep(branch, tag, Cached { lsn, through: at, page, cost }, false);
+                        self.keep(branch, tag, CachedPage { lsn, through: at, page, cost }, false);
                     }
                 }
             }
@@ -158,8 +158,12 @@ impl Pages {
                 {
                     let page = self.finish(branch, view, job.block, page)?;
                     pages[pending.index] = page.clone();
-                    let cached =
-                        Cached { lsn: pending.lsn, through: at, page, cost: pending.cost + cost };
+                    let cached = CachedPage {
+                        lsn: pending.lsn,
+                        through: at,
+                        page,
+                        cost: pending.cost + cost,
+                    };
                     self.keep(branch, job.block, cached, pending.may_store);
                 }
                 job_bytes = 0;
@@ -172,7 +176,7 @@ impl Pages {
     pub fn store_images(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         pages: &[(BlockTag, Lsn)],
     ) -> Result<(), ReadError> {
         let store = |tag, lsn, page| self.store.write_image(branch.id, Key::Page(tag), lsn, page);
@@ -199,7 +203,7 @@ impl Pages {
         Ok(())
     }
 
-    /// Gives each page with what its records cost.
+    /// Runs the jobs, and returns each page with the cost of its records.
     fn apply(
         &self,
         branch: &Branch,
@@ -227,11 +231,11 @@ impl Pages {
         Ok(pages.collect::<Option<_>>().expect("the pool answers every job"))
     }
 
-    /// The last step of every reconstruction.
+    /// Clears the standby-safe flag and sets the checksum, as the last step of every rebuild.
     fn finish(
         &self,
         branch: &Branch,
-        view: &mut View<'_>,
+        view: &mut StoreView<'_>,
         tag: BlockTag,
         mut page: BytesMut,
     ) -> Result<Bytes, ReadError> {
@@ -242,7 +246,7 @@ impl Pages {
         Ok(page.freeze())
     }
 
-    fn keep(&self, branch: &Branch, tag: BlockTag, mut new: Cached, may_store: bool) {
+    fn keep(&self, branch: &Branch, tag: BlockTag, mut new: CachedPage, may_store: bool) {
         if may_store
             && new.cost >= IMAGE_COST_MIN
             && self.store.offer_image(branch.id, Key::Page(tag), new.lsn, new.page.clone())
@@ -256,7 +260,7 @@ impl Pages {
     }
 }
 
-/// A page as a version of its key. Zeros take no room.
+/// Turns a page into a version of its key. A page of zeros takes no room.
 pub fn version_of(page: Bytes) -> Version {
     if page == zero_page() { Version::Absent } else { Version::Whole(page) }
 }

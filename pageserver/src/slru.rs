@@ -6,14 +6,13 @@
 
 use bytes::Bytes;
 use flint_pg::slru::{self, MultiXactMember, Slru, XactStatus};
-use flint_pg::wal::Timestamp;
-use flint_pg::{FullXid, Lsn, MultiXactId, PAGE_SIZE, Xid};
+use flint_pg::{FullXid, Lsn, MultiXactId, PAGE_SIZE, Timestamp, Xid};
 use flint_proto::BranchId;
 use flint_proto::page::SlruKind;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{Cluster, Progress};
-use crate::store::{Batch, Key, Store, StoreError, Version, View, decode, encode};
+use crate::state::{Cluster, IngestProgress};
+use crate::store::{Batch, Key, Store, StoreError, StoreView, Version, decode, encode};
 
 const CSNS_PER_PAGE: u64 = (PAGE_SIZE / size_of::<u64>()) as u64;
 /// The most entries that a reader sets on top of a whole page.
@@ -48,23 +47,23 @@ pub enum Edit {
         xids: Vec<Xid>,
     },
     Offset(MultiXactId, u32),
-    /// Each with its offset.
+    /// The members of a multixact, each with its offset.
     Members(Vec<(u32, MultiXactMember)>),
 }
 
 pub struct Page {
-    /// `None` if the page does not exist.
+    /// The page's contents, or `None` if it does not exist.
     bytes: Option<Vec<u8>>,
-    /// Since the page was last stored whole.
+    /// How many entries have been set since the page was last stored whole.
     edited_entries: usize,
-    /// Of its newest version when it was loaded.
+    /// The LSN of the page's newest version when it was loaded.
     lsn: Lsn,
 }
 
 impl Page {
     pub const ABSENT: Page = Page { bytes: None, edited_entries: 0, lsn: Lsn::ZERO };
 
-    pub fn load(view: &mut View<'_>, key: Key) -> Result<Page, StoreError> {
+    pub fn load(view: &mut StoreView<'_>, key: Key) -> Result<Page, StoreError> {
         let chain = view.chain(key, None)?;
         let mut page =
             Page { bytes: chain.base.map(Vec::from), edited_entries: 0, lsn: chain.newest };
@@ -84,7 +83,7 @@ impl Page {
         self.lsn
     }
 
-    /// The page must have been loaded at the end of a run.
+    /// Stores the page as an image. It must have been loaded at the end of a run.
     pub fn store_image(self, store: &Store, branch: BranchId, key: Key) -> Result<(), StoreError> {
         self.bytes.map_or(Ok(()), |page| store.write_image(branch, key, self.lsn, page.into()))
     }
@@ -93,12 +92,12 @@ impl Page {
         self.bytes.is_some()
     }
 
-    /// For a page of the commit log.
+    /// Looks up a transaction. The page must be one of the commit log.
     pub fn status(&self, xid: Xid) -> XactStatus {
         self.bytes.as_ref().map_or(XactStatus::InProgress, |page| slru::xact_status(page, xid))
     }
 
-    /// Creates the page if it does not exist.
+    /// Applies an edit and adds it to the batch. The page is created if it does not exist.
     pub fn edit(&mut self, batch: &mut Batch, key: Key, lsn: Lsn, edit: &Edit) {
         self.apply(edit);
         let version = match &self.bytes {
@@ -111,7 +110,7 @@ impl Page {
         batch.push(key, lsn, version);
     }
 
-    /// Like [`edit`](Self::edit), but always stores the whole page.
+    /// Works like [`edit`](Self::edit), but always stores the whole page.
     pub fn edit_whole(&mut self, batch: &mut Batch, key: Key, lsn: Lsn, edit: &Edit) {
         self.edited_entries = EDITED_ENTRIES_MAX + 1;
         self.edit(batch, key, lsn, edit);
@@ -151,13 +150,13 @@ impl Page {
 
 /// The page that a compute gets for one of Postgres's page numbers.
 pub fn serve(
-    view: &mut View<'_>,
+    view: &mut StoreView<'_>,
     kind: SlruKind,
     number: u64,
 ) -> Result<Option<Bytes>, StoreError> {
     let key = if kind == SlruKind::Csn {
-        let progress: Progress = view.require(Key::Progress)?;
-        // The page's last xid, because its first can be a special one, which has no epoch.
+        let progress: IngestProgress = view.require(Key::Progress)?;
+        // The page's last xid is used, because its first can be a special one, which has no epoch.
         let xid = number.wrapping_mul(CSNS_PER_PAGE) + (CSNS_PER_PAGE - 1);
         csn_key_of(progress.next_xid.widen(Xid::new(xid as u32)))
     } else {
@@ -174,8 +173,8 @@ pub fn serve(
 
 /// The pages that hold the counters' next values. Postgres makes some of them
 /// at start without a record, and then expects to find them.
-pub fn next_pages(view: &mut View<'_>) -> Result<Vec<Key>, StoreError> {
-    let next_xid = view.require::<Progress>(Key::Progress)?.next_xid.xid().get();
+pub fn next_pages(view: &mut StoreView<'_>) -> Result<Vec<Key>, StoreError> {
+    let next_xid = view.require::<IngestProgress>(Key::Progress)?.next_xid.xid().get();
     let Cluster { counters, settings, .. } = view.require(Key::Cluster)?;
     let mut keys = vec![
         key_of(Slru::Xact, next_xid),

@@ -19,25 +19,25 @@ use flint_service::ApiError;
 use tokio::sync::Semaphore;
 use tokio::time::{Duration, timeout};
 
-use crate::branch::{Action, Command, Origin, Rejection};
+use crate::branch::{Action, Command, Rejection, WalOrigin};
 use crate::disk;
 use crate::member::Member;
-use crate::offload::Extent;
+use crate::offload::{OffloadScope, SharedOffloader};
 use crate::slots::Slots;
 
-/// A segment, and the page into which its last record may run.
+/// A prefix has at most a segment, and the page into which its last record may run.
 const PREFIX_BYTES_MAX: usize = SEGMENT_SIZE + WAL_PAGE_SIZE;
 const PREFIX_WAIT: Duration = Duration::from_secs(30);
 /// Where `xlp_sysid` is in a segment's first page.
 const SYSTEM_ID_BYTES: std::ops::Range<usize> = 24..32;
-/// A primary of an epoch that the object store never heard of may still be running.
+/// A restore skips epochs, as a primary whose epoch the object store never saw may still run.
 const EPOCHS_SKIPPED_BY_A_RESTORE: u64 = 1 << 32;
 /// Each creation holds its prefix in memory, so only this many run at once.
 static CREATIONS: Semaphore = Semaphore::const_new(2);
 
 type Reply = Result<Json<BranchStatus>, ApiError>;
 
-pub fn routes(member: Arc<Member>) -> Router {
+pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
     Router::new()
         .route("/v1/branches/{branch}", get(status).put(create).delete(delete))
         .route("/v1/branches/{branch}/wal", get(wal))
@@ -45,7 +45,7 @@ pub fn routes(member: Arc<Member>) -> Router {
         .route("/v1/branches/{branch}/restore", post(restore))
         .route("/v1/branches/{branch}/expire", post(expire))
         .route("/v1/branches/{branch}/slots", get(slots))
-        .route("/v1/offload", post(offload))
+        .route("/v1/offload", post(offload).with_state((member.clone(), offloader)))
         .route("/v1/stock-readers", get(stock_readers))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
         .with_state(member)
@@ -88,7 +88,7 @@ async fn delete(
     let outcome = member.propose(Command { branch, action: Action::Delete }).await;
     outcome.map(drop).map_err(ApiError::unavailable)?;
     // The leader removes what it was uploading meanwhile.
-    member.copies.archive.delete(branch).await.map_err(unavailable)?;
+    member.sources.archive.delete(branch).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -101,7 +101,7 @@ async fn expire(
     if kept.from > end.segment_number() {
         return Err(ApiError::conflict(format!("the branch ends at {end}, before that segment")));
     }
-    member.copies.archive.expire(branch, &kept).await.map_err(unavailable)?;
+    member.sources.archive.expire(branch, &kept).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -109,7 +109,11 @@ async fn slots(
     State(member): State<Arc<Member>>,
     Path(branch): Path<BranchId>,
 ) -> Result<Json<BTreeMap<String, Lsn>>, ApiError> {
-    Slots::of(&member.copies.archive.0, branch).restart_lsns().await.map(Json).map_err(unavailable)
+    Slots::of(&member.sources.archive.0, branch)
+        .restart_lsns()
+        .await
+        .map(Json)
+        .map_err(ApiError::unavailable)
 }
 
 async fn stock_readers(State(member): State<Arc<Member>>) -> Json<HashSet<BranchId>> {
@@ -117,33 +121,31 @@ async fn stock_readers(State(member): State<Arc<Member>>) -> Json<HashSet<Branch
 }
 
 async fn offload(
-    State(member): State<Arc<Member>>,
+    State((member, offloader)): State<(Arc<Member>, SharedOffloader)>,
     Query(Offload { at_rest }): Query<Offload>,
 ) -> Result<StatusCode, ApiError> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
-    let mut offloader = member.offloader.lock().await;
-    offloader.offload(&member, Extent::Everything { at_rest }).await.map_err(unavailable)?;
+    let mut offloader = offloader.lock().await;
+    offloader.offload(OffloadScope::Everything { at_rest }).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// The caller answers for it that nobody has seen the branch go further.
+/// Continues a branch from the object store. The caller promises that nobody saw it go further.
 async fn restore(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>) -> Reply {
     let _turn = CREATIONS.acquire().await;
     if let Some(status) = member.status(branch).await.map_err(ApiError::unavailable)? {
         return Ok(Json(status));
     }
-    let archive = &member.copies.archive;
-    let tail = archive.newest_tail(branch).await.map_err(unavailable)?.ok_or_else(|| {
-        ApiError::not_found(format!("the object store has no WAL of branch {branch}"))
-    })?;
-    let (mut origin, prefix) = archive.get_tail(branch, tail).await.map_err(unavailable)?;
+    let archive = &member.sources.archive;
+    let tail =
+        archive.newest_tail(branch).await.map_err(ApiError::unavailable)?.ok_or_else(|| {
+            ApiError::not_found(format!("the object store has no WAL of branch {branch}"))
+        })?;
+    let (mut origin, prefix) =
+        archive.get_tail(branch, tail).await.map_err(ApiError::unavailable)?;
     origin.epoch += EPOCHS_SKIPPED_BY_A_RESTORE;
     tracing::info!("restoring branch {branch} from the object store, up to {}", origin.start);
     fill(&member, branch, origin, prefix).await
-}
-
-fn unavailable(error: anyhow::Error) -> ApiError {
-    ApiError::unavailable(format!("{error:#}"))
 }
 
 async fn wal(
@@ -152,14 +154,15 @@ async fn wal(
     Query(WalRange { start, end }): Query<WalRange>,
 ) -> Result<Bytes, ApiError> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
-    let view = member.views.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
-    let (first, last) = (view.origin.first, view.position.borrow().end);
+    let handle =
+        member.handles.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
+    let (first, last) = (handle.origin.first, handle.position.borrow().end);
     if start < first || end < start || last < end || end - start > SEGMENT_SIZE as u64 {
         return Err(ApiError::bad_request(format!(
             "cannot read from {start} to {end}: ask for a segment at most, from {first} to {last}"
         )));
     }
-    member.copies.reader(branch, view).read_all(start..end).await.map_err(unavailable)
+    member.sources.reader(branch, handle).read_all(start..end).await.map_err(ApiError::unavailable)
 }
 
 async fn create(
@@ -177,10 +180,10 @@ async fn create(
     fill(&member, branch, origin.map_err(ApiError::bad_request)?, prefix).await
 }
 
-async fn fill(member: &Member, branch: BranchId, origin: Origin, mut prefix: Bytes) -> Reply {
+async fn fill(member: &Member, branch: BranchId, origin: WalOrigin, mut prefix: Bytes) -> Reply {
     let mut start = origin.prefix;
     loop {
-        // A copy, so that an entry kept in memory does not keep the whole prefix there.
+        // The piece is copied, so that an entry kept in memory does not keep the whole prefix.
         let wal = Bytes::copy_from_slice(&prefix.split_to(prefix.len().min(APPEND_BYTES_MAX)));
         let end = start + wal.len() as u64;
         let action = Action::Create { origin, start, wal };
@@ -193,7 +196,7 @@ async fn fill(member: &Member, branch: BranchId, origin: Origin, mut prefix: Byt
     }
 }
 
-fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<Origin, String> {
+fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<WalOrigin, String> {
     let &CreateBranch { tenant, system_id, last_record, start_lsn: start } = values;
     if !start.can_end_record() || start.checked_add(2 * SEGMENT_SIZE as u64).is_none() {
         return Err(format!("no record can end at start_lsn {start}"));
@@ -218,7 +221,7 @@ fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<Origin, String> 
         }
     }
     let prefix_checksum = crc32c::crc32c(prefix);
-    Ok(Origin {
+    Ok(WalOrigin {
         tenant,
         system_id,
         first,

@@ -9,16 +9,17 @@ use flint_pg::{Lsn, WalScanner};
 use flint_proto::{BranchId, TenantId};
 use serde::{Deserialize, Serialize};
 
-use crate::sums::{Sums, chunk_start};
+use crate::checksums::{Checksums, chunk_start};
 
 /// What a branch was created from. Two requests with equal origins are the same request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct WalOrigin {
     pub tenant: TenantId,
     pub system_id: u64,
     /// The segment boundary at which the branch's WAL begins.
     pub first: Lsn,
-    /// The one at which the prefix begins. Any WAL before it is in the object store.
+    /// The segment boundary at which the prefix, the WAL that the branch is created with, begins.
+    /// Any WAL before it is in the object store.
     pub prefix: Lsn,
     pub epoch: u64,
     pub last_record: Lsn,
@@ -27,7 +28,7 @@ pub struct Origin {
     pub prefix_checksum: u32,
 }
 
-impl Origin {
+impl WalOrigin {
     pub fn scanner(&self) -> WalScanner {
         WalScanner::new(self.start, Some(self.last_record), Some(self.system_id))
     }
@@ -41,23 +42,23 @@ pub struct Command {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Action {
-    /// One piece of the prefix. The branch exists once it has them all.
+    /// Stores one piece of the prefix. The branch exists once it has them all.
     Create {
-        origin: Origin,
+        origin: WalOrigin,
         start: Lsn,
         wal: Bytes,
     },
     /// Fences the current primary, and cuts the branch back to its last whole record.
     NewEpoch {
         after: u64,
-        /// Tells a repetition from a rival.
+        /// A random number, which tells a repeated request from another primary's.
         claim: u64,
     },
     /// The object store has the segments before this, so the members can drop theirs.
     Trim {
         first: Lsn,
     },
-    /// Changes nothing. Its outcome reflects every append that was proposed before it.
+    /// This action changes nothing. Its outcome reflects every append that was proposed before it.
     Greet {
         tenant: TenantId,
         epoch: u64,
@@ -104,7 +105,7 @@ impl fmt::Debug for Command {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
+pub struct WalPosition {
     pub epoch: u64,
     /// The bytes before this never change. Invariant: `end <= accepted`.
     pub end: Lsn,
@@ -135,24 +136,24 @@ pub enum Rejection {
     InvalidWal(String),
 }
 
-pub type Outcome = Result<Position, Rejection>;
+pub type Outcome = Result<WalPosition, Rejection>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branch {
-    pub origin: Origin,
+    pub origin: WalOrigin,
     /// How far the prefix has arrived. Invariant: `origin.prefix <= filled <= origin.start`.
     filled: Lsn,
     epoch: u64,
-    /// Of the command that began the epoch.
+    /// The claim of the command that began the epoch.
     claim: Option<u64>,
     scanner: WalScanner,
-    sums: Sums,
+    sums: Checksums,
 }
 
 impl Branch {
-    fn new(origin: Origin) -> Branch {
+    fn new(origin: WalOrigin) -> Branch {
         let (filled, epoch, scanner) = (origin.prefix, origin.epoch, origin.scanner());
-        Branch { origin, filled, epoch, claim: None, scanner, sums: Sums::new(filled) }
+        Branch { origin, filled, epoch, claim: None, scanner, sums: Checksums::new(filled) }
     }
 
     pub fn exists(&self) -> bool {
@@ -160,16 +161,16 @@ impl Branch {
     }
 
     /// Until the branch exists another creation can take its place, so nothing is final.
-    pub fn position(&self) -> Position {
+    pub fn position(&self) -> WalPosition {
         let (end, accepted) = match self.exists() {
             true => (self.scanner.end(), self.scanner.position()),
             false => (self.origin.prefix, self.filled),
         };
         let last_record = self.scanner.last_record().expect("the origin has one");
-        Position { epoch: self.epoch, end, accepted, last_record }
+        WalPosition { epoch: self.epoch, end, accepted, last_record }
     }
 
-    pub fn sums(&self) -> &Sums {
+    pub fn sums(&self) -> &Checksums {
         &self.sums
     }
 
@@ -194,7 +195,7 @@ impl Branch {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branches {
     live: BTreeMap<BranchId, Branch>,
-    /// Tells a member that gets a snapshot which of its folders to remove.
+    /// These ids tell a member that gets a snapshot which of its folders to remove.
     deleted: BTreeSet<BranchId>,
 }
 
@@ -206,7 +207,7 @@ pub struct Accepted<'a> {
 }
 
 impl Branches {
-    /// Includes those that are still being created.
+    /// Lists the branches, including those that are still being created.
     pub fn iter(&self) -> impl Iterator<Item = (BranchId, &Branch)> {
         self.live.iter().map(|(id, branch)| (*id, branch))
     }
@@ -283,7 +284,7 @@ impl Branches {
     fn create(
         &mut self,
         id: BranchId,
-        origin: Origin,
+        origin: WalOrigin,
         start: Lsn,
         wal: &[u8],
     ) -> Result<Accepted<'_>, Rejection> {

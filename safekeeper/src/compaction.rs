@@ -7,7 +7,7 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::sync::Notify;
 
 use crate::log::LogReader;
-use crate::raft::Raft;
+use crate::machine::Raft;
 
 /// A slow log gets a snapshot this often, so that a restart has little to replay.
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(30);
@@ -20,7 +20,7 @@ pub async fn run(raft: Raft, log: LogReader, due: Arc<Notify>, keep_bytes: usize
     let metrics = raft.metrics();
     loop {
         tokio::time::timeout(SNAPSHOT_INTERVAL, due.notified()).await.ok();
-        // Not from the metrics, which do not show a batch that is still being applied.
+        // The metrics would not do here, as they do not show a batch that is still being applied.
         let applied = raft.with_state_machine(|own| Box::pin(async { own.state.meta.last_log_id }));
         let Ok(applied) = applied.await else { return };
         while metrics.borrow_watched().snapshot < applied {

@@ -1,4 +1,4 @@
-//! From a member's start to when it may stand for election.
+//! Takes a member from its start to the point at which it may stand for election.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,12 +10,12 @@ use openraft::errors::{InitializeError, RaftError};
 use openraft::raft::VoteRequest;
 use tokio::time::{Instant, sleep};
 
-use crate::admission::{Standing, floor_from};
+use crate::admission::{LogStatus, floor_from};
 use crate::member::Member;
 use crate::raft::Vote;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// Members that start together find each other sooner than this.
+/// A member warns of its wait after this. Members that start together find each other sooner.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 /// Members offer to found the group in the order of their ids, this far apart.
 const FOUNDING_INTERVAL: Duration = Duration::from_secs(2);
@@ -48,8 +48,8 @@ async fn join(member: &Member) -> anyhow::Result<()> {
         None => {
             let floor = ask_the_others(member).await;
             tokio::task::block_in_place(|| member.admission.store(floor))?;
-            // So that a leader of an earlier term hears of this one. No candidate learns of the vote.
-            if let Some(peer) = member.peers.iter().next().filter(|_| floor.has_history()) {
+            // This vote tells a leader of an earlier term of this one. No candidate learns of it.
+            if let Some(peer) = member.peers.values().next().filter(|_| floor.has_history()) {
                 let vote = VoteRequest::new(Vote::new(floor.term, peer.id), floor.last);
                 member.raft.vote(vote).await?;
             }
@@ -68,15 +68,15 @@ async fn join(member: &Member) -> anyhow::Result<()> {
     if floor.has_history() { Ok(()) } else { found(member).await }
 }
 
-async fn ask_the_others(member: &Member) -> Standing {
+async fn ask_the_others(member: &Member) -> LogStatus {
     let (started, mut said) = (Instant::now(), None);
     loop {
-        let answers = try_join_all(member.peers.iter().map(|peer| peer.standing())).await;
+        let answers = try_join_all(member.peers.values().map(|peer| peer.log_status())).await;
         let obstacle = match answers.as_deref().map(floor_from) {
             Ok(Some(floor)) if floor.group.is_some() => return floor,
-            Ok(Some(floor)) if member.peers.iter().all(|peer| peer.id > member.id) => {
+            Ok(Some(floor)) if member.peers.keys().all(|id| *id > member.id) => {
                 let group = member.admission.earlier_group.or(Some(flint_host::random_number()));
-                return Standing { group, ..floor };
+                return LogStatus { group, ..floor };
             }
             Ok(Some(_)) => "the member with the lowest id has not founded the group yet",
             Ok(None) => {
@@ -94,11 +94,11 @@ async fn ask_the_others(member: &Member) -> Standing {
 
 async fn found(member: &Member) -> anyhow::Result<()> {
     // Any number of members may found the same group, but they would split the first vote.
-    let before = member.peers.iter().filter(|peer| peer.id < member.id).count();
+    let before = member.peers.range(..member.id).count();
     if before > 0 {
         sleep(FOUNDING_INTERVAL * before as u32).await;
     }
-    let voters: BTreeSet<_> = member.peers.iter().map(|peer| peer.id).chain([member.id]).collect();
+    let voters: BTreeSet<_> = member.peers.keys().copied().chain([member.id]).collect();
     let alone = voters.len() == 1;
     match member.raft.initialize(voters).await {
         Err(RaftError::APIError(InitializeError::NotAllowed(_))) if alone => {

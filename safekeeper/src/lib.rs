@@ -4,17 +4,21 @@ mod admission;
 mod api;
 mod archive;
 mod branch;
+mod checksums;
 mod compaction;
 mod disk;
 mod feedback;
+mod handle;
 mod joining;
 mod listen;
 mod log;
 mod machine;
 mod member;
 mod metrics;
+mod network;
 mod offload;
 mod peer;
+mod peer_port;
 mod push;
 mod raft;
 mod reader;
@@ -23,8 +27,7 @@ mod segments;
 mod slots;
 mod snapshot;
 mod standbys;
-mod sums;
-mod view;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -40,6 +43,7 @@ use flint_service::{Token, bind, http};
 use tokio::task::JoinSet;
 
 use crate::member::Member;
+use crate::offload::Offloader;
 use crate::raft::MemberId;
 
 /// Keeps Flint's WAL on a majority of a group's disks, and serves it.
@@ -113,14 +117,17 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         Member::start(&dir, id, others, log_bytes, objects, token, shutdown.clone()).await?;
     let tail_interval = Duration::from_secs(settings.offload_seconds.into());
     let keep_bytes = u64::from(settings.keep_megabytes) << 20;
-    let offloading = tokio::spawn(offload::run(member.clone(), keep_bytes, tail_interval));
+    let offloader = Offloader::new(member.sources.clone(), member.handles.clone());
+    let offloading =
+        tokio::spawn(offload::run(member.clone(), offloader.clone(), keep_bytes, tail_interval));
+    let routes = api::routes(member.clone(), offloader.clone());
     tokio::spawn(report_disk(member.clone(), settings.space.watch(&dir, || 0), dir));
 
     let mut servers = JoinSet::new();
-    servers.spawn(http::serve(http_port, api::routes(member.clone()), member.clone(), shutdown));
+    servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));
     servers.spawn(push::serve(member.clone(), push_port));
     servers.spawn(replication::serve(member.clone(), replication_port));
-    servers.spawn(peer::serve(member.clone(), raft_port));
+    servers.spawn(peer_port::serve(member.clone(), raft_port));
     let serving = async {
         while let Some(result) = servers.join_next().await {
             result??;
@@ -133,15 +140,16 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
     }
     member.raft.shutdown().await?;
     offloading.abort();
-    offload::last_round(&member).await;
+    offload::last_round(&offloader).await;
     Ok(())
 }
 
 async fn report_disk(member: Arc<Member>, mut space: Space, dir: PathBuf) {
     while space.changed().await.is_ok() {
         let full = space.borrow().then_some(FullDisk::Safekeeper(member.id as u32));
-        let views = member.views.all().into_iter();
-        let largest = views.map(|(id, view)| (view.bytes_on_disk(), id, view.origin.tenant)).max();
+        let handles = member.handles.all().into_iter();
+        let largest =
+            handles.map(|(id, handle)| (handle.bytes_on_disk(), id, handle.origin.tenant)).max();
         let user = full.and(largest).zip(DiskUsage::of(&dir)).map(|((bytes, id, tenant), disk)| {
             disk.blame(format_args!("branch {id} of tenant {tenant}"), bytes) + " of WAL."
         });
@@ -159,7 +167,7 @@ pub fn decode_as_every_message(bytes: &[u8]) {
 pub fn main() -> ExitCode {
     // openraft warns of routine events, such as a member that is down. What stops it is reported.
     let settings: Settings = flint_service::prepare("info,openraft=off");
-    // Held until the runtime, and so every writer, has stopped.
+    // The lock is held until the runtime, and so every writer, has stopped.
     let mut lock = None;
     // A commit passes through five tasks, and with one worker none of those steps wakes a
     // thread. The log has a thread of its own, and bulk work leaves the worker.

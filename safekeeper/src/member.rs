@@ -14,22 +14,22 @@ use flint_service::{Shutdown, Token};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, RaftError};
 use openraft::{Instant as _, ReadPolicy};
-use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::admission::{Admission, Standing};
+use crate::admission::{Admission, LogStatus};
 use crate::archive::Archive;
 use crate::branch::{Command, Outcome};
-use crate::feedback::{Board, REPORT_INTERVAL};
+use crate::feedback::{FeedbackRegistry, REPORT_INTERVAL};
+use crate::handle::BranchHandles;
 use crate::log::{LogReader, LogStore};
-use crate::machine::StateMachine;
-use crate::offload::Offloader;
-use crate::peer::{Peer, Peers, Source};
-use crate::raft::{self, MemberId, Raft};
-use crate::reader::Copies;
+use crate::machine::{Raft, StateMachine};
+use crate::network::Network;
+use crate::peer::{Answer, Call, Peer, Request, Unavailable};
+use crate::raft::{self, MemberId};
+use crate::reader::WalSources;
 use crate::standbys::Standbys;
-use crate::view::Views;
+use crate::transfer::SnapshotSource;
 use crate::{compaction, disk};
 
 /// How long a call waits for a leader and its answer. It outlasts an election.
@@ -38,52 +38,25 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// A leader that no quorum has answered for this long sends its primaries away.
 const QUORUM_SILENCE_MAX: Duration = Duration::from_secs(3);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// Two of these outlast an election.
+/// Two probes of this length outlast an election.
 const PROBE_WAIT: Duration = Duration::from_secs(2);
-/// A primary says something twice a second.
+/// A primary that is silent for this long counts as gone. A live one speaks twice a second.
 const PRIMARY_SILENCE_MAX: Duration = Duration::from_secs(2);
-
-/// What only the leader can answer.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Call {
-    Propose(Command),
-    Status(BranchId),
-    /// An index at or after that of every entry acknowledged so far.
-    ReadIndex,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Answer {
-    Outcome(Outcome),
-    Status(Option<BranchStatus>),
-    Index(u64),
-}
-
-#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
-pub enum Unavailable {
-    /// The call had no effect.
-    #[error("this safekeeper has no leader with a quorum")]
-    NoLeader,
-    /// The call may have had its effect, or may yet have it.
-    #[error("the leading safekeeper did not answer: {0}")]
-    NoAnswer(String),
-}
 
 pub struct Member {
     pub id: MemberId,
     pub token: Token,
     pub shutdown: Shutdown,
     pub raft: Raft,
-    pub peers: Peers,
+    pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
     pub admission: Arc<Admission>,
-    pub copies: Copies,
-    pub offloader: Mutex<Offloader>,
-    pub views: Views,
-    pub feedback: Board,
+    pub sources: WalSources,
+    pub handles: BranchHandles,
+    pub feedback: FeedbackRegistry,
     pub standbys: Standbys,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
     pub incoming: Arc<Mutex<PathBuf>>,
-    /// Whether this member has lately been as far as a leader with a quorum.
+    /// Whether this member has lately caught up with a leader that has a quorum.
     pub in_touch: watch::Sender<bool>,
     log: LogReader,
 }
@@ -120,18 +93,18 @@ impl Member {
         let voters: BTreeSet<_> = others.keys().copied().chain([id]).collect();
         let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
         let admission = Arc::new(Admission::open(dir, reader.has_vote())?);
-        let (views, snapshot_due) = (machine.views.clone(), machine.snapshot_due.clone());
-        let peers = others
-            .into_iter()
-            .map(|(to, at)| Peer::new(id, to, at, token.clone(), admission.clone()));
+        let (handles, snapshot_due) = (machine.handles.clone(), machine.snapshot_due.clone());
+        let peer = |to, at| Arc::new(Peer::new(id, to, at, token.clone(), admission.clone()));
+        let peers = Arc::new(others.into_iter().map(|(to, at)| (to, peer(to, at))).collect());
         let (segments, archive) = (machine.segments.clone(), Archive(objects));
-        let copies = Copies { segments, peers: peers.collect(), archive };
-        let peers = Peers::new(Source {
-            copies: copies.clone(),
-            views: views.clone(),
+        let sources = WalSources { segments, peers: Arc::clone(&peers), archive };
+        let source = SnapshotSource {
+            sources: sources.clone(),
+            handles: handles.clone(),
             snapshot_due: snapshot_due.clone(),
-        });
-        let raft = Raft::new(id, Arc::new(raft::config()), peers.clone(), log, machine).await?;
+        };
+        let raft = Raft::new(id, Arc::new(raft::config()), Network(source), log, machine).await?;
+
         let stored: BTreeSet<_> = raft
             .with_raft_state(|state| state.membership_state.effective().voter_ids().collect())
             .await?;
@@ -148,10 +121,9 @@ impl Member {
             raft: raft.clone(),
             peers,
             admission,
-            copies,
-            offloader: Mutex::default(),
-            views,
-            feedback: Board::default(),
+            sources,
+            handles,
+            feedback: FeedbackRegistry::default(),
             standbys: Standbys::default(),
             incoming: Arc::new(Mutex::new(incoming)),
             in_touch: watch::Sender::new(false),
@@ -159,31 +131,31 @@ impl Member {
         });
         tokio::spawn(compaction::run(raft, reader, snapshot_due, keep_bytes));
         tokio::spawn(member.clone().keep_in_touch());
-        for peer in member.peers.iter() {
+        for peer in member.peers.values() {
             tokio::spawn(member.clone().report_feedback(peer.clone()));
         }
         Ok(member)
     }
 
-    pub fn own_log(&self) -> Standing {
+    pub fn own_log(&self) -> LogStatus {
         let term = self.log.term();
-        Standing { group: None, term, last: self.log.state().last_log_id }
+        LogStatus { group: None, term, last: self.log.state().last_log_id }
     }
 
-    /// Includes what this member may have promised before it lost its disk.
-    pub fn standing(&self) -> Standing {
+    /// This member's status, including what it may have promised before it lost its disk.
+    pub fn log_status(&self) -> LogStatus {
         self.own_log().max(self.admission.floor().unwrap_or_default())
     }
 
     async fn keep_in_touch(self: Arc<Self>) {
         loop {
-            // Twice, because the first can time out only because this process was paused.
+            // It probes twice, because a pause of this process can make the first time out.
             let probe = async || self.catch_up_within(PROBE_WAIT).await.is_ok();
             let now = probe().await || probe().await;
             if self.in_touch.send_if_modified(|before| std::mem::replace(before, now) != now) {
                 tracing::info!("{} the leader", if now { "in step with" } else { "cut off from" });
             }
-            self.feedback.forget_the_silent();
+            self.feedback.expire_reports();
             if now {
                 sleep(PROBE_INTERVAL).await;
             }
@@ -195,7 +167,7 @@ impl Member {
         loop {
             let report = own.borrow_and_update().clone();
             // The next report makes up for one that is lost.
-            peer.report_feedback(report, self.standbys.own()).await.ok();
+            peer.request::<()>(Request::Feedback(report, self.standbys.own())).await.ok();
             timeout(REPORT_INTERVAL, own.changed()).await.ok();
         }
     }
@@ -221,9 +193,9 @@ impl Member {
             Call::Status(branch) => {
                 let confirmed = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
                 confirmed.map_err(|_| Unavailable::NoLeader)?;
-                Ok(Answer::Status(self.views.get(branch).map(|view| {
-                    let now = *view.position.borrow();
-                    let has_primary = view.heard.lock().is_some_and(|(epoch, at)| {
+                Ok(Answer::Status(self.handles.get(branch).map(|handle| {
+                    let now = *handle.position.borrow();
+                    let has_primary = handle.heard.lock().is_some_and(|(epoch, at)| {
                         epoch == now.epoch && at.elapsed() < PRIMARY_SILENCE_MAX
                     });
                     BranchStatus { epoch: now.epoch, end_lsn: now.end, has_primary }
@@ -236,13 +208,13 @@ impl Member {
         }
     }
 
-    /// Every call is safe to repeat.
+    /// Sends a call to whichever member leads, until one answers. Every call is safe to repeat.
     async fn ask_leader(&self, call: Call, wait: Duration) -> Result<Answer, Unavailable> {
         let mut metrics = self.raft.server_metrics();
         let attempts = async {
             loop {
                 let leader = metrics.borrow_watched().current_leader;
-                let result = match leader.and_then(|id| self.peers.get(id)) {
+                let result = match leader.and_then(|id| self.peers.get(&id)) {
                     // A leader that is frozen or cut off leaves its connections open.
                     Some(peer) => tokio::select! {
                         result = peer.call(call.clone()) => result,
@@ -281,7 +253,7 @@ impl Member {
         }
     }
 
-    /// `None` if the branch does not exist.
+    /// Asks the leader for a branch's status. Returns `None` if the branch does not exist.
     pub async fn status(&self, branch: BranchId) -> Result<Option<BranchStatus>, Unavailable> {
         match self.ask_leader(Call::Status(branch), LEADER_WAIT).await? {
             Answer::Status(status) => Ok(status),

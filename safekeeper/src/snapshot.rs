@@ -1,4 +1,4 @@
-//! Snapshots. One is a manifest of the branches' states, stored once the WAL it names is durable.
+//! A snapshot is a manifest of the branches' states, stored once the WAL that it names is durable.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -29,7 +29,7 @@ pub struct Manifest {
 pub struct SnapshotStore {
     path: PathBuf,
     segments: Segments,
-    /// Held through a whole `save`, so that building and installing take turns.
+    /// This lock is held through a whole `save`, so that building and installing take turns.
     saving: Mutex<()>,
     current: Mutex<Option<Manifest>>,
 }
@@ -87,16 +87,16 @@ impl SnapshotStore {
 
 /// WAL that came with the leader's snapshot. It waits in a folder of its own, because until
 /// the snapshot is installed this member may still apply older entries to the same positions.
-pub struct Incoming {
+pub struct IncomingWal {
     pub segments: Segments,
     _folder: OwnedMutexGuard<PathBuf>,
 }
 
-impl Incoming {
-    pub fn begin(folder: OwnedMutexGuard<PathBuf>) -> io::Result<Incoming> {
+impl IncomingWal {
+    pub fn begin(folder: OwnedMutexGuard<PathBuf>) -> io::Result<IncomingWal> {
         missing_is_fine(fs::remove_dir_all(&*folder)).map_err(failed("delete", &folder))?;
         disk::create_folder(&folder)?;
-        Ok(Incoming { segments: Segments { root: folder.clone() }, _folder: folder })
+        Ok(IncomingWal { segments: Segments { root: folder.clone() }, _folder: folder })
     }
 
     /// Moves into `target` what the `new` state of a branch has beyond the `old` one.
@@ -125,7 +125,7 @@ impl Incoming {
     }
 }
 
-impl Drop for Incoming {
+impl Drop for IncomingWal {
     fn drop(&mut self) {
         // What remains is deleted before the next transfer.
         fs::remove_dir_all(&self.segments.root).ok();

@@ -1,8 +1,8 @@
-//! Who streams each branch, on every member: for the primary's `pg_stat_replication`, and so that
-//! a slot has one user.
+//! Tracks who streams each branch, on every member. That fills the primary's `pg_stat_replication`,
+//! and keeps a slot to one user.
 //!
-//! It goes to the other members with each report of feedback. A standby's positions change with
-//! every commit, so they cause no report of their own.
+//! The list goes to the other members with each report of feedback. A standby's positions change
+//! with every commit, so they cause no report of their own.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-/// Members report every second.
+/// Another member's report counts for this long. Members report every second.
 const REPORT_LIFETIME: Duration = Duration::from_secs(3);
 
-/// What one member knows at first hand.
+/// The standbys that are connected to one member, and the slots that they use.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Streams {
+pub struct StandbyReport {
     standbys: HashMap<BranchId, HashMap<u32, Standby>>,
     slots: HashSet<(BranchId, String)>,
 }
@@ -28,28 +28,28 @@ pub struct Standbys(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    own: Streams,
-    /// By each member's id.
-    others: HashMap<u64, (Instant, Streams)>,
+    own: StandbyReport,
+    /// The last report of each other member, by its id.
+    others: HashMap<u64, (Instant, StandbyReport)>,
 }
 
 impl State {
-    fn all(&self) -> impl Iterator<Item = &Streams> {
+    fn all(&self) -> impl Iterator<Item = &StandbyReport> {
         let recent = self.others.values().filter(|(at, _)| at.elapsed() < REPORT_LIFETIME);
         recent.map(|(_, streams)| streams).chain([&self.own])
     }
 }
 
 impl Standbys {
-    pub fn own(&self) -> Streams {
+    pub fn own(&self) -> StandbyReport {
         self.0.lock().own.clone()
     }
 
-    pub fn receive(&self, member: u64, streams: Streams) {
+    pub fn receive(&self, member: u64, streams: StandbyReport) {
         self.0.lock().others.insert(member, (Instant::now(), streams));
     }
 
-    /// The longest-standing ones, in that order.
+    /// The branch's standbys, oldest connection first, as many as a message can carry.
     pub fn of(&self, branch: BranchId) -> Vec<Standby> {
         let state = self.0.lock();
         let each = state.all().filter_map(|streams| streams.standbys.get(&branch));
@@ -59,12 +59,12 @@ impl Standbys {
         all
     }
 
-    /// It is listed from its first [`Listing::update`].
-    pub fn list(&self, branch: BranchId, id: u32) -> Listing<'_> {
-        Listing { standbys: self, branch, id }
+    /// Makes a row for a standby, which is listed from its first [`StandbyRow::update`].
+    pub fn list(&self, branch: BranchId, id: u32) -> StandbyRow<'_> {
+        StandbyRow { standbys: self, branch, id }
     }
 
-    /// `None` if it is in use. Two clients that come to two members within a second can both get it.
+    /// Takes a slot unless it is in use. Clients of two members can both get it within a second.
     pub fn use_slot(&self, branch: BranchId, name: &str) -> Option<SlotInUse<'_>> {
         let (mut state, slot) = (self.0.lock(), (branch, name.to_owned()));
         if state.all().any(|streams| streams.slots.contains(&slot)) {
@@ -75,20 +75,20 @@ impl Standbys {
     }
 }
 
-pub struct Listing<'a> {
+pub struct StandbyRow<'a> {
     standbys: &'a Standbys,
     branch: BranchId,
     id: u32,
 }
 
-impl Listing<'_> {
+impl StandbyRow<'_> {
     pub fn update(&self, standby: Standby) {
         let mut state = self.standbys.0.lock();
         state.own.standbys.entry(self.branch).or_default().insert(self.id, standby);
     }
 }
 
-impl Drop for Listing<'_> {
+impl Drop for StandbyRow<'_> {
     fn drop(&mut self) {
         let all = &mut self.standbys.0.lock().own.standbys;
         if let Some(of_branch) = all.get_mut(&self.branch)

@@ -12,24 +12,24 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::serve::Listener;
 use axum::{Json, Router};
 use flint_proto::agent_api::Name;
+use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
 
+use crate::accept::{Acceptor, AtLimit};
 use crate::metrics::{self, Scrape, Timings};
 use crate::tls::{self, Identity};
 use crate::{ApiError, Shutdown, Token};
 
 /// How long requests in progress get to finish at shutdown.
 const DRAIN_WAIT: Duration = Duration::from_secs(2);
-/// More wait in the kernel's queue.
+/// Beyond this many connections, clients wait in the kernel's queue.
 const CONNECTIONS_MAX: u32 = 512;
-/// For a request's headers. It is longer than our own client keeps an idle connection.
+/// How long a client may take to send headers. Our own client drops an idle connection sooner.
 const HEADER_WAIT: Duration = Duration::from_secs(120);
 const PORT_RELEASE_WAIT: Duration = Duration::from_secs(1);
 const REJECTION_BYTES_MAX: usize = 4096;
@@ -44,7 +44,7 @@ pub trait Service: Send + Sync + 'static {
 
     fn measure(&self, scrape: &mut Scrape);
 
-    /// Why it cannot do its work, if it cannot.
+    /// Why the service cannot do its work, if it cannot.
     fn outage(&self) -> Option<String> {
         None
     }
@@ -92,7 +92,7 @@ pub async fn bind(address: impl Display) -> anyhow::Result<TcpListener> {
     TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-/// Whether a server could listen on `address` now. It never listens, so it is in nobody's way.
+/// Checks that a server could listen on `address` now, without listening there itself.
 pub fn check_free(address: SocketAddr) -> anyhow::Result<()> {
     let check = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -102,7 +102,7 @@ pub fn check_free(address: SocketAddr) -> anyhow::Result<()> {
     check().with_context(|| format!("cannot listen on {address}"))
 }
 
-/// Like [`check_free`], but gives a dying process a moment to let go of the port.
+/// Works like [`check_free`], but gives a dying process a moment to let go of the port.
 pub async fn wait_until_free(address: SocketAddr) -> anyhow::Result<()> {
     let deadline = Instant::now() + PORT_RELEASE_WAIT;
     while check_free(address).is_err() && Instant::now() < deadline {
@@ -116,12 +116,12 @@ pub async fn wait_until_free(address: SocketAddr) -> anyhow::Result<()> {
 /// Axum's own rejections become JSON errors. Buffered bodies are limited to
 /// 2 MB, unless a route has its own `DefaultBodyLimit`. Returns after `shutdown`.
 pub async fn serve(
-    mut listener: TcpListener,
+    listener: TcpListener,
     routes: Router,
     service: Arc<dyn Service>,
     shutdown: Shutdown,
 ) -> anyhow::Result<()> {
-    // Nested whole, so that not even the choice of a route comes before the token check.
+    // The routes are nested whole, so that the token check comes even before the choice of one.
     let guarded = Router::new()
         .route("/metrics", get(scrape).with_state(service.clone()))
         .fallback_service(routes)
@@ -132,28 +132,19 @@ pub async fn serve(
         .layer(middleware::from_fn(errors_as_json));
 
     tracing::info!("serving HTTP on {}", listener.local_addr()?);
-    let connections_max = flint_host::descriptors::share("HTTP connections", CONNECTIONS_MAX, 1);
-    let places = Arc::new(Semaphore::new(connections_max as usize));
-    while let Some((place, (stream, _))) = shutdown
-        .run_until_cancelled(async {
-            (places.clone().acquire_owned().await, Listener::accept(&mut listener).await)
-        })
-        .await
-    {
-        let (app, identity, shutdown) = (app.clone(), service.identity(), shutdown.clone());
-        tokio::spawn(async move {
-            converse(stream, identity, app, shutdown).await;
-            drop(place);
-        });
-    }
-    drop(listener);
-    tokio::time::timeout(DRAIN_WAIT, places.acquire_many(connections_max)).await.ok();
+    let acceptor = Acceptor::new("HTTP", CONNECTIONS_MAX, 1);
+    let start = |stream, permit| {
+        let connection = converse(stream, service.identity(), app.clone(), shutdown.clone());
+        tokio::spawn(connection.map(|()| drop(permit)));
+        Ok(())
+    };
+    acceptor.run(listener, &shutdown, AtLimit::Queue, start).await;
+    tokio::time::timeout(DRAIN_WAIT, acceptor.drained()).await.ok();
     Ok(())
 }
 
-/// An error here is the client's: garbage, silence or a hang-up.
+/// Serves one connection. Errors are dropped, as they are the client's: garbage or a hang-up.
 async fn converse(socket: TcpStream, identity: Option<Identity>, app: Router, shutdown: Shutdown) {
-    socket.set_nodelay(true).ok();
     let stream = match identity {
         Some(identity) => identity.accept(socket).await,
         None => Ok(tls::Stream::Left(socket)),

@@ -11,15 +11,19 @@ use flint_objects::Objects;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::RepeatedErrorLog;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use flint_service::{RepeatedErrorLog, Shutdown};
+use tokio::io::{AsyncWriteExt, BufReader, copy_buf};
+use tokio::sync::Mutex;
 use tokio::task::block_in_place;
+use tokio_util::io::InspectReader;
 
-use super::{Copy, FORMAT, LEDGER, Manifest, ROOT, newest_manifest, write_ledger};
-use crate::branch::Branch;
-use crate::server::Server;
-use crate::state::Progress;
-use crate::store::{Fingerprint, Key};
+use super::{
+    FORMAT, LOCAL_MANIFEST, Manifest, ROOT, UploadedFile, newest_manifest, write_local_manifest,
+};
+use crate::branch::{Branch, StoredBranch};
+use crate::branches::Branches;
+use crate::state::IngestProgress;
+use crate::store::{Fingerprint, Key, Store};
 
 const READ_BYTES: usize = 1 << 20;
 /// The safekeepers offload at least once a minute.
@@ -27,6 +31,8 @@ const WAL_WAIT: Duration = Duration::from_secs(90);
 const WAL_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Uploader {
+    store: Arc<Store>,
+    branches: Arc<Branches>,
     objects: Objects,
     id: String,
     store_dir: PathBuf,
@@ -40,28 +46,40 @@ pub struct Uploader {
     offloaded: HashMap<BranchId, Tail>,
 }
 
-pub async fn upload_regularly(server: Arc<Server>, interval: Duration) {
+pub async fn upload_regularly(
+    uploader: Arc<Mutex<Uploader>>,
+    interval: Duration,
+    shutdown: Shutdown,
+) {
     let mut error_log = RepeatedErrorLog::new("upload pages");
     let work = async {
         loop {
             tokio::time::sleep(interval).await;
-            error_log.note(server.uploader.lock().await.upload(&server).await);
+            error_log.note(uploader.lock().await.upload().await);
         }
     };
-    server.shutdown.run_until_cancelled(work).await;
+    shutdown.run_until_cancelled(work).await;
 }
 
 impl Uploader {
-    pub fn new(objects: Objects, id: u32, store_dir: &Path) -> Uploader {
-        // Without it, everything goes up again.
-        let ledger = std::fs::read(store_dir.join(LEDGER)).unwrap_or_default();
+    pub fn new(
+        store: Arc<Store>,
+        branches: Arc<Branches>,
+        objects: Objects,
+        id: u32,
+        store_dir: &Path,
+    ) -> Uploader {
+        // Without the local manifest, every file is uploaded again.
+        let local = std::fs::read(store_dir.join(LOCAL_MANIFEST)).unwrap_or_default();
         Uploader {
+            store,
+            branches,
             objects,
             id: id.to_string(),
             store_dir: store_dir.to_owned(),
             generation: None,
             attempts: 0,
-            copies: FORMAT.decode(&ledger).map(|(copies, _)| copies).unwrap_or_default(),
+            copies: FORMAT.decode(&local).map(|(copies, _)| copies).unwrap_or_default(),
             published: None,
             replaced_by: None,
             offloaded: HashMap::new(),
@@ -73,12 +91,12 @@ impl Uploader {
     }
 
     /// Returns once the object store has all that was ingested before the call.
-    pub async fn upload(&mut self, server: &Server) -> anyhow::Result<()> {
-        let branches = server.branches();
+    pub async fn upload(&mut self) -> anyhow::Result<()> {
+        let branches = self.branches.all();
         let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
-        self.publish(server).await?;
+        self.publish().await?;
         branches.iter().zip(ingested).for_each(|(branch, lsn)| branch.note_uploaded(lsn));
-        // After that, so that a delete which fails neither repeats an upload nor holds history back.
+        // Deletes come last, so that one which fails neither repeats an upload nor holds history.
         if let Some((generation, name)) = self.replaced_by.clone() {
             self.delete_the_rest(generation, &name).await?;
             self.replaced_by = None;
@@ -86,9 +104,9 @@ impl Uploader {
         Ok(())
     }
 
-    async fn publish(&mut self, server: &Server) -> anyhow::Result<()> {
-        block_in_place(|| server.flush())?;
-        let fingerprint = Some(server.store.fingerprint()?);
+    async fn publish(&mut self) -> anyhow::Result<()> {
+        block_in_place(|| self.branches.flush(&self.store))?;
+        let fingerprint = Some(self.store.fingerprint()?);
         if fingerprint == self.published {
             return Ok(());
         }
@@ -99,12 +117,12 @@ impl Uploader {
         self.attempts += 1;
         let name = format!("{generation:016X}-{:016X}", self.attempts);
 
-        // Its links keep files alive that RocksDB has dropped, so it does not outlast an attempt.
-        let checkpoint = Scratch(self.store_dir.with_extension("checkpoint"));
+        // A checkpoint's links keep dropped files alive, so it is removed after each attempt.
+        let checkpoint = ScratchDir(self.store_dir.with_extension("checkpoint"));
         let reach = block_in_place(|| {
             missing_is_fine(std::fs::remove_dir_all(&checkpoint.0))?;
-            server.store.checkpoint(&checkpoint.0)?;
-            reach(server)
+            self.store.checkpoint(&checkpoint.0)?;
+            self.reach()
         })?;
         for (branch, at_least) in reach {
             self.await_wal(&branch, at_least).await?;
@@ -114,7 +132,7 @@ impl Uploader {
         let path = self.path(&format!("manifests/{name}"));
         self.objects.put(&path, FORMAT.encode(&manifest)).await?;
         self.copies = manifest;
-        block_in_place(|| write_ledger(&self.store_dir, &self.copies))?;
+        block_in_place(|| write_local_manifest(&self.store_dir, &self.copies))?;
         self.check_generation(generation).await?;
         (self.published, self.replaced_by) = (fingerprint, Some((generation, name)));
         Ok(())
@@ -159,7 +177,7 @@ impl Uploader {
                 None => {
                     let object = self.path(&format!("files/{attempt}-{name}"));
                     let crc = self.upload_file(&entry.path(), &object).await;
-                    Copy {
+                    UploadedFile {
                         crc: crc.with_context(|| format!("cannot write {object}"))?,
                         object,
                         length,
@@ -174,17 +192,12 @@ impl Uploader {
     }
 
     async fn upload_file(&self, path: &Path, object: &str) -> anyhow::Result<u32> {
-        let (mut file, mut writer) =
-            (tokio::fs::File::open(path).await?, self.objects.writer(object)?);
-        let (mut buffer, mut crc) = (vec![0; READ_BYTES], 0);
-        let copy = async {
-            while let length @ 1.. = file.read(&mut buffer).await? {
-                crc = crc32c::crc32c_append(crc, &buffer[..length]);
-                writer.write_all(&buffer[..length]).await?;
-            }
-            std::io::Result::Ok(())
-        };
-        if let Err(error) = copy.await {
+        let (file, mut writer) = (tokio::fs::File::open(path).await?, self.objects.writer(object)?);
+        let mut crc = 0;
+        let summed = InspectReader::new(file, |bytes| crc = crc32c::crc32c_append(crc, bytes));
+        if let Err(error) =
+            copy_buf(&mut BufReader::with_capacity(READ_BYTES, summed), &mut writer).await
+        {
             writer.abort().await.ok();
             return Err(error.into());
         }
@@ -192,8 +205,8 @@ impl Uploader {
         Ok(crc)
     }
 
-    /// Were the pages ahead of the WAL in the object store, a restore from it alone would
-    /// continue the branch at a point that they have passed.
+    /// Waits until the object store has the branch's WAL up to `at_least`. Were the pages ahead of
+    /// that WAL, a restore would continue the branch at a point that they have passed.
     async fn await_wal(&mut self, branch: &Branch, at_least: Tail) -> anyhow::Result<()> {
         let covers = |tail: &Tail| tail.epoch >= at_least.epoch && tail.end >= at_least.end;
         let started = Instant::now();
@@ -216,37 +229,40 @@ impl Uploader {
     }
 
     async fn delete_the_rest(&mut self, generation: u64, newest: &str) -> anyhow::Result<()> {
-        let mut doomed = Vec::new();
+        let mut obsolete = Vec::new();
         for folder in ["manifests", "files"] {
             let names = self.objects.list(&self.path(folder)).await?.into_iter();
             let names = names.filter(|name| name.as_str() < newest);
-            doomed.extend(names.map(|name| self.path(&format!("{folder}/{name}"))));
+            obsolete.extend(names.map(|name| self.path(&format!("{folder}/{name}"))));
         }
         self.check_generation(generation).await?;
         let used: std::collections::HashSet<_> = self.copies.values().map(|c| &c.object).collect();
-        for path in doomed.iter().filter(|path| !used.contains(path)) {
+        for path in obsolete.iter().filter(|path| !used.contains(path)) {
             self.objects.delete(path).await?;
         }
         Ok(())
     }
-}
 
-/// How far a checkpoint that was just made can have each branch, at most.
-fn reach(server: &Server) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
-    let mut reach = Vec::new();
-    for (id, stored) in server.store.branches::<crate::branch::StoredBranch>()? {
-        let progress: Option<Progress> = server.store.view(id, Lsn::MAX).get(Key::Progress)?;
-        if let (Some(branch), Some(progress)) = (server.branch(stored.origin.tenant, id), progress)
-        {
-            reach.push((branch, Tail { epoch: stored.epoch, end: progress.end, at_rest: false }));
+    /// The furthest point of each branch that a checkpoint which was just made can contain.
+    fn reach(&self) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
+        let mut reach = Vec::new();
+        for (id, stored) in self.store.branches::<StoredBranch>()? {
+            let progress: Option<IngestProgress> =
+                self.store.view(id, Lsn::MAX).get(Key::Progress)?;
+            if let (Some(branch), Some(progress)) = (self.branches.get(id), progress) {
+                reach.push((
+                    branch,
+                    Tail { epoch: stored.epoch, end: progress.end, at_rest: false },
+                ));
+            }
         }
+        Ok(reach)
     }
-    Ok(reach)
 }
 
-struct Scratch(PathBuf);
+struct ScratchDir(PathBuf);
 
-impl Drop for Scratch {
+impl Drop for ScratchDir {
     fn drop(&mut self) {
         // What remains is removed before the next checkpoint.
         std::fs::remove_dir_all(&self.0).ok();

@@ -9,11 +9,11 @@ use flint_pg::slru::{Slru, XactStatus};
 use flint_pg::{ControlFile, Effect, Fork, FullXid, Lsn, Record, WalDecoder, Xid};
 use flint_proto::BranchId;
 
-use super::FirstStateError;
 use super::archive::{self, Contents};
+use super::error::FirstStateError;
 use crate::pages::version_of;
 use crate::slru::{Edit, Page, csn_key_of, key_of};
-use crate::state::{Clock, Cluster, Lock, Progress, Tables};
+use crate::state::{Clock, Cluster, IngestProgress, Lock, Tables};
 use crate::store::{Batch, Key, Store, StoreError, Version};
 
 const BATCH_BYTES_MAX: usize = 4 << 20;
@@ -53,7 +53,7 @@ pub fn load(
         counters.newest_commit_ts_xid = Xid::INVALID;
     }
     let prepared = contents.prepared.iter().map(|prepare| next_xid.widen(prepare.xid));
-    let progress = Progress {
+    let progress = IngestProgress {
         end: checkpoint.end(),
         last_record: checkpoint.start(),
         next_xid,
@@ -98,7 +98,7 @@ impl Loader<'_> {
 
     /// A replica asks the CSN log about every xid from the oldest running one, so
     /// those that committed before the first state need an entry that all snapshots see.
-    fn write_csns(&mut self, progress: &Progress) -> Result<(), StoreError> {
+    fn write_csns(&mut self, progress: &IngestProgress) -> Result<(), StoreError> {
         let view = &mut self.store.view(self.branch, LSN);
         let mut xid = progress.oldest_running_xid;
         while xid < progress.next_xid {
@@ -125,7 +125,7 @@ impl Loader<'_> {
         let (id, offset) = (cluster.counters.next_multi, cluster.counters.next_multi_offset);
         let key = key_of(Slru::MultiXactOffsets, id.get());
         let mut page = Page::load(&mut self.store.view(self.branch, LSN), key)?;
-        // Whole, because this run takes the place of the one that has the file's page.
+        // The page is stored whole, because this run replaces the one that has the file's page.
         page.edit_whole(&mut self.batch, key, LSN, &Edit::Offset(id, offset));
         Ok(())
     }
@@ -140,7 +140,7 @@ impl Loader<'_> {
             self.batch.put(Key::Relation(rel), LSN, &relation);
             self.write_if_full()?;
         }
-        // In one batch, since each table's changes are one key's versions at one LSN.
+        // The tables go in one batch, since each table's changes are one key's versions at one LSN.
         let (mut tables, batch) = (Tables::empty(), &mut self.batch);
         for tablespace in contents.tablespaces {
             tables.tablespaces.insert(batch, LSN, tablespace, ());

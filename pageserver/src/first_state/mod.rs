@@ -7,6 +7,7 @@
 //! ```
 
 mod archive;
+mod error;
 mod load;
 mod pieces;
 
@@ -18,7 +19,7 @@ use flint_host::random_hex;
 use flint_objects::Objects;
 use flint_pg::ControlFile;
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, Shutdown};
+use flint_service::Shutdown;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -26,58 +27,21 @@ use tokio::io::AsyncRead;
 use tokio::task::block_in_place;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use self::error::FirstStateError;
 use self::pieces::{MissingPiece, PieceWriter};
-use crate::branch::Origin;
-use crate::store::{Store, StoreError, encode};
+use crate::branch::BranchOrigin;
+use crate::store::{Store, encode};
 
 const MANIFEST_VERSION: u32 = 2;
 const READ_BUFFER_BYTES: usize = 256 << 10;
 
-#[derive(Debug, thiserror::Error)]
-pub enum FirstStateError {
-    #[error("cannot use this data directory: {0}")]
-    Invalid(String),
-    #[error("tenant {0} has no first state")]
-    Missing(TenantId),
-    #[error("tenant {0} already has another first state")]
-    Exists(TenantId),
-    #[error(
-        "the first state's manifest has version {0}, and this build reads version {MANIFEST_VERSION}"
-    )]
-    Version(u32),
-    #[error("the first state in the object store is damaged: {0}")]
-    Damaged(String),
-    #[error("the first state of tenant {0} is still being stored")]
-    Uploading(TenantId),
-    #[error("the page server is shutting down")]
-    Closing,
-    #[error("{0:#}")]
-    ObjectStore(#[from] anyhow::Error),
-    #[error(transparent)]
-    Store(#[from] StoreError),
-}
-
-impl From<FirstStateError> for ApiError {
-    fn from(error: FirstStateError) -> ApiError {
-        match error {
-            FirstStateError::Invalid(_) => ApiError::bad_request(error),
-            FirstStateError::Missing(_) => ApiError::not_found(error),
-            FirstStateError::Exists(_) | FirstStateError::Version(_) => ApiError::conflict(error),
-            FirstStateError::Closing
-            | FirstStateError::Uploading(_)
-            | FirstStateError::ObjectStore(_) => ApiError::unavailable(error),
-            _ => ApiError::internal(error),
-        }
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 struct Manifest {
-    /// First, so that it can be read whatever follows it.
+    /// The version comes first, so that it can be read whatever follows it.
     version: u32,
     tar_name: String,
     tar_crc: u32,
-    /// Lets a load pick out the checkpoint record wherever the tar has `pg_control`.
+    /// With this copy a load can find the checkpoint record, wherever the tar has `pg_control`.
     control_file: Bytes,
     tar_pieces: u32,
 }
@@ -92,14 +56,14 @@ impl Manifest {
                 Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces: 1 })
             }
             MANIFEST_VERSION => postcard::from_bytes(bytes).map_err(damaged),
-            version => Err(FirstStateError::Version(version)),
+            found => Err(FirstStateError::Version { found, ours: MANIFEST_VERSION }),
         }
     }
 }
 
 pub struct FirstStates {
     objects: Objects,
-    /// For storing and loading, where one failed request would end a whole import.
+    /// This client retries for longer, because one failed request would end a whole import.
     patient: Objects,
     /// The tenants of the uploads in progress.
     uploads: Mutex<Vec<Weak<TenantId>>>,
@@ -168,7 +132,7 @@ impl FirstStates {
         tenant: TenantId,
         store: &Store,
         branch: BranchId,
-    ) -> Result<Origin, FirstStateError> {
+    ) -> Result<BranchOrigin, FirstStateError> {
         let manifest = self.manifest(tenant).await?;
         let control = ControlFile::parse(&manifest.control_file)
             .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
@@ -193,7 +157,7 @@ impl FirstStates {
         let (system_id, control_file) = (control.system_id(), manifest.control_file);
         match loaded {
             Ok(start_lsn) => {
-                Ok(Origin { tenant, system_id, start_lsn, control_file, parent: None })
+                Ok(BranchOrigin { tenant, system_id, start_lsn, control_file, parent: None })
             }
             Err(_) if self.shutdown.is_cancelled() => Err(FirstStateError::Closing),
             Err(FirstStateError::Invalid(cause)) => {
@@ -203,7 +167,7 @@ impl FirstStates {
         }
     }
 
-    /// The manifest goes first, so that what a crash leaves is no first state.
+    /// Deletes the manifest first, so that what a crash leaves does not count as a first state.
     pub async fn delete(&self, tenant: TenantId) -> Result<(), FirstStateError> {
         if self.uploads.lock().iter().filter_map(Weak::upgrade).any(|other| *other == tenant) {
             return Err(FirstStateError::Uploading(tenant));
@@ -238,13 +202,13 @@ fn check_and_copy(
         return Err(upload_failed(error));
     }
     if contents.is_err() {
-        // A client that is cut off while it sends never sees the reason.
+        // The rest is read, because a client that is cut off while it sends never sees the reason.
         io::copy(&mut tar.source, &mut io::sink()).ok();
     }
     Ok((contents?.0, tar.crc))
 }
 
-/// Copies and sums what is read through it.
+/// A reader that copies and checksums the bytes that pass through it.
 struct Tee<R, W> {
     source: io::BufReader<R>,
     copy: W,

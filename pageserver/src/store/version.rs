@@ -22,7 +22,7 @@ const TAG_CHANGE: u8 = 2;
 
 const SHARED_BYTES: usize = 8 << 10;
 
-/// An LSN, a tag and a length.
+/// The size of a version's header, which has an LSN, a tag and a length.
 pub const HEADER_BYTES: usize = 13;
 
 impl Version {
@@ -51,25 +51,25 @@ pub fn encode_run(versions: &[(Lsn, Version)], out: &mut Vec<u8>) {
 }
 
 /// One version inside a stored run, not yet copied out of it.
-pub struct Stored<'a> {
+pub struct StoredVersion<'a> {
     pub lsn: Lsn,
     tag: u8,
     payload: &'a [u8],
 }
 
-impl<'a> Stored<'a> {
+impl<'a> StoredVersion<'a> {
     /// Takes the newest version off the front of `run`.
-    pub fn take(run: &mut &'a [u8]) -> Result<Stored<'a>, StoreError> {
+    pub fn take(run: &mut &'a [u8]) -> Result<StoredVersion<'a>, StoreError> {
         let cut_short = || StoreError::Damaged("a run of versions is cut short".into());
         if run.len() < HEADER_BYTES {
             return Err(cut_short());
         }
         let (lsn, tag, length) = (Lsn::new(run.get_u64_le()), run.get_u8(), run.get_u32_le());
         let payload = run.split_off(..length as usize).ok_or_else(cut_short)?;
-        Ok(Stored { lsn, tag, payload })
+        Ok(StoredVersion { lsn, tag, payload })
     }
 
-    /// The length of its value, if it hides everything older.
+    /// The length of this version's value, if it is a base, which hides everything older.
     pub fn base_bytes(&self) -> Option<usize> {
         (self.tag != TAG_CHANGE).then_some(self.payload.len())
     }

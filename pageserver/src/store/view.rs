@@ -10,20 +10,20 @@ use rocksdb::{DBRawIterator, ReadOptions};
 use serde::de::DeserializeOwned;
 
 use super::key::{Key, Layer};
-use super::version::{Stored, Version};
+use super::version::{StoredVersion, Version};
 use super::{Store, StoreError, decode};
 
 /// A key's value: a base and the changes to apply to it.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Chain {
     pub base: Option<Bytes>,
-    /// Oldest first.
+    /// The changes with their LSNs, oldest first.
     pub changes: Vec<(Lsn, Bytes)>,
     /// The LSN of the newest version in the chain.
     pub newest: Lsn,
     /// How many runs the changes came from. Each costs a step in the store.
     pub runs: usize,
-    /// The base is the value that the caller already knew.
+    /// Whether the base is the value that the caller already knew.
     pub from_known: bool,
     /// The newest version shares its run with later ones, or is an ancestor's. An
     /// image of this chain could then hide later versions from later readers.
@@ -32,23 +32,26 @@ pub struct Chain {
 
 /// A branch as of an LSN, with what it has from its ancestors. Nothing that is written or
 /// removed later shows in it.
-pub struct View<'a> {
+pub struct StoreView<'a> {
     store: &'a Store,
     iterator: DBRawIterator<'a>,
     branch: BranchId,
     lsn: Lsn,
-    /// Small changes share its allocations.
+    /// Small changes are copied into this buffer, so that they share allocations.
     changes: BytesMut,
 }
 
-impl<'a> View<'a> {
-    pub(super) fn new(store: &'a Store, branch: BranchId, lsn: Lsn) -> View<'a> {
+impl Store {
+    /// Opens a view of a branch. The batch that has `lsn` must have been written.
+    pub fn view(&self, branch: BranchId, lsn: Lsn) -> StoreView<'_> {
         let mut options = ReadOptions::default();
         options.set_prefix_same_as_start(true);
-        let iterator = store.db.raw_iterator_opt(options);
-        View { store, iterator, branch, lsn, changes: BytesMut::new() }
+        let iterator = self.db.raw_iterator_opt(options);
+        StoreView { store: self, iterator, branch, lsn, changes: BytesMut::new() }
     }
+}
 
+impl StoreView<'_> {
     pub fn lsn(&self) -> Lsn {
         self.lsn
     }
@@ -85,7 +88,7 @@ impl<'a> View<'a> {
         self.iterator.seek(from);
         while let Some(mut run) = self.iterator.value() {
             while !run.is_empty() {
-                let stored = Stored::take(&mut run)?;
+                let stored = StoredVersion::take(&mut run)?;
                 if stored.lsn > lsn {
                     chain.inside_run |= chain.changes.is_empty();
                     continue;

@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use flint_host::files::write_durably;
 
 use super::file::{self, Group, Header, Record};
-use super::index::{Index, LogFile, Place};
+use super::index::{Index, Location, LogFile};
 use crate::disk::{self, failed, when_space_allows};
 use crate::raft::MemberId;
 
@@ -20,16 +20,16 @@ use crate::raft::MemberId;
 const ZEROS_AHEAD_BYTES: usize = 512 << 10;
 /// For a larger group, writing the blocks twice would cost more than it saves.
 const SMALL_GROUP_BYTES_MAX: usize = 64 << 10;
-/// The newest entries are in memory anyway, so the file leaves the page cache in such steps.
+/// The file leaves the page cache in steps of this size, as the newest entries are in memory.
 const UNCACHE_BYTES: u32 = 2 << 20;
 
 pub struct Journal {
     folder: PathBuf,
     /// A file that has reached this length gets no more groups.
     file_bytes: u32,
-    /// The newest file's, with the vote and the purge point kept current.
+    /// The newest file's header, with the vote and the purge point kept current.
     header: Header,
-    /// Oldest first and never empty, each with one more than its highest entry's index.
+    /// The files, oldest first, each with its highest entry's index plus one. There is always one.
     files: VecDeque<(Arc<LogFile>, u64)>,
     /// Invariant: synced <= end. Both are offsets in the newest file.
     synced: u32,
@@ -107,7 +107,7 @@ impl Journal {
         self.end = file::scan(header.salt, &bytes, start, |record, offset, length| match record {
             Record::Entry(entry) => {
                 next_index = next_index.max(entry.log_id.index + 1);
-                index.insert(&entry, Some(Place { file: file.clone(), offset, length }));
+                index.insert(&entry, Some(Location { file: file.clone(), offset, length }));
             }
             Record::Vote(vote) => index.vote = Some(vote),
             Record::Truncate(first_gone) => index.truncate(first_gone),
@@ -137,7 +137,7 @@ impl Journal {
     fn start_file(&mut self) -> io::Result<()> {
         self.header.sequence += 1;
         self.header.previous_length = self.end;
-        self.header.salt = getrandom::u64().expect("the kernel supplies random bytes");
+        self.header.salt = flint_host::random_number();
         let (path, bytes) =
             (self.folder.join(file::name(self.header.sequence)), self.header.encode());
         when_space_allows(|| write_durably(&path, &bytes)).map_err(failed("create", &path))?;
@@ -151,23 +151,23 @@ impl Journal {
         Group { salt: self.header.salt, offset: self.end, synced: self.synced, bytes: Vec::new() }
     }
 
-    /// Makes the records durable with one write and one sync. Returns each entry's index and place.
+    /// Makes the records durable with one write and one sync. Returns where each entry is.
     pub fn commit<'a>(
         &mut self,
         records: impl Iterator<Item = &'a Record>,
-    ) -> io::Result<Vec<(u64, Place)>> {
+    ) -> io::Result<Vec<(u64, Location)>> {
         if self.end >= self.file_bytes {
             self.trim()?;
             self.start_file()?;
         }
-        let (file, mut group, mut places) = (self.newest().0.clone(), self.group(), Vec::new());
+        let (file, mut group, mut locations) = (self.newest().0.clone(), self.group(), Vec::new());
         for record in records {
             let offset = group.end();
             group.push(Some(record));
             match record {
                 Record::Entry(entry) => {
                     let (index, length) = (entry.log_id.index, group.end() - offset);
-                    places.push((index, Place { file: file.clone(), offset, length }));
+                    locations.push((index, Location { file: file.clone(), offset, length }));
                     self.newest().1 = self.newest().1.max(index + 1);
                 }
                 Record::Vote(vote) => self.header.vote = Some(*vote),
@@ -188,7 +188,7 @@ impl Journal {
             disk::uncache(handle, (end - end % UNCACHE_BYTES) as usize);
         }
         (self.synced, self.end) = (end, end);
-        Ok(places)
+        Ok(locations)
     }
 
     /// Notes that the last group was synced, so that damage to it is not taken for a torn write.

@@ -3,10 +3,8 @@
 //! It has the push protocol's frames and errors. After the hello each frame is a
 //! postcard-encoded message, and a connection serves the one purpose that its hello named.
 
-mod appends;
+pub mod appends;
 mod client;
-mod server;
-mod transfer;
 
 use std::io;
 use std::ops::Range;
@@ -16,62 +14,91 @@ use bytes::{Buf, BufMut, BytesMut};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::frame::{ErrorCode, Protocol, TAG_ERROR, put_frame};
+use flint_proto::safekeeper_api::BranchStatus;
 use flint_service::tls;
 use futures_util::{FutureExt, StreamExt};
+use openraft::errors::{RPCError, Unreachable};
 use openraft::raft::VoteRequest;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-pub use self::client::{Peer, Peers};
-pub use self::server::serve;
-pub use self::transfer::Source;
-use crate::feedback::Report;
+pub use self::client::Peer;
+use crate::branch::{Command, Outcome};
+use crate::feedback::FeedbackReport;
 use crate::listen::flush;
-use crate::member::Call;
 use crate::raft::{MemberId, Types};
-use crate::standbys::Streams;
+use crate::standbys::StandbyReport;
 
-const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
+pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
 const TAG_MESSAGE: u8 = b'M';
-/// Bounds a snapshot, which has 20 kB of checksums for each gigabyte that is not trimmed.
+/// This limit bounds a snapshot, which has 20 kB of checksums for each untrimmed gigabyte.
 const FRAME_BYTES_MAX: usize = 64 << 20;
 /// How long a member may take to read a message, or to answer it. An answer can need a sync.
-const ANSWER_WAIT: Duration = Duration::from_secs(10);
+pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
 /// A server closes a connection that is unused for this long.
-const IDLE_WAIT: Duration = Duration::from_secs(60);
+pub const IDLE_WAIT: Duration = Duration::from_secs(60);
 
 /// What follows the magic and the version in the hello. The token follows it.
 #[derive(Serialize, Deserialize)]
-struct Introduction {
-    from: MemberId,
-    to: MemberId,
-    purpose: Purpose,
-    /// `None` from a member that has not joined yet, which may only ask for standings.
-    group: Option<u64>,
+pub struct PeerHello {
+    pub from: MemberId,
+    pub to: MemberId,
+    pub purpose: Purpose,
+    /// A member that has not joined yet has no group, and may only ask for `LogStatus`.
+    pub group: Option<u64>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-enum Purpose {
-    /// Pipelined `AppendEntriesRequest`s, each with its result, until one fails.
+pub enum Purpose {
+    /// The client pipelines `AppendEntriesRequest`s, and gets each one's result, until one fails.
     Appends,
-    /// `Request`s, one at a time.
+    /// The client sends `Request`s, one at a time.
     Requests,
-    /// One snapshot with its WAL.
+    /// The client sends one snapshot with its WAL.
     Snapshot,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Request {
+pub enum Request {
     PreVote(VoteRequest<Types>),
     Vote(VoteRequest<Types>),
     Call(Call),
-    Feedback(Report, Streams),
-    Standing,
-    /// The member's own copy, unchecked.
+    Feedback(FeedbackReport, StandbyReport),
+    LogStatus,
+    /// Asks for the member's own copy of a chunk of WAL, which it does not check.
     Chunk(BranchId, Range<Lsn>),
 }
+
+/// A request that only the leader can answer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Call {
+    Propose(Command),
+    Status(BranchId),
+    /// Asks for an index at or after that of every entry acknowledged so far.
+    ReadIndex,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Outcome(Outcome),
+    Status(Option<BranchStatus>),
+    Index(u64),
+}
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Unavailable {
+    /// The call had no effect.
+    #[error("this safekeeper has no leader with a quorum")]
+    NoLeader,
+    /// The call may have had its effect, or may yet have it.
+    #[error("the leading safekeeper did not answer: {0}")]
+    NoAnswer(String),
+}
+
+/// The WAL that a follower needs with a snapshot.
+pub type MissingWal = Vec<(BranchId, Range<Lsn>)>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PeerError {
@@ -83,22 +110,31 @@ pub enum PeerError {
     Silent(Duration),
     #[error("{0}")]
     Busy(String),
-    /// It will be the same the next time: a wrong token, version or message.
+    /// The token, the version or the message is wrong, and will be wrong the next time too.
     #[error("{0}")]
     Refused(String),
 }
 
-fn not_admitted() -> PeerError {
-    PeerError::Busy("a member with an empty disk cannot take part in that yet".into())
+impl PeerError {
+    /// Stands for the error of a call to Raft, which fails only once it has stopped.
+    pub fn stopping(_: impl std::error::Error) -> PeerError {
+        PeerError::Busy("the member is stopping".into())
+    }
 }
 
-struct Connection {
-    frames: FramedRead<tls::Stream, LengthDelimitedCodec>,
-    out: BytesMut,
+impl From<PeerError> for RPCError<Types> {
+    fn from(error: PeerError) -> RPCError<Types> {
+        Unreachable::new(&error).into()
+    }
+}
+
+pub struct Connection {
+    pub frames: FramedRead<tls::Stream, LengthDelimitedCodec>,
+    pub out: BytesMut,
 }
 
 impl Connection {
-    fn new(socket: tls::Stream) -> Connection {
+    pub fn new(socket: tls::Stream) -> Connection {
         let mut codec = LengthDelimitedCodec::builder();
         let frames = codec.little_endian().max_frame_length(FRAME_BYTES_MAX).new_read(socket);
         Connection { frames, out: BytesMut::new() }
@@ -108,15 +144,15 @@ impl Connection {
         Ok(flush(self.frames.get_mut(), &mut self.out, ANSWER_WAIT).await?)
     }
 
-    async fn send(&mut self, message: &impl Serialize) -> Result<(), PeerError> {
+    pub async fn send(&mut self, message: &impl Serialize) -> Result<(), PeerError> {
         put_frame(&mut self.out, TAG_MESSAGE, |out| {
             postcard::to_io(message, out.writer()).expect("writing to memory cannot fail");
         });
         self.flush().await
     }
 
-    /// Safe to cancel.
-    async fn receive<T: DeserializeOwned>(&mut self, wait: Duration) -> Result<T, PeerError> {
+    /// Waits for the next message. The call is safe to cancel.
+    pub async fn receive<T: DeserializeOwned>(&mut self, wait: Duration) -> Result<T, PeerError> {
         let next = timeout(wait, self.frames.next()).await.map_err(|_| PeerError::Silent(wait))?;
         let mut frame = next.ok_or(PeerError::Closed)??;
         let malformed = || PeerError::Refused("the message is not of the peer protocol".into());
@@ -132,7 +168,7 @@ impl Connection {
         }
     }
 
-    /// For a connection that expects nothing: whether the other side has kept it open.
+    /// Whether the other side has kept open a connection on which no answer is expected.
     fn is_usable(&mut self) -> bool {
         self.frames.next().now_or_never().is_none()
     }
@@ -142,13 +178,13 @@ pub fn decode_as_every_message(bytes: &[u8]) {
     fn decode<T: DeserializeOwned>(bytes: &[u8]) {
         postcard::from_bytes::<T>(bytes).ok();
     }
-    decode::<Introduction>(bytes);
+    decode::<PeerHello>(bytes);
     decode::<Request>(bytes);
-    decode::<Result<crate::member::Answer, crate::member::Unavailable>>(bytes);
+    decode::<Result<Answer, Unavailable>>(bytes);
     decode::<openraft::raft::VoteResponse<Types>>(bytes);
     decode::<openraft::raft::AppendEntriesRequest<Types>>(bytes);
     decode::<openraft::raft::StreamAppendResult<Types>>(bytes);
     decode::<(crate::raft::Vote, crate::snapshot::Manifest)>(bytes);
-    decode::<transfer::Wanted>(bytes);
-    decode::<crate::admission::Standing>(bytes);
+    decode::<MissingWal>(bytes);
+    decode::<crate::admission::LogStatus>(bytes);
 }

@@ -3,6 +3,7 @@
 mod command;
 mod lag;
 mod login;
+mod session;
 mod slots;
 mod stream;
 mod wire;
@@ -18,11 +19,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use self::command::{Command, EPOCH, REPORTED};
-use self::login::Login;
+use self::session::Session;
 use self::wire::{INT8_OID, Output, Stop, TEXT_OID, Wire, sqlstate, take_string, violation};
 use crate::listen::{HANDSHAKE_WAIT, Port, say_goodbye};
 use crate::member::Member;
-use crate::view::View;
 
 const PORT: Port = Port { name: "replication", connections_max: 256, encode_busy };
 /// How long a client that is not streaming may say nothing.
@@ -71,21 +71,21 @@ async fn converse(
     let login = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
     let login = login.map_err(|_| violation("the login did not finish in time"))??;
     let unknown = |text: String| Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text);
-    // The name is not repeated, because a client that mixed up its settings has the token there.
+    // The error omits the name, because a client that mixed up its settings has the token there.
     let branch: BranchId = login.user.parse().map_err(|_| {
         unknown("the user name must be a branch's id, of 32 hexadecimal digits".into())
     })?;
     catch_up(member).await?;
-    let view = member.views.get(branch);
-    let view =
-        view.filter(|view| login.grant.is_none_or(|(tenant, _)| tenant == view.origin.tenant));
-    let view = view.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
+    let handle = member.handles.get(branch);
+    let handle = handle
+        .filter(|handle| login.grant.is_none_or(|(tenant, _)| tenant == handle.origin.tenant));
+    let handle = handle.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
 
     wire.out.message(b'R', |out| out.put_u32(0));
     for (name, value) in REPORTED {
         wire.out.parameter(name, value);
     }
-    Session { member, wire, client, branch, view, login, reported_epoch: None }.run().await
+    Session { member, wire, client, branch, handle, login, reported_epoch: None }.run().await
 }
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
@@ -93,20 +93,10 @@ async fn catch_up(member: &Member) -> Result<(), Stop> {
     member.catch_up().await.map_err(|why| Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, why))
 }
 
-struct Session<'a> {
-    member: &'a Member,
-    wire: &'a mut Wire,
-    client: SocketAddr,
-    branch: BranchId,
-    view: Arc<View>,
-    login: Login,
-    reported_epoch: Option<u64>,
-}
-
 impl Session<'_> {
     async fn run(mut self) -> Result<Infallible, Stop> {
         loop {
-            let epoch = *self.view.epoch.borrow();
+            let epoch = *self.handle.epoch.borrow();
             self.report_epoch(epoch);
             self.wire.out.message(b'Z', |out| out.put_u8(b'I'));
             self.wire.flush().await?;
@@ -128,7 +118,7 @@ impl Session<'_> {
             match message? {
                 (b'Q', mut body) => return take_string(&mut body),
                 (b'X', _) => return Err(Stop::Gone),
-                // The rest of a copy that has ended.
+                // These messages are left over from a copy that has ended.
                 (b'd' | b'c' | b'f', _) => {}
                 (tag, _) => {
                     return Err(violation(format!(
@@ -140,20 +130,13 @@ impl Session<'_> {
         }
     }
 
-    fn report_epoch(&mut self, epoch: u64) {
-        if self.reported_epoch < Some(epoch) {
-            self.reported_epoch = Some(epoch);
-            self.wire.out.parameter(EPOCH, &epoch.to_string());
-        }
-    }
-
     async fn execute(&mut self, query: &str) -> Result<(), Stop> {
         match command::parse(query)? {
             Command::Empty => self.wire.out.message(b'I', |_| {}),
             Command::IdentifySystem => {
                 catch_up(self.member).await?;
-                let system_id = self.view.origin.system_id.to_string();
-                let end = self.view.position.borrow().end.to_string();
+                let system_id = self.handle.origin.system_id.to_string();
+                let end = self.handle.position.borrow().end.to_string();
                 self.wire.out.row(&[
                     ("systemid", TEXT_OID, Some(&system_id)),
                     ("timeline", INT8_OID, Some("1")),
@@ -165,7 +148,7 @@ impl Session<'_> {
             Command::Show(name, value) => self.show(name, value),
             Command::ShowEpoch => {
                 catch_up(self.member).await?;
-                let epoch = self.view.epoch.borrow().to_string();
+                let epoch = self.handle.epoch.borrow().to_string();
                 self.show(EPOCH, &epoch);
             }
             Command::StartReplication(None, start) => {

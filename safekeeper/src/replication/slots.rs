@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Session;
+use super::session::Session;
 use super::wire::{INT8_OID, Stop, TEXT_OID, sqlstate};
 use crate::slots::{Slot, Slots};
 use crate::standbys::SlotInUse;
@@ -24,7 +24,7 @@ fn store_failed(error: anyhow::Error) -> Stop {
 
 impl<'a> Session<'a> {
     fn slots(&self) -> Slots<'a> {
-        Slots::of(&self.member.copies.archive.0, self.branch)
+        Slots::of(&self.member.sources.archive.0, self.branch)
     }
 
     pub(super) async fn create_slot(&mut self, name: &str, reserves: bool) -> Result<(), Stop> {
@@ -33,7 +33,7 @@ impl<'a> Session<'a> {
             let text = format!("a branch can have {SLOTS_MAX} slots on its safekeepers");
             return Err(Stop::Error(sqlstate::CONFIGURATION_LIMIT_EXCEEDED, text));
         }
-        let restart_lsn = reserves.then(|| self.view.position.borrow().end);
+        let restart_lsn = reserves.then(|| self.handle.position.borrow().end);
         if !self.slots().create(name, Slot { restart_lsn }).await.map_err(store_failed)? {
             let text = format!("replication slot \"{name}\" already exists");
             return Err(Stop::Error(sqlstate::DUPLICATE_OBJECT, text));
@@ -67,7 +67,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// The slot follows what the client has flushed.
+    /// Streams WAL, and moves the slot along with what the client has flushed.
     pub(super) async fn stream_with_slot(&mut self, name: &str, start: Lsn) -> Result<(), Stop> {
         let ((_in_use, stored), slots) = (self.acquire(name).await?, self.slots());
         self.check_start(start).await?;

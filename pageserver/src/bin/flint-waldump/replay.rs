@@ -13,12 +13,13 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use flint_host::PgInstall;
+use flint_host::files::missing_is_fine;
 use flint_pageserver::redo::{RedoJob, RedoPool};
 use flint_pg::slru::{self, PAGES_PER_SEGMENT, Slru, XactStatus};
-use flint_pg::wal::{Origin, XactEnd};
+use flint_pg::wal::{OriginProgress, XactEnd};
 use flint_pg::{
-    BLOCKS_PER_FILE, BlockTag, CATALOG_VERSION, ControlFile, Effect, Fork, FullXid, Lsn,
-    MAJOR_VERSION, Oid, PAGE_SIZE, Record, RelFileLocator, files, page, truncate,
+    BLOCKS_PER_FILE, BlockTag, ControlFile, Effect, Fork, FullXid, Lsn, Oid, PAGE_SIZE, Record,
+    RelFileLocator, files, page, truncate,
 };
 
 use crate::compare::Comparison;
@@ -28,7 +29,7 @@ const PENDING_BYTES_MAX: usize = 64 << 20;
 pub struct Replay {
     dir: PathBuf,
     redo: Comparison,
-    /// In WAL order for each block; `newest` has the last one's index.
+    /// The waiting jobs, in WAL order for each block. `newest` has the index of a block's last.
     jobs: Vec<RedoJob>,
     newest: HashMap<BlockTag, usize>,
     pending_bytes: usize,
@@ -195,24 +196,19 @@ impl Replay {
         Ok(())
     }
 
-    fn advance_origin(&mut self, origin: Option<Origin>) {
-        if let Some(Origin { id, lsn, .. }) = origin {
+    fn advance_origin(&mut self, origin: Option<OriginProgress>) {
+        if let Some(OriginProgress { id, lsn, .. }) = origin {
             let known = self.origins.entry(id).or_default();
             *known = lsn.max(*known);
         }
     }
 
     fn folder(&self, tablespace: Oid, database: Oid) -> PathBuf {
-        self.dir.join(match tablespace {
-            Oid::GLOBAL_TABLESPACE => "global".into(),
-            Oid::DEFAULT_TABLESPACE => format!("base/{database}"),
-            _ => format!("pg_tblspc/{tablespace}/PG_{MAJOR_VERSION}_{CATALOG_VERSION}/{database}"),
-        })
+        self.dir.join(files::database_path(tablespace, database))
     }
 
     fn fork_path(&self, rel: RelFileLocator, fork: Fork) -> PathBuf {
-        let suffix = if fork == Fork::Main { String::new() } else { format!("_{fork}") };
-        self.folder(rel.tablespace, rel.database).join(format!("{}{suffix}", rel.relation))
+        self.dir.join(files::fork_path(rel, fork))
     }
 
     fn read(&self, tag: BlockTag) -> anyhow::Result<Option<Bytes>> {
@@ -296,7 +292,7 @@ fn open(path: &Path) -> anyhow::Result<File> {
     file.with_context(|| format!("cannot open {}", path.display()))
 }
 
-/// Zeros if the page is past the end.
+/// Reads a page, or returns zeros if it is past the file's end.
 fn read_page(file: &File, number: u64) -> anyhow::Result<Vec<u8>> {
     let mut page = vec![0; PAGE_SIZE];
     if position(number) < file.metadata()?.len() {
@@ -306,7 +302,7 @@ fn read_page(file: &File, number: u64) -> anyhow::Result<Vec<u8>> {
 }
 
 fn remove(path: &Path) -> anyhow::Result<()> {
-    if path.exists() { Ok(fs::remove_file(path)?) } else { Ok(()) }
+    Ok(missing_is_fine(fs::remove_file(path))?)
 }
 
 /// Follows links, so that nothing in the copy leads back to the original.

@@ -1,5 +1,5 @@
-//! Checksums of a branch's WAL. They are part of the replicated state, so a member can check
-//! any copy of any chunk: its own, another member's or the object store's. No I/O.
+//! Checksums of a branch's WAL. They are part of the replicated state, so a member can check any
+//! copy of any chunk: its own, another member's or the object store's. Nothing here does I/O.
 
 use std::ops::Range;
 
@@ -14,30 +14,30 @@ pub fn chunk_start(lsn: Lsn) -> Lsn {
 }
 
 /// A position, and the checksum of its chunk up to there.
-pub type Mark = (Lsn, u32);
+pub type PartialChecksum = (Lsn, u32);
 
 /// Invariant: `first <= settled.0 <= added.0`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sums {
+pub struct Checksums {
     first: Lsn,
-    /// Of each chunk that ends at or before `added`.
+    /// The checksum of each chunk that ends at or before `added`.
     whole: Vec<u32>,
     /// The bytes before this never change.
-    settled: Mark,
-    added: Mark,
+    settled: PartialChecksum,
+    added: PartialChecksum,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
     Sound,
     Damaged,
-    /// It differs only after the settled bytes, which a later epoch may have overwritten.
+    /// The WAL differs only after the settled bytes, where a later epoch may have overwritten it.
     Changed,
 }
 
-impl Sums {
-    pub fn new(first: Lsn) -> Sums {
-        Sums { first, whole: Vec::new(), settled: (first, 0), added: (first, 0) }
+impl Checksums {
+    pub fn new(first: Lsn) -> Checksums {
+        Checksums { first, whole: Vec::new(), settled: (first, 0), added: (first, 0) }
     }
 
     /// Where the WAL that the members keep begins.
@@ -71,7 +71,7 @@ impl Sums {
         self.added = self.settled;
     }
 
-    /// `first` is a chunk's start.
+    /// Forgets the checksums before `first`, which must be a chunk's start.
     pub fn trim(&mut self, first: Lsn) {
         if first > self.first {
             self.whole.drain(..self.index(first).min(self.whole.len()));
@@ -79,8 +79,8 @@ impl Sums {
         }
     }
 
-    /// Makes this a copy of the settled part of its later self, at the cost of the difference.
-    pub fn follow(&mut self, later: &Sums) {
+    /// Makes this a copy of the settled part of `later`, copying only what has been added since.
+    pub fn follow(&mut self, later: &Checksums) {
         self.trim(later.first);
         self.whole.extend(&later.whole[self.whole.len()..later.index(later.settled.0)]);
         (self.settled, self.added) = (later.settled, later.settled);
@@ -96,8 +96,8 @@ impl Sums {
         })
     }
 
-    /// Judges all that was added of the chunk from `start`.
-    pub fn judge(&self, start: Lsn, wal: &[u8]) -> Verdict {
+    /// Checks `wal`, which must be all that was added of the chunk from `start`.
+    pub fn verify(&self, start: Lsn, wal: &[u8]) -> Verdict {
         let expected = self.whole.get(self.index(start)).copied().unwrap_or(self.added.1);
         let end = self.added.0.min(chunk_start(start) + CHUNK_BYTES);
         if start + wal.len() as u64 != end {
@@ -135,7 +135,7 @@ mod tests {
             steps in prop::collection::vec((0..5u8, prop_oneof![1..6usize, 1..2usize]), 1..40),
         ) {
             const UNIT: usize = CHUNK_BYTES as usize / 4;
-            let (mut sums, mut copy) = (Sums::new(Lsn::ZERO), Sums::new(Lsn::ZERO));
+            let (mut sums, mut copy) = (Checksums::new(Lsn::ZERO), Checksums::new(Lsn::ZERO));
             let (mut wal, mut settled) = (Vec::new(), 0);
             for (number, (step, units)) in steps.into_iter().enumerate() {
                 match step {
@@ -161,10 +161,10 @@ mod tests {
                     assert_eq!(copy.covering(lsn + 1), Some(expected));
                 }
                 let mut chunk = wal[start..end].to_vec();
-                assert_eq!(sums.judge(lsn, &chunk), Verdict::Sound);
+                assert_eq!(sums.verify(lsn, &chunk), Verdict::Sound);
                 *chunk.last_mut().unwrap() ^= 1;
                 let expected = if end <= settled { Verdict::Damaged } else { Verdict::Changed };
-                assert_eq!(sums.judge(lsn, &chunk), expected);
+                assert_eq!(sums.verify(lsn, &chunk), expected);
             }
         }
     }

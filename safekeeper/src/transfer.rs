@@ -3,43 +3,39 @@
 //! The leader offers the manifest, the follower names the WAL that it lacks, the
 //! leader sends that, and the follower answers once the snapshot is installed.
 
-use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use flint_pg::Lsn;
-use flint_proto::BranchId;
 use openraft::raft::SnapshotResponse;
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
 use tokio::task::block_in_place;
 
-use super::{ANSWER_WAIT, Connection, Peer, PeerError, Purpose};
-use crate::machine::{Snapshot, to_snapshot};
-use crate::member::Member;
+use crate::checksums::{CHUNK_BYTES, Verdict, chunk_start};
+use crate::handle::BranchHandles;
+use crate::machine::{Raft, Snapshot, to_snapshot};
+use crate::peer::{ANSWER_WAIT, Connection, MissingWal, Peer, PeerError, Purpose};
 use crate::raft::{Types, Vote};
-use crate::reader::Copies;
+use crate::reader::WalSources;
 use crate::segments::by_segment;
-use crate::snapshot::{Incoming, Manifest};
-use crate::sums::{CHUNK_BYTES, Verdict, chunk_start};
-use crate::view::Views;
+use crate::snapshot::{IncomingWal, Manifest};
 
 /// Before it answers, a follower applies what it has queued, or syncs every segment it moved.
 const INSTALL_WAIT: Duration = Duration::from_secs(120);
 
-pub type Wanted = Vec<(BranchId, Range<Lsn>)>;
-
 /// What a leader sends snapshots from.
 #[derive(Clone)]
-pub struct Source {
-    pub copies: Copies,
-    pub views: Views,
+pub struct SnapshotSource {
+    pub sources: WalSources,
+    pub handles: BranchHandles,
     pub snapshot_due: Arc<Notify>,
 }
 
 pub async fn send(
     peer: &Peer,
-    source: &Source,
+    source: &SnapshotSource,
     vote: Vote,
     snapshot: Snapshot,
 ) -> Result<SnapshotResponse<Types>, PeerError> {
@@ -47,7 +43,7 @@ pub async fn send(
     let connection = peer.connect(Purpose::Snapshot).await?;
     let result = offer(peer, source, connection, vote, manifest).await;
     if result.is_err() {
-        // The follower may have found this one outdated. If so a later entry has been applied.
+        // The follower may have found the snapshot outdated. If so, a later entry was applied.
         source.snapshot_due.notify_one();
     }
     result
@@ -55,16 +51,16 @@ pub async fn send(
 
 async fn offer(
     peer: &Peer,
-    source: &Source,
+    source: &SnapshotSource,
     mut connection: Connection,
     vote: Vote,
     manifest: Manifest,
 ) -> Result<SnapshotResponse<Types>, PeerError> {
     connection.send(&(vote, &manifest)).await?;
-    for (id, range) in connection.receive::<Wanted>(INSTALL_WAIT).await? {
-        let (view, mut start) = (source.views.get(id), range.start);
-        let settled = view.as_ref().map_or(Lsn::ZERO, |view| view.position.borrow().end);
-        let mut reader = view.map(|view| source.copies.reader(id, view));
+    for (id, range) in connection.receive::<MissingWal>(INSTALL_WAIT).await? {
+        let (handle, mut start) = (source.handles.get(id), range.start);
+        let settled = handle.as_ref().map_or(Lsn::ZERO, |handle| handle.position.borrow().end);
+        let mut reader = handle.map(|handle| source.sources.reader(id, handle));
         while start < range.end {
             let end = range.end.min(chunk_start(start) + CHUNK_BYTES);
             let split = settled.clamp(start, end);
@@ -75,11 +71,11 @@ async fn offer(
                 };
                 wal.resize((end - start) as usize, 0);
                 let rest = &mut wal[(split - start) as usize..];
-                block_in_place(|| source.copies.segments.reader(id).read(split, rest))?;
+                block_in_place(|| source.sources.segments.reader(id).read(split, rest))?;
                 anyhow::Ok(Bytes::from(wal))
             };
             let wal = read.await.map_err(|error| {
-                if !source.views.is_deleted(id) {
+                if !source.handles.is_deleted(id) {
                     tracing::error!("cannot send a snapshot to member {}: {error:#}", peer.id);
                 }
                 PeerError::Closed
@@ -91,17 +87,21 @@ async fn offer(
     connection.receive(INSTALL_WAIT).await
 }
 
-pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(), PeerError> {
-    let stopped = |_| PeerError::Busy("the member is stopping".into());
+/// `folder` takes the WAL that arrives, and its lock admits one transfer at a time.
+pub async fn receive(
+    raft: &Raft,
+    folder: Arc<Mutex<PathBuf>>,
+    connection: &mut Connection,
+) -> Result<(), PeerError> {
     let (vote, manifest): (Vote, Manifest) = connection.receive(ANSWER_WAIT).await?;
-    let folder = member.incoming.clone().try_lock_owned();
+    let folder = folder.try_lock_owned();
     let folder = folder.map_err(|_| PeerError::Busy("another snapshot is on its way".into()))?;
-    let incoming = block_in_place(|| Incoming::begin(folder))?;
+    let incoming = block_in_place(|| IncomingWal::begin(folder))?;
 
     // This member's ends only grow, so what it lacks at the install is within what it lacks now.
-    let own = member.raft.with_state_machine(|own| Box::pin(async { own.state.branches.clone() }));
-    let own = own.await.map_err(stopped)?;
-    let wanted: Wanted =
+    let own = raft.with_state_machine(|own| Box::pin(async { own.state.branches.clone() }));
+    let own = own.await.map_err(PeerError::stopping)?;
+    let wanted: MissingWal =
         manifest.branches.iter().map(|(id, new)| (id, new.since(own.existing(id)))).collect();
     connection.send(&wanted).await?;
 
@@ -113,7 +113,7 @@ pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(),
         while position < range.end {
             let wal: Bytes = connection.receive(ANSWER_WAIT).await?;
             block_in_place(|| {
-                match new.sums().judge(position, &wal) {
+                match new.sums().verify(position, &wal) {
                     Verdict::Sound => {}
                     // Only a newer snapshot can tell damage from a later epoch's bytes.
                     Verdict::Changed => {
@@ -127,7 +127,7 @@ pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(),
                 }
                 writer.write(id, position, &wal)?;
                 position += wal.len() as u64;
-                // Segment by segment, so that the install, which holds up the log, is short.
+                // Each segment is synced now, to shorten the install, which holds up the log.
                 if position >= range.end || by_segment(synced..position).count() > 1 {
                     incoming.segments.sync(id, synced..position)?;
                     synced = position;
@@ -138,7 +138,7 @@ pub async fn receive(member: &Member, connection: &mut Connection) -> Result<(),
     }
 
     let snapshot = to_snapshot(manifest, Some(incoming));
-    let response = member.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+    let response = raft.install_full_snapshot(vote, snapshot).await.map_err(PeerError::stopping)?;
     tracing::info!("received a snapshot with {total} bytes of WAL");
     connection.send(&response).await
 }
