@@ -31,7 +31,7 @@ const BACKOFF: BackoffConfig = BackoffConfig {
     max_backoff: Duration::from_secs(2),
     base: 3.0,
 };
-/// One name, so that a store which cannot delete is not filled by a service that restarts.
+/// Every probe uses this name, so that restarts do not fill a store which cannot delete.
 const PROBE: &str = "v1/probe";
 const PROBE_ROUNDS: usize = 2;
 
@@ -50,7 +50,8 @@ pub struct Objects {
     folder: Option<PathBuf>,
 }
 
-const MARK: &str = "flint-object-store";
+/// A folder is an object store only while it has this file.
+const MARKER_FILE: &str = "flint-object-store";
 const FAILED: &str = "the object store failed";
 
 impl Objects {
@@ -66,10 +67,10 @@ impl Objects {
     }
 
     fn in_folder(folder: &std::path::Path, may_be_new: bool) -> anyhow::Result<Objects> {
-        if may_be_new && folder.join(MARK).try_exists().is_ok_and(|exists| !exists) {
+        if may_be_new && folder.join(MARKER_FILE).try_exists().is_ok_and(|exists| !exists) {
             std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
             std::fs::File::open(folder.join(".."))?.sync_all()?;
-            create_durably(&folder.join(MARK), b"")?;
+            create_durably(&folder.join(MARKER_FILE), b"")?;
         }
         let folder = folder.canonicalize().or_else(|_| std::path::absolute(folder))?;
         let files = LocalFileSystem::new().with_fsync(true);
@@ -78,7 +79,7 @@ impl Objects {
     }
 
     fn store(&self) -> anyhow::Result<&Arc<dyn ObjectStore>> {
-        if let Some(mark) = self.folder.as_ref().map(|folder| folder.join(MARK)) {
+        if let Some(mark) = self.folder.as_ref().map(|folder| folder.join(MARKER_FILE)) {
             ensure!(mark.exists(), "{FAILED}: {} is not there", mark.display());
         }
         Ok(&self.store)
@@ -114,8 +115,8 @@ impl Objects {
         Ok(Objects { store, patient_store, folder: None })
     }
 
-    /// The same store, for work that cannot start again, such as taking in a stream. Each of its
-    /// requests waits out a bucket that is overloaded or briefly away.
+    /// Returns the same store with longer retries, for work that cannot start again, such as taking
+    /// in a stream. Each request then waits out a bucket that is overloaded or briefly away.
     pub fn patient(&self) -> Objects {
         Objects { store: self.patient_store.clone(), ..self.clone() }
     }
@@ -153,7 +154,7 @@ impl Objects {
         delete().await
     }
 
-    /// The object is whole or absent.
+    /// Creates or replaces an object. A failure never leaves a part of it.
     pub async fn put(&self, path: &str, contents: impl Into<PutPayload>) -> anyhow::Result<()> {
         self.store()?.put(&path.into(), contents.into()).await.map(drop).context(FAILED)
     }
@@ -171,46 +172,41 @@ impl Objects {
         }
     }
 
-    /// For an object of up to 78 GiB, which is S3's 10,000 parts. It exists once the writer has been shut down.
+    /// Streams an object of up to 78 GiB, which is S3's 10,000 parts. The object exists once the
+    /// writer has been shut down.
     pub fn writer(&self, path: &str) -> anyhow::Result<BufWriter> {
         let writer = BufWriter::with_capacity(self.store()?.clone(), path.into(), PART_BYTES);
         Ok(writer.with_max_concurrency(PARTS_IN_FLIGHT_MAX))
     }
 
-    /// For a small object. `None` if it does not exist.
+    /// Reads a small object whole. Returns `None` if it does not exist.
     pub async fn get(&self, path: &str) -> anyhow::Result<Option<Bytes>> {
-        match self.store()?.get(&path.into()).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            found => found.context(FAILED)?.bytes().await.map(Some).context(FAILED),
-        }
+        let Some(found) = if_found(self.store()?.get(&path.into()).await)? else { return Ok(None) };
+        found.bytes().await.map(Some).context(FAILED)
     }
 
-    /// `None` if the object does not exist. The range may go past its end.
+    /// Returns `None` if the object does not exist. The range may go past its end.
     pub async fn get_range(
         &self,
         path: &str,
         range: std::ops::Range<u64>,
     ) -> anyhow::Result<Option<Bytes>> {
-        match self.store()?.get_range(&path.into(), range).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            found => found.map(Some).context(FAILED),
-        }
+        if_found(self.store()?.get_range(&path.into(), range).await)
     }
 
-    /// An object of any size, in pieces that each have their own time limit.
+    /// Reads an object of any size, in pieces that each have their own time limit.
     pub async fn download(
         &self,
         path: &str,
     ) -> anyhow::Result<Option<impl futures_util::Stream<Item = anyhow::Result<Bytes>> + use<>>>
     {
         let (store, path) = (self.store()?.clone(), Path::from(path));
-        let size = match store.head(&path).await {
-            Err(object_store::Error::NotFound { .. }) => return Ok(None),
-            found => found.context(FAILED)?.size,
+        let Some(size) = if_found(store.head(&path).await)?.map(|it| it.size) else {
+            return Ok(None);
         };
         let pieces = futures_util::stream::iter((0..size).step_by(PART_BYTES)).map(move |start| {
             let (store, path, end) = (store.clone(), path.clone(), start + PART_BYTES as u64);
-            // A task, so that it goes on while the caller works on the piece before.
+            // As a task, the request goes on while the caller works on the piece before.
             let piece =
                 tokio::spawn(async move { store.get_range(&path, start..end.min(size)).await });
             async { piece.await?.context(FAILED) }
@@ -229,23 +225,27 @@ impl Objects {
         Ok(names)
     }
 
-    /// What is not there needs no deleting.
+    /// Succeeds also if the object does not exist.
     pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
-        match self.store()?.delete(&path.into()).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(()),
-            other => other.context(FAILED),
-        }
+        if_found(self.store()?.delete(&path.into()).await).map(drop)
     }
 
     pub async fn delete_folder(&self, folder: &str) -> anyhow::Result<()> {
         let store = self.store()?;
-        // Not object by object: a listing hides the pieces of an upload that a crash cut off.
+        // A folder is removed whole, because a listing hides the pieces of an interrupted upload.
         if let Some(root) = &self.folder {
             return missing_is_fine(tokio::fs::remove_dir_all(root.join(folder)).await)
                 .context(FAILED);
         }
         let paths = store.list(Some(&folder.into())).map_ok(|object| object.location);
         store.delete_stream(paths.boxed()).map_ok(drop).try_collect().await.context(FAILED)
+    }
+}
+
+fn if_found<T>(result: object_store::Result<T>) -> anyhow::Result<Option<T>> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        other => other.map(Some).context(FAILED),
     }
 }
 

@@ -19,7 +19,7 @@ pub type Upgrade = fn(&[u8]) -> anyhow::Result<Vec<u8>>;
 pub struct Format {
     name: &'static str,
     magic: [u8; 4],
-    /// The first turns version 1 into version 2. Only ever add to the list.
+    /// The first step turns version 1 into version 2. Only ever add to the end of the list.
     upgrades: &'static [Upgrade],
 }
 
@@ -31,7 +31,7 @@ pub struct OtherVersion {
     known: u32,
 }
 
-/// The body of an [`Upgrade`], from a function between the two versions' types.
+/// Does the work of an [`Upgrade`], given a function between the two versions' types.
 pub fn convert<Old: DeserializeOwned, New: Serialize>(
     body: &[u8],
     change: impl FnOnce(Old) -> New,
@@ -60,7 +60,7 @@ impl Format {
         [&self.magic[..], numbers.as_flattened(), &body].concat()
     }
 
-    /// The value at the start of `bytes`, in this build's version, and how many of them it took.
+    /// Returns the value at the start of `bytes`, in this build's version, and its stored length.
     pub fn decode<T: DeserializeOwned>(&self, bytes: &[u8]) -> anyhow::Result<(T, usize)> {
         let (Format { name, magic, upgrades }, known) = (self, self.version());
         ensure!(bytes.len() >= HEAD_BYTES && bytes.starts_with(magic), "this is not a {name}");
