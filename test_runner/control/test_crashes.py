@@ -10,7 +10,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from fixtures.flint import is_alive, send_signal
+from fixtures.flint import is_alive, kill_trees, send_signal
 from fixtures.postgres import value
 from fixtures.wait import wait_until
 
@@ -105,6 +105,22 @@ def test_a_killed_postmaster_leaves_no_backend_and_no_shared_memory(cluster):
     assert segment not in [line.split()[1] for line in segments]
     assert dynamic and not any(path.exists() for path in dynamic)
     wait_until(lambda: not directory.exists(), "the old directory to go")
+
+
+def test_shared_memory_of_another_server_with_the_same_pid_is_kept(cluster, plain):
+    other = plain.primary()
+    pid_file = (other.dir / "postmaster.pid").read_text()
+    stray = cluster.primary.dir.with_name("stray")
+    stray.mkdir()
+    (stray / "postmaster.pid").write_text(pid_file)
+    kill_trees([other.pid])
+    other.stop()
+    cluster.kill("agent")
+    cluster.up()
+    segments = [line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+    # The other server frees its memory as it starts.
+    other.start()
+    assert not stray.exists() and pid_file.splitlines()[6].split()[1] in segments
 
 
 def test_a_replica_starts_while_the_primary_is_dead(cluster):

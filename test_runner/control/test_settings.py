@@ -1,6 +1,7 @@
 """Postgres settings belong to the branch."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import psycopg
@@ -138,6 +139,42 @@ def test_what_would_stop_the_branch_is_refused(cluster):
     text = "it's = \\ #\" ü"
     primary.start().sql(f"alter system set a.b = $${text}$$")
     assert show(primary.restart(), "a.b") == (text,) and recorded(cluster) == {"a.b": text}
+
+
+def test_a_reload_is_judged_whatever_users_have_set(flint):
+    # The socket's path is too long for a socket address, and the log says nothing.
+    flint.dir /= "long" * 25
+    primary = flint.up().primary.start(log_min_messages="panic")
+    pid = primary.pid
+    with primary.connect() as session:
+        session.execute(
+            """create role weak;
+               create view pg_file_settings as select 'flint.disk_reserve' name, 'x' error;
+               create function trap() returns event_trigger language plpgsql
+                 as $$ begin raise 'trapped'; end $$;
+               create event trigger trap on login execute function trap();
+               alter database template1 allow_connections false;
+               alter database postgres set search_path = public, pg_catalog;
+               alter database postgres set local_preload_libraries = missing;
+               alter role postgres set role = weak;
+               alter role postgres set statement_timeout = 1;
+               alter role postgres set transaction_timeout = 1"""
+        )
+        branch_set(flint, **{"flint.disk_reserve": "1MB"})
+        error = flint.error("branch", "set", "main", "-c", "flint.disk_reserve=it's")
+        assert """invalid value for parameter "flint.disk_reserve": "it's\"""" in error
+        assert value(session, "show flint.disk_reserve") == "1MB" and primary.pid == pid
+
+
+def test_settings_change_while_every_connection_is_taken(cluster):
+    cluster.allow_log("too many clients")
+    primary = cluster.primary.restart(max_connections=5)
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(primary.connect()) for _ in range(5)]
+        branch_set(cluster, work_mem="5MB")
+        assert value(sessions[0], "show work_mem") == "5MB"
+        branch_set(cluster, max_connections=9)
+    assert show(primary, "max_connections") == ("9",)
 
 
 def test_replicas_restart_one_at_a_time_and_drained(cluster):

@@ -1,4 +1,5 @@
-//! What `ALTER SYSTEM` has changed on a running primary. The extension's `alter_system.c` notes it.
+//! What `ALTER SYSTEM` has changed on a running primary. The extension's `alter_system.c` writes a
+//! note for each such setting: a file with the LSN of the change and the new value.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -33,7 +34,7 @@ pub fn read(dir: &Path) -> BranchSettings {
     BranchSettings(settings.collect())
 }
 
-/// Keeps `ALTER SYSTEM` waiting until it is dropped.
+/// Keeps `ALTER SYSTEM` waiting until the returned lock is dropped.
 pub async fn lock(dir: &Path) -> Result<Flock<File>, ApiError> {
     let mut options = File::options();
     options.read(true).custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY);

@@ -16,13 +16,15 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use crate::epochs::{Epochs, SUPERSEDED};
-use crate::launch::{self, Host};
+use crate::host::Host;
+use crate::launch::{self, START_FAILED};
 use crate::run::{CLEAN_STOP_WAIT, Run};
+use crate::settings_check::BAD_SETTING;
 use crate::{data_dir, delay, drain, orders, promote, reload, storage};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
-/// A compute that lived this long starts its back-off afresh.
+/// If a compute ran for this long before it crashed, the pause goes back to its minimum.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
 /// How long a replica's transactions get to finish before it restarts for a setting.
 const RESTART_DRAIN: Duration = Duration::from_secs(5);
@@ -33,7 +35,7 @@ pub struct Compute {
     key: ComputeKey,
     /// What the API reports, and what to restart from. `None` when the compute is stopped.
     status: watch::Sender<Option<ComputeStatus>>,
-    /// The latest run. Invariant: every process of this compute belongs to it.
+    /// The latest run. Invariant: every process of this compute belongs to this run.
     run: Option<Run>,
     epochs: Epochs,
     restart_pause: Duration,
@@ -62,6 +64,10 @@ impl Compute {
         self.status.borrow().clone()
     }
 
+    fn is_running(&self) -> bool {
+        self.status.borrow().as_ref().is_some_and(|status| status.state == ComputeState::Running)
+    }
+
     /// Returns when the compute takes queries with this spec.
     pub async fn start(
         &mut self,
@@ -74,20 +80,20 @@ impl Compute {
                     if self.still_serves().await? {
                         return Ok(unchanged(status));
                     }
-                    // The caller took it to be running, so has not chosen to take the branch back.
-                    if self.run.as_ref().is_some_and(Run::left_fence_mark) {
+                    // The caller thought that it was running, and did not ask to fence a successor.
+                    if self.run.as_ref().is_some_and(Run::has_fenced_file) {
                         self.note_fenced();
                         return Err(ApiError::conflict("another primary has just fenced this one"));
                     }
                 }
             }
-            status => {
+            _ => {
                 self.host.check_spec(&spec, how).await?;
-                if status.is_some_and(|status| status.state == ComputeState::Running)
+                if self.is_running()
                     && let Some(run) = &mut self.run
                     && run.spec.role == spec.role
                     && reload::is_same_server(&run.spec, &spec)
-                    && reload::apply(&self.host.layout, run, &spec).await?
+                    && reload::apply(&self.host, run, &spec).await?
                 {
                     tracing::info!("{} has its new settings", self.key);
                     run.spec = spec;
@@ -97,11 +103,11 @@ impl Compute {
                 }
             }
         }
-        let was_running = self.status().is_some_and(|old| old.state == ComputeState::Running);
+        let was_running = self.is_running();
         if was_running && spec.role != Role::Primary {
             self.drain(RESTART_DRAIN).await?;
         }
-        self.report_starting(&spec, None);
+        self.set_starting(&spec, None);
         let clean = was_running && self.run.as_ref().is_some_and(Run::has_data_dir);
         let result = async {
             if spec.role == Role::Primary {
@@ -114,10 +120,10 @@ impl Compute {
         if let Err(error) = &result {
             tracing::info!("{} did not start: {}", self.key, headline(error));
             self.status.send_replace(None);
-            // One that has opened must hand its unlogged relations on.
+            // A primary that has opened must stop cleanly, or its unlogged relations are lost.
             let has_opened = self.run.as_ref().is_some_and(Run::says_ready);
-            let is_sound = has_opened && error.code == "bad_setting";
-            self.end_run(if is_sound { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
+            let stops_cleanly = has_opened && error.code == BAD_SETTING;
+            self.end_run(if stops_cleanly { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
         }
         self.restart_pause = RESTART_PAUSE_MIN;
         result
@@ -132,7 +138,7 @@ impl Compute {
         if spec.role != Role::Primary {
             return Err(ApiError::bad_request("a promotion needs the spec of a primary"));
         }
-        let runs = self.status().is_some_and(|status| status.state == ComputeState::Running);
+        let runs = self.is_running();
         let fits = |run: &&mut Run| {
             runs && run.spec.role == Role::Replica && reload::is_same_server(&run.spec, &spec)
         };
@@ -143,14 +149,14 @@ impl Compute {
         let (host, started, as_replica) = (&self.host, Instant::now(), run.spec.clone());
         self.epochs.grant(&host.client, &spec, how.epoch).await?;
         let branch = self.epochs.take(&host.client, &spec).await?;
-        // Without it no start would succeed either, so the replica stays as it is.
+        // Without a bundle a restart would fail too, so an error here leaves the replica running.
         let bundle = host.fetch_bundle(&spec, &branch).await?;
         let promoted = async {
-            // An agent that took over from here could not tell what the server is.
-            run.unsave(&host.layout)?;
-            // It has not seen what was altered since it started.
+            // If the agent died now, the next could not tell the server's role, and must kill it.
+            run.remove_record(&host.layout)?;
+            // The replica does not know what ALTER SYSTEM has changed since it started.
             let altered = run.altered.clone().merged(&launch::altered_in(&bundle)?);
-            if !reload::for_promotion(&host.layout, run, &spec, &altered).await? {
+            if !reload::for_promotion(host, run, &spec, &altered).await? {
                 return Ok(None);
             }
             if how.disable_subscriptions {
@@ -158,11 +164,7 @@ impl Compute {
             }
             promote::leave_recovery(run, &branch, &bundle).await?;
             (run.spec, run.epoch, run.altered) = (spec.clone(), Some(branch.epoch), altered);
-            storage::await_first_wal(&host.client, &spec, branch.end_lsn).await?;
-            let disabled = match how.disable_subscriptions {
-                true => orders::disabled_subscriptions(&run.data_dir).await?,
-                false => Vec::new(),
-            };
+            let disabled = launch::finish(host, run, branch.end_lsn, how).await?;
             run.save(&host.layout).map(|()| Some(disabled))
         };
         let disabled_subscriptions = match promoted.await {
@@ -174,7 +176,7 @@ impl Compute {
                     }
                     _ => tracing::info!("{} is restarted to have the branch's settings", self.key),
                 }
-                self.report_starting(&as_replica, None);
+                self.set_starting(&as_replica, None);
                 return self.start(spec, StartQuery { epoch: Some(branch.epoch), ..how }).await;
             }
         };
@@ -187,8 +189,7 @@ impl Compute {
         &mut self,
         StopQuery { force, forget, has_successor, drain_millis }: StopQuery,
     ) -> Result<(), ApiError> {
-        let was_running =
-            !force && self.status().is_some_and(|old| old.state == ComputeState::Running);
+        let was_running = !force && self.is_running();
         if was_running && drain_millis > 0 {
             self.drain(Duration::from_millis(drain_millis.into())).await?;
         }
@@ -201,7 +202,7 @@ impl Compute {
         self.epochs = Epochs::default();
         if forget {
             let log = self.host.layout.log(&self.key);
-            for path in [crate::log::earlier(&log), log] {
+            for path in [crate::log::rotated(&log), log] {
                 missing_is_fine(std::fs::remove_file(path)).map_err(|error| {
                     ApiError::internal(format!("cannot remove the log: {error}"))
                 })?;
@@ -212,7 +213,7 @@ impl Compute {
 
     async fn drain(&self, patience: Duration) -> anyhow::Result<()> {
         let Some(run) = &self.run else { return Ok(()) };
-        run.unsave(&self.host.layout)?;
+        run.remove_record(&self.host.layout)?;
         let state = ComputeState::Draining;
         self.status.send_replace(Some(ComputeStatus { state, ..run.status() }));
         drain::wait(run, patience).await;
@@ -230,7 +231,7 @@ impl Compute {
                 (Some(ComputeStatus { state: ComputeState::Starting, spec, .. }), _) => {
                     if let Err(error) = self.restart(&spec).await {
                         tracing::info!("{} did not restart: {}", self.key, headline(&error));
-                        self.report_starting(&spec, Some(error.message));
+                        self.set_starting(&spec, Some(error.message));
                     }
                 }
                 _ => std::future::pending().await,
@@ -240,19 +241,19 @@ impl Compute {
 
     fn note_exit(&mut self) {
         let Some(run) = &self.run else { return };
-        if run.left_fence_mark() {
+        if run.has_fenced_file() {
             return self.note_fenced();
         }
-        let outgrown = run.was_outgrown();
-        if outgrown {
+        let is_for_settings = run.stopped_for_primarys_settings();
+        if is_for_settings {
             tracing::info!("{} is restarted with its primary's new settings", self.key);
         } else {
             tracing::warn!("{} exited unexpectedly, and will be restarted", self.key);
         }
-        if outgrown || self.running_since.elapsed() > STEADY_AFTER {
+        if is_for_settings || self.running_since.elapsed() > STEADY_AFTER {
             self.restart_pause = RESTART_PAUSE_MIN;
         }
-        self.report_starting(&run.spec, None);
+        self.set_starting(&run.spec, None);
     }
 
     fn note_fenced(&mut self) {
@@ -272,7 +273,7 @@ impl Compute {
 
     async fn restart(&mut self, spec: &ComputeSpec) -> Result<(), ApiError> {
         if let Some(run) = &self.run {
-            run.stop(&self.host.layout, Duration::ZERO).await?;
+            run.stop(&self.host.layout, self.host.postgres.dir(), Duration::ZERO).await?;
         }
         tokio::time::sleep(self.restart_pause).await;
         self.restart_pause = (self.restart_pause * 2).min(RESTART_PAUSE_MAX);
@@ -292,7 +293,7 @@ impl Compute {
         how: StartQuery,
     ) -> Result<StartOutcome, ApiError> {
         let (host, started) = (self.host.clone(), Instant::now());
-        // First, so that a start that cannot succeed fences nobody.
+        // The port is checked first, so that a start that cannot succeed fences nobody.
         host.check_port(spec).await?;
         let branch = match spec.role {
             Role::Primary => self.epochs.take(&host.client, spec).await?,
@@ -307,7 +308,8 @@ impl Compute {
         let mut minimums = launch::control_file(&bundle)?.settings();
         if let Some(lsn) = delay::start_lsn(&host, spec, branch.end_lsn).await? {
             bundle = storage::bundle(&host.client, spec, lsn, true).await?;
-            // It goes back to before any change of these, and must not stop there again.
+            // A delayed replica replays again any record that raised these limits. It starts with
+            // the highest values, or it would shut down at that record each time.
             let earlier =
                 needed_before.into_iter().chain([launch::control_file(&bundle)?.settings()]);
             minimums = earlier.fold(minimums, setting_rules::highest);
@@ -320,13 +322,7 @@ impl Compute {
         let (run, log) = block_in_place(|| host.spawn(&self.key, spec, &branch, bundle, minimums))?;
         let (run, spawned) = (self.run.insert(run), started.elapsed());
         launch::wait_until_ready(run, &log, how).await?;
-        if spec.role == Role::Primary {
-            storage::await_first_wal(&host.client, spec, lsn).await?;
-        }
-        let disabled_subscriptions = match how.disable_subscriptions {
-            true => orders::disabled_subscriptions(&run.data_dir).await?,
-            false => Vec::new(),
-        };
+        let disabled_subscriptions = launch::finish(&host, run, lsn, how).await?;
         let at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         run.started = Some(Started { at, seconds: started.elapsed().as_secs_f64() });
         run.save(&host.layout)?;
@@ -348,7 +344,7 @@ impl Compute {
         let Some(run) = &self.run else { return Ok(false) };
         let verdict = async {
             while run.is_alive() && run.has_data_dir() {
-                if run.says_ready() && run.answers().await.unwrap_or(false) {
+                if run.says_ready() && run.answers().await {
                     return true;
                 }
                 tokio::time::sleep(Duration::from_millis(20)).await;
@@ -365,14 +361,14 @@ impl Compute {
 
     async fn end_run(&mut self, patience: Duration) -> anyhow::Result<()> {
         if let Some(run) = &self.run {
-            run.stop(&self.host.layout, patience).await?;
+            run.stop(&self.host.layout, self.host.postgres.dir(), patience).await?;
             data_dir::discard(run.data_dir.clone());
             self.run = None;
         }
         Ok(())
     }
 
-    fn report_starting(&self, spec: &ComputeSpec, error: Option<String>) {
+    fn set_starting(&self, spec: &ComputeSpec, error: Option<String>) {
         let (key, spec, state) = (self.key.clone(), spec.clone(), ComputeState::Starting);
         self.status.send_replace(Some(ComputeStatus {
             key,
@@ -394,10 +390,10 @@ fn unchanged(status: ComputeStatus) -> StartOutcome {
     StartOutcome { status, disabled_subscriptions: Vec::new() }
 }
 
-/// An error without the lines that it quotes from Postgres's log, which has them already.
+/// Returns an error's message without its quote from Postgres, whose own log has those lines.
 fn headline(error: &ApiError) -> &str {
     match error.code.as_str() {
-        "start_failed" | "bad_setting" => error.message.split(':').next().unwrap_or_default(),
+        START_FAILED | BAD_SETTING => error.message.split(':').next().unwrap_or_default(),
         _ => &error.message,
     }
 }

@@ -1,4 +1,4 @@
-//! The text of a compute's configuration files. No I/O.
+//! The text of a compute's configuration files. This module does no I/O.
 //!
 //! `postgresql.conf` has Flint's defaults, and includes the settings that only Flint gives.
 //! `postgresql.auto.conf` has the users' settings, so that `ALTER SYSTEM` can change and reset them.
@@ -16,9 +16,9 @@ pub const PROBE_NAME: &str = "flint probe";
 
 pub const MAIN_FILE: &str = "postgresql.conf";
 pub const FIXED_FILE: &str = "flint.conf";
-pub const CHOSEN_FILE: &str = "postgresql.auto.conf";
+pub const USERS_FILE: &str = "postgresql.auto.conf";
 
-/// What a user can override: Flint's own defaults, then what initdb would have written.
+/// A user can override these. Flint's own come first, and then what initdb would have written.
 const DEFAULTS: [(&str, &str); 13] = [
     ("shared_preload_libraries", "flint"),
     // Only with this method does a scan announce the scattered blocks that it will read.
@@ -37,10 +37,11 @@ const DEFAULTS: [(&str, &str); 13] = [
     ("default_text_search_config", "pg_catalog.english"),
 ];
 
-/// The text of `pg_hba.conf`. The socket is in the data directory, for the host's operator.
+/// The text of `pg_hba.conf`. The socket is in the data directory, so only the agent and the host's
+/// operator can reach it.
 ///
-/// No physical replication: a base backup would lack every table, and the WAL here can be ahead
-/// of the quorum's. The safekeepers serve the real stream.
+/// No rule allows physical replication: a base backup would lack every table, and the WAL here can
+/// be ahead of the quorum's. The safekeepers serve the real stream.
 pub fn hba(rules: &[HostRule], requires_tls: bool) -> Result<String, String> {
     let kind = if requires_tls { "hostssl" } else { "host" };
     let own = format!("local all postgres trust\nhost \"{PROBE_NAME}\" \"{PROBE_NAME}\" all md5\n");
@@ -49,13 +50,13 @@ pub fn hba(rules: &[HostRule], requires_tls: bool) -> Result<String, String> {
     rules.try_fold(own, |text, rule| Ok(format!("{text}{kind} {}\n", rule.line()?)))
 }
 
-/// What one start adds to the spec.
+/// The facts about one start that are not in the spec.
 pub struct Start<'a> {
     pub endpoint: &'a str,
     pub run_name: &'a str,
     pub address: SocketAddr,
     pub has_sql_tls: bool,
-    /// A primary's epoch, and where that begins.
+    /// A primary's epoch, and the LSN at which that epoch begins.
     pub epoch: Option<(u64, Lsn)>,
 }
 
@@ -68,7 +69,7 @@ pub fn defaults(spec: &ComputeSpec) -> String {
     format!("{}include '{FIXED_FILE}'\n", render(&all))
 }
 
-/// Flint's own, which last as long as the run. They go in [`FIXED_FILE`].
+/// The settings that only Flint gives. They go in [`FIXED_FILE`], and never change during a run.
 pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
     let mut all = Settings::new();
     let mut set = |name: &str, value: &dyn ToString| all.insert(name.to_owned(), value.to_string());
@@ -98,7 +99,7 @@ pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
         set("restore_command", &"exit 1");
         set("wal_retrieve_retry_interval", &"24d");
     } else {
-        // A primary gets older WAL for its slots there.
+        // A primary needs this too, to fetch older WAL for its slots.
         set("primary_conninfo", &conninfo(spec, start.endpoint));
     }
     all

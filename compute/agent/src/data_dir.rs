@@ -1,4 +1,4 @@
-//! Writes data directories, and files in them. Nothing is synced, because no compute starts from its own disk twice.
+//! Writes data directories, and files in them. Nothing is synced, because no directory is reused.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
@@ -15,9 +15,8 @@ use flint_proto::bundle::BundleFile;
 use nix::libc;
 
 use crate::layout::create_private_dir;
-use crate::leftovers;
 
-/// A path under `data_root` that no run has had. Its name fits in `cluster_name`.
+/// Returns a path under `data_root` that no run has had. Its name fits in `cluster_name`.
 pub fn fresh_path(data_root: &Path, purpose: &str) -> PathBuf {
     data_root.join(format!("{purpose:.40}-{}", flint_host::random_hex(6)))
 }
@@ -53,13 +52,13 @@ pub fn write(
     };
     let result = write();
     if result.is_err() {
-        leftovers::remove_dir(path);
+        remove(path);
     }
     result.with_context(|| format!("cannot write the data directory {}", path.display()))
 }
 
-/// Creates or replaces a file of a running compute. The folder is not ours, so this never
-/// writes through a link that is already there.
+/// Creates or replaces a file of a running compute. The Postgres user owns the folder, so this
+/// never writes through a link that is already there.
 pub fn put(dir: &Path, name: &str, contents: &[u8]) -> anyhow::Result<()> {
     let draft = dir.join(format!("{name}.draft"));
     let write = || {
@@ -83,7 +82,13 @@ pub fn get(dir: &Path, name: &str, bytes_max: u64) -> io::Result<(Vec<u8>, Durat
     Ok((bytes, age))
 }
 
+pub fn remove(dir: &Path) {
+    if let Err(error) = missing_is_fine(std::fs::remove_dir_all(dir)) {
+        tracing::info!("{} stays until the agent's next start: {error}", dir.display());
+    }
+}
+
 /// Removes a data directory without making the caller wait.
 pub fn discard(path: PathBuf) {
-    tokio::task::spawn_blocking(move || leftovers::remove_dir(&path));
+    tokio::task::spawn_blocking(move || remove(&path));
 }

@@ -1,7 +1,7 @@
 //! Where a replica with `recovery_min_apply_delay` starts.
 //!
-//! It is kept for the state that it has not yet left, so it must not start at the branch's end.
-//! Nothing remembers how far it had replayed, but the delay says how far it may have.
+//! Such a replica is kept in order to show an earlier state, so it must not start at the branch's
+//! end. Nothing remembers how far it had replayed, but the delay says how far it may have.
 
 use std::time::UNIX_EPOCH;
 
@@ -11,15 +11,15 @@ use flint_proto::agent_api::{APPLY_DELAY, ComputeSpec, Role};
 use flint_proto::pageserver_api::PositionQuery;
 use flint_service::ApiError;
 
-use crate::launch::Host;
-use crate::storage;
+use crate::host::Host;
+use crate::{settings_check, storage};
 
-/// `None` for a compute that has no delay. `end` is the branch's.
+/// Returns `None` for a compute that has no delay. `end` is the end of the branch.
 pub async fn start_lsn(host: &Host, spec: &ComputeSpec, end: Lsn) -> Result<Option<Lsn>, ApiError> {
     if spec.role != Role::Replica || !spec.settings.contains_key(APPLY_DELAY) {
         return Ok(None);
     }
-    let millis = host.read_setting(&spec.settings, APPLY_DELAY).await?;
+    let millis = settings_check::read(host, &spec.settings, APPLY_DELAY).await?;
     let millis: i64 = millis.trim().parse().context("Postgres's delay is not a number")?;
     if millis == 0 {
         return Ok(None);
@@ -27,6 +27,6 @@ pub async fn start_lsn(host: &Host, spec: &ComputeSpec, end: Lsn) -> Result<Opti
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
     let query = PositionQuery { lsn: end, time: Some(now - millis * 1000) };
     let due = storage::position(&host.client, spec, query).await?.lsn;
-    // A restore can have cut the branch back since.
+    // A restore may have cut the branch back to before `delayed_from`.
     Ok(Some(due.max(spec.delayed_from.unwrap_or_default().min(end))))
 }

@@ -1,4 +1,4 @@
-//! Telling the computes who holds this host's disk, for the error that they give when it is full.
+//! Tells the computes which of them uses most of this host's disk, for their error when it is full.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -6,16 +6,17 @@ use std::path::Path;
 
 use flint_host::DiskUsage;
 use flint_proto::agent_api::{ComputeKey, ComputeStatus};
+use walkdir::WalkDir;
 
 use crate::data_dir;
 
 const FILE: &str = "flint_disk_user";
-/// Twice a compute's default reserve, so that the file is there before the first error.
+/// This is twice a compute's default reserve, so that the file is there before the first error.
 const NEARLY_FULL_BYTES: u64 = 512 << 20;
 /// The deepest file is like `pg_tblspc/OID/VERSION/pgsql_tmp/FILESET/FILE`.
 const DEPTH_MAX: usize = 6;
 
-/// It blocks.
+/// Writes that sentence into each data directory, if the disk is nearly full. This call blocks.
 pub fn publish(data_root: &Path, computes: &[ComputeStatus]) {
     let Some(disk) = DiskUsage::of(data_root) else { return };
     let mut reports = computes.iter().filter_map(|compute| compute.report.as_ref());
@@ -24,8 +25,7 @@ pub fn publish(data_root: &Path, computes: &[ComputeStatus]) {
     }
     let running = || computes.iter().filter_map(|it| Some((&it.key, it.dir.as_deref()?)));
     let uses = running().map(|(key, dir)| {
-        let mut by_kind = BTreeMap::new();
-        measure(dir, Path::new(""), &mut by_kind);
+        let by_kind = bytes_by_kind(dir);
         (by_kind.values().sum::<u64>(), key, by_kind)
     });
     let Some((bytes, ComputeKey { tenant, endpoint }, by_kind)) = uses.max() else { return };
@@ -38,18 +38,17 @@ pub fn publish(data_root: &Path, computes: &[ComputeStatus]) {
     }
 }
 
-/// Files come and go meanwhile, and one that cannot be read counts for nothing.
-fn measure(root: &Path, folder: &Path, by_kind: &mut BTreeMap<&'static str, u64>) {
-    for entry in std::fs::read_dir(root.join(folder)).into_iter().flatten().flatten() {
-        let path = folder.join(entry.file_name());
-        match entry.metadata() {
-            Ok(found) if !found.is_dir() => {
-                *by_kind.entry(kind_of(&path)).or_default() += found.blocks() * 512
-            }
-            Ok(_) if path.components().count() < DEPTH_MAX => measure(root, &path, by_kind),
-            _ => {}
+/// Files come and go during the walk, so one that cannot be read is left out.
+fn bytes_by_kind(dir: &Path) -> BTreeMap<&'static str, u64> {
+    let mut by_kind = BTreeMap::new();
+    for entry in WalkDir::new(dir).max_depth(DEPTH_MAX).into_iter().flatten() {
+        if let (Ok(path), Ok(found)) = (entry.path().strip_prefix(dir), entry.metadata())
+            && !found.is_dir()
+        {
+            *by_kind.entry(kind_of(path)).or_default() += found.blocks() * 512;
         }
     }
+    by_kind
 }
 
 fn kind_of(path: &Path) -> &'static str {

@@ -13,11 +13,11 @@ pub const SUPERSEDED: &str = "superseded";
 /// What one compute knows of its right to the branch.
 #[derive(Default)]
 pub struct Epochs {
-    /// The last one taken here.
+    /// The last epoch that this compute took.
     own: Option<u64>,
-    /// One that the controller has said may be ended.
+    /// An epoch that the controller has allowed this compute to end.
     granted: Option<u64>,
-    /// A request that may have succeeded unheard. No server has run in that epoch.
+    /// A request that got no answer, and so may have succeeded. No server has run in its epoch.
     unanswered: Option<NewEpoch>,
 }
 
@@ -26,6 +26,7 @@ impl Epochs {
         Epochs { own, ..Epochs::default() }
     }
 
+    /// Allows [`take`](Self::take) to end `epoch`, or by default the branch's current one.
     pub async fn grant(
         &mut self,
         client: &Client,
@@ -40,7 +41,7 @@ impl Epochs {
     }
 
     /// Fails with [`SUPERSEDED`] if the branch is in an epoch that is neither ours nor granted.
-    /// Safe to cancel.
+    /// It is safe to cancel.
     pub async fn take(
         &mut self,
         client: &Client,

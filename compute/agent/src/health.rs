@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use axum::extract::{Path, Query, State};
 use axum::routing::get;
 use axum::{Json, Router};
-use flint_proto::agent_api::{ComputeKey, ComputeState, ComputeStatus, Role};
+use flint_proto::agent_api::{ComputeKey, ComputeStatus, Role};
 use flint_service::http::Service;
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, Token};
@@ -17,7 +17,7 @@ const FIRST_CHECK_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Demands {
+struct Requirements {
     max_lag: Option<String>,
     role: Option<Role>,
 }
@@ -48,40 +48,25 @@ impl Service for Registry {
                     hold.transactions as f64,
                 );
             }
+            let mut gauge = |name, help, value| scrape.gauge(name, help, labels, value);
             if let Some(started) = started {
-                scrape.gauge(
-                    "flint_compute_start_seconds",
-                    "Its last start",
-                    labels,
-                    started.seconds,
-                );
+                gauge("flint_compute_start_seconds", "Its last start", started.seconds);
             }
-            let lag = report.as_ref().and_then(|report| report.lag);
             if spec.role == Role::Replica {
-                scrape.flag(
+                let lag = report.as_ref().and_then(|report| report.lag);
+                gauge(
                     "flint_compute_lag_stale",
                     "Whether its lag is unknown",
-                    labels,
-                    lag.is_none(),
+                    lag.is_none().into(),
                 );
+                if let Some(lag) = lag {
+                    gauge("flint_compute_lag_bytes", "WAL to replay", lag.bytes as f64);
+                    gauge("flint_compute_lag_seconds", "The age of its data", lag.seconds);
+                }
             }
-            if let Some(lag) = lag.filter(|_| spec.role == Role::Replica) {
-                scrape.gauge("flint_compute_lag_bytes", "WAL to replay", labels, lag.bytes as f64);
-                scrape.gauge(
-                    "flint_compute_lag_seconds",
-                    "The age of its data",
-                    labels,
-                    lag.seconds,
-                );
-            }
-            for (name, value) in report.iter().flat_map(|report| &report.counters) {
+            for (name, &value) in report.iter().flat_map(|report| &report.counters) {
                 let labels = [labels, &[("event", name)]].concat();
-                scrape.counter(
-                    "flint_compute_events_total",
-                    "flint_stat_counters",
-                    &labels,
-                    *value,
-                );
+                scrape.counter("flint_compute_events_total", "flint_stat_counters", &labels, value);
             }
         }
     }
@@ -90,19 +75,20 @@ impl Service for Registry {
 async fn readiness(
     State(registry): State<Arc<Registry>>,
     Path(key): Path<ComputeKey>,
-    Query(demands): Query<Demands>,
+    Query(required): Query<Requirements>,
 ) -> Result<Json<serde_json::Value>, ApiError> {
-    let max_lag = demands.max_lag.as_deref().map(humantime::parse_duration).transpose();
+    let max_lag = required.max_lag.as_deref().map(humantime::parse_duration).transpose();
     let max_lag = max_lag.map_err(|_| ApiError::bad_request("write max_lag like 5s or 200ms"))?;
     let not = |cause: String| Err(ApiError::unavailable(cause).with_code("not_ready"));
-    let Some(ComputeStatus { spec, report, outage, .. }) = once_checked(&registry, &key).await
+    let Some(ComputeStatus { spec, report, outage, .. }) =
+        status_after_trial_login(&registry, &key).await
     else {
         return not("it takes no new connections".into());
     };
     if let Some(outage) = outage {
         return not(outage.cause);
     }
-    if demands.role.is_some_and(|role| role != spec.role) {
+    if required.role.is_some_and(|role| role != spec.role) {
         return not(format!("it is a {}", spec.role.as_str()));
     }
     if let Some(limit) = max_lag.filter(|_| spec.role == Role::Replica) {
@@ -117,11 +103,11 @@ async fn readiness(
     Ok(Json(serde_json::json!({"status": "ready"})))
 }
 
-/// `None` unless it is running. One that has just started is not vouched for before its trial login.
-async fn once_checked(registry: &Registry, key: &ComputeKey) -> Option<ComputeStatus> {
+/// Returns the status of a running compute. If it has just started, this waits for its trial login.
+async fn status_after_trial_login(registry: &Registry, key: &ComputeKey) -> Option<ComputeStatus> {
     let started = Instant::now();
     while started.elapsed() < FIRST_CHECK_WAIT {
-        let status = registry.status(key).filter(|status| status.state == ComputeState::Running)?;
+        let status = registry.running(key)?;
         let is_checked = status.report.as_ref().is_some_and(|it| it.health.login_is_checked);
         if is_checked || status.outage.is_some() {
             return Some(status);

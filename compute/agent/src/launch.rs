@@ -1,54 +1,37 @@
 //! The steps of starting Postgres on this host.
 
-use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use flint_client::Client;
-use flint_host::PgInstall;
 use flint_host::process::{Process, detach};
-use flint_pg::{ControlFile, control};
-use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, Settings, StartQuery};
+use flint_pg::{ControlFile, Lsn, control};
+use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, StartQuery};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::kept;
 use flint_proto::safekeeper_api::BranchStatus;
 use flint_proto::setting_rules;
 use flint_proto::settings::BranchSettings;
-use flint_service::{ApiError, Grant, Token, tls};
+use flint_service::{ApiError, Grant, tls};
 use tokio::process::Command;
-use tokio::task::block_in_place;
 
-use crate::layout::Layout;
+use crate::file_settings::{self, Verdict};
+use crate::host::Host;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{altered, config, data_dir, storage};
+use crate::{altered, config, data_dir, orders, settings_check, storage};
 
-const CHECK_WAIT: Duration = Duration::from_secs(30);
+pub const START_FAILED: &str = "start_failed";
 const READY_WAIT: Duration = Duration::from_secs(60);
-/// A start takes some tens of milliseconds. One that takes this long is no longer watched closely.
-const CLOSE_WATCH: Duration = Duration::from_secs(1);
-
-/// What all the computes of an agent share.
-pub struct Host {
-    pub layout: Layout,
-    pub data_root: PathBuf,
-    pub postgres: PgInstall,
-    pub client: Client,
-    pub token: Token,
-    pub listen_sql: IpAddr,
-    pub sql_tls: Option<PathBuf>,
-}
-
-pub fn bad_setting(message: impl std::fmt::Display) -> ApiError {
-    ApiError::bad_request(message).with_code("bad_setting")
-}
+/// A start takes some tens of milliseconds. One that has taken this long is polled less often.
+const FAST_POLL_TIME: Duration = Duration::from_secs(1);
 
 fn start_failed(what: &str, log: &RunLog) -> ApiError {
     let message = format!("Postgres {what}: {}", log::cause(&log.text()));
-    ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, message).with_code("start_failed")
+    ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, message).with_code(START_FAILED)
 }
 
 impl Host {
@@ -60,49 +43,9 @@ impl Host {
             ));
         }
         if how.check_branch_settings {
-            self.check_branch_settings(&spec.branch_settings.values()).await?;
+            settings_check::check_for_a_branch(self, &spec.branch_settings.values()).await?;
         }
-        self.check_settings(&spec.settings).await
-    }
-
-    pub async fn check_branch_settings(&self, settings: &Settings) -> Result<(), ApiError> {
-        setting_rules::refuse_for_a_branch(settings).map_err(bad_setting)?;
-        self.check_settings(settings).await
-    }
-
-    async fn check_settings(&self, settings: &Settings) -> Result<(), ApiError> {
-        if settings.is_empty() {
-            return Ok(());
-        }
-        setting_rules::refuse_reserved(settings).map_err(bad_setting)?;
-        self.read_setting(settings, "port").await.map(drop)
-    }
-
-    /// Has Postgres read the user's settings, in a folder of their own, and print one in its base unit.
-    pub async fn read_setting(&self, settings: &Settings, name: &str) -> Result<String, ApiError> {
-        let dir = data_dir::fresh_path(&self.data_root, "settings");
-        let files = [
-            BundleFile::whole(config::MAIN_FILE, ""),
-            BundleFile::whole(config::CHOSEN_FILE, setting_rules::render(settings)),
-        ];
-        block_in_place(|| data_dir::write(&self.postgres, &dir, &[], &files))?;
-        let mut command = Command::from(self.postgres.command("postgres"));
-        command.args(["-C", name, "-D"]).arg(&dir).stdin(Stdio::null()).kill_on_drop(true);
-        let output = tokio::time::timeout(CHECK_WAIT, command.output()).await;
-        data_dir::discard(dir);
-        let output = output
-            .context("Postgres's check of the settings hangs")?
-            .context("cannot run postgres")?;
-        if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
-        }
-        // The rest is about a file that the user never saw.
-        let complaints = String::from_utf8_lossy(&output.stderr);
-        let lines = complaints.lines().map(log::message);
-        let lines = lines.filter(|line| !line.starts_with("FATAL:  configuration file"));
-        let lines = lines.map(|line| line.split(" in file \"").next().unwrap_or(line));
-        let lines: Vec<_> = lines.map(|line| line.trim_start_matches("LOG:  ")).collect();
-        Err(bad_setting(format!("Postgres refuses the settings: {}", lines.join("\n"))))
+        settings_check::check(self, &spec.settings).await
     }
 
     pub async fn check_port(&self, spec: &ComputeSpec) -> Result<(), ApiError> {
@@ -111,7 +54,7 @@ impl Host {
             .map_err(|error| ApiError::conflict(error).with_code(PORT_TAKEN))
     }
 
-    /// The bundle at `branch`'s end. A replica's may be later.
+    /// Fetches the bundle at `branch`'s end. A replica's bundle may be for a later LSN.
     pub async fn fetch_bundle(
         &self,
         spec: &ComputeSpec,
@@ -164,7 +107,7 @@ impl Host {
                 config::FIXED_FILE,
                 setting_rules::render(&config::fixed(spec, &start)),
             ),
-            BundleFile::whole(config::CHOSEN_FILE, setting_rules::render(&started_with)),
+            BundleFile::whole(config::USERS_FILE, setting_rules::render(&started_with)),
             BundleFile::whole("flint_reserved", setting_rules::reserved_list()),
         ]);
         files.extend(self.access_files(spec)?);
@@ -202,7 +145,7 @@ impl Host {
         Ok((run, log))
     }
 
-    /// Who may connect to the compute, and what it shows to storage and to its clients.
+    /// The files that say who may connect, and the compute's credentials for storage and clients.
     fn access_files(&self, spec: &ComputeSpec) -> Result<Vec<BundleFile>, ApiError> {
         let hba = config::hba(&spec.host_rules, self.sql_tls.is_some());
         let token = self.token.for_tenant(spec.tenant, Grant::Compute);
@@ -254,19 +197,36 @@ pub async fn wait_until_ready(run: &Run, log: &RunLog, how: StartQuery) -> Resul
         if started.elapsed() > READY_WAIT {
             return Err(start_failed(&format!("is not ready after {READY_WAIT:?}"), log));
         }
-        let pause_ms = if started.elapsed() < CLOSE_WATCH { 1 } else { 20 };
+        let pause_ms = if started.elapsed() < FAST_POLL_TIME { 1 } else { 20 };
         tokio::time::sleep(Duration::from_millis(pause_ms)).await;
     }
 
-    // An extension checks its settings only when it is loaded, and then only warns.
+    // An extension checks its settings only when it is loaded, and then only warns. A warning in
+    // any language names the setting, so a start whose log names none is spared a login.
     let given = if how.check_branch_settings { &run.started_with } else { &run.spec.settings };
-    for name in given.keys().filter(|name| name.contains('.')) {
-        let (text, quoted) = (log.text(), format!("\"{name}\""));
-        let mut lines = text.lines().map(log::message);
-        if let Some(line) = lines.find(|line| line.starts_with("WARNING") && line.contains(&quoted))
-        {
-            return Err(bad_setting(format!("Postgres refuses the settings: {line}")));
-        }
+    let mut suspects: BTreeSet<_> = given.keys().filter(|it| it.contains('.')).cloned().collect();
+    suspects.retain(|name| log.text().contains(name));
+    if !suspects.is_empty()
+        && let Some(Verdict::Refused(cause)) = file_settings::verdict(run, &suspects).await
+    {
+        return Err(settings_check::refused_by_postgres(&cause));
     }
     Ok(())
+}
+
+/// Ends a start or a promotion. It waits until the safekeepers have a primary's WAL after `lsn`,
+/// and until subscriptions are disabled if `how` asks for that. Returns those that were enabled.
+pub async fn finish(
+    host: &Host,
+    run: &Run,
+    lsn: Lsn,
+    how: StartQuery,
+) -> Result<Vec<String>, ApiError> {
+    if run.spec.role == Role::Primary {
+        storage::await_first_wal(&host.client, &run.spec, lsn).await?;
+    }
+    match how.disable_subscriptions {
+        true => orders::disabled_subscriptions(&run.data_dir).await,
+        false => Ok(Vec::new()),
+    }
 }

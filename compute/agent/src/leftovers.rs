@@ -6,19 +6,21 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use flint_host::files::missing_is_fine;
-use flint_host::process::{Process, Signal};
+use anyhow::ensure;
+use flint_host::PgInstall;
+use flint_host::process::{Process, Signal, output_within};
 use futures_util::future::join_all;
-use nix::libc;
 
-use crate::run::Run;
+use crate::data_dir;
 
 const KILL_WAIT: Duration = Duration::from_secs(10);
+const FREE_WAIT: Duration = Duration::from_secs(30);
 
-/// The data directory of a postmaster that an agent started.
+/// Returns the data directory of the process, if it is a postmaster that an agent started.
 fn data_dir_of(process: Process) -> Option<PathBuf> {
     match process.arguments().as_slice() {
         [program, flag, dir] if program.ends_with("/postgres") && flag == "-D" => Some(dir.into()),
@@ -26,11 +28,9 @@ fn data_dir_of(process: Process) -> Option<PathBuf> {
     }
 }
 
-/// Stops and removes everything under `data_root` that belongs to none of the runs to `keep`.
-pub async fn clear_strays(data_root: &Path, keep: &[Run]) -> anyhow::Result<()> {
-    let is_stray = |dir: &Path| {
-        dir.parent() == Some(data_root) && keep.iter().all(|run| run.fenced || run.data_dir != dir)
-    };
+/// Stops and removes everything under `data_root`, except the data directories to `keep`.
+pub async fn clear_strays(pg_dir: &Path, data_root: &Path, keep: &[PathBuf]) {
+    let is_stray = |dir: &Path| dir.parent() == Some(data_root) && keep.iter().all(|it| it != dir);
     let entries = fs::read_dir(data_root).into_iter().flatten().flatten();
     let mut dirs: HashSet<_> = entries.map(|entry| entry.path()).collect();
     let mut postmasters = Vec::new();
@@ -44,24 +44,18 @@ pub async fn clear_strays(data_root: &Path, keep: &[Run]) -> anyhow::Result<()> 
     let steps = [(Signal::SIGQUIT, Duration::from_secs(1)), (Signal::SIGKILL, KILL_WAIT)];
     join_all(postmasters.iter().map(|process| process.stop(&steps))).await;
     for dir in dirs.iter().filter(|dir| is_stray(dir)) {
-        kill_children(dir).await;
-        if let Some(pid) = pid_in_pid_file(dir) {
-            free_shared_memory(pid);
-        }
-        remove_dir(dir);
+        clear_after(pg_dir, pid_in_pid_file(dir), dir).await;
+        data_dir::remove(dir);
     }
-    Ok(())
 }
 
 /// Clears up after a postmaster that is gone, in case it could not do so itself.
-pub async fn clear_after(postmaster_pid: u32, data_dir: &Path) {
+pub async fn clear_after(pg_dir: &Path, postmaster_pid: Option<u32>, data_dir: &Path) {
     kill_children(data_dir).await;
-    free_shared_memory(postmaster_pid);
-}
-
-pub fn remove_dir(dir: &Path) {
-    if let Err(error) = missing_is_fine(fs::remove_dir_all(dir)) {
-        tracing::info!("{} stays until the agent's next start: {error}", dir.display());
+    if let Some(pid) = postmaster_pid
+        && let Err(error) = free_shared_memory(pg_dir, pid, data_dir).await
+    {
+        tracing::info!("cannot free the shared memory of process {pid}: {error:#}");
     }
 }
 
@@ -79,88 +73,24 @@ async fn kill_children(data_dir: &Path) {
     join_all(children.map(|child| child.stop(&[(Signal::SIGKILL, KILL_WAIT)]))).await;
 }
 
-/// The start of Postgres's `PGShmemHeader`.
-#[repr(C)]
-struct ShmemHeader {
-    magic: i32,
-    creator_pid: libc::pid_t,
-    total_size: usize,
-    free_offset: usize,
-    dsm_control: u32,
-}
-
-const SHMEM_MAGIC: i32 = 679_834_894;
-/// From Postgres's `dsm.c`: `dsm_control_header` and `dsm_control_item`, which starts with a handle.
-const DSM_MAGIC: u32 = 0x9a50_3d32;
-const DSM_HEADER_BYTES: usize = 16;
-const DSM_ITEM_BYTES: usize = 40;
-
-/// Frees the shared memory of a dead postmaster.
-///
-/// Postgres does this when it next starts in the same data directory, which a compute never does.
-fn free_shared_memory(postmaster_pid: u32) {
+/// Finds the unused System V segments that a dead postmaster created. The extension's `leftovers.c`
+/// checks that each is that server's, and removes it with the dynamic segments that it lists.
+async fn free_shared_memory(pg_dir: &Path, pid: u32, data_dir: &Path) -> anyhow::Result<()> {
     let table = fs::read_to_string("/proc/sysvipc/shm").unwrap_or_default();
     for line in table.lines().skip(1) {
         let fields: Vec<i64> = line.split_whitespace().map_while(|n| n.parse().ok()).collect();
-        if let [_key, id, _mode, size, creator, _last_pid, attached, owner, ..] = fields[..]
-            && creator == i64::from(postmaster_pid)
+        if let [_key, id, _mode, _size, creator, _last_pid, attached, owner, ..] = fields[..]
+            && creator == i64::from(pid)
             && attached == 0
-            && size >= size_of::<ShmemHeader>() as i64
         {
-            as_user(owner as libc::uid_t, || free_segment(id as i32, creator as libc::pid_t));
+            let postgres = PgInstall::open(pg_dir)?;
+            let mut command = postgres.command("postgres");
+            command.args(["--library=flint", &id.to_string(), &pid.to_string()]).arg(data_dir);
+            // The server may have run as another user than we would now choose.
+            command.uid(owner.try_into()?);
+            let output = output_within(command, FREE_WAIT).await?;
+            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
         }
     }
-}
-
-/// Does `work` with that effective user id, if we may have it. In a container
-/// even root may not touch another user's shared memory.
-fn as_user(uid: libc::uid_t, work: impl FnOnce() + Send) {
-    const UNCHANGED: libc::uid_t = libc::uid_t::MAX;
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            // SAFETY: the call takes no pointers. Unlike libc's wrapper, it changes only this thread.
-            if unsafe { libc::syscall(libc::SYS_setresuid, UNCHANGED, uid, UNCHANGED) } == 0 {
-                work();
-            }
-        });
-    });
-}
-
-fn free_segment(id: i32, creator_pid: libc::pid_t) {
-    if let Some(header) = read_header(id)
-        && (header.magic, header.creator_pid) == (SHMEM_MAGIC, creator_pid)
-    {
-        free_dynamic_segments(header.dsm_control);
-        // SAFETY: this command takes no buffer.
-        unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) };
-    }
-}
-
-fn read_header(id: i32) -> Option<ShmemHeader> {
-    // SAFETY: a mapping is whole pages, so it is aligned and large enough for the header, for which
-    // any bytes are valid. It is read only if attaching succeeded, and only before it is detached.
-    unsafe {
-        let mapping = libc::shmat(id, std::ptr::null(), libc::SHM_RDONLY);
-        if mapping as isize == -1 {
-            return None;
-        }
-        let header = mapping.cast::<ShmemHeader>().read();
-        libc::shmdt(mapping);
-        Some(header)
-    }
-}
-
-fn free_dynamic_segments(control_handle: u32) {
-    let path = |handle: u32| format!("/dev/shm/PostgreSQL.{handle}");
-    let control = fs::read(path(control_handle)).unwrap_or_default();
-    let word = |at: usize| Some(u32::from_ne_bytes(*control.get(at..)?.first_chunk()?));
-    if word(0) != Some(DSM_MAGIC) {
-        return;
-    }
-    let items = (0..word(4).unwrap_or(0) as usize).map(|n| DSM_HEADER_BYTES + n * DSM_ITEM_BYTES);
-    let in_use = items.map_while(|at| word(at).zip(word(at + 4))).filter(|(_, users)| *users > 0);
-    for handle in in_use.map(|(handle, _)| handle).chain([control_handle]) {
-        // A handle with no file lived in the main segment.
-        let _ = fs::remove_file(path(handle));
-    }
+    Ok(())
 }

@@ -1,4 +1,6 @@
-//! A compute's log file, and finding in it why Postgres failed.
+//! A compute's log file, and the lines to quote from it when Postgres fails.
+//!
+//! The English words here only shorten a quote. In another language the quote is the last lines.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -18,7 +20,7 @@ pub struct RunLog {
 }
 
 impl RunLog {
-    /// Also returns the file, open for appending.
+    /// Marks the present end of the log, and also returns the file, open for appending.
     pub fn open(path: PathBuf) -> io::Result<(RunLog, File)> {
         create_private_dir(path.parent().expect("a log is in a folder"))?;
         let file = File::options().append(true).create(true).open(&path)?;
@@ -30,8 +32,8 @@ impl RunLog {
     }
 }
 
-/// Where a log's earlier part is.
-pub fn earlier(path: &Path) -> PathBuf {
+/// The path to which [`rotate`] moves a log's lines.
+pub fn rotated(path: &Path) -> PathBuf {
     path.with_extension("log.1")
 }
 
@@ -39,13 +41,13 @@ pub fn earlier(path: &Path) -> PathBuf {
 /// copy and the truncation is lost.
 pub fn rotate(path: &Path) -> io::Result<()> {
     if path.metadata()?.len() > LOG_BYTES_MAX {
-        std::fs::copy(path, earlier(path))?;
+        std::fs::copy(path, rotated(path))?;
         File::options().write(true).open(path)?.set_len(0)?;
     }
     Ok(())
 }
 
-/// The file from `start`, or only its end if that is too much.
+/// Reads the file from `start`, or only its end if that is too much.
 pub fn tail(path: &Path, start: u64) -> io::Result<String> {
     let mut file = File::open(path)?;
     let start = start.max(file.metadata()?.len().saturating_sub(TAIL_BYTES_MAX));
@@ -55,7 +57,7 @@ pub fn tail(path: &Path, start: u64) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// A line without its time and pid.
+/// Returns a line without its time and pid.
 pub fn message(line: &str) -> &str {
     let start = SEVERITIES.iter().filter_map(|level| line.find(&format!("{level}:  "))).min();
     &line[start.unwrap_or(0)..]
@@ -68,8 +70,8 @@ pub fn cause(log: &str) -> String {
         (line.starts_with("LOG:") && !line.contains("terminated by signal"))
             || line.starts_with("FATAL:  the database system is")
     };
-    let telling: Vec<_> = lines.iter().copied().filter(|line| !routine(line)).collect();
-    let chosen = if telling.is_empty() { lines } else { telling };
+    let relevant: Vec<_> = lines.iter().copied().filter(|line| !routine(line)).collect();
+    let chosen = if relevant.is_empty() { lines } else { relevant };
     match &chosen[chosen.len().saturating_sub(CAUSE_LINES_MAX)..] {
         [] => "it logged nothing".to_owned(),
         last => last.join("\n"),

@@ -1,5 +1,144 @@
-//! `flint-agent`: runs the Postgres servers of one host.
+//! `flint-agent` runs the Postgres servers of one host. The README has the rules that it keeps.
 
-fn main() -> std::process::ExitCode {
-    flint_service::main(flint_agent::serve)
+mod altered;
+mod compute;
+mod config;
+mod data_dir;
+mod delay;
+mod disk_users;
+mod drain;
+mod epochs;
+mod file_settings;
+mod health;
+mod host;
+mod launch;
+mod layout;
+mod leftovers;
+mod log;
+mod offline;
+mod orders;
+mod outage;
+mod page_servers;
+mod promote;
+mod registry;
+mod reload;
+mod report;
+mod routes;
+mod run;
+mod settings_check;
+mod storage;
+mod warm;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flint_client::Client;
+use flint_host::{DirLock, PgSettings};
+use flint_proto::agent_api::{ComputeStatus, StopQuery};
+use flint_service::{Shutdown, Token, tls};
+use futures_util::future::join_all;
+
+use crate::host::Host;
+use crate::layout::Layout;
+use crate::registry::Registry;
+use crate::run::Run;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+const ROTATE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Runs the Postgres servers of one host. They keep running when the agent stops.
+#[derive(Debug, clap::Parser)]
+#[command(name = "flint-agent", version)]
+struct Settings {
+    /// Where the agent keeps its computes and their logs
+    #[arg(long)]
+    dir: PathBuf,
+    /// The storage token; generated if the file is missing
+    #[arg(long)]
+    token_file: PathBuf,
+    /// The address of the HTTP API
+    #[arg(long, default_value = "127.0.0.1:7430")]
+    listen_http: String,
+    /// The IP address on which computes take SQL connections
+    #[arg(long, default_value_t = Ipv4Addr::LOCALHOST.into())]
+    listen_sql: IpAddr,
+    /// Makes SQL connections use TLS: a folder with tls.crt and tls.key
+    #[arg(long, value_name = "FOLDER")]
+    sql_tls: Option<String>,
+    /// Stop the computes with the agent, as a container needs
+    #[arg(long)]
+    stop_computes: bool,
+    #[command(flatten)]
+    postgres: PgSettings,
+}
+
+fn main() -> ExitCode {
+    match std::env::args_os().nth(1).is_some_and(|first| first == "offline") {
+        true => offline::main(),
+        false => flint_service::main(serve),
+    }
+}
+
+async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
+    let _lock = DirLock::acquire(&settings.dir)?;
+    let token = Token::load_or_create(&settings.token_file)?;
+    let listener = flint_service::bind(&settings.listen_http).await?;
+    let postgres = settings.postgres.open(&settings.dir)?;
+    let sql_tls = tls::chosen(&settings.sql_tls);
+    sql_tls.map(tls::Identity::load).transpose()?;
+    let host = Arc::new(Host {
+        layout: Layout::new(&settings.dir),
+        data_root: postgres.work_dir(&settings.dir, layout::DATA)?,
+        postgres,
+        client: Client::new(token.clone()),
+        token,
+        listen_sql: settings.listen_sql,
+        sql_tls: sql_tls.map(Path::to_owned),
+    });
+
+    let survivors = Run::load_survivors(&host.layout, host.postgres.dir()).await?;
+    let in_use = Vec::from_iter(survivors.iter().filter_map(|run| run.status().dir));
+    leftovers::clear_strays(host.postgres.dir(), &host.data_root, &in_use).await;
+    let registry = Registry::new(host, survivors);
+    tokio::spawn(rotate_logs(registry.clone()));
+    tokio::spawn(watch_page_servers(registry.clone()));
+    tokio::spawn(watch_disk(registry.clone()));
+    let routes = routes::router(registry.clone());
+    flint_service::http::serve(listener, routes, Arc::new(registry.clone()), shutdown).await?;
+    if settings.stop_computes {
+        let stop = |status: ComputeStatus| registry.stop(status.key, StopQuery::default());
+        let outcomes = join_all(registry.list().into_iter().map(stop)).await;
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+    }
+    Ok(())
+}
+
+async fn watch_page_servers(registry: Registry) {
+    loop {
+        registry.page_servers.refresh(&registry.host.client, &registry.list()).await;
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+async fn watch_disk(registry: Registry) {
+    loop {
+        let root = &registry.host.data_root;
+        tokio::task::block_in_place(|| disk_users::publish(root, &registry.list()));
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+async fn rotate_logs(registry: Registry) {
+    loop {
+        tokio::time::sleep(ROTATE_INTERVAL).await;
+        for ComputeStatus { key, .. } in registry.list() {
+            let path = registry.host.layout.log(&key);
+            if let Err(error) = tokio::task::block_in_place(|| log::rotate(&path)) {
+                tracing::debug!("cannot rotate the log of {key}: {error}");
+            }
+        }
+    }
 }

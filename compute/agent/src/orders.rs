@@ -1,4 +1,5 @@
-//! Changes to a primary's catalogs. The extension's `orders.c` carries them out.
+//! Changes to a primary's catalogs. The agent leaves an order as a file in the data directory, and
+//! the extension's `orders.c` carries it out and leaves an answer. No login is needed.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -39,7 +40,7 @@ pub async fn set_password(dir: &Path, order: &SetPassword) -> Result<Lsn, ApiErr
     }
 }
 
-/// Waits for the order in the file [`SUBSCRIPTIONS`], and returns those that were enabled.
+/// Waits for the answer to [`SUBSCRIPTIONS`], and returns the subscriptions that were enabled.
 pub async fn disabled_subscriptions(dir: &Path) -> Result<Vec<String>, ApiError> {
     let list = answer(dir, SUBSCRIPTIONS, "").await.map_err(|error| {
         ApiError::new(error.status, format!("cannot disable the branch's subscriptions: {error}"))
@@ -48,13 +49,13 @@ pub async fn disabled_subscriptions(dir: &Path) -> Result<Vec<String>, ApiError>
     Ok(list.lines().map(String::from).collect())
 }
 
-/// The order goes first, because one without an answer is carried out.
+/// The order is removed first, because an order without an answer would be carried out again.
 fn remove(dir: &Path, order: &str) -> std::io::Result<()> {
     missing_is_fine(std::fs::remove_file(dir.join(order)))?;
     missing_is_fine(std::fs::remove_file(dir.join(format!("{order}.answer"))))
 }
 
-/// A refusal has its SQLSTATE as its code.
+/// Waits for the answer to an order. If the primary refuses, the error's code is the SQLSTATE.
 async fn answer(dir: &Path, order: &str, id: &str) -> Result<String, ApiError> {
     let (name, started) = (format!("{order}.answer"), Instant::now());
     while started.elapsed() < ANSWER_WAIT && dir.exists() {
@@ -65,7 +66,7 @@ async fn answer(dir: &Path, order: &str, id: &str) -> Result<String, ApiError> {
                     let message = format!("the primary refuses: {cause}");
                     return Err(ApiError::conflict(message).with_code(state));
                 }
-                // It is for an earlier order, which was given up.
+                // This answer is for an earlier order, which was given up.
                 _ => std::fs::remove_file(dir.join(&name)).map_err(ApiError::unavailable)?,
             }
         }

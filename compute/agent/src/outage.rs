@@ -1,4 +1,4 @@
-//! Whether a running compute can serve, and if not, why. No I/O.
+//! Whether a running compute can serve, and if not, why. This module does no I/O.
 
 use std::time::Duration;
 
@@ -11,17 +11,17 @@ const SILENCE_MAX: Duration = Duration::from_secs(5);
 
 pub struct Evidence<'a> {
     pub role: Role,
-    /// `None` before its first report.
+    /// This is `None` before the compute's first report.
     pub health: Option<&'a Health>,
-    /// A replica's LSN.
+    /// The oldest LSN at which a replica may still read.
     pub reads_at: Option<Lsn>,
-    /// Since its last report, or else since it started.
+    /// The time since the compute's last report, or else since it started.
     pub silence: Duration,
-    /// What each page server has said. Empty until they have been asked.
+    /// What each page server has said. It is empty until they have been asked.
     pub page_servers: &'a [Readable],
 }
 
-/// A cause comes before the trouble that follows from it.
+/// Returns the first outage found. A cause is checked before the failures that follow from it.
 pub fn find(evidence: &Evidence) -> Option<Outage> {
     let outage = |scope, cause: &str| Some(Outage { scope, cause: cause.trim().to_owned() });
     let ingested = match read_access(evidence) {
@@ -42,7 +42,7 @@ pub fn find(evidence: &Evidence) -> Option<Outage> {
             return outage(OutageScope::Host, &cause);
         }
     }
-    // Reads of what has changed since would wait.
+    // A read of a page that changed after `ingested` would wait for ever.
     let is_ahead = evidence.role == Role::Primary || evidence.reads_at > ingested;
     if ingested.is_some() && is_ahead && !evidence.page_servers.iter().any(Readable::follows) {
         return outage(OutageScope::Branch, "no page server is getting its WAL; see their logs");
@@ -65,7 +65,7 @@ pub fn find(evidence: &Evidence) -> Option<Outage> {
     None
 }
 
-/// How far the page servers that can serve it have the branch.
+/// Returns the highest LSN that a page server which can serve the compute has ingested.
 fn read_access(evidence: &Evidence) -> Result<Option<Lsn>, (OutageScope, String)> {
     let (mut ingested, mut failures) = (None, Vec::new());
     for answer in evidence.page_servers {

@@ -21,7 +21,7 @@ impl Answers {
         self.0.lock().get(dir).cloned().unwrap_or_default()
     }
 
-    /// Makes one call to each server.
+    /// Asks about all the computes, with one call to each page server.
     pub async fn refresh(&self, client: &Client, computes: &[ComputeStatus]) {
         let mut questions = BTreeMap::<&str, (Vec<&PathBuf>, Vec<ReadPoint>)>::new();
         for status @ ComputeStatus { spec, dir, .. } in computes {

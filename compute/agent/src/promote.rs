@@ -16,7 +16,7 @@ use crate::run::Run;
 const REPLAY_WAIT: Duration = Duration::from_secs(30);
 
 /// Has the replica replay to the start of the new epoch, and returns when it takes writes.
-/// `bundle` is a primary's for that LSN.
+/// `bundle` is the start bundle that a primary would get for that LSN.
 pub async fn leave_recovery(
     run: &Run,
     branch: &BranchStatus,

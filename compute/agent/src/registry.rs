@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::compute::Compute;
-use crate::launch::Host;
+use crate::host::Host;
 use crate::outage::{self, Evidence};
 use crate::run::Run;
 use crate::{altered, page_servers, report};
@@ -22,7 +22,7 @@ const ORDERS_WAITING_MAX: usize = 16;
 type Reply<T> = oneshot::Sender<Result<T, ApiError>>;
 
 /// An order is carried out even if the client that gave it goes away.
-enum Order {
+pub enum Order {
     Start(Box<ComputeSpec>, StartQuery, Reply<StartOutcome>),
     Promote(Box<ComputeSpec>, StartQuery, Reply<StartOutcome>),
     Stop(StopQuery, Reply<()>),
@@ -65,29 +65,17 @@ impl Registry {
         status.map(|status| self.with_report(status))
     }
 
-    pub async fn start(
-        &self,
-        key: ComputeKey,
-        spec: ComputeSpec,
-        how: StartQuery,
-    ) -> Result<StartOutcome, ApiError> {
-        self.order(key, |reply| Order::Start(Box::new(spec), how, reply)).await
-    }
-
-    pub async fn promote(
-        &self,
-        key: ComputeKey,
-        spec: ComputeSpec,
-        how: StartQuery,
-    ) -> Result<StartOutcome, ApiError> {
-        self.order(key, |reply| Order::Promote(Box::new(spec), how, reply)).await
+    /// The status of a compute that is in the state `Running`.
+    pub fn running(&self, key: &ComputeKey) -> Option<ComputeStatus> {
+        self.status(key).filter(|status| status.state == ComputeState::Running)
     }
 
     pub async fn stop(&self, key: ComputeKey, how: StopQuery) -> Result<(), ApiError> {
         self.order(key, |reply| Order::Stop(how, reply)).await
     }
 
-    async fn order<T>(
+    /// Queues an order for the compute's task, and waits for its outcome.
+    pub async fn order<T>(
         &self,
         key: ComputeKey,
         order: impl FnOnce(Reply<T>) -> Order,
@@ -119,9 +107,7 @@ impl Registry {
                     Some(Order::Promote(spec, how, reply)) => {
                         drop(reply.send(compute.promote(*spec, how).await))
                     }
-                    Some(Order::Stop(how, reply)) => {
-                        drop(reply.send(compute.stop(how).await));
-                    }
+                    Some(Order::Stop(how, reply)) => drop(reply.send(compute.stop(how).await)),
                     None => return,
                 }
                 let mut handles = handles.lock();

@@ -9,12 +9,12 @@ use crate::data_dir;
 
 const CRC_DIGITS: usize = 8;
 const BYTES_MAX: u64 = 4096;
-/// A read can meet a write.
+/// The file is rewritten in place, so a read can find it torn.
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_micros(100);
 const STALE_AFTER: Duration = Duration::from_secs(3);
 
-/// Also returns its age. An old one has no lag.
+/// Returns the report and its age. The lag is left out of an old report, since it is unknown now.
 pub fn read(dir: &Path) -> Option<(Report, Duration)> {
     (0..ATTEMPTS).find_map(|attempt| {
         std::thread::sleep(RETRY_PAUSE * attempt);

@@ -10,14 +10,14 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, SetPassword, Settings, StartOutcome,
-    StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, SetPassword, Settings, StartOutcome, StartQuery,
+    StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
 use flint_service::ApiError;
 
-use crate::registry::Registry;
-use crate::{orders, warm};
+use crate::registry::{Order, Registry};
+use crate::{orders, settings_check, warm};
 
 const BODY_BYTES_MAX: usize = 1 << 20;
 
@@ -42,7 +42,8 @@ async fn check_settings(
     State(registry): State<Registry>,
     Json(settings): Json<Settings>,
 ) -> Result<StatusCode, ApiError> {
-    registry.host.check_branch_settings(&settings).await.map(|()| StatusCode::NO_CONTENT)
+    settings_check::check_for_a_branch(&registry.host, &settings).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn list(State(registry): State<Registry>) -> Json<Vec<ComputeStatus>> {
@@ -62,7 +63,7 @@ async fn start(
     Query(query): Query<StartQuery>,
     Json(spec): Json<ComputeSpec>,
 ) -> Result<Json<StartOutcome>, ApiError> {
-    registry.start(key, spec, query).await.map(Json)
+    registry.order(key, |reply| Order::Start(Box::new(spec), query, reply)).await.map(Json)
 }
 
 async fn promote(
@@ -71,7 +72,7 @@ async fn promote(
     Query(query): Query<StartQuery>,
     Json(spec): Json<ComputeSpec>,
 ) -> Result<Json<StartOutcome>, ApiError> {
-    registry.promote(key, spec, query).await.map(Json)
+    registry.order(key, |reply| Order::Promote(Box::new(spec), query, reply)).await.map(Json)
 }
 
 async fn stop(
@@ -93,19 +94,16 @@ async fn log(
     })
 }
 
-/// Its data directory.
-fn running(registry: &Registry, key: &ComputeKey) -> Result<PathBuf, ApiError> {
-    let status = registry.status(key).filter(|status| status.state == ComputeState::Running);
-    status
-        .and_then(|status| status.dir)
-        .ok_or_else(|| ApiError::conflict(format!("{key} is not running")))
+fn running_dir(registry: &Registry, key: &ComputeKey) -> Result<PathBuf, ApiError> {
+    let dir = registry.running(key).and_then(|status| status.dir);
+    dir.ok_or_else(|| ApiError::conflict(format!("{key} is not running")))
 }
 
 async fn list_pages(
     State(registry): State<Registry>,
     Path(key): Path<ComputeKey>,
 ) -> Result<Vec<u8>, ApiError> {
-    warm::list(&running(&registry, &key)?).await
+    warm::list(&running_dir(&registry, &key)?).await
 }
 
 async fn read_pages(
@@ -113,7 +111,7 @@ async fn read_pages(
     Path(key): Path<ComputeKey>,
     list: Bytes,
 ) -> Result<StatusCode, ApiError> {
-    warm::begin(&running(&registry, &key)?, &list).map(|()| StatusCode::NO_CONTENT)
+    warm::begin(&running_dir(&registry, &key)?, &list).map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn set_password(
@@ -121,7 +119,7 @@ async fn set_password(
     Path(key): Path<ComputeKey>,
     Json(request): Json<SetPassword>,
 ) -> Result<Json<Lsn>, ApiError> {
-    orders::set_password(&running(&registry, &key)?, &request).await.map(Json)
+    orders::set_password(&running_dir(&registry, &key)?, &request).await.map(Json)
 }
 
 async fn check_needs(

@@ -1,9 +1,10 @@
-//! One life of a compute: a postmaster and the data directory that was made for it.
+//! One run of a compute, from a start to a stop: a postmaster and the data directory made for it.
 
+use std::error::Error;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
@@ -15,13 +16,14 @@ use flint_proto::agent_api::{
 };
 use flint_proto::settings::{BranchSettings, Settings};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_postgres::NoTls;
+use tokio_postgres::error::SqlState;
 
 use crate::layout::{Layout, create_private_dir};
-use crate::{data_dir, leftovers};
+use crate::{config, data_dir, leftovers};
 
-/// How long a primary gets to write its shutdown checkpoint and push its last WAL, and for each
-/// step in logging its unlogged relations.
+/// How long a primary's clean shutdown may go without progress. Its steps are the shutdown
+/// checkpoint, pushing its last WAL, and each part of logging its unlogged relations.
 pub const CLEAN_STOP_WAIT: Duration = Duration::from_secs(60);
 /// A replica has nothing to save. Its clean shutdown only tells its clients why they are cut off.
 const REPLICA_STOP_WAIT: Duration = Duration::from_secs(2);
@@ -30,26 +32,27 @@ const KILL_WAIT: Duration = Duration::from_secs(30);
 
 const RECORD_VERSION: u32 = 2;
 
-/// It is saved from when the server takes queries until it is told to stop. So a restarted
-/// agent can adopt what has a record, and must kill what has none.
+/// A run has a record on disk from when the server takes queries until it is told to stop. So a
+/// restarted agent can adopt a server that has a record, and must kill one that has none.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Run {
     pub key: ComputeKey,
     pub spec: ComputeSpec,
-    /// A primary's epoch.
+    /// The epoch in which it writes, if it is a primary.
     pub epoch: Option<u64>,
     /// The primary's settings as of the start bundle.
     pub primary_settings: control::Settings,
-    /// What it knew of the branch's settings when it took its role.
+    /// The changes by `ALTER SYSTEM` that it knew of when it started or was promoted.
     #[serde(default)]
     pub altered: BranchSettings,
+    /// The users' settings that the postmaster started with.
     #[serde(default)]
     pub started_with: Settings,
     pub address: SocketAddr,
     pub data_dir: PathBuf,
     pub postmaster: Process,
     pub has_sql_tls: bool,
-    /// Set once it takes queries.
+    /// This is set once the server takes queries.
     pub started: Option<Started>,
     /// The postmaster is gone, and another primary has the branch.
     pub fenced: bool,
@@ -68,7 +71,7 @@ fn boot_id() -> String {
 }
 
 impl Run {
-    /// Not synced: a record describes a process, and no process survives a power loss.
+    /// Writes the record without a sync, because the process does not survive a power loss either.
     pub fn save(&self, layout: &Layout) -> anyhow::Result<()> {
         let path = layout.record(&self.key);
         let draft = path.with_extension("draft");
@@ -80,7 +83,7 @@ impl Run {
             .with_context(|| format!("cannot write {}", path.display()))
     }
 
-    pub fn unsave(&self, layout: &Layout) -> anyhow::Result<()> {
+    pub fn remove_record(&self, layout: &Layout) -> anyhow::Result<()> {
         Ok(missing_is_fine(fs::remove_file(layout.record(&self.key)))?)
     }
 
@@ -118,11 +121,32 @@ impl Run {
         Ok(runs)
     }
 
+    /// Returns the recorded runs that are alive or were fenced, and clears up after the dead.
+    ///
+    /// A dead one is not started again from its record, which may be out of date:
+    /// the controller says what should run.
+    pub async fn load_survivors(layout: &Layout, pg_dir: &Path) -> anyhow::Result<Vec<Run>> {
+        let mut survivors = Vec::new();
+        for mut run in Run::load_all(layout)? {
+            if !run.is_alive() && !run.fenced {
+                run.fenced = run.has_fenced_file();
+                run.stop(layout, pg_dir, Duration::ZERO).await?;
+                if !run.fenced {
+                    continue;
+                }
+                run.save(layout)?;
+            }
+            survivors.push(run);
+        }
+        Ok(survivors)
+    }
+
     pub fn is_alive(&self) -> bool {
         self.postmaster.is_alive()
     }
 
-    pub fn left_fence_mark(&self) -> bool {
+    /// Whether the extension found that another primary has the branch, and stopped the server.
+    pub fn has_fenced_file(&self) -> bool {
         self.data_dir.join("flint_fenced").exists()
     }
 
@@ -130,13 +154,13 @@ impl Run {
         self.data_dir.join("global/pg_control").exists()
     }
 
-    /// `None` also if Postgres was just writing it.
+    /// Returns `None` if the file is missing, and also if Postgres was just writing it.
     pub fn control_file(&self) -> Option<ControlFile> {
         ControlFile::parse(&fs::read(self.data_dir.join("global/pg_control")).ok()?).ok()
     }
 
     /// Whether a replica shut itself down, to be started with the primary's new settings.
-    pub fn was_outgrown(&self) -> bool {
+    pub fn stopped_for_primarys_settings(&self) -> bool {
         self.control_file().is_some_and(|file| {
             file.state() == control::DbState::ShutDownInRecovery
                 && file.settings() != self.primary_settings
@@ -149,18 +173,17 @@ impl Run {
         text.lines().nth(7).is_some_and(|state| state.trim_end() == "ready")
     }
 
-    /// Starts a login, and gives it up at the password prompt, of which Postgres logs nothing.
-    pub async fn answers(&self) -> std::io::Result<bool> {
-        let login = format!("\0\x03\0\0user\0{}\0\0", crate::config::PROBE_NAME);
-        const TOO_MANY_CONNECTIONS: &[u8] = b"C53300";
-        let mut stream = tokio::net::TcpStream::connect(self.address).await?;
-        stream
-            .write_all(&[&(4 + login.len() as u32).to_be_bytes(), login.as_bytes()].concat())
-            .await?;
-        let mut reply = Vec::with_capacity(1024);
-        stream.read_buf(&mut reply).await?;
-        Ok(reply.starts_with(b"R")
-            || reply.split(|byte| *byte == 0).any(|field| field == TOO_MANY_CONNECTIONS))
+    /// Whether the server gets as far as asking for a password, or says that it is full. The login
+    /// is given up there, and Postgres logs nothing of that. The caller limits the wait.
+    pub async fn answers(&self) -> bool {
+        let mut login = tokio_postgres::Config::new();
+        login.hostaddr(self.address.ip()).port(self.address.port()).user(config::PROBE_NAME);
+        let Err(error) = login.connect(NoTls).await else { return true };
+        match error.code() {
+            Some(code) => *code == SqlState::TOO_MANY_CONNECTIONS,
+            // Of the client's own errors, only a missing password has a cause other than I/O.
+            None => error.source().is_some_and(|cause| !cause.is::<io::Error>()),
+        }
     }
 
     pub fn status(&self) -> ComputeStatus {
@@ -181,8 +204,13 @@ impl Run {
 
     /// Ends every process of the run: cleanly if that takes less than `patience`, and otherwise by
     /// force. It leaves the data directory to the caller, and is safe to cancel and to repeat.
-    pub async fn stop(&self, layout: &Layout, patience: Duration) -> anyhow::Result<()> {
-        self.unsave(layout)?;
+    pub async fn stop(
+        &self,
+        layout: &Layout,
+        pg_dir: &Path,
+        patience: Duration,
+    ) -> anyhow::Result<()> {
+        self.remove_record(layout)?;
         let patience = match self.spec.role {
             Role::Primary => patience,
             Role::Replica | Role::Reader => patience.min(REPLICA_STOP_WAIT),
@@ -199,7 +227,7 @@ impl Run {
             })?;
             tracing::info!("{} stopped on {signal}", self.key);
         }
-        leftovers::clear_after(self.postmaster.pid(), &self.data_dir).await;
+        leftovers::clear_after(pg_dir, Some(self.postmaster.pid()), &self.data_dir).await;
         Ok(())
     }
 

@@ -11,14 +11,14 @@ use flint_proto::pageserver_api::{BundleQuery, Position, PositionQuery};
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
 use flint_service::ApiError;
 
-/// Enough for an election, or for a service to restart.
+/// This is long enough for an election, or for a service to restart.
 const OUTAGE_WAIT: Duration = Duration::from_secs(10);
 /// A page server that says "not yet" may have a backlog of WAL to ingest.
 const INGEST_WAIT: Duration = Duration::from_secs(120);
 const SAFEKEEPER_CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE_MAX: Duration = Duration::from_millis(200);
 
-/// The branch's epoch, and an end that covers every commit acknowledged so far.
+/// Returns the branch's epoch, and an end that covers every commit acknowledged so far.
 pub async fn branch_status(client: &Client, spec: &ComputeSpec) -> Result<BranchStatus, ApiError> {
     ask_safekeepers(client, spec, |it| it.status(spec.branch)).await
 }
@@ -34,7 +34,7 @@ pub async fn new_epoch(
 
 /// Returns once the quorum has the first WAL of the epoch that began at `start`.
 ///
-/// That shows that the primary can write. It also has the primary's settings,
+/// That shows that the primary can write. That WAL also has the primary's settings,
 /// so a replica that is started next takes the right ones.
 pub async fn await_first_wal(
     client: &Client,
@@ -74,7 +74,7 @@ pub async fn position(
     ask_pageservers(client, spec, |it| it.position((spec.tenant, spec.branch), query)).await
 }
 
-/// A conflict is the group's verdict, so it is passed on at once.
+/// Every safekeeper would give the same conflict, so one is returned at once, without a retry.
 async fn ask_safekeepers<T: 'static>(
     client: &Client,
     spec: &ComputeSpec,

@@ -1,4 +1,5 @@
-//! Lists of cached pages, out of one compute and into another. The extension's `warm.c` has the rest.
+//! Gets the list of one compute's cached pages, and gives it to another to warm its caches.
+//! The extension's `warm.c` writes and reads the lists.
 
 use std::path::Path;
 use std::time::{Duration, Instant};

@@ -11,7 +11,7 @@ use flint_proto::agent_api::{ComputeKey, Name, VacuumHold};
 use futures_util::future::join_all;
 use serde::Serialize;
 
-use crate::local::Cluster;
+use crate::local::{Cluster, offline_agent};
 use crate::target::{Api, Target};
 use crate::{branch, endpoint, output};
 
@@ -86,7 +86,7 @@ async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
     }
     let controller_runs = processes.iter().any(|process| process.role == "controller");
     for agent in cluster.agents() {
-        let computes = flint_agent::running_computes(&agent.dir)?.into_iter();
+        let computes = offline_agent::running_computes(&agent.dir).await?.into_iter();
         processes.extend(computes.filter_map(|compute| {
             Process::compute(&compute.key.tenant, &compute.key.endpoint, compute.pid, compute.dir)
         }));
@@ -154,7 +154,7 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
 pub async fn logs(target: &Target, tenant: Name, name: Name) -> anyhow::Result<()> {
     let mut log: Box<dyn Read> = match target {
         Target::Local(dir) => {
-            let path = Cluster::load(dir)?.find_log(&ComputeKey { tenant, endpoint: name })?;
+            let path = Cluster::load(dir)?.find_log(&ComputeKey { tenant, endpoint: name }).await?;
             Box::new(
                 std::fs::File::open(&path)
                     .with_context(|| format!("cannot read {}", path.display()))?,

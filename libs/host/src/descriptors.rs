@@ -1,4 +1,4 @@
-//! The limit on open files, and each user's share of it.
+//! The limit on open files, and the share of it that each kind of use gets.
 //!
 //! Clients must never be able to take the descriptors that a service needs for its own files.
 //! So whatever grows with the clients is given a share, and the shares leave a quarter over.
@@ -13,7 +13,7 @@ pub fn raise_limit() {
     }
 }
 
-/// `wanted`, or else as many as `eighths` of the limit allow. `users` names them for the log.
+/// Returns `wanted`, or as many as `eighths` of the limit allow. `users` names the use in the log.
 pub fn share(users: &str, wanted: u32, eighths: u32) -> u32 {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).expect("every process has this limit");
     let allowed = u32::try_from(limit / 8).unwrap_or(u32::MAX).saturating_mul(eighths).max(1);

@@ -34,7 +34,7 @@ fn publish(
     File::open(folder)?.sync_all()
 }
 
-/// For removals: what is not there needs no removing.
+/// Turns a removal's "not found" error into success.
 pub fn missing_is_fine(result: io::Result<()>) -> io::Result<()> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

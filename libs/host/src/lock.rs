@@ -1,4 +1,4 @@
-//! One process to a data directory.
+//! A lock that lets only one process at a time use a data directory.
 
 use std::fs::{DirBuilder, File};
 use std::io::ErrorKind;
@@ -12,7 +12,7 @@ use nix::libc;
 
 const LOCK_FILE: &str = "flint.lock";
 
-/// Held until it is dropped or the process dies.
+/// The lock is held until it is dropped or the process dies.
 ///
 /// It is a lock on the first bytes of a file, as many as the holder's pid. So
 /// the kernel reports whether it is held and by whom in one step, and there is
@@ -42,7 +42,7 @@ impl DirLock {
         }
     }
 
-    /// Like [`acquire`](Self::acquire), but `None` if the lock is held.
+    /// Like [`acquire`](Self::acquire), but returns `None` if the lock is held.
     pub fn try_acquire(dir: &Path) -> anyhow::Result<Option<DirLock>> {
         let attempt = || -> std::io::Result<_> {
             DirBuilder::new().recursive(true).mode(0o700).create(dir)?;

@@ -1,16 +1,17 @@
 //! Finding out whether Postgres on this host has a locale or a library.
 //!
-//! Each answer comes from a new process of Postgres's own programs. That has a compute's user
-//! and environment, and it sees what has been installed since the agent started.
+//! Each answer comes from a new process of one of Postgres's own programs. That process has a
+//! compute's user and environment, and it sees what has been installed since the agent started.
+//! Its messages can be matched, because [`output_within`] pins their language.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use flint_proto::host_needs::{Need, NeedKind, Needs, Unmet};
 
 use crate::PgInstall;
+use crate::process::output_within;
 
 const PROBE_WAIT: Duration = Duration::from_secs(30);
 
@@ -39,7 +40,7 @@ async fn lacks_libc_locale(postgres: &PgInstall, name: &str) -> anyhow::Result<b
     let mut command = postgres.command("postgres");
     command.args(["-C", "lc_time", "--config_file=/dev/null", "-D"]).arg(postgres.dir());
     command.arg(format!("--lc_time={name}"));
-    let output = run(command).await?;
+    let output = output_within(command, PROBE_WAIT).await?;
     let log = String::from_utf8_lossy(&output.stderr);
     let is_refused = log.contains("invalid value for parameter");
     ensure!(output.status.success() || is_refused, "{}", log.trim());
@@ -53,14 +54,14 @@ async fn lacks_icu_locale(postgres: &PgInstall, name: &str) -> anyhow::Result<bo
     let mut command = postgres.command("initdb");
     command.args(["--locale=C", "--encoding=UTF8", "--locale-provider=icu", "--username=postgres"]);
     command.args(["-D", NO_FOLDER]).arg(format!("--icu-locale={name}"));
-    let output = run(command).await?;
+    let output = output_within(command, PROBE_WAIT).await?;
     let log = String::from_utf8_lossy(&output.stderr);
     let is_known = log.contains(NO_FOLDER);
     ensure!(is_known || log.contains("locale"), "{}", log.trim());
     Ok(!is_known)
 }
 
-/// As Postgres looks for it, with the default `dynamic_library_path`.
+/// Looks for a library as Postgres does, with the default `dynamic_library_path`.
 fn find_library(libdir: &Path, name: &str) -> Option<PathBuf> {
     let name = name.strip_prefix("$libdir/").unwrap_or(name);
     [libdir.join(name), libdir.join(format!("{name}.so"))].into_iter().find(|file| file.is_file())
@@ -74,7 +75,7 @@ async fn why_unloadable(postgres: &PgInstall, file: &Path) -> anyhow::Result<Opt
     command.current_dir(folder).env("LD_PRELOAD", Path::new(".").join(name));
     // A compute has loaded our libpq before any other library.
     command.env("LD_LIBRARY_PATH", postgres.dir().join("lib")).env("LD_TRACE_LOADED_OBJECTS", "1");
-    let output = run(command).await?;
+    let output = output_within(command, PROBE_WAIT).await?;
     let listing = String::from_utf8_lossy(&output.stdout);
     let absent = listing.lines().find_map(|line| line.trim().strip_suffix(" => not found"));
     let complaints = String::from_utf8_lossy(&output.stderr);
@@ -82,10 +83,4 @@ async fn why_unloadable(postgres: &PgInstall, file: &Path) -> anyhow::Result<Opt
         line.contains("cannot be preloaded") || line.contains("not found (required by")
     });
     Ok(absent.map(|absent| format!("it needs {absent}")).or(refusal.map(String::from)))
-}
-
-async fn run(command: Command) -> anyhow::Result<Output> {
-    let mut command = tokio::process::Command::from(command);
-    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
-    Ok(tokio::time::timeout(PROBE_WAIT, output).await.context("the check hangs")??)
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, Metadata, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use nix::unistd::{User, geteuid};
+use walkdir::WalkDir;
 
 use crate::StagingDir;
 use crate::files::missing_is_fine;
@@ -31,7 +32,7 @@ pub struct PgSettings {
 }
 
 impl PgSettings {
-    /// For a program that has no such flags: the user is `FLINT_PG_USER`, or `nobody`.
+    /// Serves a program that lacks these flags. The user is `FLINT_PG_USER`, or `nobody`.
     pub fn from_environment(pg_dir: &Path) -> PgSettings {
         let pg_user = std::env::var("FLINT_PG_USER").unwrap_or(USER_DEFAULT.into());
         PgSettings { pg_dir: pg_dir.to_owned(), pg_user }
@@ -52,7 +53,7 @@ impl PgSettings {
 #[derive(Debug, Clone)]
 pub struct PgInstall {
     dir: PathBuf,
-    /// `None` unless this process is root.
+    /// This is `None` unless this process is root.
     user: Option<User>,
     _copy: Option<Arc<RemoveOnDrop>>,
 }
@@ -70,8 +71,8 @@ impl Drop for RemoveOnDrop {
 
 impl PgInstall {
     /// Opens an install for the user `FLINT_PG_USER`, or `nobody`. If that user cannot reach it, a
-    /// copy is made, which goes with the last clone. A service uses [`PgSettings::open`], whose copy
-    /// is found again after a crash.
+    /// copy is made, which is removed when the last clone is dropped. A service uses
+    /// [`PgSettings::open`], whose copy is found again after a crash.
     pub fn open(pg_dir: impl AsRef<Path>) -> anyhow::Result<PgInstall> {
         let PgSettings { pg_dir, pg_user } = PgSettings::from_environment(pg_dir.as_ref());
         let mut install = PgInstall::in_place(&pg_dir, &pg_user)?;
@@ -123,12 +124,10 @@ impl PgInstall {
     /// be tampered with on the way. Links are not followed.
     pub fn hand_over(&self, path: &Path) -> io::Result<()> {
         let Some(user) = &self.user else { return Ok(()) };
-        if fs::symlink_metadata(path)?.is_dir() {
-            for entry in fs::read_dir(path)? {
-                self.hand_over(&entry?.path())?;
-            }
+        for entry in WalkDir::new(path).follow_root_links(false).contents_first(true) {
+            lchown(entry?.path(), Some(user.uid.as_raw()), Some(user.gid.as_raw()))?;
         }
-        std::os::unix::fs::lchown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
+        Ok(())
     }
 
     /// A folder for Postgres's data directories that the Postgres user can
@@ -174,8 +173,7 @@ impl PgInstall {
     /// files, so a rebuilt install gets a new one and running programs keep theirs.
     fn stage(&mut self, staging: &StagingDir) -> anyhow::Result<()> {
         let stage = || -> io::Result<PathBuf> {
-            let mut files = Vec::new();
-            list(&self.dir, Path::new(""), &mut files)?;
+            let files = list(&self.dir)?;
             let mut key = DefaultHasher::new();
             for (path, found) in &files {
                 (path, found.len(), found.modified()?, found.mode()).hash(&mut key);
@@ -201,21 +199,11 @@ impl PgInstall {
 }
 
 /// Lists what a running Postgres needs under `root`, parents first, following links.
-fn list(root: &Path, relative: &Path, files: &mut Vec<(PathBuf, Metadata)>) -> io::Result<()> {
-    let found = fs::metadata(root.join(relative))?;
-    let is_dir = found.is_dir();
-    files.push((relative.to_owned(), found));
-    if is_dir {
-        let entries = fs::read_dir(root.join(relative))?;
-        let mut paths = entries
-            .map(|entry| Ok(relative.join(entry?.file_name())))
-            .collect::<io::Result<Vec<_>>>()?;
-        paths.sort();
-        for path in paths.iter().filter(|path| *path != Path::new("include")) {
-            list(root, path, files)?;
-        }
-    }
-    Ok(())
+fn list(root: &Path) -> walkdir::Result<Vec<(PathBuf, Metadata)>> {
+    let all = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
+    let needed = all.filter_entry(|entry| entry.depth() != 1 || entry.file_name() != "include");
+    let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_owned();
+    needed.map(|entry| entry.and_then(|it| Ok((relative(it.path()), it.metadata()?)))).collect()
 }
 
 fn copy_readable(from: &Path, found: &Metadata, to: &Path) -> io::Result<()> {

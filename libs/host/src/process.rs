@@ -1,11 +1,12 @@
-//! Processes that outlive whoever started them, and so are not always our children.
+//! Running programs, and watching and stopping processes that need not be our children.
 
 use std::fs;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
+use anyhow::Context;
 use nix::libc;
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
@@ -14,6 +15,18 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Runs a program to its end and returns what it printed, or kills it after `limit`.
+///
+/// The program runs in the C locale, so its messages are in English whatever our environment says.
+pub async fn output_within(command: Command, limit: Duration) -> anyhow::Result<Output> {
+    let program = command.get_program().display().to_string();
+    let mut command = tokio::process::Command::from(command);
+    let output = command.env("LC_ALL", "C").stdin(Stdio::null()).kill_on_drop(true).output();
+    (tokio::time::timeout(limit, output).await)
+        .with_context(|| format!("{program} has not finished after {limit:?}"))?
+        .with_context(|| format!("cannot run {program}"))
+}
 
 /// Has the kernel kill the program when the thread that starts it ends.
 pub fn die_with_parent(command: &mut Command) -> &mut Command {
@@ -66,7 +79,7 @@ impl Process {
         Process::find(self.pid) == Some(self)
     }
 
-    /// Its arguments, or the title that it gave itself. Empty once it is exiting.
+    /// Its arguments, or the title that it gave itself. There are none once it is exiting.
     pub fn arguments(self) -> Vec<String> {
         let line = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
         String::from_utf8_lossy(&line).split_terminator('\0').map(str::to_owned).collect()
@@ -81,7 +94,7 @@ impl Process {
     }
 
     pub async fn exited(self) {
-        // Opened before the check, so that it cannot belong to a later process.
+        // The descriptor is opened before the check, so that it cannot belong to a later process.
         if let Some(pidfd) = self.pidfd().filter(|_| self.is_alive()) {
             let _ = pidfd.readable().await;
         }

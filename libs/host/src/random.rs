@@ -1,6 +1,6 @@
 //! Random values from the kernel.
 
-/// `bytes` random bytes, in hexadecimal.
+/// Returns `bytes` random bytes, in hexadecimal.
 pub fn random_hex(bytes: usize) -> String {
     let mut random = vec![0; bytes];
     getrandom::fill(&mut random).expect("the kernel supplies random bytes");

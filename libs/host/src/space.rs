@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct SpaceSettings {
@@ -24,7 +24,7 @@ pub struct DiskUsage {
 }
 
 impl DiskUsage {
-    /// `None` on an error. Any trouble with the folder shows at the next write.
+    /// Returns `None` on an error, which the next write to the folder will report.
     pub fn of(dir: &Path) -> Option<DiskUsage> {
         let disk = nix::sys::statvfs::statvfs(dir).ok()?;
         Some(DiskUsage {
@@ -33,7 +33,7 @@ impl DiskUsage {
         })
     }
 
-    /// The start of a sentence for the error that a full disk gives.
+    /// Says how much of the disk `user` takes, as the start of a sentence in a full disk's error.
     pub fn blame(self, user: impl std::fmt::Display, bytes: u64) -> String {
         format!("Of the {} MB in use, {user} holds {} MB", self.used_bytes >> 20, bytes >> 20)
     }
@@ -41,7 +41,7 @@ impl DiskUsage {
 
 impl SpaceSettings {
     /// `working_bytes` is what the service needs beyond the reserve in order to free any space.
-    /// Call inside the tokio runtime.
+    /// Call this inside the tokio runtime.
     pub fn watch(self, dir: &Path, working_bytes: impl Fn() -> u64 + Send + 'static) -> Space {
         let (full, space) = watch::channel(false);
         let (dir, reserve) = (dir.to_owned(), u64::from(self.reserve_megabytes));
@@ -59,7 +59,7 @@ impl SpaceSettings {
                         false => {}
                     }
                 }
-                tokio::time::sleep(LOOK_INTERVAL).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         });
         space

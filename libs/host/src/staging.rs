@@ -1,4 +1,4 @@
-//! A folder that every user can enter, for a data directory that only root can.
+//! A folder that every user can enter, for a service whose own folder only root can enter.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
@@ -13,8 +13,8 @@ const PREFIX: &str = "flint-annex-";
 
 /// A folder under `/var/tmp` (or `FLINT_ANNEX_ROOT`) that belongs to one data directory.
 ///
-/// Its name is random, and a link in the data directory remembers it. It holds
-/// only copies and caches, so losing it loses nothing.
+/// Its name is random, and the link `annex` in the data directory points to it.
+/// It holds only copies and caches, so losing it loses nothing.
 #[derive(Debug)]
 pub struct StagingDir {
     path: PathBuf,
@@ -34,7 +34,7 @@ impl StagingDir {
         StagingDir::create(path)
     }
 
-    /// A staging directory that no data directory remembers.
+    /// Creates a staging directory to which no data directory links.
     pub(crate) fn unlinked() -> anyhow::Result<StagingDir> {
         StagingDir::create(fresh_path()?)
     }

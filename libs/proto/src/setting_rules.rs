@@ -1,7 +1,6 @@
-//! Which Postgres settings a user may give, and which a compute runs with. No I/O.
+//! Which Postgres settings a user may give, and which a compute runs with. This module does no I/O.
 
 use std::collections::BTreeSet;
-use std::fmt::Write;
 
 use flint_pg::control;
 
@@ -12,7 +11,7 @@ const PRELOAD: &str = "shared_preload_libraries";
 const PREPARED: &str = "max_prepared_transactions";
 const ISOLATION: &str = "default_transaction_isolation";
 
-/// Flint's own, with the reason. A name that ends with `*` is a prefix.
+/// The settings that a user may not give, each with the reason. A final `*` makes a prefix.
 const RESERVED: [(&[&str], &str); 10] = [
     (
         &[
@@ -44,7 +43,6 @@ const RESERVED: [(&[&str], &str); 10] = [
             "include",
             "include_dir",
             "include_if_exists",
-            "flint_agent.*",
         ],
         "Flint writes an endpoint's files afresh at every start",
     ),
@@ -104,17 +102,14 @@ pub fn refuse_for_a_branch(settings: &Settings) -> Result<(), String> {
     }
 }
 
-/// What `ALTER SYSTEM` refuses, as the extension's `alter_system.c` reads it.
+/// The settings that `ALTER SYSTEM` refuses, as the extension's `alter_system.c` reads it.
 pub fn reserved_list() -> String {
     let all = RESERVED.into_iter().chain([(&[APPLY_DELAY][..], ONLY_FOR_A_REPLICA)]);
-    let lines = all.flat_map(|(names, reason)| names.iter().map(move |name| (name, reason)));
-    lines.fold(String::new(), |mut text, (name, reason)| {
-        writeln!(text, "{name}\t{reason}").expect("writing to memory cannot fail");
-        text
-    })
+    let lines = all.flat_map(|(names, why)| names.iter().map(move |it| format!("{it}\t{why}\n")));
+    lines.collect()
 }
 
-/// `None` if it is written in one of the ways that only Postgres knows.
+/// Returns a limit's value, or `None` if it is not written as a plain decimal number.
 fn limit(settings: &Settings, (name, default): (&str, i32)) -> Option<i32> {
     settings.get(name).map_or(Some(default), |value| value.trim().parse().ok())
 }
@@ -165,7 +160,7 @@ pub fn of_endpoint(role: Role, branch: &BranchSettings, own: &Settings) -> Setti
     all
 }
 
-/// What goes in `postgresql.auto.conf`. `altered` is what the compute knows of `ALTER SYSTEM`.
+/// The settings for `postgresql.auto.conf`. `altered` is what the compute knows of `ALTER SYSTEM`.
 pub fn chosen(
     spec: &ComputeSpec,
     altered: &BranchSettings,
@@ -192,14 +187,14 @@ pub fn due(old: &ComputeSpec, new: &ComputeSpec, altered: &BranchSettings) -> BT
         now.into_iter().filter(|(name, it)| !it.is_pending && before.get(name) != Some(it));
     let mut names: BTreeSet<_> = changed.map(|(name, _)| name).collect();
     if new.role != Role::Primary {
-        // With CSN snapshots a replica can do without, and its sessions are worth more.
+        // With CSN snapshots a replica needs no higher value, so it keeps its sessions instead.
         names.remove("max_connections");
         names.extend(differing(&old.settings, &new.settings).cloned());
     }
     names
 }
 
-/// The same for a replica that was `started` with some settings, and is to be a primary with
+/// Like [`due`], for a replica that was `started` with some settings, and is to be a primary with
 /// `wanted`. It keeps its sessions if only the sizes of its caches differ, or a limit is higher.
 pub fn due_for_promotion(
     started: &Settings,
@@ -224,11 +219,8 @@ fn differing<'a>(one: &'a Settings, other: &'a Settings) -> impl Iterator<Item =
 
 /// The text of a configuration file.
 pub fn render(settings: &Settings) -> String {
-    settings.iter().fold(String::new(), |mut text, (name, value)| {
-        let value = value.replace('\\', "\\\\").replace('\'', "''");
-        writeln!(text, "{name} = '{value}'").expect("writing to memory cannot fail");
-        text
-    })
+    let escape = |value: &str| value.replace('\\', "\\\\").replace('\'', "''");
+    settings.iter().map(|(name, value)| format!("{name} = '{}'\n", escape(value))).collect()
 }
 
 #[cfg(test)]

@@ -258,10 +258,12 @@ impl Cluster {
     }
 
     /// An endpoint's log, or else that of the service with this name, or of the only one in this role.
-    pub fn find_log(&self, key: &ComputeKey) -> anyhow::Result<PathBuf> {
-        let mut logs = self.agents().map(|agent| flint_agent::Layout::new(&agent.dir).log(key));
-        if let Some(log) = logs.find(|log| log.exists()) {
-            return Ok(log);
+    pub async fn find_log(&self, key: &ComputeKey) -> anyhow::Result<PathBuf> {
+        for agent in self.agents() {
+            let log = super::offline_agent::log_path(&agent.dir, key).await?;
+            if log.exists() {
+                return Ok(log);
+            }
         }
         let (services, name) = (self.services(), key.endpoint.as_str());
         let matches = |service: &&Service| service.name == name || service.role.as_str() == name;

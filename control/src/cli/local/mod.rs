@@ -2,6 +2,7 @@
 
 mod cluster;
 mod install;
+pub mod offline_agent;
 mod service;
 mod shape;
 
@@ -121,12 +122,12 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
     }
     let has_quorum = running(Role::Safekeeper) * 2 > with_role(Role::Safekeeper).count();
     let patience = match has_quorum && running(Role::Pageserver) > 0 {
-        true => flint_agent::CLEAN_STOP_WAIT,
-        false => STOP_WAIT_WITHOUT_STORAGE,
+        true => None,
+        false => Some(STOP_WAIT_WITHOUT_STORAGE),
     };
     let agents = with_role(Role::Agent).filter(|agent| agent.dir.exists());
     outcomes.extend(
-        join_all(agents.map(|agent| flint_agent::stop_computes(&agent.dir, patience))).await,
+        join_all(agents.map(|agent| offline_agent::stop_computes(&agent.dir, patience))).await,
     );
     if running(Role::Safekeeper) > 0 {
         let at_rest = outcomes.iter().all(Result::is_ok);

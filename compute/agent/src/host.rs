@@ -1,0 +1,22 @@
+//! What all the computes of an agent share.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use flint_client::Client;
+use flint_host::PgInstall;
+use flint_service::Token;
+
+use crate::layout::Layout;
+
+pub struct Host {
+    pub layout: Layout,
+    /// The folder that has the data directories.
+    pub data_root: PathBuf,
+    pub postgres: PgInstall,
+    pub client: Client,
+    pub token: Token,
+    pub listen_sql: IpAddr,
+    /// The folder with the certificate and key for SQL connections, if they use TLS.
+    pub sql_tls: Option<PathBuf>,
+}
