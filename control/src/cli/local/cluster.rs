@@ -250,12 +250,13 @@ impl Cluster {
         self.services().into_iter().filter(|service| service.role == Role::Agent)
     }
 
-    /// Finds the log of the endpoint with this name, or else of the one service with this name or
-    /// role.
-    pub fn find_log(&self, key: &ComputeKey) -> anyhow::Result<PathBuf> {
-        let mut logs = self.agents().map(|agent| flint_agent::Layout::new(&agent.dir).log(key));
-        if let Some(log) = logs.find(|log| log.exists()) {
-            return Ok(log);
+    /// Finds the log of the endpoint with this name, or else of the one service with this name or role.
+    pub async fn find_log(&self, key: &ComputeKey) -> anyhow::Result<PathBuf> {
+        for agent in self.agents() {
+            let log = super::offline_agent::log_path(&agent.dir, key).await?;
+            if log.exists() {
+                return Ok(log);
+            }
         }
         let (services, name) = (self.services(), key.endpoint.as_str());
         let matches = |service: &&Service| service.name == name || service.role.as_str() == name;
