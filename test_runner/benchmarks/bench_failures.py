@@ -8,8 +8,9 @@ from functools import partial
 import pytest
 
 from fixtures.computes import restart_primary, run, upload
-from fixtures.flint import Endpoint, Flint, send_signal
+from fixtures.flint import Endpoint, Flint
 from fixtures.measure import Samples, report, seconds
+from fixtures.processes import send_signal
 from fixtures.wait import wait_until
 
 ROUNDS = 9

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from fixtures.computes import open_subtransactions, run, running, stock_standby
-from fixtures.flint import Flint, children
+from fixtures.flint import Flint
 from fixtures.measure import Samples, alternate, pgbench_rate, pin, report, seconds
 from fixtures.paths import PATCHED_PG, stock_pg
 from fixtures.postgres import Connection, PlainDisk, Postgres, Sql, value
+from fixtures.processes import children
 
 ROWS = 100_000
 Begin = Callable[[], Connection]

@@ -11,9 +11,10 @@ import psycopg
 import psycopg.sql
 import pytest
 
-from fixtures.flint import Endpoint, arguments, children, occupied
+from fixtures.flint import Endpoint, occupied
 from fixtures.paths import BIN, PATCHED_PG
 from fixtures.ports import free_port
+from fixtures.processes import arguments, children
 
 PRIMARY = "/v1/tenants/default/endpoints/primary"
 ROUTES = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from fixtures.flint import is_alive, send_signal
 from fixtures.postgres import value
+from fixtures.processes import is_alive, send_signal
 from fixtures.wait import wait_until
 
 ROLES = ("controller", "safekeeper", "pageserver", "agent", "compute")

@@ -10,10 +10,10 @@ import psycopg
 import pytest
 
 from fixtures.computes import NO_CACHES, counter, output_of, run, running, transactions
-from fixtures.flint import kill_trees
 from fixtures.paths import BIN, PATCHED_PG
 from fixtures.ports import free_port
 from fixtures.postgres import value
+from fixtures.processes import kill_trees
 from fixtures.wait import wait_until
 
 

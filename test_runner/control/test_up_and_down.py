@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.flint import Flint, children, is_alive, occupied
+from fixtures.flint import Flint, occupied
+from fixtures.processes import children, is_alive
 from fixtures.wait import wait_until
 
 ROLES = ["controller", "safekeeper", "pageserver", "agent", "compute"]

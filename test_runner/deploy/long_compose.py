@@ -5,11 +5,11 @@ import os
 import secrets
 import shutil
 import subprocess
-import urllib.request
 
 import psycopg
 import pytest
 
+from fixtures.http import request
 from fixtures.logs import assert_no_surprises
 from fixtures.paths import ROOT
 from fixtures.ports import free_port
@@ -144,13 +144,10 @@ def test_compose_keeps_its_data_and_credentials(compose):
     hosts = {it["agent"] for it in compose.flint("endpoint", "list")}
     compose.up("--scale", "compute=2")
     wait_until(lambda: len(compose.flint("node", "list")) == 7, "the new host to be found")
-    start = urllib.request.Request(
-        f"http://127.0.0.1:{compose.port}/v1/tenants/default/endpoints/extra/start",
-        b"{}",
-        {"Authorization": f"Bearer {token}"},
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(start) as answer:
-        started = json.load(answer)
+    start = "/v1/tenants/default/endpoints/extra/start"
+    answer = request(f"127.0.0.1:{compose.port}", "POST", start, {}, token)
+    assert answer.status < 300, answer
+    started = answer.json()
     extra = started["url"]
     assert len(hosts | {started["agent"]}) == 3
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from fixtures.flint import freeze, is_alive
+from fixtures.processes import freeze, is_alive
 from fixtures.wait import wait_until
 
 EXPECTED = "has stayed away", "fenced", "SIGQUIT", "immediate shutdown", "terminated by signal 9"

@@ -4,8 +4,9 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from fixtures import http
 
 URL = "s3://flint/a/prefix?endpoint=http://127.0.0.1:8334"
 
@@ -42,10 +43,9 @@ def s3_proxy() -> Iterator[Proxy]:
             proxy.seen.append(request)
             status, headers, answer = proxy.rule(request), [("ETag", '"0"')], b""
             if status is None:
-                with contextlib.closing(HTTPConnection("127.0.0.1", 8333)) as service:
-                    service.request(self.command, self.path, body, dict(self.headers))
-                    found = service.getresponse()
-                    status, headers, answer = found.status, found.getheaders(), found.read()
+                status, headers, answer = http.request(
+                    "127.0.0.1:8333", self.command, self.path, body, headers=dict(self.headers)
+                )
             self.send_response_only(status)
             for name, text in headers:
                 if name.lower() not in ("transfer-encoding", "connection"):

@@ -10,8 +10,8 @@ import psycopg
 import pytest
 
 from fixtures.computes import evict, main_branch, output_of, restart_primary, run, running
-from fixtures.flint import freeze, is_alive, send_signal
 from fixtures.postgres import value
+from fixtures.processes import freeze, is_alive, send_signal
 from fixtures.wait import parse_lsn, wait_until
 
 IN_RECOVERY = "select pg_is_in_recovery()"

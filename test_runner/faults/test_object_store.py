@@ -10,9 +10,11 @@ import pytest
 
 from fixtures import seaweedfs
 from fixtures.computes import evict, main_branch, restart_primary, upload, with_offloading
-from fixtures.flint import Flint, arguments, is_alive, kill_trees, send_signal
+from fixtures.flint import Flint
 from fixtures.hosts import unreachable
+from fixtures.http import request
 from fixtures.ports import free_port
+from fixtures.processes import arguments, is_alive, kill_trees, send_signal
 from fixtures.wait import parse_lsn, wait_until
 
 DIGEST = "select count(*), sum(hashtext(t::text)) from t"
@@ -160,21 +162,16 @@ def test_two_uploaders_with_one_id_do_not_damage_each_other(flint, work_dir):
         )
 
     # The twin starts from the first one's upload, and goes on counting on its files.
-    twin = Flint(work_dir / "twin")
-    ports = {"http": free_port(), "pages": free_port()}
-    twin.ports = lambda _: ports
+    http, pages = (f"127.0.0.1:{free_port()}" for _ in range(2))
     command = arguments(cluster.process("pageserver")["pid"]).split()
-    for flag, value in [
-        ("dir", twin.dir),
-        *((f"listen-{k}", f"127.0.0.1:{v}") for k, v in ports.items()),
-    ]:
+    for flag, value in ("dir", work_dir / "twin"), ("listen-http", http), ("listen-pages", pages):
         command[command.index(f"--{flag}") + 1] = str(value)
     process = subprocess.Popen(command)
 
     def twin_uploads():
         with contextlib.suppress(ConnectionError):
-            call = partial(twin.http, "", "POST", "/v1/upload", token=cluster.storage_token)
-            return with_offloading(cluster, call)[0] == 204
+            call = partial(request, http, "POST", "/v1/upload", token=cluster.storage_token)
+            return with_offloading(cluster, call).status == 204
 
     try:
         wait_until(twin_uploads, "the twin's upload")

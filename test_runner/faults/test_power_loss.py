@@ -9,7 +9,7 @@ import pytest
 
 from faults.power_loss import Disk
 from fixtures.computes import main_branch, run, upload
-from fixtures.flint import is_alive
+from fixtures.processes import is_alive
 from fixtures.seeds import SEED
 from fixtures.wait import parse_lsn, wait_until
 

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import TimeoutExpired
-from urllib.request import urlopen
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -14,9 +14,10 @@ from faults.bank import SCHEMA, Bank
 from faults.consumers import Consumers
 from fixtures.computes import running
 from fixtures.fleet import Fleet
-from fixtures.flint import kill_trees
 from fixtures.hosts import unreachable
+from fixtures.http import request
 from fixtures.postgres import Sql
+from fixtures.processes import kill_trees
 from fixtures.seeds import LONG, SEED
 from fixtures.wait import wait_until
 
@@ -156,8 +157,10 @@ class Server(Sql):
     def is_honest(self):
         """Whether it can do its role's work, or else does not claim to. A new session has to
         read pages, since these servers have no caches to speak of."""
+        url = urlsplit(self.readiness_url)
         try:
-            urlopen(self.readiness_url, timeout=1).close()
+            if request(url.netloc, "GET", url.path, timeout=1).status >= 300:
+                return True
         except OSError:
             return True
         work = """select case when pg_is_in_recovery() then null

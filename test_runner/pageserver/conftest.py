@@ -4,6 +4,7 @@ import secrets
 import shutil
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,6 +91,6 @@ def craft(
         crafted.new_epoch()
         return crafted
 
-    with SafekeeperGroup(work_dir, token_file=pageserver.token_file) as group:
+    with closing(SafekeeperGroup(work_dir, token_file=pageserver.token_file)) as group:
         group.start()
         yield attach

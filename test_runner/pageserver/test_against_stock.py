@@ -335,7 +335,7 @@ def test_sigkill_and_a_lost_disk_lose_nothing(plain, follow, pageserver):
 
 
 def records_applied(pageserver):
-    metrics = pageserver.call("GET", "/metrics").decode()
+    metrics = pageserver.call("GET", "/metrics").body.decode()
     return int(metrics.partition("\nflint_pageserver_redo_records_total ")[2].split()[0])
 
 

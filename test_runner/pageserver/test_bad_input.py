@@ -8,11 +8,12 @@ import subprocess
 
 import pytest
 
+from fixtures.http import HttpError
 from fixtures.pageserver import NEWEST, Fork, PageClient, Rel, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.wait import wait_until
-from fixtures.wire import FrameError, HttpError, new_id
+from fixtures.wire import FrameError, new_id
 
 PG_PROC = Rel(1663, 5, 1255)
 

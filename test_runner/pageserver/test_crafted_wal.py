@@ -6,11 +6,12 @@ import struct
 import pytest
 
 from fixtures.crafted_wal import HEAP, XLOG, Block
+from fixtures.http import HttpError
 from fixtures.pageserver import NEWEST, PAGE_SIZE, Fork, Rel, Slru
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.wait import format_lsn, wait_until
-from fixtures.wire import Code, FrameError, HttpError
+from fixtures.wire import Code, FrameError
 
 TABLE = Rel(1663, 5, 90000)
 ZEROS = bytes(PAGE_SIZE)

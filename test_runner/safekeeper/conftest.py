@@ -1,7 +1,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -47,7 +47,9 @@ def other_wal(source_disk: PlainDisk, wal: StockWal) -> StockWal:
 @pytest.fixture
 def new_group(work_dir: Path) -> Iterator[Callable[..., SafekeeperGroup]]:
     with ExitStack() as groups:
-        yield lambda *arguments: groups.enter_context(SafekeeperGroup(work_dir, *arguments))
+        yield lambda *arguments: groups.enter_context(
+            closing(SafekeeperGroup(work_dir, *arguments))
+        )
 
 
 @pytest.fixture

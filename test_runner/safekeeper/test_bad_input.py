@@ -5,9 +5,10 @@ import struct
 
 import pytest
 
+from fixtures.http import HttpError
 from fixtures.replication import Reader, ServerError, read_wal
 from fixtures.safekeeper import APPEND_BYTES_MAX, Pusher
-from fixtures.wire import FrameError, Frames, HttpError, Socket
+from fixtures.wire import FrameError, Frames, Socket
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_garbage_after_the_hello(member, branch, wal):
 def test_wrong_token_and_newer_version(member, branch):
     token = branch.group.token
     with pytest.raises(HttpError, match="401"):
-        member.request("POST", f"/v1/branches/{branch.id}/epochs", token="wrong")
+        member.call("POST", f"/v1/branches/{branch.id}/epochs", token="wrong")
     with pytest.raises(FrameError, match="REFUSED: the token is wrong"):
         Pusher(member.push_port, "wrong", branch.tenant, branch.id, 1)
     with pytest.raises(FrameError, match="REFUSED: .*version 3 of the push protocol.* version 2"):

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fixtures.http import HttpError
 from fixtures.replication import Reader, read_wal
 from fixtures.safekeeper import Status
 from fixtures.wait import wait_until
-from fixtures.wire import Code, FrameError, HttpError, new_id
+from fixtures.wire import Code, FrameError, new_id
 
 
 def error_code(pusher):

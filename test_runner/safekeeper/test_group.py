@@ -5,11 +5,13 @@ import signal
 
 import pytest
 
+from fixtures.http import HttpError
+from fixtures.processes import freeze, send_signal
 from fixtures.replication import Reader, ServerError, read_wal
 from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
 from fixtures.wait import wait_until
-from fixtures.wire import Code, FrameError, HttpError
+from fixtures.wire import Code, FrameError
 
 
 def followers(branch, leader):
@@ -61,7 +63,7 @@ def test_writes_go_on_with_one_down_and_stop_with_two(new_group, wal):
 def test_frozen_leader_neither_acknowledges_nor_reports_the_past(new_group, wal, other_wal):
     branch = Branch.create(new_group(3).start(), wal)
     old_leader, old = branch.new_primary()
-    old_leader.freeze()
+    freeze(old_leader.pid)
     old.append(wal.start, other_wal.between(wal.start, wal.start + 50000))
 
     others = followers(branch, old_leader)
@@ -70,7 +72,7 @@ def test_frozen_leader_neither_acknowledges_nor_reports_the_past(new_group, wal,
     assert leader.new_epoch(branch.id) == Status(2, wal.start)
     branch.push(leader.pusher(branch.tenant, branch.id, 2), wal.ends[1000])
 
-    old_leader.signal(signal.SIGCONT)
+    send_signal(old_leader.pid, signal.SIGCONT)
     assert old_leader.status(branch.id) == Status(2, wal.ends[1000])
     with pytest.raises(FrameError) as error:
         old.wait_for(wal.start + 1)

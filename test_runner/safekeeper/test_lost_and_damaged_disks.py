@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from fixtures.http import HttpError
 from fixtures.replication import ServerError, read_wal
 from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
 from fixtures.wait import wait_until
-from fixtures.wire import HttpError
 
 
 def wipe(member):
@@ -84,7 +84,7 @@ def test_damaged_segment_is_repaired_and_never_served(new_group, wal, copy):
     branch = Branch.create(group, wal)
     member, pusher = branch.new_primary()
     branch.push(pusher, wal.end)
-    member.request("POST", "/v1/offload")
+    member.call("POST", "/v1/offload")
     if copy == "another member":
         shutil.rmtree(group.dir / "objects/v1/wal" / branch.id / "segments")
     path = damage(member, branch)
@@ -96,7 +96,7 @@ def test_damage_to_every_copy_is_an_error(branch, wal):
     branch.group.allow_log("has a sound copy")
     member, pusher = branch.new_primary()
     branch.push(pusher, wal.end)
-    member.request("POST", "/v1/offload")
+    member.call("POST", "/v1/offload")
     local = damage(member, branch)
     [offloaded] = branch.group.dir.glob(f"objects/v1/wal/*/segments/{local.name}")
     offloaded.write_bytes(offloaded.read_bytes()[:512] + local.read_bytes())

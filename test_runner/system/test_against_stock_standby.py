@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from fixtures.computes import counter, evict, restart_primary, small_caches, stock_standby
-from fixtures.flint import arguments, children
 from fixtures.postgres import snapshot, value
+from fixtures.processes import arguments, children
 from fixtures.seeds import LONG, SEED
 from fixtures.wait import wait_until
 

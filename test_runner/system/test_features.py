@@ -8,9 +8,9 @@ import psycopg
 import pytest
 
 from fixtures.computes import evict, main_branch, restart_primary, run, small_caches
-from fixtures.flint import children, send_signal
 from fixtures.paths import pg_source, stock_pg
 from fixtures.postgres import value
+from fixtures.processes import children, send_signal
 from fixtures.upstream import build_module
 from fixtures.wait import wait_until
 

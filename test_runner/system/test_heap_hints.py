@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 from fixtures.computes import evict, restart_primary
-from fixtures.flint import send_signal
 from fixtures.postgres import snapshot, value
+from fixtures.processes import send_signal
 from fixtures.wait import wait_until
 from fixtures.workloads import create_unhinted, log_lookups_of_a_scan
 

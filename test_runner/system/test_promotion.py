@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 from fixtures.computes import evict, restart_primary, run, stock_standby
-from fixtures.flint import send_signal
 from fixtures.postgres import explain, value
+from fixtures.processes import send_signal
 from fixtures.wait import wait_until
 
 COUNT = "select count(*) from t"

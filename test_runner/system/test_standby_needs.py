@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from fixtures.computes import restart_primary, running
-from fixtures.flint import is_alive, send_signal
 from fixtures.history import await_collection, mark, up_with_quick_uploads
 from fixtures.postgres import snapshot, value
+from fixtures.processes import is_alive, send_signal
 from fixtures.wait import wait_until
 
 PUSHER = "from pg_stat_activity where backend_type = 'flint WAL pusher'"

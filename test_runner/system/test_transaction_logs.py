@@ -1,6 +1,5 @@
 """Xids and their logs come out right on a compute that has seen only part of them."""
 
-import json
 from urllib.parse import urlencode
 
 from fixtures.computes import main_branch, restart_primary, run
@@ -22,7 +21,7 @@ def test_promotion_does_not_reuse_an_xid_that_only_a_lock_record_names(cluster):
 
     _, status = cluster.http("safekeeper-1", "POST", f"/v1/branches/{branch.id}/epochs")
     query = urlencode({"lsn": status["end_lsn"]})
-    end = json.loads(branch.server.call("GET", f"{branch.path}/position?{query}"))
+    end = branch.server.call("GET", f"{branch.path}/position?{query}").json()
     wal = CraftedWal(end["system_id"], parse_lsn(end["last_record"]), parse_lsn(end["lsn"]))
     locked = wal.lock(xid, database=5, relation=table)
     port = cluster.ports("safekeeper-1")["push"]
