@@ -4,7 +4,6 @@ import os
 import statistics
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +11,7 @@ from fixtures.computes import run
 from fixtures.flint import Flint
 from fixtures.history import megabytes
 from fixtures.measure import seconds
+from fixtures.processes import stat_fields
 
 pytestmark = pytest.mark.timeout(1200)
 IDLE_SECONDS = 65
@@ -22,8 +22,7 @@ def usage(cluster: Flint) -> tuple[float, float, float]:
     pids = [it["pid"] for it in cluster.processes() if it["role"] != "compute"]
 
     def total(*fields: int) -> int:
-        stats = [Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1].split() for pid in pids]
-        return sum(int(stat[field]) for stat in stats for field in fields)
+        return sum(int(stat[field]) for stat in map(stat_fields, pids) for field in fields)
 
     before = total(11, 12)
     time.sleep(IDLE_SECONDS)

@@ -1,7 +1,6 @@
 """How long each kind of failure holds things up. Stock Postgres has nothing to compare with."""
 
 import re
-import shutil
 import signal
 from functools import partial
 
@@ -93,8 +92,7 @@ def test_page_server_is_lost(cluster: Flint) -> None:
             assert upload(cluster)[0] == 204
             run("pgbench", "-n", "-t", 5000, "-c", 4, primary.url)
             cluster.kill("pageserver")
-            for folder in folders:
-                shutil.rmtree(cluster.dir / folder)
+            cluster.wipe(*folders)
             samples[name].append(seconds(until_it_serves))
             cluster.run("endpoint", "delete", "replica")
     report_with_worst("To a new replica's first row, after", samples)

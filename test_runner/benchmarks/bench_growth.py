@@ -9,17 +9,10 @@ from functools import partial
 
 import pytest
 
-from benchmarks.peers import StockQuorum, ingest_all, load, quiesce
+from benchmarks.peers import FIRST_ROW, SEQUENTIAL, StockQuorum, ingest_all, load, quiesce
 from fixtures.flint import Flint
 from fixtures.measure import Sides, alternate, peak_memory_mb, pgbench_rate, report, seconds
 from fixtures.postgres import PlainDisk, Sql
-
-FIRST_ROW = "select aid from pgbench_accounts where aid = 12345"
-SCAN = [
-    "set max_parallel_workers_per_gather = 0",
-    "set enable_indexonlyscan = off",
-    "select count(*) from pgbench_accounts",
-]
 
 
 @pytest.mark.timeout(3600)
@@ -37,7 +30,7 @@ def test_growth(flint: Flint, plain: PlainDisk, scale: int) -> None:
         return seconds(lambda: load(server, scale)) + seconds(settle) + seconds(quiesce)
 
     def scan(server: Sql) -> float:
-        return seconds(lambda: server.sql(*SCAN))
+        return seconds(lambda: server.sql(*SEQUENTIAL))
 
     compare(
         "load, until it is applied and on disk everywhere",

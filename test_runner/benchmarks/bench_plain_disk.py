@@ -61,8 +61,7 @@ def test_recovery_prefetch(
         with copy_of(plain, crashed, installs()[name]) as copy:
             # A client that keeps trying to connect would take time from recovery.
             copy.start(wait=False)
-            assert copy.process
-            pin(copy.process.pid)
+            pin(copy.pid)
             copy.wait_for_log("ready to accept connections")
             counts[name].append(prefetches(copy))
             [elapsed] = re.findall(r"redo done.*elapsed: ([\d.]+)", copy.log.read_text())

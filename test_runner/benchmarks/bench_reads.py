@@ -10,15 +10,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks.delay import distant_page_server
-from benchmarks.peers import ingest_all, load, quiesce, stock_primary
+from benchmarks.peers import SEQUENTIAL, SERIAL, ingest_all, load, quiesce, stock_primary
 from fixtures.computes import run
 from fixtures.flint import Flint
 from fixtures.measure import Sides, alternate, pgbench_rate, report, report_latencies, seconds
 from fixtures.postgres import PlainDisk, Postgres, Sql, value
 
 pytestmark = pytest.mark.timeout(1800)
-SERIAL = "set max_parallel_workers_per_gather = 0"
-SEQUENTIAL = [SERIAL, "set enable_indexonlyscan = off", "select count(*) from pgbench_accounts"]
 SCANS = {
     "Sequential scan": SEQUENTIAL,
     "The second such scan, which fills the local cache": SEQUENTIAL * 2,

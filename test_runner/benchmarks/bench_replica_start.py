@@ -8,14 +8,13 @@ from functools import partial
 
 import pytest
 
-from benchmarks.peers import ingest_all, load, quiesce, stock_primary
+from benchmarks.peers import FIRST_ROW, ingest_all, load, quiesce, stock_primary
 from fixtures.computes import open_subtransactions, run, running
 from fixtures.flint import Flint
 from fixtures.measure import Samples, Sides, alternate, memory_mb, p99, report, seconds
 from fixtures.postgres import PlainDisk, Postgres, Sql
 
 SUBTRANSACTIONS = 1_000_000
-FIRST_ROW = "select aid from pgbench_accounts where aid = 12345"
 FLOOR = "stock: restart on its own files"
 
 
@@ -110,8 +109,7 @@ def test_new_replica_amid_subtransactions(cluster: Flint, second_cluster: Flint)
         "rollback",
     )
     second_cluster.primary.flush_wal()
-    with cluster.primary.connect() as writer:
-        writer.execute("begin")
+    with cluster.primary.begin() as writer:
         open_subtransactions(writer, SUBTRANSACTIONS)
         cluster.primary.flush_wal()
         times = alternate({name: partial(new_replica, name) for name in clusters}, 31)

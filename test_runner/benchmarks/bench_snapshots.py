@@ -69,9 +69,7 @@ def test_open_transactions(cluster: Flint, plain: PlainDisk, scenario: str) -> N
     with ExitStack() as sessions:
 
         def begin() -> Connection:
-            session = sessions.enter_context(primary.connect())
-            session.execute("begin")
-            return session
+            return sessions.enter_context(primary.begin())
 
         SCENARIOS[scenario](primary, begin)
         # Without a later commit, a snapshot's xmax alone would hide the open xids.
@@ -100,8 +98,7 @@ def test_plain_disk(plain: PlainDisk) -> None:
         "stock standby": plain.standby(primary, "stock"),
     }
     for standby in standbys.values():
-        assert standby.process
-        for pid in [standby.process.pid, *children(standby.process.pid)]:
+        for pid in [standby.pid, *children(standby.pid)]:
             pin(pid)
     with running("pgbench", "-n", "-M", "prepared", "-R", 500, "-T", 1000, primary.url):
         sides = {name: partial(pgbench_rate, each.url, "-S") for name, each in standbys.items()}
@@ -168,8 +165,7 @@ def test_long_transaction_with_savepoints(cluster: Flint, plain: PlainDisk, work
 
     def measure(phase: str) -> float:
         primary.sql("truncate t", f"insert into t select generate_series(1, {ROWS}), 0")
-        with primary.connect() as long:
-            long.execute("begin")
+        with primary.begin() as long:
             if phases[phase]:
                 long.execute("select txid_current()")
             primary.sql("set synchronous_commit = off", "call update_in_savepoints(1500)")

@@ -10,6 +10,9 @@ from fixtures.postgres import PlainDisk, Postgres, Sql, value
 from fixtures.wait import parse_lsn, wait_until
 
 POLL_SECONDS = 0.002
+FIRST_ROW = "select aid from pgbench_accounts where aid = 12345"
+SERIAL = "set max_parallel_workers_per_gather = 0"
+SEQUENTIAL = [SERIAL, "set enable_indexonlyscan = off", "select count(*) from pgbench_accounts"]
 
 
 def stock_primary(plain: PlainDisk, name: str = "stock") -> Postgres:

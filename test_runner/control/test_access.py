@@ -15,9 +15,8 @@ import pytest
 from fixtures.computes import NO_CACHES, run
 from fixtures.history import now
 from fixtures.pageserver import PageClient
-from fixtures.paths import BIN
 from fixtures.wait import wait_until
-from fixtures.wire import FrameError
+from fixtures.wire import FrameError, Frames
 
 
 def test_every_route_refuses_a_missing_token_and_another_tenants(cluster):
@@ -92,22 +91,16 @@ def test_computes_credential_reaches_only_its_own_tenant(cluster):
     wal_url = cluster.run("--tenant", "other", "branch", "url", "main", "--wal").stdout.strip()
 
     def read_pages(tenant, branch, secret=token):
-        with PageClient(f"127.0.0.1:{cluster.ports('pageserver-1')['pages']}") as client:
+        with PageClient(cluster.address("pageserver-1", "pages")) as client:
             client.hello(tenant, branch, secret)
 
     def read_wal(branch, secret=token):
         psycopg.connect(wal_url, user=branch, password=secret, replication="true").close()
 
     def push(tenant, branch, secret=token):
-        hello = (
-            b"HFLWP\2\0\0\0"
-            + bytes.fromhex(tenant + branch)
-            + bytes([9] + [0] * 7)
-            + secret.encode()
-        )
-        with socket.create_connection(("127.0.0.1", cluster.ports("safekeeper-1")["push"])) as raw:
-            raw.sendall(len(hello).to_bytes(4, "little") + hello)
-            return raw.makefile("rb").read()
+        with Frames(cluster.ports("safekeeper-1")["push"]) as client:
+            client.send_hello(b"FLWP", 2, tenant, branch, epoch=9, token=secret)
+            return client.input.read()
 
     (tenant, branch), (own_tenant, own_branch) = ids["default"], ids["other"]
     read_pages(own_tenant, own_branch)
@@ -191,7 +184,7 @@ def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
     cluster.allow_log("no pg_hba.conf entry .* no encryption")
     with pytest.raises(psycopg.OperationalError, match="no encryption"):
         primary.connect(sslmode="disable")
-    wal = cluster.run("branch", "url", "main", "--wal").stdout.strip()
+    wal = cluster.wal_url()
     assert run("psql", "-Atc", "show flint.epoch", f"{wal}&replication=true").strip() == "2"
     with pytest.raises(psycopg.OperationalError, match="requires TLS"):
         psycopg.connect(wal, replication="true", sslmode="disable")
@@ -207,18 +200,7 @@ def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
                     pass
 
     def remote(*flags):
-        command = [
-            BIN / "flint",
-            "--api",
-            cluster.status()["api"],
-            *flags,
-            "--json",
-            "tenant",
-            "list",
-        ]
-        return subprocess.run(
-            command, env={"FLINT_TOKEN": cluster.api_token}, capture_output=True, text=True
-        )
+        return cluster.remote(*flags, "--json", "tenant", "list", FLINT_TOKEN=cluster.api_token)
 
     assert (
         json.loads(remote("--ca-file", cluster.dir / "tls/api/ca.crt").stdout)[0]["name"]

@@ -95,10 +95,7 @@ def test_garbage_gets_an_error_and_harms_nothing(cluster):
 
 
 def test_the_command_works_through_the_api(cluster):
-    def remote(*args, **environment):
-        command = [BIN / "flint", "--api", cluster.status()["api"], *args]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
-
+    remote = cluster.remote
     token = {"FLINT_TOKEN": cluster.api_token}
     url = remote("endpoint", "start", "far", **token).stdout.strip()
     assert Endpoint(cluster, "far", url).value("select pg_is_in_recovery()")

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from faults.disks import on_small_disk
-from fixtures.computes import main_branch, restart_primary
+from fixtures.computes import cut_off_ingest
 from fixtures.hosts import filled
 from fixtures.ports import free_port
 from fixtures.sample_module import build_sample_module, declare
@@ -75,19 +75,15 @@ def test_replica_that_never_gets_its_stream(cluster):
 
 
 def test_primary_whose_page_server_gets_no_wal(cluster):
-    primary, branch = cluster.primary, main_branch(cluster)
-    cluster.kill("controller")
-    cluster.http("pageserver-1", "PUT", branch.path, {"safekeepers": [f"127.0.0.1:{free_port()}"]})
-    with cluster.restarted("pageserver-1"):
-        pass
+    primary = cluster.primary
+    cut_off_ingest(cluster)
     wait_until(lambda: "no page server is getting" in agents_answer(cluster, "primary"), "it", 20)
     cluster.up()
     primary.await_readiness()
 
 
-def test_branch_whose_ingest_has_halted(cluster, work_dir):
+def test_branch_whose_ingest_has_halted(cluster, primary, work_dir):
     cluster.allow_log("ingest has halted")
-    primary = restart_primary(cluster, autovacuum="off")
     primary.sql(declare(build_sample_module(work_dir), "log_unknown_record"))
     reader = cluster.start("reader", "--at", primary.flush_wal())
     primary.sql("select log_unknown_record()")

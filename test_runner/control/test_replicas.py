@@ -132,8 +132,7 @@ def test_lag_is_zero_when_idle_and_stale_when_the_feed_is_cut(cluster):
 def test_a_stop_lets_transactions_finish_and_does_not_wait_for_idle_sessions(cluster):
     replica = cluster.start("replica")
     report, stamps = replica.dir / "flint_report", set()
-    with replica.connect() as busy, replica.connect(), ThreadPoolExecutor() as pool:
-        busy.execute("begin")
+    with replica.begin() as busy, replica.connect(), ThreadPoolExecutor() as pool:
         stop = pool.submit(cluster.run, "endpoint", "stop", "replica", "--drain", "4m")
         wait_until(lambda: "smart shutdown" in replica.log(), "the drain to begin")
         assert replica.describe()["state"] == "draining"
@@ -145,8 +144,7 @@ def test_a_stop_lets_transactions_finish_and_does_not_wait_for_idle_sessions(clu
         busy.execute("commit")
         stop.result(60)
 
-    with contextlib.closing(replica.start().connect()) as endless:
-        endless.execute("begin")
+    with contextlib.closing(replica.start().begin()):
         cluster.run("endpoint", "stop", "replica", "--drain", "1s")
         assert replica.describe()["state"] == "stopped"
 

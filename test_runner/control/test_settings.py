@@ -171,8 +171,7 @@ def test_replica_keeps_its_sessions_until_the_primarys_locks_outgrow_it(cluster)
         assert value(session, "select current_setting('max_connections') || k from t") == "101"
 
     pid = replica.pid
-    with primary.connect() as session:
-        session.execute("begin")
+    with primary.begin() as session:
         session.execute(
             """do $$ begin
                  for k in 1..4000 loop execute format('create sequence s%s', k); end loop;

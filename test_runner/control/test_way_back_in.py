@@ -37,13 +37,9 @@ def test_old_url_does_not_reach_the_branch_that_has_its_port_now(flint):
     cluster = flint.configure(endpoint_ports=f"{first}-{first + 2}").up()
     cluster.allow_log("may be that of a deleted endpoint")
 
-    def start(branch):
-        cluster.run("branch", "create", branch)
-        return cluster.start(branch, "--primary", "--branch", branch)
-
     gone = []
     for branch in "a", "b", "c", "d", "e":
-        endpoint = start(branch)
+        endpoint = cluster.fork(branch)
         write_url = cluster.run("branch", "url", branch, "--write").stdout.strip()
         psycopg.connect(write_url).close()
         assert endpoint.value("select 1") == 1

@@ -24,7 +24,7 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(offline, cluster, wo
         "PYTHONPATH": str(Path(__file__).parent),
         "SCHEMATHESIS_HOOKS": "schemathesis_hooks",
         "TOKEN": cluster.api_token,
-        "AGENT_ADDRESS": f"127.0.0.1:{cluster.ports('agent-1')['http']}",
+        "AGENT_ADDRESS": cluster.address("agent-1", "http"),
     }
     command = [
         Path(sys.executable).with_name("schemathesis"),

@@ -99,8 +99,7 @@ def test_record_that_its_primary_never_finished_leaves_no_trace(flint):
     # Nothing then flushes the record's end. The segments that it fills are flushed anyway.
     freeze(primary.value("select pid from pg_stat_activity where backend_type = 'walwriter'"))
     freeze(primary.value("select pid from pg_stat_activity where backend_type ~ 'background w'"))
-    with primary.connect() as session:
-        session.execute("begin; insert into t values (2)")
+    with primary.begin("insert into t values (2)") as session:
         session.execute("select pg_logical_emit_message(true, 'test', repeat('x', 40000000))")
         wait_until(lambda: len([*cluster.dir.glob("safekeeper-*/wal/*/*02")]) == 3, "its start")
         leader = re.findall(r"member (\d) leads", cluster.service_log("safekeeper-1"))[-1]
@@ -214,8 +213,7 @@ def test_failover_does_not_wait_for_a_query_on_a_replica(flint, has_current_repl
     primary.sql("create table t as select 1 as k")
     stuck = cluster.start("a", max_standby_streaming_delay=-1)
     successor = cluster.start("b") if has_current_replica else stuck
-    with stuck.connect() as session:
-        session.execute("begin; table t")
+    with stuck.begin("table t") as session:
         primary.sql("alter table t add v int")
         cluster.kill("agent", "agent-1")
         cluster.kill("compute", "primary")

@@ -29,11 +29,6 @@ def load(primary, megabytes):
     )
 
 
-def wipe(cluster, *services):
-    for name in services:
-        shutil.rmtree(cluster.dir / name)
-
-
 def local_segments(cluster):
     folder = cluster.dir / "safekeeper-1/wal" / cluster.primary.value("show flint.branch")
     return sorted(path.name for path in folder.iterdir())
@@ -88,13 +83,13 @@ def test_a_restore_that_could_lose_commits_needs_consent(cluster):
         cluster.allow_log(OUTAGE)
         primary.sql("insert into t values (2)")
         cluster.down()
-    wipe(cluster, "safekeeper-1")
+    cluster.wipe("safekeeper-1")
 
     assert "may have gone with it" in cluster.error("up")
     assert "past the object store's" in cluster.error("up", "--accept-loss")
     assert cluster.processes("compute") == []
     cluster.down()
-    wipe(cluster, "pageserver-1")
+    cluster.wipe("pageserver-1")
     cluster.up("--accept-loss")
     primary.sql("insert into t values (3)")
     assert cluster.start("replica").sql("table t") == [(1,), (3,)]
@@ -106,7 +101,7 @@ def test_a_run_that_the_object_store_missed_is_not_taken_for_none(cluster):
     with unreachable(cluster.dir / "objects"):
         cluster.up().primary.sql("create table t ()")
         cluster.kill()
-    wipe(cluster, "safekeeper-1", "pageserver-1")
+    cluster.wipe("safekeeper-1", "pageserver-1")
     assert "may have gone with it" in cluster.error("up")
 
 
@@ -116,13 +111,12 @@ def test_a_controller_that_lost_its_disk_disturbs_nothing(cluster):
     backups = cluster.dir / "objects/v1/controller"
     wait_until(lambda: b"replica" in max(backups.glob("*[0-9A-F]")).read_bytes(), "the backup")
     cluster.kill("controller")
-    wipe(cluster, "controller")
+    cluster.wipe("controller")
     assert cluster.up().processes("compute") == computes
 
 
 @pytest.mark.parametrize("flaw", [None, "damaged"])
-def test_page_server_uploads_only_what_is_new_and_rebuilds_itself(cluster, flaw):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_page_server_uploads_only_what_is_new_and_rebuilds_itself(cluster, primary, flaw):
     files = cluster.dir / "objects/v1/pageservers/1/files"
     load(primary, 30)
     assert upload(cluster) == (204, None)
@@ -139,7 +133,7 @@ def test_page_server_uploads_only_what_is_new_and_rebuilds_itself(cluster, flaw)
     load(primary, 1)
     digest = primary.sql(DIGEST)
     with cluster.restarted("pageserver-1"):
-        wipe(cluster, "pageserver-1")
+        cluster.wipe("pageserver-1")
         if flaw:
             cluster.allow_log("is of no use")
             largest.write_bytes(largest.read_bytes().replace(b"0", b"1", 1))
@@ -190,7 +184,7 @@ def test_two_uploaders_with_one_id_do_not_damage_each_other(flint, work_dir):
         process.wait()
     digest = primary.sql(DIGEST)
     cluster.kill("pageserver")
-    wipe(cluster, "pageserver-1")
+    cluster.wipe("pageserver-1")
     assert cluster.up().primary.restart().sql(DIGEST) == digest
 
 
@@ -226,7 +220,7 @@ def test_wal_is_trimmed_only_when_it_is_offloaded_and_durable_as_pages(flint):
 
     # With no upload to start from, a page server needs all of it again.
     cluster.kill("pageserver")
-    wipe(cluster, "pageserver-1")
+    cluster.wipe("pageserver-1")
     assert cluster.up().primary.restart().sql(DIGEST) == digest
 
 
@@ -238,8 +232,7 @@ def test_restore_brings_back_branches_readers_and_the_shape(work_dir):
         old.start("reader", "--at", old.primary.flush_wal())
         old.primary.sql("update t set k = 2")
         old.start("replica")
-        old.run("branch", "create", "child")
-        old.start("child", "--primary", "--branch", "child").sql("update t set k = 3")
+        old.fork("child").sql("update t set k = 3")
     shutil.rmtree(old.dir)
 
     with contextlib.closing(Flint(work_dir / "new")) as new:

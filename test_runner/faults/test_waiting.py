@@ -5,8 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from fixtures.computes import evict, main_branch, restart_primary, running, waits_for
-from fixtures.ports import free_port
+from fixtures.computes import (
+    cut_off_ingest,
+    evict,
+    main_branch,
+    restart_primary,
+    running,
+    waits_for,
+)
 from fixtures.postgres import value
 from fixtures.wait import parse_lsn, wait_until
 
@@ -20,9 +26,8 @@ def assert_times_out(session, statement):
     session.execute("reset statement_timeout")
 
 
-def test_wait_under_a_buffer_lock_obeys_the_timeout(cluster):
+def test_wait_under_a_buffer_lock_obeys_the_timeout(cluster, primary):
     cluster.allow_log(TIMEOUT)
-    primary = restart_primary(cluster, autovacuum="off")
     primary.sql("create table t (k int primary key)", "insert into t values (1)")
     # The check for a duplicate reads the table while it has the index's leaf locked.
     insert = "insert into t values (1)"
@@ -37,8 +42,7 @@ def test_wait_under_a_buffer_lock_obeys_the_timeout(cluster):
     assert primary.value("select count(*) from t") == 1002
 
 
-def test_database_is_dropped_while_another_session_waits_for_a_page(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_database_is_dropped_while_another_session_waits_for_a_page(cluster, primary):
     primary.sql("create table t as select 1", "create database a", "create database b")
     waits_for(primary, "FlintPageServer")
     with primary.connect() as waiter, primary.connect() as other, ThreadPoolExecutor() as threads:
@@ -130,13 +134,9 @@ def test_writers_are_slowed_when_ingest_is_behind(cluster, work):
     )
     position, branch = "select pg_current_wal_insert_lsn()::text", main_branch(cluster)
 
-    # The page server goes on serving what it has, and gets no more WAL.
     start = parse_lsn(primary.flush_wal())
     branch.wait_for(start)
-    cluster.kill("controller")
-    cluster.http("pageserver-1", "PUT", branch.path, {"safekeepers": [f"127.0.0.1:{free_port()}"]})
-    with cluster.restarted("pageserver-1"):
-        pass
+    cut_off_ingest(cluster)
 
     with primary.connect() as writer, ThreadPoolExecutor() as threads:
         writing = threads.submit(writer.execute, work)

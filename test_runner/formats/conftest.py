@@ -1,13 +1,10 @@
 """The WAL that the tests of formats share."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import pytest
 
-from fixtures.postgres import PlainDisk
+from fixtures.postgres import temporary_disk
 from formats.workload import History, record_history
 
 SETTINGS: dict[str, dict[str, object]] = {
@@ -19,11 +16,5 @@ SETTINGS: dict[str, dict[str, object]] = {
 
 @pytest.fixture(scope="session", params=SETTINGS)
 def history(request: pytest.FixtureRequest) -> Iterator[History]:
-    directory = Path(tempfile.mkdtemp(prefix="flint-history-"))
-    directory.chmod(0o755)
-    disk = PlainDisk(directory)
-    try:
+    with temporary_disk() as disk:
         yield record_history(disk, **SETTINGS[request.param])
-    finally:
-        disk.close()
-        shutil.rmtree(directory)

@@ -1,9 +1,9 @@
 """Holds the redo pool, and the layouts that ingest uses, against stock recovery."""
 
 import re
-import shutil
 import struct
 
+from fixtures.oracle import files_in
 from fixtures.paths import PATCHED_PG, give_to_postgres_user, stock_pg
 from formats.waldump import flint_waldump
 
@@ -21,10 +21,9 @@ def replay(history, base, into):
 
 def contents(directory):
     """Zeros at the end of a file are left off: a page that is missing reads as zeros."""
-    files = {str(path.relative_to(directory)): path for path in directory.rglob("*")}
     return {
         name: data
-        for name, path in files.items()
+        for name, path in files_in(directory).items()
         if COMPARED.fullmatch(name) and path.is_file()
         if (data := path.read_bytes().rstrip(b"\0"))
     }
@@ -50,8 +49,7 @@ def test_blocks_rebuilt_alone_equal_those_of_stock_recovery(history, plain, work
     done = replay(history, history.base, work_dir / "ours")
     assert done.returncode == 0, done.stderr
 
-    stock = plain.new("recovered", stock_pg())
-    shutil.copytree(history.base, stock.dir)
+    stock = plain.copy(history.base, "recovered", stock_pg())
     (stock.dir / "recovery.signal").touch()
     give_to_postgres_user(stock.dir)
     stock.configure(

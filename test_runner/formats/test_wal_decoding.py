@@ -5,11 +5,12 @@ from operator import itemgetter
 
 import pytest
 
+from fixtures.crafted_wal import CraftedWal
+from fixtures.wait import format_lsn, parse_lsn
 from formats.waldump import (
     comparable_description,
     describe,
     flint_waldump,
-    lsn,
     parse_ours,
     stock_records,
 )
@@ -34,32 +35,14 @@ WITHOUT_EFFECT = {
 PAGES_ONLY = "Heap Heap2 Btree Hash Gin Gist SPGist BRIN Sequence Generic LogicalMessage"
 
 
-def crc32c(data):
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return crc ^ 0xFFFFFFFF
-
-
 def craft(folder, types):
     """Writes a segment with a record of each (resource manager, info), all zeros inside."""
     body = struct.pack("<BBH4I", 0, 0x20, 64, 1663, 5, 16384, 0) + b"\xff\x92" + bytes(64 + 146)
-    wal = bytearray(struct.pack("<HHIQI4xQII", 0xD118, 2, 1, SEGMENT, 0, 1, SEGMENT, 8192))
-    previous = 0
+    wal = CraftedWal(system_id=1, last_record=0, end=SEGMENT)
     for rmgr, info in types:
-        header = struct.pack("<IIQBB2x", 24 + len(body), 7, previous, info, rmgr)
-        record = header + struct.pack("<I", crc32c(body + header)) + body
-        if len(wal) % 8192 == 0:
-            wal += struct.pack("<HHIQI4x", 0xD118, 0, 1, SEGMENT + len(wal), 0)
-        previous = SEGMENT + len(wal)
-        room = -len(wal) % 8192
-        wal += record[:room]
-        if rest := record[room:]:
-            wal += struct.pack("<HHIQI4x", 0xD118, 1, 1, SEGMENT + len(wal), len(rest)) + rest
-    (folder / "000000010000000000000001").write_bytes(wal.ljust(SEGMENT, b"\0"))
-    return "0/1000028", f"0/{previous:X}"
+        wal.raw_record(rmgr, info, body, xid=7)
+    (folder / "000000010000000000000001").write_bytes(wal.take().ljust(SEGMENT, b"\0"))
+    return "0/1000028", format_lsn(wal.last_record)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +62,7 @@ def test_real_records_match_pg_waldump(history, every_code):
     dump = flint_waldump(history.wal, history.start, history.last)
     assert dump.returncode == 0, dump.stderr
     records = parse_ours(dump.stdout)
-    assert records[-1]["start"] == lsn(history.last)
+    assert records[-1]["start"] == parse_lsn(history.last)
 
     end = None
     stock = stock_records(history.wal, history.start, len(records))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fixtures.paths import BIN, stock_pg
+from fixtures.wait import parse_lsn
 
 Record = dict[str, Any]
 
@@ -22,11 +23,6 @@ _STOCK_BLOCK = re.compile(
 _IMAGES = {"": None, " FPW": "apply", " FPW for WAL verification": "verify"}
 
 
-def lsn(text: str) -> int:
-    high, low = text.split("/")
-    return int(high, 16) << 32 | int(low, 16)
-
-
 def flint_waldump(
     wal: Path, start: str, last: str, *args: object
 ) -> subprocess.CompletedProcess[str]:
@@ -38,7 +34,7 @@ def parse_ours(output: str) -> list[Record]:
     records = [json.loads(line) for line in output.splitlines()]
     for record in records:
         for key in ["start", "end", "previous"]:
-            record[key] = lsn(record[key])
+            record[key] = parse_lsn(record[key])
     return records
 
 
@@ -57,7 +53,7 @@ def stock_records(wal: Path, start: str, count: int) -> list[Record]:
         ]
         records.append(
             {"rmgr": rmgr, "name": name, "length": int(length), "xid": int(xid)}
-            | {"start": lsn(at), "previous": lsn(previous), "blocks": blocks}
+            | {"start": parse_lsn(at), "previous": parse_lsn(previous), "blocks": blocks}
             | {"description": _STOCK_BLOCK.sub("", rest).strip()}
         )
     return records

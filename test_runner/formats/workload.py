@@ -1,7 +1,6 @@
 """Makes stock Postgres write every type of WAL record that it can, in little WAL."""
 
 import hashlib
-import re
 import shutil
 from dataclasses import dataclass
 from functools import partial
@@ -37,11 +36,6 @@ class History:
         return self.server.dir / "pg_wal"
 
 
-def last_checkpoint(server: Postgres) -> str:
-    control = server.run("pg_controldata", server.dir)
-    return str(re.findall(r"Latest checkpoint location: +(\S+)", control)[0])
-
-
 def record_history(disk: PlainDisk, **settings: object) -> History:
     server = disk.initdb(
         "source",
@@ -66,7 +60,7 @@ def record_history(disk: PlainDisk, **settings: object) -> History:
     base = disk.dir / "base"
     shutil.copytree(server.dir, base, ignore=shutil.ignore_patterns("0000000100*"))
     give_to_postgres_user(base)
-    start = last_checkpoint(server)
+    start = server.last_checkpoint()
 
     server.configure(max_locks_per_transaction=60, **settings)
     server.start()
@@ -75,7 +69,7 @@ def record_history(disk: PlainDisk, **settings: object) -> History:
         with server.connect() as session:
             step(server, session)
     server.stop()
-    return History(server, base, start, last_checkpoint(server))
+    return History(server, base, start, server.last_checkpoint())
 
 
 def run(session: Connection, script: str) -> None:

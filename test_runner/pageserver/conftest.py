@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.crafted_wal import SEGMENT_SIZE, CraftedWal
+from fixtures.crafted_wal import CraftedWal
 from fixtures.pageserver import AttachedBranch, PageServer, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.postgres import PlainDisk, Postgres
-from fixtures.safekeeper import SafekeeperGroup
+from fixtures.safekeeper import SEGMENT_SIZE, SafekeeperGroup
 from fixtures.wire import new_id
 
 CHECKPOINT_RECORD_BYTES = 120

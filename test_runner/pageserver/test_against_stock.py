@@ -16,11 +16,6 @@ from fixtures.wire import FrameError
 STATE_FILE = re.compile(r".*pg_filenode\.map|.*PG_VERSION|pg_twophase/.*")
 
 
-def control_data(server, directory):
-    lines = server.run("pg_controldata", directory).splitlines()
-    return {name: text.strip() for name, text in (line.split(":", 1) for line in lines)}
-
-
 class Oracle(PageOracle):
     """Stock recovery from the first state, taken from one LSN to the next."""
 
@@ -60,8 +55,8 @@ class Oracle(PageOracle):
         unpacked = self.server.dir.with_name("bundle")
         (unpacked / "global").mkdir(parents=True, exist_ok=True)
         (unpacked / "global/pg_control").write_bytes(bundle.files["global/pg_control"])
-        ours = control_data(self.server, unpacked)
-        theirs = control_data(self.server, self.server.dir)
+        ours = self.server.control_data(unpacked)
+        theirs = self.server.control_data()
         assert ours["Database cluster state"] == "shut down"
         assert ours["Latest checkpoint's REDO location"] == format_lsn(bundle.lsn)
         # A checkpoint of a stock primary has its own idea of these.
@@ -178,7 +173,7 @@ def test_truncated_slrus_and_limits_equal_stock_recovery_across_wraparound(plain
     for xid in [2**31 - 2**25, 2**32 - 2**26, 2**32 - 300]:
         freeze_all()
         primary.stop()
-        oldest = control_data(primary, primary.dir)["Latest checkpoint's oldestXID"]
+        oldest = primary.control_data()["Latest checkpoint's oldestXID"]
         primary.run("pg_resetwal", "-x", xid, "-u", oldest, "-c", f"{xid},{xid}", primary.dir)
         for folder, per_segment in [("pg_xact", 2**20), ("pg_commit_ts", 819 * 32)]:
             (primary.dir / folder / f"{xid // per_segment:04X}").write_bytes(bytes(32 * PAGE_SIZE))
@@ -194,8 +189,7 @@ def test_truncated_slrus_and_limits_equal_stock_recovery_across_wraparound(plain
     oracle = Oracle(plain, primary, branch)
 
     primary.sql("create table t as select generate_series(1, 600) as id")
-    with primary.connect() as session:
-        session.execute("begin")
+    with primary.begin() as session:
         before = int(value(session, "select pg_current_xact_id()::text"))
         session.execute("commit")
     share_locks(primary, "t", 600)
@@ -243,8 +237,7 @@ def test_csns_locks_and_the_oldest_running_xid(plain, follow):
     assert first.locks() == {(early, 5, a)}
     assert next_and_oldest_running(first)[1] == early
 
-    with primary.connect() as big, primary.connect() as doomed:
-        big.execute("begin")
+    with primary.begin() as big, primary.connect() as doomed:
         top = value(big, current_xid)
         big.execute("savepoint s; lock b; rollback to s; release s")
         big.execute(
@@ -264,8 +257,7 @@ def test_csns_locks_and_the_oldest_running_xid(plain, follow):
         doomed.execute("prepare transaction 'b'")
 
     # This transaction goes down with its server, and never gets an abort record.
-    crashed = primary.connect()
-    crashed.execute("begin; lock c")
+    crashed = primary.begin("lock c")
     assert now().locks() == {(last + 1, 5, b), (last + 3, 5, c)}
     plain.allow_log("terminating connection", "was not properly shut down")
     primary.stop(immediate=True)

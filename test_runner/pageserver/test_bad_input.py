@@ -4,7 +4,6 @@ import contextlib
 import random
 import socket
 import struct
-import subprocess
 
 import pytest
 
@@ -12,6 +11,7 @@ from fixtures.http import HttpError
 from fixtures.pageserver import NEWEST, Fork, PageClient, Rel, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
+from fixtures.processes import failure_of
 from fixtures.wait import wait_until
 from fixtures.wire import FrameError, new_id
 
@@ -159,10 +159,6 @@ def test_idle_and_stuck_clients_hold_up_nobody(plain, pageserver):
     branch = unfollowed_branch(plain, pageserver.start())
     lsn = branch.ingested()
 
-    def try_connect():
-        with contextlib.suppress(FrameError, ConnectionError):
-            return branch.connect()
-
     with branch.connect() as unread, branch.connect() as waiting:
         for _ in range(50):
             unread.ask_read(PG_PROC, Fork.MAIN, 0, 128, NEWEST, since=lsn)
@@ -173,7 +169,8 @@ def test_idle_and_stuck_clients_hold_up_nobody(plain, pageserver):
             ):
                 extra.receive(b"K")
             assert silent.input.read() == b""
-        with wait_until(try_connect, "the silent client's place") as other:
+        refusals = FrameError, ConnectionError
+        with wait_until(branch.connect, "the silent client's place", despite=refusals) as other:
             pages = other.read(PG_PROC, Fork.MAIN, 0, 128, lsn)
         for _ in range(10):
             assert unread.receive_read() == (lsn, pages)
@@ -182,13 +179,9 @@ def test_idle_and_stuck_clients_hold_up_nobody(plain, pageserver):
 
 
 def test_a_taken_port_or_folder_is_named(pageserver, work_dir):
-    def error(command):
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        assert done.returncode == 1
-        return done.stderr
 
-    assert str(pageserver.dir) in error(pageserver.command())
+    assert str(pageserver.dir) in failure_of(pageserver.command())
     elsewhere = pageserver.command()
     elsewhere[1] = f"--dir={work_dir / 'second'}"
-    assert f"cannot listen on {pageserver.http}" in error(elsewhere)
+    assert f"cannot listen on {pageserver.http}" in failure_of(elsewhere)
     assert pageserver.is_ready()

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from fixtures.paths import stock_pg
-from fixtures.postgres import Connection, PlainDisk, Postgres, value
+from fixtures.postgres import Connection, PlainDisk, Postgres, snapshot, value
 from fixtures.wait import wait_until
 
 # A standby complains of these while its source is away.
@@ -29,6 +29,16 @@ def start_primary(plain: PlainDisk, **settings: object) -> Postgres:
     return primary
 
 
+@pytest.fixture
+def primary(plain):
+    return start_primary(plain)
+
+
+@pytest.fixture
+def standby(plain, primary):
+    return plain.standby(primary)
+
+
 def insert_in_subtransactions(connection: Connection, rows: int) -> None:
     """Gives each row an xid of its own, and rolls one more row back."""
     connection.execute(
@@ -46,20 +56,11 @@ def insert_in_subtransactions(connection: Connection, rows: int) -> None:
 
 def begin(server: Postgres, subtransactions: int = 0) -> tuple[Connection, str]:
     """An open transaction and its xid."""
-    connection = server.connect()
-    connection.execute("begin")
+    connection = server.begin()
     xid = value(connection, "select pg_current_xact_id()::text")
     if subtransactions:
         insert_in_subtransactions(connection, subtransactions)
     return connection, xid
-
-
-def snapshot(server: Postgres) -> Connection:
-    """A session that keeps the present snapshot."""
-    connection = server.connect()
-    connection.execute("begin isolation level repeatable read")
-    connection.execute("select 1")
-    return connection
 
 
 def status(server: Postgres, xid: str) -> str:
@@ -89,8 +90,7 @@ def csn_segments(server: Postgres) -> list[str]:
 
 
 @pytest.mark.parametrize(("end", "rows"), [("commit", 40_001), ("rollback", 1)])
-def test_standby_opens_amid_overflowed_subtransactions(plain, end, rows):
-    primary = start_primary(plain)
+def test_standby_opens_amid_overflowed_subtransactions(plain, primary, end, rows):
     writer, xid = begin(primary, subtransactions=40_000)
     primary.sql("insert into t values (-1)")
 
@@ -111,9 +111,7 @@ def test_standby_opens_amid_overflowed_subtransactions(plain, end, rows):
 
 
 @pytest.mark.parametrize("immediate", [False, True])
-def test_commits_before_the_restartpoint_are_visible(plain, immediate):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_commits_before_the_restartpoint_are_visible(primary, standby, immediate):
     writer, _ = begin(primary, subtransactions=100)
     committer, _ = begin(primary, subtransactions=2000)
     committer.execute("commit")
@@ -127,9 +125,8 @@ def test_commits_before_the_restartpoint_are_visible(plain, immediate):
     assert standby.value(COUNT) == 2100
 
 
-def test_lock_taken_before_the_backup_blocks_readers(plain):
+def test_lock_taken_before_the_backup_blocks_readers(plain, primary):
     plain.allow_log("canceling statement due to lock timeout")
-    primary = start_primary(plain)
     writer, _ = begin(primary, subtransactions=100)
     writer.execute("lock table t")
 
@@ -140,9 +137,8 @@ def test_lock_taken_before_the_backup_blocks_readers(plain):
     assert standby.value(COUNT) == 100
 
 
-def test_start_from_a_shutdown_checkpoint_with_prepared_transactions(plain):
+def test_start_from_a_shutdown_checkpoint_with_prepared_transactions(plain, primary):
     plain.allow_log(*SOURCE_AWAY)
-    primary = start_primary(plain)
     primary.sql("create table locked ()")
     standby = plain.standby(primary)
     writer, xid = begin(primary, subtransactions=100)
@@ -152,8 +148,7 @@ def test_start_from_a_shutdown_checkpoint_with_prepared_transactions(plain):
     standby.catch_up(primary)
 
     primary.stop()
-    control = primary.run("pg_controldata", primary.dir)
-    checkpoint = control.split("Latest checkpoint location:")[1].split()[0]
+    checkpoint = primary.last_checkpoint()
     wait_until(
         lambda: standby.value(f"select pg_last_wal_replay_lsn() > '{checkpoint}'"),
         "the shutdown checkpoint",
@@ -171,9 +166,8 @@ def test_start_from_a_shutdown_checkpoint_with_prepared_transactions(plain):
 
 
 @pytest.mark.parametrize("successor", ["restarted", "promoted"])
-def test_transactions_of_a_crashed_primary_are_retired(plain, successor):
+def test_transactions_of_a_crashed_primary_are_retired(plain, primary, successor):
     plain.allow_log(*SOURCE_AWAY)
-    primary = start_primary(plain)
     primary.sql("create table of_early (); create table of_prepared (); create table of_late ()")
     source = primary if successor == "restarted" else plain.standby(primary, "middle")
     standby = plain.standby(source)
@@ -203,9 +197,7 @@ def test_transactions_of_a_crashed_primary_are_retired(plain, successor):
     assert xmin(standby) == xmin(source)
 
 
-def test_snapshot_lives_across_promotion(plain):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_snapshot_lives_across_promotion(primary, standby):
     lost, _ = begin(primary, subtransactions=100)
     prepared, _ = begin(primary, subtransactions=200)
     prepared.execute("prepare transaction 'p'")
@@ -224,9 +216,7 @@ def test_snapshot_lives_across_promotion(plain):
     lost.close()
 
 
-def test_parallel_workers_and_importers_share_the_snapshot(plain):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_parallel_workers_and_importers_share_the_snapshot(primary, standby):
     writer, _ = begin(primary, subtransactions=100)
     primary.sql("insert into t values (-1)")
     standby.catch_up(primary)
@@ -245,8 +235,7 @@ def test_parallel_workers_and_importers_share_the_snapshot(plain):
     assert explained["Plan"]["Actual Rows"] == 1
 
 
-def test_current_snapshot_and_feedback_follow_the_oldest_transaction(plain):
-    primary = start_primary(plain)
+def test_current_snapshot_and_feedback_follow_the_oldest_transaction(plain, primary):
     standby = plain.standby(primary, hot_standby_feedback="on", wal_receiver_status_interval=1)
     (first, _), (second, second_xid), (third, _), (fourth, _) = (begin(primary) for _ in range(4))
     current = "select pg_current_snapshot()::text"
@@ -267,8 +256,7 @@ def test_current_snapshot_and_feedback_follow_the_oldest_transaction(plain):
     wait_until(lambda: primary.value(feedback) == str(xmin(primary)), "feedback to move on")
 
 
-def test_log_is_trimmed_but_not_under_a_snapshot(plain):
-    primary = start_primary(plain)
+def test_log_is_trimmed_but_not_under_a_snapshot(plain, primary):
     standby = plain.standby(primary, shared_buffers="1MB")
     writer, _ = begin(primary, subtransactions=100)
     primary.sql("insert into t values (-1)")
@@ -290,8 +278,7 @@ def test_log_is_trimmed_but_not_under_a_snapshot(plain):
     assert csn_segments(standby) == []
 
 
-def test_transaction_across_xid_wraparound(plain):
-    primary = start_primary(plain)
+def test_transaction_across_xid_wraparound(plain, primary):
     primary.sql("vacuum freeze")
     primary.stop()
     first = 2**32 - XIDS_PER_SEGMENT

@@ -10,8 +10,7 @@ PINS = """select count(*) from pg_buffercache
 
 
 def pins_of_a_cursor(server):
-    with server.connect() as session:
-        session.execute("begin")
+    with server.begin() as session:
         session.execute("declare c cursor for select k from t order by k")
         session.execute("fetch 1 from c")
         first = value(session, PINS)

@@ -18,6 +18,16 @@ def start_primary(plain: PlainDisk, checksums: bool = True, **settings: object) 
     return primary
 
 
+@pytest.fixture
+def primary(plain):
+    return start_primary(plain)
+
+
+@pytest.fixture
+def standby(plain, primary):
+    return plain.standby(primary)
+
+
 def allow_hints(primary: Postgres, standby: Postgres) -> None:
     """Catches up, and moves minRecoveryPoint past all changes so far."""
     primary.sql("select pg_log_standby_snapshot()")
@@ -44,9 +54,7 @@ def test_dead_head_is_skipped(plain, kind, checksums, pruned):
     assert kind.head_buffers(standby, off) == unhinted
 
 
-def test_planner_probes_set_and_use_hints(plain):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_planner_probes_set_and_use_hints(primary, standby):
     BTREE.create_dead_head(primary)
     allow_hints(primary, standby)
 
@@ -57,9 +65,7 @@ def test_planner_probes_set_and_use_hints(plain):
     assert 0 < last_run_buffers(standby, probing, part="Planning") < 100
 
 
-def test_posting_lists_take_hints(plain):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_posting_lists_take_hints(primary, standby):
     primary.sql(
         "create table t as select k % 10 + 1 as k from generate_series(1, 1000) k",
         "create index i on t (k)",
@@ -84,9 +90,7 @@ def test_hints_pass_the_consistency_check(plain, kind):
     assert kind.count(standby) == 71
 
 
-def test_amcheck_and_pageinspect_know_the_flag(plain):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_amcheck_and_pageinspect_know_the_flag(primary, standby):
     BTREE.create_table(primary)
     primary.sql(
         "create index g on t using gist (point(k, k))", "create index h on t using hash ((k * 0))"
@@ -114,9 +118,7 @@ def test_amcheck_and_pageinspect_know_the_flag(plain):
 
 
 @each_kind
-def test_own_hints_respect_an_old_snapshot(plain, kind):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_own_hints_respect_an_old_snapshot(primary, standby, kind):
     kind.create_table(primary)
     delete(primary, "k <= 10")
     standby.catch_up(primary)
@@ -130,9 +132,7 @@ def test_own_hints_respect_an_old_snapshot(plain, kind):
 
 
 @each_kind
-def test_hints_of_the_primary_are_ignored_then_cleared(plain, kind):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_hints_of_the_primary_are_ignored_then_cleared(primary, standby, kind):
     kind.create_table(primary)
     delete(primary, "k <= 10")
     standby.catch_up(primary)
@@ -172,9 +172,7 @@ def test_flagged_image_from_a_promoted_standby(plain, kind, logs_an_image):
 
 
 @each_kind
-def test_primary_drops_the_flag_when_it_hints(plain, kind):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_primary_drops_the_flag_when_it_hints(primary, standby, kind):
     kind.create_table(primary)
     delete(primary, "k <= 10")
     allow_hints(primary, standby)
@@ -192,9 +190,7 @@ def test_primary_drops_the_flag_when_it_hints(plain, kind):
 
 
 @each_kind
-def test_snapshot_from_before_promotion_ignores_inherited_hints(plain, kind):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_snapshot_from_before_promotion_ignores_inherited_hints(primary, standby, kind):
     kind.create_table(primary)
     standby.catch_up(primary)
     old = snapshot(standby)
@@ -233,9 +229,7 @@ def test_posting_list_split_revives_a_hinted_entry(plain):
     assert BTREE.count(standby) == 1
 
 
-def test_pinned_scan_does_not_hint_a_recycled_tid(plain):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_pinned_scan_does_not_hint_a_recycled_tid(primary, standby):
     primary.sql(
         # One row to a heap page.
         "create table t (k int, pad text default repeat('x', 500)) with (fillfactor = 10)",
@@ -244,9 +238,7 @@ def test_pinned_scan_does_not_hint_a_recycled_tid(plain):
     )
     delete(primary, "k = 1000")
     allow_hints(primary, standby)
-    reader = standby.connect()
-    reader.execute("begin")
-    reader.execute("declare c cursor for select k from t where k >= 1000 order by k")
+    reader = standby.begin("declare c cursor for select k from t where k >= 1000 order by k")
     assert value(reader, "fetch c") == 1001
     # Keeps vacuum from marking the new rows all-visible, which would cancel the reader.
     holder = snapshot(primary)
@@ -285,9 +277,7 @@ def test_standby_that_restarts_before_a_deletion_finds_the_rows(plain, kind):
 
 
 @each_kind
-def test_rewound_standby_keeps_no_hints_from_the_lost_timeline(plain, kind):
-    primary = start_primary(plain)
-    standby = plain.standby(primary)
+def test_rewound_standby_keeps_no_hints_from_the_lost_timeline(plain, primary, standby, kind):
     successor = plain.standby(primary, "successor")
     kind.create_table(primary)
     primary.sql("checkpoint")

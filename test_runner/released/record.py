@@ -20,8 +20,7 @@ def fill(cluster: Flint) -> None:
     primary.sql(TABLE)
     cluster.start("reader", "--at", primary.flush_wal())
     cluster.run("branch", "create", "dormant")
-    cluster.run("branch", "create", "child")
-    cluster.start("child", "--primary", "--branch", "child").sql("delete from t where k > 500")
+    cluster.fork("child").sql("delete from t where k > 500")
     cluster.run("branch", "password", "main")
     primary = cluster.primary
     primary.sql("select pg_switch_wal()", "delete from t where k > 1500")

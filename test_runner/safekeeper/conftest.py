@@ -1,24 +1,18 @@
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
-from fixtures.postgres import PlainDisk
+from fixtures.postgres import PlainDisk, temporary_disk
 from fixtures.safekeeper import SafekeeperGroup
 from fixtures.stock_wal import Branch, StockWal
 
 
 @pytest.fixture(scope="session")
 def source_disk() -> Iterator[PlainDisk]:
-    directory = Path(tempfile.mkdtemp(prefix="flint-stock-wal-"))
-    directory.chmod(0o755)
-    disk = PlainDisk(directory)
-    yield disk
-    disk.close()
-    shutil.rmtree(directory)
+    with temporary_disk() as disk:
+        yield disk
 
 
 @pytest.fixture(scope="session")

@@ -7,20 +7,11 @@ import pytest
 
 from fixtures.http import HttpError
 from fixtures.processes import freeze, send_signal
-from fixtures.replication import Reader, ServerError, read_wal
+from fixtures.replication import Reader, ServerError
 from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
 from fixtures.wait import wait_until
 from fixtures.wire import Code, FrameError
-
-
-def followers(branch, leader):
-    return [member for member in branch.group.members if member is not leader]
-
-
-def assert_has(member, branch, end):
-    wal = branch.wal
-    assert read_wal(member, branch.id, wal.first, end) == wal.between(wal.first, end)
 
 
 def test_writes_go_on_with_one_down_and_stop_with_two(new_group, wal):
@@ -28,7 +19,7 @@ def test_writes_go_on_with_one_down_and_stop_with_two(new_group, wal):
     branch = Branch.create(group, wal)
     first, pusher = branch.new_primary()
     branch.push(pusher, wal.ends[1000])
-    for member in followers(branch, first):
+    for member in first.others():
         assert member.status(branch.id) == Status(1, wal.ends[1000])
         with pytest.raises(FrameError, match="^RETRY: "):
             member.pusher(branch.tenant, branch.id, 1)
@@ -57,7 +48,7 @@ def test_writes_go_on_with_one_down_and_stop_with_two(new_group, wal):
         member.kill()
     for member in group.start().members:
         assert member.status(branch.id) == Status(1, wal.end)
-        assert_has(member, branch, wal.end)
+        branch.assert_served_by(member, wal.end)
 
 
 def test_frozen_leader_neither_acknowledges_nor_reports_the_past(new_group, wal, other_wal):
@@ -66,7 +57,7 @@ def test_frozen_leader_neither_acknowledges_nor_reports_the_past(new_group, wal,
     freeze(old_leader.pid)
     old.append(wal.start, other_wal.between(wal.start, wal.start + 50000))
 
-    others = followers(branch, old_leader)
+    others = old_leader.others()
     leader, pusher = branch.group.find_leader(branch.tenant, branch.id, 1, others)
     assert pusher.accepted == wal.start
     assert leader.new_epoch(branch.id) == Status(2, wal.start)
@@ -77,13 +68,13 @@ def test_frozen_leader_neither_acknowledges_nor_reports_the_past(new_group, wal,
     with pytest.raises(FrameError) as error:
         old.wait_for(wal.start + 1)
     assert error.value.code in (Code.RETRY, Code.FENCED)
-    assert_has(old_leader, branch, wal.ends[1000])
+    branch.assert_served_by(old_leader, wal.ends[1000])
 
 
 def test_restarted_follower_tells_readers_the_current_epoch(new_group, wal):
     branch = Branch.create(new_group(3).start(), wal)
     leader, pusher = branch.new_primary()
-    follower = followers(branch, leader)[0]
+    follower = leader.others()[0]
     follower.kill()
     branch.push(pusher, wal.end)
     branch.new_primary()
@@ -107,8 +98,8 @@ def test_member_behind_the_kept_log_catches_up_by_snapshot(new_group, wal, other
     branch = Branch.create(group, wal)
     leader, pusher = branch.new_primary()
     pusher.push(other_wal.between(wal.start, wal.start + 2500000))
-    away, other = followers(branch, leader)
-    assert_has(away, branch, wal.start)
+    away, other = leader.others()
+    branch.assert_served_by(away, wal.start)
     away.kill()
     if wiped:
         shutil.rmtree(away.dir)
@@ -128,8 +119,8 @@ def test_member_behind_the_kept_log_catches_up_by_snapshot(new_group, wal, other
     newer.push(newer.connect(1)[1], other_wal.end)
     away.kill()
     away.start()
-    assert_has(away, branch, wal.end)
-    assert_has(away, newer, other_wal.end)
+    branch.assert_served_by(away, wal.end)
+    newer.assert_served_by(away, other_wal.end)
 
 
 def two_of_three(new_group):
@@ -169,7 +160,7 @@ def test_snapshot_whose_partial_record_was_overwritten_is_replaced(new_group, wa
     branch.push(branch.new_primary()[1], wal.ends[1000])
     late = branch.group.members[2].start()
     assert "received a snapshot" in late.log.read_text()
-    assert_has(late, branch, wal.ends[1000])
+    branch.assert_served_by(late, wal.ends[1000])
 
 
 @pytest.mark.parametrize("place", ["prefix", "partial record"])
@@ -178,13 +169,10 @@ def test_damaged_wal_does_not_spread_by_snapshot(new_group, other_wal, place):
     branch = Branch.create(group, other_wal)
     pusher = push_partial_record_into_snapshots(branch, other_wal)
     branch.push(pusher, other_wal.end)
-    offset = other_wal.start - other_wal.first + (-100000 if place == "prefix" else 100000)
     for member in group.running():
-        assert_has(member, branch, other_wal.end)
+        branch.assert_served_by(member, other_wal.end)
     for member in group.running():
-        with min((member.dir / "wal" / branch.id).iterdir()).open("r+b") as segment:
-            segment.seek(offset)
-            segment.write(b"rot" * 100)
+        branch.damage(member, -100_000 if place == "prefix" else 100_000)
 
     late = group.members[2].start(wait=False)
     group.allow_log("is damaged")
@@ -208,8 +196,7 @@ def test_feedback_is_the_oldest_over_all_members(new_group, wal):
 
     Reader(leader, unrelated.id).stream(wal.start).send_feedback(3, 3)
     here, there, yonder = [
-        Reader(member, branch.id).stream(wal.start)
-        for member in [leader, *followers(branch, leader)]
+        Reader(member, branch.id).stream(wal.start) for member in [leader, *leader.others()]
     ]
     after_wrap, before_wrap = (1 << 32) + 10, (1 << 32) - 10
     here.send_feedback(after_wrap + 5)

@@ -2,31 +2,17 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
 
+from fixtures.computes import running
 from fixtures.http import HttpError
-from fixtures.replication import ServerError, read_wal
+from fixtures.replication import ServerError
 from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
 from fixtures.wait import wait_until
-
-
-def wipe(member):
-    member.kill()
-    shutil.rmtree(member.dir)
-
-
-def others(branch, leader):
-    return [member for member in branch.group.members if member is not leader]
-
-
-def assert_has_everything(member, branch):
-    wal = branch.wal
-    assert read_wal(member, branch.id, wal.first, wal.end) == wal.between(wal.first, wal.end)
 
 
 def test_emptied_member_does_not_elect_one_that_lacks_a_commit(new_group, wal):
@@ -34,10 +20,10 @@ def test_emptied_member_does_not_elect_one_that_lacks_a_commit(new_group, wal):
     group.allow_log("can join only when all the others answer")
     branch = Branch.create(group, wal)
     leader, pusher = branch.new_primary()
-    behind, emptied = others(branch, leader)
+    behind, emptied = leader.others()
     behind.kill()
     branch.push(pusher, wal.end)
-    wipe(emptied)
+    emptied.wipe()
     leader.kill()
 
     behind.start(wait=False), emptied.start(wait=False)
@@ -49,7 +35,7 @@ def test_emptied_member_does_not_elect_one_that_lacks_a_commit(new_group, wal):
     wait_until(lambda: "has all that the lost one had" in emptied.log.read_text(), "the catch-up")
     leader.kill()
     assert emptied.status(branch.id) == Status(1, wal.end)
-    assert_has_everything(emptied, branch)
+    branch.assert_served_by(emptied)
 
 
 def test_two_emptied_members_do_not_outvote_the_third(new_group, wal):
@@ -58,23 +44,14 @@ def test_two_emptied_members_do_not_outvote_the_third(new_group, wal):
     group.allow_log(complaint)
     branch = Branch.create(group, wal)
     leader, pusher = branch.new_primary()
-    behind, second = others(branch, leader)
+    behind, second = leader.others()
     behind.kill()
     branch.push(pusher, wal.end)
-    wipe(leader), wipe(second)
+    leader.wipe(), second.wipe()
     for member in group.members:
         member.start(wait=False)
     wait_until(lambda: complaint in leader.log.read_text() or leader.is_ready(), "a verdict")
     assert not any(member.is_ready() for member in group.members)
-
-
-def damage(member, branch):
-    assert_has_everything(member, branch)
-    path = min((member.dir / "wal" / branch.id).iterdir())
-    with path.open("r+b") as segment:
-        segment.seek(branch.wal.start - branch.wal.first + 100_000)
-        segment.write(b"rot" * 100)
-    return path
 
 
 @pytest.mark.parametrize("copy", ["another member", "the object store"])
@@ -87,8 +64,9 @@ def test_damaged_segment_is_repaired_and_never_served(new_group, wal, copy):
     member.call("POST", "/v1/offload")
     if copy == "another member":
         shutil.rmtree(group.dir / "objects/v1/wal" / branch.id / "segments")
-    path = damage(member, branch)
-    assert_has_everything(member, branch)
+    branch.assert_served_by(member)
+    path = branch.damage(member, 100_000)
+    branch.assert_served_by(member)
     assert b"rotrot" not in path.read_bytes()
 
 
@@ -97,11 +75,12 @@ def test_damage_to_every_copy_is_an_error(branch, wal):
     member, pusher = branch.new_primary()
     branch.push(pusher, wal.end)
     member.call("POST", "/v1/offload")
-    local = damage(member, branch)
+    branch.assert_served_by(member)
+    local = branch.damage(member, 100_000)
     [offloaded] = branch.group.dir.glob(f"objects/v1/wal/*/segments/{local.name}")
     offloaded.write_bytes(offloaded.read_bytes()[:512] + local.read_bytes())
     with pytest.raises(ServerError, match="is damaged"):
-        assert_has_everything(member, branch)
+        branch.assert_served_by(member)
 
 
 def test_a_new_epoch_that_is_repeated_or_late_fences_nobody(branch, wal):
@@ -117,19 +96,17 @@ def test_a_new_epoch_that_is_repeated_or_late_fences_nobody(branch, wal):
 def test_bulk_load_on_busy_cores_causes_no_election_and_a_member_comes_back(new_group, wal):
     group = new_group(3).start()
     leader, _ = Branch.create(group, wal).new_primary()
-    away = next(member for member in group.members if member is not leader)
+    away = leader.others()[0]
     away.kill()
     with ExitStack() as stack:
         for _ in os.sched_getaffinity(0):
-            spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-            stack.enter_context(spinner)
-            stack.callback(spinner.kill)
+            stack.enter_context(running(sys.executable, "-c", "while True: pass"))
         for _ in range((1 << 30) // (wal.end - wal.first) + 1):
             branch = Branch.create(group, wal)
             branch.push(branch.new_primary()[1], wal.end)
     away.start()
     assert "received a snapshot" in away.log.read_text()
-    assert_has_everything(away, branch)
+    branch.assert_served_by(away)
     assert leader.log.read_text().count("leads the group") == 1
 
 
@@ -143,10 +120,10 @@ def test_disk_of_an_earlier_group_is_turned_away(new_group, wal):
     old.kill()
     aside = old.dir.rename(old.dir.with_suffix(".aside"))
     for member in group.members[1:]:
-        wipe(member)
+        member.wipe()
 
     newer = Branch.create(group.start(), wal)
-    wipe(old)
+    old.wipe()
     aside.rename(old.dir)
     old.start(wait=False)
     wait_until(lambda: complaint in old.log.read_text() or old.is_ready(), "a verdict")

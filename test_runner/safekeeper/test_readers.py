@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
+from fixtures.computes import running
 from fixtures.paths import stock_pg
+from fixtures.postgres import snapshot
 from fixtures.replication import Reader, ServerError
 from fixtures.safekeeper import SEGMENT_SIZE
 from fixtures.wait import format_lsn, wait_until
@@ -25,8 +27,7 @@ def test_stock_standby_follows_and_its_feedback_reaches_the_primary(branch, wal,
     branch.push(pusher, halfway, piece_bytes=10007)
     standby.wait_for_replay(format_lsn(halfway))
 
-    with standby.connect() as old:
-        old.execute("begin isolation level repeatable read")
+    with snapshot(standby) as old:
         [(xmin,)] = old.execute("select pg_snapshot_xmin(pg_current_snapshot())::text::int")
         _, pusher = branch.new_primary()
         branch.push(pusher, wal.end)
@@ -46,14 +47,12 @@ def test_pg_receivewal_gets_the_same_bytes(branch, wal, work_dir):
     folder.mkdir()
     command = [stock_pg() / "bin/pg_receivewal", "--no-loop", "--no-sync", "-D", folder]
     command += ["-d", member.conninfo(branch.id), "--endpos", format_lsn(wal.end - 1)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as receiver:
-        try:
-            wait_until(lambda: any(folder.iterdir()), "pg_receivewal to start streaming")
-            branch.push(pusher, wal.end)
-            _, complaints = receiver.communicate(timeout=60)
-            assert receiver.returncode == 0 and "error" not in complaints, complaints
-        finally:
-            receiver.kill()
+    with running(*command) as receiver:
+        wait_until(lambda: any(folder.iterdir()), "pg_receivewal to start streaming")
+        branch.push(pusher, wal.end)
+        complaints, _ = receiver.communicate(timeout=60)
+        assert receiver.returncode == 0 and "error" not in complaints, complaints
+
     received = b"".join(path.read_bytes() for path in sorted(folder.iterdir()))
     assert wal.end - wal.first > SEGMENT_SIZE
     assert received.rstrip(b"\0") == wal.between(wal.first, wal.end).rstrip(b"\0")

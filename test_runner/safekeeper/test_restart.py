@@ -2,12 +2,12 @@
 
 import re
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from fixtures.processes import failure_of
 from fixtures.replication import read_wal
 from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
@@ -23,9 +23,7 @@ def log_bytes(member):
 
 def refusal(member, *flags):
     command = [each for each in member.command() if each.split("=")[0] not in "".join(flags)]
-    done = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1, done.stderr
-    return done.stderr
+    return failure_of([*command, *flags])
 
 
 @pytest.mark.parametrize("log_megabytes", [1, 64])

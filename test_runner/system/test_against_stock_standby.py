@@ -3,9 +3,7 @@
 The seed fixes each writer's statements and the order of the starts.
 """
 
-import os
 import random
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -14,7 +12,7 @@ import pytest
 
 from fixtures.computes import counter, evict, restart_primary, small_caches, stock_standby
 from fixtures.postgres import snapshot, value
-from fixtures.processes import arguments, children
+from fixtures.processes import arguments, children, frozen
 from fixtures.seeds import LONG, SEED
 from fixtures.wait import wait_until
 
@@ -87,15 +85,6 @@ class Writer:
                 prepared[slot] = self.transaction(slot)
                 if self.random.random() < 0.02:
                     self.session.execute("vacuum t")
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 @contextmanager
@@ -219,7 +208,7 @@ def test_replicas_agree_with_a_stock_standby(cluster, plain):
                 let_writers_work()
 
             # The stream now ends wherever it happened to be, amid the writers' transactions.
-            with stopped(pusher):
+            with frozen(pusher):
                 if not under_load:
                     start_replica(number)
                 with paused_together([stock, *replicas]):

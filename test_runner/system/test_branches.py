@@ -1,7 +1,5 @@
 """Branches and readers: exact at their points, whatever happens to their parents."""
 
-import shutil
-
 import psycopg
 import pytest
 
@@ -27,11 +25,6 @@ def fill(primary, table, rows, pad=200):
     )
 
 
-def fork(cluster, name, *flags):
-    cluster.run("branch", "create", name, *flags)
-    return cluster.start(name, "--primary", "--branch", name)
-
-
 def test_dropped_table_is_recovered_by_time(cluster):
     primary = cluster.primary
     fill(primary, "t", 5000)
@@ -49,7 +42,7 @@ def test_dropped_table_is_recovered_by_time(cluster):
         reader.sql("delete from t")
     assert "is a reader" in cluster.error("endpoint", "promote", "before")
 
-    rescue = fork(cluster, "rescue", "--at", before.replace(" ", "T"))
+    rescue = cluster.fork("rescue", "--at", before.replace(" ", "T"))
     assert rescue.sql(SUM.format("t")) == expected
     rescue.sql("delete from t where k > 10")
     assert cluster.start("replica", "--branch", "rescue").value("select count(*) from t") == 10
@@ -64,8 +57,7 @@ def test_reader_and_branch_in_the_middle_of_open_transactions(flint):
         "create table t (k int)", "create table locked as select 1 k", "insert into t values (0)"
     )
     primary.sql("begin", "insert into t values (-1)", "prepare transaction 'p'")
-    with primary.connect() as writer, primary.connect() as dropper:
-        writer.execute("begin")
+    with primary.begin() as writer, primary.connect() as dropper:
         open_subtransactions(writer, 200)
         dropper.execute("begin; drop table locked")
         lsn = primary.flush_wal()
@@ -111,7 +103,7 @@ def test_nested_branches_outlive_their_parents_changes_and_every_disk(flint, pla
 
     expected = {"dormant": contents(main)}
     cluster.run("branch", "create", "dormant")
-    child = fork(cluster, "child", "--from", "dormant")
+    child = cluster.fork("child", "--from", "dormant")
     churn(main, 10)
     child.sql("update updated set k = -k where k % 3 = 0")
     expected["grandchild"] = contents(child)
@@ -144,8 +136,7 @@ def test_nested_branches_outlive_their_parents_changes_and_every_disk(flint, pla
 
     cluster.down()
     cluster.check_logs()
-    for folder in "controller", "safekeeper-1", "pageserver-1", "agent-1":
-        shutil.rmtree(cluster.dir / folder)
+    cluster.wipe("controller", "safekeeper-1", "pageserver-1", "agent-1")
     cluster.up()
     check()
 
@@ -200,8 +191,7 @@ def test_a_branch_past_a_lost_end_is_not_restored_onto_another_history(flint):
     cluster.primary.sql("create table lost ()")
     cluster.run("branch", "create", "late")
     cluster.kill()
-    for folder in "safekeeper-1", "pageserver-1":
-        shutil.rmtree(cluster.dir / folder)
+    cluster.wipe("safekeeper-1", "pageserver-1")
     assert 'branch "late" of tenant "default" is at' in cluster.error("up", "--accept-loss")
     cluster.run("branch", "delete", "late")
     assert cluster.up("--accept-loss").primary.value("select to_regclass('lost')") is None

@@ -10,6 +10,7 @@ import pytest
 from fixtures.computes import evict, local_checkpoint, restart_primary, waits_for
 from fixtures.postgres import value
 from fixtures.wait import wait_until
+from fixtures.workloads import start_publisher, subscribe_to
 
 
 @pytest.mark.parametrize("safekeepers", [1, 3])
@@ -89,9 +90,8 @@ def test_primary_keeps_its_wal_until_the_quorum_has_it(cluster):
     assert cluster.start("replica").value("select count(*) from t") == 6
 
 
-def test_query_waits_for_the_page_server_and_can_be_cancelled(cluster):
+def test_query_waits_for_the_page_server_and_can_be_cancelled(cluster, primary):
     cluster.allow_log("canceling statement due to statement timeout")
-    primary = restart_primary(cluster, autovacuum="off")
     primary.sql("create table t as select generate_series(1, 100000) k")
     count = "select count(*) from t"
     with primary.connect() as session, ThreadPoolExecutor() as threads:
@@ -113,13 +113,9 @@ def test_query_waits_for_the_page_server_and_can_be_cancelled(cluster):
 
 def test_subscriber_confirms_only_what_the_quorum_has(cluster, plain):
     plain.allow_log("walsender")
-    publisher = plain.primary("publisher", wal_level="logical", wal_sender_timeout="10min")
-    publisher.sql("create table t (k int)", "create publication p for table t")
+    publisher = start_publisher(plain, wal_sender_timeout="10min")
     primary = restart_primary(cluster, autovacuum="off", wal_writer_delay="1ms")
-    primary.sql(
-        "create table t (k int)",
-        f"create subscription s connection '{publisher.url}' publication p with (copy_data = off)",
-    )
+    subscribe_to(publisher, primary)
 
     def publish(key):
         publisher.sql(f"insert into t values ({key})")

@@ -39,10 +39,7 @@ def test_export_starts_as_a_primary_and_as_a_standby(cluster, plain):
         alone = export(cluster, plain, primary, name="alone")
         standby = export(cluster, plain, primary, name="standby")
         assert "flint" not in (alone.dir / "postgresql.conf").read_text()
-        (standby.dir / "standby.signal").touch()
-        standby.configure(
-            primary_conninfo=cluster.run("branch", "url", "main", "--wal").stdout[:-1]
-        )
+        standby.follow(cluster.wal_url())
         assert dump(alone.start()) == dump(primary)
         unfinished.execute("commit")
 
@@ -117,7 +114,7 @@ def test_stock_tools_read_the_wal_across_restarts(cluster, work_dir):
     primary = cluster.primary
     primary.sql("create table t (k int)")
     (wal := work_dir / "wal").mkdir()
-    url = cluster.run("branch", "url", "main", "--wal").stdout.strip()
+    url = cluster.wal_url()
     first = primary.flush_wal()
     with running(stock_pg() / "bin/pg_receivewal", "-d", url, "-D", wal, "--no-sync", "--no-loop"):
         wait_until(lambda: any(wal.iterdir()), "streaming")

@@ -10,7 +10,7 @@ import pytest
 from fixtures.computes import evict, main_branch, restart_primary, run, small_caches
 from fixtures.paths import pg_source, stock_pg
 from fixtures.postgres import value
-from fixtures.processes import children, send_signal
+from fixtures.processes import children, frozen, send_signal
 from fixtures.upstream import build_module
 from fixtures.wait import wait_until
 
@@ -86,8 +86,7 @@ def test_parallel_index_builds_with_compressed_images(cluster, compression):
     assert run("pg_amcheck", "--heapallindexed", replica.url) == ""
 
 
-def test_visibility_map_is_right_for_a_replica_that_starts_at_once(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_visibility_map_is_right_for_a_replica_that_starts_at_once(cluster, primary):
     primary.sql(
         "create extension pg_visibility",
         "create extension pg_prewarm",
@@ -106,8 +105,7 @@ def test_visibility_map_is_right_for_a_replica_that_starts_at_once(cluster):
         assert replica.value(f"select pg_prewarm('t', '{mode}')") >= 9
 
 
-def test_update_in_place_reaches_a_replica_that_lacks_the_page(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_update_in_place_reaches_a_replica_that_lacks_the_page(cluster, primary):
     primary.sql("create table t as select generate_series(1, 2000) k")
     replica = cluster.start("replica", enable_seqscan="off")
     with replica.connect() as session:
@@ -121,8 +119,7 @@ def test_update_in_place_reaches_a_replica_that_lacks_the_page(cluster):
 def test_index_is_read_back_while_the_wal_writer_is_stopped(cluster):
     primary = restart_primary(cluster, **{"flint.local_cache_size": 0}, autovacuum="off")
     writer = primary.value("select pid from pg_stat_activity where backend_type = 'walwriter'")
-    send_signal(writer, signal.SIGSTOP)
-    try:
+    with frozen(writer):
         found = primary.value(
             "begin",
             "create table t as select generate_series(1, 2000) k",
@@ -131,8 +128,6 @@ def test_index_is_read_back_while_the_wal_writer_is_stopped(cluster):
             "select k from t where k = 7",
         )
         assert found == 7
-    finally:
-        send_signal(writer, signal.SIGCONT)
 
 
 def test_abort_of_many_new_tables(cluster):
@@ -151,8 +146,7 @@ def test_abort_of_many_new_tables(cluster):
         assert int.from_bytes(client.receive(b"d")[8:], "little") < 1000
 
 
-def test_vacuum_truncates_while_storage_is_away(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_vacuum_truncates_while_storage_is_away(cluster, primary):
     primary.sql("create table t as select generate_series(1, 20000) k", "vacuum t")
     with primary.connect() as session:
         session.execute("delete from t where k > 1000")

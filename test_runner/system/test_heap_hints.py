@@ -39,15 +39,12 @@ def test_cold_scan_needs_no_commit_log_and_writes_no_wal(cluster):
     assert log_lookups_of_a_scan(primary) < ROWS / 100
 
 
-def test_hints_are_true_for_the_reader(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_hints_are_true_for_the_reader(cluster, primary):
     primary.sql("create table t as select generate_series(1, 4) k")
     primary.sql("delete from t where k = 2", "select from t where k = 3 for update")
     primary.sql("begin", "delete from t where k = 4", "insert into t values (5)", "rollback")
     primary.sql("select txid_current()")
-    with primary.connect() as writer:
-        writer.execute("begin")
-        writer.execute("insert into t values (6)")
+    with primary.begin("insert into t values (6)") as writer:
         primary.flush_wal()
         paused, following = cluster.start("paused"), cluster.start("following")
         paused.sql("select pg_wal_replay_pause()")
@@ -70,9 +67,8 @@ def test_hints_are_true_for_the_reader(cluster):
             assert hints(session) == [*ended, last | NO_XMAX]
 
 
-def test_commit_that_its_backend_has_not_finished_is_not_hinted(cluster):
+def test_commit_that_its_backend_has_not_finished_is_not_hinted(cluster, primary):
     cluster.allow_log("could not obtain lock on row")
-    primary = restart_primary(cluster, autovacuum="off")
     primary.sql("create table t as select 1 as k")
     with primary.connect() as writer, primary.connect() as other, ThreadPoolExecutor() as threads:
         waits = "select count(*) from pg_stat_activity where wait_event = 'FlintQuorum'"

@@ -22,8 +22,7 @@ def test_cursor_over_a_table_larger_than_the_buffers(cluster):
     assert primary.value("select pg_relation_size('t')") > 16 << 20
     versions = "select v, count(*) from t group by v"
 
-    with primary.connect() as session:
-        session.execute("begin")
+    with primary.begin() as session:
         for version in range(3):
             session.execute(f"declare before_{version + 1} cursor for {versions}")
             session.execute("update t set v = v + 1")
@@ -44,9 +43,7 @@ def test_cursor_over_a_table_larger_than_the_buffers(cluster):
 def test_row_lock_keeps_the_command_id(cluster):
     primary = restart_primary(cluster)
     primary.sql("create table t (k int)")
-    with primary.connect() as session:
-        session.execute("begin")
-        session.execute("insert into t values (1)")
+    with primary.begin("insert into t values (1)") as session:
         session.execute("declare c cursor for select k from t")
         session.execute("savepoint s")
         session.execute("insert into t values (2)")
@@ -59,10 +56,8 @@ def test_update_inside_a_multixact_keeps_the_command_id(cluster):
     primary = restart_primary(cluster)
     primary.sql("create table t (k int primary key, v int) with (fillfactor = 100)")
     primary.sql("insert into t select k, 0 from generate_series(1, 1000) k")
-    with primary.connect() as locker, primary.connect() as session:
-        locker.execute("begin")
+    with primary.begin() as locker, primary.begin() as session:
         locker.execute("select from t where k = 1 for key share")
-        session.execute("begin")
         session.execute("update t set v = 5 where k = 1000")
         session.execute("declare c cursor for select v from t where k = 1")
         session.execute("update t set v = 1 where k = 1")
@@ -129,8 +124,7 @@ def test_index_that_is_logged_after_it_is_built(cluster, index, condition):
         assert compute.value("set enable_seqscan = off", query) == expected > 0
 
 
-def test_split_during_a_vacuum_leaves_no_stale_entries(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_split_during_a_vacuum_leaves_no_stale_entries(primary):
     primary.sql(
         "create table t (k int)",
         "create index i on t (k) with (fillfactor = 100, deduplicate_items = off)",

@@ -10,6 +10,7 @@ import pytest
 from fixtures.computes import is_waiting, restart_primary, waits_for
 from fixtures.postgres import value
 from fixtures.wait import wait_until
+from fixtures.workloads import start_publisher, subscribe_to
 
 COUNT = "select count(*) from t"
 
@@ -17,13 +18,9 @@ COUNT = "select count(*) from t"
 def test_new_apply_worker_confirms_only_what_the_quorum_has(cluster, plain):
     plain.allow_log("walsender", "could not (send|receive) data", "is active for PID")
     cluster.allow_log("could not receive data from WAL stream|could not start WAL streaming")
-    publisher = plain.primary("publisher", wal_level="logical", wal_sender_timeout="10min")
-    publisher.sql("create table t (k int)", "create publication p for table t")
+    publisher = start_publisher(plain, wal_sender_timeout="10min")
     primary = restart_primary(cluster, autovacuum="off")
-    primary.sql(
-        "create table t (k int)",
-        f"create subscription s connection '{publisher.url}' publication p with (copy_data = off)",
-    )
+    subscribe_to(publisher, primary)
     publisher.sql("insert into t values (1), (2)")
     wait_until(lambda: primary.value(COUNT) == 2, "the first rows")
     primary.flush_wal()
@@ -49,15 +46,10 @@ def test_new_apply_worker_confirms_only_what_the_quorum_has(cluster, plain):
 def test_table_sync_makes_no_slot_that_a_crash_would_forget(cluster, plain):
     plain.allow_log("walsender", "could not (send|receive) data", "is active for PID")
     cluster.allow_log("could not start WAL streaming")
-    publisher = plain.primary("publisher", wal_level="logical")
-    publisher.sql(
-        "create table t as select generate_series(1, 100) k", "create publication p for table t"
-    )
+    publisher = start_publisher(plain)
+    publisher.sql("insert into t select generate_series(1, 100)")
     primary = restart_primary(cluster, autovacuum="off", max_sync_workers_per_subscription=0)
-    primary.sql(
-        "create table t (k int)",
-        f"create subscription s connection '{publisher.url}' publication p",
-    )
+    subscribe_to(publisher, primary, copy_data=True)
 
     primary.sql("alter system set max_sync_workers_per_subscription = 1")
     cluster.kill("safekeeper")

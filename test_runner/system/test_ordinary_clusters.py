@@ -9,15 +9,8 @@ from fixtures.transfer import start_tenant
 WORDS = "select string_agg(word, '' order by word) from t"
 
 
-def source_with_locale(plain, locale):
-    server = plain.new("source")
-    server.run("initdb", server.dir, "-U", "postgres", "-A", "trust", "-N", f"--locale={locale}")
-    server.configure(listen_addresses="127.0.0.1", unix_socket_directories="", fsync="off")
-    return server.start()
-
-
 def test_cluster_with_en_us_and_xml_and_uuids_answers_on_primary_and_replica(cluster, plain):
-    source = source_with_locale(plain, "en_US.UTF-8")
+    source = plain.primary("source", locale="en_US.UTF-8")
     source.sql(
         'create extension "uuid-ossp"',
         "create table t (id uuid default uuid_generate_v1mc(), word text unique, doc xml)",
@@ -44,7 +37,7 @@ def test_import_names_the_locale_that_is_missing(cluster, plain):
 def test_import_asks_the_compute_hosts(flint, plain):
     """This machine has the locale, and the agent is given a view of it that has not."""
     cluster = flint.up()
-    source = source_with_locale(plain, "sv_SE.UTF-8")
+    source = plain.primary("source", locale="sv_SE.UTF-8")
     with cluster.restarted("agent-1") as command:
         hide = 'mount -t tmpfs none /usr/lib/locale/sv_SE.utf8 && exec "$@"'
         command[:0] = ["unshare", "--mount", "sh", "-c", hide, "-"]

@@ -8,7 +8,7 @@ import pytest
 
 from fixtures.computes import evict, restart_primary, run, stock_standby
 from fixtures.postgres import explain, value
-from fixtures.processes import send_signal
+from fixtures.processes import frozen
 from fixtures.wait import wait_until
 
 COUNT = "select count(*) from t"
@@ -18,17 +18,14 @@ def promote(cluster, replica):
     assert cluster.run("endpoint", "promote", replica.name).stdout.strip() == replica.url
 
 
-def test_promotion_keeps_sessions_snapshots_and_caches(cluster, plain):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_promotion_keeps_sessions_snapshots_and_caches(cluster, primary, plain):
     primary.sql("create table t as select generate_series(1, 50000) k", "create index on t (k)")
     heir, other = cluster.start("heir", autovacuum="off"), cluster.start("other")
     stock = stock_standby(cluster, plain)
     pids = heir.pid, other.pid
     pages = heir.value("select pg_relation_size('t') / 8192")
 
-    unfinished = primary.connect()
-    unfinished.execute("begin")
-    unfinished.execute("insert into t values (-1)")
+    unfinished = primary.begin("insert into t values (-1)")
     cluster.allow_log("terminating connection due to administrator command")
     with heir.connect() as session, other.connect() as bystander:
         for old in session, bystander:
@@ -75,15 +72,12 @@ def test_replica_that_is_behind_replays_every_commit_first(cluster, delayed):
         heir.sql("select pg_wal_replay_pause()")
     receiver = wait_until(lambda: heir.sql("select pid from pg_stat_wal_receiver"), "streaming")
     # It has not even received the last commit when it is asked to promote.
-    os.kill(receiver[0][0], signal.SIGSTOP)
-    try:
+    with frozen(receiver[0][0]):
         cluster.primary.sql("insert into t select generate_series(1, 1000)")
         with cluster.background("endpoint", "promote", "heir") as promotion:
             wait_until(lambda: "received promote request" in heir.log(), "the request")
             os.kill(receiver[0][0], signal.SIGCONT)
             assert promotion.wait() == 0
-    finally:
-        send_signal(receiver[0][0], signal.SIGCONT)
     assert heir.pid == pid
     assert heir.sql("insert into t values (0)", COUNT) == [(1001,)]
 

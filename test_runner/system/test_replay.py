@@ -9,12 +9,11 @@ import psycopg
 import pytest
 
 from fixtures.computes import counter, evict, evict_buffers, restart_primary, run, small_caches
-from fixtures.postgres import value
+from fixtures.postgres import snapshot, value
 from fixtures.wait import wait_until
 
 
-def test_replay_fetches_no_page_that_the_replica_lacks(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_replay_fetches_no_page_that_the_replica_lacks(cluster, primary):
     primary.sql("create table t as select k, 0 as v from generate_series(1, 100000) k")
     replica = cluster.start("replica")
     replica.catch_up(primary)
@@ -83,9 +82,8 @@ def test_readers_race_replay_under_constant_eviction(cluster, entries):
     replica.sql("select bt_index_check('i', true)")
 
 
-def test_reader_of_a_block_that_the_current_record_has_skipped(cluster):
+def test_reader_of_a_block_that_the_current_record_has_skipped(cluster, primary):
     """Replay skips an update's old page, and then waits for a read of its new one."""
-    primary = restart_primary(cluster, autovacuum="off")
     primary.sql("create table t as select k, '' as pad from generate_series(1, 230) k", "vacuum t")
     replica = cluster.start("replica")
     move = "update t set pad = repeat('x', 1000) where k = %s returning ctid::text"
@@ -116,8 +114,7 @@ def test_reader_of_a_block_that_the_current_record_has_skipped(cluster):
     assert replica.value("select count(*) from t where k = 2") == 1
 
 
-def test_paused_replica_does_not_see_the_future(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_paused_replica_does_not_see_the_future(cluster, primary):
     primary.sql("create table t as select k from generate_series(1, 10000) k")
     replica = cluster.start("replica", hot_standby_feedback="off")
     replica.sql("select pg_wal_replay_pause()")
@@ -130,22 +127,18 @@ def test_paused_replica_does_not_see_the_future(cluster):
     assert replica.value("select count(*) from t") == 0
 
 
-def test_cleanup_of_a_page_that_the_replica_lacks_still_conflicts(cluster):
+def test_cleanup_of_a_page_that_the_replica_lacks_still_conflicts(cluster, primary):
     cluster.allow_log("due to conflict with recovery")
-    primary = restart_primary(cluster, autovacuum="off")
     primary.sql("create table t as select 1 as k")
     replica = cluster.start("replica", hot_standby_feedback="off", max_standby_streaming_delay=0)
-    with replica.connect() as old:
-        old.execute("begin isolation level repeatable read")
-        old.execute("select 1")
+    with snapshot(replica) as old:
         primary.sql("delete from t", "vacuum (truncate off) t")
         replica.catch_up(primary)
         with pytest.raises(psycopg.OperationalError):
             old.execute("select count(*) from t")
 
 
-def test_feedback_holds_back_vacuum(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_feedback_holds_back_vacuum(cluster, primary):
     primary.sql("create table t as select 1 as k")
     replica = cluster.start("replica", wal_receiver_status_interval="1s")
 
@@ -153,8 +146,7 @@ def test_feedback_holds_back_vacuum(cluster):
         primary.sql("create table probe as select 1", "delete from probe", "vacuum probe")
         return primary.value("select pg_relation_size('probe')"), primary.sql("drop table probe")
 
-    with replica.connect() as old:
-        old.execute("begin isolation level repeatable read")
+    with snapshot(replica) as old:
         assert value(old, "select count(*) from t") == 1
         wait_until(lambda: delete_a_row_that_vacuum_keeps()[0], "feedback to reach the primary")
         primary.sql("delete from t", "vacuum t")

@@ -4,26 +4,23 @@ import psycopg
 import pytest
 
 from fixtures.computes import counter, open_subtransactions, restart_primary
-from fixtures.postgres import value
+from fixtures.postgres import snapshot, value
 from fixtures.wait import format_lsn, parse_lsn
 
 SUBTRANSACTIONS = 100_000
 COUNT = "select count(*) from t"
 
 
-def test_replica_opens_amid_open_subtransactions(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_replica_opens_amid_open_subtransactions(cluster, primary):
     primary.sql("create table t (k int)", "insert into t values (0)")
-    with primary.connect() as writer:
-        writer.execute("begin")
+    with primary.begin() as writer:
         open_subtransactions(writer, SUBTRANSACTIONS)
         # A commit makes sure that the replica starts after all of their rows.
         primary.sql("insert into t values (0)")
         assert value(writer, "select count(distinct xmin::text) from t") == SUBTRANSACTIONS + 2
 
         replica = cluster.start("replica")
-        with replica.connect() as old:
-            old.execute("begin isolation level repeatable read")
+        with snapshot(replica) as old:
             assert value(old, COUNT) == 2
             assert counter(replica, "csn_pages_fetched") > 0
 
@@ -37,9 +34,7 @@ def test_replica_opens_amid_open_subtransactions(cluster):
 def test_replica_opens_with_the_primary_killed(cluster):
     primary = cluster.primary
     primary.sql("create table t (k int)")
-    writer = primary.connect()
-    writer.execute("begin")
-    writer.execute("insert into t values (1)")
+    writer = primary.begin("insert into t values (1)")
     primary.sql("insert into t values (2)")
 
     with primary.killed():
@@ -55,8 +50,7 @@ def test_replica_opens_with_the_primary_killed(cluster):
     assert replica.sql("select k from t order by k") == [(2,), (3,)]
 
 
-def test_commit_lsn_of_transactions_from_before_the_start(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_commit_lsn_of_transactions_from_before_the_start(cluster, primary):
     primary.sql("create extension pg_walinspect", "create table t (k int)")
     start = primary.flush_wal()
 
@@ -107,9 +101,7 @@ def test_exclusive_lock_from_before_the_start_is_held(cluster, prepared):
     cluster.allow_log("canceling statement due to lock timeout")
     primary = restart_primary(cluster, max_prepared_transactions=2)
     primary.sql("create table t as select 1 as k", "create table other as select 1 as k")
-    with primary.connect() as session:
-        session.execute("begin")
-        session.execute("truncate t")
+    with primary.begin("truncate t") as session:
         if prepared:
             session.execute("prepare transaction 'p'")
         primary.sql("insert into other values (2)")

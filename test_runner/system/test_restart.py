@@ -91,8 +91,7 @@ def test_unlogged_tables_last_until_a_crash(flint):
     cluster.allow_log("invalid configuration parameter name", "reserved prefix")
     primary.stop()
     assert "flint.typo" in cluster.error("endpoint", "start", "primary", "-c", "flint.typo=1")
-    cluster.run("branch", "create", "child")
-    child = cluster.start("child", "--branch", "child", "--primary")
+    child = cluster.fork("child")
     assert child.value("select count(*) from u") == 0
     child.stop()
 

@@ -18,11 +18,9 @@ SLOTS = "select slot_name from pg_replication_slots order by 1"
 def leave_changes_pending(server, round):
     """The slot ends up at a point where a transaction runs, so it needs its snapshot file. The
     transaction after it changes catalog rows that are then moved, so it needs the mappings."""
-    with server.connect() as first, server.connect() as second:
-        first.execute("begin")
+    with server.begin() as first, server.begin() as second:
         first.execute(f"insert into t (k) values ({round})")
         server.sql("select pg_log_standby_snapshot()")
-        second.execute("begin")
         second.execute(f"insert into t (k) values (-{round})")
         first.execute("commit")
         seen = []
@@ -153,7 +151,7 @@ def test_stock_tools_have_physical_slots_on_the_safekeepers(flint, plain, work_d
     cluster = up_with_quick_uploads(flint, "--safekeepers", "3")
     primary = cluster.primary.start(max_slot_wal_keep_size="128MB")
     primary.sql("create table t (k int)")
-    url = cluster.run("branch", "url", "main", "--wal").stdout.strip()
+    url = cluster.wal_url()
 
     def command(text):
         return run("psql", "-XAtc", text, f"{url}&replication=true").strip()

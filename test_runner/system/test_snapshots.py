@@ -9,7 +9,7 @@ import pytest
 from fixtures.computes import evict, open_subtransactions, restart_primary
 from fixtures.flint import Flint
 from fixtures.paths import DIST
-from fixtures.postgres import value
+from fixtures.postgres import snapshot, value
 from fixtures.wait import wait_until
 
 COUNT = "select count(*) from t"
@@ -18,9 +18,7 @@ XMIN = "select pg_snapshot_xmin(pg_current_snapshot())::text::bigint"
 
 def begin(primary, subtransactions=0):
     """An open transaction that has inserted one row, and one in each subtransaction."""
-    session = primary.connect()
-    session.execute("begin")
-    session.execute("insert into t values (0)")
+    session = primary.begin("insert into t values (0)")
     open_subtransactions(session, subtransactions)
     return session, int(value(session, "select pg_current_xact_id()::text"))
 
@@ -44,8 +42,7 @@ def test_prepared_transactions_from_before_the_start(cluster, primary):
         session.close()
 
     replica = cluster.start("replica")
-    with replica.connect() as old:
-        old.execute("begin isolation level repeatable read")
+    with snapshot(replica) as old:
         assert value(old, COUNT) == 0
         assert [status(replica, xid) for xid in xids.values()] == ["in progress"] * 2
         primary.sql("commit prepared 'yes'", "rollback prepared 'no'")
@@ -66,8 +63,7 @@ def test_update_in_a_multixact_from_before_the_start(cluster, primary):
         primary.flush_wal()
 
         replica = cluster.start("replica")
-        with replica.connect() as old:
-            old.execute("begin isolation level repeatable read")
+        with snapshot(replica) as old:
             assert value(old, "select v from m") == 0
             updater.execute("commit")
             replica.catch_up(primary)
@@ -117,9 +113,7 @@ def test_cursors_parallel_workers_and_importers_keep_the_snapshot(cluster, prima
     with writer, replica.connect() as old, replica.connect() as importer:
         old.execute("begin isolation level repeatable read")
         exported = value(old, "select pg_export_snapshot()")
-        with replica.connect() as cursor:
-            cursor.execute("begin")
-            cursor.execute("declare c cursor for select k from t")
+        with replica.begin("declare c cursor for select k from t") as cursor:
             assert len(cursor.execute("fetch 10 from c").fetchall()) == 10
 
             writer.execute("commit")
@@ -196,13 +190,8 @@ def test_replica_comes_through_a_primary_that_raises_its_settings(cluster):
     primary.sql("begin", "insert into t values (1)", "prepare transaction 'p'")
     primary.sql("commit prepared 'p'")
 
-    def has_the_row():
-        try:
-            return replica.value(COUNT) == 1
-        except psycopg.OperationalError:
-            return False
-
-    wait_until(has_the_row, "the replica to come back")
+    refused = (psycopg.OperationalError,)
+    wait_until(lambda: replica.value(COUNT) == 1, "the replica to come back", despite=refused)
     assert {name: int(replica.value(f"show {name}")) for name in raised} == raised
 
 

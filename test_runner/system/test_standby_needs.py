@@ -98,8 +98,7 @@ def test_delayed_replica_stays_behind_across_restarts(cluster):
     assert delayed.value("table t") == 2
 
 
-def test_full_page_writes_are_on_while_stock_may_replay_the_wal(cluster, work_dir):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_full_page_writes_are_on_while_stock_may_replay_the_wal(cluster, primary, work_dir):
     primary.sql("create extension pg_walinspect", "create table t as select 1 as k")
     cluster.start("replica").catch_up(primary)
     pid = primary.pid
@@ -112,7 +111,7 @@ def test_full_page_writes_are_on_while_stock_may_replay_the_wal(cluster, work_di
 
     primary.sql("checkpoint")
     assert not logs_an_image()
-    url = cluster.run("branch", "url", "main", "--wal").stdout.strip()
+    url = cluster.wal_url()
     with running("pg_receivewal", "-d", url, "-D", work_dir):
         # With no CHECKPOINT, although the page has changed since the last.
         wait_until(logs_an_image, "an image of the page", 30)

@@ -29,8 +29,7 @@ def test_sizes_survive_a_tiny_relation_cache(cluster):
         assert [compute.value(f"select count(*) from {name}") for name in tables] == [10000] * 20
 
 
-def test_truncated_blocks_do_not_come_back(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_truncated_blocks_do_not_come_back(cluster, primary):
     primary.sql("create extension pg_visibility")
     primary.sql("create table t as select k from generate_series(1, 50000) k", "vacuum t")
     replica = cluster.start("replica", hot_standby_feedback="off")
@@ -48,8 +47,7 @@ def test_truncated_blocks_do_not_come_back(cluster):
         assert compute.sql("select * from pg_check_visible('t')") == []
 
 
-def test_free_space_is_remembered_across_a_restart(cluster):
-    primary = restart_primary(cluster, autovacuum="off")
+def test_free_space_is_remembered_across_a_restart(cluster, primary):
     primary.sql(
         "create table t as select k from generate_series(1, 50000) k",
         "delete from t where k % 2 = 0",
@@ -145,9 +143,7 @@ def test_page_that_changed_after_it_was_read_ahead(cluster):
 def test_row_locks_and_commit_times_are_read_from_storage(cluster):
     primary = restart_primary(cluster, track_commit_timestamp="on")
     primary.sql("create table t (k int primary key, v int)", "insert into t values (1, 0)")
-    with primary.connect() as locker:
-        locker.execute("begin")
-        locker.execute("select from t for key share")
+    with primary.begin("select from t for key share"):
         # The old row's xmax is now a multixact, and only its members tell that it is dead.
         primary.sql("update t set v = 1")
         row = "select v, pg_xact_commit_timestamp(xmin) from t"

@@ -6,6 +6,7 @@ import pytest
 from fixtures.paths import stock_pg
 from fixtures.transfer import start_tenant
 from fixtures.wait import wait_until
+from fixtures.workloads import start_publisher, subscribe_to
 
 COUNT = "select count(*) from t"
 ENABLED = "select subenabled from pg_subscription"
@@ -14,16 +15,11 @@ ENABLED = "select subenabled from pg_subscription"
 @pytest.fixture
 def publisher(plain):
     plain.allow_log("walsender", "could not (send|receive) data")
-    server = plain.primary("publisher", wal_level="logical")
-    server.sql("create table t (k int)", "create publication p for table t")
-    return server
+    return start_publisher(plain)
 
 
 def subscribe(subscriber, publisher):
-    subscriber.sql(
-        "create table t (k int)",
-        f"create subscription s connection '{publisher.url}' publication p with (copy_data = off)",
-    )
+    subscribe_to(publisher, subscriber)
     publisher.sql("insert into t values (1), (2)")
     wait_until(lambda: subscriber.value(COUNT) == 2, "the first rows")
     subscriber.flush_wal()

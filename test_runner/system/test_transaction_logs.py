@@ -2,7 +2,7 @@
 
 from urllib.parse import urlencode
 
-from fixtures.computes import main_branch, restart_primary, run
+from fixtures.computes import main_branch, run
 from fixtures.crafted_wal import CraftedWal
 from fixtures.pageserver import PAGE_SIZE, Slru
 from fixtures.paths import give_to_postgres_user, stock_pg
@@ -11,9 +11,8 @@ from fixtures.transfer import start_tenant
 from fixtures.wait import format_lsn, parse_lsn
 
 
-def test_promotion_does_not_reuse_an_xid_that_only_a_lock_record_names(cluster):
+def test_promotion_does_not_reuse_an_xid_that_only_a_lock_record_names(cluster, primary):
     """A checkpoint can list a lock before its holder has written anything."""
-    primary = restart_primary(cluster, autovacuum="off")
     table = primary.value("create table t ()", "select 't'::regclass::oid")
     xid = int(primary.value("select pg_current_xact_id()::text")) + 10
     replica, branch = cluster.start("replica"), main_branch(cluster)

@@ -2,17 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
-from fixtures.computes import run
 from fixtures.paths import PATCHED_PG
 from fixtures.postgres import Postgres
 from formats.waldump import flint_waldump
-
-
-def latest_checkpoint(directory: Path) -> str:
-    output = run("pg_controldata", directory)
-    return output.partition("Latest checkpoint location:")[2].split()[0]
 
 
 class RedoComparison:
@@ -26,7 +19,7 @@ class RedoComparison:
 
     def run(self) -> dict[str, dict[str, int]]:
         """Fails if any byte differs. Gives the changes to pages, native and all, by kind."""
-        start, last = map(latest_checkpoint, [self.base, self.standby.dir])
+        start, last = map(self.standby.last_checkpoint, [self.base, self.standby.dir])
         options = ["--replay", self.base, "--into", self.base.with_name("redo-result")]
         done = flint_waldump(
             self.standby.dir / "pg_wal", start, last, *options, "--pg-dir", PATCHED_PG
