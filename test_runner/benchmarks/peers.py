@@ -20,7 +20,7 @@ def stock_primary(plain: PlainDisk, name: str = "stock") -> Postgres:
 
 
 class StockQuorum:
-    """A commit is on two of three disks, as with three safekeepers."""
+    """A primary and two standbys. A commit is on two of three disks, as with safekeepers."""
 
     def __init__(self, plain: PlainDisk) -> None:
         self.primary = stock_primary(plain)
@@ -50,5 +50,5 @@ def load(server: Sql, scale: int) -> None:
 
 
 def quiesce() -> None:
-    """So that one side's dirty pages are not written out in the other's turn."""
+    """Syncs the disks, so that one side's dirty pages are not written in the other's turn."""
     os.sync()

@@ -36,7 +36,7 @@ def any_primary(servers: list[Sql]) -> str:
 
 
 class Consumers:
-    """Make it while the first server is the primary."""
+    """Two consumers of logical replication. Create them while the first server is primary."""
 
     def __init__(self, servers: list[Sql], plain: PlainDisk) -> None:
         self.conninfo = any_primary(servers)

@@ -8,7 +8,7 @@ SECTOR_BYTES = 4096
 
 
 class Disk:
-    """Make it while the service's folder does not exist."""
+    """One service's disk. Create it while the service's folder does not exist."""
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         assert not folder.exists()
@@ -28,7 +28,7 @@ class Disk:
         (self.shadow / "point").write_text(point)
 
     def drop_unsynced(self, dice: random.Random | None) -> None:
-        """With dice, some sectors that were not synced survive, as they may."""
+        """Drops what was not synced. With `dice`, some such sectors survive, as on a real disk."""
         crashed = self.folder.rename(self.folder.with_suffix(".crashed"))
         current = {path.stat().st_ino: path for path in crashed.rglob("*")}
 

@@ -9,7 +9,7 @@ from formats.waldump import flint_waldump
 
 
 class RedoComparison:
-    """Make it before the standby first starts."""
+    """Replays a standby's WAL in both ways. Create it before the standby first starts."""
 
     def __init__(self, standby: Postgres) -> None:
         self.standby = standby
