@@ -17,7 +17,7 @@
 #include "shared.h"
 #include "tag_hash.h"
 
-/* Postgres spares its buffers from scans of tables above the same share. */
+/* Postgres likewise protects shared buffers from scans of tables above a quarter of their size. */
 #define LARGE_FORKS_PER_CACHE 4
 
 static volatile uint16 *marks;
@@ -28,7 +28,7 @@ admission_request_memory(void)
 	shared_request("flint admission", local_cache_capacity_max() * sizeof(uint16), &marks);
 }
 
-/* Returns whether to cache the blocks. */
+/* Records a fetch of these blocks, and returns whether they should be cached. */
 bool
 admission_note_fetch(const BufferTag *first, int count, BlockNumber fork_size)
 {

@@ -4,7 +4,8 @@
  *
  * The branch's settings are in postgresql.auto.conf, and Postgres changes that
  * file as usual.  We then log what has changed, so that every later start has
- * it, and leave a note for the agent, from which the controller learns of it.
+ * it, and write it to a small file, a "note", from which the agent tells the
+ * controller.
  *
  * The agent rewrites the file too, from the controller's settings and our
  * notes.  Both sides lock the folder of the notes meanwhile.
@@ -29,7 +30,7 @@
 #include "kept.h"
 #include "trial_start.h"
 
-/* A note is named after its setting.  It has an LSN, and "=" and the value unless that is reset. */
+/* A note has its setting's name as its file name.  It holds an LSN and, unless reset, "=value". */
 #define NOTES_DIR "flint_settings"
 #define DRAFT FLINT_DIR "/setting"
 
@@ -59,7 +60,7 @@ why_reserved(const char *name)
 	return NULL;
 }
 
-/* A trial start does not notice these. */
+/* Returns why a value is refused, or NULL.  A trial start would not catch these cases. */
 static const char *
 why_refused(const char *name, const char *value)
 {
@@ -107,7 +108,7 @@ check(VariableSetStmt *change)
 				errmsg("a branch's settings may have %d bytes in all", SETTINGS_BYTES_MAX));
 }
 
-/* An error closes the file, and so unlocks it. */
+/* Locks the folder of the notes.  An error closes the descriptor, which releases the lock. */
 static int
 lock_notes(void)
 {
@@ -164,7 +165,7 @@ try_new_file(const StringInfoData *old_file)
 	PG_END_TRY();
 }
 
-/* Like a commit, it cannot be cancelled: the file has the change already. */
+/* Logs a change and writes its note.  This cannot be cancelled, since the file has changed. */
 static void
 publish(const char *name, const char *value)
 {

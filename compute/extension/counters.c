@@ -2,8 +2,9 @@
  * counters.c
  *	  What a compute has done since it started.
  *
- * Index scans count for every page, so each process has a row of its own and
- * no cache line is contended.  A row passes on to the next such process.
+ * Index scans add to a counter for every page that they read, so each process
+ * has a row of its own and no cache line is contended.  When a process exits,
+ * the next one with its ProcNumber keeps adding to that row.
  */
 #include "postgres.h"
 

@@ -3,8 +3,8 @@
  *	  A compute's right to write: how it gets it, and what happens when it ends.
  *
  * The agent takes an epoch from the safekeepers, which fixes where the WAL
- * ends.  A new primary is told in its settings.  A replica is told in a file,
- * just before it is asked to promote.
+ * ends.  A new primary finds its epoch in its settings.  A replica finds it in
+ * a file that the agent writes just before asking it to promote.
  */
 #include "postgres.h"
 
@@ -74,8 +74,8 @@ epoch_install(void)
 }
 
 /*
- * Another primary has taken the branch.  Whatever this one still shows could
- * be part of a history that no longer exists, so the whole server goes.
+ * Another primary has taken the branch.  Whatever this one still shows could be
+ * part of a history that no longer exists, so stop the whole server.
  */
 void
 epoch_stop_fenced(const char *detail)

@@ -11,7 +11,7 @@ extern void epoch_request_memory(void);
 extern void epoch_install(void);
 extern void epoch_begin(uint64 number, XLogRecPtr start);
 
-/* 0 on a replica */
+/* Returns the epoch in which this primary writes, or 0 on a replica. */
 extern uint64 epoch_current(void);
 
 pg_noreturn extern void epoch_stop_fenced(const char *detail);

@@ -14,7 +14,7 @@
 #include "feedback.h"
 #include "shared.h"
 
-/* A safekeeper that has restarted knows of no standby until that is back. */
+/* A restarted safekeeper knows of no standby until that reconnects, so an old xmin lingers. */
 #define GRACE_MS 10000
 
 typedef struct Feedback
@@ -25,7 +25,7 @@ typedef struct Feedback
 
 static Feedback *feedback;
 
-/* What the standbys needed before the latest connection, and until when that counts */
+/* The standbys' xmin from before the pusher last connected, and when we stop honouring it */
 static FullTransactionId kept_xmin;
 static TimestampTz kept_until;
 
@@ -41,7 +41,7 @@ feedback_start(void)
 	shared_text_init(&feedback->standby);
 }
 
-/* The standby that holds vacuum back most, and by how many transactions; or NULL */
+/* Returns the standby that holds vacuum back most, or NULL, and sets *age to its xmin's age. */
 char *
 feedback_oldest_standby(uint64 *age)
 {
@@ -69,7 +69,7 @@ feedback_note_connection(void)
 	kept_until = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), GRACE_MS);
 }
 
-/* Without a new name the last one stays, since its xmin may too. */
+/* An empty name leaves the previous one in place, since that standby's xmin may still apply. */
 void
 feedback_note_standby(const char *name)
 {

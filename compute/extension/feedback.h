@@ -11,7 +11,7 @@ extern void feedback_request_memory(void);
 extern void feedback_start(void);
 extern char *feedback_oldest_standby(uint64 *age);
 
-/* For the pusher */
+/* Only the pusher calls these. */
 extern void feedback_join(void);
 extern void feedback_note_connection(void);
 extern void feedback_note_standby(const char *name);

@@ -117,10 +117,10 @@ define_settings(void)
 	throttle_define_settings();
 	MarkGUCPrefixReserved("flint");
 
-	/* Nothing can restart from this directory. */
+	/* A compute cannot recover from its own data directory, so the agent restarts it. */
 	SetConfigOption("restart_after_crash", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
 
-	/* It would fetch the very pages that replay is going to skip. */
+	/* The prefetcher would fetch the very pages that replay is going to skip. */
 	SetConfigOption("recovery_prefetch", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
 }
 
@@ -194,7 +194,7 @@ check_start_bundle(void)
 						  GetRmgr(id).rm_name),
 				   errdetail("The page server could not rebuild pages from its records."));
 
-	/* Without them, setting a page all-visible would not advance its LSN. */
+	/* Without checksums, setting a page all-visible would not advance its LSN. */
 	if (!DataChecksumsEnabled())
 		refuse(errmsg("Flint needs data checksums"));
 }
@@ -255,7 +255,7 @@ start_compute(void)
 	begin_first_epoch();
 }
 
-/* Whether it may copy a database's files without the storage manager */
+/* Could this statement copy a database's files without going through the storage manager? */
 static bool
 copies_a_folder(Node *statement)
 {
@@ -279,7 +279,7 @@ check_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 	if (copies_a_folder(statement->utilityStmt))
 		unlogged_fetch_all();
 
-	/* Its path would be in WAL, and every replica would try to use it. */
+	/* The tablespace's path would be in WAL, and every replica would try to use it. */
 	if (IsA(statement->utilityStmt, CreateTableSpaceStmt) &&
 		is_absolute_path(castNode(CreateTableSpaceStmt, statement->utilityStmt)->location))
 		ereport(ERROR,
@@ -296,7 +296,7 @@ check_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 void
 _PG_init(void)
 {
-	/* Loaded by CREATE EXTENSION elsewhere: the SQL functions will say so. */
+	/* If we are not preloaded, this is no compute, and the SQL functions will say so. */
 	if (!process_shared_preload_libraries_in_progress)
 		return;
 

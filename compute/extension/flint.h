@@ -10,7 +10,7 @@
 #define FLINT_ID_BYTES 16
 #define FLINT_TOKEN_BYTES_MAX 512
 
-/* The pusher, the janitor and Postgres's logical replication launcher */
+/* The pusher, the janitor and Postgres's logical replication launcher each need a worker slot. */
 #define FLINT_WORKERS_NEEDED 3
 
 /* Our files, relative to the data directory */

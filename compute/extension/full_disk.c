@@ -25,7 +25,7 @@
 #define MB (INT64CONST(1) << 20)
 #define ROLE_SAFEKEEPER 1
 
-/* The agent writes it while the disk is nearly full. */
+/* While the disk is nearly full, the agent writes here what takes up most of its space. */
 #define OWN_USER_FILE "flint_disk_user"
 
 typedef struct Disks
@@ -44,7 +44,7 @@ static ProcessUtility_hook_type next_utility_hook;
 /* A statement that frees space is running, perhaps with triggers below it. */
 static bool is_freeing;
 
-/* This transaction has run one, so its commit frees the space. */
+/* This transaction has run such a statement, so its commit frees the space. */
 static bool has_freed;
 
 void
@@ -92,7 +92,7 @@ own_has_less_than(int64 megabytes)
 		(int64) disk.f_bavail * disk.f_frsize < megabytes * MB;
 }
 
-/* Without room for its WAL, Postgres would panic. */
+/* Checks the free space of this host's disk.  Without room for its WAL, Postgres would panic. */
 void
 full_disk_check_own(void)
 {
@@ -125,7 +125,7 @@ name_of(uint64 storage)
 	return psprintf("%s %u", storage >> 32 == ROLE_SAFEKEEPER ? "safekeeper" : "page server", (uint32) storage);
 }
 
-/* A sentence on who holds most of the space, or "" */
+/* Returns a sentence that says what takes up most of the disk's space, or "". */
 static char *
 user_of(uint64 storage)
 {
@@ -145,7 +145,7 @@ user_of(uint64 storage)
 	return text;
 }
 
-/* NULL if no disk is full */
+/* Describes the disk that is full, or returns NULL if there is none. */
 char *
 full_disk_describe(void)
 {
@@ -169,8 +169,9 @@ refuse(uint64 storage)
 }
 
 /*
- * A session drops its temporary tables as it exits.  Apart from vacuuming,
- * autovacuum drops those that a session has left behind.
+ * Is this process freeing space?  A session drops its temporary tables as it
+ * exits, and an autovacuum worker that is not vacuuming drops those left
+ * behind.
  */
 static bool
 is_exempt(void)
@@ -194,7 +195,7 @@ full_disk_refuse(void)
 		refuse(storage);
 }
 
-/* Vacuum has a commit only if it has truncated a table. */
+/* A commit that frees space is allowed.  Vacuum commits only if it has truncated a table. */
 void
 full_disk_refuse_commit(void)
 {
@@ -204,9 +205,10 @@ full_disk_refuse_commit(void)
 
 /*
  * Temporary and unlogged tables write no WAL, and can grow faster than the
- * janitor looks.  They stop short of the reserve, which would stop everyone on
- * the host.  Temporary files may have half of it, because queries that only
- * read need them, and they go when the query ends.
+ * janitor checks the disk.  They are stopped short of the reserve, since
+ * reaching it would stop every writer on the host.  Temporary files may use
+ * half of the reserve, because read-only queries need them, and they are
+ * removed when the query ends.
  */
 static void
 check_growth(uint64 bytes, bool is_relation)
@@ -221,7 +223,7 @@ check_growth(uint64 bytes, bool is_relation)
 		refuse(0);
 }
 
-/* Or clients that try again and again would use up the reserve. */
+/* Refuse a write before it starts, or clients that keep retrying would use up the reserve. */
 static void
 start_executor(QueryDesc *query, int flags)
 {

@@ -5,7 +5,7 @@
 #ifndef FLINT_FULL_DISK_H
 #define FLINT_FULL_DISK_H
 
-/* As the push protocol has it */
+/* The storage node whose disk is full, laid out as in the push protocol */
 typedef struct FullDisk
 {
 	uint32		role;			/* 0 for none, 1 safekeeper, 2 page server */

@@ -38,8 +38,9 @@ require_compute(void)
 }
 
 /*
- * The end of the transaction's commit record.  Null if it has not committed,
- * or did so before the tenant's first state, or is older than the commit log.
+ * Returns the end of a transaction's commit record, or null if it has not
+ * committed, predates the tenant's first state, or is older than the commit
+ * log.
  *
  * A compute's own CSN log covers only what its snapshots need, and a primary
  * keeps none, so this asks for the page server's.
@@ -95,7 +96,7 @@ flint_stat_counters(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* A primary has no row. */
+/* Returns one row on a replica, and none on a primary. */
 Datum
 flint_stat_lag(PG_FUNCTION_ARGS)
 {

@@ -42,9 +42,9 @@ static XLogRecPtr next_fake_lsn;
 static xlog_phase_hook_type next_end_of_wal_hook;
 
 /*
- * WAL has a value that is up to 32 ahead, and this is the record that setval()
- * would write.  Its log_cnt is 0, so that even a promoted standby logs before
- * it hands out a value.
+ * Logs a sequence's exact value as setval() would, since the value in WAL can
+ * be up to 32 ahead.  The record's log_cnt is 0, so that even a promoted
+ * standby logs before it hands out a value.
  */
 static void
 log_if_sequence(RelFileLocator locator, Page page)
@@ -69,7 +69,7 @@ log_if_sequence(RelFileLocator locator, Page page)
 	(void) XLogInsert(RM_SEQ_ID, XLOG_SEQ_LOG);
 }
 
-/* The piece is empty if there is no file. */
+/* Appends a module's file, compressed, as one piece.  The piece is empty if there is no file. */
 static void
 append_module_file(StringInfo stop, const char *path)
 {
@@ -108,7 +108,7 @@ leave(void)
 	(void) kept_log(KEPT_CLEAN_STOP, stop);
 }
 
-/* In the postmaster, before shared memory is sized and before modules read their files */
+/* The postmaster calls this before it sizes shared memory and before modules read their files. */
 void
 handover_read_clean_stop(void)
 {

@@ -31,7 +31,7 @@
 #define BUCKETS 8192
 #define LOCKS 32
 
-/* About the forks that hash here.  Changed under the bucket's lock. */
+/* Counters for the forks that hash to one bucket.  They change only under the bucket's lock. */
 typedef struct Bucket
 {
 	pg_atomic_uint32 files;
@@ -135,7 +135,7 @@ remove_file(HeldFile *file)
 	pg_atomic_fetch_sub_u32(&file->bucket->files, 1);
 }
 
-/* Reads the first bytes of a page, at least its header.  False if absent. */
+/* Reads the first bytes of a page, at least its header.  Returns false if the page is not held. */
 static bool
 read_page(HeldFile *file, BlockNumber block, void *page, Size bytes)
 {
@@ -257,7 +257,7 @@ held_forget_database(Oid database)
 	FreeDir(directory);
 }
 
-/* Passes a copy of each held page that is the first of a main fork. */
+/* Calls "visit" with a copy of each held page that is the first of a main fork. */
 void
 held_visit_first_pages(void (*visit) (RelFileLocator locator, Page page))
 {
@@ -304,7 +304,7 @@ sweep_pages(HeldFile *file, bool punch_holes, void (*between_pages) (void))
 
 		if (!read_page(file, block, page.data, BLCKSZ))
 		{
-			/* Where this is not supported, the space is kept until the end. */
+			/* If holes are not supported, the space stays in use until the file is removed. */
 			if (punch_holes)
 				(void) fallocate(file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
 								 offset, BLCKSZ);
@@ -321,7 +321,7 @@ sweep_pages(HeldFile *file, bool punch_holes, void (*between_pages) (void))
 	return true;
 }
 
-/* Removing a file is far cheaper than punching out its pages, so try that. */
+/* Removing a file is far cheaper than punching out its pages, so that is tried first. */
 static void
 sweep_file(HeldFile *file, void (*between_pages) (void))
 {

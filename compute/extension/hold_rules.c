@@ -23,7 +23,7 @@
 /* SEQ_MAGIC, which is private to sequence.c */
 #define SEQUENCE_MAGIC 0x1717
 
-/* Looked up at most once for a page, and only if a tuple needs it. */
+/* The range of transactions that may be running.  It is looked up lazily, once for a page. */
 typedef struct Activity
 {
 	TransactionId oldest_xid;
@@ -48,7 +48,7 @@ xid_is_running(TransactionId xid, Activity *activity)
 		TransactionIdFollowsOrEquals(xid, activity->next_xid))
 		return false;
 
-	/* Or one long transaction would make us hold what all the others write. */
+	/* Check each xid, or one long transaction would make us hold what all the others write. */
 	status = TransactionIdGetStatus(xid, &ignored);
 	return status != TRANSACTION_STATUS_COMMITTED && status != TRANSACTION_STATUS_ABORTED;
 }
@@ -115,13 +115,13 @@ page_is_sequence(const PageData *page)
 		*(const uint32 *) (page + special_at) == SEQUENCE_MAGIC && PageGetMaxOffsetNumber(page) == 1;
 }
 
-/* Only for a primary, and for a page that is not all zeros. */
+/* Call this only on a primary, and only for a page that is not all zeros. */
 bool
 page_must_be_held(ForkNumber fork, const PageData *page)
 {
 	Size		special_at = ((const PageHeaderData *) page)->pd_special;
 
-	/* An index that is built first and logged afterwards */
+	/* Such a page belongs to an index that is built first and logged afterwards. */
 	if (PageGetLSN(page) <= GistBuildLSN)
 		return true;
 	if (fork != MAIN_FORKNUM)
@@ -130,11 +130,11 @@ page_must_be_held(ForkNumber fork, const PageData *page)
 	if (special_at == BLCKSZ)
 		return heap_page_must_be_held(page);
 
-	/* WAL has a value that is ahead, so every eviction would leave a gap. */
+	/* A sequence's value in WAL is ahead of the real one, so every eviction would leave a gap. */
 	if (page_is_sequence(page))
 		return true;
 
-	/* Without its mark on a split page, a vacuum misses the moved entries. */
+	/* If a split page lost its cycle id, the vacuum would miss the entries that were moved. */
 	if (special_at == BLCKSZ - MAXALIGN(sizeof(BTPageOpaqueData)))
 	{
 		BTCycleId	cycle = ((const BTPageOpaqueData *) (page + special_at))->btpo_cycleid;

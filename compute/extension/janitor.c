@@ -33,7 +33,7 @@
 #define ORDER_POLL_MS 2
 #define SWEEP_REST_MS_MIN 2000
 
-/* A safekeeper says something every second. */
+/* A safekeeper sends a message every second, so this many silent rounds mean that it is gone. */
 #define SILENT_ROUNDS_MAX 6
 
 /* After a sweep of the held pages, rest this many times as long as it took. */
@@ -42,8 +42,9 @@
 static TimestampTz reported_at;
 
 /*
- * The WAL receiver has no time limit for connecting, and its limit for silence
- * is also that of subscriptions.  Its successor picks a safekeeper at random.
+ * Restarts a WAL receiver that hears nothing; the next picks a safekeeper at
+ * random.  The receiver has no connect timeout, and wal_receiver_timeout is
+ * shared with subscriptions.
  */
 static void
 replace_silent_receiver(void)
@@ -68,9 +69,10 @@ replace_silent_receiver(void)
 }
 
 /*
- * A page that has changed since the last checkpoint gets no image until the
- * next, so a stock standby would stay unprotected until then.  This runs a
- * round after the reload, when the checkpointer has the setting too.
+ * Requests a checkpoint when full_page_writes has been turned on.  A page that
+ * has changed since the last checkpoint gets no image until the next, which
+ * would leave a stock standby unprotected.  This runs a round after the reload,
+ * when the checkpointer has the setting too.
  */
 static void
 checkpoint_if_images_began(void)
@@ -99,7 +101,7 @@ keep_reporting(void)
 		report();
 }
 
-/* A primary's start waits for an order that was given before recovery ended. */
+/* Sleeps for one round, but polls quickly for a pending order, since a start waits for that. */
 static void
 rest(void)
 {

@@ -30,7 +30,7 @@
 #define fail_on_file(action, path) \
 	ereport(ERROR, errcode_for_file_access(), errmsg("could not " action " file \"%s\": %m", path))
 
-/* Returns the record's end.  The WAL writer will flush it. */
+/* Logs one message, and returns the end of its record.  The WAL writer will flush it. */
 XLogRecPtr
 kept_log(KeptKind kind, const StringInfoData *body)
 {
@@ -49,8 +49,8 @@ kept_log(KeptKind kind, const StringInfoData *body)
 	XLogRegisterData(body->data, body->len);
 
 	/*
-	 * Or it would cause a running-xacts record, which would move a slot, which
-	 * would be logged, and so on for ever.
+	 * An "important" record would cause a running-xacts record, which would
+	 * move a slot, which would be logged, and so on for ever.
 	 */
 	XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
 	end = XLogInsert(RM_LOGICALMSG_ID, XLOG_LOGICAL_MESSAGE);
@@ -88,7 +88,7 @@ kept_unpack(const StringInfoData *packed)
 	return plain;
 }
 
-/* Returns false if there is no such file. */
+/* Appends a file's contents to "body".  Returns false if there is no such file. */
 bool
 kept_append_file(StringInfo body, const char *path)
 {
@@ -116,7 +116,7 @@ kept_write_file(const char *path, const StringInfoData *contents)
 		fail_on_file("write", path);
 }
 
-/* For kept_next_piece().  A file that the bundle leaves out has no piece. */
+/* Reads a file for kept_next_piece().  A file that the bundle leaves out has no pieces. */
 StringInfo
 kept_read_pieces(const char *path)
 {
@@ -157,7 +157,7 @@ kept_append_piece(StringInfo body, const StringInfoData *piece)
 	appendBinaryStringInfo(body, piece->data, bytes);
 }
 
-/* Returns false at the end. */
+/* Takes the next piece from "rest", or returns false if there is none. */
 bool
 kept_next_piece(StringInfo rest, StringInfo piece)
 {

@@ -8,7 +8,7 @@
 #include "access/xlogdefs.h"
 #include "lib/stringinfo.h"
 
-/* The files of a primary's start bundle begin with this. */
+/* In a primary's start bundle, the names of the files with this state have this prefix. */
 #define KEPT_FILE "flint_kept_"
 
 typedef enum KeptKind

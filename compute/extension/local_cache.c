@@ -105,7 +105,7 @@ local_cache_define_settings(void)
 							PGC_POSTMASTER, GUC_UNIT_MB, NULL, NULL, NULL);
 }
 
-/* In pages.  Valid only while the server starts, since the size can change later. */
+/* The largest capacity in pages.  It is valid only at startup, since the size can change later. */
 Size
 local_cache_capacity_max(void)
 {
@@ -299,7 +299,7 @@ local_cache_read(const BufferTag *tag, void *page)
 	return still_there && intact;
 }
 
-/* The cache no longer has the page's earlier version, even if this gives NO_SLOT. */
+/* Claims a slot for a page, or returns NO_SLOT.  Either way, its earlier version is dropped. */
 static SlotNumber
 own_slot_for(const BufferTag *tag)
 {
@@ -354,7 +354,7 @@ fill_slots(BufferTag tag, SlotNumber first, const struct iovec *pages, int count
 	}
 }
 
-/* Whatever happens, the cache no longer has the pages' earlier versions. */
+/* Caches consecutive pages.  Even if that fails, their earlier versions are dropped. */
 void
 local_cache_write(const BufferTag *first, const void *const *pages, int count)
 {
@@ -401,7 +401,7 @@ next_used(SlotNumber *number, BufferTag *tag)
 	return false;
 }
 
-/* Nobody may be reading or writing the blocks. */
+/* Drops a range of blocks from the cache.  Nobody may be reading or writing them. */
 void
 local_cache_forget(RelFileLocator locator, ForkNumber fork, BlockNumber first, BlockNumber end)
 {
@@ -443,7 +443,7 @@ local_cache_clear(void)
 		free_slot(take(&tag, number));
 }
 
-/* The setting, or less if the disk would be left with no room for WAL. */
+/* Returns the configured number of slots, or fewer if that would leave no room for WAL. */
 static uint32
 affordable_slots(void)
 {
@@ -483,7 +483,7 @@ local_cache_resize(void)
 			if (take_slot(number))
 				free_slot(number);
 			else
-				pg_usleep(1000);	/* for one write */
+				pg_usleep(1000);	/* its owner is writing to it */
 		}
 	}
 	pg_atomic_write_membarrier_u32(&cache->high_water, limit);
@@ -491,14 +491,14 @@ local_cache_resize(void)
 		note_failure("truncate");
 }
 
-/* In pages */
+/* Returns the current capacity in pages. */
 uint32
 local_cache_capacity(void)
 {
 	return pg_atomic_read_u32(&cache->limit);
 }
 
-/* Only advice: a tag can be torn, or out of date. */
+/* Lists the cached pages.  The list is only advice, since a tag can be torn or out of date. */
 int
 local_cache_list(BufferTag *tags, int count_max)
 {

@@ -4,8 +4,8 @@
  *
  * Every few seconds the janitor has the postmaster start a worker, which reads
  * the shared catalogs as a login does, and looks for each database's locale.
- * It takes no client's connection slot and is in no database, so it is in the
- * way of no DROP DATABASE.  While no worker slot is free, the last result stands.
+ * It takes no client's connection slot and is in no database, so it never
+ * blocks DROP DATABASE.  While no worker slot is free, the last result stands.
  */
 #include "postgres.h"
 
@@ -35,7 +35,7 @@ typedef struct Verdict
 
 static Verdict *result;
 
-/* The janitor's */
+/* Only the janitor uses these. */
 static BackgroundWorkerHandle *worker;
 static TimestampTz started_at;
 
@@ -97,14 +97,14 @@ login_check_hangs(void)
 	return worker != NULL && TimestampDifferenceExceeds(started_at, GetCurrentTimestamp(), HANG_MS);
 }
 
-/* "" if there is none */
+/* Returns the error of the last trial login, or "" if it succeeded. */
 char *
 login_check_error(void)
 {
 	return shared_text_get(&result->error);
 }
 
-/* The agent reports it, so the log need not have it every few seconds. */
+/* Records an error for the agent to report, and keeps it from filling the log. */
 static void
 note_error(ErrorData *error)
 {

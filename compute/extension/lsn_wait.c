@@ -32,7 +32,7 @@
 #define SETTING "flint.wait_for_lsn"
 #define DEFAULT_TIMEOUT "10 s"
 
-/* Replay announces each record, unless max_wal_senders is 0; a primary does not. */
+/* Replay wakes us after each record, unless max_wal_senders is 0.  A primary never does. */
 #define RECHECK_MS 20
 
 static func_call_hook_type next_func_call_hook;
@@ -57,7 +57,7 @@ visible_lsn(void)
 	return RecoveryInProgress() ? GetXLogReplayRecPtr(NULL) : GetXLogInsertEndRecPtr();
 }
 
-/* The timeout is an interval.  Returns false if it comes first. */
+/* Waits until the LSN is visible.  Returns false if the timeout, an interval, passes first. */
 bool
 lsn_wait(XLogRecPtr lsn, Datum timeout)
 {
@@ -81,7 +81,7 @@ lsn_wait(XLogRecPtr lsn, Datum timeout)
 	return reached;
 }
 
-/* A value without a space is an outcome, as a parallel worker gets it from its leader. */
+/* The setting's check hook.  A value without a space is an outcome, as in a parallel worker. */
 static bool
 wait_as_set(char **value, void **extra, GucSource source)
 {
@@ -99,7 +99,7 @@ wait_as_set(char **value, void **extra, GucSource source)
 					   DirectFunctionCall3(interval_in, CStringGetDatum(timeout),
 										   ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1)));
 
-	/* The text has room, since it has an LSN. */
+	/* The outcome fits, because the string held an LSN. */
 	strcpy(*value, reached ? "t" : "f");
 	return true;
 }
@@ -147,7 +147,7 @@ make_wait(Node *lsn, Node *timeout)
 					 "bool");
 }
 
-/* The arguments of a plain call, by position or by name.  False for any other use. */
+/* Finds the arguments of a plain call, by position or by name.  Returns false for any other use. */
 static bool
 find_arguments(FuncCall *call, Node *arguments[2])
 {

@@ -31,7 +31,7 @@
 #define SILENCE_MS_MAX 10000
 #define WAIT_SLICE_MS 200
 
-/* Before the WAL in a message: its type, two LSNs and a time */
+/* A message has its type, two LSNs and a time before its WAL. */
 #define MESSAGE_HEAD_BYTES (1 + 3 * sizeof(uint64))
 
 /* The part of one segment that was fetched last */
@@ -75,7 +75,7 @@ read_local(char *into, XLogRecPtr start, Size bytes)
 	return true;
 }
 
-/* Not on the latch, which a walsender is using.  False if the connection has failed. */
+/* Waits without the latch, which a walsender is using.  Returns false if the connection fails. */
 static bool
 await_input(PGconn *connection, TimestampTz progress_at)
 {
@@ -120,7 +120,7 @@ stream(PGconn *connection, XLogRecPtr end)
 		PQfreemem(message);
 	}
 
-	/* It puts the safekeeper's error, if any, in the connection's message. */
+	/* This puts the safekeeper's error, if any, in the connection's message. */
 	if (fetched_end < end && !PQisBusy(connection))
 		PQclear(PQgetResult(connection));
 }

@@ -2,11 +2,11 @@
  * orders.c
  *	  Orders that need a transaction, from the agent or in the start bundle.
  *
- * An order is a file in the data directory: an id, then an argument on each line.
- * The janitor carries it out, so it needs no free connection or worker slot, no
- * role that may log in, and no database of a given name.  A process can enter a
- * database only once, so the janitor then exits, and the postmaster starts
- * another.
+ * An order is a request to change the catalogs, left as a file in the data
+ * directory.  It has an id, and then an argument on each line.  The janitor
+ * carries it out, so it needs no free connection or worker slot, no role that
+ * may log in, and no database of a given name.  A process can enter a database
+ * only once, so the janitor then exits, and the postmaster starts another.
  *
  * The answer is a file of the same name with ".answer" added.  It has the id,
  * since the agent may have given up and left another order meanwhile.  The next
@@ -76,7 +76,7 @@ orders_are_waiting(void)
 	return next_order() != NULL;
 }
 
-/* This runs while an error is reported, so it raises none.  The agent's wait has a limit. */
+/* This can run during error reporting, so it ignores failures.  The agent's wait will time out. */
 static void
 answer(const char *outcome, const char *text)
 {
@@ -121,7 +121,7 @@ read_arguments(void)
 	return list_copy_tail(lines, 1);
 }
 
-/* The catalogs are shared, so any will do.  Nobody changes or locks template0. */
+/* Any database will do for shared catalogs.  Prefer template0, which nobody changes or locks. */
 static Oid
 choose_database(void)
 {
@@ -136,7 +136,7 @@ choose_database(void)
 	return chosen;
 }
 
-/* Returns only if there is nothing to do. */
+/* Carries out the next order and exits the process.  It returns only if there is no order. */
 void
 orders_carry_out(void)
 {

@@ -25,14 +25,14 @@
 #include "orders.h"
 #include "orphans.h"
 
-/* What remove_dbtablespaces() does for a CREATE DATABASE that fails */
+/* Drops a database's folder, as remove_dbtablespaces() does when CREATE DATABASE fails. */
 static void
 drop_folder(RelFileLocator folder)
 {
 	xl_dbase_drop_rec record = {.db_id = folder.dbOid, .ntablespaces = 1};
 	char	   *path = GetDatabasePath(folder.dbOid, folder.spcOid);
 
-	/* It can have been made again with that OID, in another tablespace. */
+	/* The database may have been created again with that OID, in another tablespace. */
 	if (SearchSysCacheExists1(DATABASEOID, ObjectIdGetDatum(folder.dbOid)))
 		return;
 	DropDatabaseBuffers(folder.dbOid);
@@ -62,9 +62,10 @@ orphans_drop(List *arguments, StringInfo result)
 	}
 
 	/*
-	 * A number is not used again while its relation exists, unless its whole
-	 * database is replaced.  That withdraws the order, and now has to wait.
-	 * Once the numbers are free, the order must never run again.
+	 * A relfilenumber is not reused while its relation exists, unless its whole
+	 * database is replaced.  Doing that removes the order, and from here on has
+	 * to wait for our locks.  Once the numbers are free, the order must never
+	 * run again.
 	 */
 	if (unlink(ORDER_ORPHANS) != 0)
 		return;

@@ -2,10 +2,11 @@
  * page_client.c
  *	  A process's connection to the page server.
  *
- * Replies come in the order of the requests.  Runs that were asked for ahead
- * of need wait in a queue, and are received into their own memory when a later
- * reply is wanted.  A request is safe to repeat, so after any trouble we drop
- * the connection, with the runs that are in flight, and try the next server.
+ * Replies come in the order of the requests.  Runs of pages that were requested
+ * for read-ahead wait in a queue, and are received into their own memory when a
+ * later reply is wanted.  A request is safe to repeat, so after any failure we
+ * drop the connection, with the runs that are in flight, and try the next
+ * server.
  *
  * SLRU reads and truncation reach this code in critical sections, so it does
  * not allocate.
@@ -31,10 +32,10 @@
 #include "shared.h"
 #include "wire.h"
 
-/* Longer than the page server's own wait for WAL */
+/* This must be longer than the page server's own wait for WAL. */
 #define REPLY_TIMEOUT_MS_MAX 30000
 
-/* With another server to turn to.  It doubles each time that all were tried. */
+/* The first timeout if there are several servers.  It doubles each time that all were tried. */
 #define REPLY_TIMEOUT_MS_MIN 1000
 #define RETRY_PAUSE_MS_MAX 200
 #define COMPLAINT_INTERVAL_MS 10000
@@ -93,13 +94,13 @@ static uint32 wait_event;
 /* The server that last answered when another had not.  New connections go there. */
 static pg_atomic_uint32 *good_server;
 
-/* How often our caller holds interrupts only for its own sake */
+/* How many of our caller's holds on interrupts are safe to override */
 static uint32 harmless_holds;
 
-/* Of the latest request */
+/* The LSN at which the request in progress reads */
 static XLogRecPtr request_lsn = PG_UINT64_MAX;
 
-/* Stays set if an error interrupts us, perhaps in the middle of a frame. */
+/* True during a request.  It stays set if an error interrupts us, perhaps in mid-frame. */
 static bool in_use;
 
 static PageRun *runs[RUNS_IN_FLIGHT_MAX];
@@ -114,7 +115,7 @@ page_client_request_memory(void)
 void
 page_client_start(void)
 {
-	/* So that computes spread over the servers */
+	/* Start with an arbitrary server, so that computes spread over all of them. */
 	pg_atomic_init_u32(good_server, MyProcPid);
 	server_count = wire_count_addresses(flint_pageservers);
 	wait_event = WaitEventExtensionNew("FlintPageServer");
@@ -163,7 +164,7 @@ handle_interrupts(void)
 	InterruptHoldoffCount = held;
 }
 
-/* For the storage manager, where it waits for another process or makes many requests */
+/* Lets a cancel through while the storage manager waits for a process or makes many requests. */
 void
 page_client_allow_cancel(void)
 {
@@ -305,7 +306,7 @@ request(char tag, Version version, const void *body, Size bytes, Reply *reply)
 		disconnect();
 		failures++;
 
-		/* The damage may be this server's alone. */
+		/* Only this server may have the problem, so each of the others gets one try. */
 		if (outcome == OUTCOME_GIVE_UP)
 		{
 			snprintf(verdict, sizeof(verdict), "%s could not answer: %s", wire.address, wire.error);
@@ -398,7 +399,7 @@ page_client_slru(SlruKind kind, int64 number, Version version, char *page)
 	return !reply.was_empty;
 }
 
-/* The buffer must have room.  Chunks change only as a primary stops. */
+/* Fetches a chunk into a buffer that must have room.  Chunks change only when a primary stops. */
 void
 page_client_unlogged_chunk(RelFileLocator locator, ForkNumber fork, uint32 number, StringInfo chunk)
 {
@@ -409,7 +410,7 @@ page_client_unlogged_chunk(RelFileLocator locator, ForkNumber fork, uint32 numbe
 	chunk->len = reply.head_bytes;
 }
 
-/* InvalidOid stands for all. */
+/* Counts the stored blocks and relations.  InvalidOid stands for all databases or tablespaces. */
 Usage
 page_client_usage(Oid database, Oid tablespace)
 {

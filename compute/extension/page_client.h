@@ -27,7 +27,7 @@ typedef struct Usage
 	uint64		relations;
 } Usage;
 
-/* Blocks that are asked for ahead of need. */
+/* A run of consecutive blocks that is requested for read-ahead */
 typedef struct PageRun
 {
 	enum
@@ -54,7 +54,7 @@ extern void page_client_unlogged_chunk(RelFileLocator locator, ForkNumber fork, 
 									   StringInfo chunk);
 extern Usage page_client_usage(Oid database, Oid tablespace);
 
-/* These try once. */
+/* These make a single attempt, and leave the run empty if it fails. */
 extern void page_client_send_run(PageRun *run, Version version);
 extern void page_client_await_run(PageRun *run);
 

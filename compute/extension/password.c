@@ -38,7 +38,7 @@ password_set(List *arguments, StringInfo result)
 	statement->role->rolename = linitial(arguments);
 	statement->options = with_option(NIL, "password", makeString(lsecond(arguments)));
 
-	/* This role is the way back in.  Another stays locked out if it was. */
+	/* An operator recovers access through this role.  Any other stays locked out if it was. */
 	if (strcmp(linitial(arguments), URL_ROLE) == 0)
 	{
 		statement->options = with_option(statement->options, "canlogin", makeBoolean(true));

@@ -42,7 +42,7 @@
 #define COMPLAINT_INTERVAL_MS 10000
 #define SHUTDOWN_WAIT_MS 10000
 
-/* Longer than an election */
+/* WAL that waits this long, which is longer than an election, counts as an outage. */
 #define OUTAGE_MS 3000
 
 /* With max_wal_senders = 0 nothing announces a flush that nobody waits for. */
@@ -103,7 +103,7 @@ pusher_start(void)
 	shared_text_init(&shared->error);
 }
 
-/* Why a primary's WAL does not reach the safekeepers, or NULL */
+/* Returns why the primary's WAL does not reach the safekeepers, or NULL if it does. */
 char *
 pusher_outage(void)
 {
@@ -124,7 +124,7 @@ exit_if_done(void)
 		return;
 	if (quorum_lsn() >= GetFlushRecPtr(NULL))
 	{
-		/* Sending can call us again.  A goodbye only spares a later restore a question. */
+		/* Sending can call us again.  Without the goodbye, a restore just has to ask the user. */
 		ShutdownRequestPending = false;
 		if (wire.connected)
 			(void) wire_send(&wire, TAG_GOODBYE, NULL, 0, NULL, 0);
@@ -143,7 +143,7 @@ exit_if_done(void)
 	}
 }
 
-/* They come before the progress message that they go with. */
+/* The names arrive before the progress message that they belong to. */
 static bool
 receive_names(void)
 {
@@ -157,7 +157,7 @@ receive_names(void)
 	return true;
 }
 
-/* These too */
+/* The list of standbys also arrives before its progress message. */
 static bool
 receive_standbys(int count)
 {
@@ -250,7 +250,7 @@ push(WaitEventSet *events)
 		ResetLatch(MyLatch);
 		exit_if_done();
 
-		/* Before we look at the flush position, so that no flush is missed */
+		/* Prepare before reading the flush position, so that no flush is missed. */
 		ConditionVariablePrepareToSleep(&WalSndCtl->wal_flush_cv);
 		end = GetFlushRecPtr(&timeline);
 		end = Min(end, quorum_lsn() + UNACKNOWLEDGED_BYTES_MAX);

@@ -18,14 +18,14 @@
 
 #define RUN_BLOCKS 16
 
-/* In between, a scan is read as far ahead as it has come. */
+/* Within these limits, we read as far ahead of a scan as it has read so far. */
 #define RUNS_AHEAD_MIN 6
 #define RUNS_AHEAD_MAX 16
 
 static PageRun runs[RUNS_IN_FLIGHT_MAX];
 static unsigned next_victim;
 
-/* The block after the last read, and how many in a row came before it */
+/* The block after the last read, and how many consecutive blocks were read before it */
 static BufferTag expected;
 static BlockNumber streak;
 static bool interrupted;
@@ -57,7 +57,7 @@ find_run(const BufferTag *tag)
 	return NULL;
 }
 
-/* Prefers an empty run, and never waits for one that is in flight. */
+/* Returns a run to reuse, or NULL.  It prefers an empty one, and never waits for one in flight. */
 static PageRun *
 spare_run(void)
 {
@@ -132,7 +132,7 @@ read_ahead_note_read(const BufferTag *first, int count, BlockNumber fork_size)
 	expected = tag_plus(first, count);
 }
 
-/* Copies pages from the run with the first of them.  Returns how many. */
+/* Copies pages out of the run that has the first of them, and returns how many. */
 static int
 take_from_run(const BufferTag *first, int count, Version version, void **pages)
 {

@@ -175,7 +175,7 @@ unlock_entry(RelFileLocator locator)
 	LWLockRelease(lock_of(set_of(locator)));
 }
 
-/* Gives nothing that is not in memory. */
+/* Copies a relation's state if it is in memory, and otherwise returns false. */
 bool
 relation_state_if_known(RelFileLocator locator, RelationState *copy)
 {
@@ -202,7 +202,7 @@ relation_state(RelFileLocator locator)
 	return state;
 }
 
-/* Never asks the page server, so that buffers can be written without it. */
+/* This never asks the page server, so that buffers can be written without it. */
 bool
 relation_has_local_file(RelFileLocator locator)
 {
@@ -291,7 +291,7 @@ relations_forget_database(Oid database)
 	DIR		   *directory;
 	RelFileLocator locator;
 
-	/* The cache first, or an entry could be spilled behind our back. */
+	/* Clear the cache first, or an entry could be spilled after we have read the folder. */
 	for (Set *set = sets; set < sets + set_count; set++)
 	{
 		LWLockAcquire(lock_of(set), LW_EXCLUSIVE);

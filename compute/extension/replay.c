@@ -32,7 +32,7 @@
 #include "replay.h"
 #include "versions.h"
 
-/* A record that allows neither is always replayed in full. */
+/* A record with neither of these flags is always replayed in full. */
 #define MAY_SKIP_RECORD 0x1		/* it changes nothing but its blocks */
 #define MAY_SKIP_BLOCKS 0x2		/* its blocks can change one at a time */
 
@@ -102,7 +102,7 @@ skip_if_absent(BufferTag *tags, int count, XLogRecPtr end)
 		partitions[partition / 64] |= UINT64CONST(1) << partition % 64;
 	}
 
-	/* In the order of their numbers, as the buffer manager requires */
+	/* Lock the partitions in the order of their numbers, as the buffer manager requires. */
 	for (int word = 0; word < lengthof(partitions); word++)
 	{
 		for (uint64 bits = partitions[word]; bits != 0; bits &= bits - 1)

@@ -37,12 +37,12 @@
 #define REPORT_BYTES 4096
 #define CRC_DIGITS 8
 
-/* A safekeeper says something every second. */
+/* A safekeeper sends a message every second, so after this much silence the lag is unknown. */
 #define STALE_AFTER_MS 3000
 
 /*
- * A read that takes long says so several times a second.  A quick one is
- * covered by reporting the oldest LSN of this many rounds.
+ * A slow read reports its LSN several times a second.  A quick one is covered
+ * by reporting the oldest LSN of this many rounds.
  */
 #define ROUNDS_COVERED 4
 
@@ -97,7 +97,7 @@ replayed_lsn(void)
 	return Max(replayed, flint_start_lsn);
 }
 
-/* For a server in recovery. */
+/* Returns how far replay is behind the safekeepers.  The server must be in recovery. */
 Lag
 report_lag(void)
 {
@@ -179,7 +179,10 @@ append_text(StringInfo json, const char *name, const char *value)
 	appendStringInfoChar(json, ',');
 }
 
-/* Such a replica asks for WAL again only when it has replayed what it has. */
+/*
+ * Is replay delayed or paused?  Such a replica asks for WAL only once it has
+ * replayed all it has.
+ */
 static bool
 is_held_back(void)
 {
@@ -221,7 +224,7 @@ append_oldest_standby(StringInfo json)
 	appendStringInfo(json, "\"transactions\":" UINT64_FORMAT "},", age);
 }
 
-/* A failure shows as a report that grows old. */
+/* Rewrites the report.  If that fails, the agent sees a report that is growing old. */
 void
 report_write(bool is_warming)
 {

@@ -87,8 +87,8 @@ shared_make_directory(const char *path)
 }
 
 /*
- * For waits that can come after a commit record.  proc_exit() would try to
- * abort the transaction, and tell the client of its failure to.  Whether the
+ * Call this in waits that can come after a commit record. proc_exit() would try
+ * to abort the transaction, and tell the client of its failure to.  Whether the
  * commit lasts is unknown, so only the connection closes.  Nothing is released
  * either, so no surviving session sees the commit.
  */

@@ -32,7 +32,7 @@
 
 #define LOCK_NAME "FlintSlots"
 
-/* The state file follows as a piece, and then the snapshot file, if any. */
+/* The start of a slot's record.  The state file follows as a piece, then any snapshot file. */
 typedef struct pg_attribute_packed() SlotHead
 {
 	NameData	name;
@@ -83,7 +83,7 @@ describe(StringInfo body, const ReplicationSlotPersistentData *slot, const void 
 	appendBinaryStringInfo(body, &head, sizeof(head));
 	kept_append_piece(body, &state);
 
-	/* A new slot has none, and builds its snapshot from WAL. */
+	/* A new slot has no snapshot file, and builds its snapshot from WAL. */
 	path = snapshot_path(head.restart_lsn);
 	if (OidIsValid(slot->database))
 		(void) kept_append_file(body, path);
@@ -107,7 +107,7 @@ log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes
 				errdetail("Slots belong to the branch, and only its primary can change them."),
 				errhint("Create the slot on the primary.  It survives a promotion."));
 
-	/* A promotion has only a few steps left. */
+	/* The promotion is nearly complete, so this wait is short. */
 	while (RecoveryInProgress())
 	{
 		shared_exit_if_postmaster_died();
@@ -125,7 +125,7 @@ log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes
 	LWLockRelease(lock);
 	pfree(body.data);
 
-	/* The checkpointer reports to nobody, and must not stop with the safekeepers. */
+	/* The checkpointer has no client to answer, and must not hang when the safekeepers are away. */
 	return slot->persistency == RS_PERSISTENT && !AmCheckpointerProcess() ? end : InvalidXLogRecPtr;
 }
 

@@ -69,7 +69,7 @@ put(Row *row, const char *column, Datum value)
 		}
 }
 
-/* As for a walsender, the rest is only for those who may read all statistics. */
+/* As for a walsender, most columns are shown only to roles that may read all statistics. */
 static void
 describe_session(Row *row, const Standby *standby, bool in_full)
 {

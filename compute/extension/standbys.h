@@ -11,7 +11,7 @@
 
 #define STANDBYS_MAX 128
 
-/* As the push protocol has it */
+/* One standby, laid out as in the push protocol */
 typedef struct Standby
 {
 	int32		id;				/* above every process id */

@@ -24,17 +24,17 @@
 #include "shared.h"
 #include "statistics.h"
 
-/* Changes are logged at the first look that finds no more, or when they are this old. */
+/* Changes are logged at the first check that finds no newer ones, or when they are this old. */
 #define LOOK_INTERVAL_MS 2000
 #define AGE_MS_MAX 30000
 
-/* The page server reads them one by one for a start. */
+/* The page server reads these records one by one when a primary starts, so they are limited. */
 #define CHANGE_RECORDS_MAX 1000
 
 /*
- * A record is packed.  It has PGSTAT_FILE_FORMAT_ID, and then a key and a piece
- * for each entry.  The piece is empty for one that is gone, and begins with the
- * name of one that Postgres identifies by name.
+ * A record is compressed.  It has PGSTAT_FILE_FORMAT_ID, and then a key and a
+ * piece for each entry.  The piece is empty for one that is gone, and begins
+ * with the name of one that Postgres identifies by name.
  */
 typedef struct Entry
 {
@@ -46,10 +46,10 @@ typedef struct Entry
 
 typedef void (*Visitor) (const PgStat_HashKey *key, const StringInfoData *contents, void *state);
 
-/* Of the statistics as they were last logged or restored */
+/* A digest of the statistics as they were last logged or restored */
 static uint64 *logged_digest;
 
-/* What this process has logged since it last logged all */
+/* What this process has logged since it last logged every entry */
 static HTAB *logged;
 static Size all_bytes;
 static Size change_bytes;
@@ -128,7 +128,7 @@ add_to_digest(const PgStat_HashKey *key, const StringInfoData *contents, void *d
 		*(uint64 *) digest += checksum_of(contents->data, contents->len, key);
 }
 
-/* Changes with everything that is worth a record. */
+/* Returns a digest that changes whenever something has happened that is worth logging. */
 static uint64
 current_digest(void)
 {
@@ -227,7 +227,7 @@ log_changes(void)
 	}
 }
 
-/* For the janitor of a primary */
+/* A primary's janitor calls this in every round. */
 void
 statistics_log_if_due(void)
 {
@@ -251,7 +251,7 @@ statistics_log_if_due(void)
 	unchanged_at = now;
 }
 
-/* Only this has the counters of the server as a whole, which a crash resets on stock too. */
+/* Only this record has the server-wide counters, which a crash resets on stock too. */
 void
 statistics_log_at_stop(void)
 {
@@ -279,7 +279,7 @@ statistics_log_at_stop(void)
 	(void) log_record(KEPT_STATISTICS, record);
 }
 
-/* It passes over an entry that is gone, or whose extension is no longer loaded. */
+/* Restores one entry, unless it was dropped or its extension is no longer loaded. */
 static void
 restore_entry(PgStat_HashKey key, StringInfo contents)
 {
@@ -295,7 +295,7 @@ restore_entry(PgStat_HashKey key, StringInfo contents)
 		char	   *area = pgstat_is_kind_builtin(key.kind) ?
 			(char *) pgStatLocal.shmem + kind->shared_ctl_off : pgstat_get_custom_shmem_data(key.kind);
 
-		/* A promoted replica has its own, and processes that are adding to them. */
+		/* A promoted replica keeps its own counters, since its processes are adding to them. */
 		if (!ArchiveRecoveryRequested)
 			kept_take_into(contents, area + kind->shared_data_off, kind->shared_data_len);
 		return;

@@ -53,7 +53,7 @@ tag_of(SMgrRelation relation, ForkNumber fork, BlockNumber block)
 	return tag;
 }
 
-/* The buffer manager rejects a page that was damaged on its way, but only later. */
+/* Verify pages before caching them.  The buffer manager would reject a damaged one only later. */
 static void
 cache_if_intact(const BufferTag *first, void **pages, int count)
 {
@@ -117,7 +117,7 @@ write_remote(SMgrRelation relation, ForkNumber fork, BlockNumber block, const vo
 		held_release(&tag);
 	else if (fork == FSM_FORKNUM)
 	{
-		/* Nothing else logs it, and without it a restart would bloat tables. */
+		/* Nothing else logs the free space map, and losing it at a restart would bloat tables. */
 		PGAlignedBlock copy;
 
 		memcpy(copy.data, page, BLCKSZ);
@@ -180,7 +180,7 @@ is_local(SMgrRelation relation, ForkNumber fork, BlockNumber *size)
 	return init_size != NO_FORK || state.has_local_file;
 }
 
-/* The same for a fork that has been used, without asking the page server. */
+/* Like is_local(), but for a fork that has been used before, so it never asks the page server. */
 static bool
 was_local(SMgrRelation relation, ForkNumber fork)
 {
@@ -219,7 +219,7 @@ storage_create(SMgrRelation relation, ForkNumber fork, bool is_redo)
 {
 	BlockNumber size;
 
-	/* So that the record says whose it is, in case the transaction dies with us */
+	/* Assign an xid, so that storage knows the relation's owner if the transaction dies with us. */
 	if (!is_redo && fork == MAIN_FORKNUM && IsTransactionState())
 		(void) GetCurrentTransactionId();
 

@@ -37,7 +37,7 @@ subscriptions_define_settings(void)
 							 NULL, &has_parent, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
 }
 
-/* The result has a line for each one that was enabled. */
+/* Disables every subscription.  The result has a line for each one that was enabled. */
 void
 subscriptions_disable(List *arguments, StringInfo result)
 {

@@ -14,7 +14,7 @@ hash_relation(RelFileLocator locator)
 	return murmurhash32(locator.relNumber + murmurhash32(locator.dbOid));
 }
 
-/* Leaves out the block, so that a caller can give neighbours neighbouring entries. */
+/* The hash leaves out the block number, so a caller can give adjacent blocks adjacent entries. */
 static inline uint32
 hash_fork(const BufferTag *tag)
 {

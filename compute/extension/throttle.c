@@ -2,11 +2,11 @@
  * throttle.c
  *	  Holding writers back when storage is behind or full.
  *
- * A process that writes WAL beyond the allowed lag runs up a debt.  It pays at
- * its next check for interrupts, where it holds no lightweight lock and can be
- * cancelled, by waiting until ingest has caught up or until its turn in a
- * trickle that all share.  With the trickle, feedback that is lost makes the
- * primary slow, and cannot freeze it.
+ * A process counts the WAL that it writes beyond the allowed lag as its "debt".
+ * At its next check for interrupts, where it holds no lightweight lock and can
+ * be cancelled, it waits until ingest has caught up, or until that much WAL is
+ * covered by a low rate that all writers share, the "trickle".  So if feedback
+ * is lost, the primary becomes slow but never freezes.
  */
 #include "postgres.h"
 
@@ -137,7 +137,7 @@ pay(void (*refuse_if_full) (void))
 		if (turn == 0 || !is_behind() || GetCurrentTimestamp() >= turn)
 			break;
 
-		/* Not on the latch, which the code that we have interrupted may be using */
+		/* Sleep without the latch, which the code that we have interrupted may be using. */
 		pgstat_report_wait_start(wait_event);
 		pg_usleep(POLL_US);
 		pgstat_report_wait_end();

@@ -97,7 +97,7 @@ slots_failure(const ConfigVariable *settings)
 	return failure;
 }
 
-/* Takes the contents of postgresql.auto.conf.  Returns why it could not, or NULL. */
+/* Given the contents of postgresql.auto.conf, returns why a start would fail, or NULL. */
 char *
 trial_start_failure(const ConfigVariable *settings)
 {

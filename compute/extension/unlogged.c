@@ -42,7 +42,7 @@
 /* The agent waits for a stop for as long as this file keeps changing. */
 #define PROGRESS_FILE "flint_stop_progress"
 
-/* The agent leaves it when a replica is to be promoted, which will have no use for the rows. */
+/* The agent creates this file when a replica is to be promoted, which has no use for the rows. */
 #define SUCCESSOR_FILE "flint_has_successor"
 
 /* How far a stop may get ahead of the safekeepers, or go on while their disk is full */
@@ -64,11 +64,14 @@ typedef struct ChunkId
 	uint32		number;
 } ChunkId;
 
-/* In the order of compare().  The postmaster reads it, and it never changes. */
+/* The last primary's list, sorted by compare().  The postmaster reads it, and it never changes. */
 static Listed *listed;
 static uint32 listed_count;
 
-/* For each: it has been fetched or dropped.  It is set under the relation's lock. */
+/*
+ * Whether each listed relation has been fetched or dropped.  It is set under
+ * the relation's lock.
+ */
 static pg_atomic_uint32 *is_settled;
 
 static int
@@ -77,7 +80,7 @@ compare(const void *one, const void *other)
 	return memcmp(one, other, sizeof(RelFileLocator));
 }
 
-/* Takes what unlogged_log_all() has appended. */
+/* Reads the list that the last primary's unlogged_log_all() has written. */
 void
 unlogged_read_list(StringInfo stop)
 {
@@ -114,7 +117,7 @@ lock_of(const Listed *relation)
 	return &GetNamedLWLockTranche(LOCK_NAME)[(relation - listed) % LOCKS].lock;
 }
 
-/* So that dropping a relation need not fetch it */
+/* If the relation is yet to be fetched, says whether the fork exists, so a drop needs no fetch. */
 bool
 unlogged_awaits_fetch(RelFileLocator locator, ForkNumber fork, bool *fork_exists)
 {
@@ -132,7 +135,7 @@ fail(const char *action, const char *path)
 	ereport(ERROR, errcode_for_file_access(), errmsg("could not %s file \"%s\": %m", action, path));
 }
 
-/* A fetch that is cancelled leaves its drafts, and the next goes on from them. */
+/* A cancelled fetch leaves its partial files, and the next fetch continues them. */
 static char *
 draft_path(const Listed *relation, ForkNumber fork, unsigned segment)
 {
@@ -192,7 +195,7 @@ remove_draft(const Listed *relation, ForkNumber fork, unsigned segment)
 	(void) unlink(draft_path(relation, fork, segment));
 }
 
-/* The main fork's first file comes last, because the others count as there when it is. */
+/* The main fork's first file comes last, because its presence means that all the others exist. */
 static void
 for_each_file(const Listed *relation, void (*act) (const Listed *, ForkNumber, unsigned))
 {
@@ -227,7 +230,7 @@ unlogged_fetch(RelFileLocator locator)
 	return true;
 }
 
-/* For a statement that copies a database's folder, behind the storage manager's back */
+/* Call this before a statement that copies a database's folder without the storage manager. */
 void
 unlogged_fetch_all(void)
 {
@@ -259,7 +262,7 @@ unlogged_forget_database(Oid database)
 			unlogged_forget(listed[i].locator);
 }
 
-/* InvalidOid stands for all. */
+/* Returns the size of what is yet to be fetched.  InvalidOid matches any database or tablespace. */
 int64
 unlogged_bytes_to_fetch(Oid database, Oid tablespace)
 {
@@ -275,8 +278,9 @@ unlogged_bytes_to_fetch(Oid database, Oid tablespace)
 }
 
 /*
- * The pusher waits only a few seconds after the shutdown checkpoint.  If the
- * safekeepers stay away, the agent ends this wait with an immediate shutdown.
+ * Waits for the safekeepers to keep up, because the pusher gives them only a
+ * few seconds after the shutdown checkpoint.  If the safekeepers stay away, the
+ * agent ends this wait with an immediate shutdown.
  */
 static void
 keep_pace(XLogRecPtr end)
@@ -323,7 +327,7 @@ log_file(const char *path, ChunkId id, BlockNumber blocks)
 	pfree(chunk);
 }
 
-/* No other relation has files here, apart from temporary ones. */
+/* Logs one database's unlogged relations.  Only temporary relations have files here besides. */
 static void
 log_database(HTAB *list, const char *folder, RelFileLocator locator)
 {

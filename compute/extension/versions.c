@@ -159,8 +159,9 @@ version_of_pages(const BufferTag *first, int *count)
 }
 
 /*
- * Only for a relation that this compute has not resized, or has dropped since;
- * relations.c keeps the others.  A drop counts as soon as its replay begins.
+ * Use this only for a relation that this compute has not resized, or has
+ * dropped since; relations.c keeps the others.  A drop counts as soon as its
+ * replay begins.
  */
 Version
 version_of_sizes(RelFileLocator locator)
@@ -171,14 +172,14 @@ version_of_sizes(RelFileLocator locator)
 	return (Version) {Max(lsn, since), since};
 }
 
-/* For what this compute has not changed at all. */
+/* The version to request for data that this compute has never changed */
 Version
 version_since_start(void)
 {
 	return (Version) {read_lsn(), flint_start_lsn};
 }
 
-/* For what may have changed at any time. */
+/* The version to request for data that may have changed at any time */
 Version
 version_of_everything(void)
 {
@@ -193,14 +194,14 @@ versions_page_changed(const BufferTag *tag, XLogRecPtr lsn)
 	pg_atomic_monotonic_advance_u64(page_entry(tag, 0), lsn);
 }
 
-/* After a record that creates, truncates or drops the relation. */
+/* Call this after a record that creates, truncates or drops the relation. */
 void
 versions_relation_changed(RelFileLocator locator)
 {
 	pg_atomic_monotonic_advance_u64(relation_entry(locator), newest_change());
 }
 
-/* After a record that copies or drops a database. */
+/* Call this after a record that copies or drops a database. */
 void
 versions_everything_changed(void)
 {

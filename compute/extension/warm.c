@@ -36,7 +36,7 @@
 /* The lock is given up after each stretch, so that replay need not wait for it. */
 #define STRETCH_BLOCKS_MAX 256
 
-/* A list is its version and then these, sorted. */
+/* A range of consecutive blocks.  A list has its version and then these, sorted. */
 typedef struct Stretch
 {
 	BufferTag	first;
@@ -101,7 +101,7 @@ write_stretches(FILE *file, const BufferTag *tags, int count)
 	}
 }
 
-/* Removing the request is the answer.  After a failure there is no list. */
+/* Removing the request file tells the agent that we are done.  After a failure there is no list. */
 void
 warm_write_list_if_asked(void)
 {
@@ -168,7 +168,7 @@ start_worker(Oid database, Part part, BackgroundWorkerHandle **handle)
 	return false;
 }
 
-/* Returns whether there is more to do. */
+/* Starts the next warming worker if the last has ended.  Returns whether there is more to do. */
 bool
 warm_continue(void)
 {
@@ -247,7 +247,7 @@ flint_warmer_main(Datum argument)
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnectionByOid(DatumGetObjectId(argument), InvalidOid, 0);
 
-	/* Not by AllocateFile, whose files end with the transaction */
+	/* Use fopen(), because AllocateFile()'s files are closed when a transaction ends. */
 	memcpy(&part, MyBgworkerEntry->bgw_extra, sizeof(part));
 	if ((list = fopen(OTHER_LIST_FILE, PG_BINARY_R)) == NULL || fseek(list, part.offset, SEEK_SET) != 0)
 		return;

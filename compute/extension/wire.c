@@ -186,7 +186,7 @@ wire_connect(Wire *wire, const char *addresses, unsigned choice)
 					 flint_token, strlen(flint_token));
 }
 
-/* Like sendmsg.  Short parts are joined, so that a request is one TLS record. */
+/* This works like sendmsg().  Short parts are joined, so that a request is one TLS record. */
 static ssize_t
 send_some(Wire *wire, const struct msghdr *message)
 {
@@ -267,7 +267,7 @@ wire_receive(Wire *wire, void *into, Size bytes)
 			continue;
 		}
 
-		/* Much goes straight to its place. */
+		/* A large read goes straight to the caller's memory. */
 		is_direct = bytes > sizeof(wire->input);
 		room = is_direct ? bytes : sizeof(wire->input);
 		place = is_direct ? next : wire->input;

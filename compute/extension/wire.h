@@ -39,7 +39,7 @@ typedef struct Wire
 	char		address[300];
 	char		error[1024];
 
-	/* Big enough for a reply with one page to arrive in one system call */
+	/* The buffer is big enough for a reply with one page to arrive in one system call */
 	char		input[BLCKSZ + 64];
 	int			input_start;
 	int			input_end;

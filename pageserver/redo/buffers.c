@@ -36,7 +36,10 @@ static int	next_slot;
 static ForkNumber target_fork;
 static XLogRecPtr record_end;
 
-/* Whether redo can go on with the target.  Fails if its history is broken. */
+/*
+ * Returns whether redo can go on with the target page.  It fails if the page's
+ * history is broken.
+ */
 static bool
 prepare_target(ReadBufferMode mode)
 {
@@ -91,7 +94,7 @@ BuffersInit(void)
 {
 	for (int slot = 0; slot < SLOTS; slot++)
 	{
-		/* As InitLocalBuffers() numbers them. */
+		/* Number the buffers as InitLocalBuffers() does. */
 		descriptors[slot].buf_id = -slot - 2;
 		pg_atomic_init_u32(&descriptors[slot].state, BM_VALID | BM_TAG_VALID);
 		pages[slot] = scratch[slot].data;

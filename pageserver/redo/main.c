@@ -29,7 +29,7 @@ typedef struct RequestHeader
 	uint32		njobs;
 } RequestHeader;
 
-/* Followed by the base image if there is one, and then by the records. */
+/* A job's header is followed by the base image, if there is one, and then by the records. */
 typedef struct JobHeader
 {
 	RelFileLocator rel;
@@ -51,7 +51,7 @@ typedef struct RecordHeader
 static char *unread;
 static size_t unread_size;
 
-/* For error messages. */
+/* The job and the record in progress, which error messages name. */
 static const JobHeader *current_job;
 static const RecordHeader *current_record;
 

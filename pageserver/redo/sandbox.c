@@ -14,7 +14,7 @@
 
 #include "redo.h"
 
-/* The largest request, its largest record decoded, and room to spare. */
+/* This covers the largest request and its largest record decoded, with room to spare. */
 #define MEMORY_BYTES_MAX	((rlim_t) 3 << 30)
 /* A record may use between one and two times this much processor time. */
 #define WATCHDOG_SECONDS	30
@@ -96,7 +96,7 @@ SandboxEnter(void)
 	ALLOW(exit_group);
 	ALLOW(rt_sigreturn);
 
-	/* What malloc() needs. */
+	/* malloc() needs these. */
 	ALLOW(brk);
 	ALLOW_IF(mmap, SCMP_A3(SCMP_CMP_MASKED_EQ, MAP_ANONYMOUS, MAP_ANONYMOUS));
 	ALLOW(mremap);
