@@ -43,7 +43,7 @@ pub struct ComputeKey {
     pub endpoint: Name,
 }
 
-/// Prints as it appears in a route.
+/// A key prints as it appears in a route: `tenant/endpoint`.
 impl fmt::Display for ComputeKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.tenant, self.endpoint)
@@ -55,7 +55,7 @@ impl fmt::Display for ComputeKey {
 pub enum Role {
     Primary,
     Replica,
-    /// Stays at one LSN.
+    /// A reader stays at one LSN.
     Reader,
 }
 
@@ -69,7 +69,7 @@ impl Role {
     }
 }
 
-/// What is wrong with a replica that reads at an LSN which is no longer kept.
+/// The error of a replica that reads at an LSN which is no longer kept.
 pub const LAPSED: &str =
     "it has outlasted its lease on the branch's history; stop it and start it again";
 
@@ -79,7 +79,7 @@ pub const APPLY_DELAY: &str = "recovery_min_apply_delay";
 /// How long a primary's clean stop may go on saving its unlogged relations.
 pub const STOP_SECONDS_MAX: u64 = 3600;
 
-/// `max_slot_wal_keep_size`, unless the branch sets it.
+/// The value of `max_slot_wal_keep_size`, unless the branch sets it.
 pub const DEFAULT_SLOT_WAL: &str = "32GB";
 
 /// All that a compute is started from. A running compute is left alone unless this changes.
@@ -90,13 +90,13 @@ pub struct ComputeSpec {
     pub branch: BranchId,
     pub role: Role,
     pub port: u16,
-    /// A reader's.
+    /// The LSN that a reader stays at.
     pub at: Option<Lsn>,
-    /// Its own, which override the branch's. A primary has none.
+    /// The endpoint's own settings, which override the branch's. A primary has none.
     pub settings: Settings,
     #[serde(default)]
     pub branch_settings: BranchSettings,
-    /// With none, every login is asked for its password.
+    /// If there are no rules, every login is asked for its password.
     #[serde(default)]
     pub host_rules: Vec<HostRule>,
     pub storage: Storage,
@@ -117,10 +117,10 @@ pub struct ComputeSpec {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ComputeState {
-    /// Being started, on request or after a crash.
+    /// The compute is being started, on request or after a crash.
     Starting,
     Running,
-    /// It takes no new connections, and stops when the others have finished their work.
+    /// The compute takes no new connections, and stops when its sessions have finished their work.
     Draining,
     /// Another primary took the branch. Only a `PUT` starts this one again.
     Fenced,
@@ -136,12 +136,12 @@ pub struct Lag {
 /// What a running compute says of itself, twice a second.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Report {
-    /// While it is in recovery, it reads at no earlier LSN.
+    /// A compute in recovery reads at no LSN before this one.
     pub oldest_read: Lsn,
-    /// Those in a transaction.
+    /// The number of sessions that are in a transaction.
     pub busy_sessions: u32,
     pub warming: bool,
-    /// `None` unless it has just heard from a safekeeper.
+    /// The lag is `None` unless the compute has just heard from a safekeeper.
     pub lag: Option<Lag>,
     pub counters: BTreeMap<String, u64>,
     pub health: Health,
@@ -155,10 +155,10 @@ pub struct Health {
     pub login_is_checked: bool,
     pub login_hangs: bool,
     pub login_error: Option<String>,
-    /// For a role that is not a superuser.
+    /// A role that is not a superuser could get a connection.
     pub has_free_connection: bool,
     pub own_disk_is_full: bool,
-    /// Which disk stops writes, and who holds it.
+    /// Which disk stops writes, and what takes up its space.
     pub full_disk: Option<String>,
     /// Why a primary's WAL has not reached the safekeepers lately.
     pub push_error: Option<String>,
@@ -189,16 +189,16 @@ pub struct Outage {
 #[serde(rename_all = "snake_case")]
 pub enum OutageScope {
     Process,
-    /// Or else it is storage that is away, which only another host can tell.
+    /// The host is at fault, or else storage is down. Only another host can tell which.
     Host,
-    /// Any compute of the branch would have it.
+    /// Any compute of the branch would have the same outage.
     Branch,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Started {
     pub at: Micros,
-    /// Until it took queries.
+    /// How long the compute took until it accepted queries.
     pub seconds: f64,
 }
 
@@ -212,11 +212,11 @@ pub struct ComputeStatus {
     pub pid: Option<u32>,
     /// The data directory, while the compute runs.
     pub dir: Option<PathBuf>,
-    /// Why the last attempt to restart it failed.
+    /// Why the last attempt to restart the compute failed.
     pub error: Option<String>,
-    /// A running primary's.
+    /// The epoch of a running primary.
     pub epoch: Option<u64>,
-    /// What it knows of the branch's settings, and the spec does not.
+    /// The changes to the branch's settings that the compute knows of and the spec lacks.
     pub altered: BranchSettings,
     pub started: Option<Started>,
     pub report: Option<Report>,
@@ -239,17 +239,17 @@ impl ComputeStatus {
 pub struct StartOutcome {
     #[serde(flatten)]
     pub status: ComputeStatus,
-    /// Each is like `subscription "a" in database "b"`.
+    /// The subscriptions that were disabled, each as `subscription "a" in database "b"`.
     pub disabled_subscriptions: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StartQuery {
-    /// The branch's epoch when the order was given. If it arrives after another primary has
-    /// started, it fences nobody and fails. The default is whichever is current.
+    /// The branch's epoch when the request was sent. A request that arrives after another primary
+    /// has started fails, and fences nobody. The default is the current epoch.
     pub epoch: Option<u64>,
-    /// For a branch's first primary, before any of them can run.
+    /// Disables all subscriptions before any can run. It is set for a branch's first primary.
     pub disable_subscriptions: bool,
     /// A user is changing the branch's settings, so one that Postgres does not take is an error.
     pub check_branch_settings: bool,
@@ -258,7 +258,7 @@ pub struct StartQuery {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StopQuery {
-    /// It is stuck, so a clean shutdown is not tried.
+    /// The compute is stuck, so a clean shutdown is not tried.
     pub force: bool,
     /// The endpoint is being deleted, so its log goes too.
     pub forget: bool,
@@ -272,6 +272,6 @@ pub struct StopQuery {
 #[serde(deny_unknown_fields)]
 pub struct SetPassword {
     pub role: String,
-    /// As Postgres stores it.
+    /// The password's hash, as Postgres stores it.
     pub verifier: String,
 }

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use crate::agent_api::Name;
 
-/// An agent runs a program for each need.
+/// The most needs in one request, since an agent runs a program for each.
 pub const NEEDS_MAX: usize = 1000;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -24,7 +24,7 @@ pub struct Needs {
 #[serde(deny_unknown_fields)]
 pub struct Need {
     pub kind: NeedKind,
-    /// As Postgres has it, such as `en_US.UTF-8`, `sv-SE` or `$libdir/postgis-3`
+    /// The name as Postgres has it, such as `en_US.UTF-8`, `sv-SE` or `$libdir/postgis-3`
     pub name: String,
 }
 

@@ -11,18 +11,18 @@ const IDENTIFIER_BYTES_MAX: usize = 63;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct HostRule {
-    /// Any, if it is left out
+    /// The database that the rule matches. If it is left out, any matches.
     pub database: Option<String>,
-    /// Any, if it is left out
+    /// The role that the rule matches. If it is left out, any matches.
     pub user: Option<String>,
-    /// A network, such as `10.0.0.0/8`. Any, if it is left out.
+    /// The network that the rule matches, such as `10.0.0.0/8`. If it is left out, any matches.
     pub address: Option<String>,
     /// Refuse the login, in place of asking for its password
     pub reject: bool,
 }
 
 impl HostRule {
-    /// A line of `pg_hba.conf`, from the database on.
+    /// The rule as a line of `pg_hba.conf`, from the database column on.
     pub fn line(&self) -> Result<String, String> {
         let (database, user) = (quoted(&self.database)?, quoted(&self.user)?);
         let address = self.address.as_deref().map_or(Ok("all".into()), network)?;

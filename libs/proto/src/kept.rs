@@ -9,7 +9,7 @@ use flint_pg::{BlockNumber, BlockTag, Fork, Lsn, RelFileLocator};
 use serde::{Deserialize, Serialize};
 
 pub const PREFIX: &[u8] = b"flint";
-/// The files of a primary's start bundle that hold this state begin with this.
+/// In a primary's start bundle, the names of the files with this state have this prefix.
 pub const FILE_PREFIX: &str = "flint_kept_";
 /// The file of every start bundle with the changes of `ALTER SYSTEM`, as JSON.
 pub const SETTINGS_FILE: &str = "flint_altered";
@@ -19,17 +19,17 @@ pub const CHUNK_BLOCKS: BlockNumber = 128;
 const VERSION: u8 = 1;
 const NAME_BYTES: usize = 64;
 
-/// Where a variant has `Bytes`, only the primary understands them.
+/// One logged message. Where a variant has `Bytes`, only the primary understands them.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Message {
     SlotSaved(String, Slot),
     SlotDropped(String),
-    /// `None` is a reset.
+    /// A setting's name and its new value, which is `None` for a reset.
     Setting(String, Option<String>),
-    /// These replace all earlier statistics.
+    /// A full set of statistics, which replaces all earlier ones.
     Statistics(Bytes),
     StatisticsChanged(Bytes),
-    /// The tag's block is the chunk's number.
+    /// One chunk of an unlogged relation. The tag's block is the chunk's number.
     UnloggedChunk(BlockTag, Bytes),
     /// The last message before a shutdown checkpoint.
     CleanStop(Vec<Unlogged>, Bytes),
@@ -37,9 +37,9 @@ pub enum Message {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
-    /// `None` if the slot needs no WAL.
+    /// The oldest WAL that the slot needs, or `None` if it needs none.
     pub restart_lsn: Option<Lsn>,
-    /// Otherwise it ends with its primary.
+    /// A slot that is not persistent ends with its primary.
     pub is_persistent: bool,
     pub body: Bytes,
 }
@@ -48,7 +48,7 @@ pub struct Slot {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Unlogged {
     pub rel: RelFileLocator,
-    /// In blocks, by fork number. The init fork is logged, and is not among them.
+    /// The sizes in blocks, by fork number. The init fork is logged, and is not among them.
     pub sizes: [BlockNumber; 3],
 }
 

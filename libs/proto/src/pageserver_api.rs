@@ -28,18 +28,18 @@ use crate::name::Name;
 /// Microseconds since 1970.
 pub type Micros = i64;
 
-/// Follows the branch's WAL from now on, also after a restart. Safe to repeat.
+/// Asks the server to follow a branch's WAL, also after a restart. It is safe to repeat.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AttachBranch {
     /// `host:port` of each safekeeper's replication port.
     pub safekeepers: Vec<String>,
-    /// Without one, the branch begins with the tenant's first state.
+    /// Where the branch leaves its parent. Without one, it begins with the tenant's first state.
     #[serde(default)]
     pub parent: Option<BranchPoint>,
-    /// It has no primary, so its WAL need be followed only when a reader waits for some.
+    /// The branch has no primary, so its WAL need be followed only when a reader waits for some.
     #[serde(default)]
     pub idle: bool,
-    /// For messages to people. It is not stored.
+    /// The tenant's name, for use in messages to people. It is not stored.
     #[serde(default)]
     pub tenant_name: Option<Name>,
 }
@@ -84,9 +84,9 @@ pub struct BranchPoint {
 /// The LSNs at which a branch can be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retention {
-    /// This and all later ones.
+    /// This LSN and all later ones can be read.
     pub from: Lsn,
-    /// Earlier ones.
+    /// The single LSNs before `from` that can be read too.
     pub points: BTreeSet<Lsn>,
 }
 
@@ -95,8 +95,8 @@ impl Retention {
         lsn >= self.from || self.points.contains(&lsn)
     }
 
-    /// What both have. So nothing that was given up comes back, and an order that arrives late
-    /// takes away nothing that it did not mean to.
+    /// The LSNs that both retain. So an LSN that was given up never comes back, and a request that
+    /// arrives late removes nothing that it did not mean to.
     pub fn narrowed(&self, other: &Retention) -> Retention {
         let points = self.points.union(&other.points).copied();
         let points = points.filter(|point| self.has(*point) && other.has(*point));
@@ -107,15 +107,15 @@ impl Retention {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
     pub ingested_lsn: Lsn,
-    /// Where ingest would go on from after the loss of the server's disk, at least.
+    /// After the loss of the server's disk, ingest would resume at this LSN or a later one.
     pub uploaded_lsn: Lsn,
     pub retention: Retention,
-    /// Where the WAL begins that each of the primary's replication slots needs.
+    /// The oldest LSN that each of the primary's replication slots needs, by the slot's name.
     pub slots: BTreeMap<String, Lsn>,
 }
 
-/// Asks for the last record that ends at or before `lsn`. With `time`, for the last of those which
-/// ends a transaction by that time, or for the start of the history if there is none.
+/// Asks for the last record that ends at or before `lsn`. With `time`, it asks for the last such
+/// record that ends a transaction by that time, or for the start of the history if there is none.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PositionQuery {
     pub lsn: Lsn,
@@ -132,14 +132,14 @@ pub struct Position {
     pub time: Micros,
     /// The earlier LSNs whose pages an export from here on can need.
     pub export_points: [Lsn; 2],
-    /// Where the WAL that it can need begins.
+    /// The start of the WAL that such an export can need.
     pub export_wal: Lsn,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BranchStatus {
     pub ingested_lsn: Lsn,
-    /// Where ingest would go on from after a crash.
+    /// The LSN at which ingest would resume after a crash.
     pub durable_lsn: Lsn,
     /// Why ingest has stopped for good, if it has.
     pub halted: Option<String>,
@@ -149,13 +149,13 @@ pub struct BranchStatus {
 pub struct BundleQuery {
     /// The bundle is for the newest ingested position, once that is at least this.
     pub min_lsn: Lsn,
-    /// It is for `min_lsn` itself, and for a server that will never see a later record.
+    /// The bundle is for `min_lsn` itself, and for a server that will never see a later record.
     #[serde(default)]
     pub pinned: bool,
-    /// It is for `min_lsn` itself, and for a server that follows the branch from there.
+    /// The bundle is for `min_lsn` itself, and for a server that follows the branch from there.
     #[serde(default)]
     pub exact: bool,
-    /// It also has what earlier primaries have [kept](crate::kept) for the next.
+    /// The bundle also has what earlier primaries have [kept](crate::kept) for the next.
     #[serde(default)]
     pub primary: bool,
 }

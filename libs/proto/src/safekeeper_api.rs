@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BranchId, TenantId};
 
-/// Repeating the call with the same values changes nothing.
+/// The start of a new branch. Repeating the call with the same values changes nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CreateBranch {
     pub tenant: TenantId,
@@ -33,7 +33,7 @@ pub struct CreateBranch {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BranchStatus {
-    /// 0 until the branch has had a primary.
+    /// The current epoch, which is 0 until the branch has had a primary.
     pub epoch: u64,
     /// The end of the last whole record that a quorum has.
     pub end_lsn: Lsn,
@@ -41,7 +41,8 @@ pub struct BranchStatus {
     pub has_primary: bool,
 }
 
-/// With both values, a call that is repeated or arrives late fences nobody.
+/// The conditions of a new epoch. With both set, a call that is repeated or arrives late fences
+/// nobody.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewEpoch {
@@ -58,16 +59,16 @@ pub struct Offload {
     pub at_rest: bool,
 }
 
-/// Segments by their numbers.
+/// The WAL segments that the object store must keep, by their numbers.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeptWal {
-    /// This and all later ones.
+    /// This segment and all later ones are kept.
     pub from: u64,
     pub earlier: BTreeSet<u64>,
 }
 
-/// How far the object store has a branch. It is also the name of an object, and the greatest
-/// name in [`Tail::folder`] counts.
+/// How much of a branch's WAL the object store has. Each tail is stored as an object named after
+/// it, and the greatest name in [`Tail::folder`] is the current one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tail {
     pub epoch: u64,
@@ -96,7 +97,7 @@ impl Tail {
     }
 }
 
-/// At most one segment's worth, below the branch's end.
+/// A range of WAL to read. It is at most one segment long, and lies below the branch's end.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WalRange {
     pub start: Lsn,

@@ -18,10 +18,11 @@ pub type SettingChanges = BTreeMap<String, Option<String>>;
 /// The latest change of one setting.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BranchSetting {
-    /// `None` if it was removed.
+    /// The new value, or `None` if the setting was removed.
     pub value: Option<String>,
     pub lsn: Lsn,
-    /// `ALTER SYSTEM` made it, and no primary has started since. Like stock's, it restarts nothing.
+    /// `ALTER SYSTEM` made the change, and no primary has started since. As on stock Postgres, such
+    /// a change restarts nothing.
     pub is_pending: bool,
 }
 
@@ -58,13 +59,13 @@ impl BranchSettings {
         self
     }
 
-    /// As they are once a primary has started with them.
+    /// The settings once a primary has started with them, so that none is pending.
     pub fn started(mut self) -> BranchSettings {
         self.0.values_mut().for_each(|it| it.is_pending = false);
         self
     }
 
-    /// For a branch that continues from `lsn`, so that its own changes count as later.
+    /// The settings for a new branch from `lsn`, dated so that its own changes count as later.
     pub fn rebased(mut self, lsn: Lsn) -> BranchSettings {
         self.0.values_mut().filter(|it| it.lsn > lsn).for_each(|it| {
             (it.lsn, it.is_pending) = (lsn, false);

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub struct ApiError {
     #[serde(skip)]
     pub status: StatusCode,
-    /// For programs, such as `not_found`
+    /// A name for programs to test, such as `not_found`
     pub code: String,
     /// The cause, for people
     pub message: String,
@@ -53,12 +53,12 @@ impl ApiError {
         ApiError::new(StatusCode::CONFLICT, message)
     }
 
-    /// 503: the caller should try again, here or on another server.
+    /// The status 503 means that the caller should try again, here or on another server.
     pub fn unavailable(message: impl Display) -> ApiError {
         ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    /// 500. The server logs it as an error when it answers with it.
+    /// An error with the status 500, which the server logs when it sends it.
     pub fn internal(message: impl Display) -> ApiError {
         ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Warns of the first failure and then once a minute, and says when it is over.
+/// A log that warns of the first failure, then once a minute, and says when the work succeeds.
 pub struct RepeatedErrorLog {
     work: &'static str,
     warned: Option<Instant>,

@@ -1,4 +1,4 @@
-//! The frame of every Flint service. The README has the list.
+//! What every Flint service is built on. The README lists the parts.
 
 mod error;
 mod error_log;

@@ -1,4 +1,4 @@
-//! Prometheus metrics. What a service knows anyway is read from it at each scrape.
+//! Prometheus metrics. Values that a service keeps anyway are read from it at each scrape.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;

@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::MakeWriterExt;
 
-/// Cancelled when the service should stop.
+/// A token that is cancelled when the service should stop.
 pub type Shutdown = tokio_util::sync::CancellationToken;
 
 /// How long blocking tasks get to end after the service's own future has.

@@ -12,7 +12,7 @@ use anyhow::{Context, bail};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Args, Command, FromArgMatches, Parser};
 
-/// What every service takes.
+/// The settings that every service takes.
 #[derive(Debug, clap::Args)]
 pub struct Common {
     /// The format of the log
@@ -85,7 +85,7 @@ fn with_file(mut command: Command, path: &Path) -> anyhow::Result<Command> {
             other => Ok(other.to_string()),
         });
         let values = values.collect::<anyhow::Result<Vec<_>>>()?;
-        // Parsed alone first, so that a bad value is blamed on the file.
+        // Each value is parsed alone first, so that a bad value is blamed on the file.
         let alone = Arg::new("value").value_name(&key).value_parser(arg.get_value_parser().clone());
         for value in &values {
             Command::new("").arg(alone.clone()).try_get_matches_from(["", "--", value]).map_err(

@@ -32,7 +32,7 @@ pub fn folder(path: &str) -> Vec<u8> {
     entry(path, EntryType::Directory, 0o700, 0)
 }
 
-/// For a file whose contents follow, and fill whole blocks.
+/// The header of a file. The caller sends the contents next, which must fill whole blocks.
 pub fn header(path: &str, size: u64) -> Vec<u8> {
     entry(path, EntryType::Regular, 0o600, size)
 }
@@ -44,7 +44,7 @@ pub fn file(path: &str, contents: &[u8]) -> Vec<u8> {
     entry
 }
 
-/// Hands what is written to a stream, and waits while that is behind.
+/// A writer that feeds a stream, and blocks while the stream's reader is behind.
 pub struct Pipe(mpsc::Sender<io::Result<Bytes>>);
 
 impl Write for Pipe {

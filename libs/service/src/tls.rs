@@ -1,7 +1,7 @@
 //! TLS. A folder of certificates has `tls.crt`, `tls.key` and the authority's `ca.crt`.
 //!
 //! Between services it is on for a whole process or off. Every service shows a certificate for the
-//! name `flint`, whatever its address, and clients prove who they are by a token as before.
+//! name `flint`, whatever its address, and clients prove who they are by a token, as without TLS.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
 
 static SERVICES: OnceLock<Services> = OnceLock::new();
 
-/// What is written to it must be flushed.
+/// A connection with or without TLS. What is written to it must be flushed.
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 /// A server's certificate and key.
@@ -44,7 +44,7 @@ pub struct Services {
     pub client: Arc<ClientConfig>,
 }
 
-/// For a flag that names such a folder. Compose can only leave a variable empty, not unset.
+/// The folder that a flag names. An empty value means none, as Compose cannot unset a variable.
 pub fn chosen(flag: &Option<String>) -> Option<&Path> {
     flag.as_deref().filter(|folder| !folder.is_empty()).map(Path::new)
 }

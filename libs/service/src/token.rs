@@ -66,7 +66,8 @@ impl Token {
         Token(self.sign("metrics").into())
     }
 
-    /// It begins with the tenant, so a server can check it before it looks anything up.
+    /// Derives a tenant's token. It begins with the tenant, so a server can check it with no
+    /// look-up.
     pub fn for_tenant(&self, tenant: impl std::fmt::Display, grant: Grant) -> Token {
         let purpose = match grant {
             Grant::Compute => "compute",
