@@ -10,16 +10,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks.delay import distant_page_server
-from benchmarks.peers import ingest_all, load, quiesce, stock_primary
+from benchmarks.peers import SEQUENTIAL, SERIAL, ingest_all, load, quiesce, stock_primary
 from fixtures.computes import run
 from fixtures.flint import Flint
 from fixtures.measure import Sides, alternate, pgbench_rate, report, report_latencies, seconds
 from fixtures.postgres import PlainDisk, Postgres, Sql, value
 
 pytestmark = pytest.mark.timeout(1800)
-SERIAL = "set max_parallel_workers_per_gather = 0"
-NO_BITMAP = "set enable_bitmapscan = off"
-SEQUENTIAL = [SERIAL, "set enable_indexonlyscan = off", "select count(*) from pgbench_accounts"]
 SCANS = {
     "Sequential scan": SEQUENTIAL,
     "The second such scan, which fills the local cache": SEQUENTIAL * 2,
@@ -102,7 +99,10 @@ def test_table_larger_than_the_page_servers_cache(cluster: Flint, plain: PlainDi
     """Scale 60 is 768 MB, and the cache 448 MB. Each round reads a table that is just loaded."""
     stock, rounds = stock_primary(plain), 5
     standby = plain.standby(stock)
-    scans = {"sequential": SEQUENTIAL, "index": [SERIAL, NO_BITMAP, *TOUCH_EVERY_PAGE]}
+    scans = {
+        "sequential": SEQUENTIAL,
+        "index": [SERIAL, "set enable_bitmapscan = off", *TOUCH_EVERY_PAGE],
+    }
 
     def three_scans(server: Sql, statements: list[str]) -> list[float]:
         *setup, query = statements

@@ -4,17 +4,18 @@ import secrets
 import shutil
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from fixtures.crafted_wal import SEGMENT_SIZE, CraftedWal
+from fixtures.crafted_wal import CraftedWal
 from fixtures.pageserver import AttachedBranch, PageServer, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.postgres import PlainDisk, Postgres
-from fixtures.safekeeper import SafekeeperGroup
+from fixtures.safekeeper import SEGMENT_SIZE, SafekeeperGroup
 from fixtures.wire import new_id
 
 CHECKPOINT_RECORD_BYTES = 120
@@ -90,6 +91,6 @@ def craft(
         crafted.new_epoch()
         return crafted
 
-    with SafekeeperGroup(work_dir, token_file=pageserver.token_file) as group:
+    with closing(SafekeeperGroup(work_dir, token_file=pageserver.token_file)) as group:
         group.start()
         yield attach

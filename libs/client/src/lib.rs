@@ -8,7 +8,6 @@ mod call;
 mod pageserver;
 mod retry;
 mod safekeeper;
-pub mod untyped;
 
 pub use agent::Agent;
 pub use call::{Call, Client, ClientError, Server};
