@@ -109,26 +109,11 @@ fn without_url(fleet: &Fleet, row: &EndpointRow, seen: Option<Option<&ComputeSta
     let (report, started) =
         (compute.and_then(|it| it.report.as_ref()), compute.and_then(|it| it.started));
     let replica = report.filter(|_| compute.is_some_and(|it| it.spec.role == Role::Replica));
-    let has_old_role = compute.is_some_and(|it| it.spec.role != row.role);
-    let (state, error) = match compute.map(|compute| compute.state) {
-        Some(ComputeState::Running) if has_old_role => (EndpointState::Starting, None),
-        Some(ComputeState::Running) if compute.is_some_and(|it| row.has_lapsed(it)) => {
-            (EndpointState::Unready, Some(LAPSED.to_owned()))
-        }
-        Some(ComputeState::Running) => match compute.and_then(|it| it.outage.as_ref()) {
-            Some(outage) => (EndpointState::Unready, Some(outage.cause.clone())),
-            None => (EndpointState::Running, None),
-        },
-        Some(ComputeState::Starting) => {
-            (EndpointState::Starting, compute.and_then(|it| it.error.clone()))
-        }
-        Some(ComputeState::Draining) => (EndpointState::Draining, None),
-        Some(ComputeState::Fenced) => (EndpointState::Stopped, Some(FENCED.to_owned())),
-        None if seen.is_none() => {
-            (EndpointState::Unknown, Some(format!("{} does not answer", row.agent)))
-        }
-        None if row.should_run => (EndpointState::Starting, fleet.retries.last_error(&row.key())),
-        None => (EndpointState::Stopped, row.stop_cause.clone()),
+    let (state, error) = match (seen, compute) {
+        (_, Some(compute)) => state_of(row, compute),
+        (None, _) => (EndpointState::Unknown, Some(format!("{} does not answer", row.agent))),
+        _ if row.should_run => (EndpointState::Starting, fleet.retries.last_error(&row.key())),
+        _ => (EndpointState::Stopped, row.stop_cause.clone()),
     };
     let scheme = if tls::services().is_some() { "https" } else { "http" };
     let agent_address = fleet.agents.address(&row.agent).unwrap_or(row.agent.to_string());
@@ -156,5 +141,17 @@ fn without_url(fleet: &Fleet, row: &EndpointRow, seen: Option<Option<&ComputeSta
         vacuum_held_by: report.and_then(|it| it.vacuum_held_by.clone()),
         disabled_subscriptions: Vec::new(),
         counters: report.map(|it| it.counters.clone()).unwrap_or_default(),
+    }
+}
+
+fn state_of(row: &EndpointRow, compute: &ComputeStatus) -> (EndpointState, Option<String>) {
+    match (compute.state, &compute.outage) {
+        (ComputeState::Starting, _) => (EndpointState::Starting, compute.error.clone()),
+        (ComputeState::Draining, _) => (EndpointState::Draining, None),
+        (ComputeState::Fenced, _) => (EndpointState::Stopped, Some(FENCED.into())),
+        _ if compute.spec.role != row.role => (EndpointState::Starting, None),
+        _ if row.has_lapsed(compute) => (EndpointState::Unready, Some(LAPSED.into())),
+        (_, Some(outage)) => (EndpointState::Unready, Some(outage.cause.clone())),
+        (_, None) => (EndpointState::Running, None),
     }
 }

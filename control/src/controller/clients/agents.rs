@@ -87,7 +87,7 @@ impl Agents {
     }
 
     pub async fn survey(&self) -> Arc<Survey> {
-        let ask = async |(name, agent): (_, Agent)| {
+        let ask = |(name, agent): (_, Agent)| async move {
             (name, agent.computes().timeout(STATUS_TIMEOUT).await)
         };
         let mut survey = BTreeMap::new();

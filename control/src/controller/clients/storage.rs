@@ -33,12 +33,8 @@ impl Storage {
     pub fn new(client: &Client, nodes: storage_nodes::Storage, objects: Objects) -> Storage {
         let safekeepers = nodes.safekeepers.iter().map(|it| Safekeeper(client.server(&it.http)));
         let pageservers = nodes.pageservers.iter().map(|it| Pageserver(client.server(&it.http)));
-        Storage {
-            safekeepers: safekeepers.collect(),
-            pageservers: pageservers.collect(),
-            nodes,
-            objects,
-        }
+        let (safekeepers, pageservers) = (safekeepers.collect(), pageservers.collect());
+        Storage { nodes, safekeepers, pageservers, objects }
     }
 
     pub fn replication_addresses(&self) -> Vec<String> {

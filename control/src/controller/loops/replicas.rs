@@ -9,7 +9,7 @@ use flint_service::{ApiError, RepeatedErrorLog};
 use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::ops::replicas;
-use crate::plan::replicas::next_step;
+use crate::plan::placement::next_step;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use flint_client::Pageserver;
 use flint_control::api::{HeldHistory, Hold, Holder};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{Name, Role};
@@ -66,13 +67,9 @@ pub async fn forever(fleet: Arc<Fleet>, holds: Arc<Holds>) {
         if due.is_empty() {
             continue;
         }
-        let calls = fleet
-            .storage
-            .pageservers
-            .iter()
-            .map(|it| it.histories().timeout(CALL_WAIT).into_future());
-        let histories =
-            Vec::from_iter(join_all(calls).await.into_iter().map(Result::unwrap_or_default));
+        let ask = |it: &Pageserver| it.histories().timeout(CALL_WAIT).into_future();
+        let histories = join_all(fleet.storage.pageservers.iter().map(ask)).await;
+        let histories = histories.into_iter().map(Result::unwrap_or_default).collect();
         let round = Round { fleet: &fleet, holds: &holds, histories };
         for tenant in due {
             last_rounds.insert(tenant.id, Instant::now());

@@ -27,13 +27,8 @@ pub enum Owner {
 
 impl Owner {
     fn check(self, row: EndpointRow) -> ApiResult<EndpointRow> {
-        match self == Owner::User || row.managed {
-            true => Ok(row),
-            false => Err(ApiError::conflict(format!(
-                "endpoint \"{}\" has just been taken over",
-                row.name
-            ))),
-        }
+        let taken = format!("endpoint \"{}\" has just been taken over", row.name);
+        (self == Owner::User || row.managed).then_some(row).ok_or(ApiError::conflict(taken))
     }
 }
 
@@ -209,25 +204,20 @@ pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> ApiResult<St
 
 pub async fn stop(fleet: &Fleet, key: &ComputeKey, drain: Drain) -> ApiResult<EndpointRow> {
     let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
-    end(fleet, EndpointRow { managed: false, ..fleet.store.find_endpoint(key)? }, drain, false)
-        .await
+    let row = EndpointRow { managed: false, ..fleet.store.find_endpoint(key)? };
+    end(fleet, &row, stop_query(&row, drain, false)?).await
 }
 
 /// An agent that is away stops the compute when it is back.
 pub async fn delete(fleet: &Fleet, key: &ComputeKey, drain: Drain, owner: Owner) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
-    end(fleet, owner.check(fleet.store.find_endpoint(key)?)?, drain, true).await?;
+    let row = owner.check(fleet.store.find_endpoint(key)?)?;
+    end(fleet, &row, stop_query(&row, drain, true)?).await?;
     Ok(fleet.store.remove_endpoint(key)?)
 }
 
-async fn end(
-    fleet: &Fleet,
-    row: EndpointRow,
-    drain: Drain,
-    forget: bool,
-) -> ApiResult<EndpointRow> {
-    let query = stop_query(&row, drain, forget)?;
-    let row = EndpointRow { should_run: false, stop_cause: None, ..row };
+async fn end(fleet: &Fleet, row: &EndpointRow, query: StopQuery) -> ApiResult<EndpointRow> {
+    let row = EndpointRow { should_run: false, stop_cause: None, ..row.clone() };
     let _primary_lock;
     if row.role == Role::Primary {
         // A successor that started now would cut this primary's shutdown short.
@@ -239,7 +229,7 @@ async fn end(
     if let Err(error) = computes::stop(fleet, &row, query).await {
         let error =
             error.context(format!("endpoint \"{}\" will stop once its agent can", row.name));
-        if !forget || !fleet.agents.is_away(&row.agent) {
+        if !query.forget || !fleet.agents.is_away(&row.agent) {
             return Err(error);
         }
         tracing::info!("{error}");

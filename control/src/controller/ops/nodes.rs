@@ -55,7 +55,7 @@ pub async fn check_hosts(agents: &Agents, needs: &Needs) -> ApiResult<Vec<HostCh
     if needs.needs.len() > NEEDS_MAX {
         return Err(ApiError::bad_request(format!("a check has up to {NEEDS_MAX} needs")));
     }
-    let checks = agents.all().into_iter().map(async |(agent, client)| {
+    let checks = agents.all().into_iter().map(|(agent, client)| async move {
         match client.unmet_needs(needs).timeout(HOST_CHECK_TIMEOUT).await {
             Ok(unmet) => HostCheck { agent, unmet, error: None },
             Err(error) => HostCheck { agent, unmet: Vec::new(), error: Some(error.to_string()) },
@@ -85,8 +85,8 @@ pub async fn add(fleet: &Fleet, name: &Name, address: &str) -> ApiResult<Node> {
         .map_err(|error| ApiError::conflict(format!("no agent is at {address}: {error}")))?;
     // An agent with two names would have the computes of each stopped as orphans of the other.
     let others = agents.all().into_iter().filter(|(other, _)| other != name);
-    let others =
-        others.map(async |(other, it)| (identify(it).await.ok()? == identity).then_some(other));
+    let others = others
+        .map(|(other, it)| async move { (identify(it).await.ok()? == identity).then_some(other) });
     if let Some(other) = join_all(others).await.into_iter().flatten().next() {
         return Err(ApiError::conflict(format!("that agent is the node \"{other}\" already")));
     }

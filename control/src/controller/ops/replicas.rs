@@ -12,7 +12,7 @@ use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::model::settings::in_lower_case;
 use crate::model::{BranchRow, branch_is_gone};
-use crate::plan::replicas::{Step, next_step};
+use crate::plan::placement::{Step, next_step};
 use crate::store::{Store, Window};
 
 const COUNT_MAX: u32 = 64;

@@ -3,7 +3,6 @@
 pub mod endpoint;
 pub mod failover;
 pub mod placement;
-pub mod replicas;
 pub mod retention;
 #[cfg(test)]
 mod tests;

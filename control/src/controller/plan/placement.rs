@@ -1,9 +1,15 @@
-//! Which agent a new or moved endpoint goes to.
+//! Which agent an endpoint goes to, and which replicas a branch gains or loses.
 
+use std::time::Duration;
+
+use flint_control::api::Replicas;
 use flint_proto::BranchId;
-use flint_proto::agent_api::Name;
+use flint_proto::agent_api::{Name, Role};
 
-use crate::model::Active;
+use crate::model::{Active, EndpointRow, Survey};
+
+/// A replica is replaced once its agent has been away for this long.
+const ABSENCE_MAX: Duration = Duration::from_secs(10);
 
 /// Chooses among `agents`, each of which is given with whether it is away. An agent with the fewest
 /// of the branch's endpoints comes first, so that one of them can take over when a host is lost.
@@ -17,4 +23,40 @@ pub fn choose(
         (*is_away, there().filter(|row| row.branch.id == branch).count(), there().count())
     });
     best.map(|(agent, _)| agent)
+}
+
+pub enum Step<'a> {
+    Add {
+        warm_from: Option<Name>,
+    },
+    Remove(&'a EndpointRow),
+    /// Give a managed replica the wanted settings.
+    Update(&'a EndpointRow),
+}
+
+/// Changes are made one at a time, so that the other replicas keep serving, and each new one is
+/// placed with the last in mind. `rows` are the tenant's endpoints that should run or are managed.
+pub fn next_step<'a>(
+    (branch, wanted): (BranchId, &Replicas),
+    rows: &'a [EndpointRow],
+    survey: &Survey,
+    away_for: impl Fn(&Name) -> Option<Duration>,
+) -> Option<Step<'a>> {
+    let replicas = rows.iter().filter(|row| row.branch.id == branch && row.role == Role::Replica);
+    let (lost, present): (Vec<_>, Vec<_>) = replicas.partition(|row| {
+        !row.should_run
+            || row.managed && survey.compute_of(row).is_some_and(|it| row.has_lapsed(it))
+            || away_for(&row.agent) > Some(ABSENCE_MAX)
+    });
+    if present.len() < wanted.count as usize {
+        return Some(Step::Add { warm_from: present.first().map(|row| row.name.clone()) });
+    }
+    let mut managed = present.iter().copied().filter(|row| row.managed);
+    let crowd = |row: &&EndpointRow| present.iter().filter(|it| it.agent == row.agent).count();
+    let surplus =
+        managed.clone().max_by_key(crowd).filter(|_| present.len() > wanted.count as usize);
+    match lost.into_iter().find(|row| row.managed).or(surplus) {
+        Some(row) => Some(Step::Remove(row)),
+        None => managed.find(|row| row.settings != wanted.settings).map(Step::Update),
+    }
 }

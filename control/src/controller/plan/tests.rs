@@ -8,16 +8,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flint_control::api::Replicas;
-use flint_proto::agent_api::{ComputeStatus, Name, Storage};
+use flint_proto::agent_api::{Health, Name, Storage};
 use flint_proto::pageserver_api::History;
 use flint_proto::safekeeper_api::BranchStatus;
 use goldenscript::{Command, Runner};
 use serde_json::{from_value, json};
 
-use super::replicas::{Step, next_step};
-use super::{endpoint, failover, placement, retention};
+use super::failover::{Detector, Remedy};
+use super::placement::{self, Step};
+use super::{endpoint, retention};
 use crate::model::samples::{self, at};
 use crate::model::{Active, ActiveTenant, BranchRow, EndpointRow, Survey};
+
+type Args<'a> = HashMap<&'a str, &'a str>;
+
+fn number(args: &Args, key: &str) -> Option<u64> {
+    args.get(key).map(|it| it.parse().unwrap())
+}
 
 #[derive(Default)]
 struct World {
@@ -25,158 +32,148 @@ struct World {
     branches: HashMap<String, BranchRow>,
     rows: BTreeMap<Name, EndpointRow>,
     survey: Survey,
-    detector: failover::Detector,
+    detector: Detector,
     clock: Option<Instant>,
 }
 
 impl Runner for World {
     fn run(&mut self, command: &Command) -> Result<String, Box<dyn Error>> {
-        let args: HashMap<_, _> = command.args.iter().map(|it| (it.name(), &*it.value)).collect();
-        let (text, has) = (|key| args.get(key).copied(), |key| args.contains_key(key));
-        let number = |key| text(key).map(|it| it.parse::<u64>().unwrap());
-        let name = || command.args[0].value.parse::<Name>();
-        let branch = self.branches.entry(text("branch").unwrap_or("main").into());
+        let args: Args = command.args.iter().map(|it| (it.name(), &*it.value)).collect();
+        let branch = self.branches.entry(args.get("branch").unwrap_or(&"main").to_string());
         let branch = branch.or_insert_with(samples::root_branch).clone();
         let endpoints = self.rows.values().filter(|it| it.should_run).cloned().collect();
         let tenant = Arc::new(ActiveTenant { row: samples::tenant(), branches: vec![], endpoints });
-        let active = Active([(branch.tenant.clone(), tenant.clone())].into());
-        let mut lines = Vec::new();
+        let (rows, active) =
+            (&tenant.endpoints, Active([(branch.tenant.clone(), tenant.clone())].into()));
         match &*command.name {
             "reset" => *self = World::default(),
-            // An agent answers, or has been `away` for some seconds.
-            "agent" => {
-                self.agents.insert(name()?, number("away").map(Duration::from_secs));
-                self.survey.0.entry(name()?).or_default();
-                self.survey.0.retain(|agent, _| self.agents[agent].is_none());
-            }
-            // An endpoint's row, and unless it is `absent`, a compute that agrees with it.
-            "primary" | "replica" => {
-                let mut row = samples::endpoint(name()?.as_str(), branch, text("on").unwrap());
-                (row.role, row.managed) = (from_value(json!(command.name))?, has("managed"));
-                row.settings.extend(text("set").map(|name| (name.into(), "1".into())));
-                self.agents.entry(row.agent.clone()).or_default();
-                let computes = self.survey.0.entry(row.agent.clone()).or_default();
-                computes.insert(row.key(), compute(&row, &args)?);
-                computes.retain(|key, _| !has("absent") || *key != row.key());
-                row.role = text("recorded_as").map_or(Ok(row.role), |it| from_value(json!(it)))?;
-                row.should_run = !has("stopped");
-                self.rows.insert(name()?, row);
-            }
-            "place" => {
-                let others = self.agents.iter().filter(|it| Some(it.0.as_str()) != text("not"));
-                let agents = others.map(|(agent, away)| (agent.clone(), away.is_some()));
-                let agent = placement::choose(agents, &active, branch.id);
-                lines.push(agent.map_or("nowhere".into(), |agent| format!("on {agent}")));
-            }
-            "replicas" => {
-                let wanted =
-                    Replicas { count: number("count").unwrap() as u32, ..Default::default() };
-                let away_for = |agent: &Name| self.agents[agent];
-                lines.push(
-                    match next_step((branch.id, &wanted), &tenant.endpoints, &self.survey, away_for)
-                    {
-                        Some(Step::Add { .. }) => "add one".into(),
-                        Some(Step::Remove(row)) => format!("remove {}", row.name),
-                        Some(Step::Update(row)) => format!("update {}", row.name),
-                        None => "no change".into(),
-                    },
-                );
-            }
-            "reconcile" => {
-                for (agent, key) in endpoint::unsettled(&active, &self.survey, &Storage::default())
-                {
-                    let row = active.endpoint(&key).filter(|row| row.agent == agent);
-                    let action = row.and_then(|row| {
-                        endpoint::next_action(row, self.survey.compute_of(row), &Storage::default())
-                    });
-                    let action = action.map_or("Stop".into(), |it| format!("{it:?}"));
-                    lines.push(format!("{action} {} on {agent}", key.endpoint));
-                }
-            }
-            // Looks at the primaries once a second, with a patience of five, until a verdict.
-            "watch" => {
-                let (epoch, has_primary) = (number("epoch").unwrap_or(1), has("heard"));
-                let status = BranchStatus { epoch, end_lsn: at(1), has_primary };
-                let verdict = (1..=number("seconds").unwrap()).find_map(|second| {
-                    let now = *self
-                        .clock
-                        .insert(self.clock.unwrap_or(Instant::now()) + Duration::from_secs(1));
-                    let suspects =
-                        self.detector.suspects(&active, &self.survey, |_| has("start_failed"), now);
-                    let answers = suspects
-                        .into_iter()
-                        .filter(|_| !has("no_quorum"))
-                        .map(|it| (it, status.clone()));
-                    let timing = (now, Duration::from_secs(5));
-                    let (row, remedy) =
-                        self.detector.verdicts(answers, |_| has("locked"), timing).pop()?;
-                    Some(match remedy {
-                        failover::Remedy::Promote(new) => {
-                            format!("look {second}: Promote {}", new.endpoint)
-                        }
-                        other => format!("look {second}: {other:?} {}", row.name),
-                    })
-                });
-                lines.push(verdict.unwrap_or("no verdict".into()));
-            }
-            // The history begins at 1 and ends at 5000. A segment has 16 MB.
-            "retain" => {
-                let slots = |key| {
-                    text(key).map(|it| (key.into(), at(it.parse().unwrap()))).into_iter().collect()
-                };
-                let uploaded_lsn = at(number("uploaded").unwrap_or(5000));
-                let history = History {
-                    ingested_lsn: at(5000),
-                    uploaded_lsn,
-                    retention: Default::default(),
-                    slots: slots("logical_slot"),
-                };
-                let (window, lease) = retention::cutoffs(&tenant.row.policy, 5_000_000_000);
-                let evidence = retention::Evidence {
-                    window_start: at(window as u64 / 1_000_000),
-                    lease_end: at(lease as u64 / 1_000_000),
-                    pageservers: vec![
-                        Some(&history),
-                        Some(&history).filter(|_| !has("silent_pageserver")),
-                    ],
-                    physical_slots: slots("physical_slot"),
-                    endpoints: &tenant.endpoints,
-                    survey: &self.survey,
-                };
-                let (start, holds) = retention::next_start(&branch, evidence);
-                lines.push(format!("history begins at {}", start.segment_number()));
-                lines.extend(
-                    holds
-                        .iter()
-                        .map(|it| format!("  {} holds {}", it.name, it.lsn.segment_number())),
-                );
-            }
+            "agent" => self.set_agent(command.args[0].parse()?, &args),
+            "primary" | "replica" => self.set_endpoint(command, branch, &args)?,
+            "place" => return Ok(self.place(&active, &branch, &args)),
+            "replicas" => return Ok(self.replicas(rows, &branch, &args)),
+            "reconcile" => return Ok(self.reconcile(&active)),
+            "watch" => return Ok(self.watch(&active, &args).unwrap_or("no verdict".into())),
+            "retain" => return Ok(self.retain(rows, &branch, &args)),
             other => return Err(format!("there is no command {other}").into()),
         }
-        Ok(lines.join("\n"))
+        Ok(String::new())
     }
 }
 
-fn compute(row: &EndpointRow, args: &HashMap<&str, &str>) -> serde_json::Result<ComputeStatus> {
-    let health = flint_proto::agent_api::Health {
-        own_disk_is_full: args.contains_key("full_disk"),
-        ..Default::default()
-    };
-    let report = args.get("at").map(|segment| {
-        json!({"oldest_read": at(segment.parse().unwrap()), "busy_sessions": 0, "warming": false,
-            "counters": {}, "health": health})
-    });
-    from_value(json!({
-        "tenant": row.tenant.name, "endpoint": row.name, "spec": row.spec(&Storage::default()),
-        "state": args.get("state").unwrap_or(&"running"), "altered": {}, "report": report,
-        "outage": args.get("outage").map(|scope| json!({"cause": "", "scope": scope})),
-    }))
+impl World {
+    /// The agent answers, unless it has been `away` for some seconds.
+    fn set_agent(&mut self, name: Name, args: &Args) {
+        self.agents.insert(name.clone(), number(args, "away").map(Duration::from_secs));
+        self.survey.0.entry(name).or_default();
+        self.survey.0.retain(|agent, _| self.agents[agent].is_none());
+    }
+
+    /// Saves a row, and unless the endpoint is `absent`, has its agent report a compute for it.
+    fn set_endpoint(
+        &mut self,
+        command: &Command,
+        on: BranchRow,
+        args: &Args,
+    ) -> serde_json::Result<()> {
+        let mut row = samples::endpoint(&command.args[0].value, on, args["on"]);
+        (row.role, row.managed) = (from_value(json!(command.name))?, args.contains_key("managed"));
+        row.settings.extend(args.get("set").map(|name| (name.to_string(), "1".into())));
+        let health =
+            Health { own_disk_is_full: args.contains_key("full_disk"), ..Health::default() };
+        let compute = from_value(json!({
+            "tenant": row.tenant.name, "endpoint": row.name, "spec": row.spec(&Storage::default()),
+            "state": args.get("state").unwrap_or(&"running"), "altered": {},
+            "outage": args.get("outage").map(|scope| json!({"cause": "", "scope": scope})),
+            "report": number(args, "at").map(|segment| json!({"oldest_read": at(segment),
+                "busy_sessions": 0, "warming": false, "counters": {}, "health": health})),
+        }))?;
+        self.agents.entry(row.agent.clone()).or_default();
+        let computes = self.survey.0.entry(row.agent.clone()).or_default();
+        computes.insert(row.key(), compute);
+        computes.retain(|key, _| !args.contains_key("absent") || *key != row.key());
+        row.role = args.get("recorded_as").map_or(Ok(row.role), |it| from_value(json!(it)))?;
+        row.should_run = !args.contains_key("stopped");
+        self.rows.insert(row.name.clone(), row);
+        Ok(())
+    }
+
+    fn place(&self, active: &Active, branch: &BranchRow, args: &Args) -> String {
+        let others = self.agents.iter().filter(|it| Some(&it.0.as_str()) != args.get("not"));
+        let agents = others.map(|(agent, away)| (agent.clone(), away.is_some()));
+        placement::choose(agents, active, branch.id)
+            .map_or("nowhere".into(), |it| format!("on {it}"))
+    }
+
+    fn replicas(&self, rows: &[EndpointRow], branch: &BranchRow, args: &Args) -> String {
+        let wanted = Replicas { count: args["count"].parse().unwrap(), ..Replicas::default() };
+        match placement::next_step((branch.id, &wanted), rows, &self.survey, |it| self.agents[it]) {
+            Some(Step::Add { .. }) => "add one".into(),
+            Some(Step::Remove(row)) => format!("remove {}", row.name),
+            Some(Step::Update(row)) => format!("update {}", row.name),
+            None => "no change".into(),
+        }
+    }
+
+    fn reconcile(&self, active: &Active) -> String {
+        let (World { survey, .. }, storage) = (self, &Storage::default());
+        let lines = endpoint::unsettled(active, survey, storage).into_iter().map(|(agent, key)| {
+            let row = active.endpoint(&key).filter(|row| row.agent == agent);
+            match row.and_then(|row| endpoint::next_action(row, survey.compute_of(row), storage)) {
+                Some(action) => format!("{action:?} {} on {agent}\n", key.endpoint),
+                None => format!("Stop {} on {agent}\n", key.endpoint),
+            }
+        });
+        lines.collect()
+    }
+
+    /// Looks at the primaries once a second, with a patience of five, until there is a verdict.
+    fn watch(&mut self, active: &Active, args: &Args) -> Option<String> {
+        let (World { detector, survey, clock, .. }, has) = (self, |key| args.contains_key(key));
+        let epoch = number(args, "epoch").unwrap_or(1);
+        let status = BranchStatus { epoch, end_lsn: at(1), has_primary: has("heard") };
+        (1..=number(args, "seconds").unwrap()).find_map(|look| {
+            let now = *clock.insert(clock.unwrap_or(Instant::now()) + Duration::from_secs(1));
+            let mut suspects = detector.suspects(active, survey, |_| has("start_failed"), now);
+            suspects.retain(|_| !has("no_quorum"));
+            suspects.iter_mut().for_each(|it| it.may_try_a_move &= !has("unreadable"));
+            let answers = suspects.into_iter().map(|it| (it, status.clone()));
+            let timing = (now, Duration::from_secs(5));
+            Some(match detector.verdicts(answers, |_| has("locked"), timing).pop()? {
+                (_, Remedy::Promote(new)) => format!("look {look}: Promote {}", new.endpoint),
+                (row, remedy) => format!("look {look}: {remedy:?} {}", row.name),
+            })
+        })
+    }
+
+    /// The history begins at 1 and ends at 5000. A segment has 16 MB.
+    fn retain(&self, endpoints: &[EndpointRow], branch: &BranchRow, args: &Args) -> String {
+        let slots = |key| number(args, key).iter().map(|it| (key.into(), at(*it))).collect();
+        let history = History {
+            ingested_lsn: at(5000),
+            uploaded_lsn: at(number(args, "uploaded").unwrap_or(5000)),
+            retention: Default::default(),
+            slots: slots("logical_slot"),
+        };
+        let second = Some(&history).filter(|_| !args.contains_key("silent_pageserver"));
+        let (window, lease) = retention::cutoffs(&samples::tenant().policy, 5_000_000_000);
+        let evidence = retention::Evidence {
+            window_start: at(window as u64 / 1_000_000),
+            lease_end: at(lease as u64 / 1_000_000),
+            pageservers: vec![Some(&history), second],
+            physical_slots: slots("physical_slot"),
+            endpoints,
+            survey: &self.survey,
+        };
+        let (start, holds) = retention::next_start(branch, evidence);
+        let holds =
+            holds.iter().map(|it| format!("  {} holds {}\n", it.name, it.lsn.segment_number()));
+        format!("history begins at {}\n{}", start.segment_number(), holds.collect::<String>())
+    }
 }
 
 #[test]
 fn transcripts() {
-    for name in ["failover", "placement", "reconcile", "retention"] {
-        goldenscript::run(&mut World::default(), format!("src/controller/plan/transcripts/{name}"))
-            .unwrap();
+    for script in std::fs::read_dir("src/controller/plan/transcripts").unwrap() {
+        goldenscript::run(&mut World::default(), script.unwrap().path()).unwrap();
     }
 }

@@ -1,5 +1,6 @@
 //! The rows of tokens and of agents.
 
+use anyhow::Result;
 use flint_control::api::ApiToken;
 use flint_proto::agent_api::Name;
 use flint_service::{ApiError, ApiResult};
@@ -7,46 +8,42 @@ use rusqlite::{Row, params};
 
 use super::{Store, Window, optional, parsed};
 
-fn token(row: &Row) -> anyhow::Result<ApiToken> {
+fn token(row: &Row) -> Result<ApiToken> {
     Ok(ApiToken { name: parsed(row, 0)?, tenant: optional(row, 1)?, secret: None })
 }
 
 impl Store {
-    pub fn tokens(&self, Window { after, count }: Window) -> anyhow::Result<Vec<ApiToken>> {
+    pub fn tokens(&self, Window { after, count }: Window) -> Result<Vec<ApiToken>> {
         let query = "SELECT name, tenant FROM tokens WHERE name > ? ORDER BY name LIMIT ?";
         self.select(query, params![after, count], token)
     }
 
-    pub fn token_with(&self, hash: &[u8]) -> anyhow::Result<Option<ApiToken>> {
+    pub fn token_with(&self, hash: &[u8]) -> Result<Option<ApiToken>> {
         Ok(self.select("SELECT name, tenant FROM tokens WHERE hash = ?", [hash], token)?.pop())
     }
 
     /// Returns false if a token with another scope has the name.
-    pub fn save_token(&self, token: &ApiToken, hash: &[u8]) -> anyhow::Result<bool> {
+    pub fn save_token(&self, token: &ApiToken, hash: &[u8]) -> Result<bool> {
         let statement = "INSERT INTO tokens VALUES (?1, ?2, ?3)
                          ON CONFLICT (name) DO UPDATE SET hash = ?3 WHERE tenant IS ?2";
         let values = params![token.name.as_str(), token.tenant.as_ref().map(Name::as_str), hash];
-        self.with(|db| Ok(db.execute(statement, values)? == 1))
+        self.changes_a_row(statement, values)
     }
 
     pub fn remove_token(&self, name: &Name) -> ApiResult<()> {
-        match self
-            .with(|db| Ok(db.execute("DELETE FROM tokens WHERE name = ?", [name.as_str()])?))?
-        {
-            0 => Err(ApiError::not_found(format!("there is no token \"{name}\""))),
-            _ => Ok(()),
-        }
+        let existed = self.changes_a_row("DELETE FROM tokens WHERE name = ?", [name.as_str()])?;
+        existed.then_some(()).ok_or(ApiError::not_found(format!("there is no token \"{name}\"")))
     }
 
-    pub fn nodes(&self) -> anyhow::Result<Vec<(Name, String)>> {
+    pub fn nodes(&self) -> Result<Vec<(Name, String)>> {
         self.select("SELECT name, address FROM nodes", [], |row| Ok((parsed(row, 0)?, row.get(1)?)))
     }
 
-    pub fn save_node(&self, name: &Name, address: &str) -> anyhow::Result<()> {
+    pub fn save_node(&self, name: &Name, address: &str) -> Result<()> {
         self.change("INSERT OR REPLACE INTO nodes VALUES (?, ?)", [name.as_str(), address])
     }
 
-    pub fn remove_node(&self, name: &Name) -> anyhow::Result<()> {
+    pub fn remove_node(&self, name: &Name) -> Result<()> {
         self.change("DELETE FROM nodes WHERE name = ?", [name.as_str()])
     }
 }

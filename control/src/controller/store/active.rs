@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use rusqlite::Connection;
 
 use super::{Store, branches, endpoints, parsed, select, tenants};
 use crate::model::{Active, ActiveTenant};
 
 impl Store {
-    pub fn active(&self) -> anyhow::Result<Arc<Active>> {
+    pub fn active(&self) -> Result<Arc<Active>> {
         // This bypasses `with`, because emptying the queue is no change that needs a backup.
         let refresh = || {
             let (db, mut active) = (self.db.lock(), self.active.lock());
@@ -22,7 +22,7 @@ impl Store {
     }
 }
 
-fn reload_changed(db: &Connection, active: &mut Arc<Active>) -> anyhow::Result<()> {
+fn reload_changed(db: &Connection, active: &mut Arc<Active>) -> Result<()> {
     for name in select(db, "SELECT tenant FROM changed", [], |row| parsed(row, 0))? {
         let Active(all) = Arc::make_mut(active);
         all.remove(&name);

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use flint_control::backups::{self, Backup, Shape};
 use flint_host::files::{missing_is_fine, write_durably};
 use flint_objects::Objects;
@@ -26,12 +26,7 @@ const ANSWER_WAIT: Duration = Duration::from_secs(2);
 ///
 /// Only the store can tell a new Flint from one that lost its disk, so without a database this
 /// waits for it. With one, a store that is away is probed when it is back.
-pub async fn prepare(
-    objects: &Objects,
-    path: &Path,
-    agents: &[Name],
-    shape: Shape,
-) -> anyhow::Result<()> {
+pub async fn prepare(objects: &Objects, path: &Path, agents: &[Name], shape: Shape) -> Result<()> {
     if !path.try_exists()? {
         until_it_answers(|| objects.probe()).await?;
         return restore(objects, path, agents, shape).await;
@@ -59,7 +54,7 @@ pub async fn prepare(
     Ok(())
 }
 
-async fn until_it_answers<T, F: Future<Output = anyhow::Result<T>>>(attempt: impl Fn() -> F) -> T {
+async fn until_it_answers<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> T {
     let mut error_log = RepeatedErrorLog::new("look for a backup of the database");
     loop {
         match error_log.note(attempt().await) {
@@ -69,12 +64,7 @@ async fn until_it_answers<T, F: Future<Output = anyhow::Result<T>>>(attempt: imp
     }
 }
 
-async fn restore(
-    objects: &Objects,
-    path: &Path,
-    agents: &[Name],
-    shape: Shape,
-) -> anyhow::Result<()> {
+async fn restore(objects: &Objects, path: &Path, agents: &[Name], shape: Shape) -> Result<()> {
     let Some(object) = until_it_answers(|| backups::newest(objects)).await else {
         return Ok(());
     };
@@ -104,7 +94,7 @@ async fn restore(
 }
 
 /// Makes a database that came from a backup fit for use with the agents in the settings.
-fn adapt(store: &Store, agents: &[Name]) -> anyhow::Result<()> {
+fn adapt(store: &Store, agents: &[Name]) -> Result<()> {
     // A tenant that was being made may have been finished since, and must not be purged.
     store.change("DELETE FROM discarded", [])?;
     let (mut rows, nodes) = (store.all_endpoints()?, store.nodes()?);
@@ -147,7 +137,7 @@ pub async fn follow_changes(store: &Store, objects: &Objects, shape: Shape, stop
     }
 }
 
-async fn back_up(store: &Store, objects: &Objects, shape: Shape) -> anyhow::Result<()> {
+async fn back_up(store: &Store, objects: &Objects, shape: Shape) -> Result<()> {
     let path = backups::path(backups::numbers(objects).await?.pop().unwrap_or(0) + 1);
     let backup = Backup { shape: Some(shape), database: store.serialize()?.into() }.encode();
     ensure!(objects.create(&path, backup).await?, "{path} has just been written by someone else");
@@ -166,7 +156,7 @@ async fn keep_pruning(objects: &Objects, written: &Notify) {
     }
 }
 
-async fn prune(objects: &Objects) -> anyhow::Result<()> {
+async fn prune(objects: &Objects) -> Result<()> {
     let numbers = backups::numbers(objects).await?;
     for &number in &numbers[..numbers.len().saturating_sub(COPIES_KEPT)] {
         objects.delete(&backups::path(number)).await?;

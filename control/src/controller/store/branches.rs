@@ -1,6 +1,6 @@
 //! The rows of branches, and their passwords.
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use flint_control::api::Replicas;
 use flint_pg::Lsn;
 use flint_proto::agent_api::Name;
@@ -17,7 +17,7 @@ use crate::model::{BranchRow, Discarded, Stage, branch_is_gone};
 pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings";
 pub(super) const COLUMN_COUNT: usize = 14;
 
-pub(super) fn read(row: &Row, first: usize) -> anyhow::Result<BranchRow> {
+pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
     let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
     Ok(BranchRow {
         tenant: parsed(row, first)?,
@@ -42,7 +42,7 @@ fn sortable(lsn: Lsn) -> String {
     format!("{:016X}", lsn.get())
 }
 
-pub(super) fn insert(db: &Transaction, branch: &BranchRow, password: &str) -> anyhow::Result<()> {
+pub(super) fn insert(db: &Transaction, branch: &BranchRow, password: &str) -> Result<()> {
     let (id, origin) = (branch.id.to_string(), to_string(&branch.origin)?);
     let values = params![
         id,
@@ -55,15 +55,13 @@ pub(super) fn insert(db: &Transaction, branch: &BranchRow, password: &str) -> an
         origin,
         to_string(&branch.settings)?,
     ];
-    db.execute(
-        "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9)",
-        values,
-    )?;
+    let row = "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9)";
+    db.execute(row, values)?;
     db.execute("INSERT INTO passwords VALUES (?, ?, ?)", [&id, &sortable(Lsn::ZERO), password])?;
     Ok(())
 }
 
-pub(super) fn remove(db: &Transaction, condition: &str, value: &str) -> anyhow::Result<()> {
+pub(super) fn remove(db: &Transaction, condition: &str, value: &str) -> Result<()> {
     let discard = format!(
         "INSERT INTO discarded SELECT b.id, t.id, b.base IS NULL
          FROM branches b JOIN tenants t ON t.name = b.tenant
@@ -74,22 +72,18 @@ pub(super) fn remove(db: &Transaction, condition: &str, value: &str) -> anyhow::
     Ok(())
 }
 
-pub(super) fn load(
-    db: &Connection,
-    rest: &str,
-    values: impl Params,
-) -> anyhow::Result<Vec<BranchRow>> {
+pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<Vec<BranchRow>> {
     let from = "branches b JOIN tenants t ON t.name = b.tenant";
     select(db, &format!("SELECT {COLUMNS} FROM {from} WHERE {rest}"), values, |row| read(row, 0))
 }
 
 impl Store {
-    pub fn branches(&self, tenant: &Name, window: Window) -> anyhow::Result<Vec<BranchRow>> {
+    pub fn branches(&self, tenant: &Name, window: Window) -> Result<Vec<BranchRow>> {
         let values = params![tenant.as_str(), window.after, window.count];
         self.with(|db| load(db, "b.tenant = ? AND b.name > ? ORDER BY b.name LIMIT ?", values))
     }
 
-    pub fn branch(&self, tenant: &Name, name: &Name) -> anyhow::Result<Option<BranchRow>> {
+    pub fn branch(&self, tenant: &Name, name: &Name) -> Result<Option<BranchRow>> {
         let values = [tenant.as_str(), name.as_str()];
         Ok(self.with(|db| load(db, "b.tenant = ? AND b.name = ?", values))?.pop())
     }
@@ -101,26 +95,26 @@ impl Store {
         })
     }
 
-    pub fn branch_by_id(&self, id: BranchId) -> anyhow::Result<Option<BranchRow>> {
+    pub fn branch_by_id(&self, id: BranchId) -> Result<Option<BranchRow>> {
         Ok(self.with(|db| load(db, "b.id = ?", [id.to_string()]))?.pop())
     }
 
-    pub fn children(&self, branch: &BranchRow) -> anyhow::Result<Vec<Name>> {
+    pub fn children(&self, branch: &BranchRow) -> Result<Vec<Name>> {
         let query = "SELECT name FROM branches WHERE tenant = ? AND parent = ?";
         self.select(query, [branch.tenant.as_str(), branch.name.as_str()], |row| parsed(row, 0))
     }
 
-    pub fn count_branches(&self) -> anyhow::Result<Vec<(Name, u32)>> {
+    pub fn count_branches(&self) -> Result<Vec<(Name, u32)>> {
         let query = "SELECT tenant, count(*) FROM branches GROUP BY tenant";
         self.select(query, [], |row| Ok((parsed(row, 0)?, row.get(1)?)))
     }
 
-    pub fn add_branch(&self, branch: &BranchRow, password: &str) -> anyhow::Result<()> {
+    pub fn add_branch(&self, branch: &BranchRow, password: &str) -> Result<()> {
         self.transaction(|db| insert(db, branch, password))
     }
 
     /// Lists the branch as discarded. Returns false if the branch has an endpoint.
-    pub fn remove_branch(&self, id: BranchId) -> anyhow::Result<bool> {
+    pub fn remove_branch(&self, id: BranchId) -> Result<bool> {
         self.transaction(|db| {
             let id = id.to_string();
             let is_free = !db.prepare("SELECT 1 FROM endpoints WHERE branch = ?")?.exists([&id])?;
@@ -133,12 +127,11 @@ impl Store {
 
     pub fn raise_stage(&self, id: BranchId, stage: Stage) -> ApiResult<()> {
         let statement = "UPDATE branches SET stage = max(stage, ?) WHERE id = ?";
-        let count =
-            self.with(|db| Ok(db.execute(statement, params![stage as u8, id.to_string()])?))?;
-        (count == 1).then_some(()).ok_or_else(branch_is_gone)
+        let exists = self.changes_a_row(statement, params![stage as u8, id.to_string()])?;
+        exists.then_some(()).ok_or_else(branch_is_gone)
     }
 
-    pub fn set_starts(&self, starts: &[(BranchId, Position)]) -> anyhow::Result<()> {
+    pub fn set_starts(&self, starts: &[(BranchId, Position)]) -> Result<()> {
         self.transaction(|db| {
             for (id, start) in starts {
                 let values = [to_string(start)?, id.to_string()];
@@ -148,7 +141,7 @@ impl Store {
         })
     }
 
-    pub fn set_replicas(&self, id: BranchId, replicas: Option<&Replicas>) -> anyhow::Result<()> {
+    pub fn set_replicas(&self, id: BranchId, replicas: Option<&Replicas>) -> Result<()> {
         let values = params![replicas.map(to_string).transpose()?, id.to_string()];
         self.change("UPDATE branches SET replicas = ? WHERE id = ?", values)
     }
@@ -158,22 +151,21 @@ impl Store {
         &self,
         id: BranchId,
         change: impl FnOnce(BranchSettings) -> BranchSettings,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         self.transaction(|db| {
             let Some(row) = load(db, "b.id = ?", [id.to_string()])?.pop() else { return Ok(()) };
             let statement = "UPDATE branches SET settings = ?1 WHERE id = ?2 AND settings != ?1";
-            Ok(db
-                .execute(statement, [to_string(&change(row.settings))?, id.to_string()])
-                .map(drop)?)
+            db.execute(statement, [to_string(&change(row.settings))?, id.to_string()])?;
+            Ok(())
         })
     }
 
-    pub fn set_stock_reader_seen(&self, id: BranchId, time: Option<i64>) -> anyhow::Result<()> {
+    pub fn set_stock_reader_seen(&self, id: BranchId, time: Option<i64>) -> Result<()> {
         let statement = "UPDATE branches SET stock_reader_seen = ? WHERE id = ?";
         self.change(statement, params![time, id.to_string()])
     }
 
-    pub fn note_epoch(&self, branch: BranchId, epoch: Option<u64>) -> anyhow::Result<()> {
+    pub fn note_epoch(&self, branch: BranchId, epoch: Option<u64>) -> Result<()> {
         let statement = "UPDATE branches SET epoch = ?2 WHERE id = ?1 AND epoch < ?2";
         self.change(statement, params![branch.to_string(), epoch])
     }
@@ -185,34 +177,33 @@ impl Store {
         self.select(query, values, |row| Ok(row.get(0)?))?.pop().ok_or_else(branch_is_gone)
     }
 
-    pub fn add_password(&self, branch: BranchId, since: Lsn, password: &str) -> anyhow::Result<()> {
+    pub fn add_password(&self, branch: BranchId, since: Lsn, password: &str) -> Result<()> {
         let values = [&branch.to_string(), &sortable(since), password];
         self.change("INSERT OR REPLACE INTO passwords VALUES (?, ?, ?)", values)
     }
 
     /// Called when a branch has lost all its WAL after `end`.
-    pub fn forget_passwords_after(&self, branch: BranchId, end: Lsn) -> anyhow::Result<()> {
+    pub fn forget_passwords_after(&self, branch: BranchId, end: Lsn) -> Result<()> {
         let values = [branch.to_string(), sortable(end)];
         self.change("DELETE FROM passwords WHERE branch = ? AND since > ?", values)
     }
 
-    pub fn discarded(&self) -> anyhow::Result<Vec<Discarded>> {
+    pub fn discarded(&self) -> Result<Vec<Discarded>> {
         self.select("SELECT tenant, branch, is_root FROM discarded ORDER BY rowid", [], |row| {
             Ok(Discarded { tenant: parsed(row, 0)?, branch: parsed(row, 1)?, is_root: row.get(2)? })
         })
     }
 
-    pub fn is_discarded(&self, branch: BranchId) -> anyhow::Result<bool> {
-        let query = "SELECT 1 FROM discarded WHERE branch = ?";
-        self.with(|db| Ok(db.prepare(query)?.exists([branch.to_string()])?))
+    pub fn is_discarded(&self, branch: BranchId) -> Result<bool> {
+        self.exists("SELECT 1 FROM discarded WHERE branch = ?", [branch.to_string()])
     }
 
-    pub fn discard_root(&self, tenant: TenantId, branch: BranchId) -> anyhow::Result<()> {
+    pub fn discard_root(&self, tenant: TenantId, branch: BranchId) -> Result<()> {
         let values = [branch.to_string(), tenant.to_string()];
         self.change("INSERT INTO discarded VALUES (?, ?, 1)", values)
     }
 
-    pub fn note_purged(&self, branch: BranchId) -> anyhow::Result<()> {
+    pub fn note_purged(&self, branch: BranchId) -> Result<()> {
         self.transaction(|db| {
             let id = [branch.to_string()];
             db.execute("INSERT OR IGNORE INTO purged SELECT branch, tenant FROM discarded WHERE branch = ?", id.clone())?;
@@ -221,7 +212,7 @@ impl Store {
     }
 
     /// The branch's tenant, if the branch has been purged.
-    pub fn purged(&self, branch: BranchId) -> anyhow::Result<Option<TenantId>> {
+    pub fn purged(&self, branch: BranchId) -> Result<Option<TenantId>> {
         let query = "SELECT tenant FROM purged WHERE branch = ?";
         Ok(self.select(query, [branch.to_string()], |row| parsed(row, 0))?.pop())
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
+use anyhow::Result;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, Name};
@@ -12,7 +13,7 @@ use rusqlite::{Connection, Params, Row, params};
 use super::{Store, Window, branches, json, optional, parsed, select, tenants};
 use crate::model::EndpointRow;
 
-fn read(row: &Row) -> anyhow::Result<EndpointRow> {
+fn read(row: &Row) -> Result<EndpointRow> {
     let first = tenants::COLUMN_COUNT + branches::COLUMN_COUNT;
     Ok(EndpointRow {
         tenant: tenants::read(row)?,
@@ -31,11 +32,7 @@ fn read(row: &Row) -> anyhow::Result<EndpointRow> {
     })
 }
 
-pub(super) fn load(
-    db: &Connection,
-    rest: &str,
-    values: impl Params,
-) -> anyhow::Result<Vec<EndpointRow>> {
+pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<Vec<EndpointRow>> {
     let (tenant, branch) = (tenants::COLUMNS, branches::COLUMNS);
     let query = format!(
         "SELECT {tenant}, {branch}, e.name, e.role, e.agent, e.port, e.settings, e.should_run,
@@ -47,25 +44,25 @@ pub(super) fn load(
 }
 
 impl Store {
-    pub fn all_endpoints(&self) -> anyhow::Result<Vec<EndpointRow>> {
+    pub fn all_endpoints(&self) -> Result<Vec<EndpointRow>> {
         self.with(|db| load(db, "true ORDER BY e.tenant, e.name", []))
     }
 
-    pub fn endpoints(&self, tenant: &Name, window: Window) -> anyhow::Result<Vec<EndpointRow>> {
+    pub fn endpoints(&self, tenant: &Name, window: Window) -> Result<Vec<EndpointRow>> {
         let values = params![tenant.as_str(), window.after, window.count];
         self.with(|db| load(db, "e.tenant = ? AND e.name > ? ORDER BY e.name LIMIT ?", values))
     }
 
-    pub fn endpoints_on(&self, branch: BranchId) -> anyhow::Result<Vec<EndpointRow>> {
+    pub fn endpoints_on(&self, branch: BranchId) -> Result<Vec<EndpointRow>> {
         self.with(|db| load(db, "e.branch = ? ORDER BY e.name", [branch.to_string()]))
     }
 
-    pub fn any_endpoint_at(&self, agent: &Name) -> anyhow::Result<Option<EndpointRow>> {
+    pub fn any_endpoint_at(&self, agent: &Name) -> Result<Option<EndpointRow>> {
         let first = "e.agent = ? ORDER BY e.tenant, e.name LIMIT 1";
         Ok(self.with(|db| load(db, first, [agent.as_str()]))?.pop())
     }
 
-    pub fn endpoint(&self, key: &ComputeKey) -> anyhow::Result<Option<EndpointRow>> {
+    pub fn endpoint(&self, key: &ComputeKey) -> Result<Option<EndpointRow>> {
         let values = [key.tenant.as_str(), key.endpoint.as_str()];
         Ok(self.with(|db| load(db, "e.tenant = ? AND e.name = ?", values))?.pop())
     }
@@ -81,38 +78,35 @@ impl Store {
     }
 
     /// The primary that should be running on the branch.
-    pub fn primary_of(&self, branch: BranchId) -> anyhow::Result<Option<EndpointRow>> {
+    pub fn primary_of(&self, branch: BranchId) -> Result<Option<EndpointRow>> {
         let primary = "e.branch = ? AND e.role = 'primary' AND e.should_run";
         Ok(self.with(|db| load(db, primary, [branch.to_string()]))?.pop())
     }
 
     /// The name, branch and LSN of each of a tenant's readers, running or not.
-    pub fn readers(&self, tenant: &Name) -> anyhow::Result<Vec<(Name, BranchId, Lsn)>> {
+    pub fn readers(&self, tenant: &Name) -> Result<Vec<(Name, BranchId, Lsn)>> {
         let query = "SELECT name, branch, at FROM endpoints WHERE tenant = ? AND at NOTNULL";
         let read = |row: &Row| Ok((parsed(row, 0)?, parsed(row, 1)?, parsed(row, 2)?));
         self.select(query, [tenant.as_str()], read)
     }
 
-    pub fn port_is_assigned(&self, port: u16) -> anyhow::Result<bool> {
-        Ok(!self.select("SELECT 1 FROM endpoints WHERE port = ?", [port], |_| Ok(()))?.is_empty())
+    pub fn port_is_assigned(&self, port: u16) -> Result<bool> {
+        self.exists("SELECT 1 FROM endpoints WHERE port = ?", [port])
     }
 
     /// Each port in `range` that endpoints have had, with their branch if all followed the same.
-    pub fn used_ports(
-        &self,
-        range: RangeInclusive<u16>,
-    ) -> anyhow::Result<HashMap<u16, Option<BranchId>>> {
+    pub fn used_ports(&self, range: RangeInclusive<u16>) -> Result<HashMap<u16, Option<BranchId>>> {
         let read = |row: &Row| Ok((row.get(0)?, optional(row, 1)?));
         let query = "SELECT port, branch FROM used_ports WHERE port BETWEEN ? AND ?";
         Ok(self.select(query, range.into_inner(), read)?.into_iter().collect())
     }
 
-    pub fn save_endpoint(&self, endpoint: &EndpointRow) -> anyhow::Result<()> {
+    pub fn save_endpoint(&self, endpoint: &EndpointRow) -> Result<()> {
         self.save_endpoints(std::slice::from_ref(endpoint))
     }
 
     /// Saves the rows in this order, in one transaction.
-    pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> anyhow::Result<()> {
+    pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> Result<()> {
         let statement = "
             INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
             ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, port = ?6, settings = ?7,
@@ -145,7 +139,7 @@ impl Store {
         })
     }
 
-    pub fn remove_endpoint(&self, key: &ComputeKey) -> anyhow::Result<()> {
+    pub fn remove_endpoint(&self, key: &ComputeKey) -> Result<()> {
         let statement = "DELETE FROM endpoints WHERE tenant = ? AND name = ?";
         self.change(statement, [key.tenant.as_str(), key.endpoint.as_str()])
     }

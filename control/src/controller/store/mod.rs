@@ -12,7 +12,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rusqlite::{Connection, Params, Row, Transaction};
 use tokio::sync::watch;
@@ -22,6 +22,8 @@ use crate::model::Active;
 /// The schema's version is the number of these that have run. Only ever add to the list.
 const MIGRATIONS: [&str; 3] =
     [include_str!("schema.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
+
+type Read<T> = fn(&Row) -> Result<T>;
 
 /// Up to `count` rows, whose names follow `after`.
 pub struct Window<'a> {
@@ -41,21 +43,18 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open(path: &Path) -> anyhow::Result<Store> {
+    pub fn open(path: &Path) -> Result<Store> {
         let open = || {
             // It holds passwords. SQLite gives its other files the mode of this one.
             std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
             let mut db = Connection::open(path)?;
-            let version: usize = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+            let found: usize = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
             let known = MIGRATIONS.len();
-            ensure!(
-                version <= known,
-                "it has version {version}, and this build reads version {known}"
-            );
+            ensure!(found <= known, "it has version {found}, and this build reads version {known}");
             db.execute_batch(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON",
             )?;
-            for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {
+            for (done, migration) in MIGRATIONS.iter().enumerate().skip(found) {
                 let transaction = db.transaction()?;
                 transaction.execute_batch(migration)?;
                 transaction.pragma_update(None, "user_version", done + 1)?;
@@ -73,23 +72,20 @@ impl Store {
     }
 
     /// The bytes of a file that opens as the database is now.
-    pub fn serialize(&self) -> anyhow::Result<Vec<u8>> {
+    pub fn serialize(&self) -> Result<Vec<u8>> {
         self.with(|db| Ok(db.serialize(rusqlite::MAIN_DB)?.to_vec()))
     }
 
     /// Whether a step that is taken only once has been taken.
-    pub fn is_done(&self, step: &str) -> anyhow::Result<bool> {
-        Ok(!self.select("SELECT 1 FROM done WHERE deed = ?", [step], |_| Ok(()))?.is_empty())
+    pub fn is_done(&self, step: &str) -> Result<bool> {
+        self.exists("SELECT 1 FROM done WHERE deed = ?", [step])
     }
 
-    pub fn note_done(&self, step: &str) -> anyhow::Result<()> {
+    pub fn note_done(&self, step: &str) -> Result<()> {
         self.change("INSERT OR IGNORE INTO done VALUES (?)", [step])
     }
 
-    fn transaction<T>(
-        &self,
-        work: impl FnOnce(&Transaction) -> anyhow::Result<T>,
-    ) -> anyhow::Result<T> {
+    fn transaction<T>(&self, work: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
         self.with(|db| {
             let transaction = db.transaction()?;
             let outcome = work(&transaction)?;
@@ -98,23 +94,23 @@ impl Store {
         })
     }
 
-    fn change(&self, statement: &str, values: impl Params) -> anyhow::Result<()> {
-        self.with(|db| Ok(db.execute(statement, values).map(drop)?))
+    fn change(&self, statement: &str, values: impl Params) -> Result<()> {
+        self.changes_a_row(statement, values).map(drop)
     }
 
-    fn select<T>(
-        &self,
-        query: &str,
-        values: impl Params,
-        read: impl Fn(&Row) -> anyhow::Result<T>,
-    ) -> anyhow::Result<Vec<T>> {
+    fn changes_a_row(&self, statement: &str, values: impl Params) -> Result<bool> {
+        self.with(|db| Ok(db.execute(statement, values)? > 0))
+    }
+
+    fn exists(&self, query: &str, values: impl Params) -> Result<bool> {
+        self.with(|db| Ok(db.prepare_cached(query)?.exists(values)?))
+    }
+
+    fn select<T>(&self, query: &str, values: impl Params, read: Read<T>) -> Result<Vec<T>> {
         self.with(|db| select(db, query, values, read))
     }
 
-    fn with<T>(
-        &self,
-        work: impl FnOnce(&mut Connection) -> anyhow::Result<T>,
-    ) -> anyhow::Result<T> {
+    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         tokio::task::block_in_place(|| {
             let mut db = self.db.lock();
             let (before, outcome) = (db.total_changes(), work(&mut db));
@@ -144,28 +140,20 @@ fn queue_changes(db: &Connection) -> rusqlite::Result<()> {
     Ok(())
 }
 
-fn select<T>(
-    db: &Connection,
-    query: &str,
-    values: impl Params,
-    read: impl Fn(&Row) -> anyhow::Result<T>,
-) -> anyhow::Result<Vec<T>> {
+fn select<T>(db: &Connection, query: &str, values: impl Params, read: Read<T>) -> Result<Vec<T>> {
     db.prepare_cached(query)?.query_and_then(values, read)?.collect()
 }
 
-fn parsed<T: FromStr<Err: Into<anyhow::Error>>>(row: &Row, column: usize) -> anyhow::Result<T> {
+fn parsed<T: FromStr<Err: Into<anyhow::Error>>>(row: &Row, column: usize) -> Result<T> {
     row.get_ref(column)?.as_str()?.parse().map_err(Into::into)
 }
 
-fn optional<T: FromStr<Err: Into<anyhow::Error>>>(
-    row: &Row,
-    column: usize,
-) -> anyhow::Result<Option<T>> {
+fn optional<T: FromStr<Err: Into<anyhow::Error>>>(row: &Row, column: usize) -> Result<Option<T>> {
     row.get_ref(column)?.as_str_or_null()?.map(|_| parsed(row, column)).transpose()
 }
 
 /// An SQL null is read as a JSON null.
-fn json<T: serde::de::DeserializeOwned>(row: &Row, column: usize) -> anyhow::Result<T> {
+fn json<T: serde::de::DeserializeOwned>(row: &Row, column: usize) -> Result<T> {
     Ok(serde_json::from_str(row.get_ref(column)?.as_str_or_null()?.unwrap_or("null"))?)
 }
 

@@ -1,5 +1,6 @@
 //! The rows of tenants.
 
+use anyhow::Result;
 use flint_proto::agent_api::Name;
 use flint_service::{ApiError, ApiResult};
 use rusqlite::{Connection, Params, Row, params};
@@ -11,24 +12,20 @@ use crate::model::{BranchRow, TenantRow};
 pub(super) const COLUMNS: &str = "t.name, t.id, t.policy";
 pub(super) const COLUMN_COUNT: usize = 3;
 
-pub(super) fn read(row: &Row) -> anyhow::Result<TenantRow> {
+pub(super) fn read(row: &Row) -> Result<TenantRow> {
     Ok(TenantRow { name: parsed(row, 0)?, id: parsed(row, 1)?, policy: json(row, 2)? })
 }
 
-pub(super) fn load(
-    db: &Connection,
-    rest: &str,
-    values: impl Params,
-) -> anyhow::Result<Vec<TenantRow>> {
+pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<Vec<TenantRow>> {
     select(db, &format!("SELECT {COLUMNS} FROM tenants t WHERE {rest}"), values, read)
 }
 
 impl Store {
-    pub fn tenants(&self, Window { after, count }: Window) -> anyhow::Result<Vec<TenantRow>> {
+    pub fn tenants(&self, Window { after, count }: Window) -> Result<Vec<TenantRow>> {
         self.with(|db| load(db, "name > ? ORDER BY name LIMIT ?", params![after, count]))
     }
 
-    pub fn tenant(&self, name: &Name) -> anyhow::Result<Option<TenantRow>> {
+    pub fn tenant(&self, name: &Name) -> Result<Option<TenantRow>> {
         Ok(self.with(|db| load(db, "name = ?", [name.as_str()]))?.pop())
     }
 
@@ -37,12 +34,7 @@ impl Store {
             .ok_or_else(|| ApiError::not_found(format!("there is no tenant \"{name}\"")))
     }
 
-    pub fn add_tenant(
-        &self,
-        tenant: &TenantRow,
-        main: &BranchRow,
-        password: &str,
-    ) -> anyhow::Result<()> {
+    pub fn add_tenant(&self, tenant: &TenantRow, main: &BranchRow, password: &str) -> Result<()> {
         self.transaction(|db| {
             let (name, id) = (tenant.name.as_str(), tenant.id.to_string());
             let values = [name, &id, &to_string(&tenant.policy)?];
@@ -52,13 +44,13 @@ impl Store {
         })
     }
 
-    pub fn set_policy(&self, tenant: &TenantRow) -> anyhow::Result<()> {
+    pub fn set_policy(&self, tenant: &TenantRow) -> Result<()> {
         let values = [to_string(&tenant.policy)?, tenant.id.to_string()];
         self.change("UPDATE tenants SET policy = ? WHERE id = ?", values)
     }
 
     /// Lists the tenant's branches as discarded. Returns false if the tenant has an endpoint.
-    pub fn remove_tenant(&self, name: &Name) -> anyhow::Result<bool> {
+    pub fn remove_tenant(&self, name: &Name) -> Result<bool> {
         self.transaction(|db| {
             if db.prepare("SELECT 1 FROM endpoints WHERE tenant = ?")?.exists([name.as_str()])? {
                 return Ok(false);
