@@ -89,17 +89,20 @@ async fn change(
     new: &Settings,
     due: &BTreeSet<String>,
 ) -> Result<bool, ApiError> {
-    if due.is_empty() && old == new {
+    if due.is_empty() {
+        if old != new {
+            // If this fails, the changes wait for the next start, as they may.
+            load(run, new).await.ok();
+        }
         return Ok(true);
     }
-    if load(run, new).is_err() || due.is_empty() {
-        return Ok(due.is_empty());
+    // This can fail, so it comes before the file is changed.
+    let doubtful = due - &settings_check::reloadable(host).await?;
+    if load(run, new).await.is_err() {
+        return Ok(false);
     }
     // Most changes need no login, so they also work on a compute that has no free connection.
-    let doubtful = due - &settings_check::reloadable(host).await?;
     if doubtful.is_empty() {
-        // The postmaster passes a SIGHUP on to the sessions before it accepts another connection.
-        tokio::time::timeout(RELOAD_WAIT, run.answers()).await.ok();
         return Ok(run.is_alive());
     }
     match file_settings::verdict(run, &doubtful).await {
@@ -107,14 +110,16 @@ async fn change(
         // Without a verdict, only a restart is sure to bring them into effect.
         Some(Verdict::NeedsRestart) | None => Ok(false),
         Some(Verdict::Refused(cause)) => {
-            load(run, old)?;
+            load(run, old).await?;
             Err(settings_check::refused_by_postgres(&cause))
         }
     }
 }
 
-fn load(run: &Run, settings: &Settings) -> anyhow::Result<()> {
+async fn load(run: &Run, settings: &Settings) -> anyhow::Result<()> {
     data_dir::put(&run.data_dir, config::USERS_FILE, setting_rules::render(settings).as_bytes())?;
     run.postmaster.signal(Signal::SIGHUP);
+    // The postmaster passes a SIGHUP on to the sessions before it accepts another connection.
+    tokio::time::timeout(RELOAD_WAIT, run.answers()).await.ok();
     Ok(())
 }
