@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flint_proto::settings::{BranchSetting, BranchSettings};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use nix::libc;
@@ -35,7 +35,7 @@ pub fn read(dir: &Path) -> BranchSettings {
 }
 
 /// Keeps `ALTER SYSTEM` waiting until the returned lock is dropped.
-pub async fn lock(dir: &Path) -> Result<Flock<File>, ApiError> {
+pub async fn lock(dir: &Path) -> ApiResult<Flock<File>> {
     let mut options = File::options();
     options.read(true).custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY);
     let started = Instant::now();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flint_host::files::missing_is_fine;
+use anyhow::Context;
 use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, StartOutcome, StartQuery, Started,
     StopQuery,
@@ -11,7 +11,7 @@ use flint_proto::agent_api::{
 use flint_proto::bundle::BundleFile;
 use flint_proto::safekeeper_api::BranchStatus;
 use flint_proto::setting_rules;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::launch::{self, START_FAILED};
 use crate::run::{CLEAN_STOP_WAIT, Run};
 use crate::settings_check::BAD_SETTING;
-use crate::{data_dir, delay, drain, orders, promote, reload, storage};
+use crate::{data_dir, delay, log, orders, reload};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -69,11 +69,7 @@ impl Compute {
     }
 
     /// Returns when the compute takes queries with this spec.
-    pub async fn start(
-        &mut self,
-        spec: ComputeSpec,
-        how: StartQuery,
-    ) -> Result<StartOutcome, ApiError> {
+    pub async fn start(&mut self, spec: ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
         match self.status() {
             Some(status) if status.spec == spec => {
                 if status.state == ComputeState::Running {
@@ -109,14 +105,14 @@ impl Compute {
         }
         self.set_starting(&spec, None);
         let clean = was_running && self.run.as_ref().is_some_and(Run::has_data_dir);
-        let result = async {
+        let attempt = async {
             if spec.role == Role::Primary {
-                self.epochs.grant(&self.host.client, &spec, how.epoch).await?;
+                self.epochs.grant(&self.host.storage(&spec), how.epoch).await?;
             }
             self.end_run(if clean { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
             self.launch(&spec, how).await
         };
-        let result = result.await;
+        let result = attempt.await;
         if let Err(error) = &result {
             tracing::info!("{} did not start: {}", self.key, headline(error));
             self.status.send_replace(None);
@@ -130,11 +126,7 @@ impl Compute {
     }
 
     /// Returns when the compute takes writes. If it cannot be promoted as it runs, it is restarted.
-    pub async fn promote(
-        &mut self,
-        spec: ComputeSpec,
-        how: StartQuery,
-    ) -> Result<StartOutcome, ApiError> {
+    pub async fn promote(&mut self, spec: ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
         if spec.role != Role::Primary {
             return Err(ApiError::bad_request("a promotion needs the spec of a primary"));
         }
@@ -147,10 +139,11 @@ impl Compute {
         };
 
         let (host, started, as_replica) = (&self.host, Instant::now(), run.spec.clone());
-        self.epochs.grant(&host.client, &spec, how.epoch).await?;
-        let branch = self.epochs.take(&host.client, &spec).await?;
+        let storage = host.storage(&spec);
+        self.epochs.grant(&storage, how.epoch).await?;
+        let branch = self.epochs.take(&storage).await?;
         // Without a bundle a restart would fail too, so an error here leaves the replica running.
-        let bundle = host.fetch_bundle(&spec, &branch).await?;
+        let bundle = storage.bundle_at_end(&branch).await?;
         let promoted = async {
             // If the agent died now, the next could not tell the server's role, and must kill it.
             run.remove_record(&host.layout)?;
@@ -162,7 +155,7 @@ impl Compute {
             if how.disable_subscriptions {
                 data_dir::put(&run.data_dir, orders::SUBSCRIPTIONS, b"")?;
             }
-            promote::leave_recovery(run, &branch, &bundle).await?;
+            run.leave_recovery(&branch, &bundle).await?;
             (run.spec, run.epoch, run.altered) = (spec.clone(), Some(branch.epoch), altered);
             let disabled = launch::finish(host, run, branch.end_lsn, how).await?;
             run.save(&host.layout).map(|()| Some(disabled))
@@ -170,11 +163,10 @@ impl Compute {
         let disabled_subscriptions = match promoted.await {
             Ok(Some(disabled)) => disabled,
             outcome => {
+                let key = &self.key;
                 match outcome {
-                    Err(error) => {
-                        tracing::warn!("{} is restarted to promote it: {error:#}", self.key)
-                    }
-                    _ => tracing::info!("{} is restarted to have the branch's settings", self.key),
+                    Err(error) => tracing::warn!("{key} is restarted to promote it: {error:#}"),
+                    _ => tracing::info!("{key} is restarted to have the branch's settings"),
                 }
                 self.set_starting(&as_replica, None);
                 return self.start(spec, StartQuery { epoch: Some(branch.epoch), ..how }).await;
@@ -185,10 +177,8 @@ impl Compute {
         Ok(StartOutcome { status: run.status(), disabled_subscriptions })
     }
 
-    pub async fn stop(
-        &mut self,
-        StopQuery { force, forget, has_successor, drain_millis }: StopQuery,
-    ) -> Result<(), ApiError> {
+    pub async fn stop(&mut self, how: StopQuery) -> ApiResult<()> {
+        let StopQuery { force, forget, has_successor, drain_millis } = how;
         let was_running = !force && self.is_running();
         if was_running && drain_millis > 0 {
             self.drain(Duration::from_millis(drain_millis.into())).await?;
@@ -201,12 +191,7 @@ impl Compute {
         self.status.send_replace(None);
         self.epochs = Epochs::default();
         if forget {
-            let log = self.host.layout.log(&self.key);
-            for path in [crate::log::rotated(&log), log] {
-                missing_is_fine(std::fs::remove_file(path)).map_err(|error| {
-                    ApiError::internal(format!("cannot remove the log: {error}"))
-                })?;
-            }
+            log::remove(&self.host.layout.log(&self.key)).context("cannot remove the log")?;
         }
         Ok(())
     }
@@ -216,7 +201,7 @@ impl Compute {
         run.remove_record(&self.host.layout)?;
         let state = ComputeState::Draining;
         self.status.send_replace(Some(ComputeStatus { state, ..run.status() }));
-        drain::wait(run, patience).await;
+        run.drain(patience).await;
         Ok(())
     }
 
@@ -271,7 +256,7 @@ impl Compute {
         });
     }
 
-    async fn restart(&mut self, spec: &ComputeSpec) -> Result<(), ApiError> {
+    async fn restart(&mut self, spec: &ComputeSpec) -> ApiResult<()> {
         if let Some(run) = &self.run {
             run.stop(&self.host.layout, self.host.postgres.dir(), Duration::ZERO).await?;
         }
@@ -287,27 +272,24 @@ impl Compute {
         Ok(())
     }
 
-    async fn launch(
-        &mut self,
-        spec: &ComputeSpec,
-        how: StartQuery,
-    ) -> Result<StartOutcome, ApiError> {
+    async fn launch(&mut self, spec: &ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
         let (host, started) = (self.host.clone(), Instant::now());
         // The port is checked first, so that a start that cannot succeed fences nobody.
         host.check_port(spec).await?;
+        let storage = host.storage(spec);
         let branch = match spec.role {
-            Role::Primary => self.epochs.take(&host.client, spec).await?,
-            Role::Replica => storage::branch_status(&host.client, spec).await?,
+            Role::Primary => self.epochs.take(&storage).await?,
+            Role::Replica => storage.branch_status().await?,
             Role::Reader => {
                 BranchStatus { epoch: 0, end_lsn: spec.at.unwrap_or_default(), has_primary: false }
             }
         };
         let needed_before = self.run.as_ref().and_then(Run::control_file).map(|it| it.settings());
         self.end_run(Duration::ZERO).await?;
-        let mut bundle = host.fetch_bundle(spec, &branch).await?;
+        let mut bundle = storage.bundle_at_end(&branch).await?;
         let mut minimums = launch::control_file(&bundle)?.settings();
         if let Some(lsn) = delay::start_lsn(&host, spec, branch.end_lsn).await? {
-            bundle = storage::bundle(&host.client, spec, lsn, true).await?;
+            bundle = storage.bundle(lsn, true).await?;
             // A delayed replica replays again any record that raised these limits. It starts with
             // the highest values, or it would shut down at that record each time.
             let earlier =
@@ -326,13 +308,9 @@ impl Compute {
         let at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         run.started = Some(Started { at, seconds: started.elapsed().as_secs_f64() });
         run.save(&host.layout)?;
-        tracing::info!(
-            "{} started as a {} at {lsn} in {:.1?}: storage {fetched:.1?}, files {:.1?}",
-            self.key,
-            spec.role.as_str(),
-            started.elapsed(),
-            spawned - fetched,
-        );
+        let (key, role, total) = (&self.key, spec.role.as_str(), started.elapsed());
+        let steps = format!("storage {fetched:.1?}, files {:.1?}", spawned - fetched);
+        tracing::info!("{key} started as a {role} at {lsn} in {total:.1?}: {steps}");
         self.running_since = Instant::now();
         self.status.send_replace(Some(run.status()));
         Ok(StartOutcome { status: run.status(), disabled_subscriptions })
@@ -340,7 +318,7 @@ impl Compute {
 
     /// Whether the run takes connections (true) or is past saving (false). Having a
     /// postmaster is not enough: it may have been killed a moment ago, or be shutting down.
-    async fn still_serves(&self) -> Result<bool, ApiError> {
+    async fn still_serves(&self) -> ApiResult<bool> {
         let Some(run) = &self.run else { return Ok(false) };
         let verdict = async {
             while run.is_alive() && run.has_data_dir() {
@@ -351,12 +329,9 @@ impl Compute {
             }
             false
         };
-        tokio::time::timeout(ANSWER_WAIT, verdict).await.map_err(|_| {
-            let pid = run.postmaster.pid();
-            ApiError::unavailable(format!(
-                "Postgres runs as process {pid} but takes no connections"
-            ))
-        })
+        let pid = run.postmaster.pid();
+        let silent = format!("Postgres runs as process {pid} but takes no connections");
+        tokio::time::timeout(ANSWER_WAIT, verdict).await.map_err(|_| ApiError::unavailable(silent))
     }
 
     async fn end_run(&mut self, patience: Duration) -> anyhow::Result<()> {
@@ -369,11 +344,10 @@ impl Compute {
     }
 
     fn set_starting(&self, spec: &ComputeSpec, error: Option<String>) {
-        let (key, spec, state) = (self.key.clone(), spec.clone(), ComputeState::Starting);
         self.status.send_replace(Some(ComputeStatus {
-            key,
-            spec,
-            state,
+            key: self.key.clone(),
+            spec: spec.clone(),
+            state: ComputeState::Starting,
             pid: None,
             dir: None,
             error,

@@ -3,11 +3,13 @@
 //! `postgresql.conf` has Flint's defaults, and includes the settings that only Flint gives.
 //! `postgresql.auto.conf` has the users' settings, so that `ALTER SYSTEM` can change and reset them.
 
-use std::net::SocketAddr;
+use std::path::Path;
 
 use flint_pg::Lsn;
-use flint_proto::agent_api::{ComputeSpec, DEFAULT_SLOT_WAL, HostRule, Role, Settings};
+use flint_proto::agent_api::{ComputeKey, ComputeSpec, DEFAULT_SLOT_WAL, HostRule, Role, Settings};
 use flint_proto::setting_rules::render;
+
+use crate::host::Host;
 
 pub const PASSFILE: &str = "flint_passfile";
 pub const AUTHORITY: &str = "flint_ca.crt";
@@ -50,16 +52,6 @@ pub fn hba(rules: &[HostRule], requires_tls: bool) -> Result<String, String> {
     rules.try_fold(own, |text, rule| Ok(format!("{text}{kind} {}\n", rule.line()?)))
 }
 
-/// The facts about one start that are not in the spec.
-pub struct Start<'a> {
-    pub endpoint: &'a str,
-    pub run_name: &'a str,
-    pub address: SocketAddr,
-    pub has_sql_tls: bool,
-    /// A primary's epoch, and the LSN at which that epoch begins.
-    pub epoch: Option<(u64, Lsn)>,
-}
-
 /// The text of [`MAIN_FILE`].
 pub fn defaults(spec: &ComputeSpec) -> String {
     let mut all: Settings = DEFAULTS.map(|(name, value)| (name.into(), value.into())).into();
@@ -70,7 +62,14 @@ pub fn defaults(spec: &ComputeSpec) -> String {
 }
 
 /// The settings that only Flint gives. They go in [`FIXED_FILE`], and never change during a run.
-pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
+/// `dir` is the run's data directory, and `epoch` a primary's epoch with the LSN where it begins.
+pub fn fixed(
+    host: &Host,
+    key: &ComputeKey,
+    spec: &ComputeSpec,
+    dir: &Path,
+    epoch: Option<(u64, Lsn)>,
+) -> Settings {
     let mut all = Settings::new();
     let mut set = |name: &str, value: &dyn ToString| all.insert(name.to_owned(), value.to_string());
 
@@ -82,14 +81,14 @@ pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
     set("flint.safekeepers", &push.join(","));
     set("flint.has_parent", &spec.has_parent);
     set("flint.port_is_reused", &spec.port_is_reused);
-    set("cluster_name", &start.run_name);
-    set("listen_addresses", &start.address.ip());
-    set("port", &start.address.port());
+    set("cluster_name", &dir.file_name().unwrap_or_default().display());
+    set("listen_addresses", &host.listen_sql);
+    set("port", &spec.port);
     set("unix_socket_directories", &".");
-    set("ssl", &start.has_sql_tls);
+    set("ssl", &host.sql_tls.is_some());
     set("restart_after_crash", &"off");
     set("recovery_prefetch", &"off");
-    if let Some((epoch, lsn)) = start.epoch {
+    if let Some((epoch, lsn)) = epoch {
         set("flint.epoch", &epoch);
         set("flint.epoch_start", &lsn);
     }
@@ -100,7 +99,7 @@ pub fn fixed(spec: &ComputeSpec, start: &Start) -> Settings {
         set("wal_retrieve_retry_interval", &"24d");
     } else {
         // A primary needs this too, to fetch older WAL for its slots.
-        set("primary_conninfo", &conninfo(spec, start.endpoint));
+        set("primary_conninfo", &conninfo(spec, key.endpoint.as_str()));
     }
     all
 }

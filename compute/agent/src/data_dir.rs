@@ -10,11 +10,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use flint_host::PgInstall;
-use flint_host::files::missing_is_fine;
+use flint_host::files::{create_private_dir, missing_is_fine};
 use flint_proto::bundle::BundleFile;
 use nix::libc;
-
-use crate::layout::create_private_dir;
 
 /// Returns a path under `data_root` that no run has had. Its name fits in `cluster_name`.
 pub fn fresh_path(data_root: &Path, purpose: &str) -> PathBuf {

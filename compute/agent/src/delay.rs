@@ -9,13 +9,13 @@ use anyhow::Context;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{APPLY_DELAY, ComputeSpec, Role};
 use flint_proto::pageserver_api::PositionQuery;
-use flint_service::ApiError;
+use flint_service::ApiResult;
 
 use crate::host::Host;
-use crate::{settings_check, storage};
+use crate::settings_check;
 
 /// Returns `None` for a compute that has no delay. `end` is the end of the branch.
-pub async fn start_lsn(host: &Host, spec: &ComputeSpec, end: Lsn) -> Result<Option<Lsn>, ApiError> {
+pub async fn start_lsn(host: &Host, spec: &ComputeSpec, end: Lsn) -> ApiResult<Option<Lsn>> {
     if spec.role != Role::Replica || !spec.settings.contains_key(APPLY_DELAY) {
         return Ok(None);
     }
@@ -26,7 +26,7 @@ pub async fn start_lsn(host: &Host, spec: &ComputeSpec, end: Lsn) -> Result<Opti
     }
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
     let query = PositionQuery { lsn: end, time: Some(now - millis * 1000) };
-    let due = storage::position(&host.client, spec, query).await?.lsn;
+    let due = host.storage(spec).position(query).await?.lsn;
     // A restore may have cut the branch back to before `delayed_from`.
     Ok(Some(due.max(spec.delayed_from.unwrap_or_default().min(end))))
 }

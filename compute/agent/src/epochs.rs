@@ -1,12 +1,10 @@
 //! Taking a branch's next epoch, without ever fencing a successor by mistake.
 
 use axum::http::StatusCode;
-use flint_client::Client;
-use flint_proto::agent_api::ComputeSpec;
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
-use flint_service::ApiError;
+use flint_service::ApiResult;
 
-use crate::storage;
+use crate::storage::Storage;
 
 pub const SUPERSEDED: &str = "superseded";
 
@@ -27,33 +25,24 @@ impl Epochs {
     }
 
     /// Allows [`take`](Self::take) to end `epoch`, or by default the branch's current one.
-    pub async fn grant(
-        &mut self,
-        client: &Client,
-        spec: &ComputeSpec,
-        epoch: Option<u64>,
-    ) -> Result<(), ApiError> {
+    pub async fn grant(&mut self, storage: &Storage<'_>, epoch: Option<u64>) -> ApiResult<()> {
         self.granted = match epoch {
             Some(epoch) => Some(epoch),
-            None => Some(storage::branch_status(client, spec).await?.epoch),
+            None => Some(storage.branch_status().await?.epoch),
         };
         Ok(())
     }
 
     /// Fails with [`SUPERSEDED`] if the branch is in an epoch that is neither ours nor granted.
     /// It is safe to cancel.
-    pub async fn take(
-        &mut self,
-        client: &Client,
-        spec: &ComputeSpec,
-    ) -> Result<BranchStatus, ApiError> {
+    pub async fn take(&mut self, storage: &Storage<'_>) -> ApiResult<BranchStatus> {
         loop {
             let is_repeat = self.unanswered.is_some();
             let request = *self.unanswered.get_or_insert_with(|| NewEpoch {
                 after: Some(self.own.max(self.granted).unwrap_or(0)),
                 claim: Some(flint_host::random_number()),
             });
-            match storage::new_epoch(client, spec, request).await {
+            match storage.new_epoch(request).await {
                 Ok(branch) => {
                     *self = Epochs::holding(Some(branch.epoch));
                     return Ok(branch);

@@ -51,13 +51,13 @@ pub enum Verdict {
 /// Judges the settings with these names, as the files have them now. The postmaster handles a
 /// SIGHUP before it accepts another connection, so a verdict also shows that a reload has ended.
 pub async fn verdict(run: &Run, names: &BTreeSet<String>) -> Option<Verdict> {
-    let names = Vec::from_iter(names.iter().cloned());
+    let (key, names) = (&run.key, Vec::from_iter(names.iter().cloned()));
     for database in DATABASES {
         let answer = tokio::time::timeout(VERDICT_WAIT, ask(run, database, &names)).await;
         match answer.context("it does not answer").and_then(|answer| answer) {
             Ok(verdict) => return Some(verdict),
             Err(error) => {
-                tracing::info!("cannot ask {} in {database} about its settings: {error:#}", run.key)
+                tracing::info!("cannot ask {key} in {database} about its settings: {error:#}")
             }
         }
     }
@@ -87,7 +87,7 @@ async fn ask(run: &Run, database: &str, names: &[String]) -> anyhow::Result<Verd
         notices
     };
     let (found, notices) = tokio::join!(find_not_applied(client, names), collect_notices);
-    let (not_applied, pending) = found?;
+    let [not_applied, pending] = found?;
     Ok(match not_applied.iter().find(|name| !pending.contains(name)) {
         Some(name) => Verdict::Refused(explain(name, &notices)),
         None if pending.is_empty() => Verdict::InEffect,
@@ -106,13 +106,10 @@ async fn open_socket(run: &Run) -> std::io::Result<UnixStream> {
 
 /// Returns the settings whose values in the files cannot be applied, and those that a restart
 /// would change.
-async fn find_not_applied(
-    client: Client,
-    names: &[String],
-) -> Result<(Vec<String>, Vec<String>), tokio_postgres::Error> {
+async fn find_not_applied(client: Client, names: &[String]) -> anyhow::Result<[Vec<String>; 2]> {
     let not_applied = client.query_one(NOT_APPLIED, &[&names]).await?.try_get(0)?;
     let pending = client.query_one(PENDING_RESTART, &[&names, &not_applied]).await?.try_get(0)?;
-    Ok((not_applied, pending))
+    Ok([not_applied, pending])
 }
 
 fn is_refusal(notice: &DbError) -> bool {

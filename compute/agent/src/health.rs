@@ -9,7 +9,7 @@ use axum::{Json, Router};
 use flint_proto::agent_api::{ComputeKey, ComputeStatus, Role};
 use flint_service::http::Service;
 use flint_service::metrics::{Labels, Scrape};
-use flint_service::{ApiError, Token};
+use flint_service::{ApiError, ApiResult, Token};
 
 use crate::registry::Registry;
 
@@ -41,12 +41,10 @@ impl Service for Registry {
             let with_role = [labels, &[("role", &role)]].concat();
             scrape.flag("flint_compute_up", "Whether it is ready", &with_role, is_ready);
             if let Some(hold) = report.as_ref().and_then(|report| report.vacuum_held_by.as_ref()) {
-                scrape.gauge(
-                    "flint_compute_vacuum_held_transactions",
-                    "The age of the oldest xmin that a standby needs",
-                    &[labels, &[("standby", &hold.standby)]].concat(),
-                    hold.transactions as f64,
-                );
+                let name = "flint_compute_vacuum_held_transactions";
+                let help = "The age of the oldest xmin that a standby needs";
+                let labels = [labels, &[("standby", &hold.standby)]].concat();
+                scrape.gauge(name, help, &labels, hold.transactions as f64);
             }
             let mut gauge = |name, help, value| scrape.gauge(name, help, labels, value);
             if let Some(started) = started {
@@ -54,11 +52,8 @@ impl Service for Registry {
             }
             if spec.role == Role::Replica {
                 let lag = report.as_ref().and_then(|report| report.lag);
-                gauge(
-                    "flint_compute_lag_stale",
-                    "Whether its lag is unknown",
-                    lag.is_none().into(),
-                );
+                let is_stale = lag.is_none();
+                gauge("flint_compute_lag_stale", "Whether its lag is unknown", is_stale.into());
                 if let Some(lag) = lag {
                     gauge("flint_compute_lag_bytes", "WAL to replay", lag.bytes as f64);
                     gauge("flint_compute_lag_seconds", "The age of its data", lag.seconds);
@@ -76,13 +71,12 @@ async fn readiness(
     State(registry): State<Arc<Registry>>,
     Path(key): Path<ComputeKey>,
     Query(required): Query<Requirements>,
-) -> Result<Json<serde_json::Value>, ApiError> {
+) -> ApiResult<Json<serde_json::Value>> {
     let max_lag = required.max_lag.as_deref().map(humantime::parse_duration).transpose();
     let max_lag = max_lag.map_err(|_| ApiError::bad_request("write max_lag like 5s or 200ms"))?;
     let not = |cause: String| Err(ApiError::unavailable(cause).with_code("not_ready"));
-    let Some(ComputeStatus { spec, report, outage, .. }) =
-        status_after_trial_login(&registry, &key).await
-    else {
+    let status = status_after_trial_login(&registry, &key).await;
+    let Some(ComputeStatus { spec, report, outage, .. }) = status else {
         return not("it takes no new connections".into());
     };
     if let Some(outage) = outage {
@@ -92,12 +86,11 @@ async fn readiness(
         return not(format!("it is a {}", spec.role.as_str()));
     }
     if let Some(limit) = max_lag.filter(|_| spec.role == Role::Replica) {
-        match report.and_then(|report| report.lag) {
-            None => return not("its lag is stale: it does not hear from the safekeepers".into()),
-            Some(lag) if lag.seconds > limit.as_secs_f64() => {
-                return not(format!("it is {} s behind", lag.seconds));
-            }
-            Some(_) => {}
+        let Some(lag) = report.and_then(|report| report.lag) else {
+            return not("its lag is stale: it does not hear from the safekeepers".into());
+        };
+        if lag.seconds > limit.as_secs_f64() {
+            return not(format!("it is {} s behind", lag.seconds));
         }
     }
     Ok(Json(serde_json::json!({"status": "ready"})))

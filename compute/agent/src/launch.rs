@@ -11,18 +11,17 @@ use flint_host::process::{Process, detach};
 use flint_pg::{ControlFile, Lsn, control};
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, StartQuery};
 use flint_proto::bundle::{BundleFile, StartBundle};
-use flint_proto::kept;
 use flint_proto::safekeeper_api::BranchStatus;
-use flint_proto::setting_rules;
 use flint_proto::settings::BranchSettings;
-use flint_service::{ApiError, Grant, tls};
+use flint_proto::{kept, setting_rules};
+use flint_service::{ApiError, ApiResult, Grant, tls};
 use tokio::process::Command;
 
 use crate::file_settings::{self, Verdict};
 use crate::host::Host;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{altered, config, data_dir, orders, settings_check, storage};
+use crate::{altered, config, data_dir, orders, settings_check};
 
 pub const START_FAILED: &str = "start_failed";
 const READY_WAIT: Duration = Duration::from_secs(60);
@@ -35,12 +34,11 @@ fn start_failed(what: &str, log: &RunLog) -> ApiError {
 }
 
 impl Host {
-    pub async fn check_spec(&self, spec: &ComputeSpec, how: StartQuery) -> Result<(), ApiError> {
+    pub async fn check_spec(&self, spec: &ComputeSpec, how: StartQuery) -> ApiResult<()> {
         config::hba(&spec.host_rules, false).map_err(ApiError::bad_request)?;
         if spec.at.is_some() != (spec.role == Role::Reader) {
-            return Err(ApiError::bad_request(
-                "a reader needs an LSN, and no other role takes one",
-            ));
+            let message = "a reader needs an LSN, and no other role takes one";
+            return Err(ApiError::bad_request(message));
         }
         if how.check_branch_settings {
             settings_check::check_for_a_branch(self, &spec.branch_settings.values()).await?;
@@ -48,30 +46,10 @@ impl Host {
         settings_check::check(self, &spec.settings).await
     }
 
-    pub async fn check_port(&self, spec: &ComputeSpec) -> Result<(), ApiError> {
+    pub async fn check_port(&self, spec: &ComputeSpec) -> ApiResult<()> {
         flint_service::http::wait_until_free(SocketAddr::new(self.listen_sql, spec.port))
             .await
             .map_err(|error| ApiError::conflict(error).with_code(PORT_TAKEN))
-    }
-
-    /// Fetches the bundle at `branch`'s end. A replica's bundle may be for a later LSN.
-    pub async fn fetch_bundle(
-        &self,
-        spec: &ComputeSpec,
-        branch: &BranchStatus,
-    ) -> Result<StartBundle, ApiError> {
-        let bundle = storage::bundle(&self.client, spec, branch.end_lsn, false).await?;
-        // Starting a primary anywhere else would fork the branch's history.
-        if bundle.lsn < branch.end_lsn
-            || (spec.role != Role::Replica && bundle.lsn > branch.end_lsn)
-        {
-            return Err(ApiError::conflict(format!(
-                "the page server's bundle is at {}, but the branch ended at {} in epoch {}; \
-                 has another primary started?",
-                bundle.lsn, branch.end_lsn, branch.epoch
-            )));
-        }
-        Ok(bundle)
     }
 
     /// Writes a data directory and starts a postmaster in it. It is synchronous so that
@@ -83,17 +61,10 @@ impl Host {
         branch: &BranchStatus,
         mut bundle: StartBundle,
         primary_settings: control::Settings,
-    ) -> Result<(Run, RunLog), ApiError> {
+    ) -> ApiResult<(Run, RunLog)> {
         let dir = data_dir::fresh_path(&self.data_root, key.endpoint.as_str());
-        let address = SocketAddr::new(self.listen_sql, spec.port);
         let epoch = (spec.role == Role::Primary).then_some((branch.epoch, branch.end_lsn));
-        let start = config::Start {
-            endpoint: key.endpoint.as_str(),
-            run_name: &dir.file_name().unwrap_or_default().to_string_lossy(),
-            address,
-            has_sql_tls: self.sql_tls.is_some(),
-            epoch,
-        };
+        let fixed = config::fixed(self, key, spec, &dir, epoch);
         let mut altered = altered_in(&bundle)?;
         if spec.role == Role::Primary {
             altered = spec.branch_settings.clone().merged(&altered).started();
@@ -103,10 +74,7 @@ impl Host {
         let mut files = bundle.files;
         files.extend([
             BundleFile::whole(config::MAIN_FILE, config::defaults(spec)),
-            BundleFile::whole(
-                config::FIXED_FILE,
-                setting_rules::render(&config::fixed(spec, &start)),
-            ),
+            BundleFile::whole(config::FIXED_FILE, setting_rules::render(&fixed)),
             BundleFile::whole(config::USERS_FILE, setting_rules::render(&started_with)),
             BundleFile::whole("flint_reserved", setting_rules::reserved_list()),
         ]);
@@ -127,15 +95,14 @@ impl Host {
             child.id().and_then(Process::find).ok_or_else(|| start_failed("did not start", &log))
         });
         let postmaster = postmaster.inspect_err(|_| data_dir::discard(dir.clone()))?;
-        let (key, spec, epoch) = (key.clone(), spec.clone(), epoch.map(|(epoch, _)| epoch));
         let run = Run {
-            key,
-            spec,
-            epoch,
+            key: key.clone(),
+            spec: spec.clone(),
+            epoch: epoch.map(|(epoch, _)| epoch),
             primary_settings,
             altered,
             started_with,
-            address,
+            address: SocketAddr::new(self.listen_sql, spec.port),
             data_dir: dir,
             postmaster,
             has_sql_tls: self.sql_tls.is_some(),
@@ -146,7 +113,7 @@ impl Host {
     }
 
     /// The files that say who may connect, and the compute's credentials for storage and clients.
-    fn access_files(&self, spec: &ComputeSpec) -> Result<Vec<BundleFile>, ApiError> {
+    fn access_files(&self, spec: &ComputeSpec) -> ApiResult<Vec<BundleFile>> {
         let hba = config::hba(&spec.host_rules, self.sql_tls.is_some());
         let token = self.token.for_tenant(spec.tenant, Grant::Compute);
         let mut files = vec![
@@ -188,10 +155,10 @@ pub fn altered_in(bundle: &StartBundle) -> anyhow::Result<BranchSettings> {
     Ok(serde_json::from_slice(contents(bundle, kept::SETTINGS_FILE)?)?)
 }
 
-pub async fn wait_until_ready(run: &Run, log: &RunLog, how: StartQuery) -> Result<(), ApiError> {
+pub async fn wait_until_ready(run: &Run, log: &RunLog, how: StartQuery) -> ApiResult<()> {
     let started = Instant::now();
     while !run.says_ready() {
-        if !run.postmaster.is_alive() {
+        if !run.is_alive() {
             return Err(start_failed("did not start", log));
         }
         if started.elapsed() > READY_WAIT {
@@ -216,14 +183,9 @@ pub async fn wait_until_ready(run: &Run, log: &RunLog, how: StartQuery) -> Resul
 
 /// Ends a start or a promotion. It waits until the safekeepers have a primary's WAL after `lsn`,
 /// and until subscriptions are disabled if `how` asks for that. Returns those that were enabled.
-pub async fn finish(
-    host: &Host,
-    run: &Run,
-    lsn: Lsn,
-    how: StartQuery,
-) -> Result<Vec<String>, ApiError> {
+pub async fn finish(host: &Host, run: &Run, lsn: Lsn, how: StartQuery) -> ApiResult<Vec<String>> {
     if run.spec.role == Role::Primary {
-        storage::await_first_wal(&host.client, &run.spec, lsn).await?;
+        host.storage(&run.spec).await_first_wal(lsn).await?;
     }
     match how.disable_subscriptions {
         true => orders::disabled_subscriptions(&run.data_dir).await,

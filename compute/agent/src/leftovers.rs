@@ -44,7 +44,9 @@ pub async fn clear_strays(pg_dir: &Path, data_root: &Path, keep: &[PathBuf]) {
     let steps = [(Signal::SIGQUIT, Duration::from_secs(1)), (Signal::SIGKILL, KILL_WAIT)];
     join_all(postmasters.iter().map(|process| process.stop(&steps))).await;
     for dir in dirs.iter().filter(|dir| is_stray(dir)) {
-        clear_after(pg_dir, pid_in_pid_file(dir), dir).await;
+        let pid_file = fs::read_to_string(dir.join("postmaster.pid")).unwrap_or_default();
+        let pid = pid_file.lines().next().and_then(|line| line.parse().ok());
+        clear_after(pg_dir, pid, dir).await;
         data_dir::remove(dir);
     }
 }
@@ -57,10 +59,6 @@ pub async fn clear_after(pg_dir: &Path, postmaster_pid: Option<u32>, data_dir: &
     {
         tracing::info!("cannot free the shared memory of process {pid}: {error:#}");
     }
-}
-
-fn pid_in_pid_file(data_dir: &Path) -> Option<u32> {
-    fs::read_to_string(data_dir.join("postmaster.pid")).ok()?.lines().next()?.parse().ok()
 }
 
 /// A busy backend never notices that its postmaster died. Its title has the

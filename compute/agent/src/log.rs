@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use crate::layout::create_private_dir;
+use flint_host::files::{create_private_dir, missing_is_fine};
 
 const TAIL_BYTES_MAX: u64 = 4 << 20;
 const LOG_BYTES_MAX: u64 = 64 << 20;
@@ -33,7 +33,7 @@ impl RunLog {
 }
 
 /// The path to which [`rotate`] moves a log's lines.
-pub fn rotated(path: &Path) -> PathBuf {
+fn rotated(path: &Path) -> PathBuf {
     path.with_extension("log.1")
 }
 
@@ -45,6 +45,12 @@ pub fn rotate(path: &Path) -> io::Result<()> {
         File::options().write(true).open(path)?.set_len(0)?;
     }
     Ok(())
+}
+
+/// Removes a log, and the lines that were moved aside from it.
+pub fn remove(path: &Path) -> io::Result<()> {
+    missing_is_fine(std::fs::remove_file(rotated(path)))?;
+    missing_is_fine(std::fs::remove_file(path))
 }
 
 /// Reads the file from `start`, or only its end if that is too much.

@@ -6,7 +6,6 @@ mod config;
 mod data_dir;
 mod delay;
 mod disk_users;
-mod drain;
 mod epochs;
 mod file_settings;
 mod health;
@@ -19,7 +18,6 @@ mod offline;
 mod orders;
 mod outage;
 mod page_servers;
-mod promote;
 mod registry;
 mod reload;
 mod report;
@@ -90,7 +88,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let sql_tls = tls::chosen(&settings.sql_tls);
     sql_tls.map(tls::Identity::load).transpose()?;
     let host = Arc::new(Host {
-        layout: Layout::new(&settings.dir),
+        layout: Layout(settings.dir.clone()),
         data_root: postgres.work_dir(&settings.dir, layout::DATA)?,
         postgres,
         client: Client::new(token.clone()),

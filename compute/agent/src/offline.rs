@@ -36,11 +36,11 @@ pub fn main() -> ExitCode {
 async fn carry_out(command: Command) -> anyhow::Result<serde_json::Value> {
     Ok(match command {
         Command::List { dir } => {
-            let running = Run::load_all(&Layout::new(&dir))?.into_iter().filter(Run::is_alive);
+            let running = Run::load_all(&Layout(dir))?.into_iter().filter(Run::is_alive);
             serde_json::to_value(Vec::from_iter(running.map(|run| run.status())))?
         }
         Command::LogPath { dir, tenant, endpoint } => {
-            serde_json::to_value(Layout::new(&dir).log(&ComputeKey { tenant, endpoint }))?
+            serde_json::to_value(Layout(dir).log(&ComputeKey { tenant, endpoint }))?
         }
         Command::Stop { dir, pg_dir, clean_stop_seconds } => {
             let patience = clean_stop_seconds.map_or(CLEAN_STOP_WAIT, Duration::from_secs);
@@ -51,7 +51,7 @@ async fn carry_out(command: Command) -> anyhow::Result<serde_json::Value> {
 
 async fn stop_computes(dir: &Path, pg_dir: &Path, patience: Duration) -> anyhow::Result<()> {
     let _lock = DirLock::acquire(dir)?;
-    let layout = Layout::new(dir);
+    let layout = Layout(dir.to_owned());
     let survivors = Run::load_survivors(&layout, pg_dir).await?;
     let running = survivors.iter().filter(|run| !run.fenced);
     try_join_all(running.map(|run| run.stop(&layout, pg_dir, patience))).await?;

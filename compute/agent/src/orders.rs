@@ -8,7 +8,7 @@ use anyhow::Context;
 use flint_host::files::missing_is_fine;
 use flint_pg::Lsn;
 use flint_proto::agent_api::SetPassword;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use crate::data_dir;
 
@@ -21,7 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(2);
 const UNDEFINED_OBJECT: &str = "42704";
 
 /// Returns an LSN just before the change's commit. The controller gives one order at a time.
-pub async fn set_password(dir: &Path, order: &SetPassword) -> Result<Lsn, ApiError> {
+pub async fn set_password(dir: &Path, order: &SetPassword) -> ApiResult<Lsn> {
     let SetPassword { role, verifier } = order;
     if [role, verifier].iter().any(|text| text.contains(char::is_control)) {
         return Err(ApiError::bad_request("a role or a verifier has no control character"));
@@ -41,7 +41,7 @@ pub async fn set_password(dir: &Path, order: &SetPassword) -> Result<Lsn, ApiErr
 }
 
 /// Waits for the answer to [`SUBSCRIPTIONS`], and returns the subscriptions that were enabled.
-pub async fn disabled_subscriptions(dir: &Path) -> Result<Vec<String>, ApiError> {
+pub async fn disabled_subscriptions(dir: &Path) -> ApiResult<Vec<String>> {
     let list = answer(dir, SUBSCRIPTIONS, "").await.map_err(|error| {
         ApiError::new(error.status, format!("cannot disable the branch's subscriptions: {error}"))
     })?;
@@ -56,7 +56,7 @@ fn remove(dir: &Path, order: &str) -> std::io::Result<()> {
 }
 
 /// Waits for the answer to an order. If the primary refuses, the error's code is the SQLSTATE.
-async fn answer(dir: &Path, order: &str, id: &str) -> Result<String, ApiError> {
+async fn answer(dir: &Path, order: &str, id: &str) -> ApiResult<String> {
     let (name, started) = (format!("{order}.answer"), Instant::now());
     while started.elapsed() < ANSWER_WAIT && dir.exists() {
         if let Ok((bytes, _)) = data_dir::get(dir, &name, ANSWER_BYTES_MAX) {

@@ -95,13 +95,8 @@ mod tests {
 
     fn cause(role: Role, health: Health, page_servers: &[Readable]) -> String {
         let health = Health { has_free_connection: true, ..health };
-        let evidence = Evidence {
-            role,
-            health: Some(&health),
-            reads_at: None,
-            silence: Duration::ZERO,
-            page_servers,
-        };
+        let (health, silence) = (Some(&health), Duration::ZERO);
+        let evidence = Evidence { role, health, reads_at: None, silence, page_servers };
         find(&evidence).map(|outage| outage.cause).unwrap_or_default()
     }
 
@@ -120,11 +115,8 @@ mod tests {
 
     #[test]
     fn a_replica_without_a_stream_is_ready_only_while_the_branch_stands_still() {
-        let starved = |has_streamed| Health {
-            starved_at: Some(Lsn::new(8)),
-            has_streamed,
-            ..Health::default()
-        };
+        let starved_at = Some(Lsn::new(8));
+        let starved = |has_streamed| Health { starved_at, has_streamed, ..Health::default() };
         assert_eq!(cause(Role::Replica, starved(true), &[has(8)]), "");
         assert!(cause(Role::Replica, starved(true), &[has(16)]).contains("gets no WAL"));
         assert!(cause(Role::Replica, starved(false), &[has(8)]).contains("gets no WAL"));

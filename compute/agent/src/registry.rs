@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeState, ComputeStatus, StartOutcome, StartQuery, StopQuery,
 };
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -19,7 +19,7 @@ use crate::{altered, page_servers, report};
 
 const ORDERS_WAITING_MAX: usize = 16;
 
-type Reply<T> = oneshot::Sender<Result<T, ApiError>>;
+type Reply<T> = oneshot::Sender<ApiResult<T>>;
 
 /// An order is carried out even if the client that gave it goes away.
 pub enum Order {
@@ -70,7 +70,7 @@ impl Registry {
         self.status(key).filter(|status| status.state == ComputeState::Running)
     }
 
-    pub async fn stop(&self, key: ComputeKey, how: StopQuery) -> Result<(), ApiError> {
+    pub async fn stop(&self, key: ComputeKey, how: StopQuery) -> ApiResult<()> {
         self.order(key, |reply| Order::Stop(how, reply)).await
     }
 
@@ -79,7 +79,7 @@ impl Registry {
         &self,
         key: ComputeKey,
         order: impl FnOnce(Reply<T>) -> Order,
-    ) -> Result<T, ApiError> {
+    ) -> ApiResult<T> {
         let (reply, outcome) = oneshot::channel();
         (self.handles.lock().entry(key.clone()))
             .or_insert_with(|| self.spawn(key.clone(), None))

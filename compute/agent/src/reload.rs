@@ -10,7 +10,7 @@ use flint_host::process::Signal;
 use flint_proto::agent_api::ComputeSpec;
 use flint_proto::setting_rules;
 use flint_proto::settings::{BranchSettings, Settings};
-use flint_service::ApiError;
+use flint_service::ApiResult;
 
 use crate::file_settings::{self, Verdict};
 use crate::host::Host;
@@ -36,7 +36,7 @@ pub fn is_same_server(one: &ComputeSpec, other: &ComputeSpec) -> bool {
 
 /// Returns false if the compute needs a restart to have `spec`, which is for the same server and
 /// role. After an error it has the settings that it had.
-pub async fn apply(host: &Host, run: &Run, spec: &ComputeSpec) -> Result<bool, ApiError> {
+pub async fn apply(host: &Host, run: &Run, spec: &ComputeSpec) -> ApiResult<bool> {
     if (&spec.settings, &spec.branch_settings) != (&run.spec.settings, &run.spec.branch_settings) {
         let _no_alter_system = altered::lock(&run.data_dir).await?;
         let known = run.altered.clone().merged(&altered::read(&run.data_dir));
@@ -88,21 +88,24 @@ async fn change(
     old: &Settings,
     new: &Settings,
     due: &BTreeSet<String>,
-) -> Result<bool, ApiError> {
+) -> ApiResult<bool> {
     if due.is_empty() {
         if old != new {
             // If this fails, the changes wait for the next start, as they may.
-            load(run, new).await.ok();
+            load(run, new).ok();
         }
         return Ok(true);
     }
     // This can fail, so it comes before the file is changed.
     let doubtful = due - &settings_check::reloadable(host).await?;
-    if load(run, new).await.is_err() {
+    if load(run, new).is_err() {
         return Ok(false);
     }
+    // The postmaster passes a SIGHUP on to the sessions before it accepts another connection.
+    let await_reload = || tokio::time::timeout(RELOAD_WAIT, run.answers());
     // Most changes need no login, so they also work on a compute that has no free connection.
     if doubtful.is_empty() {
+        await_reload().await.ok();
         return Ok(run.is_alive());
     }
     match file_settings::verdict(run, &doubtful).await {
@@ -110,16 +113,15 @@ async fn change(
         // Without a verdict, only a restart is sure to bring them into effect.
         Some(Verdict::NeedsRestart) | None => Ok(false),
         Some(Verdict::Refused(cause)) => {
-            load(run, old).await?;
+            load(run, old)?;
+            await_reload().await.ok();
             Err(settings_check::refused_by_postgres(&cause))
         }
     }
 }
 
-async fn load(run: &Run, settings: &Settings) -> anyhow::Result<()> {
+fn load(run: &Run, settings: &Settings) -> anyhow::Result<()> {
     data_dir::put(&run.data_dir, config::USERS_FILE, setting_rules::render(settings).as_bytes())?;
     run.postmaster.signal(Signal::SIGHUP);
-    // The postmaster passes a SIGHUP on to the sessions before it accepts another connection.
-    tokio::time::timeout(RELOAD_WAIT, run.answers()).await.ok();
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
-use axum::http::StatusCode;
+use axum::response::NoContent;
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_pg::Lsn;
@@ -14,12 +14,15 @@ use flint_proto::agent_api::{
     StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 
 use crate::registry::{Order, Registry};
 use crate::{orders, settings_check, warm};
 
 const BODY_BYTES_MAX: usize = 1 << 20;
+
+type Computes = State<Registry>;
+type Key = Path<ComputeKey>;
 
 pub fn router(registry: Registry) -> Router {
     let identity = flint_host::random_number();
@@ -38,55 +41,41 @@ pub fn router(registry: Registry) -> Router {
         .with_state(registry)
 }
 
-async fn check_settings(
-    State(registry): State<Registry>,
-    Json(settings): Json<Settings>,
-) -> Result<StatusCode, ApiError> {
-    settings_check::check_for_a_branch(&registry.host, &settings).await?;
-    Ok(StatusCode::NO_CONTENT)
+async fn check_settings(registry: Computes, settings: Json<Settings>) -> ApiResult<NoContent> {
+    settings_check::check_for_a_branch(&registry.host, &settings).await.map(|()| NoContent)
 }
 
-async fn list(State(registry): State<Registry>) -> Json<Vec<ComputeStatus>> {
+async fn list(registry: Computes) -> Json<Vec<ComputeStatus>> {
     Json(registry.list())
 }
 
-async fn status(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-) -> Json<Option<ComputeStatus>> {
+async fn status(registry: Computes, Path(key): Key) -> Json<Option<ComputeStatus>> {
     Json(registry.status(&key))
 }
 
 async fn start(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-    Query(query): Query<StartQuery>,
+    registry: Computes,
+    Path(key): Key,
+    Query(how): Query<StartQuery>,
     Json(spec): Json<ComputeSpec>,
-) -> Result<Json<StartOutcome>, ApiError> {
-    registry.order(key, |reply| Order::Start(Box::new(spec), query, reply)).await.map(Json)
+) -> ApiResult<Json<StartOutcome>> {
+    registry.order(key, |reply| Order::Start(Box::new(spec), how, reply)).await.map(Json)
 }
 
 async fn promote(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-    Query(query): Query<StartQuery>,
+    registry: Computes,
+    Path(key): Key,
+    Query(how): Query<StartQuery>,
     Json(spec): Json<ComputeSpec>,
-) -> Result<Json<StartOutcome>, ApiError> {
-    registry.order(key, |reply| Order::Promote(Box::new(spec), query, reply)).await.map(Json)
+) -> ApiResult<Json<StartOutcome>> {
+    registry.order(key, |reply| Order::Promote(Box::new(spec), how, reply)).await.map(Json)
 }
 
-async fn stop(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-    Query(query): Query<StopQuery>,
-) -> Result<StatusCode, ApiError> {
-    registry.stop(key, query).await.map(|()| StatusCode::NO_CONTENT)
+async fn stop(registry: Computes, Path(key): Key, how: Query<StopQuery>) -> ApiResult<NoContent> {
+    registry.stop(key, how.0).await.map(|()| NoContent)
 }
 
-async fn log(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-) -> Result<String, ApiError> {
+async fn log(registry: Computes, Path(key): Key) -> ApiResult<String> {
     let path = registry.host.layout.log(&key);
     tokio::task::block_in_place(|| crate::log::tail(&path, 0)).map_err(|error| match error.kind() {
         ErrorKind::NotFound => ApiError::not_found(format!("{key} has no log here")),
@@ -94,38 +83,28 @@ async fn log(
     })
 }
 
-fn running_dir(registry: &Registry, key: &ComputeKey) -> Result<PathBuf, ApiError> {
+fn running_dir(registry: &Registry, key: &ComputeKey) -> ApiResult<PathBuf> {
     let dir = registry.running(key).and_then(|status| status.dir);
     dir.ok_or_else(|| ApiError::conflict(format!("{key} is not running")))
 }
 
-async fn list_pages(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-) -> Result<Vec<u8>, ApiError> {
+async fn list_pages(registry: Computes, Path(key): Key) -> ApiResult<Vec<u8>> {
     warm::list(&running_dir(&registry, &key)?).await
 }
 
-async fn read_pages(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-    list: Bytes,
-) -> Result<StatusCode, ApiError> {
-    warm::begin(&running_dir(&registry, &key)?, &list).map(|()| StatusCode::NO_CONTENT)
+async fn read_pages(registry: Computes, Path(key): Key, list: Bytes) -> ApiResult<NoContent> {
+    warm::begin(&running_dir(&registry, &key)?, &list).map(|()| NoContent)
 }
 
 async fn set_password(
-    State(registry): State<Registry>,
-    Path(key): Path<ComputeKey>,
-    Json(request): Json<SetPassword>,
-) -> Result<Json<Lsn>, ApiError> {
-    orders::set_password(&running_dir(&registry, &key)?, &request).await.map(Json)
+    registry: Computes,
+    Path(key): Key,
+    order: Json<SetPassword>,
+) -> ApiResult<Json<Lsn>> {
+    orders::set_password(&running_dir(&registry, &key)?, &order).await.map(Json)
 }
 
-async fn check_needs(
-    State(registry): State<Registry>,
-    Json(needs): Json<Needs>,
-) -> Result<Json<Vec<Unmet>>, ApiError> {
-    let unmet = flint_host::unmet_needs(&registry.host.postgres, needs).await;
+async fn check_needs(registry: Computes, needs: Json<Needs>) -> ApiResult<Json<Vec<Unmet>>> {
+    let unmet = flint_host::unmet_needs(&registry.host.postgres, needs.0).await;
     unmet.map(Json).map_err(ApiError::conflict)
 }

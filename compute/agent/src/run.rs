@@ -1,26 +1,28 @@
 //! One run of a compute, from a start to a stop: a postmaster and the data directory made for it.
 
 use std::error::Error;
-use std::fs;
-use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use anyhow::{Context, ensure};
-use flint_host::files::missing_is_fine;
+use anyhow::{Context, Result, ensure};
+use flint_host::files::{create_private_dir, if_found, missing_is_fine};
 use flint_host::process::{Process, Signal};
-use flint_pg::{ControlFile, control};
+use flint_pg::control::{self, ControlFile, DbState};
 use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, STOP_SECONDS_MAX, Started,
 };
+use flint_proto::bundle::StartBundle;
+use flint_proto::kept;
+use flint_proto::safekeeper_api::BranchStatus;
 use flint_proto::settings::{BranchSettings, Settings};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
 
-use crate::layout::{Layout, create_private_dir};
-use crate::{config, data_dir, leftovers};
+use crate::layout::Layout;
+use crate::{config, data_dir, leftovers, report};
 
 /// How long a primary's clean shutdown may go without progress. Its steps are the shutdown
 /// checkpoint, pushing its last WAL, and each part of logging its unlogged relations.
@@ -29,6 +31,9 @@ pub const CLEAN_STOP_WAIT: Duration = Duration::from_secs(60);
 const REPLICA_STOP_WAIT: Duration = Duration::from_secs(2);
 const IMMEDIATE_STOP_WAIT: Duration = Duration::from_secs(3);
 const KILL_WAIT: Duration = Duration::from_secs(30);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A replica that is further behind than this is better started afresh than promoted.
+const REPLAY_WAIT: Duration = Duration::from_secs(30);
 
 const RECORD_VERSION: u32 = 2;
 
@@ -72,7 +77,7 @@ fn boot_id() -> String {
 
 impl Run {
     /// Writes the record without a sync, because the process does not survive a power loss either.
-    pub fn save(&self, layout: &Layout) -> anyhow::Result<()> {
+    pub fn save(&self, layout: &Layout) -> Result<()> {
         let path = layout.record(&self.key);
         let draft = path.with_extension("draft");
         let record = Record { version: RECORD_VERSION, boot_id: boot_id(), run: self };
@@ -83,25 +88,20 @@ impl Run {
             .with_context(|| format!("cannot write {}", path.display()))
     }
 
-    pub fn remove_record(&self, layout: &Layout) -> anyhow::Result<()> {
+    pub fn remove_record(&self, layout: &Layout) -> Result<()> {
         Ok(missing_is_fine(fs::remove_file(layout.record(&self.key)))?)
     }
 
-    pub fn load_all(layout: &Layout) -> anyhow::Result<Vec<Run>> {
-        let entries = match fs::read_dir(layout.records()) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.context("cannot list the agent's records")?,
-        };
+    pub fn load_all(layout: &Layout) -> Result<Vec<Run>> {
+        let entries = if_found(fs::read_dir(layout.records()));
         let mut runs: Vec<Run> = Vec::new();
-        for entry in entries {
+        for entry in entries.context("cannot list the agent's records")?.into_iter().flatten() {
             let path = entry?.path();
             if path.extension() != Some("json".as_ref()) {
                 continue;
             }
-            let bytes = match fs::read(&path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                other => other.with_context(|| format!("cannot read {}", path.display()))?,
-            };
+            let failed = || format!("cannot read {}", path.display());
+            let Some(bytes) = if_found(fs::read(&path)).with_context(failed)? else { continue };
             // Only a power loss tears a record.
             let Ok(Record { version, boot_id: boot, run }) = serde_json::from_slice(&bytes) else {
                 continue;
@@ -125,7 +125,7 @@ impl Run {
     ///
     /// A dead one is not started again from its record, which may be out of date:
     /// the controller says what should run.
-    pub async fn load_survivors(layout: &Layout, pg_dir: &Path) -> anyhow::Result<Vec<Run>> {
+    pub async fn load_survivors(layout: &Layout, pg_dir: &Path) -> Result<Vec<Run>> {
         let mut survivors = Vec::new();
         for mut run in Run::load_all(layout)? {
             if !run.is_alive() && !run.fenced {
@@ -162,8 +162,7 @@ impl Run {
     /// Whether a replica shut itself down, to be started with the primary's new settings.
     pub fn stopped_for_primarys_settings(&self) -> bool {
         self.control_file().is_some_and(|file| {
-            file.state() == control::DbState::ShutDownInRecovery
-                && file.settings() != self.primary_settings
+            file.state() == DbState::ShutDownInRecovery && file.settings() != self.primary_settings
         })
     }
 
@@ -202,19 +201,51 @@ impl Run {
         }
     }
 
+    /// Has a replica replay to the start of the new epoch, and returns when it takes writes, with
+    /// its connections and caches. `bundle` is the one that a primary would get for that LSN.
+    pub async fn leave_recovery(&self, branch: &BranchStatus, bundle: &StartBundle) -> Result<()> {
+        for file in bundle.files.iter().filter(|file| file.path.starts_with(kept::FILE_PREFIX)) {
+            let contents = file.extents.first().map(|(_, bytes)| &bytes[..]);
+            data_dir::put(&self.data_dir, &file.path, contents.unwrap_or_default())?;
+        }
+        let epoch = format!("{} {}\n", branch.epoch, branch.end_lsn);
+        for (name, text) in [("flint_epoch", epoch.as_str()), ("promote", "")] {
+            data_dir::put(&self.data_dir, name, text.as_bytes())?;
+        }
+        self.postmaster.signal(Signal::SIGUSR1);
+
+        let started = Instant::now();
+        while self.control_file().is_none_or(|file| file.state() != DbState::InProduction) {
+            ensure!(self.is_alive(), "it has exited");
+            ensure!(started.elapsed() < REPLAY_WAIT, "it is still replaying after {REPLAY_WAIT:?}");
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
+    }
+
+    /// Has Postgres refuse new connections, and returns once no session is in a transaction.
+    /// Postgres itself would also wait for idle ones, which a pool never closes.
+    pub async fn drain(&self, patience: Duration) {
+        self.postmaster.signal(Signal::SIGTERM);
+        let started = Instant::now();
+        while self.is_alive() && started.elapsed() < patience {
+            let report = report::read(&self.data_dir);
+            if report.is_some_and(|(it, age)| it.busy_sessions == 0 && age < started.elapsed()) {
+                break;
+            }
+            tokio::time::sleep(DRAIN_POLL_INTERVAL).await;
+        }
+    }
+
     /// Ends every process of the run: cleanly if that takes less than `patience`, and otherwise by
     /// force. It leaves the data directory to the caller, and is safe to cancel and to repeat.
-    pub async fn stop(
-        &self,
-        layout: &Layout,
-        pg_dir: &Path,
-        patience: Duration,
-    ) -> anyhow::Result<()> {
+    pub async fn stop(&self, layout: &Layout, pg_dir: &Path, patience: Duration) -> Result<()> {
         self.remove_record(layout)?;
         let patience = match self.spec.role {
             Role::Primary => patience,
             Role::Replica | Role::Reader => patience.min(REPLICA_STOP_WAIT),
         };
+        let (key, pid) = (&self.key, self.postmaster.pid());
         if self.is_alive() {
             let was_clean = !patience.is_zero() && self.shut_down(patience).await;
             let steps = [(Signal::SIGQUIT, IMMEDIATE_STOP_WAIT), (Signal::SIGKILL, KILL_WAIT)];
@@ -222,12 +253,10 @@ impl Run {
                 true => Some(Signal::SIGINT),
                 false => self.postmaster.stop(&steps).await,
             };
-            let signal = signal.with_context(|| {
-                format!("process {} of {} does not die", self.postmaster.pid(), self.key)
-            })?;
-            tracing::info!("{} stopped on {signal}", self.key);
+            let signal = signal.with_context(|| format!("process {pid} of {key} does not die"))?;
+            tracing::info!("{key} stopped on {signal}");
         }
-        leftovers::clear_after(pg_dir, Some(self.postmaster.pid()), &self.data_dir).await;
+        leftovers::clear_after(pg_dir, Some(pid), &self.data_dir).await;
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use flint_host::process::output_within;
 use flint_proto::agent_api::Settings;
 use flint_proto::bundle::BundleFile;
 use flint_proto::setting_rules;
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use tokio::task::block_in_place;
 
 use crate::host::Host;
@@ -26,13 +26,13 @@ pub fn refused_by_postgres(cause: &str) -> ApiError {
     bad_setting(format!("Postgres refuses the settings: {cause}"))
 }
 
-pub async fn check_for_a_branch(host: &Host, settings: &Settings) -> Result<(), ApiError> {
+pub async fn check_for_a_branch(host: &Host, settings: &Settings) -> ApiResult<()> {
     setting_rules::refuse_for_a_branch(settings).map_err(bad_setting)?;
     check(host, settings).await
 }
 
 /// Fails if Flint reserves one of the settings, or Postgres on this host refuses one.
-pub async fn check(host: &Host, settings: &Settings) -> Result<(), ApiError> {
+pub async fn check(host: &Host, settings: &Settings) -> ApiResult<()> {
     if settings.is_empty() {
         return Ok(());
     }
@@ -41,7 +41,7 @@ pub async fn check(host: &Host, settings: &Settings) -> Result<(), ApiError> {
 }
 
 /// Has Postgres read the settings, in a folder of their own, and print one in its base unit.
-pub async fn read(host: &Host, settings: &Settings, name: &str) -> Result<String, ApiError> {
+pub async fn read(host: &Host, settings: &Settings, name: &str) -> ApiResult<String> {
     let dir = data_dir::fresh_path(&host.data_root, "settings");
     let files = [
         BundleFile::whole(config::MAIN_FILE, ""),

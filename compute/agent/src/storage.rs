@@ -9,7 +9,9 @@ use flint_proto::agent_api::{ComputeSpec, Role};
 use flint_proto::bundle::StartBundle;
 use flint_proto::pageserver_api::{BundleQuery, Position, PositionQuery};
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
+
+use crate::host::Host;
 
 /// This is long enough for an election, or for a service to restart.
 const OUTAGE_WAIT: Duration = Duration::from_secs(10);
@@ -18,94 +20,103 @@ const INGEST_WAIT: Duration = Duration::from_secs(120);
 const SAFEKEEPER_CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE_MAX: Duration = Duration::from_millis(200);
 
-/// Returns the branch's epoch, and an end that covers every commit acknowledged so far.
-pub async fn branch_status(client: &Client, spec: &ComputeSpec) -> Result<BranchStatus, ApiError> {
-    ask_safekeepers(client, spec, |it| it.status(spec.branch)).await
+/// The services that store the branch of one compute.
+pub struct Storage<'a> {
+    client: &'a Client,
+    spec: &'a ComputeSpec,
 }
 
-/// Fences the branch's earlier primaries.
-pub async fn new_epoch(
-    client: &Client,
-    spec: &ComputeSpec,
-    request: NewEpoch,
-) -> Result<BranchStatus, ApiError> {
-    ask_safekeepers(client, spec, |it| it.new_epoch(spec.branch, request)).await
-}
-
-/// Returns once the quorum has the first WAL of the epoch that began at `start`.
-///
-/// That shows that the primary can write. That WAL also has the primary's settings,
-/// so a replica that is started next takes the right ones.
-pub async fn await_first_wal(
-    client: &Client,
-    spec: &ComputeSpec,
-    start: Lsn,
-) -> Result<(), ApiError> {
-    let started = Instant::now();
-    let mut pause = Duration::from_millis(1);
-    while branch_status(client, spec).await?.end_lsn <= start {
-        if started.elapsed() > OUTAGE_WAIT {
-            return Err(ApiError::unavailable("the primary's WAL does not reach the safekeepers"));
-        }
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(RETRY_PAUSE_MAX);
+impl Host {
+    pub fn storage<'a>(&'a self, spec: &'a ComputeSpec) -> Storage<'a> {
+        Storage { client: &self.client, spec }
     }
-    Ok(())
 }
 
-pub async fn bundle(
-    client: &Client,
-    spec: &ComputeSpec,
-    min_lsn: Lsn,
-    exact: bool,
-) -> Result<StartBundle, ApiError> {
-    let (pinned, primary) = (spec.at.is_some(), spec.role == Role::Primary);
-    let query = BundleQuery { min_lsn, pinned, exact, primary };
-    let bytes =
-        ask_pageservers(client, spec, |it| it.bundle((spec.tenant, spec.branch), &query)).await?;
-    StartBundle::decode(&bytes).map_err(ApiError::internal)
-}
+impl Storage<'_> {
+    /// Returns the branch's epoch, and an end that covers every commit acknowledged so far.
+    pub async fn branch_status(&self) -> ApiResult<BranchStatus> {
+        self.ask_safekeepers(|it| it.status(self.spec.branch)).await
+    }
 
-pub async fn position(
-    client: &Client,
-    spec: &ComputeSpec,
-    query: PositionQuery,
-) -> Result<Position, ApiError> {
-    ask_pageservers(client, spec, |it| it.position((spec.tenant, spec.branch), query)).await
-}
+    /// Fences the branch's earlier primaries.
+    pub async fn new_epoch(&self, request: NewEpoch) -> ApiResult<BranchStatus> {
+        self.ask_safekeepers(|it| it.new_epoch(self.spec.branch, request)).await
+    }
 
-/// Every safekeeper would give the same conflict, so one is returned at once, without a retry.
-async fn ask_safekeepers<T: 'static>(
-    client: &Client,
-    spec: &ComputeSpec,
-    ask: impl Fn(&Safekeeper) -> Call<T>,
-) -> Result<T, ApiError> {
-    let is_conflict = |error: &&ClientError| error.status() == Some(StatusCode::CONFLICT);
-    let patience = |failures: &Failures| match failures.errors().find(is_conflict) {
-        Some(_) => Duration::ZERO,
-        None => patience(failures, OUTAGE_WAIT),
-    };
-    let all = Vec::from_iter(
-        spec.storage.safekeepers.iter().map(|it| Safekeeper(client.server(&it.http))),
-    );
-    let answer = ask_any(&all, patience, |it| ask(it).timeout(SAFEKEEPER_CALL_TIMEOUT)).await;
-    answer.map_err(|failures| match failures.errors().find(is_conflict) {
-        Some(conflict) => ApiError::conflict(conflict),
-        None => ApiError::unavailable(format!("no safekeeper can serve the branch: {failures}")),
-    })
-}
+    /// Returns once the quorum has the first WAL of the epoch that began at `start`.
+    ///
+    /// That shows that the primary can write. That WAL also has the primary's settings,
+    /// so a replica that is started next takes the right ones.
+    pub async fn await_first_wal(&self, start: Lsn) -> ApiResult<()> {
+        let started = Instant::now();
+        let mut pause = Duration::from_millis(1);
+        while self.branch_status().await?.end_lsn <= start {
+            if started.elapsed() > OUTAGE_WAIT {
+                let message = "the primary's WAL does not reach the safekeepers";
+                return Err(ApiError::unavailable(message));
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(RETRY_PAUSE_MAX);
+        }
+        Ok(())
+    }
 
-async fn ask_pageservers<T: 'static>(
-    client: &Client,
-    spec: &ComputeSpec,
-    ask: impl Fn(&Pageserver) -> Call<T>,
-) -> Result<T, ApiError> {
-    let all = Vec::from_iter(
-        spec.storage.pageservers.iter().map(|it| Pageserver(client.server(&it.http))),
-    );
-    ask_any(&all, |failures| patience(failures, INGEST_WAIT), ask).await.map_err(|failures| {
-        ApiError::unavailable(format!("no page server can serve the branch: {failures}"))
-    })
+    pub async fn bundle(&self, min_lsn: Lsn, exact: bool) -> ApiResult<StartBundle> {
+        let ComputeSpec { tenant, branch, role, at, .. } = *self.spec;
+        let (pinned, primary) = (at.is_some(), role == Role::Primary);
+        let query = BundleQuery { min_lsn, pinned, exact, primary };
+        let bytes = self.ask_pageservers(|it| it.bundle((tenant, branch), &query)).await?;
+        StartBundle::decode(&bytes).map_err(ApiError::internal)
+    }
+
+    /// Fetches the bundle at `branch`'s end. A replica's bundle may be for a later LSN.
+    pub async fn bundle_at_end(&self, branch: &BranchStatus) -> ApiResult<StartBundle> {
+        let BranchStatus { epoch, end_lsn, .. } = *branch;
+        let bundle = self.bundle(end_lsn, false).await?;
+        // Starting a primary anywhere else would fork the branch's history.
+        if bundle.lsn < end_lsn || (self.spec.role != Role::Replica && bundle.lsn > end_lsn) {
+            return Err(ApiError::conflict(format!(
+                "the page server's bundle is at {}, but the branch ended at {end_lsn} in epoch \
+                 {epoch}; has another primary started?",
+                bundle.lsn
+            )));
+        }
+        Ok(bundle)
+    }
+
+    pub async fn position(&self, query: PositionQuery) -> ApiResult<Position> {
+        self.ask_pageservers(|it| it.position((self.spec.tenant, self.spec.branch), query)).await
+    }
+
+    /// Every safekeeper would give the same conflict, so one is returned at once, without a retry.
+    async fn ask_safekeepers<T: 'static>(
+        &self,
+        ask: impl Fn(&Safekeeper) -> Call<T>,
+    ) -> ApiResult<T> {
+        let is_conflict = |error: &&ClientError| error.status() == Some(StatusCode::CONFLICT);
+        let patience = |failures: &Failures| match failures.errors().find(is_conflict) {
+            Some(_) => Duration::ZERO,
+            None => patience(failures, OUTAGE_WAIT),
+        };
+        let addresses = self.spec.storage.safekeepers.iter();
+        let all = Vec::from_iter(addresses.map(|it| Safekeeper(self.client.server(&it.http))));
+        let answer = ask_any(&all, patience, |it| ask(it).timeout(SAFEKEEPER_CALL_TIMEOUT)).await;
+        answer.map_err(|causes| match causes.errors().find(is_conflict) {
+            Some(conflict) => ApiError::conflict(conflict),
+            None => ApiError::unavailable(format!("no safekeeper can serve the branch: {causes}")),
+        })
+    }
+
+    async fn ask_pageservers<T: 'static>(
+        &self,
+        ask: impl Fn(&Pageserver) -> Call<T>,
+    ) -> ApiResult<T> {
+        let addresses = self.spec.storage.pageservers.iter();
+        let all = Vec::from_iter(addresses.map(|it| Pageserver(self.client.server(&it.http))));
+        ask_any(&all, |failures| patience(failures, INGEST_WAIT), ask).await.map_err(|causes| {
+            ApiError::unavailable(format!("no page server can serve the branch: {causes}"))
+        })
+    }
 }
 
 /// A server that answers 503 is waited for up to `busy_wait`. One that does not answer, or has not

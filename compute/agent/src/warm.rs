@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use flint_service::ApiError;
+use flint_service::{ApiError, ApiResult};
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
@@ -17,7 +17,7 @@ const LIST_WAIT: Duration = Duration::from_secs(10);
 /// A second request would have the list rewritten while the first reads it.
 static LISTING: Mutex<()> = Mutex::const_new(());
 
-pub async fn list(dir: &Path) -> Result<Vec<u8>, ApiError> {
+pub async fn list(dir: &Path) -> ApiResult<Vec<u8>> {
     let failed = |cause: &dyn std::fmt::Display| {
         ApiError::unavailable(format!("the compute gives no list of its pages: {cause:#}"))
     };
@@ -33,6 +33,6 @@ pub async fn list(dir: &Path) -> Result<Vec<u8>, ApiError> {
     list.map(|(list, _)| list).map_err(|error| failed(&error))
 }
 
-pub fn begin(dir: &Path, list: &[u8]) -> Result<(), ApiError> {
+pub fn begin(dir: &Path, list: &[u8]) -> ApiResult<()> {
     block_in_place(|| data_dir::put(dir, "flint_warm", list)).map_err(ApiError::unavailable)
 }

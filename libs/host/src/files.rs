@@ -1,8 +1,8 @@
-//! Small files that a crash leaves whole or absent. All get mode 0600.
+//! Small files that a crash leaves whole or absent, all with mode 0600, and private folders.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 /// Creates or replaces the file.
@@ -34,10 +34,20 @@ fn publish(
     File::open(folder)?.sync_all()
 }
 
+/// Creates a folder and its missing parents, which only our user can enter.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
 /// Turns a removal's "not found" error into success.
 pub fn missing_is_fine(result: io::Result<()>) -> io::Result<()> {
+    if_found(result).map(drop)
+}
+
+/// Turns a "not found" error into `None`.
+pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other,
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }

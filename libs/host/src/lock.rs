@@ -1,14 +1,14 @@
 //! A lock that lets only one process at a time use a data directory.
 
-use std::fs::{DirBuilder, File};
-use std::io::ErrorKind;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, bail};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
+
+use crate::files::{create_private_dir, if_found};
 
 const LOCK_FILE: &str = "flint.lock";
 
@@ -45,7 +45,7 @@ impl DirLock {
     /// Like [`acquire`](Self::acquire), but returns `None` if the lock is held.
     pub fn try_acquire(dir: &Path) -> anyhow::Result<Option<DirLock>> {
         let attempt = || -> std::io::Result<_> {
-            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            create_private_dir(dir)?;
             let file = File::options().append(true).create(true).open(dir.join(LOCK_FILE))?;
             match fcntl(&file, FcntlArg::F_OFD_SETLK(&first_bytes(std::process::id()))) {
                 Ok(_) => Ok(Some(DirLock { file })),
@@ -59,10 +59,7 @@ impl DirLock {
     /// The pid of the process that has `dir` locked. Asking does not disturb the lock.
     pub fn holder(dir: &Path) -> anyhow::Result<Option<u32>> {
         let ask = || -> std::io::Result<_> {
-            let file = match File::open(dir.join(LOCK_FILE)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-                other => other?,
-            };
+            let Some(file) = if_found(File::open(dir.join(LOCK_FILE)))? else { return Ok(None) };
             let mut lock = first_bytes(1);
             fcntl(&file, FcntlArg::F_OFD_GETLK(&mut lock))?;
             let held = i32::from(lock.l_type) != libc::F_UNLCK;

@@ -1,13 +1,14 @@
 //! The object store: a folder, or a bucket of S3 or of a service like it.
 
-use std::os::unix::fs::DirBuilderExt;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt};
+use flint_host::files::{create_durably, create_private_dir, missing_is_fine};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
@@ -15,8 +16,6 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
 use reqwest::Url;
-
-use flint_host::files::{create_durably, missing_is_fine};
 
 /// S3 takes no part under 5 MB.
 const PART_BYTES: usize = 8 << 20;
@@ -57,7 +56,7 @@ const FAILED: &str = "the object store failed";
 impl Objects {
     /// Only a service that has no data yet should say `may_be_new`. Otherwise a disk that is not
     /// mounted could pass for an empty store, and take uploads. A bucket is not contacted.
-    pub fn open(location: &str, may_be_new: bool) -> anyhow::Result<Objects> {
+    pub fn open(location: &str, may_be_new: bool) -> Result<Objects> {
         match location.contains("://") {
             // The URL is not repeated, in case someone has put a secret in it.
             true => Objects::in_bucket(location).context("cannot use the object store's URL"),
@@ -66,9 +65,9 @@ impl Objects {
         }
     }
 
-    fn in_folder(folder: &std::path::Path, may_be_new: bool) -> anyhow::Result<Objects> {
+    fn in_folder(folder: &std::path::Path, may_be_new: bool) -> Result<Objects> {
         if may_be_new && folder.join(MARKER_FILE).try_exists().is_ok_and(|exists| !exists) {
-            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            create_private_dir(folder)?;
             std::fs::File::open(folder.join(".."))?.sync_all()?;
             create_durably(&folder.join(MARKER_FILE), b"")?;
         }
@@ -78,14 +77,14 @@ impl Objects {
         Ok(Objects { patient_store: store.clone(), store, folder: Some(folder) })
     }
 
-    fn store(&self) -> anyhow::Result<&Arc<dyn ObjectStore>> {
+    fn store(&self) -> Result<&Arc<dyn ObjectStore>> {
         if let Some(mark) = self.folder.as_ref().map(|folder| folder.join(MARKER_FILE)) {
             ensure!(mark.exists(), "{FAILED}: {} is not there", mark.display());
         }
         Ok(&self.store)
     }
 
-    fn in_bucket(location: &str) -> anyhow::Result<Objects> {
+    fn in_bucket(location: &str) -> Result<Objects> {
         let url = Url::parse(location)?;
         ensure!(url.scheme() == "s3", "it must begin with s3://");
         ensure!(
@@ -126,7 +125,7 @@ impl Objects {
     /// The outer error means that the store is away, and the inner one that Flint cannot use it.
     /// Services report a missing feature in many ways, so what counts is that it fails repeatedly
     /// while plain writes before and after it succeed.
-    pub async fn probe(&self) -> anyhow::Result<anyhow::Result<()>> {
+    pub async fn probe(&self) -> Result<Result<()>> {
         self.put(PROBE, "").await?;
         let mut verdict = Ok(());
         for _ in 0..PROBE_ROUNDS {
@@ -140,7 +139,7 @@ impl Objects {
     }
 
     /// [`PROBE`] exists before, and is gone after a success.
-    async fn try_features(&self) -> anyhow::Result<()> {
+    async fn try_features(&self) -> Result<()> {
         let create = async || {
             self.create(PROBE, "").await.context("it refuses conditional writes (If-None-Match)")
         };
@@ -155,16 +154,12 @@ impl Objects {
     }
 
     /// Creates or replaces an object. A failure never leaves a part of it.
-    pub async fn put(&self, path: &str, contents: impl Into<PutPayload>) -> anyhow::Result<()> {
+    pub async fn put(&self, path: &str, contents: impl Into<PutPayload>) -> Result<()> {
         self.store()?.put(&path.into(), contents.into()).await.map(drop).context(FAILED)
     }
 
     /// Returns false, and changes nothing, if the object exists.
-    pub async fn create(
-        &self,
-        path: &str,
-        contents: impl Into<PutPayload>,
-    ) -> anyhow::Result<bool> {
+    pub async fn create(&self, path: &str, contents: impl Into<PutPayload>) -> Result<bool> {
         match self.store()?.put_opts(&path.into(), contents.into(), PutMode::Create.into()).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
@@ -174,23 +169,19 @@ impl Objects {
 
     /// Streams an object of up to 78 GiB, which is S3's 10,000 parts. The object exists once the
     /// writer has been shut down.
-    pub fn writer(&self, path: &str) -> anyhow::Result<BufWriter> {
+    pub fn writer(&self, path: &str) -> Result<BufWriter> {
         let writer = BufWriter::with_capacity(self.store()?.clone(), path.into(), PART_BYTES);
         Ok(writer.with_max_concurrency(PARTS_IN_FLIGHT_MAX))
     }
 
     /// Reads a small object whole. Returns `None` if it does not exist.
-    pub async fn get(&self, path: &str) -> anyhow::Result<Option<Bytes>> {
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
         let Some(found) = if_found(self.store()?.get(&path.into()).await)? else { return Ok(None) };
         found.bytes().await.map(Some).context(FAILED)
     }
 
     /// Returns `None` if the object does not exist. The range may go past its end.
-    pub async fn get_range(
-        &self,
-        path: &str,
-        range: std::ops::Range<u64>,
-    ) -> anyhow::Result<Option<Bytes>> {
+    pub async fn get_range(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
         if_found(self.store()?.get_range(&path.into(), range).await)
     }
 
@@ -198,24 +189,21 @@ impl Objects {
     pub async fn download(
         &self,
         path: &str,
-    ) -> anyhow::Result<Option<impl futures_util::Stream<Item = anyhow::Result<Bytes>> + use<>>>
-    {
+    ) -> Result<Option<impl Stream<Item = Result<Bytes>> + use<>>> {
         let (store, path) = (self.store()?.clone(), Path::from(path));
-        let Some(size) = if_found(store.head(&path).await)?.map(|it| it.size) else {
-            return Ok(None);
-        };
-        let pieces = futures_util::stream::iter((0..size).step_by(PART_BYTES)).map(move |start| {
-            let (store, path, end) = (store.clone(), path.clone(), start + PART_BYTES as u64);
+        let Some(head) = if_found(store.head(&path).await)? else { return Ok(None) };
+        let pieces = stream::iter((0..head.size).step_by(PART_BYTES)).map(move |start| {
+            let (store, path) = (store.clone(), path.clone());
+            let end = head.size.min(start + PART_BYTES as u64);
             // As a task, the request goes on while the caller works on the piece before.
-            let piece =
-                tokio::spawn(async move { store.get_range(&path, start..end.min(size)).await });
+            let piece = tokio::spawn(async move { store.get_range(&path, start..end).await });
             async { piece.await?.context(FAILED) }
         });
         Ok(Some(pieces.buffered(PARTS_IN_FLIGHT_MAX)))
     }
 
     /// The names of the objects and folders directly in a folder, sorted.
-    pub async fn list(&self, folder: &str) -> anyhow::Result<Vec<String>> {
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
         let found =
             self.store()?.list_with_delimiter(Some(&folder.into())).await.context(FAILED)?;
         let paths =
@@ -226,11 +214,11 @@ impl Objects {
     }
 
     /// Succeeds also if the object does not exist.
-    pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
+    pub async fn delete(&self, path: &str) -> Result<()> {
         if_found(self.store()?.delete(&path.into()).await).map(drop)
     }
 
-    pub async fn delete_folder(&self, folder: &str) -> anyhow::Result<()> {
+    pub async fn delete_folder(&self, folder: &str) -> Result<()> {
         let store = self.store()?;
         // A folder is removed whole, because a listing hides the pieces of an interrupted upload.
         if let Some(root) = &self.folder {
@@ -242,7 +230,7 @@ impl Objects {
     }
 }
 
-fn if_found<T>(result: object_store::Result<T>) -> anyhow::Result<Option<T>> {
+fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>> {
     match result {
         Err(object_store::Error::NotFound { .. }) => Ok(None),
         other => other.map(Some).context(FAILED),

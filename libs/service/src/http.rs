@@ -23,7 +23,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use crate::accept::{Acceptor, AtLimit};
 use crate::metrics::{self, Scrape, Timings};
 use crate::tls::{self, Identity};
-use crate::{ApiError, Shutdown, Token};
+use crate::{ApiError, ApiResult, Shutdown, Token};
 
 /// How long requests in progress get to finish at shutdown.
 const DRAIN_WAIT: Duration = Duration::from_secs(2);
@@ -58,7 +58,7 @@ pub trait Service: Send + Sync + 'static {
         tls::service_identity()
     }
 
-    fn authenticate(&self, token: &str) -> Result<Caller, ApiError> {
+    fn authenticate(&self, token: &str) -> ApiResult<Caller> {
         let is_right = self.storage_token().matches(token.as_bytes());
         is_right.then_some(Caller::Operator).ok_or_else(ApiError::wrong_token)
     }
@@ -73,14 +73,12 @@ pub enum Caller {
 
 impl Caller {
     /// Fails with 403 unless the caller is the operator, or is `tenant`.
-    pub fn require(&self, tenant: Option<&str>) -> Result<(), ApiError> {
+    pub fn require(&self, tenant: Option<&str>) -> ApiResult<()> {
         match self {
-            Caller::Tenant(own) if Some(own.as_str()) != tenant => Err(ApiError::new(
-                StatusCode::FORBIDDEN,
-                format!(
-                    "this token is only for the branches, endpoints and settings of tenant \"{own}\""
-                ),
-            )),
+            Caller::Tenant(own) if Some(own.as_str()) != tenant => {
+                let scope = format!("the branches, endpoints and settings of tenant \"{own}\"");
+                Err(ApiError::new(StatusCode::FORBIDDEN, format!("this token is only for {scope}")))
+            }
             _ => Ok(()),
         }
     }
@@ -160,36 +158,25 @@ async fn converse(socket: TcpStream, identity: Option<Identity>, app: Router, sh
     }
 }
 
-async fn health(State(service): State<Arc<dyn Service>>) -> Response {
+async fn health(service: State<Arc<dyn Service>>) -> Response {
     match service.outage() {
         None => Json(serde_json::json!({"status": "ready"})).into_response(),
         Some(cause) => ApiError::unavailable(cause).with_code("not_ready").into_response(),
     }
 }
 
-async fn scrape(State(service): State<Arc<dyn Service>>) -> Response {
+async fn scrape(service: State<Arc<dyn Service>>) -> Response {
     let mut scrape = Scrape::default();
-    let version = env!("CARGO_PKG_VERSION");
-    scrape.flag(
-        "flint_ready",
-        "Whether /health is 200",
-        &[("version", &version)],
-        service.outage().is_none(),
-    );
+    let (version, is_ready) = (env!("CARGO_PKG_VERSION"), service.outage().is_none());
+    scrape.flag("flint_ready", "Whether /health is 200", &[("version", &version)], is_ready);
     tokio::task::block_in_place(|| service.measure(&mut scrape));
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], scrape.text()).into_response()
 }
 
-async fn admit(
-    State(service): State<Arc<dyn Service>>,
-    mut request: Request,
-    next: Next,
-) -> Response {
-    let offered = request
-        .headers()
-        .get(header::AUTHORIZATION)
-        .and_then(|value| value.to_str().ok()?.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+async fn admit(service: State<Arc<dyn Service>>, mut request: Request, next: Next) -> Response {
+    let authorization = request.headers().get(header::AUTHORIZATION);
+    let offered = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
+    let offered = offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let is_scrape = request.uri().path() == "/metrics";
     let scrapes = |token: &str| service.storage_token().for_metrics().matches(token.as_bytes());
     let verdict = match offered {
@@ -216,24 +203,21 @@ async fn errors_as_json(request: Request, next: Next) -> Response {
     let (method, uri) = (request.method().clone(), request.uri().clone());
     let started = Instant::now();
     let response = next.run(request).await;
-    REQUESTS
-        .with_label_values(&[response.status().as_str()])
-        .observe(started.elapsed().as_secs_f64());
-    if response.status().as_u16() < 400
-        || response.headers().get(header::CONTENT_TYPE) == Some(&JSON)
-    {
+    let status = response.status();
+    REQUESTS.with_label_values(&[status.as_str()]).observe(started.elapsed().as_secs_f64());
+    if status.as_u16() < 400 || response.headers().get(header::CONTENT_TYPE) == Some(&JSON) {
         return response;
     }
     let (mut head, body) = response.into_parts();
     let text = axum::body::to_bytes(body, REJECTION_BYTES_MAX).await.unwrap_or_default();
-    let message = match head.status {
+    let message = match status {
         _ if !text.is_empty() => String::from_utf8_lossy(&text).into_owned(),
         StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED => {
             format!("there is no route {method} {}", uri.path())
         }
-        status => status.to_string(),
+        _ => status.to_string(),
     };
     head.headers.remove(header::CONTENT_LENGTH);
     head.headers.insert(header::CONTENT_TYPE, JSON);
-    (head.headers, ApiError::new(head.status, message)).into_response()
+    (head.headers, ApiError::new(status, message)).into_response()
 }

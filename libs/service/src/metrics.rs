@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use prometheus::core::Collector;
-use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, Result};
 
 const VALID: &str = "metrics have fixed, valid names";
 const BUCKETS: [f64; 11] = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
@@ -18,10 +18,7 @@ pub fn timings(name: &str, help: &str, label: &str) -> HistogramVec {
     registered(prometheus::default_registry(), HistogramVec::new(options, &[label]))
 }
 
-fn registered<C: Collector + Clone + 'static>(
-    registry: &Registry,
-    metric: prometheus::Result<C>,
-) -> C {
+fn registered<C: Collector + Clone + 'static>(registry: &Registry, metric: Result<C>) -> C {
     let metric = metric.expect(VALID);
     registry.register(Box::new(metric.clone())).expect(VALID);
     metric
@@ -52,16 +49,13 @@ impl Scrape {
     pub fn counter(&mut self, name: &'static str, help: &str, labels: Labels, value: u64) {
         let (names, values) = split(labels);
         let new = || registered(&self.registry, CounterVec::new(Opts::new(name, help), &names));
-        self.counters
-            .entry(name)
-            .or_insert_with(new)
-            .with_label_values(&values)
-            .inc_by(value as f64);
+        let counter = self.counters.entry(name).or_insert_with(new);
+        counter.with_label_values(&values).inc_by(value as f64);
     }
 
     pub(crate) fn text(self) -> String {
         let mut families = self.registry.gather();
         families.extend(prometheus::gather());
-        TextEncoder::new().encode_to_string(&families).expect(VALID)
+        prometheus::TextEncoder::new().encode_to_string(&families).expect(VALID)
     }
 }

@@ -52,13 +52,15 @@ fn end(result: anyhow::Result<()>) -> ExitCode {
     ExitCode::from(*ENDED.get_or_init(|| result.is_err().into()))
 }
 
-/// Reads the settings, and starts logging and TLS. It exits if it cannot.
+/// Reads the settings, and starts logging and TLS. It exits if it cannot: with status 2 and the
+/// cause for a mistake in the settings.
 ///
 /// The log is filtered by `FLINT_LOG`, or else by `default_filter` (such as `info,openraft=off`).
 pub fn prepare<S: clap::Parser>(default_filter: &str) -> S {
     use_one_heap();
     flint_host::descriptors::raise_limit();
-    let (settings, common) = crate::settings::parse();
+    let parsed = crate::settings::parse_from(std::env::args_os().collect());
+    let (settings, common) = parsed.unwrap_or_else(|error| error.exit());
     init_logging(default_filter, common.log_format == "json");
     if let Some(Err(error)) = crate::tls::chosen(&common.tls).map(crate::tls::enable) {
         tracing::error!("{error:#}");

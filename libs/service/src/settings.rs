@@ -8,9 +8,10 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Args, Command, FromArgMatches, Parser};
+use toml::Value;
 
 /// The settings that every service takes.
 #[derive(Debug, clap::Args)]
@@ -23,12 +24,8 @@ pub struct Common {
     pub tls: Option<String>,
 }
 
-/// Reads this process's settings. On a mistake it prints the cause and exits with status 2.
-pub fn parse<S: Parser>() -> (S, Common) {
-    parse_from(std::env::args_os().collect()).unwrap_or_else(|error| error.exit())
-}
-
-fn parse_from<S: Parser>(arguments: Vec<OsString>) -> Result<(S, Common), clap::Error> {
+/// Reads the settings of a process that was started with these arguments.
+pub fn parse_from<S: Parser>(arguments: Vec<OsString>) -> Result<(S, Common), clap::Error> {
     let config = Arg::new("config")
         .long("config")
         .value_name("FILE.toml")
@@ -74,12 +71,12 @@ fn with_file(mut command: Command, path: &Path) -> anyhow::Result<Command> {
             bail!("unknown setting {key:?}; the settings are {}", known.join(", "));
         };
         let values = match value {
-            toml::Value::Array(items) if repeats(arg) => items,
+            Value::Array(items) if repeats(arg) => items,
             single => vec![single],
         };
         let values = values.into_iter().map(|value| match value {
-            toml::Value::String(text) => Ok(text),
-            toml::Value::Array(_) | toml::Value::Table(_) => {
+            Value::String(text) => Ok(text),
+            Value::Array(_) | Value::Table(_) => {
                 bail!("setting {key:?} takes a plain value")
             }
             other => Ok(other.to_string()),
@@ -88,9 +85,8 @@ fn with_file(mut command: Command, path: &Path) -> anyhow::Result<Command> {
         // Each value is parsed alone first, so that a bad value is blamed on the file.
         let alone = Arg::new("value").value_name(&key).value_parser(arg.get_value_parser().clone());
         for value in &values {
-            Command::new("").arg(alone.clone()).try_get_matches_from(["", "--", value]).map_err(
-                |_| anyhow::anyhow!("{value:?} is not a valid value for setting {key:?}"),
-            )?;
+            let parsed = Command::new("").arg(&alone).try_get_matches_from(["", "--", value]);
+            ensure!(parsed.is_ok(), "{value:?} is not a valid value for setting {key:?}");
         }
         let id = arg.get_id().clone();
         command = command.mut_arg(id, |arg| arg.required(false).default_values(values));

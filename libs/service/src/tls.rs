@@ -57,10 +57,10 @@ pub fn enable(folder: &Path) -> anyhow::Result<()> {
         roots.add(authority)?;
     }
     let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
-    let own = certificates(&folder.join(CERTIFICATE))?;
-    verifier.verify_server_cert(&own[0], &own[1..], &name(), &[], UnixTime::now()).with_context(
-        || format!("the other services would refuse {}", folder.join(CERTIFICATE).display()),
-    )?;
+    let path = folder.join(CERTIFICATE);
+    let own = certificates(&path)?;
+    let verdict = verifier.verify_server_cert(&own[0], &own[1..], &name(), &[], UnixTime::now());
+    verdict.with_context(|| format!("the other services would refuse {}", path.display()))?;
     let client = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
