@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use chrono::{DateTime, Utc};
+use derive_more::Display;
 use flint_client::ClientError;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{HostRule, Lag, Name, Role, Settings, VacuumHold};
@@ -219,8 +220,9 @@ pub struct Drain {
     pub drain_seconds: Option<u32>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Display, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
 pub enum EndpointState {
     /// A new client can log in and do the work of its role
     Running,
@@ -232,19 +234,6 @@ pub enum EndpointState {
     Stopped,
     /// The endpoint's agent does not answer
     Unknown,
-}
-
-impl EndpointState {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            EndpointState::Running => "running",
-            EndpointState::Unready => "unready",
-            EndpointState::Starting => "starting",
-            EndpointState::Draining => "draining",
-            EndpointState::Stopped => "stopped",
-            EndpointState::Unknown => "unknown",
-        }
-    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

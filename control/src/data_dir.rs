@@ -44,8 +44,8 @@ pub fn write_tar(data: &Path, out: impl Write) -> anyhow::Result<()> {
 
     // The checkpoint record may run on into the next segment.
     let checkpoint = read_control_file(data)?.checkpoint_lsn();
-    for number in checkpoint.segment_number()..=(checkpoint + CHECKPOINT_BYTES_MAX).segment_number()
-    {
+    let end = checkpoint + CHECKPOINT_BYTES_MAX;
+    for number in checkpoint.segment_number()..=end.segment_number() {
         let segment = Path::new("pg_wal").join(segment_file_name(number));
         if data.join(&segment).exists() {
             tar.append_path_with_name(data.join(&segment), &segment)?;

@@ -20,9 +20,10 @@ const FORMATS: [&str; 7] = [
 const TIME_EXAMPLE: &str = "\"2026-01-31 14:30:00+01\"";
 const DATE_BYTES: usize = "2026-01-31".len();
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
 pub enum Point {
     Lsn(Lsn),
+    #[display("{}", _0.to_rfc3339_opts(SecondsFormat::AutoSi, true))]
     Time(DateTime<Utc>),
 }
 
@@ -78,15 +79,6 @@ fn parse_time(text: &str) -> Option<Result<DateTime<Utc>, String>> {
         Ok(time) => Some(Ok(time.to_utc())),
         Err(_) if zone.is_empty() => Some(Err("has no time zone".into())),
         Err(_) => zone.starts_with(char::is_alphabetic).then(|| time_zone::to_utc(local, zone)),
-    }
-}
-
-impl std::fmt::Display for Point {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Point::Lsn(lsn) => lsn.fmt(f),
-            Point::Time(time) => f.write_str(&time.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
-        }
     }
 }
 

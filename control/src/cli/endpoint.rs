@@ -99,11 +99,8 @@ async fn start(api: &TenantApi, name: &Name, how: &StartEndpoint) -> anyhow::Res
     let (started, others) = (started?, others.unwrap_or_default());
     let role = if started.at.is_some() { "reader" } else { started.role.as_str() };
     let hint = nearest(name, &others).map(|other| format!("; did you mean \"{other}\"?"));
-    output::progress(format_args!(
-        "endpoint \"{name}\" is a new {role} of branch \"{}\"{}",
-        started.branch,
-        hint.unwrap_or_default()
-    ));
+    let (branch, hint) = (&started.branch, hint.unwrap_or_default());
+    output::progress(format!("endpoint \"{name}\" is a new {role} of branch \"{branch}\"{hint}"));
     print_url(started)
 }
 
@@ -146,8 +143,8 @@ pub fn print_table(endpoints: &[Endpoint], tenant: &Name) -> anyhow::Result<()> 
                 None => output::or_dash(endpoint.lag_is_stale.then_some("stale")),
             },
             match &endpoint.error {
-                Some(error) => format!("{}: {}", state.as_str(), error.replace('\n', " ")),
-                None => state.as_str().to_owned(),
+                Some(error) => format!("{state}: {}", error.replace('\n', " ")),
+                None => state.to_string(),
             },
         ]
     });

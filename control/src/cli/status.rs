@@ -9,7 +9,7 @@ use anyhow::Context;
 use axum::http::StatusCode;
 use flint_control::api::{Endpoint, HeldHistory, Node, Status};
 use flint_proto::agent_api::{ComputeKey, Name, VacuumHold};
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use serde::Serialize;
 
 use crate::client::Api;
@@ -32,7 +32,7 @@ struct Report {
 
 #[derive(Serialize)]
 struct Process {
-    role: &'static str,
+    role: String,
     name: String,
     /// Only a compute has a tenant.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,14 +42,9 @@ struct Process {
 }
 
 impl Process {
-    fn compute(
-        tenant: &Name,
-        name: &Name,
-        pid: Option<u32>,
-        dir: Option<PathBuf>,
-    ) -> Option<Process> {
-        let (name, tenant) = (name.to_string(), Some(tenant.clone()));
-        Some(Process { role: "compute", name, tenant, pid: pid?, dir: dir? })
+    fn compute(key: ComputeKey, pid: Option<u32>, dir: Option<PathBuf>) -> Option<Process> {
+        let (name, tenant) = (key.endpoint.to_string(), Some(key.tenant));
+        Some(Process { role: "compute".into(), name, tenant, pid: pid?, dir: dir? })
     }
 }
 
@@ -62,8 +57,8 @@ async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
             }
             status => status?,
         };
-    let computes = endpoints.iter().filter_map(|endpoint| {
-        Process::compute(&endpoint.tenant, &endpoint.name, endpoint.pid, endpoint.dir.clone())
+    let computes = endpoints.iter().cloned().filter_map(|it| {
+        Process::compute(ComputeKey { tenant: it.tenant, endpoint: it.name }, it.pid, it.dir)
     });
     let (api, processes) = (api.0.address.clone(), computes.collect());
     Ok(Report { api, processes, services, endpoints: Some(endpoints), held_history })
@@ -71,34 +66,27 @@ async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
 
 async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
     let (api, all) = (cluster.api()?, cluster.services());
-    let services = join_all(all.iter().map(|service| async {
-        let (role, name) = (service.role.as_str(), service.name.parse()?);
-        anyhow::Ok(Node::new(
-            role,
-            name,
-            service.http(),
-            service.health(&cluster.server(service)?).await,
-        ))
+    let services = try_join_all(all.iter().map(|service| async {
+        let health = service.health(&cluster.server(service)?).await;
+        let (role, name) = (service.role.to_string(), service.name.parse()?);
+        anyhow::Ok(Node::new(&role, name, service.http(), health))
     }));
     let mut processes = Vec::new();
-    for service in &all {
+    for service in cluster.services() {
         if let Some(pid) = service.pid()? {
-            let (role, name, dir) =
-                (service.role.as_str(), service.name.clone(), service.dir.clone());
+            let (role, name, dir) = (service.role.to_string(), service.name, service.dir);
             processes.push(Process { role, name, tenant: None, pid, dir });
         }
     }
     let controller_runs = processes.iter().any(|process| process.role == "controller");
     for agent in cluster.agents() {
         let computes = offline_agent::running_computes(&agent.dir).await?.into_iter();
-        processes.extend(computes.filter_map(|compute| {
-            Process::compute(&compute.key.tenant, &compute.key.endpoint, compute.pid, compute.dir)
-        }));
+        processes.extend(computes.filter_map(|it| Process::compute(it.key, it.pid, it.dir)));
     }
     let status = api.status().timeout(STATUS_TIMEOUT);
     let status = async { if controller_runs { status.await.ok() } else { None } };
     let (services, status) = tokio::join!(services, status);
-    let mut services = services.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+    let mut services = services?;
     let (endpoints, held_history) = status.map_or((None, Vec::new()), |status| {
         let is_added = |node: &Node| all.iter().all(|own| own.name != node.name.as_str());
         services.extend(status.services.into_iter().filter(is_added));
@@ -119,7 +107,7 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
     let rows = report.services.iter().map(|node| {
         let Node { role, name, address, .. } = node;
         let process =
-            report.processes.iter().find(|found| found.role == role && found.name == name.as_str());
+            report.processes.iter().find(|it| it.role == *role && it.name == name.as_str());
         let state = match node {
             Node { ready: false, error: None, .. } if process.is_some() => "not ready".into(),
             _ => node.state(),
@@ -131,31 +119,30 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
         output::table(["SERVICE", "ADDRESS", "PID", "STATE"], rows)?;
         output::result("")?;
     }
-    if let Some(endpoints) = &report.endpoints {
-        endpoint::print_table(endpoints, tenant)?;
-        output::result("")?;
-        for Endpoint { tenant, branch, vacuum_held_by, .. } in endpoints {
-            if let Some(VacuumHold { standby, transactions: age @ 1.. }) = vacuum_held_by {
-                output::result(format_args!(
-                    "Vacuum on {tenant}/{branch} is held back {age} transactions by standby {standby:?}."
-                ))?;
-            }
-        }
-        for HeldHistory { tenant, branch, held_by } in &report.held_history {
-            let holds = branch::list_holds(held_by);
-            output::result(format_args!(
-                "The history of {tenant}/{branch} is held back by {holds}."
-            ))?;
-        }
-        return output::result(format_args!(
-            "The page and the API are at {}/",
-            report.api.trim_end_matches('/')
+    let Some(endpoints) = &report.endpoints else {
+        let computes = report.processes.iter().filter(|process| process.role == "compute");
+        let names: Vec<_> = computes.map(|compute| compute.name.as_str()).collect();
+        let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        return output::result(format!(
+            "The controller does not answer. Running endpoints: {names}."
         ));
+    };
+    endpoint::print_table(endpoints, tenant)?;
+    output::result("")?;
+    for Endpoint { tenant, branch, vacuum_held_by, .. } in endpoints {
+        if let Some(VacuumHold { standby, transactions: age @ 1.. }) = vacuum_held_by {
+            let hold = format!("{age} transactions by standby {standby:?}");
+            output::result(format_args!("Vacuum on {tenant}/{branch} is held back {hold}."))?;
+        }
     }
-    let computes = report.processes.iter().filter(|process| process.role == "compute");
-    let names: Vec<_> = computes.map(|compute| compute.name.as_str()).collect();
-    let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-    output::result(format_args!("The controller does not answer. Running endpoints: {names}."))
+    for HeldHistory { tenant, branch, held_by } in &report.held_history {
+        let holds = branch::list_holds(held_by);
+        output::result(format_args!("The history of {tenant}/{branch} is held back by {holds}."))?;
+    }
+    output::result(format_args!(
+        "The page and the API are at {}/",
+        report.api.trim_end_matches('/')
+    ))
 }
 
 pub async fn logs(target: &Target, tenant: Name, name: Name) -> anyhow::Result<()> {

@@ -1,7 +1,7 @@
 //! A Flint folder: which services it has, on which ports, with which arguments.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -12,7 +12,7 @@ use flint_control::{ports, versioned_json};
 use flint_host::files;
 use flint_objects::Objects;
 use flint_proto::agent_api::ComputeKey;
-use flint_service::{Token, tls};
+use flint_service::{Token, http, tls};
 use serde::{Deserialize, Serialize};
 
 use super::install::Install;
@@ -69,12 +69,8 @@ impl Cluster {
     }
 
     pub fn load(dir: &Path) -> anyhow::Result<Cluster> {
-        ensure!(
-            Cluster::exists(dir),
-            "there is no Flint in {}; `flint up` makes one",
-            dir.display()
-        );
-        let path = dir.join(PLAN_FILE);
+        let (path, folder) = (dir.join(PLAN_FILE), dir.display());
+        ensure!(Cluster::exists(dir), "there is no Flint in {folder}; `flint up` makes one");
         let plan = Plan { version: PLAN_VERSION, ..versioned_json::read(&path, PLAN_VERSION)? };
         let cluster = Cluster { dir: dir.canonicalize()?, plan };
         for Service { role, name, ports, .. } in cluster.services() {
@@ -97,11 +93,8 @@ impl Cluster {
             return Ok(());
         }
         for service in self.services() {
-            ensure!(
-                service.pid()?.is_none(),
-                "{} is running without TLS; run `flint down` first",
-                service.name
-            );
+            let (name, is_running) = (&service.name, service.pid()?.is_some());
+            ensure!(!is_running, "{name} is running without TLS; run `flint down` first");
         }
         self.make_certificates()?;
         self.plan.tls = true;
@@ -122,17 +115,13 @@ impl Cluster {
     }
 
     /// The plan is saved last, so after an `up` that fails here the next can still choose another.
-    async fn create(
-        dir: &Path,
-        flags: ShapeFlags,
-        object_store: Option<String>,
-    ) -> anyhow::Result<()> {
-        let objects = Objects::open(&store_location(dir, &object_store), true)?;
+    async fn create(dir: &Path, flags: &ShapeFlags, store: Option<String>) -> anyhow::Result<()> {
+        let objects = Objects::open(&store_location(dir, &store), true)?;
         objects.probe().await??;
         let backup = backups::newest(&objects).await?.map(|it| Backup::decode(&it)).transpose()?;
         let shape = shape::choose(flags, &objects, backup.as_ref()).await?;
         // With a backup, the controller restores the tenants that there were.
-        let plan = Plan { object_store, has_first_tenant: backup.is_some(), ..Plan::new(shape)? };
+        let plan = Plan::new(shape, store, backup.is_some())?;
         let cluster = Cluster { dir: dir.to_owned(), plan };
         if cluster.plan.tls {
             cluster.make_certificates()?;
@@ -141,38 +130,27 @@ impl Cluster {
     }
 
     /// Loads the folder's plan, or makes one from the flags. The caller has `dir` locked.
-    pub async fn load_or_create(
-        dir: &Path,
-        flags: ShapeFlags,
-        object_store: Option<String>,
-    ) -> anyhow::Result<Cluster> {
-        let object_store = match object_store {
+    pub async fn load_or_create(dir: &Path, flags: &ShapeFlags) -> anyhow::Result<Cluster> {
+        let wanted_store = match &flags.object_store {
             Some(folder) if !folder.contains("://") => {
                 Some(std::path::absolute(folder)?.display().to_string())
             }
-            url => url,
+            url => url.clone(),
         };
+        let folder = dir.display();
         if !Cluster::exists(dir) {
             // New ports and counts would not fit the data that is there.
-            ensure!(
-                !dir.join("controller/controller.db").exists(),
-                "{} has lost its {PLAN_FILE}",
-                dir.display()
-            );
-            Cluster::create(dir, flags, object_store.clone()).await?;
+            let has_data = dir.join("controller/controller.db").exists();
+            ensure!(!has_data, "{folder} has lost its {PLAN_FILE}");
+            Cluster::create(dir, flags, wanted_store.clone()).await?;
         }
         let cluster = Cluster::load(dir)?;
+        let (store, drops_tls) = (cluster.object_store(), flags.no_tls && cluster.plan.tls);
         ensure!(
-            object_store.is_none_or(|wanted| wanted == cluster.object_store()),
-            "{} has its object store in {}; leave --object-store out, or use another --dir",
-            dir.display(),
-            cluster.object_store()
+            wanted_store.is_none_or(|wanted| wanted == store),
+            "{folder} has its object store in {store}; leave --object-store out, or use another --dir"
         );
-        ensure!(
-            !(flags.no_tls && cluster.plan.tls),
-            "{} uses TLS; leave --no-tls out, or use another --dir",
-            dir.display()
-        );
+        ensure!(!drops_tls, "{folder} uses TLS; leave --no-tls out, or use another --dir");
         for (flag, wanted, found) in [
             ("safekeepers", flags.safekeepers, cluster.plan.safekeepers.len()),
             ("pageservers", flags.pageservers, cluster.plan.pageservers.len()),
@@ -180,9 +158,8 @@ impl Cluster {
         ] {
             if let Some(wanted) = wanted.filter(|wanted| usize::from(*wanted) != found) {
                 bail!(
-                    "{} was made with --{flag} {found}, and cannot change to {wanted}; \
-                     leave the flag out, or use another --dir",
-                    dir.display()
+                    "{folder} was made with --{flag} {found}, and cannot change to {wanted}; \
+                     leave the flag out, or use another --dir"
                 );
             }
         }
@@ -239,9 +216,7 @@ impl Cluster {
             (Role::Agent, agents),
         ];
         let services = groups.into_iter().flat_map(|(role, group)| {
-            (1..)
-                .zip(group)
-                .map(move |(number, ports)| Service::new(&self.dir, role, number, ports))
+            group.iter().zip(1..).map(move |(ports, id)| Service::new(&self.dir, role, id, ports))
         });
         services.collect()
     }
@@ -258,16 +233,14 @@ impl Cluster {
                 return Ok(log);
             }
         }
-        let (services, name) = (self.services(), key.endpoint.as_str());
-        let matches = |service: &&Service| service.name == name || service.role.as_str() == name;
+        let (services, tenant, name) = (self.services(), &key.tenant, key.endpoint.as_str());
+        let matches = |service: &&Service| service.name == name || service.role.to_string() == name;
         if let [service] = services.iter().filter(matches).collect::<Vec<_>>()[..] {
             return Ok(service.log.clone());
         }
-        let names: Vec<_> = services.iter().map(|service| service.name.as_str()).collect();
+        let names = Vec::from_iter(services.into_iter().map(|service| service.name)).join(", ");
         bail!(
-            "there is no endpoint \"{name}\" in tenant \"{}\", and the services are {}",
-            key.tenant,
-            names.join(", ")
+            "there is no endpoint \"{name}\" in tenant \"{tenant}\", and the services are {names}"
         )
     }
 
@@ -277,8 +250,7 @@ impl Cluster {
     }
 
     fn command(&self, service: &Service, install: &Install) -> Command {
-        let mut command =
-            Command::new(install.bin.join(format!("flint-{}", service.role.as_str())));
+        let mut command = Command::new(install.bin.join(format!("flint-{}", service.role)));
         let mut add = |flag: &str, value: &dyn AsRef<std::ffi::OsStr>| {
             command.arg(format!("--{flag}")).arg(value);
         };
@@ -314,8 +286,7 @@ impl Cluster {
                 }
                 (Role::Controller, Role::Safekeeper | Role::Pageserver) => {
                     for port in peer.ports.keys().filter(|port| *port != "raft") {
-                        let flag = format!("{}-{port}", peer.role.as_str());
-                        add(&flag, &peer.address(port).to_string());
+                        add(&format!("{}-{port}", peer.role), &peer.address(port).to_string());
                     }
                 }
                 (Role::Controller, Role::Agent) => {
@@ -329,10 +300,8 @@ impl Cluster {
 }
 
 impl Plan {
-    fn new(shape: Shape) -> anyhow::Result<Plan> {
-        let is_free = |port: &u16| {
-            flint_service::http::check_free(SocketAddr::from((Ipv4Addr::LOCALHOST, *port))).is_ok()
-        };
+    fn new(shape: Shape, store: Option<String>, has_first_tenant: bool) -> anyhow::Result<Plan> {
+        let is_free = |port: &u16| http::check_free((Ipv4Addr::LOCALHOST, *port).into()).is_ok();
         let mut free = ports::candidates(ports::SERVICE_PORTS).filter(is_free);
         let mut group = |role: Role, count: usize| -> anyhow::Result<Vec<Ports>> {
             let mut port = |name: &&str| {
@@ -343,9 +312,9 @@ impl Plan {
         };
         Ok(Plan {
             version: PLAN_VERSION,
-            has_first_tenant: false,
+            has_first_tenant,
             tls: shape.service_tls,
-            object_store: None,
+            object_store: store,
             controller: group(Role::Controller, 1)?.remove(0),
             safekeepers: group(Role::Safekeeper, shape.safekeepers)?,
             pageservers: group(Role::Pageserver, shape.pageservers)?,

@@ -9,7 +9,7 @@ mod shape;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use flint_client::{Safekeeper, first_answer};
 use flint_control::api::{
     EndpointState, FIRST_ENDPOINT, FIRST_TENANT, MAIN_BRANCH, Reconcile, StartEndpoint,
@@ -34,20 +34,16 @@ const OFFLOAD_WAIT: Duration = Duration::from_secs(60);
 pub struct Up {
     #[command(flatten)]
     shape: ShapeFlags,
-    /// The object store, the first time: a folder, or s3://BUCKET/PREFIX[?endpoint=URL&region=NAME]
-    /// with credentials in AWS_* [default: the folder "objects"]
-    #[arg(long, value_name = "FOLDER|URL", env = "FLINT_OBJECT_STORE")]
-    object_store: Option<String>,
     /// Continue branches that the safekeepers have lost from where the object store has them
     #[arg(long)]
     accept_loss: bool,
 }
 
-pub async fn up(dir: &Path, Up { shape, object_store, accept_loss }: Up) -> anyhow::Result<()> {
+pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()> {
     let install = Install::find()?;
     cluster::create_dir(dir)?;
     let _lock = lock(dir).await?;
-    let mut cluster = Cluster::load_or_create(dir, shape, object_store).await?;
+    let mut cluster = Cluster::load_or_create(dir, &shape).await?;
     cluster.create_tokens()?;
     if shape.tls {
         cluster.turn_on_tls()?;
@@ -66,9 +62,7 @@ pub async fn up(dir: &Path, Up { shape, object_store, accept_loss }: Up) -> anyh
     let tenant = api.tenant(&FIRST_TENANT.parse()?);
     if !cluster.has_first_tenant() {
         // Both calls are safe to repeat, so an `up` that was killed is finished by the next.
-        progress(format_args!(
-            "creating tenant \"{FIRST_TENANT}\" and endpoint \"{FIRST_ENDPOINT}\""
-        ));
+        progress(format!("creating tenant \"{FIRST_TENANT}\" and endpoint \"{FIRST_ENDPOINT}\""));
         tenant.create().await?;
         let request = StartEndpoint { role: Some(EndpointRole::Primary), ..Default::default() };
         tenant.start_endpoint(&FIRST_ENDPOINT.parse()?, &request).await?;
@@ -128,14 +122,11 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
         outcomes.extend(join_all(with_role(role).map(Service::stop)).await);
     }
     let has_quorum = running(Role::Safekeeper) * 2 > with_role(Role::Safekeeper).count();
-    let patience = match has_quorum && running(Role::Pageserver) > 0 {
-        true => None,
-        false => Some(STOP_WAIT_WITHOUT_STORAGE),
-    };
+    let has_storage = has_quorum && running(Role::Pageserver) > 0;
+    let patience = (!has_storage).then_some(STOP_WAIT_WITHOUT_STORAGE);
     let agents = with_role(Role::Agent).filter(|agent| agent.dir.exists());
-    outcomes.extend(
-        join_all(agents.map(|agent| offline_agent::stop_computes(&agent.dir, patience))).await,
-    );
+    let stops = agents.map(|agent| offline_agent::stop_computes(&agent.dir, patience));
+    outcomes.extend(join_all(stops).await);
     if running(Role::Safekeeper) > 0 {
         let at_rest = outcomes.iter().all(Result::is_ok);
         let safekeepers = with_role(Role::Safekeeper).map(|it| cluster.server(it).map(Safekeeper));
@@ -167,9 +158,8 @@ async fn lock(dir: &Path) -> anyhow::Result<DirLock> {
             return Ok(lock);
         }
         if let Some(pid) = DirLock::holder(dir)? {
-            if started.elapsed() > LOCK_WAIT {
-                bail!("process {pid} is still starting or stopping {}", dir.display());
-            }
+            let may_wait = started.elapsed() <= LOCK_WAIT;
+            ensure!(may_wait, "process {pid} is still starting or stopping {}", dir.display());
             if !std::mem::replace(&mut told, true) {
                 progress(format_args!("waiting for another flint command, process {pid}"));
             }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use flint_client::{ClientError, Server};
 use flint_host::DirLock;
 use flint_host::process::{Process, Signal, detach};
@@ -28,7 +28,8 @@ const LOG_TAIL_LINES: usize = 5;
 /// A service's ports, each named by what follows `--listen-` in its flag.
 pub type Ports = BTreeMap<String, u16>;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub enum Role {
     Controller,
     Safekeeper,
@@ -37,15 +38,6 @@ pub enum Role {
 }
 
 impl Role {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Role::Controller => "controller",
-            Role::Safekeeper => "safekeeper",
-            Role::Pageserver => "pageserver",
-            Role::Agent => "agent",
-        }
-    }
-
     pub fn port_names(self) -> &'static [&'static str] {
         match self {
             Role::Controller | Role::Agent => &["http"],
@@ -76,8 +68,8 @@ pub struct Service {
 impl Service {
     pub fn new(root: &Path, role: Role, number: u32, ports: &Ports) -> Service {
         let name = match role {
-            Role::Controller => role.as_str().to_owned(),
-            _ => format!("{}-{number}", role.as_str()),
+            Role::Controller => role.to_string(),
+            _ => format!("{role}-{number}"),
         };
         let (dir, log) = (root.join(&name), root.join(format!("logs/{name}.log")));
         Service { role, number, name, dir, log, ports: ports.clone() }
@@ -158,22 +150,18 @@ impl Service {
     }
 
     pub async fn stop(&self) -> anyhow::Result<()> {
+        let name = &self.name;
         if let Some(process) = self.pid()?.and_then(Process::find) {
-            progress(format_args!("stopping {}", self.name));
+            progress(format_args!("stopping {name}"));
             let steps = [(Signal::SIGTERM, STOP_WAIT), (Signal::SIGKILL, STOP_WAIT)];
             if process.stop(&steps).await == Some(Signal::SIGKILL) {
-                progress(format_args!(
-                    "{} did not stop in {STOP_WAIT:?}, and was killed",
-                    self.name
-                ));
+                progress(format_args!("{name} did not stop in {STOP_WAIT:?}, and was killed"));
             }
         }
         // A process's last thread, which lets go of the lock, can outlive its first.
         let deadline = Instant::now() + STOP_WAIT;
         while let Some(pid) = self.pid()? {
-            if Instant::now() > deadline {
-                bail!("{} still runs as process {pid}", self.name);
-            }
+            ensure!(Instant::now() <= deadline, "{name} still runs as process {pid}");
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! How many services a new folder gets, and whether it uses TLS.
+//! How many services a new folder gets, whether it uses TLS, and where its object store is.
 
 use flint_control::backups::{Backup, Shape};
 use flint_objects::Objects;
@@ -17,7 +17,7 @@ fn count() -> impl clap::builder::TypedValueParser<Value = u8> {
 }
 
 /// The first `up` in a folder sets the counts for good.
-#[derive(Clone, Copy, clap::Args)]
+#[derive(clap::Args)]
 pub struct ShapeFlags {
     /// The number of safekeepers, the first time [default: as the object store records, or 1]
     #[arg(long, value_name = "N", value_parser = count())]
@@ -34,12 +34,16 @@ pub struct ShapeFlags {
     /// Bring back a Flint that had TLS without it
     #[arg(long, conflicts_with = "tls")]
     pub no_tls: bool,
+    /// The object store, the first time: a folder, or s3://BUCKET/PREFIX[?endpoint=URL&region=NAME]
+    /// with credentials in AWS_* [default: the folder "objects"]
+    #[arg(long, value_name = "FOLDER|URL", env = "FLINT_OBJECT_STORE")]
+    pub object_store: Option<String>,
 }
 
 impl ShapeFlags {
     /// Returns `earlier`, except where a flag says otherwise. A folder has TLS everywhere or
     /// nowhere.
-    fn applied_to(self, earlier: Shape) -> Shape {
+    fn applied_to(&self, earlier: Shape) -> Shape {
         let count = |flag: Option<u8>, earlier: usize| flag.map_or(earlier.max(1), usize::from);
         let tls = self.tls || !self.no_tls && (earlier.service_tls || earlier.api_tls);
         Shape {
@@ -54,7 +58,7 @@ impl ShapeFlags {
 
 /// `backup` is the newest backup in `objects`, if a Flint has used that store before.
 pub async fn choose(
-    flags: ShapeFlags,
+    flags: &ShapeFlags,
     objects: &Objects,
     backup: Option<&Backup>,
 ) -> anyhow::Result<Shape> {
@@ -64,18 +68,16 @@ pub async fn choose(
         None => infer(objects, &backup.database).await?,
     });
     progress(format_args!("bringing back the Flint in the object store, with {shape}"));
-    match backup.shape {
-        Some(recorded) if recorded != shape => progress(format_args!("it had {recorded}")),
-        Some(_) => {}
-        None => {
-            progress(
-                "an older build wrote that store, and did not record its services or whether it \
-                 used TLS; flags on the first `flint up` in a folder set the counts",
-            );
-            if !shape.service_tls && !flags.no_tls {
-                progress("TLS is off; to turn it on, run `flint down` and then `flint up --tls`");
-            }
+    if backup.shape.is_none() {
+        progress(
+            "an older build wrote that store, and did not record its services or whether it \
+             used TLS; flags on the first `flint up` in a folder set the counts",
+        );
+        if !shape.service_tls && !flags.no_tls {
+            progress("TLS is off; to turn it on, run `flint down` and then `flint up --tls`");
         }
+    } else if let Some(recorded) = backup.shape.filter(|recorded| *recorded != shape) {
+        progress(format_args!("it had {recorded}"));
     }
     Ok(shape)
 }
