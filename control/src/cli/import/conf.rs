@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use flint_proto::agent_api::Settings;
 
-use super::offline::{FIRST_DATABASE, OfflineCluster, from_hex, in_hex};
+use super::offline::{FIRST_DATABASE, OfflineCluster, in_hex};
 
 /// Postgres has the same limit on nested includes.
 const DEPTH_MAX: usize = 10;
@@ -25,7 +25,7 @@ const ENTRIES: &str = "select json_build_array(sourceline, name, setting) from p
 
 /// Returns the settings in the files of `data`. The empty cluster is made in the folder of
 /// `parser`.
-pub async fn read(data: &Path, parser: &OfflineCluster<'_>) -> anyhow::Result<Settings> {
+pub async fn read(data: &Path, parser: &OfflineCluster) -> anyhow::Result<Settings> {
     parser.initdb().await?;
     // Debian keeps postgresql.conf elsewhere, and a stopped server's last arguments say where.
     let arguments = fs::read_to_string(data.join("postmaster.opts")).unwrap_or_default();
@@ -36,11 +36,7 @@ pub async fn read(data: &Path, parser: &OfflineCluster<'_>) -> anyhow::Result<Se
     Ok(settings)
 }
 
-async fn read_file(
-    path: &Path,
-    parser: &OfflineCluster<'_>,
-    depth: usize,
-) -> anyhow::Result<Settings> {
+async fn read_file(path: &Path, parser: &OfflineCluster, depth: usize) -> anyhow::Result<Settings> {
     ensure!(depth <= DEPTH_MAX, "{} is included too deeply", path.display());
     let failed = || format!("cannot read {}", path.display());
     let mut settings = Settings::new();
@@ -70,15 +66,14 @@ async fn read_file(
 }
 
 /// Returns the names and values in the text of one file, in their order.
-async fn parse(text: &str, parser: &OfflineCluster<'_>) -> anyhow::Result<Vec<(String, String)>> {
+async fn parse(text: &str, parser: &OfflineCluster) -> anyhow::Result<Vec<(String, String)>> {
     let lines = text.lines().map(|line| match line.trim_start() {
         line if line.is_empty() || line.starts_with('#') => "\n".into(),
         line => format!("{PREFIX}{line}\n"),
     });
     parser.write("input.conf", &lines.collect::<String>())?;
     parser.write("postgresql.conf", "")?;
-    let statements = format!("{REPLACE_FILE}{}", in_hex(ENTRIES));
-    let rows = from_hex(&parser.sql(FIRST_DATABASE, &statements).await?)?;
+    let rows = parser.sql(FIRST_DATABASE, &format!("{REPLACE_FILE}{}", in_hex(ENTRIES))).await?;
     let entry = |row: &Vec<u8>| {
         let row: (u32, Option<String>, _) = serde_json::from_str(&String::from_utf8_lossy(row))?;
         match row {

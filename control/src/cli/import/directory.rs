@@ -15,6 +15,22 @@ use flint_pg::{ControlFile, Lsn, WalScanner};
 use flint_proto::agent_api::Settings;
 use serde::Deserialize;
 
+/// Only these entries of a data directory are imported. The rest belongs to its host: settings,
+/// keys and logs.
+pub const CONTENTS: [&str; 11] = [
+    "PG_VERSION",
+    "backup_label",
+    "base",
+    "global",
+    "pg_commit_ts",
+    "pg_logical",
+    "pg_multixact",
+    "pg_tblspc",
+    "pg_twophase",
+    "pg_wal",
+    "pg_xact",
+];
+
 pub enum Directory {
     ShutDown,
     /// Postgres itself checks that recovery reaches the end of the backup.
@@ -46,11 +62,7 @@ struct WalRange {
 }
 
 impl Directory {
-    pub fn inspect(
-        dir: &Path,
-        control: &ControlFile,
-        settings: &Settings,
-    ) -> anyhow::Result<Directory> {
+    pub fn inspect(dir: &Path, control: &ControlFile, settings: &Settings) -> anyhow::Result<Self> {
         let (has, name) = (|file: &str| dir.join(file).exists(), dir.display());
         let state = control.state();
         let found = if matches!(state, DbState::ShutDown | DbState::ShutDownInRecovery) {
@@ -81,10 +93,8 @@ impl Directory {
             name.starts_with("recovery_target") && name != "recovery_target_timeline"
                 || name == "recovery_min_apply_delay"
         };
-        ensure!(
-            !(is_standby && settings.keys().any(holds_back)),
-            "{name} is in recovery with a target or a delay; promote it first"
-        );
+        let stops_early = is_standby && settings.keys().any(holds_back);
+        ensure!(!stops_early, "{name} is in recovery with a target or a delay; promote it first");
         ensure!(
             matches!(found, Directory::ShutDown) || !has("recovery.signal"),
             "{name} is set up to recover from a WAL archive, whose commits an import would not \
@@ -100,19 +110,11 @@ impl Directory {
         Ok(found)
     }
 
-    /// Checks that `copy`, which has the entries `copied` of `dir`, lacks nothing.
-    pub fn check_copy(
-        &self,
-        dir: &Path,
-        control: &ControlFile,
-        copy: &Path,
-        copied: &[&str],
-    ) -> anyhow::Result<()> {
+    /// Checks that `copy`, which has the [`CONTENTS`] of `dir`, lacks nothing.
+    pub fn check_copy(&self, dir: &Path, control: &ControlFile, copy: &Path) -> anyhow::Result<()> {
         match self {
             Directory::ShutDown => Ok(()),
-            Directory::BaseBackup => {
-                check_backup(dir, copy, copied).context("the backup is incomplete")
-            }
+            Directory::BaseBackup => check_backup(dir, copy).context("the backup is incomplete"),
             Directory::Export(label) => {
                 check_wal(copy, control, label).context("the export is incomplete")
             }
@@ -134,7 +136,7 @@ fn check_wal(data: &Path, control: &ControlFile, label: &ExportLabel) -> anyhow:
     Ok(())
 }
 
-fn check_backup(dir: &Path, data: &Path, copied: &[&str]) -> anyhow::Result<()> {
+fn check_backup(dir: &Path, data: &Path) -> anyhow::Result<()> {
     // The label begins like "START WAL LOCATION: 0/2000028 (file 000000010000000000000002)".
     let label = fs::read(data.join("backup_label")).context("cannot read backup_label")?;
     let label = String::from_utf8_lossy(&label);
@@ -160,7 +162,7 @@ fn check_backup(dir: &Path, data: &Path, copied: &[&str]) -> anyhow::Result<()> 
     }
     for ManifestFile { path, size } in manifest.files {
         if let Some(path) = path
-            && copied.iter().any(|entry| Path::new(&path).starts_with(entry))
+            && CONTENTS.iter().any(|entry| Path::new(&path).starts_with(entry))
         {
             ensure!(
                 fs::metadata(data.join(&path)).is_ok_and(|file| file.len() == size),

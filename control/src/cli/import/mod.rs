@@ -25,7 +25,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use self::offline::OfflineCluster;
 use self::scratch::Scratch;
-use self::source::{Copied, Source};
+use self::source::{Copied, Copier, Source};
 use crate::client::Api;
 use crate::local::Install;
 use crate::output::{Meter, progress};
@@ -62,24 +62,24 @@ async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> any
     let source = Source::parse(&arguments.from)?;
     let postgres = PgInstall::open(Install::find()?.pg_dir)?;
     let scratch = Scratch::new(&arguments.scratch)?;
-    let data = scratch.data();
-    let parser = OfflineCluster { postgres: &postgres, data: &scratch.parser() };
-    let Copied { settings: found, primary } = source.copy_to(&data, &parser, interrupted).await?;
+    let open = |name| OfflineCluster { postgres: postgres.clone(), data: scratch.path.join(name) };
+    let (copy, parser) = (open(scratch::DATA), open(scratch::PARSER));
+    let copier = Copier { data: &copy.data, parser, interrupted };
+    let Copied { settings: found, primary } = copier.copy(&source).await?;
 
     let rest = async {
         let (kept, left): (Settings, Settings) =
             found.into_iter().partition(|(name, _)| portable::is_portable(name));
-        let control = data_dir::read_control_file(&data)?;
+        let control = data_dir::read_control_file(&copy.data)?;
         // Recovery needs the limits that the primary had at either end of the WAL.
         let settings = flint_proto::setting_rules::with_minimums(&kept, &control.settings());
         let settings = portable::with_primarys(&settings, &primary.unwrap_or(control.settings()));
         let left: Vec<_> = left.into_keys().filter(|name| !settings.contains_key(name)).collect();
 
-        let copy = OfflineCluster { postgres: &postgres, data: &data };
         prepare::recover(&copy, &settings).await?.check_hosts(api, &postgres).await?;
         let notices = prepare::disable_subscriptions(&copy).await?;
         let password = prepare::finish(&copy, source.superuser_password()).await?;
-        upload(api, &arguments.name, Import { password, settings }, data.clone()).await?;
+        upload(api, &arguments.name, Import { password, settings }, copy.data.clone()).await?;
         if !left.is_empty() {
             progress(format_args!("these settings were not kept: {}", left.join(", ")));
         }

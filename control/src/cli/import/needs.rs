@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use flint_host::PgInstall;
-use flint_proto::host_needs::{HostCheck, Need, NeedKind, Needs, Unmet};
+use flint_proto::host_needs::NeedKind::{IcuLocale, LibcLocale, Library};
+use flint_proto::host_needs::{HostCheck, Need, Needs, Unmet};
 
 use crate::client::Api;
 use crate::output::progress;
@@ -29,27 +30,22 @@ impl Inventory {
     /// Notes what a setting or a row of `needs.sql` needs. `name` is the setting or the kind of
     /// row.
     pub fn add(&mut self, name: &str, value: &str) {
-        let need = |kind, name: &str| Need { kind, name: name.to_owned() };
-        let libraries = |folder: &str| -> Vec<Need> {
-            let in_folder = |name: &str| {
-                let folder = if name.contains('/') { "" } else { folder };
-                need(NeedKind::Library, &format!("{folder}{name}"))
-            };
-            split_list(value).iter().map(|name| in_folder(name)).collect()
+        let plugin = |library: &String| match library.contains('/') {
+            true => library.clone(),
+            false => format!("$libdir/plugins/{library}"),
         };
-        match name {
-            "libc" | "lc_monetary" | "lc_numeric" | "lc_time" => {
-                self.needs.insert(need(NeedKind::LibcLocale, value));
-            }
-            "icu" => drop(self.needs.insert(need(NeedKind::IcuLocale, value))),
-            "icu_alike" => drop(self.sorted_alike.insert(need(NeedKind::IcuLocale, value))),
-            "library" => drop(self.needs.insert(need(NeedKind::Library, value))),
+        let (kind, names) = match name {
+            "libc" | "lc_monetary" | "lc_numeric" | "lc_time" => (LibcLocale, vec![value.into()]),
+            "icu" | "icu_alike" => (IcuLocale, vec![value.into()]),
+            "library" => (Library, vec![value.into()]),
             "shared_preload_libraries" | "session_preload_libraries" => {
-                self.needs.extend(libraries(""));
+                (Library, split_list(value))
             }
-            "local_preload_libraries" => self.needs.extend(libraries("$libdir/plugins/")),
-            _ => {}
-        }
+            "local_preload_libraries" => (Library, split_list(value).iter().map(plugin).collect()),
+            _ => return,
+        };
+        let found = if name == "icu_alike" { &mut self.sorted_alike } else { &mut self.needs };
+        found.extend(names.into_iter().map(|name| Need { kind, name }));
     }
 
     pub async fn check_hosts(self, api: &Api, postgres: &PgInstall) -> anyhow::Result<()> {
@@ -72,10 +68,8 @@ impl Inventory {
             }
         }
         // One host that is away must not stop imports.
-        ensure!(
-            hosts.is_empty() || hosts.iter().any(|host| host.error.is_none()),
-            "no compute host could be checked"
-        );
+        let one_answered = hosts.iter().any(|host| host.error.is_none());
+        ensure!(hosts.is_empty() || one_answered, "no compute host could be checked");
         Ok(())
     }
 }
@@ -92,12 +86,10 @@ fn complaints(hosts: &[HostCheck]) -> Vec<String> {
             });
         }
     }
-    lines.extend(kinds.into_iter().map(|kind| {
-        String::from(match kind {
-            NeedKind::LibcLocale => LOCALE_ADVICE,
-            NeedKind::IcuLocale => ICU_ADVICE,
-            NeedKind::Library => LIBRARY_ADVICE,
-        })
+    lines.extend(kinds.into_iter().map(|kind| match kind {
+        LibcLocale => LOCALE_ADVICE.to_owned(),
+        IcuLocale => ICU_ADVICE.to_owned(),
+        Library => LIBRARY_ADVICE.to_owned(),
     }));
     lines
 }

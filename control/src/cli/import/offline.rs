@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs::DirBuilder;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
@@ -31,16 +31,16 @@ const OWN_SETTINGS: [&str; 8] = [
     "statement_timeout=0",
 ];
 
-pub struct OfflineCluster<'a> {
-    pub postgres: &'a PgInstall,
-    pub data: &'a Path,
+pub struct OfflineCluster {
+    pub postgres: PgInstall,
+    pub data: PathBuf,
 }
 
-impl OfflineCluster<'_> {
+impl OfflineCluster {
     /// Makes an empty cluster in `data`, which must not exist.
     pub async fn initdb(&self) -> anyhow::Result<()> {
-        DirBuilder::new().mode(0o700).create(self.data)?;
-        self.postgres.hand_over(self.data)?;
+        DirBuilder::new().mode(0o700).create(&self.data)?;
+        self.postgres.hand_over(&self.data)?;
         self.run("initdb", &["--no-sync".as_ref()], "").await.map(drop)
     }
 
@@ -52,27 +52,24 @@ impl OfflineCluster<'_> {
 
     /// Runs a query with one column on the shared catalogs, and returns the bytes of each row.
     pub async fn select(&self, query: &str) -> anyhow::Result<Vec<Vec<u8>>> {
-        from_hex(&self.sql(FIRST_DATABASE, &in_hex(query)).await?)
+        self.sql(FIRST_DATABASE, &in_hex(query)).await
     }
 
     /// Single-user mode listens nowhere, and starts none of the cluster's background work.
-    /// A statement ends with a semicolon and an empty line.
-    pub async fn sql(&self, database: &[u8], statements: &str) -> anyhow::Result<String> {
+    /// A statement ends with a semicolon and an empty line. Returns the rows of [`in_hex`] queries.
+    pub async fn sql(&self, database: &[u8], statements: &str) -> anyhow::Result<Vec<Vec<u8>>> {
         let mut arguments = vec![OsStr::new("--single"), "-j".as_ref()];
         arguments.extend(OWN_SETTINGS.iter().flat_map(|it| ["-c".as_ref(), OsStr::new(it)]));
         arguments.extend(["--".as_ref(), OsStr::from_bytes(database)]);
-        self.run("postgres", &arguments, statements).await
+        let output = self.run("postgres", &arguments, statements).await?;
+        let values = output.split("found = \"").skip(1).filter_map(|rest| rest.split('"').next());
+        Ok(values.map(hex::decode).collect::<Result<_, _>>()?)
     }
 
     /// Runs a program on the copy, passes on its warnings, and returns its output.
-    pub async fn run(
-        &self,
-        program: &str,
-        arguments: &[&OsStr],
-        input: &str,
-    ) -> anyhow::Result<String> {
+    pub async fn run(&self, program: &str, args: &[&OsStr], input: &str) -> anyhow::Result<String> {
         let mut command = self.postgres.command(program);
-        command.args(arguments).env("PGDATA", self.data);
+        command.args(args).env("PGDATA", &self.data);
         // Without TZ, initdb reads every time zone file to guess the machine's zone.
         command.env("TZ", "UTC");
         // A library that links libpq gets ours, as it does on a compute.
@@ -94,14 +91,9 @@ impl OfflineCluster<'_> {
     }
 }
 
-/// Makes a statement of a query with one column, whose rows `from_hex` can find in the output.
+/// Makes a statement of a query with one column, whose rows `sql` can find in the output.
 pub fn in_hex(query: &str) -> String {
     format!("select encode(textsend(it::text), 'hex') as found from ({query}) as query (it);\n\n")
-}
-
-pub fn from_hex(output: &str) -> anyhow::Result<Vec<Vec<u8>>> {
-    let values = output.split("found = \"").skip(1).filter_map(|rest| rest.split('"').next());
-    Ok(values.map(hex::decode).collect::<Result<_, _>>()?)
 }
 
 fn starts_with_any(line: &str, starts: &[&str]) -> bool {

@@ -11,7 +11,7 @@ use flint_proto::agent_api::Settings;
 use flint_service::Token;
 
 use super::needs::Inventory;
-use super::offline::{FIRST_DATABASE, OfflineCluster, from_hex, in_hex};
+use super::offline::{FIRST_DATABASE, OfflineCluster, in_hex};
 use super::password;
 use crate::output::progress;
 
@@ -19,10 +19,10 @@ use crate::output::progress;
 const DATABASES: &str = "select datname from pg_database where datconnlimit <> -2";
 
 /// Recovers the copy and checks each database. Returns what they need of a host.
-pub async fn recover(copy: &OfflineCluster<'_>, settings: &Settings) -> anyhow::Result<Inventory> {
+pub async fn recover(copy: &OfflineCluster, settings: &Settings) -> anyhow::Result<Inventory> {
     // The settings go in a file, because every user can read a program's arguments.
     copy.write("postgresql.conf", &flint_proto::setting_rules::render(settings))?;
-    copy.postgres.hand_over(copy.data)?;
+    copy.postgres.hand_over(&copy.data)?;
 
     progress("recovering and checking the copy");
     let mut inventory = Inventory::default();
@@ -30,8 +30,8 @@ pub async fn recover(copy: &OfflineCluster<'_>, settings: &Settings) -> anyhow::
     let check = format!("{}\n{}", include_str!("check.sql"), in_hex(include_str!("needs.sql")));
     for database in copy.select(DATABASES).await? {
         let name = String::from_utf8_lossy(&database);
-        let output = copy.sql(&database, &check).await;
-        for row in from_hex(&output.with_context(|| format!("database \"{name}\""))?)? {
+        let rows = copy.sql(&database, &check).await;
+        for row in rows.with_context(|| format!("database \"{name}\""))? {
             if let Some((name, value)) = String::from_utf8_lossy(&row).split_once('=') {
                 inventory.add(name, value);
             }
@@ -43,16 +43,16 @@ pub async fn recover(copy: &OfflineCluster<'_>, settings: &Settings) -> anyhow::
 /// Disables every subscription, and returns a notice about each for the user.
 ///
 /// The source may still be running, and a subscription that ran here too would take rows from it.
-pub async fn disable_subscriptions(copy: &OfflineCluster<'_>) -> anyhow::Result<Vec<String>> {
+pub async fn disable_subscriptions(copy: &OfflineCluster) -> anyhow::Result<Vec<String>> {
     let notices = in_hex(include_str!("subscriptions.sql"));
     let disable = "update pg_subscription set subenabled = false where subenabled;";
-    let notices = from_hex(&copy.sql(FIRST_DATABASE, &format!("{notices}{disable}")).await?)?;
+    let notices = copy.sql(FIRST_DATABASE, &format!("{notices}{disable}")).await?;
     Ok(notices.iter().map(|notice| String::from_utf8_lossy(notice).into_owned()).collect())
 }
 
 /// Gives the recovered copy what a tenant must have. Returns the password of the role `postgres`.
-pub async fn finish(copy: &OfflineCluster<'_>, offered: Option<&str>) -> anyhow::Result<String> {
-    let mut control = data_dir::read_control_file(copy.data)?;
+pub async fn finish(copy: &OfflineCluster, offered: Option<&str>) -> anyhow::Result<String> {
+    let mut control = data_dir::read_control_file(&copy.data)?;
     if control.checkpoint().timeline != TIMELINE {
         // pg_resetwal keeps the timeline that it finds, and writes a checkpoint on it.
         let (timeline, previous_timeline) = (TIMELINE, TIMELINE);
@@ -77,7 +77,7 @@ pub async fn finish(copy: &OfflineCluster<'_>, offered: Option<&str>) -> anyhow:
 
 /// Returns the superuser's password, and the statements that set it if it is new.
 async fn superuser(
-    copy: &OfflineCluster<'_>,
+    copy: &OfflineCluster,
     offered: Option<&str>,
 ) -> anyhow::Result<(String, String)> {
     let usable = "rolsuper and rolcanlogin and coalesce(rolvaliduntil, 'infinity') = 'infinity'";

@@ -1,19 +1,24 @@
 //! The folder in which an import keeps its copy.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, Metadata, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use flint_host::{DirLock, random_hex};
+use nix::unistd::geteuid;
 
 use crate::output::progress;
 
 const PREFIX: &str = "flint-import-";
+/// The data directory of the copy.
+pub const DATA: &str = "data";
+/// The data directory of the empty cluster that parses the source's configuration.
+pub const PARSER: &str = "parser";
 
 /// The folder is removed when this is dropped, or by the next import if this one is killed.
 pub struct Scratch {
-    path: PathBuf,
+    pub path: PathBuf,
     _lock: DirLock,
 }
 
@@ -29,27 +34,17 @@ impl Scratch {
         };
         make().with_context(|| format!("cannot make a scratch folder in {}", parent.display()))
     }
-
-    pub fn data(&self) -> PathBuf {
-        self.path.join("data")
-    }
-
-    /// The data directory of the empty cluster that parses the source's configuration.
-    pub fn parser(&self) -> PathBuf {
-        self.path.join("parser")
-    }
 }
 
 fn remove_abandoned(parent: &Path) -> anyhow::Result<()> {
     for entry in fs::read_dir(parent)? {
         let entry = entry?;
+        let is_own_folder = |it: Metadata| it.is_dir() && it.uid() == geteuid().as_raw();
         let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX)
-            && entry
-                .metadata()
-                .is_ok_and(|it| it.is_dir() && it.uid() == nix::unistd::geteuid().as_raw());
+            && entry.metadata().is_ok_and(is_own_folder);
         // A folder without data may be one that another import has not locked yet.
         if is_ours
-            && ["data", "parser"].iter().any(|name| entry.path().join(name).exists())
+            && [DATA, PARSER].iter().any(|name| entry.path().join(name).exists())
             && let Ok(Some(lock)) = DirLock::try_acquire(&entry.path())
         {
             drop(Scratch { path: entry.path(), _lock: lock });
@@ -61,9 +56,8 @@ fn remove_abandoned(parent: &Path) -> anyhow::Result<()> {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // A program that has just been killed may create one more file.
-        if let Err(error) =
-            fs::remove_dir_all(&self.path).or_else(|_| fs::remove_dir_all(&self.path))
-        {
+        let remove = || fs::remove_dir_all(&self.path);
+        if let Err(error) = remove().or_else(|_| remove()) {
             progress(format_args!("cannot remove {}: {error}", self.path.display()));
         }
     }

@@ -17,26 +17,11 @@ use serde::Deserialize;
 use tokio::process::Command;
 
 use super::conf;
-use super::directory::Directory;
+use super::directory::{CONTENTS, Directory};
 use super::offline::OfflineCluster;
 use crate::output::{Meter, progress};
 
 const COPY_BUFFER_BYTES: usize = 1 << 20;
-/// Only these entries of a data directory are imported. The rest belongs to its host: settings,
-/// keys and logs.
-const CONTENTS: [&str; 11] = [
-    "PG_VERSION",
-    "backup_label",
-    "base",
-    "global",
-    "pg_commit_ts",
-    "pg_logical",
-    "pg_multixact",
-    "pg_tblspc",
-    "pg_twophase",
-    "pg_wal",
-    "pg_xact",
-];
 const EMPTY_FOLDERS: [&str; 8] = [
     "pg_dynshmem",
     "pg_notify",
@@ -107,48 +92,89 @@ impl Source {
             _ => None,
         }
     }
+}
 
-    /// Copies the source to `data`, without its configuration files, which `parser` reads.
-    pub async fn copy_to(
-        &self,
-        data: &Path,
-        parser: &OfflineCluster<'_>,
-        interrupted: &Shutdown,
-    ) -> anyhow::Result<Copied> {
-        let copied = match self {
-            Source::Stopped(dir) => {
-                let control = read_control_file(dir)?;
-                let settings = interrupted.run_until_cancelled(conf::read(dir, parser)).await;
-                let settings = settings.context("interrupted")??;
-                let (dir, data, interrupted) = (dir.clone(), data.to_owned(), interrupted.clone());
-                let copy = move || copy_stopped(&dir, &control, settings, &data, &interrupted);
-                tokio::task::spawn_blocking(copy).await??
-            }
+/// Copies a source to `data`, without its configuration files, which `parser` reads.
+pub struct Copier<'a> {
+    pub data: &'a Path,
+    pub parser: OfflineCluster,
+    pub interrupted: &'a Shutdown,
+}
+
+impl Copier<'_> {
+    pub async fn copy(&self, source: &Source) -> anyhow::Result<Copied> {
+        let copied = match source {
+            Source::Stopped(dir) => self.copy_stopped(dir).await?,
             Source::Running { url, password, .. } => {
-                let client = |program: &str| {
-                    // The program runs as the caller, whose password file and certificates it may
-                    // need.
-                    let mut command =
-                        std::process::Command::new(parser.postgres.dir().join("bin").join(program));
-                    command.args(["--no-password", "--dbname", url]).stdin(Stdio::null());
-                    command.envs(password.iter().map(|password| ("PGPASSWORD", password)));
-                    if std::env::var_os("PGCONNECT_TIMEOUT").is_none() {
-                        command.env("PGCONNECT_TIMEOUT", "30");
-                    }
-                    die_with_parent(&mut command);
-                    let mut command = Command::from(command);
-                    command.kill_on_drop(true);
-                    command
-                };
-                let copied =
-                    interrupted.run_until_cancelled(copy_running(client, data, parser)).await;
-                Copied { settings: copied.context("interrupted")??, primary: None }
+                let copy = self.copy_running(url, password.as_deref());
+                self.interrupted.run_until_cancelled(copy).await.context("interrupted")??
             }
         };
         for folder in EMPTY_FOLDERS {
-            fs::create_dir(data.join(folder))?;
+            fs::create_dir(self.data.join(folder))?;
         }
         Ok(copied)
+    }
+
+    async fn copy_running(&self, url: &str, password: Option<&str>) -> anyhow::Result<Copied> {
+        let client = |program: &str| {
+            // The program runs as the caller, whose password file and certificates it may need.
+            let mut command = Command::new(self.parser.postgres.dir().join("bin").join(program));
+            command.args(["--no-password", "--dbname", url]).stdin(Stdio::null());
+            command.envs(password.map(|password| ("PGPASSWORD", password)));
+            if std::env::var_os("PGCONNECT_TIMEOUT").is_none() {
+                command.env("PGCONNECT_TIMEOUT", "30");
+            }
+            die_with_parent(command.kill_on_drop(true).as_std_mut());
+            command
+        };
+        let answer = client("psql").args(["-XAt", "-c", SURVEY]).output().await?;
+        ensure!(answer.status.success(), "{}", String::from_utf8_lossy(&answer.stderr).trim());
+        let survey: Survey = serde_json::from_slice(&answer.stdout)?;
+        check_version(&survey.version)?;
+        if let Some(tablespace) = survey.outside {
+            return Err(outside_tablespace_error(format_args!("\"{tablespace}\"")));
+        }
+
+        progress("taking a base backup");
+        let mut backup = client("pg_basebackup");
+        backup.args(["--checkpoint=fast", "--no-sync", "--no-manifest", "--progress", "-D"]);
+        ensure!(backup.arg(self.data).status().await?.success(), "pg_basebackup failed");
+
+        // Only the files have the settings that no loaded library knows.
+        let mut settings = conf::read(self.data, &self.parser).await?;
+        settings.extend(survey.settings.unwrap_or_default());
+        for entry in fs::read_dir(self.data)? {
+            let entry = entry?;
+            if !CONTENTS.iter().any(|name| entry.file_name() == *name) {
+                match entry.file_type()?.is_dir() {
+                    true => fs::remove_dir_all(entry.path())?,
+                    false => fs::remove_file(entry.path())?,
+                }
+            }
+        }
+        Ok(Copied { settings, primary: None })
+    }
+
+    async fn copy_stopped(&self, dir: &Path) -> anyhow::Result<Copied> {
+        let control = read_control_file(dir)?;
+        let settings = self.interrupted.run_until_cancelled(conf::read(dir, &self.parser)).await;
+        let settings = settings.context("interrupted")??;
+        let (dir, data, interrupted) =
+            (dir.to_owned(), self.data.to_owned(), self.interrupted.clone());
+        let copy = move || {
+            let directory = Directory::inspect(&dir, &control, &settings)?;
+            copy_files(&dir, &data, &interrupted)?;
+            let is_unchanged = data_dir::read_control_file(&dir)? == control;
+            ensure!(is_unchanged, "its server was started during the copy");
+            directory.check_copy(&dir, &control, &data)?;
+            let primary = match directory {
+                Directory::Export(label) => Some(label.settings),
+                Directory::ShutDown | Directory::BaseBackup => None,
+            };
+            Ok(Copied { settings, primary })
+        };
+        tokio::task::spawn_blocking(copy).await?
     }
 }
 
@@ -169,61 +195,17 @@ fn outside_tablespace_error(tablespace: impl std::fmt::Display) -> anyhow::Error
     )
 }
 
-async fn copy_running(
-    client: impl Fn(&str) -> Command,
-    data: &Path,
-    parser: &OfflineCluster<'_>,
-) -> anyhow::Result<Settings> {
-    let answer = client("psql").args(["-XAt", "-c", SURVEY]).output().await?;
-    ensure!(answer.status.success(), "{}", String::from_utf8_lossy(&answer.stderr).trim());
-    let survey: Survey = serde_json::from_slice(&answer.stdout)?;
-    check_version(&survey.version)?;
-    if let Some(tablespace) = survey.outside {
-        return Err(outside_tablespace_error(format_args!("\"{tablespace}\"")));
-    }
-
-    progress("taking a base backup");
-    let mut backup = client("pg_basebackup");
-    backup.args(["--checkpoint=fast", "--no-sync", "--no-manifest", "--progress", "-D"]).arg(data);
-    ensure!(backup.status().await?.success(), "pg_basebackup failed");
-
-    // Only the files have the settings that no loaded library knows.
-    let mut settings = conf::read(data, parser).await?;
-    settings.extend(survey.settings.unwrap_or_default());
-    for entry in fs::read_dir(data)? {
-        let entry = entry?;
-        if !CONTENTS.iter().any(|name| entry.file_name() == *name) {
-            match entry.file_type()?.is_dir() {
-                true => fs::remove_dir_all(entry.path())?,
-                false => fs::remove_file(entry.path())?,
-            }
-        }
-    }
-    Ok(settings)
-}
-
 /// Checks first that `dir` is a data directory of our major version.
 fn read_control_file(dir: &Path) -> anyhow::Result<ControlFile> {
-    ensure!(
-        dir.join("PG_VERSION").exists() || !dir.join("backup_manifest").exists(),
-        "{} is a backup in the tar format; unpack it first",
-        dir.display()
-    );
+    let is_tar = !dir.join("PG_VERSION").exists() && dir.join("backup_manifest").exists();
+    ensure!(!is_tar, "{} is a backup in the tar format; unpack it first", dir.display());
     let version = fs::read_to_string(dir.join("PG_VERSION"))
         .with_context(|| format!("cannot read PG_VERSION in {}", dir.display()))?;
     check_version(version.trim())?;
     data_dir::read_control_file(dir)
 }
 
-fn copy_stopped(
-    dir: &Path,
-    control: &ControlFile,
-    settings: Settings,
-    data: &Path,
-    interrupted: &Shutdown,
-) -> anyhow::Result<Copied> {
-    let directory = Directory::inspect(dir, control, &settings)?;
-
+fn copy_files(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Result<()> {
     let mut builder = DirBuilder::new();
     builder.mode(0o700).create(data)?;
     let (mut meter, mut buffer) = (Meter::new("copied"), vec![0; COPY_BUFFER_BYTES]);
@@ -236,9 +218,8 @@ fn copy_stopped(
                 builder.create(data.join(&path))?;
                 continue;
             } else if !metadata.is_file() && path.starts_with("pg_tblspc") {
-                return Err(outside_tablespace_error(
-                    path.file_name().unwrap_or_default().display(),
-                ));
+                let tablespace = path.file_name().unwrap_or_default();
+                return Err(outside_tablespace_error(tablespace.display()));
             } else if !metadata.is_file() {
                 bail!("{} is a link or a special file", dir.join(path).display());
             }
@@ -257,14 +238,5 @@ fn copy_stopped(
         }
     }
     meter.report();
-    ensure!(
-        data_dir::read_control_file(dir)? == *control,
-        "its server was started during the copy"
-    );
-    directory.check_copy(dir, control, data, &CONTENTS)?;
-    let primary = match directory {
-        Directory::Export(label) => Some(label.settings),
-        Directory::ShutDown | Directory::BaseBackup => None,
-    };
-    Ok(Copied { settings, primary })
+    Ok(())
 }
