@@ -139,8 +139,6 @@ fn print_table(branches: &[Branch]) -> anyhow::Result<()> {
             list_holds(&it.held_by),
         ]
     });
-    output::table(
-        ["BRANCH", "PARENT", "BEGINS AT", "HISTORY FROM", "REPLICAS KEPT", "HELD BACK BY"],
-        rows,
-    )
+    let header = ["BRANCH", "PARENT", "BEGINS AT", "HISTORY FROM", "REPLICAS KEPT", "HELD BACK BY"];
+    output::table(header, rows)
 }

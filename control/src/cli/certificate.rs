@@ -48,18 +48,15 @@ pub fn write(dir: &Path, hosts: Vec<String>) -> anyhow::Result<()> {
     let (mut own, key) = params("Flint", hosts)?;
     own.use_authority_key_identifier_extension = true;
     own.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
-    // The certificate is written last, so a folder that has it has the other two files too.
-    for (name, text) in [
-        (tls::AUTHORITY, authority.self_signed(&authority_key)?.pem()),
-        (tls::KEY, key.serialize_pem()),
-        (
-            tls::CERTIFICATE,
-            own.signed_by(&key, &Issuer::from_params(&authority, &authority_key))?.pem(),
-        ),
-    ] {
+    let authority_pem = authority.self_signed(&authority_key)?.pem();
+    let own_pem = own.signed_by(&key, &Issuer::from_params(&authority, &authority_key))?.pem();
+    let save = |name: &str, text: String| {
         let path = dir.join(name);
         write_durably(&path, text.as_bytes())
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    Ok(())
+            .with_context(|| format!("cannot write {}", path.display()))
+    };
+    save(tls::AUTHORITY, authority_pem)?;
+    save(tls::KEY, key.serialize_pem())?;
+    // The certificate is written last, so a folder that has it has the other two files too.
+    save(tls::CERTIFICATE, own_pem)
 }

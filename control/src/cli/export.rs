@@ -28,8 +28,7 @@ pub struct Arguments {
     at: Option<String>,
 }
 
-pub async fn run(api: &TenantApi, arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { dir, branch, at } = arguments;
+pub async fn run(api: &TenantApi, Arguments { dir, branch, at }: Arguments) -> anyhow::Result<()> {
     let existed = match fs::read_dir(&dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => false,
         entries => {

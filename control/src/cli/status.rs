@@ -139,10 +139,8 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
         let holds = branch::list_holds(held_by);
         output::result(format_args!("The history of {tenant}/{branch} is held back by {holds}."))?;
     }
-    output::result(format_args!(
-        "The page and the API are at {}/",
-        report.api.trim_end_matches('/')
-    ))
+    let origin = report.api.trim_end_matches('/');
+    output::result(format_args!("The page and the API are at {origin}/"))
 }
 
 pub async fn logs(target: &Target, tenant: Name, name: Name) -> anyhow::Result<()> {

@@ -38,18 +38,13 @@ impl Target {
     pub fn choose(Flags { dir, api, token_file, ca_file }: &Flags) -> anyhow::Result<Target> {
         ensure!(dir.is_none() || api.is_none(), "give --dir or --api, not both");
         let Some(origin) = api.clone().or(variable("FLINT_API").filter(|_| dir.is_none())) else {
-            ensure!(
-                token_file.is_none() && ca_file.is_none(),
-                "--token-file and --ca-file go with --api"
-            );
-            let dir =
-                dir.clone().or(variable("FLINT_DIR").map(PathBuf::from)).unwrap_or(".flint".into());
-            return Ok(Target::Local(std::path::absolute(dir)?));
+            let has_api_flags = token_file.is_some() || ca_file.is_some();
+            ensure!(!has_api_flags, "--token-file and --ca-file go with --api");
+            let dir = dir.clone().or(variable("FLINT_DIR").map(PathBuf::from));
+            return Ok(Target::Local(std::path::absolute(dir.unwrap_or(".flint".into()))?));
         };
-        ensure!(
-            origin.starts_with("http://") || origin.starts_with("https://"),
-            "--api takes an origin like http://127.0.0.1:7400"
-        );
+        let is_origin = origin.starts_with("http://") || origin.starts_with("https://");
+        ensure!(is_origin, "--api takes an origin like http://127.0.0.1:7400");
         let token = match (token_file, variable("FLINT_TOKEN"), variable("FLINT_TOKEN_FILE")) {
             (Some(file), ..) => Token::load(file)?,
             (_, Some(text), _) => Token::new(&text).context("FLINT_TOKEN is not a token")?,

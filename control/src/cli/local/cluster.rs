@@ -148,7 +148,8 @@ impl Cluster {
         let (store, drops_tls) = (cluster.object_store(), flags.no_tls && cluster.plan.tls);
         ensure!(
             wanted_store.is_none_or(|wanted| wanted == store),
-            "{folder} has its object store in {store}; leave --object-store out, or use another --dir"
+            "{folder} has its object store in {store}; leave --object-store out, \
+             or use another --dir"
         );
         ensure!(!drops_tls, "{folder} uses TLS; leave --no-tls out, or use another --dir");
         for (flag, wanted, found) in [
