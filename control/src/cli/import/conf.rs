@@ -6,6 +6,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -52,8 +53,10 @@ async fn read_file(path: &Path, parser: &OfflineCluster, depth: usize) -> anyhow
             "include" | "include_if_exists" => files.push(included),
             "include_dir" => {
                 let listed = fs::read_dir(included).into_iter().flatten().flatten();
-                files.extend(listed.map(|entry| entry.path()));
-                files.retain(|file| file.extension() == Some("conf".as_ref()));
+                // Postgres passes over hidden files, and does not go into folders.
+                let visible = listed.filter(|it| !it.file_name().as_bytes().starts_with(b"."));
+                files.extend(visible.map(|entry| entry.path()));
+                files.retain(|file| file.extension() == Some("conf".as_ref()) && !file.is_dir());
                 files.sort();
             }
             _ => drop(settings.insert(name, value)),
