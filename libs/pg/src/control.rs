@@ -107,7 +107,8 @@ macro_rules! read_settings {
 
 pub(crate) use read_settings;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::TryFrom)]
+#[try_from(repr)]
 #[repr(u32)]
 pub enum DbState {
     Startup = sys::DB_STARTUP,
@@ -117,15 +118,6 @@ pub enum DbState {
     InCrashRecovery = sys::DB_IN_CRASH_RECOVERY,
     InArchiveRecovery = sys::DB_IN_ARCHIVE_RECOVERY,
     InProduction = sys::DB_IN_PRODUCTION,
-}
-
-impl DbState {
-    fn from_number(number: u32) -> Option<DbState> {
-        use DbState::*;
-        let recovering = [ShutDownInRecovery, InCrashRecovery, InArchiveRecovery];
-        let others = [Startup, ShutDown, ShuttingDown, InProduction];
-        recovering.into_iter().chain(others).find(|state| *state as u32 == number)
-    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -157,7 +149,7 @@ impl ControlFile {
         let version = get!(bytes, ControlFileData.pg_control_version);
         require("version", version, sys::PG_CONTROL_VERSION)?;
         if get!(bytes, ControlFileData.crc) != control.crc()
-            || DbState::from_number(get!(bytes, ControlFileData.state)).is_none()
+            || DbState::try_from(get!(bytes, ControlFileData.state)).is_err()
         {
             return Err(ControlFileError::Damaged);
         }
@@ -192,7 +184,7 @@ impl ControlFile {
     }
 
     pub fn state(&self) -> DbState {
-        DbState::from_number(get!(self.bytes, ControlFileData.state)).expect("parse checked it")
+        DbState::try_from(get!(self.bytes, ControlFileData.state)).expect("parse checked it")
     }
 
     pub fn set_state(&mut self, state: DbState) {

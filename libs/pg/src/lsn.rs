@@ -1,9 +1,9 @@
 //! Positions in the WAL, and the sizes of the pages and segments that they fall in.
 
-use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
 use std::str::FromStr;
 
+use derive_more::{Debug, Display};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::sys;
@@ -15,7 +15,9 @@ pub const SHORT_PAGE_HEADER_SIZE: usize = sys::FLINT_SHORT_PAGE_HEADER as usize;
 pub const LONG_PAGE_HEADER_SIZE: usize = sys::FLINT_LONG_PAGE_HEADER as usize;
 
 /// A byte position in the WAL. It prints as Postgres prints it.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Display, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{:X}/{:X}", self.0 >> 32, self.0 as u32)]
+#[debug("{self}")]
 pub struct Lsn(u64);
 
 impl Lsn {
@@ -109,18 +111,6 @@ impl Sub for Lsn {
 
     fn sub(self, earlier: Lsn) -> u64 {
         self.0.checked_sub(earlier.0).expect("the subtracted LSN is the earlier one")
-    }
-}
-
-impl fmt::Display for Lsn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
-    }
-}
-
-impl fmt::Debug for Lsn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -1,7 +1,6 @@
 //! The names of relations, forks and blocks.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::sys;
@@ -22,7 +21,21 @@ impl Oid {
 }
 
 /// A relation's storage. Shared catalogs have database 0.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    derive_more::Debug,
+    Display,
+)]
+#[display("{tablespace}/{database}/{relation}")]
+#[debug("{self}")]
 pub struct RelFileLocator {
     pub tablespace: Oid,
     pub database: Oid,
@@ -39,19 +52,10 @@ impl RelFileLocator {
     }
 }
 
-impl fmt::Display for RelFileLocator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}/{}", self.tablespace, self.database, self.relation)
-    }
-}
-
-impl fmt::Debug for RelFileLocator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
+#[display("{}", self.name())]
 #[repr(u8)]
 pub enum Fork {
     Main = sys::MAIN_FORKNUM as u8,
@@ -87,21 +91,12 @@ impl Fork {
     }
 }
 
-impl fmt::Display for Fork {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
+#[display("rel {rel} fork {fork} blk {block}")]
 pub struct BlockTag {
     pub rel: RelFileLocator,
     pub fork: Fork,
     pub block: BlockNumber,
-}
-
-impl fmt::Display for BlockTag {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rel {} fork {} blk {}", self.rel, self.fork, self.block)
-    }
 }

@@ -1,7 +1,5 @@
 //! Transaction and multixact ids.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use crate::sys;
@@ -11,6 +9,8 @@ macro_rules! number_type {
     ($(#[$attribute:meta])* $name:ident($inner:ty)) => {
         $(#[$attribute])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(derive_more::Debug, derive_more::Display)]
+        #[debug("{self}")]
         #[serde(transparent)]
         pub struct $name($inner);
 
@@ -21,18 +21,6 @@ macro_rules! number_type {
 
             pub const fn get(self) -> $inner {
                 self.0
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(&self.0, f)
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(&self.0, f)
             }
         }
     };

@@ -19,9 +19,9 @@
 //! A `PUT` that fails leaves the compute as it was or stopped, never half started.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
+use derive_more::Display;
 use flint_pg::Lsn;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -37,17 +37,12 @@ use crate::{BranchId, TenantId};
 /// The error code of a start that failed because another program has the compute's port.
 pub const PORT_TAKEN: &str = "port_taken";
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// A key prints as it appears in a route.
+#[derive(Debug, Display, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[display("{tenant}/{endpoint}")]
 pub struct ComputeKey {
     pub tenant: Name,
     pub endpoint: Name,
-}
-
-/// A key prints as it appears in a route: `tenant/endpoint`.
-impl fmt::Display for ComputeKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.tenant, self.endpoint)
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -110,7 +105,6 @@ pub struct ComputeSpec {
     #[serde(default)]
     pub has_stock_readers: bool,
     /// A replica with an apply delay never starts before this.
-    #[serde(default)]
     pub delayed_from: Option<Lsn>,
 }
 

@@ -3,8 +3,8 @@
 //! An agent answers `POST /v1/needs`, whose body is [`Needs`], with a list of [`Unmet`].
 
 use std::collections::BTreeSet;
-use std::fmt;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -20,7 +20,10 @@ pub struct Needs {
     pub needs: BTreeSet<Need>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[derive(
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, Display,
+)]
+#[display("the {kind} \"{name}\"")]
 #[serde(deny_unknown_fields)]
 pub struct Need {
     pub kind: NeedKind,
@@ -28,23 +31,17 @@ pub struct Need {
     pub name: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, Display,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum NeedKind {
+    #[display("locale")]
     LibcLocale,
+    #[display("ICU locale")]
     IcuLocale,
+    #[display("library")]
     Library,
-}
-
-impl fmt::Display for Need {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind {
-            NeedKind::LibcLocale => "locale",
-            NeedKind::IcuLocale => "ICU locale",
-            NeedKind::Library => "library",
-        };
-        write!(f, "the {kind} \"{}\"", self.name)
-    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -1,8 +1,8 @@
 //! Identifiers. Names can be reused after a delete; these never are.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::{Debug, Display};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,7 +12,9 @@ pub struct ParseIdError(String);
 macro_rules! id_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Debug, Display, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[display("{}", hex::encode(self.0))]
+        #[debug("{self}")]
         pub struct $name([u8; 16]);
 
         impl $name {
@@ -28,18 +30,6 @@ macro_rules! id_type {
 
             pub const fn as_bytes(&self) -> &[u8; 16] {
                 &self.0
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&hex::encode(self.0))
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(self, f)
             }
         }
 

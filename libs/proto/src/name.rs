@@ -1,15 +1,16 @@
 //! Names, which people choose.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 const NAME_BYTES_MAX: usize = 63;
 
 /// The name of a tenant, branch, endpoint, node or token. It needs no quoting in a path or a URL.
 #[derive(
-    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, utoipa::ToSchema,
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema, Display,
 )]
 #[serde(try_from = "String")]
 #[schema(pattern = "^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$", examples("main"))]
@@ -44,11 +45,5 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Name, ParseNameError> {
         text.to_owned().try_into()
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }

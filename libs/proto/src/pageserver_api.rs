@@ -34,13 +34,11 @@ pub struct AttachBranch {
     /// `host:port` of each safekeeper's replication port.
     pub safekeepers: Vec<String>,
     /// Where the branch leaves its parent. Without one, it begins with the tenant's first state.
-    #[serde(default)]
     pub parent: Option<BranchPoint>,
     /// The branch has no primary, so its WAL need be followed only when a reader waits for some.
     #[serde(default)]
     pub idle: bool,
     /// The tenant's name, for use in messages to people. It is not stored.
-    #[serde(default)]
     pub tenant_name: Option<Name>,
 }
 
