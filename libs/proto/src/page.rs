@@ -40,6 +40,7 @@ pub struct Request {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Query {
+    /// Asks for the size of each fork.
     Sizes(RelFileLocator),
     /// `count` is 1 to [`READ_BLOCKS_MAX`], and `first + count` does not overflow.
     Read {
@@ -50,15 +51,10 @@ pub enum Query {
         /// The reader sees no older transaction as running. 0 asks for no heap hints.
         oldest_running_xid: FullXid,
     },
-    SlruPage {
-        kind: SlruKind,
-        page: u64,
-    },
+    /// `page` is numbered as Postgres numbers it.
+    SlruPage { kind: SlruKind, page: u64 },
     /// A filter that is `None` matches every database or tablespace.
-    DatabaseSize {
-        database: Option<Oid>,
-        tablespace: Option<Oid>,
-    },
+    DatabaseSize { database: Option<Oid>, tablespace: Option<Oid> },
     /// The tag's block is the chunk's number.
     UnloggedChunk(BlockTag),
 }
@@ -120,15 +116,11 @@ pub enum Reply {
     /// The size of each fork, by fork number, or `None` where the fork does not exist.
     Sizes([Option<BlockNumber>; 4]),
     /// Every page is its version at `lsn`, perhaps with more hint bits.
-    Pages {
-        lsn: Lsn,
-        pages: Vec<Bytes>,
-    },
+    Pages { lsn: Lsn, pages: Vec<Bytes> },
+    /// The page, or `None` if it does not exist.
     SlruPage(Option<Bytes>),
-    DatabaseSize {
-        blocks: u64,
-        relations: u64,
-    },
+    /// `blocks` counts all forks.
+    DatabaseSize { blocks: u64, relations: u64 },
     /// The chunk as the primary logged it, or no bytes if there is none.
     UnloggedChunk(Bytes),
 }

@@ -19,58 +19,37 @@ pub enum Effect {
     /// free space map concern only a running standby.
     None,
     /// An online checkpoint's counters are lower bounds, and its next OID is not to be used.
-    Checkpoint {
-        shutdown: bool,
-        checkpoint: CheckPoint,
-    },
+    Checkpoint { shutdown: bool, checkpoint: CheckPoint },
     /// The record is an online checkpoint's redo point.
     CheckpointBegins,
+    /// The OIDs below this one may be in use.
     NextOid(Oid),
+    /// The primary has started with other settings than before.
     ParameterChange(Settings),
+    /// `full_page_writes` has this value from here on.
     FullPageWrites(bool),
-    EndOfRecovery {
-        timeline: u32,
-        previous_timeline: u32,
-    },
+    /// A server has left recovery without a checkpoint.
+    EndOfRecovery { timeline: u32, previous_timeline: u32 },
+    /// A transaction commits, with its subtransactions.
     Commit(XactEnd),
+    /// A transaction or a subtransaction aborts, with those below it.
     Abort(XactEnd),
+    /// A transaction is prepared for two-phase commit, and stays open.
     Prepare(Prepare),
-    Assignment {
-        top: Xid,
-        subxids: Vec<Xid>,
-    },
+    /// The subtransactions belong to the top-level transaction `top`.
+    Assignment { top: Xid, subxids: Vec<Xid> },
     /// The fork is created unless it exists.
-    CreateFork {
-        rel: RelFileLocator,
-        fork: Fork,
-    },
+    CreateFork { rel: RelFileLocator, fork: Fork },
     /// `blocks` counts main-fork blocks; [`crate::truncate`] has the other forks' arithmetic.
-    Truncate {
-        rel: RelFileLocator,
-        blocks: BlockNumber,
-        main: bool,
-        fsm: bool,
-        vm: bool,
-    },
-    ZeroSlruPage {
-        slru: Slru,
-        page: u64,
-    },
+    Truncate { rel: RelFileLocator, blocks: BlockNumber, main: bool, fsm: bool, vm: bool },
+    /// The page is created, or replaced, with zeros.
+    ZeroSlruPage { slru: Slru, page: u64 },
     /// The segments before `page` are removed; see [`Slru::segment_precedes`].
-    TruncateXact {
-        page: u64,
-        oldest_xid: Xid,
-        oldest_xid_database: Oid,
-    },
-    TruncateCommitTs {
-        page: u64,
-        oldest_xid: Xid,
-    },
-    CreateMultiXact {
-        id: MultiXactId,
-        offset: u32,
-        members: Vec<MultiXactMember>,
-    },
+    TruncateXact { page: u64, oldest_xid: Xid, oldest_xid_database: Oid },
+    /// The segments of `pg_commit_ts` before `page` are removed.
+    TruncateCommitTs { page: u64, oldest_xid: Xid },
+    /// The multixact's members are stored from `offset` on.
+    CreateMultiXact { id: MultiXactId, offset: u32, members: Vec<MultiXactMember> },
     /// The multixacts in `start..end` are removed, and so are the members between the offsets.
     TruncateMultiXact {
         oldest_database: Oid,
@@ -80,55 +59,29 @@ pub enum Effect {
         end_offset: u32,
     },
     /// An empty folder with a version file is created. Its contents follow in other records.
-    CreateDatabase {
-        database: Oid,
-        tablespace: Oid,
-    },
+    CreateDatabase { database: Oid, tablespace: Oid },
     /// Whatever is in the destination is replaced by a copy of the source's files.
-    CopyDatabase {
-        database: Oid,
-        tablespace: Oid,
-        source_database: Oid,
-        source_tablespace: Oid,
-    },
-    DropDatabase {
-        database: Oid,
-        tablespaces: Vec<Oid>,
-    },
+    CopyDatabase { database: Oid, tablespace: Oid, source_database: Oid, source_tablespace: Oid },
+    /// The database's folder in each of the tablespaces is removed.
+    DropDatabase { database: Oid, tablespaces: Vec<Oid> },
     /// The path is empty for an in-place tablespace.
-    CreateTablespace {
-        tablespace: Oid,
-        path: Bytes,
-    },
-    DropTablespace {
-        tablespace: Oid,
-    },
+    CreateTablespace { tablespace: Oid, path: Bytes },
+    /// The tablespace's folder, which is empty by now, is removed.
+    DropTablespace { tablespace: Oid },
     /// The new `pg_filenode.map`. The shared one has database 0.
-    RelationMap {
-        database: Oid,
-        tablespace: Oid,
-        file: Bytes,
-    },
+    RelationMap { database: Oid, tablespace: Oid, file: Bytes },
+    /// Transactions hold these locks, which a standby has to take too.
     Locks(Vec<ExclusiveLock>),
+    /// These transactions were running just before the record was written.
     RunningXacts(RunningXacts),
     /// Without `force`, the origin only moves forwards.
-    SetOrigin {
-        origin: u16,
-        lsn: Lsn,
-        force: bool,
-    },
-    DropOrigin {
-        origin: u16,
-    },
+    SetOrigin { origin: u16, lsn: Lsn, force: bool },
+    /// The replication origin's progress is forgotten.
+    DropOrigin { origin: u16 },
     /// A write to a file in `pg_logical/mappings`, for the rewrite that began at `start`.
-    LogicalRewrite {
-        start: Lsn,
-    },
+    LogicalRewrite { start: Lsn },
     /// A logical message that belongs to no database, so no SQL has written it.
-    ServerMessage {
-        prefix: Bytes,
-        body: Bytes,
-    },
+    ServerMessage { prefix: Bytes, body: Bytes },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
