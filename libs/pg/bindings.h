@@ -50,7 +50,6 @@ EXPORT(uint32, PAGE_HEADER, SizeOfPageHeaderData);
 EXPORT(uint32, TUPLE_HEADER, SizeofHeapTupleHeader);
 EXPORT(uint32, TUPLE_XMIN, offsetof(HeapTupleHeaderData, t_choice.t_heap.t_xmin));
 EXPORT(uint32, TUPLE_XMAX, offsetof(HeapTupleHeaderData, t_choice.t_heap.t_xmax));
-EXPORT(uint32, TUPLE_INFOMASK, offsetof(HeapTupleHeaderData, t_infomask));
 EXPORT(uint32, TUPLE_COMMAND, offsetof(HeapTupleHeaderData, t_choice.t_heap.t_field3));
 EXPORT(uint32, HEAP_TUPLES_MAX, MaxHeapTuplesPerPage);
 EXPORT(uint32, HEAP_HEADER, SizeOfHeapHeader);

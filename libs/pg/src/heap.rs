@@ -1,6 +1,6 @@
 //! Hint bits on the tuples of heap pages.
 
-use crate::layout::{Scalar, get};
+use crate::layout::{Scalar, get, set};
 use crate::slru::XactStatus;
 use crate::{PAGE_SIZE, Xid, page, sys};
 
@@ -8,7 +8,6 @@ const LINE_POINTERS: usize = sys::FLINT_PAGE_HEADER as usize;
 const TUPLE_HEADER: usize = sys::FLINT_TUPLE_HEADER as usize;
 const XMIN: usize = sys::FLINT_TUPLE_XMIN as usize;
 const XMAX: usize = sys::FLINT_TUPLE_XMAX as usize;
-const INFOMASK: usize = sys::FLINT_TUPLE_INFOMASK as usize;
 
 /// Returns a copy of a heap page with the hint bits that a scan would set, or `None` if
 /// there are none to set. The checksum is left stale.
@@ -33,7 +32,7 @@ pub fn with_hints<E>(
     let mut copy = None;
     for at in tuples(page) {
         let tuple = &page[at..];
-        let mask = u32::from(u16::read(&tuple[INFOMASK..]));
+        let mask = u32::from(get!(tuple, HeapTupleHeaderData.t_infomask));
         // The xids of a tuple that an ancient VACUUM FULL moved mean something else.
         if mask & sys::HEAP_MOVED != 0 {
             continue;
@@ -47,7 +46,7 @@ pub fn with_hints<E>(
         }
         if hints != 0 {
             let copy: &mut Vec<u8> = copy.get_or_insert_with(|| page.to_vec());
-            ((mask | hints) as u16).write(&mut copy[at + INFOMASK..]);
+            set!(copy[at..], HeapTupleHeaderData.t_infomask, (mask | hints) as u16);
         }
     }
     Ok(copy)

@@ -58,11 +58,8 @@ impl Lsn {
 
     /// The size of the header of the WAL page that this position is in.
     pub const fn page_header_size(self) -> usize {
-        if self.segment_offset() < WAL_PAGE_SIZE {
-            LONG_PAGE_HEADER_SIZE
-        } else {
-            SHORT_PAGE_HEADER_SIZE
-        }
+        let is_first_page = self.segment_offset() < WAL_PAGE_SIZE;
+        if is_first_page { LONG_PAGE_HEADER_SIZE } else { SHORT_PAGE_HEADER_SIZE }
     }
 
     /// Returns this position in the form that a record's end has: the byte after a page header

@@ -1,6 +1,6 @@
 //! The names of relations, forks and blocks.
 
-use derive_more::Display;
+use derive_more::{Debug, Display};
 use serde::{Deserialize, Serialize};
 
 use crate::sys;
@@ -22,17 +22,7 @@ impl Oid {
 
 /// A relation's storage. Shared catalogs have database 0.
 #[derive(
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    derive_more::Debug,
-    Display,
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
 )]
 #[display("{tablespace}/{database}/{relation}")]
 #[debug("{self}")]
@@ -44,11 +34,8 @@ pub struct RelFileLocator {
 
 impl RelFileLocator {
     pub const fn new(tablespace: u32, database: u32, relation: u32) -> RelFileLocator {
-        RelFileLocator {
-            tablespace: Oid(tablespace),
-            database: Oid(database),
-            relation: Oid(relation),
-        }
+        let (tablespace, database, relation) = (Oid(tablespace), Oid(database), Oid(relation));
+        RelFileLocator { tablespace, database, relation }
     }
 }
 
@@ -78,12 +65,7 @@ impl Fork {
 
     /// The fork's name, as it appears after the underscore in file names.
     pub const fn name(self) -> &'static str {
-        match self {
-            Fork::Main => "main",
-            Fork::Fsm => "fsm",
-            Fork::Vm => "vm",
-            Fork::Init => "init",
-        }
+        ["main", "fsm", "vm", "init"][self as usize]
     }
 
     pub fn from_name(name: &str) -> Option<Fork> {

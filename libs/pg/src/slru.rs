@@ -96,7 +96,8 @@ pub fn parse_segment_file_name(name: &str) -> Option<u64> {
     u64::from_str_radix(name, 16).ok().filter(|segment| segment_file_name(*segment) == name)
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, derive_more::TryFrom)]
+#[try_from(repr)]
 #[repr(u8)]
 pub enum XactStatus {
     InProgress = sys::TRANSACTION_STATUS_IN_PROGRESS as u8,
@@ -112,12 +113,7 @@ fn xact_position(xid: Xid) -> (usize, usize) {
 
 pub fn xact_status(page: &[u8], xid: Xid) -> XactStatus {
     let (byte, shift) = xact_position(xid);
-    match u32::from(page[byte] >> shift & 0b11) {
-        sys::TRANSACTION_STATUS_IN_PROGRESS => XactStatus::InProgress,
-        sys::TRANSACTION_STATUS_COMMITTED => XactStatus::Committed,
-        sys::TRANSACTION_STATUS_ABORTED => XactStatus::Aborted,
-        _ => XactStatus::SubCommitted,
-    }
+    XactStatus::try_from(page[byte] >> shift & 0b11).expect("every two bits are a status")
 }
 
 pub fn set_xact_status(page: &mut [u8], xid: Xid, status: XactStatus) {

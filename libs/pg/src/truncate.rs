@@ -20,10 +20,8 @@ pub struct MapCut {
 
 /// Says how the visibility map is cut, as `visibilitymap_prepare_truncate` does.
 pub fn vm_cut(main_blocks: BlockNumber) -> MapCut {
-    MapCut {
-        blocks: main_blocks.div_ceil(VM_ENTRIES),
-        clear_tail: !main_blocks.is_multiple_of(VM_ENTRIES),
-    }
+    let clear_tail = !main_blocks.is_multiple_of(VM_ENTRIES);
+    MapCut { blocks: main_blocks.div_ceil(VM_ENTRIES), clear_tail }
 }
 
 /// Clears the bits of removed pages, which would pass as all-visible if the relation grew again.

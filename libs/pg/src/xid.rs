@@ -87,12 +87,8 @@ impl FullXid {
 
     /// The next normal xid.
     pub const fn next(self) -> FullXid {
-        let next = FullXid(self.0 + 1);
-        if next.xid().is_normal() {
-            next
-        } else {
-            FullXid::from_parts(next.epoch(), Xid::FIRST_NORMAL)
-        }
+        let epoch = FullXid(self.0 + 1).epoch();
+        FullXid::from_parts(epoch, self.xid().next())
     }
 
     /// Gives `xid` the epoch that puts it nearest to `self`. Special xids get epoch 0.
@@ -120,10 +116,7 @@ impl MultiXactId {
 
     /// The next valid id.
     pub const fn next(self) -> MultiXactId {
-        match self.0.checked_add(1) {
-            Some(next) => MultiXactId(next),
-            None => MultiXactId::FIRST,
-        }
+        if self.0 == u32::MAX { MultiXactId::FIRST } else { MultiXactId(self.0 + 1) }
     }
 }
 

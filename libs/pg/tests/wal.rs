@@ -78,13 +78,10 @@ impl Wal {
         WalScanner::new(Lsn::new(self.origin), Some(Wal::PREVIOUS), Some(SYSTEM))
     }
 
-    fn decode<'a>(
-        &self,
-        chunks: impl IntoIterator<Item = &'a [u8]>,
-    ) -> Result<Vec<Record>, WalError> {
+    fn decode(&self, chunks: &[&[u8]]) -> Result<Vec<Record>, WalError> {
         let mut decoder = WalDecoder::new(Lsn::new(self.origin), Some(Wal::PREVIOUS), Some(SYSTEM));
         let mut records = Vec::new();
-        for mut chunk in chunks {
+        for mut chunk in chunks.iter().copied() {
             while let Some(record) = decoder.next_record(&mut chunk)? {
                 records.push(record);
             }
@@ -93,7 +90,7 @@ impl Wal {
     }
 
     fn assert_decodes<'a>(&self, chunks: impl IntoIterator<Item = &'a [u8]>) {
-        let records = self.decode(chunks).expect("the WAL is valid");
+        let records = self.decode(&Vec::from_iter(chunks)).expect("the WAL is valid");
         let found = records.iter().map(|one| (one.start(), one.end(), one.bytes().to_vec()));
         assert!(found.eq(self.records.iter().cloned()));
     }
@@ -106,7 +103,7 @@ fn main_data(data: &[u8]) -> Vec<u8> {
 fn only_record(rmgr: u8, info: u8, body: &[u8]) -> Result<Record, WalError> {
     let mut wal = Wal::at(SEGMENT);
     wal.push(rmgr, info, body);
-    Ok(wal.decode([&wal.bytes[..]])?.remove(0))
+    Ok(wal.decode(&[&wal.bytes])?.remove(0))
 }
 
 /// Builds WAL with a header across a page boundary, a record that fills its page, a switch with a
@@ -192,7 +189,7 @@ fn each_kind_of_damage_is_named_and_changes_nothing() {
         let error = scanner.feed(&bytes).unwrap_err();
         assert!(error.to_string().contains(reason), "{error}");
         assert_eq!(scanner, wal.scanner());
-        assert_eq!(wal.decode([&bytes[..]]).unwrap_err(), error);
+        assert_eq!(wal.decode(&[&bytes]).unwrap_err(), error);
     }
     for start in [SEGMENT + 4, SEGMENT + 40, u64::MAX - 7] {
         assert!(WalScanner::new(Lsn::new(start), None, None).feed(&[0; 64]).is_err());
@@ -295,7 +292,7 @@ proptest! {
         let mut bytes = wal.bytes.clone();
         let at = at.index(bytes.len());
         bytes[at..].iter_mut().zip(noise).for_each(|(byte, bits)| *byte ^= bits);
-        for (found, written) in wal.decode([&bytes[..]]).unwrap_or_default().iter().zip(&wal.records) {
+        for (found, written) in wal.decode(&[&bytes]).unwrap_or_default().iter().zip(&wal.records) {
             prop_assert_eq!(&found.bytes()[..], &written.2[..]);
         }
     }

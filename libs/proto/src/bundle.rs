@@ -27,12 +27,8 @@ pub struct BundleFile {
 
 impl BundleFile {
     pub fn whole(path: impl Into<String>, contents: impl Into<Bytes>) -> BundleFile {
-        let contents = contents.into();
-        BundleFile {
-            path: path.into(),
-            length: contents.len() as u64,
-            extents: vec![(0, contents)],
-        }
+        let (path, contents) = (path.into(), contents.into());
+        BundleFile { path, length: contents.len() as u64, extents: vec![(0, contents)] }
     }
 }
 

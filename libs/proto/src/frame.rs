@@ -85,12 +85,9 @@ pub fn read_frame_blocking(
 struct Blocking<'a, R>(&'a mut R);
 
 impl<R: Read> AsyncRead for Blocking<'_, R> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        _: &mut Context,
-        to: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Poll::Ready(self.0.read(to.initialize_unfilled()).map(|length| to.advance(length)))
+    fn poll_read(self: Pin<&mut Self>, _: &mut Context, to: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let read = self.get_mut().0.read(to.initialize_unfilled());
+        Poll::Ready(read.map(|length| to.advance(length)))
     }
 }
 
@@ -165,12 +162,8 @@ impl Hello {
         let (mut tenant, mut branch) = ([0; 16], [0; 16]);
         body.try_copy_to_slice(&mut tenant)?;
         body.try_copy_to_slice(&mut branch)?;
-        Ok(Hello {
-            tenant: TenantId::from_bytes(tenant),
-            branch: BranchId::from_bytes(branch),
-            epoch: body.try_get_u64_le()?,
-            token: body,
-        })
+        let (tenant, branch) = (TenantId::from_bytes(tenant), BranchId::from_bytes(branch));
+        Ok(Hello { tenant, branch, epoch: body.try_get_u64_le()?, token: body })
     }
 }
 

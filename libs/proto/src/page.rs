@@ -174,13 +174,8 @@ mod tests {
     #[test]
     fn a_read_is_checked_once_at_the_entrance() {
         let rel = RelFileLocator::new(1663, 5, 16384);
-        let query = Query::Read {
-            rel,
-            fork: Fork::Vm,
-            first: 7,
-            count: 128,
-            oldest_running_xid: FullXid::new(700),
-        };
+        let oldest_running_xid = FullXid::new(700);
+        let query = Query::Read { rel, fork: Fork::Vm, first: 7, count: 128, oldest_running_xid };
         let expected = Request { lsn: Lsn::new(9), unchanged_since: Lsn::new(8), query };
         assert_eq!(read(2, 7, 128, &[]), Ok(expected));
         assert!(read(4, 7, 1, &[]).unwrap_err().contains("no fork 4"));

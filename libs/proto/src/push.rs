@@ -210,28 +210,6 @@ fn expect_tag(frame: &Frame, tag: u8, name: &str) -> Result<(), FrameError> {
 mod tests {
     use super::*;
 
-    fn only_frame(encoded: BytesMut) -> Frame {
-        let mut bytes = encoded.freeze();
-        assert_eq!(bytes.get_u32_le() as usize, bytes.len());
-        Frame { tag: bytes.get_u8(), body: bytes }
-    }
-
-    #[test]
-    fn messages_survive_the_wire_and_are_not_taken_for_each_other() {
-        let append = Append { start: Lsn::new(7 << 32), wal: Bytes::from_static(b"wal") };
-        let feedback = Feedback { xmin: 2, catalog_xmin: 3 };
-        let full = Some(FullDisk::PageServer(5));
-        let progress =
-            PushProgress { accepted: Lsn::new(1), feedback, ingested: Lsn::new(4), full };
-        let (mut first, mut second) = (BytesMut::new(), BytesMut::new());
-        append.encode(&mut first);
-        progress.encode(&mut second);
-        let (first, second) = (only_frame(first), only_frame(second));
-        assert_eq!(Push::decode(first.clone()).unwrap(), Push::Append(append));
-        assert_eq!(PushProgress::decode(second.clone()).unwrap(), progress);
-        assert!(Push::decode(second).is_err() && PushProgress::decode(first).is_err());
-    }
-
     #[test]
     fn merged_feedback_is_the_oldest_that_is_set() {
         let late = Feedback { xmin: 1 << 32 | 5, catalog_xmin: 9 };

@@ -133,17 +133,14 @@ pub fn with_minimums(settings: &Settings, primary: &control::Settings) -> Settin
 }
 
 /// The greater of each of the settings that [`with_minimums`] raises.
-pub fn highest(one: control::Settings, other: control::Settings) -> control::Settings {
-    control::Settings {
-        max_connections: one.max_connections.max(other.max_connections),
-        max_worker_processes: one.max_worker_processes.max(other.max_worker_processes),
-        max_wal_senders: one.max_wal_senders.max(other.max_wal_senders),
-        max_prepared_transactions: (one.max_prepared_transactions)
-            .max(other.max_prepared_transactions),
-        max_locks_per_transaction: (one.max_locks_per_transaction)
-            .max(other.max_locks_per_transaction),
-        ..one
-    }
+pub fn highest(mut one: control::Settings, other: control::Settings) -> control::Settings {
+    let raise = |own: &mut i32, minimum: i32| *own = minimum.max(*own);
+    raise(&mut one.max_connections, other.max_connections);
+    raise(&mut one.max_worker_processes, other.max_worker_processes);
+    raise(&mut one.max_wal_senders, other.max_wal_senders);
+    raise(&mut one.max_prepared_transactions, other.max_prepared_transactions);
+    raise(&mut one.max_locks_per_transaction, other.max_locks_per_transaction);
+    one
 }
 
 /// The users' settings for an endpoint: the branch's, and then its own unless it is the primary.

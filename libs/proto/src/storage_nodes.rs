@@ -55,16 +55,12 @@ impl TryFrom<AddressLists> for Storage {
 
 impl From<Storage> for AddressLists {
     fn from(Storage { safekeepers, pageservers }: Storage) -> AddressLists {
-        let (safekeeper_http, safekeeper_push, safekeeper_replication) =
-            safekeepers.into_iter().map(|it| (it.http, it.push, it.replication)).collect();
-        let (pageserver_http, pageserver_pages) =
-            pageservers.into_iter().map(|it| (it.http, it.pages)).collect();
         AddressLists {
-            safekeeper_http,
-            safekeeper_push,
-            safekeeper_replication,
-            pageserver_http,
-            pageserver_pages,
+            safekeeper_http: safekeepers.iter().map(|it| it.http.clone()).collect(),
+            safekeeper_push: safekeepers.iter().map(|it| it.push.clone()).collect(),
+            safekeeper_replication: safekeepers.iter().map(|it| it.replication.clone()).collect(),
+            pageserver_http: pageservers.iter().map(|it| it.http.clone()).collect(),
+            pageserver_pages: pageservers.iter().map(|it| it.pages.clone()).collect(),
         }
     }
 }

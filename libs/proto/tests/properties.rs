@@ -17,6 +17,18 @@ fn framed(encode: impl FnOnce(&mut BytesMut)) -> Frame {
     Frame { tag: out.get_u8(), body: out.freeze() }
 }
 
+#[test]
+fn messages_survive_the_wire_and_are_not_taken_for_each_other() {
+    let append = Append { start: Lsn::new(7 << 32), wal: Bytes::from_static(b"wal") };
+    let feedback = Feedback { xmin: 2, catalog_xmin: 3 };
+    let full = Some(push::FullDisk::PageServer(5));
+    let progress = PushProgress { accepted: Lsn::new(1), feedback, ingested: Lsn::new(4), full };
+    let (first, second) = (framed(|out| append.encode(out)), framed(|out| progress.encode(out)));
+    assert_eq!(Push::decode(first.clone()).unwrap(), Push::Append(append));
+    assert_eq!(PushProgress::decode(second.clone()).unwrap(), progress);
+    assert!(Push::decode(second).is_err() && PushProgress::decode(first).is_err());
+}
+
 proptest! {
     #![proptest_config(Config {
         cases: 2000,

@@ -11,7 +11,7 @@ const TID: usize = size_of::<sys::ItemPointerData>();
 pub fn apply(change: Change, bytes: &mut [u8; PAGE_SIZE]) -> Option<()> {
     let kind = u32::from(change.record.info());
     if matches!(kind, sys::XLOG_BTREE_SPLIT_L | sys::XLOG_BTREE_SPLIT_R) {
-        return split(change, bytes, kind == sys::XLOG_BTREE_SPLIT_L);
+        return split(change, bytes);
     }
     let page = &mut open(change, bytes)?;
     let main = change.main(size_of::<sys::xl_btree_insert>() as u32)?;
@@ -71,7 +71,7 @@ fn take_item<'a>(data: &mut Reader<'a>) -> Option<&'a [u8]> {
 }
 
 /// The blocks are the left page, the new right one, the one after that, and the child.
-fn split(change: Change, bytes: &mut [u8; PAGE_SIZE], is_new_on_left: bool) -> Option<()> {
+fn split(change: Change, bytes: &mut [u8; PAGE_SIZE]) -> Option<()> {
     let main = change.main(sys::FLINT_BTREE_SPLIT)?;
     let (level, right) = (get!(main, xl_btree_split.level), change.block_number(1)?);
     let leaf_flag = if level == 0 { sys::BTP_LEAF as u16 } else { 0 };
@@ -80,15 +80,12 @@ fn split(change: Change, bytes: &mut [u8; PAGE_SIZE], is_new_on_left: bool) -> O
             let mut before = *bytes;
             let mut old = open(change, &mut before)?;
             let mut page = Page::init(bytes, SPECIAL);
-            fill_left(change, main, &mut old, &mut page, is_new_on_left)?;
+            fill_left(change, main, &mut old, &mut page)?;
             let special = page.special();
             special.copy_from_slice(old.special());
             set!(special, BTPageOpaqueData.btpo_next, right);
-            set!(
-                special,
-                BTPageOpaqueData.btpo_flags,
-                leaf_flag | sys::BTP_INCOMPLETE_SPLIT as u16
-            );
+            let flags = leaf_flag | sys::BTP_INCOMPLETE_SPLIT as u16;
+            set!(special, BTPageOpaqueData.btpo_flags, flags);
             set!(special, BTPageOpaqueData.btpo_cycleid, 0);
         }
         1 => {
@@ -111,13 +108,8 @@ fn split(change: Change, bytes: &mut [u8; PAGE_SIZE], is_new_on_left: bool) -> O
     Some(())
 }
 
-fn fill_left(
-    change: Change,
-    main: &[u8],
-    old: &mut Page,
-    left: &mut Page,
-    is_new_on_left: bool,
-) -> Option<()> {
+fn fill_left(change: Change, main: &[u8], old: &mut Page, left: &mut Page) -> Option<()> {
+    let is_new_on_left = u32::from(change.record.info()) == sys::XLOG_BTREE_SPLIT_L;
     let new_number = get!(main, xl_btree_split.newitemoff);
     let (end, position) =
         (get!(main, xl_btree_split.firstrightoff), get!(main, xl_btree_split.postingoff));

@@ -47,10 +47,8 @@ pub fn apply(change: Change, page: &mut Page) -> Option<()> {
         for _ in 0..get!(plan, xlhp_freeze_plan.ntuples) {
             let mut tuple = Tuple::at(page, data.scalar().ok()?)?;
             tuple.set_xmax(get!(plan, xlhp_freeze_plan.xmax));
-            tuple.set_masks(
-                get!(plan, xlhp_freeze_plan.t_infomask),
-                get!(plan, xlhp_freeze_plan.t_infomask2),
-            );
+            let mask = get!(plan, xlhp_freeze_plan.t_infomask);
+            tuple.set_masks(mask, get!(plan, xlhp_freeze_plan.t_infomask2));
         }
     }
     data.finish().ok()

@@ -37,10 +37,8 @@ impl<'a> Tuple<'a> {
         room[..HEADER].fill(0);
         set!(room, HeapTupleHeaderData.t_hoff, get!(logged, xl_heap_header.t_hoff));
         let mut tuple = Tuple(room);
-        tuple.set_masks(
-            get!(logged, xl_heap_header.t_infomask),
-            get!(logged, xl_heap_header.t_infomask2),
-        );
+        let mask = get!(logged, xl_heap_header.t_infomask);
+        tuple.set_masks(mask, get!(logged, xl_heap_header.t_infomask2));
         tuple.set_xmin(xmin.get());
         tuple.reset_command();
         tuple.point_to(block, number);
@@ -76,10 +74,8 @@ impl<'a> Tuple<'a> {
     }
 
     fn masks(&self) -> (u16, u16) {
-        (
-            get!(self.0, HeapTupleHeaderData.t_infomask),
-            get!(self.0, HeapTupleHeaderData.t_infomask2),
-        )
+        let mask = get!(self.0, HeapTupleHeaderData.t_infomask);
+        (mask, get!(self.0, HeapTupleHeaderData.t_infomask2))
     }
 
     pub fn set_masks(&mut self, mask: u16, mask2: u16) {

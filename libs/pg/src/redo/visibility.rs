@@ -53,16 +53,11 @@ pub fn apply(change: Change, page: &mut [u8; PAGE_SIZE]) -> Option<()> {
 }
 
 /// Changes the bits of the record's block `id`, which this page of the map must cover.
-fn edit(
-    change: Change,
-    page: &mut [u8; PAGE_SIZE],
-    id: u32,
-    new_bits: impl FnOnce(u8) -> Option<u8>,
-) -> Option<()> {
+fn edit(change: Change, page: &mut [u8], id: u32, update: impl Fn(u8) -> Option<u8>) -> Option<()> {
     let block = change.block_number(id).filter(|it| it / VM_ENTRIES == change.block.tag.block)?;
     let position = (block % VM_ENTRIES) as usize * VM_BITS;
     let (byte, shift) = (&mut page[CONTENTS + position / 8], position % 8);
-    if let Some(bits) = new_bits(*byte >> shift & BOTH) {
+    if let Some(bits) = update(*byte >> shift & BOTH) {
         *byte = *byte & !(BOTH << shift) | bits << shift;
         page::set_lsn(page, change.record.end());
     }

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::record::read_locator;
 use super::xact::{self, ExclusiveLock, Prepare, XactEnd, read_xid};
-use super::{Record, WalError};
+use super::{Record, RecordType, WalError};
 use crate::control::{Settings, read_settings};
 use crate::layout::{Reader, Scalar, get, offset};
 use crate::slru::{MultiXactMember, Slru};
@@ -98,14 +98,13 @@ pub struct RunningXacts {
 impl Record {
     /// Fails for a record of an unknown type or layout: skipping one could lose anything.
     pub fn effect(&self) -> Result<Effect, WalError> {
-        let kind = self.record_type()?;
+        let RecordType { rmgr, name } = self.record_type()?;
         let mut data = Reader(self.main_data());
         let effect = decode(self, &mut data).and_then(|effect| match effect {
             Effect::None | Effect::LogicalRewrite { .. } => Ok(effect),
             _ => data.finish().map(|()| effect),
         });
         effect.map_err(|reason| {
-            let (rmgr, name) = (kind.rmgr, kind.name);
             WalError::new(self.start(), format!("cannot use {rmgr}/{name} record: {reason}"))
         })
     }
@@ -272,11 +271,10 @@ fn multixact(info: u32, data: &mut Reader) -> Result<Effect, String> {
             let bytes = data.take(offset!(xl_multixact_create.members))?;
             let count = get!(bytes, xl_multixact_create.nmembers);
             let members = data.array::<sys::MultiXactMember, _>(count, |member| {
+                let xid = Xid::new(get!(member, MultiXactMember.xid));
                 let status = get!(member, MultiXactMember.status);
-                (status <= sys::MultiXactStatusUpdate).then(|| MultiXactMember {
-                    xid: Xid::new(get!(member, MultiXactMember.xid)),
-                    status: status as u8,
-                })
+                let is_known = status <= sys::MultiXactStatusUpdate;
+                is_known.then_some(MultiXactMember { xid, status: status as u8 })
             })?;
             Effect::CreateMultiXact {
                 id: MultiXactId::new(get!(bytes, xl_multixact_create.mid)),

@@ -50,20 +50,8 @@ impl BlockRef {
 impl Record {
     /// Splits a record whose length and CRC the scanner has checked.
     pub(super) fn parse(start: Lsn, end: Lsn, bytes: Bytes) -> Result<Record, WalError> {
-        let mut record = Record {
-            start,
-            end,
-            bytes: Bytes::new(),
-            blocks: Vec::new(),
-            main_data_length: 0,
-            origin: 0,
-            top_xid: Xid::INVALID,
-        };
-        record
-            .parse_headers(&bytes)
-            .map_err(|reason| WalError::new(start, format!("record is malformed: {reason}")))?;
-        record.bytes = bytes;
-        Ok(record)
+        Record::split(start, end, bytes)
+            .map_err(|reason| WalError::new(start, format!("record is malformed: {reason}")))
     }
 
     /// Checks and splits what [`bytes`](Self::bytes) once gave. Its start is not known.
@@ -77,42 +65,43 @@ impl Record {
     }
 
     /// Parses the block and data headers, as `DecodeXLogRecord` does.
-    fn parse_headers(&mut self, bytes: &[u8]) -> Result<(), String> {
+    fn split(start: Lsn, end: Lsn, bytes: Bytes) -> Result<Record, String> {
         let mut reader = Reader(&bytes[RECORD_HEADER_SIZE..]);
-        let mut payload = 0;
+        let (mut blocks, mut payload) = (Vec::new(), 0);
+        let (mut main_data_length, mut origin, mut top_xid) = (0, 0, Xid::INVALID);
         while reader.0.len() > payload {
             match u32::from(reader.scalar::<u8>()?) {
                 sys::XLR_BLOCK_ID_DATA_SHORT => {
-                    self.main_data_length = reader.scalar::<u8>()?.into();
+                    main_data_length = reader.scalar::<u8>()?.into();
                     break;
                 }
                 sys::XLR_BLOCK_ID_DATA_LONG => {
-                    self.main_data_length = reader.scalar::<u32>()? as usize;
+                    main_data_length = reader.scalar::<u32>()? as usize;
                     break;
                 }
-                sys::XLR_BLOCK_ID_ORIGIN => self.origin = reader.scalar()?,
-                sys::XLR_BLOCK_ID_TOPLEVEL_XID => self.top_xid = Xid::new(reader.scalar()?),
+                sys::XLR_BLOCK_ID_ORIGIN => origin = reader.scalar()?,
+                sys::XLR_BLOCK_ID_TOPLEVEL_XID => top_xid = Xid::new(reader.scalar()?),
                 id @ ..=sys::XLR_MAX_BLOCK_ID => {
-                    let block = parse_block(&mut reader, id as u8, self.blocks.last(), payload)?;
+                    let block = parse_block(&mut reader, id as u8, blocks.last(), payload)?;
                     payload = block.data.end;
-                    self.blocks.push(block);
+                    blocks.push(block);
                 }
                 id => return Err(format!("it has the invalid block id {id}")),
             }
         }
-        if reader.0.len() != payload + self.main_data_length {
+        if reader.0.len() != payload + main_data_length {
             return Err("its parts do not add up to its length".into());
         }
 
         let headers = bytes.len() - reader.0.len();
         let shift = |range: &mut Range<usize>| *range = range.start + headers..range.end + headers;
-        for block in &mut self.blocks {
+        for block in &mut blocks {
             shift(&mut block.data);
             if let Some(image) = &mut block.image {
                 shift(&mut image.bytes);
             }
         }
-        Ok(())
+        Ok(Record { start, end, bytes, blocks, main_data_length, origin, top_xid })
     }
 
     pub fn start(&self) -> Lsn {

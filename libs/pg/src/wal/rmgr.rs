@@ -3,16 +3,10 @@
 use super::{Record, WalError};
 use crate::sys::*;
 
-struct Rmgr {
-    name: &'static str,
-    /// The bits of `xl_info` that tell the record's type.
-    mask: u32,
-    types: &'static [(u32, &'static str)],
-}
-
+/// A resource manager's name, and the info code and name of each of its record types.
 #[rustfmt::skip]
-fn rmgr(id: u8) -> Option<Rmgr> {
-    let (name, types): (_, &[_]) = match u32::from(id) {
+fn rmgr(id: u32) -> Option<(&'static str, &'static [(u32, &'static str)])> {
+    Some(match id {
         RM_XLOG_ID => ("XLOG", &[
             (XLOG_CHECKPOINT_SHUTDOWN, "CHECKPOINT_SHUTDOWN"),
             (XLOG_CHECKPOINT_ONLINE, "CHECKPOINT_ONLINE"),
@@ -174,13 +168,7 @@ fn rmgr(id: u8) -> Option<Rmgr> {
         RM_GENERIC_ID => ("Generic", &[(0, "Generic")]),
         RM_LOGICALMSG_ID => ("LogicalMessage", &[(XLOG_LOGICAL_MESSAGE, "MESSAGE")]),
         _ => return None,
-    };
-    let mask = match u32::from(id) {
-        RM_XACT_ID => XLOG_XACT_OPMASK,
-        RM_GENERIC_ID => 0,
-        _ => XLR_RMGR_INFO_MASK,
-    };
-    Some(Rmgr { name, mask, types })
+    })
 }
 
 /// A type of record that this release can write.
@@ -193,12 +181,18 @@ pub struct RecordType {
 impl Record {
     /// Fails for an extension's resource manager and for an unknown info code.
     pub fn record_type(&self) -> Result<RecordType, WalError> {
-        let (id, info) = (self.rmgr_id(), u32::from(self.info()));
-        let unknown = |reason| WalError::new(self.start(), reason);
-        let rmgr = rmgr(id).ok_or_else(|| unknown(format!("unknown resource manager {id}")))?;
-        match rmgr.types.iter().find(|(code, _)| *code == info & rmgr.mask) {
-            Some((_, name)) => Ok(RecordType { rmgr: rmgr.name, name }),
-            None => Err(unknown(format!("unknown {} record type {info:#04x}", rmgr.name))),
+        let (id, info) = (u32::from(self.rmgr_id()), u32::from(self.info()));
+        let unknown = |what| WalError::new(self.start(), format!("unknown {what}"));
+        let (rmgr, types) = rmgr(id).ok_or_else(|| unknown(format!("resource manager {id}")))?;
+        // Only some bits of `xl_info` tell the record's type.
+        let code = match id {
+            RM_XACT_ID => info & XLOG_XACT_OPMASK,
+            RM_GENERIC_ID => 0,
+            _ => info,
+        };
+        match types.iter().find(|(known, _)| *known == code) {
+            Some((_, name)) => Ok(RecordType { rmgr, name }),
+            None => Err(unknown(format!("{rmgr} record type {info:#04x}"))),
         }
     }
 }

@@ -58,14 +58,8 @@ impl WalScanner {
     /// Without `last_record` the first `xl_prev` need only point backwards, and
     /// without `system_id` the first one seen is expected from then on.
     pub fn new(end: Lsn, last_record: Option<Lsn>, system_id: Option<u64>) -> WalScanner {
-        WalScanner {
-            position: end,
-            end,
-            last_record,
-            system_id,
-            page_header: Default::default(),
-            partial: Partial::default(),
-        }
+        let (page_header, partial) = Default::default();
+        WalScanner { position: end, end, last_record, system_id, page_header, partial }
     }
 
     /// The end of the bytes fed, which may be inside a record.

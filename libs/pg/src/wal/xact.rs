@@ -67,10 +67,8 @@ pub(super) fn read_xid(bytes: &[u8]) -> Xid {
 /// Parses like `ParseCommitRecord`. An abort has the same sections, less the invalidations.
 pub(super) fn read_end(record: &Record, data: &mut Reader) -> Result<XactEnd, String> {
     let info = u32::from(record.info());
-    let prepared = matches!(
-        info & sys::XLOG_XACT_OPMASK,
-        sys::XLOG_XACT_COMMIT_PREPARED | sys::XLOG_XACT_ABORT_PREPARED
-    );
+    let kind = info & sys::XLOG_XACT_OPMASK;
+    let prepared = matches!(kind, sys::XLOG_XACT_COMMIT_PREPARED | sys::XLOG_XACT_ABORT_PREPARED);
     let time = get!(data.take_struct::<sys::xl_xact_commit>()?, xl_xact_commit.xact_time);
     let sections: u32 = if info & sys::XLOG_XACT_HAS_INFO != 0 { data.scalar()? } else { 0 };
     let has = |section| sections & section != 0;
@@ -98,11 +96,9 @@ pub(super) fn read_end(record: &Record, data: &mut Reader) -> Result<XactEnd, St
     let mut origin = None;
     if has(sys::XACT_XINFO_HAS_ORIGIN) {
         let bytes = data.take_struct::<sys::xl_xact_origin>()?;
-        origin = Some(OriginProgress {
-            id: record.origin(),
-            lsn: Lsn::new(get!(bytes, xl_xact_origin.origin_lsn)),
-            time: get!(bytes, xl_xact_origin.origin_timestamp),
-        });
+        let lsn = Lsn::new(get!(bytes, xl_xact_origin.origin_lsn));
+        let time = get!(bytes, xl_xact_origin.origin_timestamp);
+        origin = Some(OriginProgress { id: record.origin(), lsn, time });
     }
     check_xids(xid, &subxids)?;
     Ok(XactEnd { xid, prepared, subxids, dropped, time, origin })
