@@ -1,7 +1,5 @@
 //! Transaction and multixact ids.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use crate::sys;
@@ -11,6 +9,8 @@ macro_rules! number_type {
     ($(#[$attribute:meta])* $name:ident($inner:ty)) => {
         $(#[$attribute])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(derive_more::Debug, derive_more::Display)]
+        #[debug("{self}")]
         #[serde(transparent)]
         pub struct $name($inner);
 
@@ -21,18 +21,6 @@ macro_rules! number_type {
 
             pub const fn get(self) -> $inner {
                 self.0
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(&self.0, f)
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(&self.0, f)
             }
         }
     };
@@ -99,12 +87,8 @@ impl FullXid {
 
     /// The next normal xid.
     pub const fn next(self) -> FullXid {
-        let next = FullXid(self.0 + 1);
-        if next.xid().is_normal() {
-            next
-        } else {
-            FullXid::from_parts(next.epoch(), Xid::FIRST_NORMAL)
-        }
+        let epoch = FullXid(self.0 + 1).epoch();
+        FullXid::from_parts(epoch, self.xid().next())
     }
 
     /// Gives `xid` the epoch that puts it nearest to `self`. Special xids get epoch 0.
@@ -132,10 +116,7 @@ impl MultiXactId {
 
     /// The next valid id.
     pub const fn next(self) -> MultiXactId {
-        match self.0.checked_add(1) {
-            Some(next) => MultiXactId(next),
-            None => MultiXactId::FIRST,
-        }
+        if self.0 == u32::MAX { MultiXactId::FIRST } else { MultiXactId(self.0 + 1) }
     }
 }
 

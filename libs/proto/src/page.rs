@@ -40,6 +40,7 @@ pub struct Request {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Query {
+    /// Asks for the size of each fork.
     Sizes(RelFileLocator),
     /// `count` is 1 to [`READ_BLOCKS_MAX`], and `first + count` does not overflow.
     Read {
@@ -50,15 +51,10 @@ pub enum Query {
         /// The reader sees no older transaction as running. 0 asks for no heap hints.
         oldest_running_xid: FullXid,
     },
-    SlruPage {
-        kind: SlruKind,
-        page: u64,
-    },
+    /// `page` is numbered as Postgres numbers it.
+    SlruPage { kind: SlruKind, page: u64 },
     /// A filter that is `None` matches every database or tablespace.
-    DatabaseSize {
-        database: Option<Oid>,
-        tablespace: Option<Oid>,
-    },
+    DatabaseSize { database: Option<Oid>, tablespace: Option<Oid> },
     /// The tag's block is the chunk's number.
     UnloggedChunk(BlockTag),
 }
@@ -120,15 +116,11 @@ pub enum Reply {
     /// The size of each fork, by fork number, or `None` where the fork does not exist.
     Sizes([Option<BlockNumber>; 4]),
     /// Every page is its version at `lsn`, perhaps with more hint bits.
-    Pages {
-        lsn: Lsn,
-        pages: Vec<Bytes>,
-    },
+    Pages { lsn: Lsn, pages: Vec<Bytes> },
+    /// The page, or `None` if it does not exist.
     SlruPage(Option<Bytes>),
-    DatabaseSize {
-        blocks: u64,
-        relations: u64,
-    },
+    /// `blocks` counts all forks.
+    DatabaseSize { blocks: u64, relations: u64 },
     /// The chunk as the primary logged it, or no bytes if there is none.
     UnloggedChunk(Bytes),
 }
@@ -182,13 +174,8 @@ mod tests {
     #[test]
     fn a_read_is_checked_once_at_the_entrance() {
         let rel = RelFileLocator::new(1663, 5, 16384);
-        let query = Query::Read {
-            rel,
-            fork: Fork::Vm,
-            first: 7,
-            count: 128,
-            oldest_running_xid: FullXid::new(700),
-        };
+        let oldest_running_xid = FullXid::new(700);
+        let query = Query::Read { rel, fork: Fork::Vm, first: 7, count: 128, oldest_running_xid };
         let expected = Request { lsn: Lsn::new(9), unchanged_since: Lsn::new(8), query };
         assert_eq!(read(2, 7, 128, &[]), Ok(expected));
         assert!(read(4, 7, 1, &[]).unwrap_err().contains("no fork 4"));
