@@ -1,9 +1,8 @@
-//! A point in a branch's history, and a length of time, as people, psql and `date` write them.
-
-use std::time::Duration;
+//! A point in a branch's history, as people, psql and `date` write it.
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, SecondsFormat, TimeDelta, Utc};
 use flint_pg::Lsn;
+use flint_service::parse_duration;
 
 use crate::time_zone;
 
@@ -59,6 +58,7 @@ fn parse_time(text: &str) -> Option<Result<DateTime<Utc>, String>> {
     let mut words: Vec<_> = text.split_whitespace().collect();
     // `date` prints the zone before the year.
     if let [_, _, _, .., zone, year] = &mut words[..]
+        && !zone.starts_with(|first: char| first.is_ascii_digit())
         && year.len() == 4
         && year.bytes().all(|byte| byte.is_ascii_digit())
     {
@@ -80,17 +80,6 @@ fn parse_time(text: &str) -> Option<Result<DateTime<Utc>, String>> {
         Err(_) if zone.is_empty() => Some(Err("has no time zone".into())),
         Err(_) => zone.starts_with(char::is_alphabetic).then(|| time_zone::to_utc(local, zone)),
     }
-}
-
-/// A unit may be in any letter case, except that `M` is refused.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    if text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M") {
-        return Err(format!(
-            "{text:?} is ambiguous: M could mean minutes or months; write m or min, or else months"
-        ));
-    }
-    humantime::parse_duration(&text.trim().to_ascii_lowercase())
-        .map_err(|_| format!("{text:?} is not a length of time; write it like 90s, 10m, 2h or 7d"))
 }
 
 pub fn time_of(micros: i64) -> DateTime<Utc> {
@@ -148,6 +137,7 @@ mod tests {
             ("2026-01-31 12:00:00", "has no time zone"),
             ("2026-01-31T12:00", "has no time zone"),
             ("2026-01-31", "has no time zone"),
+            ("Sat Jan 31 13:00:00 2026", "has no time zone"),
             ("2026-02-31 12:00:00Z", "neither"),
             ("2026-01-3é", "neither"),
             ("0/xyz", "neither"),

@@ -66,6 +66,8 @@ def test_import_reads_configuration_files_as_postgres_does(cluster, plain, work_
     (private / "1.conf").write_text("my.order = 1\nmy.size 4MB#comment\r\n#my.size = 5\n\n")
     (private / "2.conf").write_text("my.order = 2\n  TimeZone = 'Asia/Tokyo'\t# comment")
     (private / "3.conf").write_text(r"my.note='it''s \' # \\ \101'" + "\nsearch_path = ''")
+    (private / "._1.conf").write_bytes(b"\0\5\26\7")
+    (private / "old.conf").mkdir()
     source.configure(include_dir=private, include_if_exists="missing.conf")
     cluster.run("import", "moved", "--from", source.dir)
     settings = cluster.json("--tenant", "moved", "branch", "list")[0]["settings"]

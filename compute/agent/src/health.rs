@@ -72,7 +72,7 @@ async fn readiness(
     Path(key): Path<ComputeKey>,
     Query(required): Query<Requirements>,
 ) -> ApiResult<Json<serde_json::Value>> {
-    let max_lag = required.max_lag.as_deref().map(humantime::parse_duration).transpose();
+    let max_lag = required.max_lag.as_deref().map(flint_service::parse_duration).transpose();
     let max_lag = max_lag.map_err(|_| ApiError::bad_request("write max_lag like 5s or 200ms"))?;
     let not = |cause: String| Err(ApiError::unavailable(cause).with_code("not_ready"));
     let status = status_after_trial_login(&registry, &key).await;

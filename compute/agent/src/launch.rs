@@ -173,12 +173,14 @@ pub async fn wait_until_ready(run: &Run, log: &RunLog, how: StartQuery) -> ApiRe
     let given = if how.check_branch_settings { &run.started_with } else { &run.spec.settings };
     let mut suspects: BTreeSet<_> = given.keys().filter(|it| it.contains('.')).cloned().collect();
     suspects.retain(|name| log.text().contains(name));
-    if !suspects.is_empty()
-        && let Some(Verdict::Refused(cause)) = file_settings::verdict(run, &suspects).await
-    {
-        return Err(settings_check::refused_by_postgres(&cause));
+    if suspects.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    match file_settings::verdict(run, &suspects).await {
+        Some(Verdict::Refused(cause)) => Err(settings_check::refused_by_postgres(&cause)),
+        Some(_) => Ok(()),
+        None => Err(start_failed("warns of a setting, and takes no login to check it", log)),
+    }
 }
 
 /// Ends a start or a promotion. It waits until the safekeepers have a primary's WAL after `lsn`,

@@ -6,7 +6,6 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use anyhow::ensure;
 use flint_host::PgInstall;
 use flint_host::process::{Process, Signal, output_within};
 use futures_util::future::join_all;
+use nix::unistd::User;
 
 use crate::data_dir;
 
@@ -81,11 +81,11 @@ async fn free_shared_memory(pg_dir: &Path, pid: u32, data_dir: &Path) -> anyhow:
             && creator == i64::from(pid)
             && attached == 0
         {
-            let postgres = PgInstall::open(pg_dir)?;
+            // The server may have run as another user than we would now choose.
+            let user = User::from_uid(u32::try_from(owner)?.into())?.map(|it| it.name);
+            let postgres = PgInstall::open_as(pg_dir, &user.unwrap_or_default())?;
             let mut command = postgres.command("postgres");
             command.args(["--library=flint", &id.to_string(), &pid.to_string()]).arg(data_dir);
-            // The server may have run as another user than we would now choose.
-            command.uid(owner.try_into()?);
             let output = output_within(command, FREE_WAIT).await?;
             ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
         }

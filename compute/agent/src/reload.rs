@@ -43,9 +43,6 @@ pub async fn apply(host: &Host, run: &Run, spec: &ComputeSpec) -> ApiResult<bool
         let [old, new] = [&run.spec, spec]
             .map(|spec| setting_rules::chosen(spec, &known, &run.primary_settings));
         let due = setting_rules::due(&run.spec, spec, &known);
-        // The branch's settings may have been checked on a host with other locales.
-        let changed = new.clone().into_iter().filter(|(name, _)| due.contains(name));
-        settings_check::check(host, &changed.collect()).await?;
         if !change(host, run, &old, &new, &due).await? {
             return Ok(false);
         }
@@ -96,7 +93,10 @@ async fn change(
         }
         return Ok(true);
     }
-    // This can fail, so it comes before the file is changed.
+    // The branch's settings may have been checked on a host with other locales.
+    let changed = new.clone().into_iter().filter(|(name, _)| due.contains(name));
+    settings_check::check(host, &changed.collect()).await?;
+    // This can fail too, so it comes before the file is changed.
     let doubtful = due - &settings_check::reloadable(host).await?;
     if load(run, new).is_err() {
         return Ok(false);

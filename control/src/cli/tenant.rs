@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use flint_control::api::{ChangeTenant, Tenant};
-use flint_control::point::parse_duration;
 use flint_proto::agent_api::{HostRule, Name};
+use flint_service::parse_duration;
 
 use crate::client::Api;
 use crate::output;

@@ -75,7 +75,12 @@ impl PgInstall {
     /// [`PgSettings::open`], whose copy is found again after a crash.
     pub fn open(pg_dir: impl AsRef<Path>) -> anyhow::Result<PgInstall> {
         let PgSettings { pg_dir, pg_user } = PgSettings::from_environment(pg_dir.as_ref());
-        let mut install = PgInstall::in_place(&pg_dir, &pg_user)?;
+        PgInstall::open_as(&pg_dir, &pg_user)
+    }
+
+    /// Does the same for another user. The name counts only if this process is root.
+    pub fn open_as(pg_dir: &Path, user_name: &str) -> anyhow::Result<PgInstall> {
+        let mut install = PgInstall::in_place(pg_dir, user_name)?;
         if !install.is_usable() {
             let copy = RemoveOnDrop(StagingDir::unlinked()?);
             install.stage(&copy.0)?;

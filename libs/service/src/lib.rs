@@ -15,4 +15,5 @@ pub use error::{ApiError, ApiResult};
 pub use error_log::RepeatedErrorLog;
 pub use http::bind;
 pub use runtime::{Shutdown, main, prepare, run, shutdown_signal};
+pub use settings::parse_duration;
 pub use token::{Grant, Token};

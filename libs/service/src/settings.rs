@@ -94,6 +94,17 @@ fn with_file(mut command: Command, path: &Path) -> anyhow::Result<Command> {
     Ok(command)
 }
 
+/// A unit may be in any letter case, except that `M` is refused.
+pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
+    if text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(format!(
+            "{text:?} is ambiguous: M could mean minutes or months; write m or min, or else months"
+        ));
+    }
+    humantime::parse_duration(&text.trim().to_ascii_lowercase())
+        .map_err(|_| format!("{text:?} is not a length of time; write it like 90s, 10m, 2h or 7d"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
