@@ -1,4 +1,4 @@
-//! The HTTP API, which `flint_proto::safekeeper_api` describes.
+//! The HTTP API, which `flint_proto::safekeeper_api` describes, and a member's health and metrics.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -15,7 +15,9 @@ use flint_proto::push::APPEND_BYTES_MAX;
 use flint_proto::safekeeper_api::{
     BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, WalRange,
 };
-use flint_service::ApiError;
+use flint_service::http::Service;
+use flint_service::metrics::Scrape;
+use flint_service::{ApiError, ApiResult, Token};
 use tokio::sync::Semaphore;
 use tokio::time::{Duration, timeout};
 
@@ -35,7 +37,31 @@ const EPOCHS_SKIPPED_BY_A_RESTORE: u64 = 1 << 32;
 /// Each creation holds its prefix in memory, so only this many run at once.
 static CREATIONS: Semaphore = Semaphore::const_new(2);
 
-type Reply = Result<Json<BranchStatus>, ApiError>;
+type AppState = State<Arc<Member>>;
+type Reply = ApiResult<Json<BranchStatus>>;
+
+impl Service for Member {
+    fn storage_token(&self) -> &Token {
+        &self.token
+    }
+
+    fn outage(&self) -> Option<String> {
+        (!*self.in_touch.borrow())
+            .then(|| "it is not in step with a leader that has a quorum".into())
+    }
+
+    fn measure(&self, scrape: &mut Scrape) {
+        scrape.flag("flint_safekeeper_leader", "Whether it leads a quorum", &[], self.leads());
+        for (id, handle) in self.handles.all() {
+            let now = *handle.position.borrow();
+            let mut gauge =
+                |name, help, value: u64| scrape.gauge(name, help, &[("branch", &id)], value as f64);
+            gauge("flint_safekeeper_end_lsn", "The end of the branch's WAL", now.end.get());
+            gauge("flint_safekeeper_epoch", "Rises with each start of a primary", now.epoch);
+            gauge("flint_safekeeper_wal_bytes", "WAL on its disk", handle.bytes_on_disk());
+        }
+    }
+}
 
 pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
     Router::new()
@@ -61,69 +87,59 @@ async fn propose(member: &Member, branch: BranchId, action: Action) -> Reply {
     }
 }
 
-async fn status(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>) -> Reply {
+async fn status(member: AppState, Path(branch): Path<BranchId>) -> Reply {
     let status = member.status(branch).await.map_err(ApiError::unavailable)?;
     status.map(Json).ok_or_else(|| ApiError::not_found(Rejection::NoBranch(branch)))
 }
 
-async fn new_epoch(
-    State(member): State<Arc<Member>>,
-    Path(branch): Path<BranchId>,
-    Query(NewEpoch { after, claim }): Query<NewEpoch>,
-) -> Reply {
-    let after = match after {
+async fn new_epoch(member: AppState, Path(branch): Path<BranchId>, new: Query<NewEpoch>) -> Reply {
+    let after = match new.after {
         Some(after) => after,
-        None => status(State(member.clone()), Path(branch)).await?.epoch,
+        None => status(member.clone(), Path(branch)).await?.epoch,
     };
-    let claim = claim.unwrap_or_else(flint_host::random_number);
+    let claim = new.claim.unwrap_or_else(flint_host::random_number);
     let status = propose(&member, branch, Action::NewEpoch { after, claim }).await?;
     tracing::info!("branch {branch} begins epoch {} at {}", status.epoch, status.end_lsn);
     Ok(status)
 }
 
-async fn delete(
-    State(member): State<Arc<Member>>,
-    Path(branch): Path<BranchId>,
-) -> Result<StatusCode, ApiError> {
+async fn delete(member: AppState, Path(branch): Path<BranchId>) -> ApiResult<StatusCode> {
     let outcome = member.propose(Command { branch, action: Action::Delete }).await;
     outcome.map(drop).map_err(ApiError::unavailable)?;
     // The leader removes what it was uploading meanwhile.
-    member.sources.archive.delete(branch).await.map_err(ApiError::unavailable)?;
+    member.sources.archive(branch).delete().await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn expire(
-    State(member): State<Arc<Member>>,
+    member: AppState,
     Path(branch): Path<BranchId>,
     Json(kept): Json<KeptWal>,
-) -> Result<StatusCode, ApiError> {
-    let end = status(State(member.clone()), Path(branch)).await?.end_lsn;
+) -> ApiResult<StatusCode> {
+    let end = status(member.clone(), Path(branch)).await?.end_lsn;
     if kept.from > end.segment_number() {
         return Err(ApiError::conflict(format!("the branch ends at {end}, before that segment")));
     }
-    member.sources.archive.expire(branch, &kept).await.map_err(ApiError::unavailable)?;
+    member.sources.archive(branch).expire(&kept).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn slots(
-    State(member): State<Arc<Member>>,
+    member: AppState,
     Path(branch): Path<BranchId>,
-) -> Result<Json<BTreeMap<String, Lsn>>, ApiError> {
-    Slots::of(&member.sources.archive.0, branch)
-        .restart_lsns()
-        .await
-        .map(Json)
-        .map_err(ApiError::unavailable)
+) -> ApiResult<Json<BTreeMap<String, Lsn>>> {
+    let slots = Slots::of(&member.sources.objects, branch);
+    slots.restart_lsns().await.map(Json).map_err(ApiError::unavailable)
 }
 
-async fn stock_readers(State(member): State<Arc<Member>>) -> Json<HashSet<BranchId>> {
+async fn stock_readers(member: AppState) -> Json<HashSet<BranchId>> {
     Json(member.feedback.with_stock_readers())
 }
 
 async fn offload(
     State((member, offloader)): State<(Arc<Member>, SharedOffloader)>,
     Query(Offload { at_rest }): Query<Offload>,
-) -> Result<StatusCode, ApiError> {
+) -> ApiResult<StatusCode> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
     let mut offloader = offloader.lock().await;
     offloader.offload(OffloadScope::Everything { at_rest }).await.map_err(ApiError::unavailable)?;
@@ -131,28 +147,25 @@ async fn offload(
 }
 
 /// Continues a branch from the object store. The caller promises that nobody saw it go further.
-async fn restore(State(member): State<Arc<Member>>, Path(branch): Path<BranchId>) -> Reply {
+async fn restore(member: AppState, Path(branch): Path<BranchId>) -> Reply {
     let _turn = CREATIONS.acquire().await;
     if let Some(status) = member.status(branch).await.map_err(ApiError::unavailable)? {
         return Ok(Json(status));
     }
-    let archive = &member.sources.archive;
-    let tail =
-        archive.newest_tail(branch).await.map_err(ApiError::unavailable)?.ok_or_else(|| {
-            ApiError::not_found(format!("the object store has no WAL of branch {branch}"))
-        })?;
-    let (mut origin, prefix) =
-        archive.get_tail(branch, tail).await.map_err(ApiError::unavailable)?;
+    let archive = member.sources.archive(branch);
+    let missing = || ApiError::not_found(format!("the object store has no WAL of branch {branch}"));
+    let tail = archive.newest_tail().await.map_err(ApiError::unavailable)?.ok_or_else(missing)?;
+    let (mut origin, prefix) = archive.get_tail(tail).await.map_err(ApiError::unavailable)?;
     origin.epoch += EPOCHS_SKIPPED_BY_A_RESTORE;
     tracing::info!("restoring branch {branch} from the object store, up to {}", origin.start);
     fill(&member, branch, origin, prefix).await
 }
 
 async fn wal(
-    State(member): State<Arc<Member>>,
+    member: AppState,
     Path(branch): Path<BranchId>,
     Query(WalRange { start, end }): Query<WalRange>,
-) -> Result<Bytes, ApiError> {
+) -> ApiResult<Bytes> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
     let handle =
         member.handles.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
@@ -166,7 +179,7 @@ async fn wal(
 }
 
 async fn create(
-    State(member): State<Arc<Member>>,
+    member: AppState,
     Path(branch): Path<BranchId>,
     Query(values): Query<CreateBranch>,
     request: Request,
@@ -220,15 +233,6 @@ fn check_origin(values: &CreateBranch, prefix: &[u8]) -> Result<WalOrigin, Strin
             return Err(format!("the body has no record from {last_record} to {start}"));
         }
     }
-    let prefix_checksum = crc32c::crc32c(prefix);
-    Ok(WalOrigin {
-        tenant,
-        system_id,
-        first,
-        prefix: first,
-        epoch: 0,
-        last_record,
-        start,
-        prefix_checksum,
-    })
+    let (prefix_checksum, prefix, epoch) = (crc32c::crc32c(prefix), first, 0);
+    Ok(WalOrigin { tenant, system_id, first, prefix, epoch, last_record, start, prefix_checksum })
 }

@@ -27,78 +27,74 @@ const TAIL: Format = Format::new("offloaded tail", *b"FLWT");
 const HEAD_BYTES: u64 = 512;
 const READ_BYTES_MAX: u64 = 4 * CHUNK_BYTES;
 
-#[derive(Clone)]
-pub struct Archive(pub Objects);
+/// A segment's head: its branch, its start, and the checksum of each of its chunks.
+pub type SegmentHead = (BranchId, Lsn, Vec<u32>);
+
+/// What the object store has of one branch.
+pub struct Archive<'a> {
+    pub objects: &'a Objects,
+    pub branch: BranchId,
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("the object store does not have it; WAL from before a tenant's history is removed")]
 pub struct Removed;
 
-fn segment_path(branch: BranchId, lsn: Lsn) -> String {
-    format!("v1/wal/{branch}/segments/{}", segment_file_name(lsn.segment_number()))
+fn joined(head: Vec<u8>, wal: Bytes) -> object_store::PutPayload {
+    [head.into(), wal].into_iter().collect()
 }
 
-fn tail_path(branch: BranchId, tail: Tail) -> String {
-    format!("{}/{}", Tail::folder(branch), tail.name())
+pub async fn branches(objects: &Objects) -> anyhow::Result<Vec<BranchId>> {
+    Ok(objects.list("v1/wal").await?.iter().filter_map(|name| name.parse().ok()).collect())
 }
 
-fn joined(head: Vec<u8>, pieces: Vec<Bytes>) -> object_store::PutPayload {
-    [head.into()].into_iter().chain(pieces).collect()
-}
-
-impl Archive {
-    pub async fn branches(&self) -> anyhow::Result<Vec<BranchId>> {
-        Ok(self.0.list("v1/wal").await?.iter().filter_map(|name| name.parse().ok()).collect())
+impl Archive<'_> {
+    fn segment_path(&self, lsn: Lsn) -> String {
+        format!("v1/wal/{}/segments/{}", self.branch, segment_file_name(lsn.segment_number()))
     }
 
-    pub async fn delete(&self, branch: BranchId) -> anyhow::Result<()> {
-        self.0.delete_folder(&format!("v1/wal/{branch}")).await
+    fn tail_path(&self, tail: Tail) -> String {
+        format!("{}/{}", Tail::folder(self.branch), tail.name())
     }
 
-    pub async fn expire(&self, branch: BranchId, kept: &KeptWal) -> anyhow::Result<()> {
-        let folder = format!("v1/wal/{branch}/segments");
+    pub async fn delete(&self) -> anyhow::Result<()> {
+        self.objects.delete_folder(&format!("v1/wal/{}", self.branch)).await
+    }
+
+    pub async fn expire(&self, kept: &KeptWal) -> anyhow::Result<()> {
+        let folder = format!("v1/wal/{}/segments", self.branch);
         let spared: Vec<_> = kept.earlier.iter().copied().map(segment_file_name).collect();
         let first = segment_file_name(kept.from);
-        for name in self.0.list(&folder).await?.iter().take_while(|name| **name < first) {
+        for name in self.objects.list(&folder).await?.iter().take_while(|name| **name < first) {
             if spared.binary_search(name).is_err() {
-                self.0.delete(&format!("{folder}/{name}")).await?;
+                self.objects.delete(&format!("{folder}/{name}")).await?;
             }
         }
         Ok(())
     }
 
-    pub async fn put_segment(
-        &self,
-        branch: BranchId,
-        start: Lsn,
-        wal: Bytes,
-    ) -> anyhow::Result<()> {
+    pub async fn put_segment(&self, start: Lsn, wal: Bytes) -> anyhow::Result<()> {
         assert_eq!((start.segment_offset(), wal.len()), (0, SEGMENT_SIZE));
         let sums = || wal.chunks(CHUNK_BYTES as usize).map(crc32c::crc32c).collect::<Vec<_>>();
-        let mut head = SEGMENT.encode(&(branch, start, tokio::task::block_in_place(sums)));
+        let mut head = SEGMENT.encode(&(self.branch, start, tokio::task::block_in_place(sums)));
         assert!(head.len() <= HEAD_BYTES as usize);
         head.resize(HEAD_BYTES as usize, 0);
-        self.0.put(&segment_path(branch, start), joined(head, vec![wal])).await
+        self.objects.put(&self.segment_path(start), joined(head, wal)).await
     }
 
-    /// Reads checked WAL from `start` to some chunk's end. `sums` caches a segment's checksums.
-    pub async fn read(
-        &self,
-        branch: BranchId,
-        start: Lsn,
-        sums: &mut Option<(BranchId, Lsn, Vec<u32>)>,
-    ) -> anyhow::Result<Bytes> {
-        let (path, segment) = (segment_path(branch, start), start.segment_start());
+    /// Reads checked WAL from `start` to some chunk's end. `head` caches a segment's checksums.
+    pub async fn read(&self, start: Lsn, head: &mut Option<SegmentHead>) -> anyhow::Result<Bytes> {
+        let (path, segment) = (self.segment_path(start), start.segment_start());
         let get = async |range: Range<u64>| {
-            anyhow::Ok(self.0.get_range(&path, range).await?.ok_or(Removed)?)
+            anyhow::Ok(self.objects.get_range(&path, range).await?.ok_or(Removed)?)
         };
         let read = async {
-            sums.take_if(|(of, at, _)| (*of, *at) != (branch, segment));
-            let (of, at, sums) = match sums {
+            head.take_if(|(of, at, _)| (*of, *at) != (self.branch, segment));
+            let (of, at, sums) = match head {
                 Some(known) => known,
-                None => sums.insert(SEGMENT.decode(&get(0..HEAD_BYTES).await?)?.0),
+                None => head.insert(SEGMENT.decode(&get(0..HEAD_BYTES).await?)?.0),
             };
-            ensure!((*of, *at) == (branch, segment), "it has {at} of branch {of}");
+            ensure!((*of, *at) == (self.branch, segment), "it has {at} of branch {of}");
             let offset = chunk_start(start) - segment;
             let end = (offset + READ_BYTES_MAX).min(SEGMENT_SIZE as u64);
             let wal = get(HEAD_BYTES + offset..HEAD_BYTES + end).await?;
@@ -110,37 +106,28 @@ impl Archive {
         read.await.with_context(|| format!("cannot read {path}"))
     }
 
-    pub async fn newest_tail(&self, branch: BranchId) -> anyhow::Result<Option<Tail>> {
-        Ok(Tail::newest(&self.0.list(&Tail::folder(branch)).await?))
+    pub async fn newest_tail(&self) -> anyhow::Result<Option<Tail>> {
+        Ok(Tail::newest(&self.objects.list(&Tail::folder(self.branch)).await?))
     }
 
     /// Uploads a tail. `origin` describes a branch that would begin where this one ends.
-    pub async fn put_tail(
-        &self,
-        branch: BranchId,
-        tail: Tail,
-        origin: WalOrigin,
-        prefix: Bytes,
-    ) -> anyhow::Result<()> {
-        self.0.put(&tail_path(branch, tail), joined(TAIL.encode(&origin), vec![prefix])).await
+    pub async fn put_tail(&self, tail: Tail, origin: WalOrigin, wal: Bytes) -> anyhow::Result<()> {
+        self.objects.put(&self.tail_path(tail), joined(TAIL.encode(&origin), wal)).await
     }
 
-    pub async fn delete_tails_before(&self, branch: BranchId, tail: Tail) -> anyhow::Result<()> {
-        let names = self.0.list(&Tail::folder(branch)).await?;
+    pub async fn delete_tails_before(&self, tail: Tail) -> anyhow::Result<()> {
+        let names = self.objects.list(&Tail::folder(self.branch)).await?;
         for older in names.iter().filter_map(|name| Tail::parse(name)).filter(|old| *old < tail) {
-            self.0.delete(&tail_path(branch, older)).await?;
+            self.objects.delete(&self.tail_path(older)).await?;
         }
         Ok(())
     }
 
-    pub async fn get_tail(
-        &self,
-        branch: BranchId,
-        tail: Tail,
-    ) -> anyhow::Result<(WalOrigin, Bytes)> {
-        let path = tail_path(branch, tail);
+    pub async fn get_tail(&self, tail: Tail) -> anyhow::Result<(WalOrigin, Bytes)> {
+        let path = self.tail_path(tail);
         let read = async {
-            let object = self.0.get(&path).await?.context("the object store does not have it")?;
+            let object =
+                self.objects.get(&path).await?.context("the object store does not have it")?;
             let (origin, length): (WalOrigin, _) = TAIL.decode(&object)?;
             let prefix = object.slice(length..);
             let sound = crc32c::crc32c(&prefix) == origin.prefix_checksum

@@ -1,10 +1,10 @@
 //! The rules that every member applies to the log's commands. Nothing here does I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
+use derive_more::Display;
 use flint_pg::{Lsn, WalScanner};
 use flint_proto::{BranchId, TenantId};
 use serde::{Deserialize, Serialize};
@@ -34,41 +34,37 @@ impl WalOrigin {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+/// A command prints without its WAL, which holds users' data.
+#[derive(Clone, derive_more::Debug, Display, Serialize, Deserialize)]
+#[debug("{self}")]
+#[display("branch {branch}: {action}")]
 pub struct Command {
     pub branch: BranchId,
     pub action: Action,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Display, Serialize, Deserialize)]
 pub enum Action {
     /// Stores one piece of the prefix. The branch exists once it has them all.
-    Create {
-        origin: WalOrigin,
-        start: Lsn,
-        wal: Bytes,
-    },
+    #[display("create {start}+{}", wal.len())]
+    Create { origin: WalOrigin, start: Lsn, wal: Bytes },
     /// Fences the current primary, and cuts the branch back to its last whole record.
+    #[display("end epoch {after}")]
     NewEpoch {
         after: u64,
         /// A random number, which tells a repeated request from another primary's.
         claim: u64,
     },
     /// The object store has the segments before this, so the members can drop theirs.
-    Trim {
-        first: Lsn,
-    },
+    #[display("trim to {first}")]
+    Trim { first: Lsn },
     /// This action changes nothing. Its outcome reflects every append that was proposed before it.
-    Greet {
-        tenant: TenantId,
-        epoch: u64,
-    },
-    Append {
-        epoch: u64,
-        start: Lsn,
-        wal: Bytes,
-    },
+    #[display("greet in epoch {epoch}")]
+    Greet { tenant: TenantId, epoch: u64 },
+    #[display("append {start}+{} in epoch {epoch}", wal.len())]
+    Append { epoch: u64, start: Lsn, wal: Bytes },
     /// Forgets the branch, whether or not it exists, and refuses its id from now on.
+    #[display("delete")]
     Delete,
 }
 
@@ -78,29 +74,6 @@ impl Command {
             Action::Create { wal, .. } | Action::Append { wal, .. } => wal,
             _ => &[],
         }
-    }
-}
-
-impl fmt::Display for Command {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "branch {}: ", self.branch)?;
-        match &self.action {
-            Action::Create { start, wal, .. } => write!(f, "create {start}+{}", wal.len()),
-            Action::NewEpoch { after, .. } => write!(f, "end epoch {after}"),
-            Action::Trim { first } => write!(f, "trim to {first}"),
-            Action::Delete => write!(f, "delete"),
-            Action::Greet { epoch, .. } => write!(f, "greet in epoch {epoch}"),
-            Action::Append { epoch, start, wal } => {
-                write!(f, "append {start}+{} in epoch {epoch}", wal.len())
-            }
-        }
-    }
-}
-
-/// Leaves out the WAL, which holds users' data.
-impl fmt::Debug for Command {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -118,17 +118,11 @@ impl Checksums {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 32,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(crate::testing::repeatable(32))]
 
         #[test]
         fn every_settled_byte_is_covered_and_any_change_is_seen(

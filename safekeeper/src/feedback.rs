@@ -73,12 +73,8 @@ pub struct FeedbackReport {
 impl Default for FeedbackReport {
     fn default() -> FeedbackReport {
         let run = flint_host::random_number();
-        FeedbackReport {
-            run,
-            branches: HashMap::new(),
-            own_disk: ReaderNeeds::default(),
-            streams: 0,
-        }
+        let (branches, own_disk) = Default::default();
+        FeedbackReport { run, branches, own_disk, streams: 0 }
     }
 }
 
@@ -148,9 +144,8 @@ impl FeedbackRegistry {
     pub fn set_own_disk(&self, full: Option<FullDisk>, disk_user: String) {
         let state = self.state.lock();
         let names = FeedbackNames { disk_user, ..FeedbackNames::default() };
-        self.own.send_modify(|report| {
-            report.own_disk = ReaderNeeds { full, names, ..ReaderNeeds::default() }
-        });
+        let own_disk = ReaderNeeds { full, names, ..ReaderNeeds::default() };
+        self.own.send_modify(|report| report.own_disk = own_disk);
         self.refresh_all(&state);
     }
 
@@ -191,10 +186,8 @@ impl FeedbackRegistry {
     }
 
     fn report(&self, branch: BranchId, readers: &HashMap<Reader, (Instant, ReaderNeeds)>) {
-        let needs = readers
-            .values()
-            .map(|(_, needs)| needs)
-            .fold(ReaderNeeds::default(), ReaderNeeds::merge);
+        let each = readers.values().map(|(_, needs)| needs);
+        let needs = each.fold(ReaderNeeds::default(), ReaderNeeds::merge);
         self.own.send_if_modified(|report| match readers.is_empty() {
             true => report.branches.remove(&branch).is_some(),
             false => report.branches.insert(branch, needs.clone()) != Some(needs),

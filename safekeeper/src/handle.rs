@@ -69,16 +69,9 @@ impl BranchHandles {
         let mut state = self.0.lock();
         let handle = state.live.entry(id).or_insert_with(|| {
             let (position, epoch) = (watch::Sender::new(new), watch::Sender::new(new.epoch));
-            let sums = Mutex::new(Checksums::new(branch.sums().first()));
+            let (origin, sums) = (branch.origin, Mutex::new(Checksums::new(branch.sums().first())));
             let (heard, ended_epoch) = Default::default();
-            Arc::new(BranchHandle {
-                origin: branch.origin,
-                position,
-                epoch,
-                sums,
-                heard,
-                ended_epoch,
-            })
+            Arc::new(BranchHandle { origin, position, epoch, sums, heard, ended_epoch })
         });
         handle.epoch.send_if_modified(|epoch| std::mem::replace(epoch, new.epoch) != new.epoch);
         handle.sums.lock().follow(branch.sums());

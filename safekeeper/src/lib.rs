@@ -14,7 +14,6 @@ mod listen;
 mod log;
 mod machine;
 mod member;
-mod metrics;
 mod network;
 mod offload;
 mod peer;
@@ -27,6 +26,8 @@ mod segments;
 mod slots;
 mod snapshot;
 mod standbys;
+#[cfg(test)]
+mod testing;
 mod transfer;
 
 use std::collections::BTreeMap;
@@ -117,7 +118,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         Member::start(&dir, id, others, log_bytes, objects, token, shutdown.clone()).await?;
     let tail_interval = Duration::from_secs(settings.offload_seconds.into());
     let keep_bytes = u64::from(settings.keep_megabytes) << 20;
-    let offloader = Offloader::new(member.sources.clone(), member.handles.clone());
+    let offloader = Offloader::new(member.sources.clone());
     let offloading =
         tokio::spawn(offload::run(member.clone(), offloader.clone(), keep_bytes, tail_interval));
     let routes = api::routes(member.clone(), offloader.clone());
@@ -180,15 +181,9 @@ pub fn main() -> ExitCode {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 5000,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(crate::testing::repeatable(5000))]
 
         #[test]
         fn no_message_makes_a_decoder_panic(

@@ -49,9 +49,8 @@ impl Port {
             tokio::spawn(handle(socket).map(|()| drop(permit)));
             Ok(())
         };
-        acceptor
-            .run(listener, &shutdown, AtLimit::Refuse { evict: &|| false, refusal }, start)
-            .await;
+        let at_limit = AtLimit::Refuse { evict: &|| false, refusal };
+        acceptor.run(listener, &shutdown, at_limit, start).await;
         timeout(DRAIN_WAIT, acceptor.drained()).await.ok();
         Ok(())
     }

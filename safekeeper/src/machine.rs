@@ -100,7 +100,8 @@ impl StateMachine {
     fn install(&mut self, new: Manifest, incoming: Option<IncomingWal>) -> io::Result<()> {
         if let Some(incoming) = incoming {
             for (id, branch) in new.branches.iter() {
-                incoming.move_into(&self.segments, id, self.state.branches.existing(id), branch)?;
+                let missing = branch.since(self.state.branches.existing(id));
+                incoming.move_into(&self.segments, id, missing)?;
             }
         }
         self.snapshots.save(&new)?;
@@ -154,13 +155,9 @@ impl RaftStateMachine<Types> for StateMachine {
         SnapshotBuilder { manifest: self.state.clone(), snapshots: self.snapshots.clone() }
     }
 
-    async fn install_snapshot(
-        &mut self,
-        meta: &SnapshotMeta,
-        data: SnapshotData,
-    ) -> io::Result<()> {
-        let manifest = Manifest { meta: meta.clone(), branches: data.branches };
-        tokio::task::block_in_place(|| self.install(manifest, data.incoming))
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, new: SnapshotData) -> io::Result<()> {
+        let manifest = Manifest { meta: meta.clone(), branches: new.branches };
+        tokio::task::block_in_place(|| self.install(manifest, new.incoming))
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {

@@ -18,7 +18,6 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::admission::{Admission, LogStatus};
-use crate::archive::Archive;
 use crate::branch::{Command, Outcome};
 use crate::feedback::{FeedbackRegistry, REPORT_INTERVAL};
 use crate::handle::BranchHandles;
@@ -29,7 +28,6 @@ use crate::peer::{Answer, Call, Peer, Request, Unavailable};
 use crate::raft::{self, MemberId};
 use crate::reader::WalSources;
 use crate::standbys::Standbys;
-use crate::transfer::SnapshotSource;
 use crate::{compaction, disk};
 
 /// How long a call waits for a leader and its answer. It outlasts an election.
@@ -79,39 +77,31 @@ impl Member {
         let machine = StateMachine::open(dir, log_bytes)?;
         let log = LogStore::open(&dir.join("log"), id, (log_bytes / 4).try_into()?)?;
         let (reader, snapshot) = (log.reader(), machine.state.meta.last_log_id);
+        let (place, has_voted) = (dir.display(), reader.vote().is_some());
+        let has_no_gap = reader.state().last_purged_log_id <= snapshot;
+        ensure!(has_no_gap, "the snapshot in {place} is missing, or older than the Raft log");
         ensure!(
-            reader.state().last_purged_log_id <= snapshot,
-            "the snapshot in {} is missing, or older than the Raft log",
-            dir.display()
-        );
-        ensure!(
-            snapshot.is_none() || reader.has_vote(),
-            "{} has a snapshot, but its Raft log is missing",
-            dir.display()
+            snapshot.is_none() || has_voted,
+            "{place} has a snapshot, but its Raft log is missing"
         );
 
         let voters: BTreeSet<_> = others.keys().copied().chain([id]).collect();
         let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
-        let admission = Arc::new(Admission::open(dir, reader.has_vote())?);
+        let admission = Arc::new(Admission::open(dir, has_voted)?);
         let (handles, snapshot_due) = (machine.handles.clone(), machine.snapshot_due.clone());
         let peer = |to, at| Arc::new(Peer::new(id, to, at, token.clone(), admission.clone()));
         let peers = Arc::new(others.into_iter().map(|(to, at)| (to, peer(to, at))).collect());
-        let (segments, archive) = (machine.segments.clone(), Archive(objects));
-        let sources = WalSources { segments, peers: Arc::clone(&peers), archive };
-        let source = SnapshotSource {
-            sources: sources.clone(),
-            handles: handles.clone(),
-            snapshot_due: snapshot_due.clone(),
-        };
-        let raft = Raft::new(id, Arc::new(raft::config()), Network(source), log, machine).await?;
+        let segments = machine.segments.clone();
+        let sources = WalSources { segments, peers, objects, handles: handles.clone() };
+        let network = Network { sources: sources.clone(), snapshot_due: snapshot_due.clone() };
+        let raft = Raft::new(id, Arc::new(raft::config()), network, log, machine).await?;
 
         let stored: BTreeSet<_> = raft
             .with_raft_state(|state| state.membership_state.effective().voter_ids().collect())
             .await?;
         ensure!(
             stored.is_empty() || stored == voters,
-            "the group in {} has the members {stored:?}, and --member gives {voters:?}",
-            dir.display()
+            "the group in {place} has the members {stored:?}, and --member gives {voters:?}"
         );
 
         let member = Arc::new(Member {
@@ -119,7 +109,7 @@ impl Member {
             token,
             shutdown,
             raft: raft.clone(),
-            peers,
+            peers: sources.peers.clone(),
             admission,
             sources,
             handles,
@@ -138,7 +128,7 @@ impl Member {
     }
 
     pub fn own_log(&self) -> LogStatus {
-        let term = self.log.term();
+        let term = self.log.vote().map_or(0, |vote| vote.leader_id.term);
         LogStatus { group: None, term, last: self.log.state().last_log_id }
     }
 
@@ -238,11 +228,7 @@ impl Member {
 
     async fn another_leader(&self, old: MemberId) {
         let mut metrics = self.raft.server_metrics();
-        while metrics.borrow_watched().current_leader.is_none_or(|leader| leader == old) {
-            if metrics.changed().await.is_err() {
-                return;
-            }
-        }
+        metrics.wait_until(|now| now.current_leader.is_some_and(|leader| leader != old)).await.ok();
     }
 
     /// Has the leader commit a command.

@@ -5,29 +5,34 @@ use std::sync::Arc;
 use futures_util::Stream;
 use openraft::base::{BoxFuture, BoxStream};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::{
-    Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
-};
+use openraft::network::{RPCOption, RaftNetworkV2};
 use openraft::raft::{
-    AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest,
-    TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse,
 };
 use openraft::{EmptyNode, RaftNetworkFactory};
+use tokio::sync::Notify;
 
 use crate::machine::{Snapshot, SnapshotData};
-use crate::peer::{Connection, Peer, Request, appends};
+use crate::peer::{Connection, Peer, Purpose, Request, appends};
 use crate::raft::{MemberId, Types, Vote};
-use crate::transfer::{self, SnapshotSource};
+use crate::reader::WalSources;
+use crate::transfer;
 
-pub struct Network(pub SnapshotSource);
+type RpcResult<T> = Result<T, RPCError<Types>>;
+type VoteResult = RpcResult<VoteResponse<Types>>;
+
+#[derive(Clone)]
+pub struct Network {
+    pub sources: WalSources,
+    pub snapshot_due: Arc<Notify>,
+}
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, target: MemberId, _: &EmptyNode) -> Link {
-        let peer =
-            self.0.sources.peers.get(&target).expect("the start checked the members").clone();
-        Link { peer, appends: None, source: self.0.clone() }
+        let peer = self.sources.peers.get(&target).expect("the start checked the members").clone();
+        Link { peer, appends: None, network: self.clone() }
     }
 }
 
@@ -36,45 +41,39 @@ impl RaftNetworkFactory<Types> for Network {
 pub struct Link {
     peer: Arc<Peer>,
     appends: Option<Connection>,
-    source: SnapshotSource,
+    network: Network,
 }
 
-impl NetStreamAppend<Types> for Link {
+impl RaftNetworkV2<Types> for Link {
+    type SnapshotData = SnapshotData;
+
+    /// Only the default `stream_append` would call this.
+    async fn append_entries(
+        &mut self,
+        _: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> RpcResult<AppendResult<Types>> {
+        Err(Unreachable::from_string("entries are sent only in streams").into())
+    }
+
     fn stream_append<'s, S>(
         &'s mut self,
         requests: S,
         _: RPCOption,
-    ) -> BoxFuture<
-        's,
-        Result<BoxStream<'s, Result<AppendResult<Types>, RPCError<Types>>>, RPCError<Types>>,
-    >
+    ) -> BoxFuture<'s, RpcResult<BoxStream<'s, RpcResult<AppendResult<Types>>>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
         Box::pin(async move { Ok(appends::send(&self.peer, &mut self.appends, requests)) })
     }
-}
 
-impl NetVote<Types> for Link {
-    async fn vote(
-        &mut self,
-        request: VoteRequest<Types>,
-        _: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+    async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> VoteResult {
         Ok(self.peer.request(Request::Vote(request)).await?)
     }
 
-    async fn pre_vote(
-        &mut self,
-        request: VoteRequest<Types>,
-        _: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+    async fn pre_vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> VoteResult {
         Ok(self.peer.request(Request::PreVote(request)).await?)
     }
-}
-
-impl NetSnapshot<Types> for Link {
-    type SnapshotData = SnapshotData;
 
     async fn full_snapshot(
         &mut self,
@@ -83,27 +82,16 @@ impl NetSnapshot<Types> for Link {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let (peer, Network { sources, snapshot_due }) = (&self.peer, &self.network);
+        let sending = async {
+            let connection = peer.connect(Purpose::Snapshot).await?;
+            let result = transfer::send(connection, peer.id, sources, vote, snapshot).await;
+            // The follower may have found the snapshot outdated. If so, a later entry was applied.
+            result.inspect_err(|_| snapshot_due.notify_one())
+        };
         tokio::select! {
             closed = cancel => Err(closed.into()),
-            result = transfer::send(&self.peer, &self.source, vote, snapshot) => {
-                result.map_err(|error| Unreachable::new(&error).into())
-            }
+            result = sending => result.map_err(|error| Unreachable::new(&error).into()),
         }
-    }
-}
-
-impl NetTransferLeader<Types> for Link {
-    async fn transfer_leader(
-        &mut self,
-        _: TransferLeaderRequest<Types>,
-        _: RPCOption,
-    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        Err(Unreachable::from_string("leaders change only by election").into())
-    }
-}
-
-impl NetBackoff<Types> for Link {
-    fn backoff(&self) -> Option<Backoff> {
-        None
     }
 }

@@ -13,8 +13,9 @@ use flint_proto::safekeeper_api::Tail;
 use flint_service::RepeatedErrorLog;
 use tokio::sync::Mutex;
 
+use crate::archive;
 use crate::branch::{Action, Command, WalOrigin};
-use crate::handle::{BranchHandle, BranchHandles};
+use crate::handle::BranchHandle;
 use crate::member::Member;
 use crate::reader::WalSources;
 
@@ -36,7 +37,6 @@ pub type SharedOffloader = Arc<Mutex<Offloader>>;
 
 pub struct Offloader {
     sources: WalSources,
-    handles: BranchHandles,
     /// What has been uploaded of each branch, or `None` until the object store has been listed.
     stored: Option<HashMap<BranchId, Uploaded>>,
     /// Deleted branches of which the object store may have something.
@@ -89,21 +89,20 @@ pub async fn last_round(offloader: &SharedOffloader) {
 }
 
 impl Offloader {
-    pub fn new(sources: WalSources, handles: BranchHandles) -> SharedOffloader {
-        Arc::new(Mutex::new(Offloader { sources, handles, stored: None, gone: HashSet::new() }))
+    pub fn new(sources: WalSources) -> SharedOffloader {
+        Arc::new(Mutex::new(Offloader { sources, stored: None, gone: HashSet::new() }))
     }
 
     /// Deletes are apart from uploads, so that one which fails neither delays nor repeats any.
     async fn delete_leftovers(&mut self) -> anyhow::Result<()> {
-        let archive = &self.sources.archive;
         for (id, stored) in self.stored.iter_mut().flatten() {
             if let Some(tail) = stored.tail.filter(|_| stored.has_older_tails) {
-                archive.delete_tails_before(*id, tail).await?;
+                self.sources.archive(*id).delete_tails_before(tail).await?;
                 stored.has_older_tails = false;
             }
         }
         for id in self.gone.clone() {
-            archive.delete(id).await?;
+            self.sources.archive(id).delete().await?;
             self.gone.remove(&id);
         }
         Ok(())
@@ -111,34 +110,31 @@ impl Offloader {
 
     /// One branch's failure does not hold up the next, unless the object store is away.
     pub async fn offload(&mut self, scope: OffloadScope) -> anyhow::Result<()> {
-        let archive = &self.sources.archive;
+        let WalSources { objects, handles, .. } = &self.sources;
         let (known, all): (Vec<_>, _) = match &mut self.stored {
             Some(all) => (all.keys().copied().collect(), all),
-            unknown => (archive.branches().await?, unknown.insert(HashMap::new())),
+            unknown => (archive::branches(objects).await?, unknown.insert(HashMap::new())),
         };
-        self.gone.extend(known.into_iter().filter(|id| self.handles.is_deleted(*id)));
+        self.gone.extend(known.into_iter().filter(|id| handles.is_deleted(*id)));
         all.retain(|id, _| !self.gone.contains(id));
 
         let mut outcome = Ok(());
-        for (id, handle) in self.handles.all() {
+        for (id, handle) in handles.all() {
+            let archive = self.sources.archive(id);
             let stored = match all.entry(id) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(unknown) => {
-                    let tail = archive.newest_tail(id).await?;
+                    let tail = archive.newest_tail().await?;
                     let kept = handle.sums.lock().first();
                     let segments_end = tail.map_or(kept, |tail| tail.end.max(kept)).segment_start();
-                    unknown.insert(Uploaded {
-                        segments_end,
-                        tail,
-                        tail_written: Instant::now(),
-                        has_older_tails: true,
-                    })
+                    let (tail_written, has_older_tails) = (Instant::now(), true);
+                    unknown.insert(Uploaded { segments_end, tail, tail_written, has_older_tails })
                 }
             };
             if let Err(error) = stored.extend(&self.sources, id, &handle, scope).await
-                && !self.handles.is_deleted(id)
+                && !handles.is_deleted(id)
             {
-                if archive.newest_tail(id).await.is_err() {
+                if archive.newest_tail().await.is_err() {
                     return Err(error);
                 }
                 outcome = Err(error);
@@ -151,7 +147,7 @@ impl Offloader {
     /// server that restarted during an outage of the object store could not catch up.
     async fn trim(&self, member: &Member, keep_bytes: u64) {
         for (&branch, stored) in self.stored.iter().flatten() {
-            let Some(handle) = self.handles.get(branch) else { continue };
+            let Some(handle) = member.handles.get(branch) else { continue };
             let Some(durable) = member.feedback.needs(branch).durable else { continue };
             let recent = Lsn::new(handle.position.borrow().end.get().saturating_sub(keep_bytes));
             let first = stored.segments_end.min(durable).min(recent).segment_start();
@@ -174,13 +170,11 @@ impl Uploaded {
     ) -> anyhow::Result<()> {
         // The ended epoch is read first, so that the position is then the last of that epoch.
         let ended_epoch = handle.ended_epoch.load(Ordering::Acquire);
-        let (archive, now) = (&sources.archive, *handle.position.borrow());
+        let (archive, now) = (sources.archive(id), *handle.position.borrow());
         let reader = || sources.reader(id, handle.clone());
         while self.segments_end < now.end.segment_start() {
             let segment = self.segments_end..self.segments_end + SEGMENT_SIZE as u64;
-            archive
-                .put_segment(id, segment.start, reader().read_all(segment.clone()).await?)
-                .await?;
+            archive.put_segment(segment.start, reader().read_all(segment.clone()).await?).await?;
             self.segments_end = segment.end;
         }
 
@@ -201,7 +195,7 @@ impl Uploaded {
                 prefix_checksum: tokio::task::block_in_place(|| crc32c::crc32c(&wal)),
                 ..handle.origin
             };
-            archive.put_tail(id, tail, origin, wal).await?;
+            archive.put_tail(tail, origin, wal).await?;
             (self.tail, self.tail_written, self.has_older_tails) =
                 (Some(tail), Instant::now(), true);
         }

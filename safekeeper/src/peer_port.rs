@@ -15,7 +15,6 @@ use crate::member::{LEADER_WAIT, Member};
 use crate::peer::{
     Connection, IDLE_WAIT, PROTOCOL, PeerError, PeerHello, Purpose, Request, Unavailable, appends,
 };
-use crate::raft::MemberId;
 use crate::transfer;
 
 const PORT: Port = Port { name: PROTOCOL.name, connections_max: 128, encode_busy: encode_retry };
@@ -48,13 +47,12 @@ async fn converse(member: &Member, connection: &mut Connection) -> Result<(), Pe
     let hello = timeout(HANDSHAKE_WAIT, hello).await;
     let hello = hello.map_err(|_| PeerError::Busy("no hello came in time".into()))?;
     let hello = hello.map_err(|error| PeerError::Refused(error.to_string()))?;
-    let PeerHello { from, purpose, group, .. } =
-        check_hello(member, hello.ok_or(PeerError::Closed)?).map_err(PeerError::Refused)?;
+    let hello = check_hello(member, hello.ok_or(PeerError::Closed)?).map_err(PeerError::Refused)?;
     connection.send(&()).await?;
-    match purpose {
-        Purpose::Appends | Purpose::Snapshot if !is_own(member, group) => Err(not_admitted()),
+    match hello.purpose {
+        Purpose::Appends | Purpose::Snapshot if !is_own(member, hello.group) => Err(not_admitted()),
         Purpose::Appends => appends::receive(&member.raft, connection).await,
-        Purpose::Requests => answer_requests(member, from, group, connection).await,
+        Purpose::Requests => answer_requests(member, hello, connection).await,
         Purpose::Snapshot => {
             transfer::receive(&member.raft, member.incoming.clone(), connection).await
         }
@@ -85,8 +83,7 @@ fn is_own(member: &Member, group: Option<u64>) -> bool {
 
 async fn answer_requests(
     member: &Member,
-    from: MemberId,
-    group: Option<u64>,
+    PeerHello { from, group, .. }: PeerHello,
     connection: &mut Connection,
 ) -> Result<(), PeerError> {
     loop {
@@ -108,14 +105,12 @@ async fn answer_requests(
                 connection.send(&found.then(|| Bytes::from(wal))).await?;
             }
             Request::PreVote(request) => {
-                connection
-                    .send(&member.raft.pre_vote(request).await.map_err(PeerError::stopping)?)
-                    .await?;
+                let answer = member.raft.pre_vote(request).await.map_err(PeerError::stopping)?;
+                connection.send(&answer).await?;
             }
             Request::Vote(request) => {
-                connection
-                    .send(&member.raft.vote(request).await.map_err(PeerError::stopping)?)
-                    .await?;
+                let answer = member.raft.vote(request).await.map_err(PeerError::stopping)?;
+                connection.send(&answer).await?;
             }
             Request::Call(call) => {
                 let late = || Unavailable::NoAnswer("it has no quorum".into());

@@ -240,36 +240,31 @@ impl Server {
                 }
                 Ok(()) = feedback.changed() => news = true,
                 () = std::future::ready(()), if news => {
-                    encode_progress(accepted, &feedback.borrow_and_update(), &mut names, out);
+                    put_progress(out, accepted, &feedback.borrow_and_update(), &mut names);
                     flush(&mut writer, out, WRITE_WAIT).await?;
                     news = false;
                 }
-                _ = ticks.tick() => match self.member.leads() {
-                    true => {
-                        // The primary's keepalives may be stuck behind appends that are waiting.
-                        if oldest.is_some() {
-                            note_heartbeat(handle, hello);
-                        }
-                        let now = self.member.standbys.of(hello.branch);
-                        if now != standbys {
-                            Standby::encode_all(&now, out);
-                        }
-                        (standbys, news) = (now, true);
+                _ = ticks.tick() => {
+                    if !self.member.leads() {
+                        return Err(not_leader());
                     }
-                    false => return Err(not_leader()),
-                },
+                    // The primary's keepalives may be stuck behind appends that are waiting.
+                    if oldest.is_some() {
+                        note_heartbeat(handle, hello);
+                    }
+                    let now = self.member.standbys.of(hello.branch);
+                    if now != standbys {
+                        Standby::encode_all(&now, out);
+                    }
+                    (standbys, news) = (now, true);
+                }
             }
         }
     }
 }
 
 /// `told` is what the primary has heard on this connection.
-fn encode_progress(
-    accepted: Lsn,
-    needs: &ReaderNeeds,
-    told: &mut FeedbackNames,
-    out: &mut BytesMut,
-) {
+fn put_progress(out: &mut BytesMut, accepted: Lsn, needs: &ReaderNeeds, told: &mut FeedbackNames) {
     if needs.names != *told {
         told.clone_from(&needs.names);
         told.encode(out);

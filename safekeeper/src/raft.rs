@@ -16,6 +16,7 @@ openraft::declare_raft_types!(
 pub type MemberId = u64;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
+pub type Flushed = openraft::storage::IOFlushed<Types>;
 pub type Vote = alias::VoteOf<Types>;
 pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 

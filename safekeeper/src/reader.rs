@@ -7,27 +7,29 @@ use std::time::Duration;
 
 use anyhow::bail;
 use bytes::Bytes;
+use flint_objects::Objects;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use crate::archive::Archive;
+use crate::archive::{Archive, SegmentHead};
 use crate::checksums::PartialChecksum;
 use crate::disk;
-use crate::handle::BranchHandle;
+use crate::handle::{BranchHandle, BranchHandles};
 use crate::peer::{Peer, Request};
 use crate::raft::MemberId;
 use crate::segments::{SegmentReader, Segments};
 
 const PEER_WAIT: Duration = Duration::from_secs(2);
 
-/// Every place that may have a copy of the WAL.
+/// Every place that may have a copy of the WAL, and the handles with which to check a copy.
 #[derive(Clone)]
 pub struct WalSources {
     pub segments: Segments,
     pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
-    pub archive: Archive,
+    pub objects: Objects,
+    pub handles: BranchHandles,
 }
 
 pub struct WalReader {
@@ -37,13 +39,17 @@ pub struct WalReader {
     files: SegmentReader,
     /// Where the last read ended. A read that goes on from there need not read its chunk again.
     checked: PartialChecksum,
-    archived_sums: Option<(BranchId, Lsn, Vec<u32>)>,
+    archived_head: Option<SegmentHead>,
 }
 
 impl WalSources {
+    pub fn archive(&self, branch: BranchId) -> Archive<'_> {
+        Archive { objects: &self.objects, branch }
+    }
+
     pub fn reader(&self, branch: BranchId, handle: Arc<BranchHandle>) -> WalReader {
         let (sources, files) = (self.clone(), self.segments.reader(branch));
-        WalReader { sources, branch, handle, files, checked: (Lsn::ZERO, 0), archived_sums: None }
+        WalReader { sources, branch, handle, files, checked: (Lsn::ZERO, 0), archived_head: None }
     }
 }
 
@@ -70,7 +76,7 @@ impl WalReader {
             Err(_) if start < self.handle.sums.lock().first() => {
                 return self.read_archived(start).await;
             }
-            Err(cause) => self.repair(chunk.clone(), sum, cause).await?,
+            Err(cause) => self.repair(chunk.clone(), sum, &cause).await?,
         };
         self.checked = (chunk.end, sum);
         Ok(wal.slice(wal.len() - (chunk.end - start) as usize..))
@@ -87,15 +93,10 @@ impl WalReader {
     }
 
     async fn read_archived(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
-        self.sources.archive.read(self.branch, start, &mut self.archived_sums).await
+        self.sources.archive(self.branch).read(start, &mut self.archived_head).await
     }
 
-    async fn repair(
-        &mut self,
-        chunk: Range<Lsn>,
-        sum: u32,
-        cause: String,
-    ) -> anyhow::Result<Bytes> {
+    async fn repair(&mut self, chunk: Range<Lsn>, sum: u32, cause: &str) -> anyhow::Result<Bytes> {
         let (branch, length) = (self.branch, (chunk.end - chunk.start) as usize);
         let damage = format!("the WAL of branch {branch} at {} is damaged ({cause})", chunk.start);
         let sound = |wal: Bytes| {

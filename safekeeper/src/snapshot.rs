@@ -2,17 +2,19 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use flint_host::files::{missing_is_fine, write_durably};
 use flint_objects::stamp::Format;
+use flint_pg::Lsn;
 use flint_proto::BranchId;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
-use crate::branch::{Branch, Branches};
+use crate::branch::Branches;
 use crate::disk::{self, failed};
 use crate::raft::SnapshotMeta;
 use crate::segments::{Segments, by_segment};
@@ -99,15 +101,9 @@ impl IncomingWal {
         Ok(IncomingWal { segments: Segments { root: folder.clone() }, _folder: folder })
     }
 
-    /// Moves into `target` what the `new` state of a branch has beyond the `old` one.
-    pub fn move_into(
-        &self,
-        target: &Segments,
-        id: BranchId,
-        old: Option<&Branch>,
-        new: &Branch,
-    ) -> io::Result<()> {
-        for part in by_segment(new.since(old)) {
+    /// Moves a range of a branch's WAL into `target`.
+    pub fn move_into(&self, target: &Segments, id: BranchId, range: Range<Lsn>) -> io::Result<()> {
+        for part in by_segment(range) {
             let path = target.path(id, part.start);
             // A file is never replaced: readers may have it open, and until this snapshot
             // is stored, the one before it counts on the file's length.

@@ -10,14 +10,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use flint_pg::Lsn;
 use openraft::raft::SnapshotResponse;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
 use crate::checksums::{CHUNK_BYTES, Verdict, chunk_start};
-use crate::handle::BranchHandles;
 use crate::machine::{Raft, Snapshot, to_snapshot};
-use crate::peer::{ANSWER_WAIT, Connection, MissingWal, Peer, PeerError, Purpose};
-use crate::raft::{Types, Vote};
+use crate::peer::{ANSWER_WAIT, Connection, MissingWal, PeerError};
+use crate::raft::{MemberId, Types, Vote};
 use crate::reader::WalSources;
 use crate::segments::by_segment;
 use crate::snapshot::{IncomingWal, Manifest};
@@ -25,42 +24,19 @@ use crate::snapshot::{IncomingWal, Manifest};
 /// Before it answers, a follower applies what it has queued, or syncs every segment it moved.
 const INSTALL_WAIT: Duration = Duration::from_secs(120);
 
-/// What a leader sends snapshots from.
-#[derive(Clone)]
-pub struct SnapshotSource {
-    pub sources: WalSources,
-    pub handles: BranchHandles,
-    pub snapshot_due: Arc<Notify>,
-}
-
 pub async fn send(
-    peer: &Peer,
-    source: &SnapshotSource,
+    mut connection: Connection,
+    to: MemberId,
+    sources: &WalSources,
     vote: Vote,
     snapshot: Snapshot,
 ) -> Result<SnapshotResponse<Types>, PeerError> {
     let manifest = Manifest { meta: snapshot.meta, branches: snapshot.snapshot.branches };
-    let connection = peer.connect(Purpose::Snapshot).await?;
-    let result = offer(peer, source, connection, vote, manifest).await;
-    if result.is_err() {
-        // The follower may have found the snapshot outdated. If so, a later entry was applied.
-        source.snapshot_due.notify_one();
-    }
-    result
-}
-
-async fn offer(
-    peer: &Peer,
-    source: &SnapshotSource,
-    mut connection: Connection,
-    vote: Vote,
-    manifest: Manifest,
-) -> Result<SnapshotResponse<Types>, PeerError> {
     connection.send(&(vote, &manifest)).await?;
     for (id, range) in connection.receive::<MissingWal>(INSTALL_WAIT).await? {
-        let (handle, mut start) = (source.handles.get(id), range.start);
+        let (handle, mut start) = (sources.handles.get(id), range.start);
         let settled = handle.as_ref().map_or(Lsn::ZERO, |handle| handle.position.borrow().end);
-        let mut reader = handle.map(|handle| source.sources.reader(id, handle));
+        let mut reader = handle.map(|handle| sources.reader(id, handle));
         while start < range.end {
             let end = range.end.min(chunk_start(start) + CHUNK_BYTES);
             let split = settled.clamp(start, end);
@@ -71,12 +47,12 @@ async fn offer(
                 };
                 wal.resize((end - start) as usize, 0);
                 let rest = &mut wal[(split - start) as usize..];
-                block_in_place(|| source.sources.segments.reader(id).read(split, rest))?;
+                block_in_place(|| sources.segments.reader(id).read(split, rest))?;
                 anyhow::Ok(Bytes::from(wal))
             };
             let wal = read.await.map_err(|error| {
-                if !source.handles.is_deleted(id) {
-                    tracing::error!("cannot send a snapshot to member {}: {error:#}", peer.id);
+                if !sources.handles.is_deleted(id) {
+                    tracing::error!("cannot send a snapshot to member {to}: {error:#}");
                 }
                 PeerError::Closed
             })?;
@@ -108,8 +84,8 @@ pub async fn receive(
     let mut total = 0;
     for ((id, range), (_, new)) in wanted.into_iter().zip(manifest.branches.iter()) {
         total += range.end.saturating_sub(range.start);
-        let (mut writer, mut position, mut synced) =
-            (incoming.segments.writer(), range.start, range.start);
+        let mut writer = incoming.segments.writer();
+        let (mut position, mut synced) = (range.start, range.start);
         while position < range.end {
             let wal: Bytes = connection.receive(ANSWER_WAIT).await?;
             block_in_place(|| {

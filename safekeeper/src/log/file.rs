@@ -18,7 +18,7 @@ const HEAD_BYTES: usize = 16;
 const ALIGNMENT: usize = 8;
 
 /// A file's header, which has all that is needed to delete the files before it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Header {
     pub member: MemberId,
     pub sequence: u64,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::ops::{Bound, RangeBounds};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -33,14 +34,11 @@ impl Location {
         let LogFile { path, salt, handle } = &*self.file;
         let mut bytes = vec![0; self.length as usize];
         handle.read_exact_at(&mut bytes, self.offset.into()).map_err(failed("read", path))?;
-        match file::read_record(*salt, self.offset, &bytes) {
-            Some(Record::Entry(entry)) => Ok(entry),
-            _ => Err(io::Error::other(format!(
-                "the record at byte {} of {} is damaged",
-                self.offset,
-                path.display()
-            ))),
+        if let Some(Record::Entry(entry)) = file::read_record(*salt, self.offset, &bytes) {
+            return Ok(entry);
         }
+        let text = format!("the record at byte {} of {} is damaged", self.offset, path.display());
+        Err(io::Error::other(text))
     }
 }
 
@@ -115,10 +113,11 @@ impl Index {
         self.recent_bytes = self.recent.values().map(weight).sum();
     }
 
-    /// The entries in `start..end`, stopping after the one that reaches `bytes_max`.
-    pub fn find(&self, start: u64, end: u64, bytes_max: usize) -> Vec<Found> {
+    /// The entries in `range`, stopping after the one that reaches `bytes_max`.
+    pub fn find(&self, range: impl RangeBounds<u64>, bytes_max: usize) -> Vec<Found> {
         let (mut found, mut bytes) = (Vec::new(), 0);
-        for (index, slot) in self.slots.range(start..end.max(start)) {
+        let from_start = self.slots.range((range.start_bound(), Bound::Unbounded));
+        for (index, slot) in from_start.take_while(|(index, _)| range.contains(index)) {
             found.push(match self.recent.get(index) {
                 Some(entry) => Found::InMemory(entry.clone()),
                 None => Found::OnDisk(slot.location.clone().expect("it left memory once written")),

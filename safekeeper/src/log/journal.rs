@@ -23,6 +23,7 @@ const SMALL_GROUP_BYTES_MAX: usize = 64 << 10;
 /// The file leaves the page cache in steps of this size, as the newest entries are in memory.
 const UNCACHE_BYTES: u32 = 2 << 20;
 
+#[derive(Default)]
 pub struct Journal {
     folder: PathBuf,
     /// A file that has reached this length gets no more groups.
@@ -39,11 +40,7 @@ pub struct Journal {
 
 impl Journal {
     /// Reads the log in `folder`, or starts an empty one. Cuts off a torn tail.
-    pub fn open(
-        folder: &Path,
-        member: MemberId,
-        file_bytes: u32,
-    ) -> anyhow::Result<(Journal, Index)> {
+    pub fn open(folder: &Path, member: MemberId, file_bytes: u32) -> anyhow::Result<(Self, Index)> {
         disk::create_folder(folder)?;
         let mut sequences = Vec::new();
         for found in fs::read_dir(folder).map_err(failed("list", folder))? {
@@ -51,17 +48,8 @@ impl Journal {
         }
         sequences.sort_unstable();
 
-        let header =
-            Header { member, sequence: 0, salt: 0, previous_length: 0, vote: None, purged: None };
-        let mut journal = Journal {
-            folder: folder.to_owned(),
-            file_bytes,
-            header,
-            files: VecDeque::new(),
-            synced: 0,
-            end: 0,
-            zeroed_end: 0,
-        };
+        let header = Header { member, ..Header::default() };
+        let mut journal = Journal { folder: folder.into(), file_bytes, header, ..Self::default() };
         let mut index = Index::default();
         for &sequence in &sequences {
             let path = folder.join(file::name(sequence));
@@ -83,20 +71,13 @@ impl Journal {
     fn replay(&mut self, path: &Path, index: &mut Index) -> anyhow::Result<()> {
         let bytes = fs::read(path)?;
         let (header, start) = Header::decode(&bytes)?;
-        ensure!(
-            header.member == self.header.member,
-            "this log belongs to member {}, and --id is {}",
-            header.member,
-            self.header.member
-        );
+        let (owner, id) = (header.member, self.header.member);
+        ensure!(owner == id, "this log belongs to member {owner}, and --id is {id}");
         if let Some((previous, _)) = self.files.back() {
             ensure!(header.sequence == self.header.sequence + 1, "the file before it is missing");
-            ensure!(
-                header.previous_length == self.end,
-                "the file before it, {}, is damaged at byte {}",
-                previous.path.display(),
-                self.end
-            );
+            let (previous, end) = (previous.path.display(), self.end);
+            let is_whole = header.previous_length == end;
+            ensure!(is_whole, "the file before it, {previous}, is damaged at byte {end}");
         }
         index.vote = header.vote;
         if let Some(purged) = header.purged {
@@ -126,10 +107,8 @@ impl Journal {
     fn trim(&mut self) -> io::Result<()> {
         let end = self.end;
         let LogFile { path, handle, .. } = &*self.newest().0;
-        handle
-            .set_len(end.into())
-            .and_then(|()| handle.sync_all())
-            .map_err(failed("sync", path))?;
+        handle.set_len(end.into()).map_err(failed("sync", path))?;
+        handle.sync_all().map_err(failed("sync", path))?;
         (self.synced, self.zeroed_end) = (end, end);
         Ok(())
     }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use futures_util::{Stream, TryStreamExt, stream};
-use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::storage::RaftLogStorage;
 use openraft::type_config::TypeConfigExt;
 use openraft::{LogState, RaftLogReader};
 use parking_lot::Mutex;
@@ -25,7 +25,7 @@ use self::file::Record;
 use self::index::{Found, Index};
 use self::journal::Journal;
 use self::writer::Job;
-use crate::raft::{Entry, LogId, MemberId, Types, Vote, weight};
+use crate::raft::{Entry, Flushed, LogId, MemberId, Types, Vote, weight};
 
 /// A read for replication or for applying stops after the entry that reaches this.
 pub const READ_BYTES_MAX: usize = 1 << 20;
@@ -66,12 +66,7 @@ impl LogStore {
         self.reader.clone()
     }
 
-    async fn submit(
-        &self,
-        records: Vec<Record>,
-        bytes: usize,
-        done: IOFlushed<Types>,
-    ) -> io::Result<()> {
+    async fn submit(&self, records: Vec<Record>, bytes: usize, done: Flushed) -> io::Result<()> {
         let share = bytes.min(UNSYNCED_BYTES_MAX) as u32;
         let permit = self.unsynced.clone().acquire_many_owned(share).await;
         let job = Job { records, permit: permit.map_err(io::Error::other)?, done };
@@ -81,7 +76,7 @@ impl LogStore {
     /// Returns when this record, and so everything before it, is durable.
     async fn write_and_wait(&self, record: Record) -> io::Result<()> {
         let (done, result) = Types::oneshot();
-        self.submit(vec![record], 0, IOFlushed::signal(done)).await?;
+        self.submit(vec![record], 0, Flushed::signal(done)).await?;
         result.await.map_err(io::Error::other)?
     }
 }
@@ -104,7 +99,7 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     /// Returns before the sync, so that the leader writes beside its followers.
-    async fn append<I>(&mut self, entries: I, done: IOFlushed<Types>) -> io::Result<()>
+    async fn append<I>(&mut self, entries: I, done: Flushed) -> io::Result<()>
     where
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
@@ -128,7 +123,7 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn purge(&mut self, last_gone: LogId) -> io::Result<()> {
         self.reader.index.lock().purge(last_gone);
-        self.submit(vec![Record::Purge(last_gone)], 0, IOFlushed::noop()).await
+        self.submit(vec![Record::Purge(last_gone)], 0, Flushed::noop()).await
     }
 }
 
@@ -143,12 +138,8 @@ impl LogReader {
         LogState { last_purged_log_id: index.purged(), last_log_id: index.last() }
     }
 
-    pub fn term(&self) -> u64 {
-        self.index.lock().vote.map_or(0, |vote| vote.leader_id.term)
-    }
-
-    pub fn has_vote(&self) -> bool {
-        self.index.lock().vote.is_some()
+    pub fn vote(&self) -> Option<Vote> {
+        self.index.lock().vote
     }
 
     /// The last index that can be purged so that at most `keep_bytes` remain up to `last`.
@@ -156,8 +147,8 @@ impl LogReader {
         self.index.lock().purge_point(last, keep_bytes)
     }
 
-    async fn read(&self, start: u64, end: u64, bytes_max: usize) -> io::Result<Vec<Entry>> {
-        let found = self.index.lock().find(start, end, bytes_max);
+    async fn read(&self, range: impl RangeBounds<u64>, bytes_max: usize) -> io::Result<Vec<Entry>> {
+        let found = self.index.lock().find(range, bytes_max);
         let in_memory = found.iter().all(|found| matches!(found, Found::InMemory(_)));
         let load = move || {
             let entries = found.into_iter().map(|found| match found {
@@ -170,31 +161,16 @@ impl LogReader {
     }
 }
 
-fn half_open(range: impl RangeBounds<u64>) -> (u64, u64) {
-    let start = match range.start_bound() {
-        Bound::Included(&index) => index,
-        Bound::Excluded(&index) => index.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&index) => index.saturating_add(1),
-        Bound::Excluded(&index) => index,
-        Bound::Unbounded => u64::MAX,
-    };
-    (start, end)
-}
-
 impl RaftLogReader<Types> for LogReader {
     async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
-        let (start, end) = half_open(range);
-        self.read(start, end, usize::MAX).await
+        self.read(range, usize::MAX).await
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read(start, end, READ_BYTES_MAX).await
+        self.read(start..end, READ_BYTES_MAX).await
     }
 
     /// Reads a little at a time: after a restart the range is everything since the snapshot.
@@ -202,16 +178,17 @@ impl RaftLogReader<Types> for LogReader {
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
-        let (reader, (start, end)) = (&*self, half_open(range));
+        let reader = &*self;
+        let (start, end) = (range.start_bound().cloned(), range.end_bound().cloned());
         let batches = stream::try_unfold(start, move |next| async move {
-            let entries = reader.read(next, end, READ_BYTES_MAX).await?;
-            let next = entries.last().map(|last| last.log_id.index + 1);
+            let entries = reader.read((next, end), READ_BYTES_MAX).await?;
+            let next = entries.last().map(|last| Bound::Excluded(last.log_id.index));
             io::Result::Ok(next.map(|next| (stream::iter(entries.into_iter().map(Ok)), next)))
         });
         batches.try_flatten()
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.index.lock().vote)
+        Ok(self.vote())
     }
 }

@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use openraft::storage::IOFlushed;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
@@ -12,7 +11,7 @@ use super::file::Record;
 use super::index::{Index, LogFile};
 use super::journal::Journal;
 use crate::disk::{self, failed};
-use crate::raft::Types;
+use crate::raft::Flushed;
 
 /// A group takes no more jobs once it has this much.
 const GROUP_BYTES_MAX: usize = 8 << 20;
@@ -21,7 +20,7 @@ pub struct Job {
     pub records: Vec<Record>,
     /// The job's share of the bytes that may wait for the disk.
     pub permit: OwnedSemaphorePermit,
-    pub done: IOFlushed<Types>,
+    pub done: Flushed,
 }
 
 struct Writer {

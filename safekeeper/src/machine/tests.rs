@@ -4,13 +4,13 @@ use bytes::{BufMut, Bytes};
 use flint_pg::Lsn;
 use flint_proto::{BranchId, TenantId};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
 use super::*;
 use crate::branch::{Action, Rejection, WalOrigin, WalPosition};
 use crate::checksums::CHUNK_BYTES;
 use crate::snapshot::FORMAT;
+use crate::testing::repeatable;
 
 const BRANCH: BranchId = BranchId::from_bytes([1; 16]);
 const FIRST: Lsn = Lsn::of_segment(1);
@@ -31,6 +31,14 @@ fn command(action: Action) -> Command {
 
 fn new_epoch(after: u64) -> Command {
     command(Action::NewEpoch { after, claim: after })
+}
+
+fn create() -> Command {
+    command(Action::Create { origin: ORIGIN, start: FIRST, wal: Bytes::new() })
+}
+
+fn append(epoch: u64, offset: usize, wal: &[u8]) -> Command {
+    command(Action::Append { epoch, start: FIRST + offset as u64, wal: wal.to_vec().into() })
 }
 
 /// A primary's WAL from `FIRST`, and the start and end of each record in it.
@@ -137,12 +145,11 @@ impl Node {
 
     /// The WAL that a reader would get.
     fn served(&self) -> Vec<u8> {
-        let end =
-            self.machine.handles.get(BRANCH).map_or(FIRST, |handle| handle.position.borrow().end);
+        let Some(handle) = self.machine.handles.get(BRANCH) else { return Vec::new() };
+        let end = handle.position.borrow().end;
         let mut wal = vec![0; (end - FIRST) as usize];
         self.machine.segments.reader(BRANCH).read(FIRST, &mut wal).unwrap();
         for (number, chunk) in wal.chunks(CHUNK_BYTES as usize).enumerate() {
-            let handle = self.machine.handles.get(BRANCH).unwrap();
             let (_, sum) =
                 handle.sums.lock().covering(FIRST + number as u64 * CHUNK_BYTES).unwrap();
             assert_eq!(sum, crc32c::crc32c(chunk));
@@ -180,16 +187,11 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn run(steps: Vec<Step>) {
-    let create = Action::Create { origin: ORIGIN, start: FIRST, wal: Bytes::new() };
-    let mut log = vec![command(create), new_epoch(0)];
+    let mut log = vec![create(), new_epoch(0)];
     let mut nodes = [Node::new(), Node::new()];
     let (mut primary, mut epoch, mut sent) = (Primary::default(), 1, 0);
     for (number, step) in steps.into_iter().enumerate() {
         nodes[0].apply(&log);
-        let append = |epoch, offset: usize, wal: &[u8]| {
-            let (start, wal) = (FIRST + offset as u64, Bytes::copy_from_slice(wal));
-            command(Action::Append { epoch, start, wal })
-        };
         match step {
             Step::Send { bytes, record_bytes } => {
                 while primary.wal.len() < sent + bytes {
@@ -250,13 +252,7 @@ fn run(steps: Vec<Step>) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 64,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        max_shrink_iters: 200,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(ProptestConfig { max_shrink_iters: 200, ..repeatable(64) })]
 
     #[test]
     fn members_serve_exactly_the_whole_accepted_records(
@@ -292,16 +288,8 @@ fn an_interrupted_creation_can_be_repeated_or_replaced() {
 fn encodings_have_not_changed() {
     let mut primary = Primary::default();
     primary.write(9000, 5);
-    let log = [
-        command(Action::Create { origin: ORIGIN, start: FIRST, wal: Bytes::new() }),
-        new_epoch(0),
-        command(Action::Greet { tenant: ORIGIN.tenant, epoch: 1 }),
-        command(Action::Append {
-            epoch: 1,
-            start: FIRST,
-            wal: primary.wal[..8200].to_vec().into(),
-        }),
-    ];
+    let greet = command(Action::Greet { tenant: ORIGIN.tenant, epoch: 1 });
+    let log = [create(), new_epoch(0), greet, append(1, 0, &primary.wal[..8200])];
     let mut node = Node::new();
     node.apply(&log).unwrap().unwrap();
     let log_id = node.machine.state.meta.last_log_id.unwrap();

@@ -20,18 +20,14 @@ const OTHERS: &[(&str, &str)] =
     &[("wal_segment_size", "16MB"), ("wal_block_size", "8192"), ("data_directory_mode", "0700")];
 pub const EPOCH: &str = "flint.epoch";
 
-#[derive(Debug, PartialEq)]
 pub enum Command {
     Empty,
     IdentifySystem,
     Show(&'static str, &'static str),
     ShowEpoch,
-    /// The client may name a slot.
-    StartReplication(Option<String>, Lsn),
-    CreateSlot {
-        name: String,
-        reserves_wal: bool,
-    },
+    Start(Lsn),
+    StartWithSlot(String, Lsn),
+    CreateSlot { name: String, reserves_wal: bool },
     ReadSlot(String),
     DropSlot(String),
 }
@@ -44,11 +40,9 @@ pub fn parse(text: &str) -> Result<Command, Stop> {
         ["identify_system"] => Ok(Command::IdentifySystem),
         ["show", name] => show(name.trim_matches('"')),
         ["start_replication", "slot", name, ref rest @ ..] => {
-            Ok(Command::StartReplication(Some(slot_name(name)?), start_lsn(rest)?))
+            Ok(Command::StartWithSlot(slot_name(name)?, start_lsn(rest)?))
         }
-        ["start_replication", ref rest @ ..] => {
-            Ok(Command::StartReplication(None, start_lsn(rest)?))
-        }
+        ["start_replication", ref rest @ ..] => start_lsn(rest).map(Command::Start),
         ["create_replication_slot", name, ref rest @ ..] => {
             Ok(Command::CreateSlot { name: slot_name(name)?, reserves_wal: reserves_wal(rest)? })
         }

@@ -9,7 +9,6 @@ mod stream;
 mod wire;
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,7 +43,7 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
     else {
         return tracing::info!("no TLS handshake with {client}");
     };
-    let mut wire = Wire::new(socket);
+    let mut wire = Wire::new(socket, client);
     let stop = tokio::select! {
         biased;
         () = std::future::ready(()), if !may_go_on => {
@@ -54,7 +53,7 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
             let text = "terminating connection due to administrator command";
             Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into())
         }
-        Err(stop) = converse(&member, &mut wire, client) => stop,
+        Err(stop) = converse(&member, &mut wire) => stop,
     };
     if let Stop::Error(code, text) | Stop::Fatal(code, text) = stop {
         tracing::info!("closing the replication connection from {client}: {text}");
@@ -63,11 +62,7 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
     }
 }
 
-async fn converse(
-    member: &Member,
-    wire: &mut Wire,
-    client: SocketAddr,
-) -> Result<Infallible, Stop> {
+async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> {
     let login = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
     let login = login.map_err(|_| violation("the login did not finish in time"))??;
     let unknown = |text: String| Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text);
@@ -85,7 +80,7 @@ async fn converse(
     for (name, value) in REPORTED {
         wire.out.parameter(name, value);
     }
-    Session { member, wire, client, branch, handle, login, reported_epoch: None }.run().await
+    Session { member, wire, branch, handle, login, reported_epoch: None }.run().await
 }
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
@@ -121,10 +116,8 @@ impl Session<'_> {
                 // These messages are left over from a copy that has ended.
                 (b'd' | b'c' | b'f', _) => {}
                 (tag, _) => {
-                    return Err(violation(format!(
-                        "a replication connection takes only simple queries, not message {:?}",
-                        char::from(tag)
-                    )));
+                    let rule = "a replication connection takes only simple queries";
+                    return Err(violation(format!("{rule}, not message {:?}", char::from(tag))));
                 }
             }
         }
@@ -151,13 +144,11 @@ impl Session<'_> {
                 let epoch = self.handle.epoch.borrow().to_string();
                 self.show(EPOCH, &epoch);
             }
-            Command::StartReplication(None, start) => {
+            Command::Start(start) => {
                 self.check_start(start).await?;
                 self.stream(start, None).await?;
             }
-            Command::StartReplication(Some(slot), start) => {
-                self.stream_with_slot(&slot, start).await?;
-            }
+            Command::StartWithSlot(slot, start) => self.stream_with_slot(&slot, start).await?,
             Command::CreateSlot { name, reserves_wal } => {
                 catch_up(self.member).await?;
                 self.create_slot(&name, reserves_wal).await?;

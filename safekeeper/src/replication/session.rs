@@ -1,6 +1,5 @@
 //! What a replication connection knows once its client has logged in.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use flint_proto::BranchId;
@@ -14,7 +13,6 @@ use crate::member::Member;
 pub struct Session<'a> {
     pub member: &'a Member,
     pub wire: &'a mut Wire,
-    pub client: SocketAddr,
     pub branch: BranchId,
     pub handle: Arc<BranchHandle>,
     pub login: Login,

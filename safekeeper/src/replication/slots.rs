@@ -24,7 +24,7 @@ fn store_failed(error: anyhow::Error) -> Stop {
 
 impl<'a> Session<'a> {
     fn slots(&self) -> Slots<'a> {
-        Slots::of(&self.member.sources.archive.0, self.branch)
+        Slots::of(&self.member.sources.objects, self.branch)
     }
 
     pub(super) async fn create_slot(&mut self, name: &str, reserves: bool) -> Result<(), Stop> {

@@ -139,7 +139,7 @@ impl Session<'_> {
         Standby {
             id: (STANDBY_IDS.start + id) as u32,
             name: self.login.application_name.clone(),
-            address: self.client,
+            address: self.wire.client,
             is_catching_up: true,
             started_at: wire::now(),
             replied_at: 0,
@@ -237,13 +237,9 @@ pub fn parse_reply(mut body: Bytes) -> Result<Reply, Stop> {
         }
         b'h' => {
             let _time = body.try_get_u64()?;
-            let mut full_xid = || {
+            let mut full_xid = || -> Result<u64, Stop> {
                 let (xid, epoch) = (Xid::new(body.try_get_u32()?), body.try_get_u32()?);
-                Ok::<_, Stop>(if xid.is_normal() {
-                    FullXid::from_parts(epoch, xid).get()
-                } else {
-                    0
-                })
+                Ok(if xid.is_normal() { FullXid::from_parts(epoch, xid).get() } else { 0 })
             };
             Ok(Reply::Feedback(Feedback { xmin: full_xid()?, catalog_xmin: full_xid()? }))
         }

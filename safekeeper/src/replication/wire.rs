@@ -1,6 +1,7 @@
 //! The server's side of Postgres's protocol: the messages that replication needs.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -71,19 +72,19 @@ pub fn take_string(body: &mut Bytes) -> Result<String, Stop> {
 
 pub struct Wire {
     pub socket: tls::Stream,
+    pub client: SocketAddr,
     input: BytesMut,
     pub out: Output,
 }
 
 impl Wire {
-    pub fn new(socket: tls::Stream) -> Wire {
-        Wire { socket, input: BytesMut::new(), out: Output::default() }
+    pub fn new(socket: tls::Stream, client: SocketAddr) -> Wire {
+        Wire { socket, client, input: BytesMut::new(), out: Output::default() }
     }
 
     /// Reads the body of a message that has no tag.
     pub async fn read_startup(&mut self) -> Result<Bytes, Stop> {
-        let mut message = self.read_whole(0).await?;
-        Ok(message.split_off(4))
+        Ok(self.read_whole(0).await?.split_off(4))
     }
 
     /// Reads a message's tag and body. The call is safe to cancel.
