@@ -17,7 +17,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::changes::ChangeTracker;
 use crate::error::ReadError;
-use crate::store::{Store, StoreError, StoreView};
+use crate::store::{Result, Store, StoreView};
 
 const WAIT_MAX: Duration = Duration::from_secs(10);
 
@@ -164,7 +164,7 @@ impl Branch {
     }
 
     /// `order` must begin at an LSN that has been ingested.
-    pub fn narrow_retention(&self, store: &Store, order: &Retention) -> Result<(), StoreError> {
+    pub fn narrow_retention(&self, store: &Store, order: &Retention) -> Result<()> {
         self.store(store, |stored| stored.retention = stored.retention.narrowed(order))
     }
 
@@ -285,7 +285,7 @@ impl Branch {
 
     /// Stores `epoch`, which must be done before any of its WAL is written. The store keeps writes
     /// in order across a crash, so the epoch is then never lost while that WAL is kept.
-    pub fn raise_epoch(&self, store: &Store, epoch: u64) -> Result<(), StoreError> {
+    pub fn raise_epoch(&self, store: &Store, epoch: u64) -> Result<()> {
         self.store(store, |stored| stored.epoch = stored.epoch.max(epoch))
     }
 
@@ -300,7 +300,7 @@ impl Branch {
     }
 
     /// Updates the attachment. New safekeepers count from the next time that ingest connects.
-    pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<(), StoreError> {
+    pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<()> {
         self.tenant_name.lock().clone_from(&new.tenant_name);
         let old = self.attachment();
         let has_moved = old.safekeepers != new.safekeepers;
@@ -314,11 +314,7 @@ impl Branch {
     }
 
     /// Changes the stored branch. Readers learn of the change only after it is written.
-    fn store(
-        &self,
-        store: &Store,
-        change: impl FnOnce(&mut StoredBranch),
-    ) -> Result<(), StoreError> {
+    fn store(&self, store: &Store, change: impl FnOnce(&mut StoredBranch)) -> Result<()> {
         let mut stored = self.stored.lock();
         let mut new = stored.clone();
         change(&mut new);

@@ -60,8 +60,8 @@ pub fn build(
     let can_end = |lock: &&Lock| {
         !query.pinned && (!is_fork || tables.prepared.rows().contains_key(&lock.xid))
     };
-    let locks = tables.locks.rows().keys().filter(can_end);
-    files.push(BundleFile::whole("start_label", start_label(&progress, locks)?));
+    let locks: Vec<_> = tables.locks.rows().keys().filter(can_end).collect();
+    files.push(BundleFile::whole("start_label", start_label(&progress, &locks)?));
     files.push(kept::settings_file(view)?);
     if query.primary {
         files.extend(kept::primary_files(origin, view)?);
@@ -117,10 +117,7 @@ fn wal_segment(lsn: Lsn, system_id: u64) -> Option<BundleFile> {
     })
 }
 
-fn start_label<'a>(
-    progress: &IngestProgress,
-    locks: impl Iterator<Item = &'a Lock>,
-) -> Result<String> {
+fn start_label(progress: &IngestProgress, locks: &[&Lock]) -> Result<String> {
     let mut label = format!("VERSION: {START_LABEL_VERSION}\n");
     writeln!(label, "START LSN: {}\nLAST RECORD: {}", progress.end, progress.last_record)?;
     for lock in locks {

@@ -49,8 +49,8 @@ pub struct Collector {
 
 pub async fn regularly(collector: Collector) {
     let Collector { branches, health, shutdown, .. } = &collector;
-    let (mut error_log, mut done) =
-        (RepeatedErrorLog::new("remove old history"), HashMap::<BranchId, LastPass>::new());
+    let mut error_log = RepeatedErrorLog::new("remove old history");
+    let mut done = HashMap::<BranchId, LastPass>::new();
     while shutdown.run_until_cancelled(tokio::time::sleep(LOOK_INTERVAL)).await.is_some() {
         for branch in branches.all() {
             let retention = branch.retention();
@@ -131,14 +131,14 @@ impl<'a> Pass<'a> {
             return Ok(first);
         }
 
-        let (view, mut pages) = (&mut store.view(id, cutoff), Vec::new());
+        let (mut view, mut pages) = (store.view(id, cutoff), Vec::new());
         for &(key, lsn) in &long {
             match key {
                 Key::Page(tag) => pages.push((tag, lsn)),
                 _ => slru::Page::load(view.move_to(lsn), key)?.store_image(store, id, key)?,
             }
         }
-        match self.collector.pages.store_images(self.branch, view, &pages) {
+        match self.collector.pages.reader(self.branch, view).store_images(&pages) {
             // These pages keep their chains, and a read of one reports what is wrong with it.
             Err(error @ (ReadError::Rebuild { .. } | ReadError::Busy(_))) => {
                 tracing::info!(branch = %id, "some old versions stay: {error}");
@@ -160,10 +160,9 @@ impl<'a> Pass<'a> {
             // A block beyond its fork's end is never read, and gets a base when the fork grows.
             Key::Page(tag) => {
                 self.look_at(tag.rel)?;
-                let sizes =
-                    self.relation.iter().flat_map(|(_, all)| all).map(|it| it.size(tag.fork));
-                let points =
-                    self.points.iter().zip(sizes).filter(|(_, size)| Some(tag.block) < *size);
+                let relations = self.relation.iter().flat_map(|(_, all)| all);
+                let points = self.points.iter().zip(relations);
+                let points = points.filter(|(_, then)| Some(tag.block) < then.size(tag.fork));
                 sweep.key(key, points.map(|(point, _)| *point))?
             }
             Key::Slru(..) => sweep.key(key, self.points.iter().copied())?,

@@ -62,7 +62,7 @@ impl From<ReadError> for ApiError {
 pub enum IngestError {
     /// The stream has failed, so ingest tries another safekeeper.
     #[error("{0:#}")]
-    Connection(anyhow::Error),
+    Connection(#[from] anyhow::Error),
     /// The WAL is bad, so ingest halts: a page built without this record could be wrong.
     #[error(transparent)]
     Wal(#[from] WalError),

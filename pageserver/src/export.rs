@@ -138,7 +138,7 @@ impl<'a> Export<'a> {
             out.write_all(&tar::header(&path, u64::from(end - first) * PAGE_SIZE as u64))?;
             for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
                 let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
-                let pages = self.pages.read(self.branch, &mut self.view()?, rel, fork, blocks);
+                let pages = self.pages.reader(self.branch, self.view()?).read(rel, fork, blocks);
                 pages?.iter().try_for_each(|page| out.write_all(page))?;
             }
         }

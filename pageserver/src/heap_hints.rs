@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::branch::AttachmentId;
 use crate::slru;
-use crate::store::{StoreError, StoreView};
+use crate::store::{Result, StoreView};
 
 /// This many pages take 8 MB, and cover 33 million transactions.
 const PAGES_MAX: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
@@ -50,7 +50,7 @@ impl HeapHints {
         oldest_running: FullXid,
         first: BlockNumber,
         pages: &mut [Bytes],
-    ) -> Result<(), StoreError> {
+    ) -> Result<()> {
         let mut reader = Reader { hints: self, branch, view, oldest_running, used: Vec::new() };
         for (block, page) in (first..).zip(pages) {
             if let Some(mut hinted) = heap::with_hints(page, |xid| reader.status(xid))? {
@@ -69,7 +69,7 @@ impl HeapHints {
 impl Reader<'_, '_> {
     const USED_MAX: usize = 16;
 
-    fn status(&mut self, xid: Xid) -> Result<XactStatus, StoreError> {
+    fn status(&mut self, xid: Xid) -> Result<XactStatus> {
         let full = self.oldest_running.widen(xid);
         if full >= self.oldest_running {
             return Ok(XactStatus::InProgress);

@@ -13,7 +13,7 @@ use flint_proto::settings::{BranchSetting, BranchSettings};
 
 use crate::branch::BranchOrigin;
 use crate::state::IngestProgress;
-use crate::store::{Key, StoreError, StoreView, TableId};
+use crate::store::{Key, Result, StoreView, TableId};
 use crate::table::Table;
 
 /// The replication slots by name, each with the LSN at which it was saved.
@@ -30,7 +30,7 @@ pub type Chunks = Table<BlockTag, ()>;
 pub type Uncommitted = Table<(FullXid, RelFileLocator), ()>;
 
 /// Loads the branch's own slots. A branch inherits none from its parent.
-pub fn slots(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Slots, StoreError> {
+pub fn slots(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Slots> {
     let all = Slots::load(view, TableId::Slots)?;
     Ok(all.ignoring(|(saved_at, _)| *saved_at <= origin.start_lsn))
 }
@@ -38,13 +38,13 @@ pub fn slots(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Slots, S
 pub fn restart_lsns(
     origin: &BranchOrigin,
     view: &mut StoreView<'_>,
-) -> Result<BTreeMap<String, Lsn>, StoreError> {
+) -> Result<BTreeMap<String, Lsn>> {
     let slots = slots(origin, view)?;
     let lsns = slots.rows().iter().map(|(name, (_, it))| Some((name.clone(), it.restart_lsn?)));
     Ok(lsns.flatten().collect())
 }
 
-pub fn settings_file(view: &mut StoreView<'_>) -> Result<BundleFile, StoreError> {
+pub fn settings_file(view: &mut StoreView<'_>) -> Result<BundleFile> {
     let altered = AlteredSettings::load(view, TableId::Settings)?;
     let settings = altered.rows().iter().map(|(name, (lsn, value))| {
         (name.clone(), BranchSetting { value: value.clone(), lsn: *lsn, is_pending: true })
@@ -54,23 +54,17 @@ pub fn settings_file(view: &mut StoreView<'_>) -> Result<BundleFile, StoreError>
 }
 
 /// The files for a primary whose epoch begins at the view's LSN.
-pub fn primary_files(
-    origin: &BranchOrigin,
-    view: &mut StoreView<'_>,
-) -> Result<Vec<BundleFile>, StoreError> {
+pub fn primary_files(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Vec<BundleFile>> {
     let slots = slots(origin, view)?;
     let slots = slots.rows().values().filter(|(_, slot)| slot.is_persistent);
     let rewrites = Rewrites::load(view, TableId::Rewrites)?;
-    let rewrites = rewrites
-        .rows()
-        .iter()
-        .map(|(start, end)| Bytes::from([start, end].map(|lsn| lsn.get().to_le_bytes()).concat()));
+    let range = |(start, end): (&Lsn, &Lsn)| [start, end].map(|it| it.get().to_le_bytes()).concat();
     let statistics = view.chain(Key::Statistics, None)?;
     let changes = statistics.changes.into_iter().map(|(_, change)| change);
 
     let mut files = vec![
         file_of("slots", slots.map(|(_, slot)| slot.body.clone())),
-        file_of("rewrites", rewrites),
+        file_of("rewrites", rewrites.rows().iter().map(range).map(Bytes::from)),
         file_of("statistics", statistics.base.into_iter().chain(changes)),
         file_of("clean_stop", clean_stop(origin, view)?),
         orphans_order(&Uncommitted::load(view, TableId::Uncommitted)?),
@@ -81,10 +75,7 @@ pub fn primary_files(
 
 /// The record of the last clean stop, if the branch's own WAL ends with it and the shutdown
 /// checkpoint. More WAL means that a later primary has run, and has not stopped cleanly.
-fn clean_stop(
-    origin: &BranchOrigin,
-    view: &mut StoreView<'_>,
-) -> Result<Option<Bytes>, StoreError> {
+fn clean_stop(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Option<Bytes>> {
     let progress: IngestProgress = view.require(Key::Progress)?;
     let stop = view.chain(Key::CleanStop, None)?;
     let is_last = stop.newest >= progress.last_record.canonical();

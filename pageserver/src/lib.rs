@@ -113,8 +113,8 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let memory_bytes = (settings.memory_mb as usize) << 20;
     let (store_bytes, cache_bytes) = (memory_bytes / 4, memory_bytes / 16 * 7);
     let path = settings.dir.join("store");
-    let (id, objects) =
-        (settings.id, Objects::open(&settings.objects.object_store, !path.exists())?);
+    let id = settings.id;
+    let objects = Objects::open(&settings.objects.object_store, !path.exists())?;
     let restore = shutdown.run_until_cancelled(backup::restore_if_empty(&objects, id, &path));
     let Some(()) = restore.await.transpose()? else { return Ok(End::Stopped) };
     let store = Store::open(&path, store_bytes)
@@ -177,7 +177,8 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     tasks.spawn(collect::regularly(collector));
     tasks.spawn(server.clone().flush_regularly(shutdown.clone()));
     tasks.spawn(ingest.make_images(image_queue));
-    tasks.spawn(backup::upload_regularly(server.uploader.clone(), interval, shutdown.clone()));
+    let uploads = backup::upload_regularly(server.uploader.clone(), interval);
+    tasks.spawn(shutdown.clone().run_until_cancelled_owned(uploads));
 
     tracing::info!("serving pages on {}", page_listener.local_addr()?);
     let routes = http::routes(server.clone());
@@ -192,13 +193,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
             flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone())
                 .await
         },
-        page_service::serve(
-            page_listener,
-            page_service,
-            &health,
-            settings.connections_max,
-            &shutdown
-        ),
+        page_service.serve(page_listener, &health, settings.connections_max, &shutdown),
     );
     if store_failure.is_some() {
         // A task can be stuck in a write that RocksDB will never take.

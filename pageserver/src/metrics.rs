@@ -22,20 +22,11 @@ impl Service for Server {
         scrape.flag("flint_pageserver_disk_full", "Whether its disk stops writes", &[], is_full);
         let bytes = self.store.disk_bytes() as f64;
         scrape.gauge("flint_pageserver_store_bytes", "Its tables on disk", &[], bytes);
-        for (name, help, count) in [
-            (
-                "flint_pageserver_redo_records_total",
-                "Applied to pages",
-                &self.pages.records_applied,
-            ),
-            (
-                "flint_pageserver_redo_pool_records_total",
-                "Those that a redo process applied",
-                &self.pages.records_sent_to_postgres,
-            ),
-        ] {
-            scrape.counter(name, help, &[], count.load(Ordering::Relaxed));
-        }
+        let applied = self.pages.records_applied.load(Ordering::Relaxed);
+        scrape.counter("flint_pageserver_redo_records_total", "Applied to pages", &[], applied);
+        let sent = self.pages.records_sent_to_postgres.load(Ordering::Relaxed);
+        let help = "Those that a redo process applied";
+        scrape.counter("flint_pageserver_redo_pool_records_total", help, &[], sent);
         for branch in self.branches.all() {
             let (status, history) = (branch.status(), branch.history());
             let labels: metrics::Labels = &[("branch", &branch.id)];
@@ -47,13 +38,8 @@ impl Service for Server {
             ] {
                 scrape.gauge(name, help, labels, lsn.get() as f64);
             }
-            let halted = status.halted.is_some();
-            scrape.flag(
-                "flint_pageserver_halted",
-                "Whether bad WAL has stopped it",
-                labels,
-                halted,
-            );
+            let help = "Whether bad WAL has stopped it";
+            scrape.flag("flint_pageserver_halted", help, labels, status.halted.is_some());
         }
     }
 }

@@ -57,51 +57,151 @@ pub struct PageService {
     pub heap_hints: HeapHints,
 }
 
-/// Returns after `shutdown`, once every connection's thread has let go of the service.
-pub async fn serve(
-    listener: TcpListener,
-    service: Arc<PageService>,
-    health: &Health,
-    connections_max: u32,
-    shutdown: &Shutdown,
-) {
-    let acceptor = Acceptor::new("page", connections_max, 4);
-    let connections = Mutex::new(Vec::<Weak<Connection>>::new());
-    let open = || connections.lock().iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
-    let evict = &|| {
-        let idle = open().into_iter().filter_map(|it| Some((it.idle_since()?, it)));
-        let idlest = idle.filter(|(at, _)| at.elapsed() > IDLE_MIN).min_by_key(|(at, _)| *at);
-        idlest.inspect(|(_, connection)| connection.close()).is_some()
-    };
-    let refusal = &|limit| {
-        let text = format!("the page server is at its limit of {limit} connections");
-        tracing::info!("{text}");
-        health.note_refusal(&text);
-        encode_error(ErrorCode::Retry, &text)
-    };
-    let start = |socket: tokio::net::TcpStream, permit| {
-        let phase = Mutex::new(Phase::Greeting(Instant::now() + HELLO_WAIT));
-        let connection = Arc::new(Connection { socket: socket.into_std()?, phase });
-        connections.lock().retain(|other| other.strong_count() > 0);
-        connections.lock().push(Arc::downgrade(&connection));
-        let service = service.clone();
-        let work = move || {
-            if let Err(error) = serve_connection(&connection, &service) {
-                tracing::debug!("a page client went away: {error}");
-            }
-            // The permit goes last: a shutdown takes its return to mean that the rest is free.
-            drop((connection, service, permit));
+impl PageService {
+    /// Returns after `shutdown`, once every connection's thread has let go of the service.
+    pub async fn serve(
+        self: Arc<Self>,
+        listener: TcpListener,
+        health: &Health,
+        connections_max: u32,
+        shutdown: &Shutdown,
+    ) {
+        let acceptor = Acceptor::new("page", connections_max, 4);
+        let connections = Mutex::new(Vec::<Weak<Connection>>::new());
+        let open = || connections.lock().iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
+        let evict = &|| {
+            let idle = open().into_iter().filter_map(|it| Some((it.idle_since()?, it)));
+            let idlest = idle.filter(|(at, _)| at.elapsed() > IDLE_MIN).min_by_key(|(at, _)| *at);
+            idlest.inspect(|(_, connection)| connection.close()).is_some()
         };
-        std::thread::Builder::new()
-            .name("pages".into())
-            .stack_size(STACK_BYTES)
-            .spawn(work)
-            .map(drop)
-    };
-    acceptor.run(listener, shutdown, AtLimit::Refuse { evict, refusal }, start).await;
-    service.branches.all().iter().for_each(|branch| branch.close());
-    open().into_iter().for_each(|connection| connection.close());
-    acceptor.drained().await;
+        let refusal = &|limit| {
+            let text = format!("the page server is at its limit of {limit} connections");
+            tracing::info!("{text}");
+            health.note_refusal(&text);
+            encode_error(ErrorCode::Retry, &text)
+        };
+        let start = |socket: tokio::net::TcpStream, permit| {
+            let phase = Mutex::new(Phase::Greeting(Instant::now() + HELLO_WAIT));
+            let connection = Arc::new(Connection { socket: socket.into_std()?, phase });
+            connections.lock().retain(|other| other.strong_count() > 0);
+            connections.lock().push(Arc::downgrade(&connection));
+            let service = self.clone();
+            let work = move || {
+                if let Err(error) = service.serve_connection(&connection) {
+                    tracing::debug!("a page client went away: {error}");
+                }
+                // The permit goes last: a shutdown takes its return to mean that the rest is free.
+                drop((connection, service, permit));
+            };
+            let thread = std::thread::Builder::new().name("pages".into()).stack_size(STACK_BYTES);
+            thread.spawn(work).map(drop)
+        };
+        acceptor.run(listener, shutdown, AtLimit::Refuse { evict, refusal }, start).await;
+        self.branches.all().iter().for_each(|branch| branch.close());
+        open().into_iter().for_each(|connection| connection.close());
+        acceptor.drained().await;
+    }
+
+    fn serve_connection(&self, connection: &Connection) -> io::Result<()> {
+        connection.socket.set_nonblocking(false)?;
+        SockRef::from(&connection.socket).set_tcp_keepalive(&KEEPALIVE)?;
+        match tls::service_identity() {
+            Some(identity) => {
+                self.serve_stream(identity.accept_blocking(connection)?, connection)?
+            }
+            None => self.serve_stream(connection, connection)?,
+        }
+        connection.socket.shutdown(Direction::Write)
+    }
+
+    /// `stream` is the connection itself, or TLS on top of it.
+    fn serve_stream(&self, stream: impl Read + Write, connection: &Connection) -> io::Result<()> {
+        let mut stream = BufReader::new(stream);
+        match self.converse(&mut stream, connection) {
+            Ok(()) => Ok(()),
+            Err(FrameError::Io(error)) => Err(error),
+            Err(FrameError::Malformed(text)) => {
+                tracing::info!("refusing a page client: {text}");
+                send(stream.get_mut(), &encode_error(ErrorCode::Refused, &text), &[])
+            }
+        }
+    }
+
+    fn converse(
+        &self,
+        stream: &mut BufReader<impl Read + Write>,
+        connection: &Connection,
+    ) -> Result<(), FrameError> {
+        let Some(frame) = read_frame_blocking(stream, HELLO_BYTES_MAX)? else { return Ok(()) };
+        let Hello { tenant, branch: id, epoch, token, .. } = Hello::decode(PROTOCOL, frame)?;
+        if !self.token.admits_compute(tenant, &token) {
+            return Err(FrameError::Malformed("the token is wrong".into()));
+        }
+        let Some(branch) = self.branches.of_tenant(tenant, id) else {
+            let text = format!("branch {id} of tenant {tenant} is not attached");
+            return Ok(send(stream.get_mut(), &encode_error(ErrorCode::Retry, &text), &[])?);
+        };
+        *connection.phase.lock() = Phase::Busy;
+        connection.socket.set_read_timeout(None)?;
+
+        let [answered, failed] =
+            ["answered", "failed"].map(|it| PAGE_REQUESTS.with_label_values(&[it]));
+        let mut out = BytesMut::new();
+        let mut pages = Reply::Ready.encode(&mut out);
+        loop {
+            send(stream.get_mut(), &out, &std::mem::take(&mut pages))?;
+            out.clear();
+            let Some(frame) = read_frame_blocking(stream, REQUEST_BYTES_MAX)? else {
+                return Ok(());
+            };
+            let (started, mut timings) = (Instant::now(), &failed);
+            match Request::decode(frame).map(|request| self.answer(&branch, epoch, request)) {
+                Ok(Ok(reply)) => {
+                    pages = reply.encode(&mut out);
+                    timings = &answered;
+                }
+                Ok(Err(error)) => {
+                    if error.is_fault() {
+                        tracing::error!(branch = %branch.id, "{error}");
+                    }
+                    put_error(&mut out, error.code(), &error.to_string());
+                }
+                Err(error) => put_error(&mut out, ErrorCode::Refused, &error.to_string()),
+            }
+            timings.observe(started.elapsed().as_secs_f64());
+        }
+    }
+
+    fn answer(&self, branch: &Branch, epoch: u64, request: Request) -> Result<Reply, ReadError> {
+        let lsn = branch.wait_for(request.unchanged_since, epoch)?.min(request.lsn);
+        let mut reader = self.pages.reader(branch, branch.view(&self.store, lsn)?);
+        let view = &mut reader.view;
+        let reply = match request.query {
+            Query::Sizes(rel) => Reply::Sizes(reader.relation(rel)?.sizes),
+            Query::Read { rel, fork, first, count, oldest_running_xid: oldest } => {
+                let relation = reader.relation(rel)?;
+                let blocks = first..first + u32::from(count);
+                let mut pages = reader.read_of((rel, relation), fork, blocks)?;
+                if fork == Fork::Main && relation.is_heap() && oldest.get() != 0 {
+                    let view = &mut reader.view;
+                    self.heap_hints.set(branch.attachment, view, oldest, first, &mut pages)?;
+                }
+                Reply::Pages { lsn, pages }
+            }
+            Query::SlruPage { kind, page } => Reply::SlruPage(slru::serve(view, kind, page)?),
+            Query::UnloggedChunk(tag) => {
+                Reply::UnloggedChunk(view.chain(Key::Unlogged(tag), None)?.base.unwrap_or_default())
+            }
+            Query::DatabaseSize { database, tablespace } => {
+                let relations = relations_in(view, database, tablespace)?;
+                let sizes = relations.iter().flat_map(|(_, relation)| relation.sizes).flatten();
+                let blocks = sizes.map(u64::from).sum();
+                Reply::DatabaseSize { blocks, relations: relations.len() as u64 }
+            }
+        };
+        // A branch that was deleted meanwhile may have shown its parent's versions.
+        if branch.deleted.is_cancelled() { Err(ReadError::Deleted) } else { Ok(reply) }
+    }
 }
 
 fn send(stream: &mut impl Write, head: &[u8], pages: &[Bytes]) -> io::Result<()> {
@@ -116,120 +216,6 @@ fn send(stream: &mut impl Write, head: &[u8], pages: &[Bytes]) -> io::Result<()>
         }
     }
     stream.flush()
-}
-
-fn serve_connection(connection: &Connection, service: &PageService) -> io::Result<()> {
-    connection.socket.set_nonblocking(false)?;
-    SockRef::from(&connection.socket).set_tcp_keepalive(&KEEPALIVE)?;
-    match tls::service_identity() {
-        Some(identity) => serve_stream(identity.accept_blocking(connection)?, connection, service)?,
-        None => serve_stream(connection, connection, service)?,
-    }
-    connection.socket.shutdown(Direction::Write)
-}
-
-/// `stream` is the connection itself, or TLS on top of it.
-fn serve_stream(
-    stream: impl Read + Write,
-    connection: &Connection,
-    service: &PageService,
-) -> io::Result<()> {
-    let mut stream = BufReader::new(stream);
-    match converse(&mut stream, connection, service) {
-        Ok(()) => Ok(()),
-        Err(FrameError::Io(error)) => Err(error),
-        Err(FrameError::Malformed(text)) => {
-            tracing::info!("refusing a page client: {text}");
-            send(stream.get_mut(), &encode_error(ErrorCode::Refused, &text), &[])
-        }
-    }
-}
-
-fn converse(
-    stream: &mut BufReader<impl Read + Write>,
-    connection: &Connection,
-    service: &PageService,
-) -> Result<(), FrameError> {
-    let Some(frame) = read_frame_blocking(stream, HELLO_BYTES_MAX)? else { return Ok(()) };
-    let hello = Hello::decode(PROTOCOL, frame)?;
-    if !service.token.admits_compute(hello.tenant, &hello.token) {
-        return Err(FrameError::Malformed("the token is wrong".into()));
-    }
-    let Some(branch) = service.branches.of_tenant(hello.tenant, hello.branch) else {
-        let text = format!("branch {} of tenant {} is not attached", hello.branch, hello.tenant);
-        return Ok(send(stream.get_mut(), &encode_error(ErrorCode::Retry, &text), &[])?);
-    };
-    *connection.phase.lock() = Phase::Busy;
-    connection.socket.set_read_timeout(None)?;
-
-    let [answered, failed] =
-        ["answered", "failed"].map(|it| PAGE_REQUESTS.with_label_values(&[it]));
-    let mut out = BytesMut::new();
-    let mut pages = Reply::Ready.encode(&mut out);
-    loop {
-        send(stream.get_mut(), &out, &std::mem::take(&mut pages))?;
-        out.clear();
-        let Some(frame) = read_frame_blocking(stream, REQUEST_BYTES_MAX)? else {
-            return Ok(());
-        };
-        let (started, mut timings) = (Instant::now(), &failed);
-        match Request::decode(frame).map(|request| answer(service, &branch, hello.epoch, request)) {
-            Ok(Ok(reply)) => {
-                pages = reply.encode(&mut out);
-                timings = &answered;
-            }
-            Ok(Err(error)) => {
-                if error.is_fault() {
-                    tracing::error!(branch = %branch.id, "{error}");
-                }
-                put_error(&mut out, error.code(), &error.to_string());
-            }
-            Err(error) => put_error(&mut out, ErrorCode::Refused, &error.to_string()),
-        }
-        timings.observe(started.elapsed().as_secs_f64());
-    }
-}
-
-fn answer(
-    service: &PageService,
-    branch: &Branch,
-    epoch: u64,
-    request: Request,
-) -> Result<Reply, ReadError> {
-    let lsn = branch.wait_for(request.unchanged_since, epoch)?.min(request.lsn);
-    let view = &mut branch.view(&service.store, lsn)?;
-    let reply = match request.query {
-        Query::Sizes(rel) => Reply::Sizes(service.pages.relation(branch, view, rel)?.sizes),
-        Query::Read { rel, fork, first, count, oldest_running_xid } => {
-            let relation = service.pages.relation(branch, view, rel)?;
-            let blocks = first..first + u32::from(count);
-            let mut pages = service.pages.read_of(branch, view, (rel, relation), fork, blocks)?;
-            if fork == Fork::Main && relation.is_heap() && oldest_running_xid.get() != 0 {
-                service.heap_hints.set(
-                    branch.attachment,
-                    view,
-                    oldest_running_xid,
-                    first,
-                    &mut pages,
-                )?;
-            }
-            Reply::Pages { lsn, pages }
-        }
-        Query::SlruPage { kind, page } => Reply::SlruPage(slru::serve(view, kind, page)?),
-        Query::UnloggedChunk(tag) => {
-            Reply::UnloggedChunk(view.chain(Key::Unlogged(tag), None)?.base.unwrap_or_default())
-        }
-        Query::DatabaseSize { database, tablespace } => {
-            let relations = relations_in(view, database, tablespace)?;
-            let sizes = relations.iter().flat_map(|(_, relation)| relation.sizes).flatten();
-            Reply::DatabaseSize {
-                blocks: sizes.map(u64::from).sum(),
-                relations: relations.len() as u64,
-            }
-        }
-    };
-    // A branch that was deleted meanwhile may have shown its parent's versions.
-    if branch.deleted.is_cancelled() { Err(ReadError::Deleted) } else { Ok(reply) }
 }
 
 /// A client's blocking socket.

@@ -68,6 +68,13 @@ pub struct Pages {
     pub records_sent_to_postgres: AtomicU64,
 }
 
+/// Reads one branch's pages through one view of the store.
+pub struct PageReader<'a> {
+    pages: &'a Pages,
+    branch: &'a Branch,
+    pub view: StoreView<'a>,
+}
+
 impl Pages {
     pub fn new(store: Arc<Store>, redo: RedoPool, cache_bytes: usize) -> Pages {
         let entries =
@@ -78,63 +85,61 @@ impl Pages {
         Pages { store, redo, cache, relations, records_applied, records_sent_to_postgres }
     }
 
-    pub fn relation(
-        &self,
-        branch: &Branch,
-        view: &mut StoreView<'_>,
-        rel: RelFileLocator,
-    ) -> Result<Relation, ReadError> {
-        if let Some((lsn, relation)) = self.relations.lock().get(&(branch.attachment, rel))
-            && branch.changes.is_same(Key::Relation(rel), *lsn, view.lsn())
+    pub fn reader<'a>(&'a self, branch: &'a Branch, view: StoreView<'a>) -> PageReader<'a> {
+        PageReader { pages: self, branch, view }
+    }
+}
+
+impl PageReader<'_> {
+    pub fn relation(&mut self, rel: RelFileLocator) -> Result<Relation, ReadError> {
+        if let Some((lsn, relation)) =
+            self.pages.relations.lock().get(&(self.branch.attachment, rel))
+            && self.branch.changes.is_same(Key::Relation(rel), *lsn, self.view.lsn())
         {
             return Ok(*relation);
         }
-        let relation = Relation::load(view, rel)?;
-        self.relations.lock().put((branch.attachment, rel), (view.lsn(), relation));
+        let relation = Relation::load(&mut self.view, rel)?;
+        self.pages.relations.lock().put((self.branch.attachment, rel), (self.view.lsn(), relation));
         Ok(relation)
     }
 
     /// Returns the blocks as of the view, ready to send.
     pub fn read(
-        &self,
-        branch: &Branch,
-        view: &mut StoreView<'_>,
+        &mut self,
         rel: RelFileLocator,
         fork: Fork,
         blocks: Range<BlockNumber>,
     ) -> Result<Vec<Bytes>, ReadError> {
-        let relation = self.relation(branch, view, rel)?;
-        self.read_of(branch, view, (rel, relation), fork, blocks)
+        let relation = self.relation(rel)?;
+        self.read_of((rel, relation), fork, blocks)
     }
 
     /// Works like [`read`](Self::read), for a caller that has loaded the relation from the view.
     pub fn read_of(
-        &self,
-        branch: &Branch,
-        view: &mut StoreView<'_>,
+        &mut self,
         (rel, relation): (RelFileLocator, Relation),
         fork: Fork,
         blocks: Range<BlockNumber>,
     ) -> Result<Vec<Bytes>, ReadError> {
         if !relation.exists() {
-            return Err(ReadError::NoRelation { rel, lsn: view.lsn() });
+            return Err(ReadError::NoRelation { rel, lsn: self.view.lsn() });
         }
         let mut pages = vec![zero_page(); blocks.len()];
         let (mut jobs, mut pending, mut job_bytes) = (Vec::new(), Vec::new(), 0);
         let end = blocks.end.min(relation.size(fork).unwrap_or(0));
-        let at = view.lsn();
+        let at = self.view.lsn();
         for (index, block) in (blocks.start..end).enumerate() {
             let tag = BlockTag { rel, fork, block };
-            let cached = self.cache.lock().get(&(branch.attachment, tag)).cloned();
+            let cached = self.pages.cache.lock().get(&(self.branch.attachment, tag)).cloned();
             let is_current = |it: &CachedPage| {
                 (it.lsn..=it.through).contains(&at)
-                    || branch.changes.is_same(Key::Page(tag), it.through, at)
+                    || self.branch.changes.is_same(Key::Page(tag), it.through, at)
             };
             match cached {
                 Some(cached) if is_current(&cached) => pages[index] = cached.page,
                 _ => {
                     let known = cached.as_ref().map(|it| (it.lsn, &it.page));
-                    let chain = view.chain(Key::Page(tag), known)?;
+                    let chain = self.view.chain(Key::Page(tag), known)?;
                     let earlier = cached.filter(|_| chain.from_known).map_or(0, |it| it.cost);
                     let (lsn, cost) = (chain.newest, earlier + STEP_COST * chain.runs);
                     if !chain.changes.is_empty() {
@@ -143,28 +148,22 @@ impl Pages {
                         jobs.push(RedoJob { block: tag, base: chain.base, records: chain.changes });
                     } else if let Some(mut page) = chain.base {
                         if !chain.from_known {
-                            page = self.finish(branch, view, tag, page.into())?;
+                            page = self.finish(tag, page.into())?;
                         }
                         pages[index] = page.clone();
-                        self.keep(branch, tag, CachedPage { lsn, through: at, page, cost }, false);
+                        self.keep(tag, CachedPage { lsn, through: at, page, cost }, false);
                     }
                 }
             }
             if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || block + 1 == end) {
                 let what = || format!("blocks {blocks:?} of fork {fork} of relation {rel}");
-                let rebuilt = self.apply(branch, &jobs, view.lsn(), what)?;
-                for ((job, pending), (page, cost)) in
-                    jobs.drain(..).zip(pending.drain(..)).zip(rebuilt)
-                {
-                    let page = self.finish(branch, view, job.block, page)?;
+                let rebuilt = self.apply(&jobs, at, what)?.into_iter().zip(pending.drain(..));
+                for (job, ((page, cost), pending)) in jobs.drain(..).zip(rebuilt) {
+                    let page = self.finish(job.block, page)?;
                     pages[pending.index] = page.clone();
-                    let cached = CachedPage {
-                        lsn: pending.lsn,
-                        through: at,
-                        page,
-                        cost: pending.cost + cost,
-                    };
-                    self.keep(branch, job.block, cached, pending.may_store);
+                    let (lsn, cost) = (pending.lsn, pending.cost + cost);
+                    let cached = CachedPage { lsn, through: at, page, cost };
+                    self.keep(job.block, cached, pending.may_store);
                 }
                 job_bytes = 0;
             }
@@ -173,16 +172,12 @@ impl Pages {
     }
 
     /// Stores each page as of its LSN, which is the end of one of the branch's own runs.
-    pub fn store_images(
-        &self,
-        branch: &Branch,
-        view: &mut StoreView<'_>,
-        pages: &[(BlockTag, Lsn)],
-    ) -> Result<(), ReadError> {
-        let store = |tag, lsn, page| self.store.write_image(branch.id, Key::Page(tag), lsn, page);
+    pub fn store_images(&mut self, pages: &[(BlockTag, Lsn)]) -> Result<(), ReadError> {
+        let id = self.branch.id;
+        let store = |tag, lsn, page| self.pages.store.write_image(id, Key::Page(tag), lsn, page);
         let (mut jobs, mut lsns, mut job_bytes) = (Vec::new(), Vec::new(), 0);
         for (index, &(tag, lsn)) in pages.iter().enumerate() {
-            let chain = view.move_to(lsn).chain(Key::Page(tag), None)?;
+            let chain = self.view.move_to(lsn).chain(Key::Page(tag), None)?;
             assert!(chain.newest == lsn && !chain.inside_run, "a run of {tag} ends at {lsn}");
             if chain.changes.is_empty() {
                 store(tag, lsn, chain.base.unwrap_or_else(zero_page))?;
@@ -192,8 +187,7 @@ impl Pages {
                 lsns.push(lsn);
             }
             if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || index + 1 == pages.len()) {
-                let rebuilt =
-                    self.apply(branch, &jobs, lsn, || format!("the pages up to {tag}"))?;
+                let rebuilt = self.apply(&jobs, lsn, || format!("the pages up to {tag}"))?;
                 for ((job, lsn), (page, _)) in jobs.drain(..).zip(lsns.drain(..)).zip(rebuilt) {
                     store(job.block, lsn, page.freeze())?;
                 }
@@ -206,7 +200,6 @@ impl Pages {
     /// Runs the jobs, and returns each page with the cost of its records.
     fn apply(
         &self,
-        branch: &Branch,
         jobs: &[RedoJob],
         lsn: Lsn,
         what: impl FnOnce() -> String,
@@ -215,14 +208,14 @@ impl Pages {
         let declined = jobs.iter().zip(&native).filter(|(_, page)| page.is_none());
         let declined: Vec<_> = declined.map(|(job, _)| job.clone()).collect();
         let records = |jobs: &[RedoJob]| jobs.iter().map(|it| it.records.len() as u64).sum::<u64>();
-        self.records_applied.fetch_add(records(jobs), Relaxed);
-        self.records_sent_to_postgres.fetch_add(records(&declined), Relaxed);
+        self.pages.records_applied.fetch_add(records(jobs), Relaxed);
+        self.pages.records_sent_to_postgres.fetch_add(records(&declined), Relaxed);
 
-        let rest =
-            self.redo.apply(branch.origin.tenant, &declined).map_err(|error| match error {
-                RedoError::Busy(_) => ReadError::Busy(error),
-                RedoError::Failed(reason) => ReadError::Rebuild { what: what(), lsn, reason },
-            })?;
+        let rest = self.pages.redo.apply(self.branch.origin.tenant, &declined);
+        let rest = rest.map_err(|error| match error {
+            RedoError::Busy(_) => ReadError::Busy(error),
+            RedoError::Failed(reason) => ReadError::Rebuild { what: what(), lsn, reason },
+        })?;
         let mut rest = rest.iter().map(|page| BytesMut::from(&page[..]));
         let pages = native.into_iter().zip(jobs).map(|(page, job)| match page {
             Some(page) => Some((page, job.records.len())),
@@ -232,30 +225,29 @@ impl Pages {
     }
 
     /// Clears the standby-safe flag and sets the checksum, as the last step of every rebuild.
-    fn finish(
-        &self,
-        branch: &Branch,
-        view: &mut StoreView<'_>,
-        tag: BlockTag,
-        mut page: BytesMut,
-    ) -> Result<Bytes, ReadError> {
+    fn finish(&mut self, tag: BlockTag, mut page: BytesMut) -> Result<Bytes, ReadError> {
         page::clear_standby_safe_flag(&mut page, tag.block, || {
-            self.read(branch, view, tag.rel, tag.fork, 0..1).map(|mut first| first.remove(0))
+            self.read(tag.rel, tag.fork, 0..1).map(|mut first| first.remove(0))
         })?;
         page::set_checksum(&mut page, tag.block);
         Ok(page.freeze())
     }
 
-    fn keep(&self, branch: &Branch, tag: BlockTag, mut new: CachedPage, may_store: bool) {
+    fn keep(&self, tag: BlockTag, mut new: CachedPage, may_store: bool) {
         if may_store
             && new.cost >= IMAGE_COST_MIN
-            && self.store.offer_image(branch.id, Key::Page(tag), new.lsn, new.page.clone())
+            && self.pages.store.offer_image(
+                self.branch.id,
+                Key::Page(tag),
+                new.lsn,
+                new.page.clone(),
+            )
         {
             new.cost = 0;
         }
-        let mut cache = self.cache.lock();
-        if cache.peek(&(branch.attachment, tag)).is_none_or(|cached| cached.through < new.through) {
-            cache.put((branch.attachment, tag), new);
+        let (mut cache, key) = (self.pages.cache.lock(), (self.branch.attachment, tag));
+        if cache.peek(&key).is_none_or(|cached| cached.through < new.through) {
+            cache.put(key, new);
         }
     }
 }

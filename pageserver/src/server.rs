@@ -7,7 +7,7 @@ use std::time::Duration;
 use flint_pg::Lsn;
 use flint_proto::pageserver_api::{AttachBranch, BranchPoint, Retention};
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, RepeatedErrorLog, Shutdown, Token};
+use flint_service::{ApiError, ApiResult, RepeatedErrorLog, Shutdown, Token};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 use tokio_util::task::TaskTracker;
@@ -62,7 +62,7 @@ impl Server {
         tenant: TenantId,
         id: BranchId,
         request: AttachBranch,
-    ) -> Result<Arc<Branch>, ApiError> {
+    ) -> ApiResult<Arc<Branch>> {
         let _lock = self.tenant_lock(tenant).lock_owned().await;
         if let Some(branch) = self.attached(tenant, id)? {
             if branch.origin.branch_point() != request.parent {
@@ -87,7 +87,7 @@ impl Server {
         .map_err(ApiError::internal)
     }
 
-    fn origin_at(&self, tenant: TenantId, point: BranchPoint) -> Result<BranchOrigin, ApiError> {
+    fn origin_at(&self, tenant: TenantId, point: BranchPoint) -> ApiResult<BranchOrigin> {
         let BranchPoint { branch, lsn } = point;
         let parent = self.attached(tenant, branch)?;
         let parent =
@@ -101,7 +101,7 @@ impl Server {
     }
 
     /// Narrows a branch's history. Its attached children keep their LSNs, whatever `order` says.
-    pub async fn retain(&self, branch: &Branch, mut order: Retention) -> Result<(), ApiError> {
+    pub async fn retain(&self, branch: &Branch, mut order: Retention) -> ApiResult<()> {
         let _lock = self.tenant_lock(branch.origin.tenant).lock_owned().await;
         order.points.extend(self.branches.forks(branch.id));
         order.points.retain(|point| *point < order.from);
@@ -112,7 +112,7 @@ impl Server {
     }
 
     /// Deletes a branch, or what a failed load has left of one. The call is safe to repeat.
-    pub async fn delete(self: Arc<Self>, tenant: TenantId, id: BranchId) -> Result<(), ApiError> {
+    pub async fn delete(self: Arc<Self>, tenant: TenantId, id: BranchId) -> ApiResult<()> {
         let _lock = self.tenant_lock(tenant).lock_owned().await;
         if let Some(branch) = self.attached(tenant, id)? {
             if !self.branches.forks(id).is_empty() {
@@ -128,7 +128,7 @@ impl Server {
         block_in_place(|| self.store.delete_branch(id)).map_err(ApiError::internal)
     }
 
-    fn attached(&self, tenant: TenantId, id: BranchId) -> Result<Option<Arc<Branch>>, ApiError> {
+    fn attached(&self, tenant: TenantId, id: BranchId) -> ApiResult<Option<Arc<Branch>>> {
         match self.branches.get(id) {
             Some(branch) if branch.origin.tenant != tenant => {
                 Err(ApiError::conflict(format!("branch {id} belongs to another tenant")))

@@ -12,7 +12,7 @@ use flint_proto::page::SlruKind;
 use serde::{Deserialize, Serialize};
 
 use crate::state::{Cluster, IngestProgress};
-use crate::store::{Batch, Key, Store, StoreError, StoreView, Version, decode, encode};
+use crate::store::{Batch, Key, Result, Store, StoreView, Version, decode, encode};
 
 const CSNS_PER_PAGE: u64 = (PAGE_SIZE / size_of::<u64>()) as u64;
 /// The most entries that a reader sets on top of a whole page.
@@ -63,7 +63,7 @@ pub struct Page {
 impl Page {
     pub const ABSENT: Page = Page { bytes: None, edited_entries: 0, lsn: Lsn::ZERO };
 
-    pub fn load(view: &mut StoreView<'_>, key: Key) -> Result<Page, StoreError> {
+    pub fn load(view: &mut StoreView<'_>, key: Key) -> Result<Page> {
         let chain = view.chain(key, None)?;
         let mut page =
             Page { bytes: chain.base.map(Vec::from), edited_entries: 0, lsn: chain.newest };
@@ -84,7 +84,7 @@ impl Page {
     }
 
     /// Stores the page as an image. It must have been loaded at the end of a run.
-    pub fn store_image(self, store: &Store, branch: BranchId, key: Key) -> Result<(), StoreError> {
+    pub fn store_image(self, store: &Store, branch: BranchId, key: Key) -> Result<()> {
         self.bytes.map_or(Ok(()), |page| store.write_image(branch, key, self.lsn, page.into()))
     }
 
@@ -139,9 +139,7 @@ impl Page {
                 1
             }
             Edit::Members(members) => {
-                members
-                    .iter()
-                    .for_each(|(at, member)| slru::set_multixact_member(page, *at, *member));
+                members.iter().for_each(|(at, it)| slru::set_multixact_member(page, *at, *it));
                 members.len()
             }
         };
@@ -149,11 +147,7 @@ impl Page {
 }
 
 /// The page that a compute gets for one of Postgres's page numbers.
-pub fn serve(
-    view: &mut StoreView<'_>,
-    kind: SlruKind,
-    number: u64,
-) -> Result<Option<Bytes>, StoreError> {
+pub fn serve(view: &mut StoreView<'_>, kind: SlruKind, number: u64) -> Result<Option<Bytes>> {
     let key = if kind == SlruKind::Csn {
         let progress: IngestProgress = view.require(Key::Progress)?;
         // The page's last xid is used, because its first can be a special one, which has no epoch.
@@ -173,7 +167,7 @@ pub fn serve(
 
 /// The pages that hold the counters' next values. Postgres makes some of them
 /// at start without a record, and then expects to find them.
-pub fn next_pages(view: &mut StoreView<'_>) -> Result<Vec<Key>, StoreError> {
+pub fn next_pages(view: &mut StoreView<'_>) -> Result<Vec<Key>> {
     let next_xid = view.require::<IngestProgress>(Key::Progress)?.next_xid.xid().get();
     let Cluster { counters, settings, .. } = view.require(Key::Cluster)?;
     let mut keys = vec![

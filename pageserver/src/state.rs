@@ -7,7 +7,7 @@ use flint_pg::{BlockNumber, CheckPoint, Fork, FullXid, Lsn, Oid, RelFileLocator}
 use flint_proto::pageserver_api::Micros;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Key, StoreError, StoreView, TableId};
+use crate::store::{Key, Result, StoreView, TableId};
 use crate::table::Table;
 
 /// The ingest position, and the counters that change with nearly every record.
@@ -58,7 +58,7 @@ pub struct Relation {
 }
 
 impl Relation {
-    pub fn load(view: &mut StoreView<'_>, rel: RelFileLocator) -> Result<Relation, StoreError> {
+    pub fn load(view: &mut StoreView<'_>, rel: RelFileLocator) -> Result<Relation> {
         Ok(view.get(Key::Relation(rel))?.unwrap_or_default())
     }
 
@@ -91,7 +91,7 @@ pub fn relations_in(
     view: &mut StoreView<'_>,
     database: Option<Oid>,
     tablespace: Option<Oid>,
-) -> Result<Vec<(RelFileLocator, Relation)>, StoreError> {
+) -> Result<Vec<(RelFileLocator, Relation)>> {
     let bound = |end: u32| {
         let or_end = |oid: Option<Oid>| oid.map_or(end, Oid::get);
         Key::Relation(RelFileLocator::new(or_end(tablespace), or_end(database), end))
@@ -160,7 +160,7 @@ impl Tables {
         }
     }
 
-    pub fn load(view: &mut StoreView<'_>) -> Result<Tables, StoreError> {
+    pub fn load(view: &mut StoreView<'_>) -> Result<Tables> {
         Ok(Tables {
             tablespaces: Table::load(view, TableId::Tablespaces)?,
             folders: Table::load(view, TableId::Folders)?,

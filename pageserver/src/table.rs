@@ -10,7 +10,7 @@ use flint_pg::Lsn;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::store::{Batch, Key, StoreError, StoreView, TableId, Version, decode, encode};
+use crate::store::{Batch, Key, Result, StoreView, TableId, Version, decode, encode};
 
 /// A map is stored whole after no fewer changes than this, even if it is nearly empty.
 const CHANGES_MIN: usize = 32;
@@ -31,7 +31,7 @@ where
         Table { id, rows: BTreeMap::new(), changes: 0 }
     }
 
-    pub fn load(view: &mut StoreView<'_>, id: TableId) -> Result<Self, StoreError> {
+    pub fn load(view: &mut StoreView<'_>, id: TableId) -> Result<Self> {
         let chain = view.chain(Key::Table(id), None)?;
         let mut rows: BTreeMap<K, V> =
             chain.base.map(|base| decode(&base)).transpose()?.unwrap_or_default();

@@ -16,7 +16,8 @@ mod upload;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
+use bytes::Bytes;
 use flint_objects::Objects;
 use flint_objects::stamp::Format;
 use serde::{Deserialize, Serialize};
@@ -40,10 +41,7 @@ struct UploadedFile {
 type Manifest = BTreeMap<String, UploadedFile>;
 
 /// The name of a server's newest manifest, and its bytes.
-async fn newest_manifest(
-    objects: &Objects,
-    id: &str,
-) -> anyhow::Result<Option<(String, bytes::Bytes)>> {
+async fn newest_manifest(objects: &Objects, id: &str) -> Result<Option<(String, Bytes)>> {
     let Some(name) = objects.list(&format!("{ROOT}/{id}/manifests")).await?.pop() else {
         return Ok(None);
     };
@@ -51,7 +49,7 @@ async fn newest_manifest(
     Ok(Some((name, bytes.context("a newer manifest has just replaced the newest")?)))
 }
 
-fn write_local_manifest(store_dir: &Path, manifest: &Manifest) -> anyhow::Result<()> {
+fn write_local_manifest(store_dir: &Path, manifest: &Manifest) -> Result<()> {
     let path = store_dir.join(LOCAL_MANIFEST);
     flint_host::files::write_durably(&path, &FORMAT.encode(manifest))
         .with_context(|| format!("cannot write {}", path.display()))

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use flint_host::files::missing_is_fine;
 use flint_objects::Objects;
 use flint_objects::stamp::OtherVersion;
@@ -23,7 +23,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// Takes this server's own checkpoint, or else another's. With none, the store starts empty, and
 /// its branches are rebuilt from their first states and their WAL.
-pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> anyhow::Result<()> {
+pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> Result<()> {
     if store_dir.join("CURRENT").try_exists()? {
         return Ok(());
     }
@@ -58,12 +58,8 @@ pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> a
 
 /// Removes deleted branches from a restored store. A branch that was uploaded had WAL in the object
 /// store, and only its deletion removes that.
-pub async fn drop_deleted_branches(
-    objects: &Objects,
-    store: &Store,
-    store_dir: &Path,
-) -> anyhow::Result<()> {
-    if !store_dir.join(UNSWEPT).try_exists()? {
+pub async fn drop_deleted_branches(objects: &Objects, store: &Store, dir: &Path) -> Result<()> {
+    if !dir.join(UNSWEPT).try_exists()? {
         return Ok(());
     }
     let mut kept = store.branches::<StoredBranch>()?;
@@ -82,7 +78,7 @@ pub async fn drop_deleted_branches(
         block_in_place(|| store.delete_branch(id))?;
         kept.retain(|(other, _)| *other != id);
     }
-    Ok(std::fs::remove_file(store_dir.join(UNSWEPT))?)
+    Ok(std::fs::remove_file(dir.join(UNSWEPT))?)
 }
 
 struct Download<'a> {
@@ -92,7 +88,7 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    async fn any(&mut self, own: &str) -> anyhow::Result<Option<Manifest>> {
+    async fn any(&mut self, own: &str) -> Result<Option<Manifest>> {
         let mut ids = self.objects.list(ROOT).await?;
         ids.sort_by_key(|id| id != own);
         for id in ids {
@@ -118,7 +114,7 @@ impl Download<'_> {
     }
 
     /// Downloads a manifest's files. The inner error is a flaw in the upload, which no retry mends.
-    async fn all(&mut self, manifest: &Manifest) -> anyhow::Result<Result<(), String>> {
+    async fn all(&mut self, manifest: &Manifest) -> Result<Result<(), String>> {
         self.have.retain(|name, copy| manifest.get(name) == Some(copy));
         for entry in std::fs::read_dir(&self.draft)? {
             let entry = entry?;
@@ -136,7 +132,7 @@ impl Download<'_> {
         Ok(Ok(()))
     }
 
-    async fn file(&self, name: &str, copy: &UploadedFile) -> anyhow::Result<bool> {
+    async fn file(&self, name: &str, copy: &UploadedFile) -> Result<bool> {
         let Some(pieces) = self.objects.download(&copy.object).await? else { return Ok(false) };
         let (mut pieces, path) = (std::pin::pin!(pieces), self.draft.join(name));
         let failed = || format!("cannot write {}", path.display());

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flint_host::files::missing_is_fine;
 use flint_objects::Objects;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
-use flint_service::{RepeatedErrorLog, Shutdown};
+use flint_service::RepeatedErrorLog;
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf};
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
@@ -46,19 +46,12 @@ pub struct Uploader {
     offloaded: HashMap<BranchId, Tail>,
 }
 
-pub async fn upload_regularly(
-    uploader: Arc<Mutex<Uploader>>,
-    interval: Duration,
-    shutdown: Shutdown,
-) {
+pub async fn upload_regularly(uploader: Arc<Mutex<Uploader>>, interval: Duration) {
     let mut error_log = RepeatedErrorLog::new("upload pages");
-    let work = async {
-        loop {
-            tokio::time::sleep(interval).await;
-            error_log.note(uploader.lock().await.upload().await);
-        }
-    };
-    shutdown.run_until_cancelled(work).await;
+    loop {
+        tokio::time::sleep(interval).await;
+        error_log.note(uploader.lock().await.upload().await);
+    }
 }
 
 impl Uploader {
@@ -91,7 +84,7 @@ impl Uploader {
     }
 
     /// Returns once the object store has all that was ingested before the call.
-    pub async fn upload(&mut self) -> anyhow::Result<()> {
+    pub async fn upload(&mut self) -> Result<()> {
         let branches = self.branches.all();
         let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
         self.publish().await?;
@@ -104,7 +97,7 @@ impl Uploader {
         Ok(())
     }
 
-    async fn publish(&mut self) -> anyhow::Result<()> {
+    async fn publish(&mut self) -> Result<()> {
         block_in_place(|| self.branches.flush(&self.store))?;
         let fingerprint = Some(self.store.fingerprint()?);
         if fingerprint == self.published {
@@ -138,12 +131,12 @@ impl Uploader {
         Ok(())
     }
 
-    async fn newest_generation(&self) -> anyhow::Result<u64> {
+    async fn newest_generation(&self) -> Result<u64> {
         let names = self.objects.list(&self.path("generations")).await?;
         Ok(names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).max().unwrap_or(0))
     }
 
-    async fn claim(&mut self) -> anyhow::Result<u64> {
+    async fn claim(&mut self) -> Result<u64> {
         let generation = self.newest_generation().await? + 1;
         let path = self.path(&format!("generations/{generation:016X}"));
         ensure!(self.objects.create(&path, "").await?, "{}", self.rival());
@@ -154,10 +147,10 @@ impl Uploader {
         Ok(*self.generation.insert(generation))
     }
 
-    async fn check_generation(&mut self, generation: u64) -> anyhow::Result<()> {
+    async fn check_generation(&mut self, generation: u64) -> Result<()> {
         if self.newest_generation().await? != generation {
             (self.generation, self.published, self.replaced_by) = (None, None, None);
-            anyhow::bail!(self.rival());
+            bail!(self.rival());
         }
         Ok(())
     }
@@ -166,7 +159,7 @@ impl Uploader {
         format!("another page server uploads with --id {} too", self.id)
     }
 
-    async fn upload_files(&mut self, folder: &Path, attempt: &str) -> anyhow::Result<Manifest> {
+    async fn upload_files(&mut self, folder: &Path, attempt: &str) -> Result<Manifest> {
         let mut manifest = Manifest::new();
         for entry in std::fs::read_dir(folder)? {
             let entry = entry?;
@@ -177,11 +170,8 @@ impl Uploader {
                 None => {
                     let object = self.path(&format!("files/{attempt}-{name}"));
                     let crc = self.upload_file(&entry.path(), &object).await;
-                    UploadedFile {
-                        crc: crc.with_context(|| format!("cannot write {object}"))?,
-                        object,
-                        length,
-                    }
+                    let crc = crc.with_context(|| format!("cannot write {object}"))?;
+                    UploadedFile { object, length, crc }
                 }
             };
             // The next attempt goes on from here if this one fails.
@@ -191,13 +181,12 @@ impl Uploader {
         Ok(manifest)
     }
 
-    async fn upload_file(&self, path: &Path, object: &str) -> anyhow::Result<u32> {
+    async fn upload_file(&self, path: &Path, object: &str) -> Result<u32> {
         let (file, mut writer) = (tokio::fs::File::open(path).await?, self.objects.writer(object)?);
         let mut crc = 0;
         let summed = InspectReader::new(file, |bytes| crc = crc32c::crc32c_append(crc, bytes));
-        if let Err(error) =
-            copy_buf(&mut BufReader::with_capacity(READ_BYTES, summed), &mut writer).await
-        {
+        let mut reader = BufReader::with_capacity(READ_BYTES, summed);
+        if let Err(error) = copy_buf(&mut reader, &mut writer).await {
             writer.abort().await.ok();
             return Err(error.into());
         }
@@ -207,28 +196,21 @@ impl Uploader {
 
     /// Waits until the object store has the branch's WAL up to `at_least`. Were the pages ahead of
     /// that WAL, a restore would continue the branch at a point that they have passed.
-    async fn await_wal(&mut self, branch: &Branch, at_least: Tail) -> anyhow::Result<()> {
+    async fn await_wal(&mut self, branch: &Branch, at_least: Tail) -> Result<()> {
         let covers = |tail: &Tail| tail.epoch >= at_least.epoch && tail.end >= at_least.end;
-        let started = Instant::now();
-        while !self.offloaded.get(&branch.id).is_some_and(covers) {
-            match Tail::newest(&self.objects.list(&Tail::folder(branch.id)).await?).filter(covers) {
-                Some(tail) => drop(self.offloaded.insert(branch.id, tail)),
+        let (id, end, started) = (branch.id, at_least.end, Instant::now());
+        while !self.offloaded.get(&id).is_some_and(covers) {
+            match Tail::newest(&self.objects.list(&Tail::folder(id)).await?).filter(covers) {
+                Some(tail) => drop(self.offloaded.insert(id, tail)),
                 None if branch.deleted.is_cancelled() => break,
-                None => {
-                    ensure!(
-                        started.elapsed() < WAL_WAIT,
-                        "the safekeepers have not offloaded branch {} up to {}",
-                        branch.id,
-                        at_least.end
-                    );
-                    tokio::time::sleep(WAL_POLL_INTERVAL).await;
-                }
+                None if started.elapsed() < WAL_WAIT => tokio::time::sleep(WAL_POLL_INTERVAL).await,
+                None => bail!("the safekeepers have not offloaded branch {id} up to {end}"),
             }
         }
         Ok(())
     }
 
-    async fn delete_the_rest(&mut self, generation: u64, newest: &str) -> anyhow::Result<()> {
+    async fn delete_the_rest(&mut self, generation: u64, newest: &str) -> Result<()> {
         let mut obsolete = Vec::new();
         for folder in ["manifests", "files"] {
             let names = self.objects.list(&self.path(folder)).await?.into_iter();
@@ -244,16 +226,13 @@ impl Uploader {
     }
 
     /// The furthest point of each branch that a checkpoint which was just made can contain.
-    fn reach(&self) -> anyhow::Result<Vec<(Arc<Branch>, Tail)>> {
+    fn reach(&self) -> Result<Vec<(Arc<Branch>, Tail)>> {
         let mut reach = Vec::new();
         for (id, stored) in self.store.branches::<StoredBranch>()? {
-            let progress: Option<IngestProgress> =
-                self.store.view(id, Lsn::MAX).get(Key::Progress)?;
-            if let (Some(branch), Some(progress)) = (self.branches.get(id), progress) {
-                reach.push((
-                    branch,
-                    Tail { epoch: stored.epoch, end: progress.end, at_rest: false },
-                ));
+            let progress = self.store.view(id, Lsn::MAX).get(Key::Progress)?;
+            if let Some((branch, IngestProgress { end, .. })) = self.branches.get(id).zip(progress)
+            {
+                reach.push((branch, Tail { epoch: stored.epoch, end, at_rest: false }));
             }
         }
         Ok(reach)

@@ -285,10 +285,8 @@ mod tests {
         assert_eq!(classify("global/77_vm.2"), relation(1664, 0, Fork::Vm, 2 * BLOCKS_PER_FILE));
         let in_tablespace = format!("pg_tblspc/9/{}/5/77_init", tablespace_version());
         assert_eq!(classify(&in_tablespace), relation(9, 5, Fork::Init, 0));
-        assert_eq!(
-            classify("pg_multixact/members/1000A"),
-            Some(Item::Slru(Slru::MultiXactMembers, 0x1000A))
-        );
+        let members = Item::Slru(Slru::MultiXactMembers, 0x1000A);
+        assert_eq!(classify("pg_multixact/members/1000A"), Some(members));
         for path in [
             "./",
             "base/5/t3_77",

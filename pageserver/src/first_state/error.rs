@@ -5,6 +5,8 @@ use flint_service::ApiError;
 
 use crate::store::StoreError;
 
+pub type Result<T, E = FirstStateError> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum FirstStateError {
     #[error("cannot use this data directory: {0}")]
@@ -29,15 +31,12 @@ pub enum FirstStateError {
 
 impl From<FirstStateError> for ApiError {
     fn from(error: FirstStateError) -> ApiError {
+        use FirstStateError::{Closing, Exists, Invalid, Missing, ObjectStore, Uploading, Version};
         match error {
-            FirstStateError::Invalid(_) => ApiError::bad_request(error),
-            FirstStateError::Missing(_) => ApiError::not_found(error),
-            FirstStateError::Exists(_) | FirstStateError::Version { .. } => {
-                ApiError::conflict(error)
-            }
-            FirstStateError::Closing
-            | FirstStateError::Uploading(_)
-            | FirstStateError::ObjectStore(_) => ApiError::unavailable(error),
+            Invalid(_) => ApiError::bad_request(error),
+            Missing(_) => ApiError::not_found(error),
+            Exists(_) | Version { .. } => ApiError::conflict(error),
+            Closing | Uploading(_) | ObjectStore(_) => ApiError::unavailable(error),
             _ => ApiError::internal(error),
         }
     }

@@ -10,7 +10,7 @@ use flint_pg::{ControlFile, Effect, Fork, FullXid, Lsn, Record, WalDecoder, Xid}
 use flint_proto::BranchId;
 
 use super::archive::{self, Contents};
-use super::error::FirstStateError;
+use super::error::{FirstStateError, Result};
 use crate::pages::version_of;
 use crate::slru::{Edit, Page, csn_key_of, key_of};
 use crate::state::{Clock, Cluster, IngestProgress, Lock, Tables};
@@ -26,12 +26,7 @@ struct Loader<'a> {
 }
 
 /// Returns the end of the first state's last record.
-pub fn load(
-    tar: impl Read,
-    control: &ControlFile,
-    store: &Store,
-    branch: BranchId,
-) -> Result<Lsn, FirstStateError> {
+pub fn load(tar: impl Read, control: &ControlFile, store: &Store, branch: BranchId) -> Result<Lsn> {
     let mut loader = Loader { store, branch, batch: Batch::default() };
     // The decoder starts at the end of the record before, which can be ahead of a page header.
     let wal_from = control.checkpoint_lsn().canonical();
@@ -103,8 +98,8 @@ impl Loader<'_> {
         let mut xid = progress.oldest_running_xid;
         while xid < progress.next_xid {
             // A page of the CSN log lies within one page of the commit log.
-            let (key, statuses) =
-                (csn_key_of(xid), Page::load(view, key_of(Slru::Xact, xid.xid().get()))?);
+            let key = csn_key_of(xid);
+            let statuses = Page::load(view, key_of(Slru::Xact, xid.xid().get()))?;
             let mut committed = Vec::new();
             while xid < progress.next_xid && csn_key_of(xid) == key {
                 if statuses.status(xid.xid()) == XactStatus::Committed {

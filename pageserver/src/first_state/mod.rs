@@ -27,7 +27,7 @@ use tokio::io::AsyncRead;
 use tokio::task::block_in_place;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use self::error::FirstStateError;
+use self::error::{FirstStateError, Result};
 use self::pieces::{MissingPiece, PieceWriter};
 use crate::branch::BranchOrigin;
 use crate::store::{Store, encode};
@@ -47,7 +47,7 @@ struct Manifest {
 }
 
 impl Manifest {
-    fn decode(bytes: &[u8]) -> Result<Manifest, FirstStateError> {
+    fn decode(bytes: &[u8]) -> Result<Manifest> {
         let damaged = |error| FirstStateError::Damaged(format!("the manifest: {error}"));
         match postcard::from_bytes(bytes).map_err(damaged)? {
             1 => {
@@ -88,7 +88,7 @@ impl FirstStates {
         &self,
         tenant: TenantId,
         tar: impl Stream<Item = io::Result<Bytes>>,
-    ) -> Result<(), FirstStateError> {
+    ) -> Result<()> {
         let upload = Arc::new(tenant);
         {
             let mut uploads = self.uploads.lock();
@@ -132,7 +132,7 @@ impl FirstStates {
         tenant: TenantId,
         store: &Store,
         branch: BranchId,
-    ) -> Result<BranchOrigin, FirstStateError> {
+    ) -> Result<BranchOrigin> {
         let manifest = self.manifest(tenant).await?;
         let control = ControlFile::parse(&manifest.control_file)
             .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
@@ -155,20 +155,18 @@ impl FirstStates {
             Ok(start_lsn)
         });
         let (system_id, control_file) = (control.system_id(), manifest.control_file);
-        match loaded {
-            Ok(start_lsn) => {
-                Ok(BranchOrigin { tenant, system_id, start_lsn, control_file, parent: None })
+        let start_lsn = loaded.map_err(|error| match error {
+            _ if self.shutdown.is_cancelled() => FirstStateError::Closing,
+            FirstStateError::Invalid(cause) => {
+                outage.map_or(FirstStateError::Damaged(cause), FirstStateError::ObjectStore)
             }
-            Err(_) if self.shutdown.is_cancelled() => Err(FirstStateError::Closing),
-            Err(FirstStateError::Invalid(cause)) => {
-                Err(outage.map_or(FirstStateError::Damaged(cause), FirstStateError::ObjectStore))
-            }
-            Err(error) => Err(error),
-        }
+            error => error,
+        })?;
+        Ok(BranchOrigin { tenant, system_id, start_lsn, control_file, parent: None })
     }
 
     /// Deletes the manifest first, so that what a crash leaves does not count as a first state.
-    pub async fn delete(&self, tenant: TenantId) -> Result<(), FirstStateError> {
+    pub async fn delete(&self, tenant: TenantId) -> Result<()> {
         if self.uploads.lock().iter().filter_map(Weak::upgrade).any(|other| *other == tenant) {
             return Err(FirstStateError::Uploading(tenant));
         }
@@ -176,16 +174,13 @@ impl FirstStates {
         Ok(self.objects.delete_folder(&format!("v1/tenants/{tenant}")).await?)
     }
 
-    async fn manifest(&self, tenant: TenantId) -> Result<Manifest, FirstStateError> {
+    async fn manifest(&self, tenant: TenantId) -> Result<Manifest> {
         let get = async { Ok(self.patient.get(&path(tenant, "manifest")).await?) };
         Manifest::decode(&self.unless_closing(get).await?.ok_or(FirstStateError::Missing(tenant))?)
     }
 
     /// Shutdown cuts the streams short, so a failure after it says nothing about the data.
-    async fn unless_closing<T>(
-        &self,
-        work: impl Future<Output = Result<T, FirstStateError>>,
-    ) -> Result<T, FirstStateError> {
+    async fn unless_closing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = self.shutdown.run_until_cancelled(work).await;
         let outcome = outcome.filter(|outcome| outcome.is_ok() || !self.shutdown.is_cancelled());
         outcome.unwrap_or(Err(FirstStateError::Closing))
@@ -195,7 +190,7 @@ impl FirstStates {
 fn check_and_copy(
     tar: impl AsyncRead + Unpin,
     pieces: &mut PieceWriter,
-) -> Result<(ControlFile, u32), FirstStateError> {
+) -> Result<(ControlFile, u32)> {
     let mut tar = Tee::new(SyncIoBridge::new(tar), pieces);
     let contents = archive::read(&mut tar, None, |_, _| Ok(()));
     if let Some(error) = tar.copy_error.take() {

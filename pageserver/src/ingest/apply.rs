@@ -1,7 +1,9 @@
 //! Applies one record to a [`Writer`], and keeps the cluster's counters and limits.
 
+use std::collections::HashSet;
+
 use flint_pg::control::{Settings, WAL_LEVEL_MINIMAL};
-use flint_pg::slru::Slru;
+use flint_pg::slru::{Slru, XactStatus, offsets_cutoff_page, truncated_member_segments};
 use flint_pg::{CheckPoint, Effect, Fork, MultiXactId, Oid, Record, RelFileLocator, WalError, Xid};
 use flint_proto::kept::{self as messages, Message};
 
@@ -10,11 +12,11 @@ use super::writer::{BATCH_BYTES_MAX, Writer};
 use crate::error::IngestError;
 use crate::slru;
 use crate::state::Folder;
-use crate::store::{Key, StoreError};
+use crate::store::{Key, Result};
 
 impl Writer<'_> {
     /// Decodes the whole record before it changes anything, so that bad WAL leaves the batch sound.
-    pub(super) fn apply(&mut self, record: &Record) -> Result<(), IngestError> {
+    pub fn apply(&mut self, record: &Record) -> Result<(), IngestError> {
         let effect = record.effect()?;
         if let Effect::ParameterChange(Settings { wal_level: WAL_LEVEL_MINIMAL, .. }) = effect {
             let reason = "the primary has wal_level = minimal, which leaves data out of WAL".into();
@@ -63,7 +65,7 @@ impl Writer<'_> {
             Effect::FullPageWrites(on) => self.cluster.counters.full_page_writes = on,
 
             Effect::Commit(end) => self.commit_transaction(&end, record.origin())?,
-            Effect::Abort(end) => self.abort_transaction(&end)?,
+            Effect::Abort(end) => drop(self.end_transaction(&end, XactStatus::Aborted)?),
             Effect::Prepare(prepare) => self.prepare(prepare),
             Effect::Assignment { subxids, .. } => {
                 subxids.into_iter().for_each(|xid| self.observe(xid))
@@ -82,14 +84,12 @@ impl Writer<'_> {
             Effect::TruncateXact { page, oldest_xid, oldest_xid_database } => {
                 self.advance_oldest_xid(oldest_xid, oldest_xid_database);
                 self.retire_below(self.progress.next_xid.widen(oldest_xid))?;
-                self.remove_segments(Slru::Xact, |it| Slru::Xact.segment_precedes(it, page))?;
+                self.truncate_slru(Slru::Xact, page)?;
                 self.truncate_csns(self.progress.next_xid.widen(oldest_xid))?;
             }
             Effect::TruncateCommitTs { page, oldest_xid } => {
                 self.advance_oldest_commit_ts(oldest_xid);
-                self.remove_segments(Slru::CommitTs, |it| {
-                    Slru::CommitTs.segment_precedes(it, page)
-                })?;
+                self.truncate_slru(Slru::CommitTs, page)?;
             }
             Effect::CreateMultiXact { id, offset, members } => {
                 self.create_multixact(id, offset, members)?;
@@ -98,7 +98,10 @@ impl Writer<'_> {
                 oldest_database, end, start_offset, end_offset, ..
             } => {
                 self.advance_oldest_multi(end, oldest_database);
-                self.truncate_multixacts(end, start_offset, end_offset)?;
+                let members: HashSet<_> =
+                    truncated_member_segments(start_offset, end_offset).collect();
+                self.remove_segments(Slru::MultiXactMembers, |segment| members.contains(&segment))?;
+                self.truncate_slru(Slru::MultiXactOffsets, offsets_cutoff_page(end))?;
             }
 
             Effect::CreateFork { rel, fork } => {
@@ -158,7 +161,7 @@ impl Writer<'_> {
     }
 
     /// An online checkpoint's values date from its start, so counters only move forwards.
-    fn checkpoint(&mut self, shutdown: bool, checkpoint: &CheckPoint) -> Result<(), StoreError> {
+    fn checkpoint(&mut self, shutdown: bool, checkpoint: &CheckPoint) -> Result<()> {
         self.progress.next_xid = self.progress.next_xid.max(checkpoint.next_xid);
         self.advance_next_multi(checkpoint.next_multi, checkpoint.next_multi_offset);
         self.advance_oldest_xid(checkpoint.oldest_xid, checkpoint.oldest_xid_database);
@@ -173,7 +176,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn change_settings(&mut self, settings: Settings) -> Result<(), StoreError> {
+    fn change_settings(&mut self, settings: Settings) -> Result<()> {
         let tracked = self.cluster.settings.track_commit_timestamp;
         self.cluster.settings = settings;
         if settings.track_commit_timestamp == tracked {

@@ -9,7 +9,7 @@ use super::writer::Writer;
 use crate::store::{Key, Version};
 
 impl Writer<'_> {
-    pub(super) fn keep(&mut self, message: Message) {
+    pub fn keep(&mut self, message: Message) {
         let (batch, lsn) = (&mut self.batch, self.progress.end);
         match message {
             Message::SlotSaved(name, slot) => {
@@ -37,12 +37,12 @@ impl Writer<'_> {
     }
 
     /// Notes a record with mappings of the catalog rewrite that began at `start`.
-    pub(super) fn note_rewrite(&mut self, start: Lsn) {
+    pub fn note_rewrite(&mut self, start: Lsn) {
         self.rewrites.insert(&mut self.batch, self.progress.end, start, self.progress.end);
     }
 
     /// Removes the temporary slots, when the primary has stopped or been replaced.
-    pub(super) fn end_temporary_slots(&mut self) {
+    pub fn end_temporary_slots(&mut self) {
         self.slots.remove_all(&mut self.batch, self.progress.end, |_, (_, it)| !it.is_persistent);
         self.forget_unneeded_rewrites();
     }

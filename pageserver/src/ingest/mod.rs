@@ -138,13 +138,11 @@ impl Ingest {
             disk_user: self.health.disk_user(),
         };
         assert_eq!(branch.ingested(), from.end, "the writer has no batch between connections");
-        let mut replication = Replication::start(address, &user, password, status())
-            .await
-            .map_err(IngestError::Connection)?;
+        let mut replication = Replication::start(address, &user, password, status()).await?;
         tracing::info!(branch = %branch.id, "following {address} from {}", from.end);
         let mut quiet_keepalives = 0;
         while quiet_keepalives < QUIET_KEEPALIVES || !branch.may_rest() {
-            let events = replication.next().await.map_err(IngestError::Connection)?;
+            let events = replication.next().await?;
             block_in_place(|| {
                 let applied = events.iter().try_for_each(|event| match event {
                     Event::Epoch(epoch) => Ok(branch.raise_epoch(&self.store, *epoch)?),
@@ -178,7 +176,7 @@ impl Ingest {
             if branch.ingested() - replication.reported.ingested >= REPORT_BYTES
                 || events.iter().any(|event| matches!(event, Event::Keepalive))
             {
-                replication.report(status()).await.map_err(IngestError::Connection)?;
+                replication.report(status()).await?;
             }
             let is_quiet = events.iter().all(|event| matches!(event, Event::Keepalive));
             quiet_keepalives = if is_quiet { quiet_keepalives.saturating_add(1) } else { 0 };
@@ -191,8 +189,8 @@ impl Ingest {
         while let Some(Some((branch, tag))) = self.shutdown.run_until_cancelled(wanted.recv()).await
         {
             let read = block_in_place(|| {
-                let view = &mut branch.view(&self.store, branch.ingested())?;
-                self.pages.read(&branch, view, tag.rel, tag.fork, tag.block..tag.block + 1)
+                let view = branch.view(&self.store, branch.ingested())?;
+                self.pages.reader(&branch, view).read(tag.rel, tag.fork, tag.block..tag.block + 1)
             });
             // The relation may be gone. Any other failure is reported to whoever needs the page.
             if let Err(error) = read {

@@ -9,7 +9,7 @@ use flint_pg::{FullXid, Lsn, Oid, RelFileLocator, Xid};
 
 use crate::kept::Uncommitted;
 use crate::state::Folder;
-use crate::store::{Batch, StoreError, StoreView, TableId};
+use crate::store::{Batch, Result, StoreView, TableId};
 
 pub struct Orphans {
     table: Uncommitted,
@@ -23,7 +23,7 @@ pub fn of_folder(Folder { tablespace, database }: Folder) -> RelFileLocator {
 }
 
 impl Orphans {
-    pub fn load(view: &mut StoreView<'_>) -> Result<Orphans, StoreError> {
+    pub fn load(view: &mut StoreView<'_>) -> Result<Orphans> {
         let table = Uncommitted::load(view, TableId::Uncommitted)?;
         let creators = table.rows().keys().map(|(xid, rel)| (*rel, *xid)).collect();
         Ok(Orphans { table, creators })

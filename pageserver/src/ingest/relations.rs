@@ -14,7 +14,7 @@ use super::writer::{BATCH_BYTES_MAX, Writer};
 use crate::error::ReadError;
 use crate::pages::version_of;
 use crate::state::{Folder, FolderFiles, Relation, relations_in};
-use crate::store::{Batch, Key, StoreError, Version};
+use crate::store::{Batch, Key, Result, Version};
 
 /// One record in two to the power of this asks for an image of its pages. That
 /// keeps chains short on average, even on pages that nobody reads, with no count
@@ -22,7 +22,7 @@ use crate::store::{Batch, Key, StoreError, Version};
 const IMAGE_ODDS_BITS: u32 = 8;
 
 impl Writer<'_> {
-    pub(super) fn change_blocks(&mut self, record: &Record) -> Result<(), StoreError> {
+    pub fn change_blocks(&mut self, record: &Record) -> Result<()> {
         let lsn = record.end();
         let wants_images =
             lsn.get().wrapping_mul(0x9E37_79B9_7F4A_7C15).leading_zeros() >= IMAGE_ODDS_BITS;
@@ -60,22 +60,15 @@ impl Writer<'_> {
             return;
         }
         for block in size.unwrap_or(0)..relation.high_water(tag.fork).min(tag.block + 1) {
-            self.batch.push(
-                Key::Page(BlockTag { block, ..tag }),
-                self.progress.end,
-                Version::Absent,
-            );
+            let key = Key::Page(BlockTag { block, ..tag });
+            self.batch.push(key, self.progress.end, Version::Absent);
         }
         relation.resize(tag.fork, tag.block + 1);
         self.set_relation(tag.rel, relation);
     }
 
     /// Creates a fork. One that exists stays as it is.
-    pub(super) fn create_fork(
-        &mut self,
-        rel: RelFileLocator,
-        fork: Fork,
-    ) -> Result<(), StoreError> {
+    pub fn create_fork(&mut self, rel: RelFileLocator, fork: Fork) -> Result<()> {
         let mut relation = self.relation(rel)?;
         if relation.size(fork).is_none() {
             relation.resize(fork, 0);
@@ -84,7 +77,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub(super) fn truncate(
+    pub fn truncate(
         &mut self,
         rel: RelFileLocator,
         blocks: BlockNumber,
@@ -119,8 +112,9 @@ impl Writer<'_> {
             return Ok(());
         }
         if cut.clear_tail {
-            let (block, stored) = (cut.blocks - 1, &mut self.stored());
-            let old = self.pages.read(self.branch, stored, rel, fork, block..cut.blocks)?;
+            let block = cut.blocks - 1;
+            let old =
+                self.pages.reader(self.branch, self.stored()).read(rel, fork, block..cut.blocks)?;
             let mut page = BytesMut::from(&old[0][..]);
             clear_tail(&mut page);
             if page != old[0] {
@@ -133,19 +127,17 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub(super) fn drop_relation(&mut self, rel: RelFileLocator) -> Result<(), StoreError> {
+    pub fn drop_relation(&mut self, rel: RelFileLocator) -> Result<()> {
         self.orphans.forget(&mut self.batch, self.progress.end, rel);
         let relation = self.relation(rel)?;
         if relation.exists() {
-            self.set_relation(
-                rel,
-                Relation { high_water: relation.high_water, ..Relation::default() },
-            );
+            let dropped = Relation { high_water: relation.high_water, ..Relation::default() };
+            self.set_relation(rel, dropped);
         }
         Ok(())
     }
 
-    pub(super) fn drop_folder(&mut self, folder: Folder) -> Result<(), StoreError> {
+    pub fn drop_folder(&mut self, folder: Folder) -> Result<()> {
         let Folder { database, tablespace } = folder;
         for (rel, _) in relations_in(&mut self.stored(), Some(database), Some(tablespace))? {
             self.drop_relation(rel)?;
@@ -158,7 +150,7 @@ impl Writer<'_> {
     /// Copies every fork. The pages may not fit in memory, so they go ahead of the
     /// record's batch. No reader looks at their LSN until that batch is written,
     /// and after a crash the same keys are written again with the same values.
-    pub(super) fn copy_folder(&mut self, source: Folder, target: Folder) -> Result<(), ReadError> {
+    pub fn copy_folder(&mut self, source: Folder, target: Folder) -> Result<(), ReadError> {
         self.drop_folder(target)?;
         let (lsn, Folder { database, tablespace }) = (self.progress.end, target);
         let mut ahead = Batch::default();
@@ -177,7 +169,7 @@ impl Writer<'_> {
                     }
                     let blocks = first..size.min(first.saturating_add(READ_BLOCKS_MAX.into()));
                     let pages =
-                        self.pages.read(self.branch, &mut self.stored(), from, fork, blocks)?;
+                        self.pages.reader(self.branch, self.stored()).read(from, fork, blocks)?;
                     for (block, page) in (first..).zip(pages) {
                         ahead.push(Key::Page(BlockTag { rel, fork, block }), lsn, version_of(page));
                     }
@@ -194,20 +186,20 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub(super) fn drop_tablespace(&mut self, tablespace: Oid) {
+    pub fn drop_tablespace(&mut self, tablespace: Oid) {
         let is_inside = |folder: &Folder, _: &_| folder.tablespace == tablespace;
         self.tables.folders.remove_all(&mut self.batch, self.progress.end, is_inside);
         self.tables.tablespaces.remove(&mut self.batch, self.progress.end, &tablespace);
     }
 
     /// Creates the folder if it is new.
-    pub(super) fn change_folder(&mut self, folder: Folder, change: impl FnOnce(&mut FolderFiles)) {
+    pub fn change_folder(&mut self, folder: Folder, change: impl FnOnce(&mut FolderFiles)) {
         let mut files = self.tables.folders.rows().get(&folder).cloned().unwrap_or_default();
         change(&mut files);
         self.tables.folders.insert(&mut self.batch, self.progress.end, folder, files);
     }
 
-    pub(super) fn relation(&mut self, rel: RelFileLocator) -> Result<Relation, StoreError> {
+    pub fn relation(&mut self, rel: RelFileLocator) -> Result<Relation> {
         if let Some(relation) = self.relations.get(&rel) {
             return Ok(*relation);
         }

@@ -13,17 +13,13 @@ use flint_pg::{FullXid, Lsn, MultiXactId, Oid, Xid};
 use super::writer::Writer;
 use crate::slru::{Edit, Page, csn_key_of, key_of, kind_of};
 use crate::state::{Clock, Lock};
-use crate::store::{Batch, Key, StoreError, Version};
+use crate::store::{Batch, Key, Result, StoreError, Version};
 
 /// The time from the Unix epoch to Postgres's.
 const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 impl Writer<'_> {
-    pub(super) fn commit_transaction(
-        &mut self,
-        end: &XactEnd,
-        origin: u16,
-    ) -> Result<(), StoreError> {
+    pub fn commit_transaction(&mut self, end: &XactEnd, origin: u16) -> Result<()> {
         let xids = self.end_transaction(end, XactStatus::Committed)?;
         self.adopt_relations_of(&xids);
         let (lsn, next_xid) = (self.progress.end, self.progress.next_xid);
@@ -40,23 +36,12 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub(super) fn abort_transaction(&mut self, end: &XactEnd) -> Result<(), StoreError> {
-        self.end_transaction(end, XactStatus::Aborted).map(drop)
-    }
-
     /// Returns the xids that ended.
-    fn end_transaction(
-        &mut self,
-        end: &XactEnd,
-        status: XactStatus,
-    ) -> Result<Vec<Xid>, StoreError> {
+    pub fn end_transaction(&mut self, end: &XactEnd, status: XactStatus) -> Result<Vec<Xid>> {
         let xids: Vec<Xid> = once(end.xid).chain(end.subxids.iter().copied()).collect();
         xids.iter().for_each(|xid| self.observe(*xid));
-        self.edit_pages(
-            &xids,
-            |xid| key_of(Slru::Xact, xid.get()),
-            |xids| Edit::Status(status, xids),
-        )?;
+        let edit = |xids| Edit::Status(status, xids);
+        self.edit_pages(&xids, |xid| key_of(Slru::Xact, xid.get()), edit)?;
         self.release_locks(&xids);
         let time = self.clock.time.max(end.time.saturating_add(POSTGRES_EPOCH_MICROS));
         self.clock = Clock { lsn: self.progress.end, time };
@@ -73,7 +58,7 @@ impl Writer<'_> {
         Ok(xids)
     }
 
-    pub(super) fn prepare(&mut self, prepare: Prepare) {
+    pub fn prepare(&mut self, prepare: Prepare) {
         once(&prepare.xid).chain(&prepare.subxids).for_each(|xid| self.observe(*xid));
         let (lsn, xid) = (self.progress.end, self.progress.next_xid.widen(prepare.xid));
         self.tables.prepared.insert(&mut self.batch, lsn, xid, prepare.state);
@@ -91,7 +76,7 @@ impl Writer<'_> {
     }
 
     /// Holds a lock unless its transaction has ended: a checkpoint's list can follow that end.
-    pub(super) fn lock(&mut self, lock: ExclusiveLock) -> Result<(), StoreError> {
+    pub fn lock(&mut self, lock: ExclusiveLock) -> Result<()> {
         self.observe(lock.xid);
         let xid = self.progress.next_xid.widen(lock.xid);
         if lock.xid.is_normal() && !self.is_retired(xid) && !self.has_ended(lock.xid)? {
@@ -120,7 +105,7 @@ impl Writer<'_> {
     }
 
     /// Notes that below `xid` only prepared transactions are running.
-    pub(super) fn retire_below(&mut self, xid: FullXid) -> Result<(), StoreError> {
+    pub fn retire_below(&mut self, xid: FullXid) -> Result<()> {
         let xid = xid.min(self.progress.next_xid);
         self.cluster.retired_below = self.cluster.retired_below.max(xid);
         let old = self.tables.locks.rows().range(..first_lock(xid)).map(|(lock, ())| *lock);
@@ -134,7 +119,7 @@ impl Writer<'_> {
     ///
     /// The oldest running xid cannot pass a prepared transaction. So that a compute can tell
     /// which later ones crashed, those get a CSN that no snapshot reaches, as they do in replay.
-    pub(super) fn retire_all(&mut self) -> Result<(), StoreError> {
+    pub fn retire_all(&mut self) -> Result<()> {
         let (marked_below, next) = (self.cluster.retired_below, self.progress.next_xid);
         self.retire_below(next)?;
         self.end_temporary_slots();
@@ -151,25 +136,22 @@ impl Writer<'_> {
             }
             xid = xid.next();
         }
-        self.edit_pages(
-            &crashed,
-            |xid| csn_key_of(next.widen(xid)),
-            |xids| Edit::Csn(Lsn::MAX, xids),
-        )
+        let edit = |xids| Edit::Csn(Lsn::MAX, xids);
+        self.edit_pages(&crashed, |xid| csn_key_of(next.widen(xid)), edit)
     }
 
     fn is_retired(&self, xid: FullXid) -> bool {
         xid < self.cluster.retired_below && !self.tables.prepared.rows().contains_key(&xid)
     }
 
-    fn has_ended(&mut self, xid: Xid) -> Result<bool, StoreError> {
+    fn has_ended(&mut self, xid: Xid) -> Result<bool> {
         let (page, _) = self.slru_page(key_of(Slru::Xact, xid.get()))?;
         Ok(matches!(page.status(xid), XactStatus::Committed | XactStatus::Aborted))
     }
 
     /// Passes each xid once. A prepared transaction's subxids need no care: they
     /// are above its xid, where this stops, and they end when it does.
-    fn advance_oldest_running(&mut self) -> Result<(), StoreError> {
+    fn advance_oldest_running(&mut self) -> Result<()> {
         let mut oldest = self.progress.oldest_running_xid;
         if self.is_retired(oldest) {
             let prepared =
@@ -184,53 +166,34 @@ impl Writer<'_> {
     }
 
     /// Creation records can be out of order, so each sets the next one's offset too.
-    pub(super) fn create_multixact(
+    pub fn create_multixact(
         &mut self,
         id: MultiXactId,
         offset: u32,
         members: Vec<MultiXactMember>,
-    ) -> Result<(), StoreError> {
+    ) -> Result<()> {
         for (id, offset) in layout::multixact_offsets(id, offset, members.len()) {
             self.edit_page(key_of(Slru::MultiXactOffsets, id.get()), &Edit::Offset(id, offset))?;
         }
         self.advance_next_multi(id.next(), offset.wrapping_add(members.len() as u32));
         members.iter().for_each(|member| self.observe(member.xid));
         let placed: Vec<_> = (0..).map(|index| offset.wrapping_add(index)).zip(members).collect();
-        self.edit_pages(
-            &placed,
-            |(offset, _)| key_of(Slru::MultiXactMembers, offset),
-            Edit::Members,
-        )
+        let key = |(offset, _)| key_of(Slru::MultiXactMembers, offset);
+        self.edit_pages(&placed, key, Edit::Members)
     }
 
-    pub(super) fn truncate_multixacts(
-        &mut self,
-        oldest: MultiXactId,
-        start_offset: u32,
-        end_offset: u32,
-    ) -> Result<(), StoreError> {
-        let members: HashSet<_> =
-            layout::truncated_member_segments(start_offset, end_offset).collect();
-        self.remove_segments(Slru::MultiXactMembers, |segment| members.contains(&segment))?;
-        let (offsets, cutoff) = (Slru::MultiXactOffsets, layout::offsets_cutoff_page(oldest));
-        self.remove_segments(offsets, |segment| offsets.segment_precedes(segment, cutoff))
+    pub fn truncate_slru(&mut self, slru: Slru, cutoff_page: u64) -> Result<()> {
+        self.remove_segments(slru, |segment| slru.segment_precedes(segment, cutoff_page))
     }
 
-    pub(super) fn remove_segments(
-        &mut self,
-        slru: Slru,
-        goes: impl Fn(u64) -> bool,
-    ) -> Result<(), StoreError> {
+    pub fn remove_segments(&mut self, slru: Slru, goes: impl Fn(u64) -> bool) -> Result<()> {
         let kind = kind_of(slru);
-        let all = Key::Slru(kind, 0)..=Key::Slru(kind, u64::MAX);
-        self.remove_pages(
-            all,
-            |key| matches!(key, Key::Slru(_, page) if goes(page / PAGES_PER_SEGMENT)),
-        )
+        let page_goes = |key| matches!(key, Key::Slru(_, page) if goes(page / PAGES_PER_SEGMENT));
+        self.remove_pages(Key::Slru(kind, 0)..=Key::Slru(kind, u64::MAX), page_goes)
     }
 
     /// The CSN log is cut with the commit log.
-    pub(super) fn truncate_csns(&mut self, oldest: FullXid) -> Result<(), StoreError> {
+    pub fn truncate_csns(&mut self, oldest: FullXid) -> Result<()> {
         let kept = csn_key_of(oldest);
         self.remove_pages(csn_key_of(FullXid::new(0))..=kept, |key| key != kept)
     }
@@ -239,7 +202,7 @@ impl Writer<'_> {
         &mut self,
         range: RangeInclusive<Key>,
         goes: impl Fn(Key) -> bool,
-    ) -> Result<(), StoreError> {
+    ) -> Result<()> {
         let mut stored = self.stored();
         for key in stored.keys(range)? {
             if goes(key) && Page::load(&mut stored, key)?.exists() {
@@ -256,20 +219,20 @@ impl Writer<'_> {
         entries: &[T],
         key: impl Fn(T) -> Key,
         edit: impl Fn(Vec<T>) -> Edit,
-    ) -> Result<(), StoreError> {
+    ) -> Result<()> {
         entries
             .chunk_by(|left, right| key(*left) == key(*right))
             .try_for_each(|stretch| self.edit_page(key(stretch[0]), &edit(stretch.to_vec())))
     }
 
-    fn edit_page(&mut self, key: Key, edit: &Edit) -> Result<(), StoreError> {
+    fn edit_page(&mut self, key: Key, edit: &Edit) -> Result<()> {
         let lsn = self.progress.end;
         let (page, batch) = self.slru_page(key)?;
         page.edit(batch, key, lsn, edit);
         Ok(())
     }
 
-    fn slru_page(&mut self, key: Key) -> Result<(&mut Page, &mut Batch), StoreError> {
+    fn slru_page(&mut self, key: Key) -> Result<(&mut Page, &mut Batch)> {
         let page = match self.slru_pages.entry(key) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {

@@ -10,7 +10,7 @@ use crate::kept::{self, AlteredSettings, Chunks, Rewrites, Slots};
 use crate::pages::Pages;
 use crate::slru;
 use crate::state::{Clock, Cluster, IngestProgress, Relation, Tables};
-use crate::store::{Batch, Key, Store, StoreError, StoreView, TableId};
+use crate::store::{Batch, Key, Result, Store, StoreView, TableId};
 
 pub const BATCH_BYTES_MAX: usize = 4 << 20;
 /// A writer caches this many relations and SLRU pages between batches. With more it starts afresh.
@@ -47,7 +47,7 @@ impl<'a> Writer<'a> {
         pages: &'a Pages,
         shutdown: &'a Shutdown,
         branch: &'a Branch,
-    ) -> Result<Writer<'a>, StoreError> {
+    ) -> Result<Writer<'a>> {
         let view = &mut store.view(branch.id, branch.ingested());
         Ok(Writer {
             store,
@@ -71,17 +71,17 @@ impl<'a> Writer<'a> {
     }
 
     /// Opens a view of the branch as the store has it, without the batch.
-    pub(super) fn stored(&self) -> StoreView<'a> {
+    pub fn stored(&self) -> StoreView<'a> {
         self.store.view(self.branch.id, self.branch.ingested())
     }
 
-    pub(super) fn write(&self, batch: Batch) -> Result<(), StoreError> {
+    pub fn write(&self, batch: Batch) -> Result<()> {
         batch.newest().for_each(|(key, lsn)| self.branch.changes.note(key, lsn));
         self.store.write(self.branch.id, batch)
     }
 
     /// Writes the batch, and only then lets readers see it.
-    pub fn commit(&mut self) -> Result<(), StoreError> {
+    pub fn commit(&mut self) -> Result<()> {
         if self.batch.bytes() == 0 {
             return Ok(());
         }
@@ -97,16 +97,16 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    pub(super) fn adopt_relations_of(&mut self, xids: &[Xid]) {
+    pub fn adopt_relations_of(&mut self, xids: &[Xid]) {
         self.orphans.adopt(&mut self.batch, self.progress.end, self.progress.next_xid, xids);
     }
 
     /// Moves the next xid past one that a record mentions.
-    pub(super) fn observe(&mut self, xid: Xid) {
+    pub fn observe(&mut self, xid: Xid) {
         self.progress.next_xid = self.progress.next_xid.advanced_past(xid);
     }
 
-    pub(super) fn advance_next_multi(&mut self, next: MultiXactId, offset: u32) {
+    pub fn advance_next_multi(&mut self, next: MultiXactId, offset: u32) {
         let counters = &mut self.cluster.counters;
         if counters.next_multi.precedes(next) {
             counters.next_multi = next;
@@ -116,7 +116,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    pub(super) fn advance_origin(&mut self, origin: u16, remote: Lsn, force: bool) {
+    pub fn advance_origin(&mut self, origin: u16, remote: Lsn, force: bool) {
         if force || self.tables.origins.rows().get(&origin).is_none_or(|known| *known < remote) {
             self.tables.origins.insert(&mut self.batch, self.progress.end, origin, remote);
         }

@@ -1,5 +1,7 @@
 //! Why the store fails.
 
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("RocksDB failed: {0}")]

@@ -11,7 +11,7 @@ use flint_pg::{BlockTag, Fork, Lsn, RelFileLocator};
 use flint_proto::BranchId;
 use flint_proto::page::SlruKind;
 
-use super::StoreError;
+use super::{Result, StoreError};
 
 pub const FORMAT: &[u8] = &[0];
 const SPACE_BRANCH: u8 = 1;
@@ -94,21 +94,12 @@ impl Key {
                 prefix.put_slice(&[3, kind as u8]);
                 prefix.put_u64(page);
             }
-            Key::Relation(rel) => {
-                prefix.put_u8(4);
-                put_relation(&mut prefix, rel);
-            }
-            Key::Page(tag) => {
-                prefix.put_u8(5);
-                put_tag(&mut prefix, tag);
-            }
+            Key::Relation(rel) => put_relation(&mut prefix, 4, rel),
+            Key::Page(tag) => put_tag(&mut prefix, 5, tag),
             Key::Clock => prefix.put_u8(6),
             Key::Statistics => prefix.put_u8(7),
             Key::CleanStop => prefix.put_u8(8),
-            Key::Unlogged(tag) => {
-                prefix.put_u8(9);
-                put_tag(&mut prefix, tag);
-            }
+            Key::Unlogged(tag) => put_tag(&mut prefix, 9, tag),
         }
         suffix.put_u64(!lsn.get());
         suffix.put_u8(layer as u8);
@@ -123,7 +114,8 @@ impl Key {
     }
 }
 
-fn put_relation(out: &mut &mut [u8], rel: RelFileLocator) {
+fn put_relation(out: &mut &mut [u8], kind: u8, rel: RelFileLocator) {
+    out.put_u8(kind);
     for oid in [rel.database, rel.tablespace, rel.relation] {
         out.put_u32(oid.get());
     }
@@ -134,8 +126,8 @@ fn get_relation(id: &mut &[u8]) -> RelFileLocator {
     RelFileLocator::new(tablespace, database, id.get_u32())
 }
 
-fn put_tag(out: &mut &mut [u8], BlockTag { rel, fork, block }: BlockTag) {
-    put_relation(out, rel);
+fn put_tag(out: &mut &mut [u8], kind: u8, BlockTag { rel, fork, block }: BlockTag) {
+    put_relation(out, kind, rel);
     out.put_u8(fork.number());
     out.put_u32(block);
 }
@@ -145,7 +137,7 @@ fn get_tag(id: &mut &[u8]) -> Option<BlockTag> {
     Some(BlockTag { rel, fork, block: id.get_u32() })
 }
 
-pub(super) fn parse(stored: &[u8]) -> Result<Key, StoreError> {
+pub(super) fn parse(stored: &[u8]) -> Result<Key> {
     let key = || {
         let id = &mut stored.get(1 + 16..PREFIX_BYTES)?;
         match id.get_u8() {

@@ -19,13 +19,13 @@ use flint_proto::BranchId;
 use flint_proto::pageserver_api::BranchPoint;
 use parking_lot::RwLock;
 use rocksdb::{
-    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DBRawIterator, LogLevel,
-    Options, ReadOptions, SliceTransform, WriteBatch, WriteOptions,
+    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, LogLevel, Options,
+    ReadOptions, SliceTransform, WriteBatch, WriteOptions,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::error::StoreError;
+pub use self::error::{Result, StoreError};
 use self::key::Layer;
 pub use self::key::{Key, TableId};
 pub use self::sweep::{Sweep, SweptBytes};
@@ -39,7 +39,7 @@ const UPGRADES: &[Upgrade] = &[
     // Version 2 only adds kinds of keys.
     |_| Ok(()),
 ];
-type Upgrade = fn(&Store) -> Result<(), StoreError>;
+type Upgrade = fn(&Store) -> Result<()>;
 const BLOCK_BYTES: usize = 16 << 10;
 const MEMTABLES_MAX: usize = 3;
 const MEMTABLE_BYTES_MAX: usize = 64 << 20;
@@ -55,7 +55,7 @@ pub fn encode<T: Serialize>(value: &T) -> Bytes {
     }
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(|error| {
         StoreError::Damaged(format!("cannot decode a {}: {error}", std::any::type_name::<T>()))
     })
@@ -108,27 +108,27 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open(path: &Path, memory_bytes: usize) -> Result<Store, StoreError> {
+    pub fn open(path: &Path, memory_bytes: usize) -> Result<Store> {
         let memtable_bytes = (memory_bytes / 2 / MEMTABLES_MAX).min(MEMTABLE_BYTES_MAX);
         let db = DB::open(&options(memory_bytes, memtable_bytes), path)?;
         let store = Store { db, memtable_bytes, parents: RwLock::default() };
-        match store.db.get(key::FORMAT)? {
-            Some(stored) => match decode(&stored)? {
-                found if (1..=FORMAT_VERSION).contains(&found) => {
-                    for (next, upgrade) in (2u32..).zip(UPGRADES).skip(found as usize - 1) {
-                        upgrade(&store)?;
-                        store.put(key::FORMAT, &encode(&next))?;
-                        store.flush()?;
-                    }
-                }
-                found => return Err(StoreError::Format { found, ours: FORMAT_VERSION }),
-            },
-            None => {
-                store.put(key::FORMAT, &encode(&FORMAT_VERSION))?;
-                store.flush()?;
-            }
+        let Some(stored) = store.db.get(key::FORMAT)? else {
+            return store.set_format(FORMAT_VERSION).map(|()| store);
+        };
+        let found: u32 = decode(&stored)?;
+        if !(1..=FORMAT_VERSION).contains(&found) {
+            return Err(StoreError::Format { found, ours: FORMAT_VERSION });
+        }
+        for (next, upgrade) in (2..).zip(UPGRADES).skip(found as usize - 1) {
+            upgrade(&store)?;
+            store.set_format(next)?;
         }
         Ok(store)
+    }
+
+    fn set_format(&self, version: u32) -> Result<()> {
+        self.put(key::FORMAT, &encode(&version))?;
+        self.flush()
     }
 
     /// Makes reads of `branch` go on into its parent. The link is kept only in memory.
@@ -146,7 +146,7 @@ impl Store {
         branch: BranchId,
         range: RangeInclusive<Key>,
         count_max: usize,
-    ) -> Result<Vec<Key>, StoreError> {
+    ) -> Result<Vec<Key>> {
         let mut options = ReadOptions::default();
         options.set_total_order_seek(true);
         options.fill_cache(false);
@@ -164,13 +164,13 @@ impl Store {
     }
 
     /// Frees the disk space of what has been removed from these keys.
-    pub fn compact(&self, branch: BranchId, range: RangeInclusive<Key>) -> Result<(), StoreError> {
+    pub fn compact(&self, branch: BranchId, range: RangeInclusive<Key>) -> Result<()> {
         let first = range.start().at(branch, Lsn::MAX, Layer::Image);
         self.compact_between(&first, &range.end().past(branch))
     }
 
     /// Compacts a range, and looks for failures itself: RocksDB's C interface gives no result.
-    fn compact_between(&self, first: &[u8], end: &[u8]) -> Result<(), StoreError> {
+    fn compact_between(&self, first: &[u8], end: &[u8]) -> Result<()> {
         let failures = self.background_failures();
         self.db.compact_range(Some(first), Some(end));
         self.check_writable()?;
@@ -183,7 +183,7 @@ impl Store {
     }
 
     /// Tries a write and a flush. After a background failure RocksDB may refuse either or both.
-    pub fn check_writable(&self) -> Result<(), StoreError> {
+    pub fn check_writable(&self) -> Result<()> {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
         options.set_no_slowdown(true);
@@ -215,13 +215,10 @@ impl Store {
         self.number(rocksdb::properties::TOTAL_SST_FILES_SIZE)
     }
 
-    pub fn write(&self, branch: BranchId, batch: Batch) -> Result<(), StoreError> {
+    pub fn write(&self, branch: BranchId, batch: Batch) -> Result<()> {
         let mut write = WriteBatch::with_capacity_bytes(batch.bytes + 8 * batch.runs.len());
-        let mut runs: Vec<_> = batch
-            .runs
-            .iter()
-            .map(|(key, run)| (key.at(branch, run[0].0, Layer::Run), run))
-            .collect();
+        let runs = batch.runs.iter().map(|(key, run)| (key.at(branch, run[0].0, Layer::Run), run));
+        let mut runs: Vec<_> = runs.collect();
         // The memtable takes keys much faster in order.
         runs.sort_unstable_by_key(|(key, _)| *key);
         let mut value = Vec::new();
@@ -236,13 +233,7 @@ impl Store {
     /// Stores the value of a chain so that later reads stop there. It changes
     /// no read's result, so it needs no order with ingest. `newest` is the
     /// chain's, which must not be `inside_run`.
-    pub fn write_image(
-        &self,
-        branch: BranchId,
-        key: Key,
-        newest: Lsn,
-        image: Bytes,
-    ) -> Result<(), StoreError> {
+    pub fn write_image(&self, branch: BranchId, key: Key, newest: Lsn, image: Bytes) -> Result<()> {
         Ok(self.db.write_without_wal(image_write(branch, key, newest, image))?)
     }
 
@@ -258,12 +249,12 @@ impl Store {
     }
 
     /// Stores what the server knows of a branch apart from its history.
-    pub fn put_branch<T: Serialize>(&self, branch: BranchId, value: &T) -> Result<(), StoreError> {
+    pub fn put_branch<T: Serialize>(&self, branch: BranchId, value: &T) -> Result<()> {
         self.put(&key::branch(branch), &encode(value))
     }
 
     /// Removes the branch and its history in one write, and frees their disk space.
-    pub fn delete_branch(&self, branch: BranchId) -> Result<(), StoreError> {
+    pub fn delete_branch(&self, branch: BranchId) -> Result<()> {
         let (first, end) = key::versions_of(branch);
         let mut write = WriteBatch::default();
         write.delete(key::branch(branch));
@@ -274,10 +265,10 @@ impl Store {
         self.compact_between(&first, &end)
     }
 
-    pub fn branches<T: DeserializeOwned>(&self) -> Result<Vec<(BranchId, T)>, StoreError> {
+    pub fn branches<T: DeserializeOwned>(&self) -> Result<Vec<(BranchId, T)>> {
         let mut options = ReadOptions::default();
         options.set_total_order_seek(true);
-        let mut iterator: DBRawIterator<'_> = self.db.raw_iterator_opt(options);
+        let mut iterator = self.db.raw_iterator_opt(options);
         iterator.seek(key::branch(BranchId::from_bytes([0; 16])));
         let mut branches = Vec::new();
         while let Some((stored, value)) = iterator.item() {
@@ -290,21 +281,21 @@ impl Store {
     }
 
     /// Makes every write so far durable.
-    pub fn flush(&self) -> Result<(), StoreError> {
+    pub fn flush(&self) -> Result<()> {
         Ok(self.db.flush()?)
     }
 
-    pub fn fingerprint(&self) -> Result<Fingerprint, StoreError> {
+    pub fn fingerprint(&self) -> Result<Fingerprint> {
         let files = self.db.live_files()?.into_iter().map(|file| file.name);
         Ok(Fingerprint(self.db.latest_sequence_number(), files.collect()))
     }
 
     /// Makes a folder that opens as the store is now. Its table files are hard links.
-    pub fn checkpoint(&self, folder: &Path) -> Result<(), StoreError> {
+    pub fn checkpoint(&self, folder: &Path) -> Result<()> {
         Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(folder)?)
     }
 
-    fn put(&self, key: &[u8], value: &[u8]) -> Result<(), StoreError> {
+    fn put(&self, key: &[u8], value: &[u8]) -> Result<()> {
         let mut write = WriteBatch::default();
         write.put(key, value);
         Ok(self.db.write_without_wal(write)?)

@@ -10,7 +10,7 @@ use rocksdb::{DB, DBRawIterator, ReadOptions, WriteBatch};
 
 use super::key::{KEY_BYTES, Key, Layer};
 use super::version::StoredVersion;
-use super::{Store, StoreError};
+use super::{Result, Store};
 
 const WRITE_BYTES_MAX: usize = 1 << 20;
 
@@ -53,7 +53,7 @@ struct RunSpan {
 }
 
 impl RunSpan {
-    fn of(mut run: &[u8]) -> Result<RunSpan, StoreError> {
+    fn of(mut run: &[u8]) -> Result<RunSpan> {
         let mut span =
             RunSpan { oldest: Lsn::MAX, newest: Lsn::ZERO, oldest_base: None, base_bytes: 0 };
         while !run.is_empty() {
@@ -79,11 +79,7 @@ impl Store {
 
 impl Sweep<'_> {
     /// Keeps all that is after the cutoff, and what is needed at `points`, which descend from it.
-    pub fn key(
-        &mut self,
-        key: Key,
-        points: impl Iterator<Item = Lsn>,
-    ) -> Result<Option<Foldable>, StoreError> {
+    pub fn key(&mut self, key: Key, points: impl Iterator<Item = Lsn>) -> Result<Option<Foldable>> {
         // The first of these is the newest point whose chain has not come to its base.
         let (mut points, mut foldable) = (points.peekable(), None);
         self.iterator.seek(key.at(self.branch, self.cutoff, Layer::Image));
@@ -109,7 +105,7 @@ impl Sweep<'_> {
         Ok(foldable)
     }
 
-    pub fn finish(self) -> Result<SweptBytes, StoreError> {
+    pub fn finish(self) -> Result<SweptBytes> {
         if !self.removals.is_empty() {
             self.db.write_without_wal(self.removals)?;
         }

@@ -163,8 +163,7 @@ fn a_crash_keeps_whole_batches_up_to_some_point() {
 fn a_newer_format_is_refused() {
     let dir = TempDir::new().unwrap();
     let store = open(&dir);
-    store.put(key::FORMAT, &encode(&(FORMAT_VERSION + 1))).unwrap();
-    store.flush().unwrap();
+    store.set_format(FORMAT_VERSION + 1).unwrap();
     drop(store);
     let error = Store::open(dir.path(), 1 << 20).err().unwrap().to_string();
     assert_eq!(error, "the page store has format version 3, and this build reads version 2");

@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use flint_pg::Lsn;
 
-use super::StoreError;
+use super::{Result, StoreError};
 
 /// What one record did to one key. A record can do several things in turn.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,7 +59,7 @@ pub struct StoredVersion<'a> {
 
 impl<'a> StoredVersion<'a> {
     /// Takes the newest version off the front of `run`.
-    pub fn take(run: &mut &'a [u8]) -> Result<StoredVersion<'a>, StoreError> {
+    pub fn take(run: &mut &'a [u8]) -> Result<StoredVersion<'a>> {
         let cut_short = || StoreError::Damaged("a run of versions is cut short".into());
         if run.len() < HEADER_BYTES {
             return Err(cut_short());
@@ -74,7 +74,7 @@ impl<'a> StoredVersion<'a> {
         (self.tag != TAG_CHANGE).then_some(self.payload.len())
     }
 
-    pub fn to_version(&self, changes: &mut BytesMut) -> Result<Version, StoreError> {
+    pub fn to_version(&self, changes: &mut BytesMut) -> Result<Version> {
         match self.tag {
             TAG_ABSENT => Ok(Version::Absent),
             TAG_WHOLE => Ok(Version::Whole(Bytes::copy_from_slice(self.payload))),

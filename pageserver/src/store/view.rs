@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::key::{Key, Layer};
 use super::version::{StoredVersion, Version};
-use super::{Store, StoreError, decode};
+use super::{Result, Store, StoreError, decode};
 
 /// A key's value: a base and the changes to apply to it.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl StoreView<'_> {
 
     /// Collects a key's versions back to the newest base. `known` is the key's
     /// value as of some LSN, and serves as the base if none is newer.
-    pub fn chain(&mut self, key: Key, known: Option<(Lsn, &Bytes)>) -> Result<Chain, StoreError> {
+    pub fn chain(&mut self, key: Key, known: Option<(Lsn, &Bytes)>) -> Result<Chain> {
         let known = known.filter(|(lsn, _)| *lsn <= self.lsn);
         let (mut chain, mut branch, mut lsn) = (Chain::default(), self.branch, self.lsn);
         while !self.extend(&mut chain, key.at(branch, lsn, Layer::Image), lsn, known)?
@@ -84,7 +84,7 @@ impl StoreView<'_> {
         from: impl AsRef<[u8]>,
         lsn: Lsn,
         known: Option<(Lsn, &Bytes)>,
-    ) -> Result<bool, StoreError> {
+    ) -> Result<bool> {
         self.iterator.seek(from);
         while let Some(mut run) = self.iterator.value() {
             while !run.is_empty() {
@@ -115,7 +115,7 @@ impl StoreView<'_> {
     }
 
     /// Reads a key whose versions are always whole.
-    pub fn get<T: DeserializeOwned>(&mut self, key: Key) -> Result<Option<T>, StoreError> {
+    pub fn get<T: DeserializeOwned>(&mut self, key: Key) -> Result<Option<T>> {
         let chain = self.chain(key, None)?;
         if !chain.changes.is_empty() {
             return Err(StoreError::Damaged(format!("{key:?} has a change for a version")));
@@ -124,13 +124,13 @@ impl StoreView<'_> {
     }
 
     /// Reads a key that every branch has from its first state on.
-    pub fn require<T: DeserializeOwned>(&mut self, key: Key) -> Result<T, StoreError> {
+    pub fn require<T: DeserializeOwned>(&mut self, key: Key) -> Result<T> {
         self.get(key)?.ok_or_else(|| StoreError::Damaged(format!("{key:?} is missing")))
     }
 
     /// Lists the keys in a range that have a version at any LSN, at the cost of
     /// one seek each. Some may be absent in this view.
-    pub fn keys(&self, range: RangeInclusive<Key>) -> Result<Vec<Key>, StoreError> {
+    pub fn keys(&self, range: RangeInclusive<Key>) -> Result<Vec<Key>> {
         let (mut keys, mut seen) = (Vec::new(), HashSet::new());
         let parent = |branch: &BranchId| self.store.parent(*branch).map(|parent| parent.branch);
         for branch in std::iter::successors(Some(self.branch), parent) {

@@ -54,10 +54,8 @@ impl Comparison {
                 expected.push(self.take_step(&mut step, pages[*index][..].try_into()?, records));
                 steps.push(step);
             }
-            let results = self.pool.apply(self.tenant, &steps)?;
-            for ((((index, _), step), ours), theirs) in
-                left.iter().zip(steps).zip(expected).zip(results)
-            {
+            let results = self.pool.apply(self.tenant, &steps)?.into_iter().zip(expected);
+            for (((index, _), step), (theirs, ours)) in left.iter().zip(steps).zip(results) {
                 let differs = ours.and_then(|ours| first_difference(&ours, &theirs));
                 ensure!(
                     differs.is_none(),

@@ -7,7 +7,7 @@ use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use flint_pg::wal::segment_file_name;
 use flint_pg::{Lsn, Record, WalDecoder};
@@ -36,7 +36,7 @@ struct Arguments {
     pg_dir: Option<PathBuf>,
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> Result<()> {
     let Arguments { wal_dir, start, last, replay, into, pg_dir } = Arguments::parse();
     if let (Some(base), Some(into), Some(pg_dir)) = (replay, into, pg_dir) {
         let mut replay = replay::Replay::new(&base, into, &pg_dir)?;
@@ -60,8 +60,8 @@ fn read_wal(
     dir: &Path,
     start: Lsn,
     last: Lsn,
-    mut visit: impl FnMut(&Record) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
+    mut visit: impl FnMut(&Record) -> Result<()>,
+) -> Result<()> {
     let mut decoder = WalDecoder::new(start.canonical(), None, None);
     loop {
         let position = decoder.position();

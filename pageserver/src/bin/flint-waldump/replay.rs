@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use flint_host::PgInstall;
 use flint_host::files::missing_is_fine;
@@ -39,7 +39,7 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn new(base: &Path, dir: PathBuf, pg_dir: &Path) -> anyhow::Result<Replay> {
+    pub fn new(base: &Path, dir: PathBuf, pg_dir: &Path) -> Result<Replay> {
         copy_dir(base, &dir).with_context(|| format!("cannot copy to {}", dir.display()))?;
         let control = ControlFile::parse(&fs::read(dir.join("global/pg_control"))?)?;
         let origins = files::parse_origins_file(&fs::read(dir.join(files::ORIGINS_PATH))?);
@@ -55,7 +55,7 @@ impl Replay {
         })
     }
 
-    pub fn apply(&mut self, record: &Record) -> anyhow::Result<()> {
+    pub fn apply(&mut self, record: &Record) -> Result<()> {
         self.next_xid = self.next_xid.advanced_past(record.xid());
         self.apply_effect(record, record.effect()?)?;
         for block in record.blocks().iter().filter(|block| !record.ignores(block)) {
@@ -77,13 +77,13 @@ impl Replay {
         if self.pending_bytes > PENDING_BYTES_MAX { self.flush() } else { Ok(()) }
     }
 
-    pub fn finish(mut self) -> anyhow::Result<()> {
+    pub fn finish(mut self) -> Result<()> {
         self.flush()?;
         println!("{}", self.redo.summary());
         Ok(fs::write(self.dir.join(files::ORIGINS_PATH), files::origins_file(self.origins))?)
     }
 
-    fn flush(&mut self) -> anyhow::Result<()> {
+    fn flush(&mut self) -> Result<()> {
         let pages = self.redo.apply(&self.jobs)?;
         for (job, page) in self.jobs.iter().zip(pages) {
             self.write(job.block, page.to_vec())?;
@@ -94,7 +94,7 @@ impl Replay {
         Ok(())
     }
 
-    fn apply_effect(&mut self, record: &Record, effect: Effect) -> anyhow::Result<()> {
+    fn apply_effect(&mut self, record: &Record, effect: Effect) -> Result<()> {
         match effect {
             Effect::ParameterChange(settings) => {
                 self.commit_timestamps = settings.track_commit_timestamp;
@@ -147,15 +147,13 @@ impl Replay {
             Effect::TruncateCommitTs { page, .. } => self.truncate_slru(Slru::CommitTs, page)?,
             Effect::CreateMultiXact { id, offset, members } => {
                 for (id, offset) in slru::multixact_offsets(id, offset, members.len()) {
-                    self.edit_entry(Slru::MultiXactOffsets, id.get(), |page| {
-                        slru::set_multixact_offset(page, id, offset);
-                    })?;
+                    let set = |page: &mut [u8]| slru::set_multixact_offset(page, id, offset);
+                    self.edit_entry(Slru::MultiXactOffsets, id.get(), set)?;
                 }
                 for (index, member) in members.into_iter().enumerate() {
                     let offset = offset.wrapping_add(index as u32);
-                    self.edit_entry(Slru::MultiXactMembers, offset, |page| {
-                        slru::set_multixact_member(page, offset, member);
-                    })?;
+                    let set = |page: &mut [u8]| slru::set_multixact_member(page, offset, member);
+                    self.edit_entry(Slru::MultiXactMembers, offset, set)?;
                 }
             }
             Effect::TruncateMultiXact { end, start_offset, end_offset, .. } => {
@@ -169,16 +167,10 @@ impl Replay {
         Ok(())
     }
 
-    fn end_xact(
-        &mut self,
-        record: &Record,
-        end: &XactEnd,
-        status: XactStatus,
-    ) -> anyhow::Result<()> {
+    fn end_xact(&mut self, record: &Record, end: &XactEnd, status: XactStatus) -> Result<()> {
         for &xid in end.subxids.iter().chain([&end.xid]) {
-            self.edit_entry(Slru::Xact, xid.get(), |page| {
-                slru::set_xact_status(page, xid, status)
-            })?;
+            let set = |page: &mut [u8]| slru::set_xact_status(page, xid, status);
+            self.edit_entry(Slru::Xact, xid.get(), set)?;
             if self.commit_timestamps && status == XactStatus::Committed {
                 self.edit_entry(Slru::CommitTs, xid.get(), |page| {
                     slru::set_commit_ts(page, xid, end.commit_time(), record.origin());
@@ -211,20 +203,20 @@ impl Replay {
         self.dir.join(files::fork_path(rel, fork))
     }
 
-    fn read(&self, tag: BlockTag) -> anyhow::Result<Option<Bytes>> {
+    fn read(&self, tag: BlockTag) -> Result<Option<Bytes>> {
         let page = read_page(&open(&self.fork_path(tag.rel, tag.fork))?, tag.block.into())?;
         ensure!(page::verify(&page, tag.block), "{tag} is damaged");
         Ok((!page::is_new(&page)).then(|| page.into()))
     }
 
-    fn write(&self, tag: BlockTag, mut page: Vec<u8>) -> anyhow::Result<()> {
+    fn write(&self, tag: BlockTag, mut page: Vec<u8>) -> Result<()> {
         ensure!(tag.block < BLOCKS_PER_FILE, "{tag}: only a fork's first file is supported");
         page::set_checksum(&mut page, tag.block);
         let file = open(&self.fork_path(tag.rel, tag.fork))?;
         Ok(file.write_all_at(&page, position(tag.block.into()))?)
     }
 
-    fn shorten(&self, rel: RelFileLocator, fork: Fork, blocks: u32) -> anyhow::Result<()> {
+    fn shorten(&self, rel: RelFileLocator, fork: Fork, blocks: u32) -> Result<()> {
         let file = open(&self.fork_path(rel, fork))?;
         Ok(file.set_len(file.metadata()?.len().min(position(blocks.into())))?)
     }
@@ -235,7 +227,7 @@ impl Replay {
         fork: Fork,
         cut: truncate::MapCut,
         clear_tail: impl FnOnce(&mut [u8]),
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         if !self.fork_path(rel, fork).exists() {
             return Ok(());
         }
@@ -253,23 +245,18 @@ impl Replay {
         self.dir.join(slru.folder()).join(slru::segment_file_name(segment))
     }
 
-    fn edit(&self, slru: Slru, number: u64, edit: impl FnOnce(&mut [u8])) -> anyhow::Result<()> {
+    fn edit(&self, slru: Slru, number: u64, edit: impl FnOnce(&mut [u8])) -> Result<()> {
         let file = open(&self.segment(slru, number / PAGES_PER_SEGMENT))?;
         let mut page = read_page(&file, number % PAGES_PER_SEGMENT)?;
         edit(&mut page);
         Ok(file.write_all_at(&page, position(number % PAGES_PER_SEGMENT))?)
     }
 
-    fn edit_entry(
-        &self,
-        slru: Slru,
-        entry: u32,
-        edit: impl FnOnce(&mut [u8]),
-    ) -> anyhow::Result<()> {
+    fn edit_entry(&self, slru: Slru, entry: u32, edit: impl FnOnce(&mut [u8])) -> Result<()> {
         self.edit(slru, slru.page_of(entry), edit)
     }
 
-    fn truncate_slru(&self, slru: Slru, cutoff_page: u64) -> anyhow::Result<()> {
+    fn truncate_slru(&self, slru: Slru, cutoff_page: u64) -> Result<()> {
         for entry in fs::read_dir(self.dir.join(slru.folder()))? {
             let entry = entry?;
             let segment = slru::parse_segment_file_name(&entry.file_name().to_string_lossy());
@@ -286,14 +273,14 @@ fn position(page: u64) -> u64 {
 }
 
 /// Creates the file and its folders if they are missing.
-fn open(path: &Path) -> anyhow::Result<File> {
+fn open(path: &Path) -> Result<File> {
     fs::create_dir_all(path.parent().context("a file is in a folder")?)?;
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
     file.with_context(|| format!("cannot open {}", path.display()))
 }
 
 /// Reads a page, or returns zeros if it is past the file's end.
-fn read_page(file: &File, number: u64) -> anyhow::Result<Vec<u8>> {
+fn read_page(file: &File, number: u64) -> Result<Vec<u8>> {
     let mut page = vec![0; PAGE_SIZE];
     if position(number) < file.metadata()?.len() {
         file.read_exact_at(&mut page, position(number))?;
@@ -301,12 +288,12 @@ fn read_page(file: &File, number: u64) -> anyhow::Result<Vec<u8>> {
     Ok(page)
 }
 
-fn remove(path: &Path) -> anyhow::Result<()> {
+fn remove(path: &Path) -> Result<()> {
     Ok(missing_is_fine(fs::remove_file(path))?)
 }
 
 /// Follows links, so that nothing in the copy leads back to the original.
-fn copy_dir(from: &Path, to: &Path) -> anyhow::Result<()> {
+fn copy_dir(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to.parent().context("the copy is in a folder")?)?;
     fs::create_dir(to)?;
     for entry in fs::read_dir(from)? {
