@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::changes::ChangeTracker;
-use crate::error::ReadError;
+use crate::error::{ReadError, ReadResult};
 use crate::store::{Result, Store, StoreView};
 
 const WAIT_MAX: Duration = Duration::from_secs(10);
@@ -134,7 +134,7 @@ impl Branch {
         owner
     }
 
-    pub fn check_retained(&self, lsn: Lsn) -> Result<(), ReadError> {
+    pub fn check_retained(&self, lsn: Lsn) -> ReadResult<()> {
         match self.owner_of(lsn).retention().has(lsn) {
             true => Ok(()),
             false => Err(ReadError::BeforeHistory { lsn, start: self.retention().from }),
@@ -143,7 +143,7 @@ impl Branch {
 
     /// Opens a view at an LSN that has been ingested. The check comes second: if the LSN is
     /// retained then, nothing that it needs had been removed when the view was made.
-    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> Result<StoreView<'a>, ReadError> {
+    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> ReadResult<StoreView<'a>> {
         let view = store.view(self.id, lsn);
         self.check_retained(lsn).map(|()| view)
     }
@@ -180,7 +180,7 @@ impl Branch {
 
     /// Returns the ingested LSN once that is at least `lsn`. `epoch` is the
     /// asking primary's, or 0.
-    pub fn wait_for(&self, lsn: Lsn, epoch: u64) -> Result<Lsn, ReadError> {
+    pub fn wait_for(&self, lsn: Lsn, epoch: u64) -> ReadResult<Lsn> {
         let mut deadline = None;
         let mut state = self.state.lock();
         loop {
@@ -305,9 +305,8 @@ impl Branch {
         let old = self.attachment();
         let has_moved = old.safekeepers != new.safekeepers;
         if old != new {
-            self.store(store, |stored| {
-                (stored.safekeepers, stored.idle) = (new.safekeepers, new.idle)
-            })?;
+            let AttachBranch { safekeepers, idle, .. } = new;
+            self.store(store, |stored| (stored.safekeepers, stored.idle) = (safekeepers, idle))?;
             self.demand.notify_one();
         }
         if has_moved { store.flush() } else { Ok(()) }
@@ -320,9 +319,8 @@ impl Branch {
         change(&mut new);
         if new != *stored {
             store.put_branch(self.id, &new)?;
-            self.change(|state| {
-                (state.epoch, state.retention) = (new.epoch, new.retention.clone().into())
-            });
+            let retention = new.retention.clone().into();
+            self.change(|state| (state.epoch, state.retention) = (new.epoch, retention));
             *stored = new;
         }
         Ok(())

@@ -15,7 +15,7 @@ use tokio::task::block_in_place;
 
 use crate::branch::Branch;
 use crate::branches::Branches;
-use crate::error::ReadError;
+use crate::error::{ReadError, ReadResult};
 use crate::health::Health;
 use crate::pages::Pages;
 use crate::slru;
@@ -95,7 +95,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Returns `None` if a shutdown or the branch's deletion interrupts the pass.
-    fn run(mut self) -> Result<Option<SweptBytes>, ReadError> {
+    fn run(mut self) -> ReadResult<Option<SweptBytes>> {
         let (store, id) = (&self.collector.store, self.branch.id);
         let (mut total, mut stretch) = (SweptBytes::default(), SweptBytes::default());
         let (mut stretch_start, mut next) = (Key::FIRST, Some(Key::FIRST));
@@ -119,7 +119,7 @@ impl<'a> Pass<'a> {
         Ok(Some(total))
     }
 
-    fn step(&mut self, keys: &[Key]) -> Result<SweptBytes, ReadError> {
+    fn step(&mut self, keys: &[Key]) -> ReadResult<SweptBytes> {
         let (store, id, cutoff) = (&self.collector.store, self.branch.id, self.points[0]);
         let (mut sweep, mut long) = (store.sweep(id, cutoff), Vec::new());
         for key in keys {

@@ -8,6 +8,8 @@ use flint_service::ApiError;
 use crate::redo::RedoError;
 use crate::store::StoreError;
 
+pub type ReadResult<T> = Result<T, ReadError>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
     #[error("the page server has WAL up to {ingested}, and timed out waiting for {wanted}")]

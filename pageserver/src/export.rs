@@ -17,14 +17,13 @@ use flint_proto::pageserver_api::ExportPlan;
 use flint_service::tar;
 
 use crate::branch::Branch;
-use crate::error::ReadError;
+use crate::error::ReadResult;
 use crate::pages::{Pages, zero_page};
 use crate::state::{Cluster, IngestProgress, Tables, relations_in};
-use crate::store::{Key, Store, StoreView};
+use crate::store::{Key, StoreView};
 use crate::{bundle, position, slru};
 
 pub struct Export<'a> {
-    store: &'a Store,
     pages: &'a Pages,
     branch: &'a Branch,
     control: ControlFile,
@@ -34,19 +33,14 @@ pub struct Export<'a> {
 }
 
 impl<'a> Export<'a> {
-    pub fn plan(
-        store: &'a Store,
-        pages: &'a Pages,
-        branch: &'a Branch,
-        lsn: Lsn,
-    ) -> Result<Export<'a>, ReadError> {
+    pub fn plan(pages: &'a Pages, branch: &'a Branch, lsn: Lsn) -> ReadResult<Export<'a>> {
         branch.wait_for(lsn, 0)?;
-        let view = &mut branch.view(store, lsn)?;
+        let view = &mut pages.reader_at(branch, lsn)?.view;
         let (progress, last): (IngestProgress, Cluster) =
             (view.require(Key::Progress)?, view.require(Key::Cluster)?);
         let (record, checkpoint) = last.last_checkpoint;
         let at = position::state_at(branch, checkpoint.redo);
-        let earlier = &mut branch.view(store, at)?;
+        let earlier = &mut pages.reader_at(branch, at)?.view;
         let first: Cluster = earlier.require(Key::Cluster)?;
 
         let mut control = ControlFile::parse(&branch.origin.control_file)
@@ -62,12 +56,12 @@ impl<'a> Export<'a> {
             settings: [first.settings, last.settings],
             has_tablespaces: tables.iter().any(|tables| !tables.tablespaces.rows().is_empty()),
         };
-        Ok(Export { store, pages, branch, control, at, plan })
+        Ok(Export { pages, branch, control, at, plan })
     }
 
     /// Each step opens a new view, so that a slow client keeps no old files of the store alive.
-    fn view(&self) -> Result<StoreView<'a>, ReadError> {
-        self.branch.view(self.store, self.at)
+    fn view(&self) -> ReadResult<StoreView<'a>> {
+        Ok(self.pages.reader_at(self.branch, self.at)?.view)
     }
 
     pub fn write(&self, out: &mut impl Write) -> Result<()> {
@@ -138,7 +132,7 @@ impl<'a> Export<'a> {
             out.write_all(&tar::header(&path, u64::from(end - first) * PAGE_SIZE as u64))?;
             for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
                 let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
-                let pages = self.pages.reader(self.branch, self.view()?).read(rel, fork, blocks);
+                let pages = self.pages.reader_at(self.branch, self.at)?.read(rel, fork, blocks);
                 pages?.iter().try_for_each(|page| out.write_all(page))?;
             }
         }

@@ -1,7 +1,8 @@
-//! The HTTP API, as [`flint_proto::pageserver_api`] gives it.
+//! The HTTP API, as [`flint_proto::pageserver_api`] gives it, with the health and the metrics.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
@@ -13,7 +14,9 @@ use flint_proto::pageserver_api::{
     PositionQuery, ReadPoint, Readable, Retention,
 };
 use flint_proto::{BranchId, TenantId};
-use flint_service::{ApiError, ApiResult, tar};
+use flint_service::http::Service;
+use flint_service::metrics::{Labels, Scrape};
+use flint_service::{ApiError, ApiResult, Token, tar};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
@@ -27,7 +30,7 @@ use crate::{bundle, kept, position, store};
 static EXPORTS: Semaphore = Semaphore::const_new(8);
 
 type Shared = State<Arc<Server>>;
-type BranchPath = Path<(TenantId, BranchId)>;
+type BranchIds = Path<(TenantId, BranchId)>;
 
 pub fn routes(server: Arc<Server>) -> Router {
     Router::new()
@@ -46,6 +49,42 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/v1/readable", post(readable))
         .route("/v1/upload", post(upload))
         .with_state(server)
+}
+
+impl Service for Server {
+    fn storage_token(&self) -> &Token {
+        &self.token
+    }
+
+    fn outage(&self) -> Option<String> {
+        self.health.outage()
+    }
+
+    fn measure(&self, scrape: &mut Scrape) {
+        let is_full = self.health.is_disk_full();
+        scrape.flag("flint_pageserver_disk_full", "Whether its disk stops writes", &[], is_full);
+        let bytes = self.store.disk_bytes() as f64;
+        scrape.gauge("flint_pageserver_store_bytes", "Its tables on disk", &[], bytes);
+        let applied = self.pages.records_applied.load(Ordering::Relaxed);
+        scrape.counter("flint_pageserver_redo_records_total", "Applied to pages", &[], applied);
+        let sent = self.pages.records_sent_to_postgres.load(Ordering::Relaxed);
+        let help = "Those that a redo process applied";
+        scrape.counter("flint_pageserver_redo_pool_records_total", help, &[], sent);
+        for branch in self.branches.all() {
+            let (status, history) = (branch.status(), branch.history());
+            let labels: Labels = &[("branch", &branch.id)];
+            for (name, help, lsn) in [
+                ("flint_pageserver_ingested_lsn", "How far it has the WAL", status.ingested_lsn),
+                ("flint_pageserver_uploaded_lsn", "How far its upload has", history.uploaded_lsn),
+                ("flint_pageserver_history_lsn", "Where history begins", history.retention.from),
+                ("flint_pageserver_collected_lsn", "How far it is removed", branch.collected()),
+            ] {
+                scrape.gauge(name, help, labels, lsn.get() as f64);
+            }
+            let help = "Whether bad WAL has stopped it";
+            scrape.flag("flint_pageserver_halted", help, labels, status.halted.is_some());
+        }
+    }
 }
 
 async fn list_branches(server: Shared) -> Json<HashMap<BranchId, AttachBranch>> {
@@ -69,19 +108,15 @@ async fn readable(server: Shared, Json(points): Json<Vec<ReadPoint>>) -> Json<Ve
 
 async fn find_position(
     server: Shared,
-    path: BranchPath,
+    ids: BranchIds,
     Query(query): Query<PositionQuery>,
 ) -> ApiResult<Json<Position>> {
-    let branch = attached(&server, path)?;
+    let branch = attached(&server, ids)?;
     Ok(Json(block_in_place(|| position::find(&server.store, &branch, query))?))
 }
 
-async fn retain(
-    server: Shared,
-    path: BranchPath,
-    Json(order): Json<Retention>,
-) -> ApiResult<StatusCode> {
-    server.retain(&*attached(&server, path)?, order).await.map(|()| StatusCode::NO_CONTENT)
+async fn retain(server: Shared, ids: BranchIds, order: Json<Retention>) -> ApiResult<StatusCode> {
+    server.retain(&*attached(&server, ids)?, order.0).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn upload(server: Shared) -> ApiResult<StatusCode> {
@@ -91,12 +126,11 @@ async fn upload(server: Shared) -> ApiResult<StatusCode> {
 
 async fn put_first_state(
     server: Shared,
-    tenant: Path<TenantId>,
+    Path(tenant): Path<TenantId>,
     body: Body,
 ) -> ApiResult<StatusCode> {
     let tar = tar::received(body);
-    to_the_end(&server, async move |server| Ok(server.first_states.put(*tenant, tar).await?))
-        .await?;
+    to_the_end(server, async move |server| Ok(server.first_states.put(tenant, tar).await?)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -105,17 +139,14 @@ async fn delete_first_state(server: Shared, Path(tenant): Path<TenantId>) -> Api
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn delete_branch(
-    server: Shared,
-    Path((tenant, branch)): BranchPath,
-) -> ApiResult<StatusCode> {
-    to_the_end(&server, |server| server.delete(tenant, branch)).await?;
+async fn delete_branch(server: Shared, Path((tenant, branch)): BranchIds) -> ApiResult<StatusCode> {
+    to_the_end(server, |server| server.delete(tenant, branch)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn attach(
     server: Shared,
-    Path((tenant, branch)): BranchPath,
+    Path((tenant, branch)): BranchIds,
     Json(request): Json<AttachBranch>,
 ) -> ApiResult<Json<BranchStatus>> {
     let has_port = |address: &String| {
@@ -124,20 +155,20 @@ async fn attach(
     if request.safekeepers.is_empty() || !request.safekeepers.iter().all(has_port) {
         return Err(ApiError::bad_request("\"safekeepers\" must be one or more host:port"));
     }
-    let branch = to_the_end(&server, |server| server.attach(tenant, branch, request)).await?;
+    let branch = to_the_end(server, |server| server.attach(tenant, branch, request)).await?;
     Ok(Json(branch.status()))
 }
 
-async fn status(server: Shared, path: BranchPath) -> ApiResult<Json<BranchStatus>> {
-    Ok(Json(attached(&server, path)?.status()))
+async fn status(server: Shared, ids: BranchIds) -> ApiResult<Json<BranchStatus>> {
+    Ok(Json(attached(&server, ids)?.status()))
 }
 
 async fn start_bundle(
     server: Shared,
-    path: BranchPath,
+    ids: BranchIds,
     Query(query): Query<BundleQuery>,
 ) -> ApiResult<Vec<u8>> {
-    let branch = attached(&server, path)?;
+    let branch = attached(&server, ids)?;
     let build = tokio::task::spawn_blocking(move || {
         let ingested = branch.wait_for(query.min_lsn, 0)?;
         let lsn = if query.pinned || query.exact { query.min_lsn } else { ingested };
@@ -149,22 +180,20 @@ async fn start_bundle(
 
 async fn export_plan(
     server: Shared,
-    path: BranchPath,
-    Query(query): Query<ExportQuery>,
+    ids: BranchIds,
+    query: Query<ExportQuery>,
 ) -> ApiResult<Json<ExportPlan>> {
-    let branch = attached(&server, path)?;
-    let export = block_in_place(|| Export::plan(&server.store, &server.pages, &branch, query.lsn))?;
-    Ok(Json(export.plan))
+    let branch = attached(&server, ids)?;
+    Ok(Json(block_in_place(|| Export::plan(&server.pages, &branch, query.lsn))?.plan))
 }
 
-async fn export(server: Shared, path: BranchPath, query: Query<ExportQuery>) -> ApiResult<Body> {
-    let branch = attached(&server, path)?;
+async fn export(server: Shared, ids: BranchIds, query: Query<ExportQuery>) -> ApiResult<Body> {
+    let branch = attached(&server, ids)?;
     let turn = EXPORTS.try_acquire();
     let turn = turn.map_err(|_| ApiError::unavailable("too many exports are under way"))?;
     Ok(Body::from_stream(tar::written_by(move |out| {
         let _turn = turn;
-        let export = Export::plan(&server.store, &server.pages, &branch, query.lsn)?;
-        export.write(out).inspect_err(|error| {
+        Export::plan(&server.pages, &branch, query.lsn)?.write(out).inspect_err(|error| {
             if error.downcast_ref().is_some_and(ReadError::is_fault) {
                 tracing::error!(branch = %branch.id, "an export failed: {error:#}");
             }
@@ -172,7 +201,7 @@ async fn export(server: Shared, path: BranchPath, query: Query<ExportQuery>) -> 
     })))
 }
 
-fn attached(server: &Server, Path((tenant, branch)): BranchPath) -> ApiResult<Arc<Branch>> {
+fn attached(server: &Server, Path((tenant, branch)): BranchIds) -> ApiResult<Arc<Branch>> {
     server.branches.of_tenant(tenant, branch).ok_or_else(|| {
         ApiError::not_found(format!("branch {branch} of tenant {tenant} is not attached"))
     })
@@ -180,7 +209,7 @@ fn attached(server: &Server, Path((tenant, branch)): BranchPath) -> ApiResult<Ar
 
 /// Runs work that must not stop halfway when its client goes away. A shutdown waits for it.
 async fn to_the_end<T: Send + 'static, F: Future<Output = ApiResult<T>> + Send + 'static>(
-    server: &Arc<Server>,
+    State(server): Shared,
     work: impl FnOnce(Arc<Server>) -> F,
 ) -> ApiResult<T> {
     server.tasks.spawn(work(server.clone())).await.map_err(ApiError::unavailable)?

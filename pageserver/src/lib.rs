@@ -14,7 +14,6 @@ mod heap_hints;
 mod http;
 mod ingest;
 mod kept;
-mod metrics;
 mod page_service;
 mod pages;
 mod position;
@@ -154,7 +153,6 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     };
     let page_service = Arc::new(PageService {
         token: token.clone(),
-        store: store.clone(),
         pages: pages.clone(),
         branches: branches.clone(),
         heap_hints: Default::default(),
@@ -182,6 +180,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
 
     tracing::info!("serving pages on {}", page_listener.local_addr()?);
     let routes = http::routes(server.clone());
+    let api = flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone());
     let (store_failure, served, ()) = tokio::join!(
         async {
             let _stop_the_rest = shutdown.drop_guard_ref();
@@ -190,8 +189,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         },
         async {
             let _stop_the_rest = shutdown.drop_guard_ref();
-            flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone())
-                .await
+            api.await
         },
         page_service.serve(page_listener, &health, settings.connections_max, &shutdown),
     );

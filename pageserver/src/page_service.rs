@@ -28,13 +28,13 @@ use tokio::net::TcpListener;
 
 use crate::branch::Branch;
 use crate::branches::Branches;
-use crate::error::ReadError;
+use crate::error::{ReadError, ReadResult};
 use crate::health::Health;
 use crate::heap_hints::HeapHints;
 use crate::pages::Pages;
 use crate::slru;
 use crate::state::relations_in;
-use crate::store::{Key, Store};
+use crate::store::Key;
 
 const HELLO_WAIT: Duration = Duration::from_secs(5);
 /// Keepalives find clients whose host has gone, which would otherwise stay connected for ever.
@@ -51,7 +51,6 @@ static PAGE_REQUESTS: Timings = Timings::new(|| {
 
 pub struct PageService {
     pub token: Token,
-    pub store: Arc<Store>,
     pub pages: Arc<Pages>,
     pub branches: Arc<Branches>,
     pub heap_hints: HeapHints,
@@ -172,9 +171,9 @@ impl PageService {
         }
     }
 
-    fn answer(&self, branch: &Branch, epoch: u64, request: Request) -> Result<Reply, ReadError> {
+    fn answer(&self, branch: &Branch, epoch: u64, request: Request) -> ReadResult<Reply> {
         let lsn = branch.wait_for(request.unchanged_since, epoch)?.min(request.lsn);
-        let mut reader = self.pages.reader(branch, branch.view(&self.store, lsn)?);
+        let mut reader = self.pages.reader_at(branch, lsn)?;
         let view = &mut reader.view;
         let reply = match request.query {
             Query::Sizes(rel) => Reply::Sizes(reader.relation(rel)?.sizes),

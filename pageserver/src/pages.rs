@@ -12,7 +12,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::branch::{AttachmentId, Branch};
-use crate::error::ReadError;
+use crate::error::{ReadError, ReadResult};
 use crate::redo::{RedoError, RedoJob, RedoPool};
 use crate::state::Relation;
 use crate::store::{Key, Store, StoreView, Version};
@@ -88,18 +88,23 @@ impl Pages {
     pub fn reader<'a>(&'a self, branch: &'a Branch, view: StoreView<'a>) -> PageReader<'a> {
         PageReader { pages: self, branch, view }
     }
+
+    /// Opens a reader at an LSN that has been ingested, if that LSN is retained.
+    pub fn reader_at<'a>(&'a self, branch: &'a Branch, lsn: Lsn) -> ReadResult<PageReader<'a>> {
+        Ok(self.reader(branch, branch.view(&self.store, lsn)?))
+    }
 }
 
 impl PageReader<'_> {
-    pub fn relation(&mut self, rel: RelFileLocator) -> Result<Relation, ReadError> {
-        if let Some((lsn, relation)) =
-            self.pages.relations.lock().get(&(self.branch.attachment, rel))
+    pub fn relation(&mut self, rel: RelFileLocator) -> ReadResult<Relation> {
+        let key = (self.branch.attachment, rel);
+        if let Some((lsn, relation)) = self.pages.relations.lock().get(&key)
             && self.branch.changes.is_same(Key::Relation(rel), *lsn, self.view.lsn())
         {
             return Ok(*relation);
         }
         let relation = Relation::load(&mut self.view, rel)?;
-        self.pages.relations.lock().put((self.branch.attachment, rel), (self.view.lsn(), relation));
+        self.pages.relations.lock().put(key, (self.view.lsn(), relation));
         Ok(relation)
     }
 
@@ -109,7 +114,7 @@ impl PageReader<'_> {
         rel: RelFileLocator,
         fork: Fork,
         blocks: Range<BlockNumber>,
-    ) -> Result<Vec<Bytes>, ReadError> {
+    ) -> ReadResult<Vec<Bytes>> {
         let relation = self.relation(rel)?;
         self.read_of((rel, relation), fork, blocks)
     }
@@ -120,7 +125,7 @@ impl PageReader<'_> {
         (rel, relation): (RelFileLocator, Relation),
         fork: Fork,
         blocks: Range<BlockNumber>,
-    ) -> Result<Vec<Bytes>, ReadError> {
+    ) -> ReadResult<Vec<Bytes>> {
         if !relation.exists() {
             return Err(ReadError::NoRelation { rel, lsn: self.view.lsn() });
         }
@@ -172,7 +177,7 @@ impl PageReader<'_> {
     }
 
     /// Stores each page as of its LSN, which is the end of one of the branch's own runs.
-    pub fn store_images(&mut self, pages: &[(BlockTag, Lsn)]) -> Result<(), ReadError> {
+    pub fn store_images(&mut self, pages: &[(BlockTag, Lsn)]) -> ReadResult<()> {
         let id = self.branch.id;
         let store = |tag, lsn, page| self.pages.store.write_image(id, Key::Page(tag), lsn, page);
         let (mut jobs, mut lsns, mut job_bytes) = (Vec::new(), Vec::new(), 0);
@@ -203,7 +208,7 @@ impl PageReader<'_> {
         jobs: &[RedoJob],
         lsn: Lsn,
         what: impl FnOnce() -> String,
-    ) -> Result<Vec<(BytesMut, usize)>, ReadError> {
+    ) -> ReadResult<Vec<(BytesMut, usize)>> {
         let native: Vec<_> = jobs.iter().map(RedoJob::apply_natively).collect();
         let declined = jobs.iter().zip(&native).filter(|(_, page)| page.is_none());
         let declined: Vec<_> = declined.map(|(job, _)| job.clone()).collect();
@@ -225,7 +230,7 @@ impl PageReader<'_> {
     }
 
     /// Clears the standby-safe flag and sets the checksum, as the last step of every rebuild.
-    fn finish(&mut self, tag: BlockTag, mut page: BytesMut) -> Result<Bytes, ReadError> {
+    fn finish(&mut self, tag: BlockTag, mut page: BytesMut) -> ReadResult<Bytes> {
         page::clear_standby_safe_flag(&mut page, tag.block, || {
             self.read(tag.rel, tag.fork, 0..1).map(|mut first| first.remove(0))
         })?;
@@ -234,15 +239,9 @@ impl PageReader<'_> {
     }
 
     fn keep(&self, tag: BlockTag, mut new: CachedPage, may_store: bool) {
-        if may_store
-            && new.cost >= IMAGE_COST_MIN
-            && self.pages.store.offer_image(
-                self.branch.id,
-                Key::Page(tag),
-                new.lsn,
-                new.page.clone(),
-            )
-        {
+        let (store, id) = (&self.pages.store, self.branch.id);
+        let is_due = may_store && new.cost >= IMAGE_COST_MIN;
+        if is_due && store.offer_image(id, Key::Page(tag), new.lsn, new.page.clone()) {
             new.cost = 0;
         }
         let (mut cache, key) = (self.pages.cache.lock(), (self.branch.attachment, tag));

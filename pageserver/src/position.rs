@@ -4,11 +4,11 @@ use flint_pg::Lsn;
 use flint_proto::pageserver_api::{Position, PositionQuery};
 
 use crate::branch::Branch;
-use crate::error::ReadError;
+use crate::error::ReadResult;
 use crate::state::{Clock, Cluster, IngestProgress};
 use crate::store::{Key, Store};
 
-pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> Result<Position, ReadError> {
+pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> ReadResult<Position> {
     branch.wait_for(query.lsn, 0)?;
     let view = &mut branch.view(store, query.lsn)?;
     if let Some(time) = query.time {

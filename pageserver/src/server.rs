@@ -89,9 +89,8 @@ impl Server {
 
     fn origin_at(&self, tenant: TenantId, point: BranchPoint) -> ApiResult<BranchOrigin> {
         let BranchPoint { branch, lsn } = point;
-        let parent = self.attached(tenant, branch)?;
-        let parent =
-            parent.ok_or_else(|| ApiError::unavailable("its parent is not attached yet"))?;
+        let missing = || ApiError::unavailable("its parent is not attached yet");
+        let parent = self.attached(tenant, branch)?.ok_or_else(missing)?;
         parent.wait_for(lsn, 0)?;
         let progress = parent.view(&self.store, lsn)?.require::<IngestProgress>(Key::Progress);
         if progress.map_err(ApiError::internal)?.end != lsn || lsn < parent.origin.start_lsn {

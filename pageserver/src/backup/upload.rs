@@ -230,8 +230,8 @@ impl Uploader {
         let mut reach = Vec::new();
         for (id, stored) in self.store.branches::<StoredBranch>()? {
             let progress = self.store.view(id, Lsn::MAX).get(Key::Progress)?;
-            if let Some((branch, IngestProgress { end, .. })) = self.branches.get(id).zip(progress)
-            {
+            let branch = self.branches.get(id);
+            if let Some((branch, IngestProgress { end, .. })) = branch.zip(progress) {
                 reach.push((branch, Tail { epoch: stored.epoch, end, at_rest: false }));
             }
         }

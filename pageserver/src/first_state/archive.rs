@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 
+use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use flint_pg::control::DbState;
 use flint_pg::files::tablespace_version;
@@ -81,14 +82,13 @@ pub fn read(
                 "{path} is a link or a special file; all data must be inside the directory"
             )));
         }
-        let length = entry.size();
-        contents.add(item, &path, length, &mut entry, checkpoint, &mut on_page)?;
+        contents.add(item, &path, entry.size(), &mut entry, checkpoint, &mut on_page)?;
     }
     // A tar ends with two empty blocks, and the reader stops after the first or at a cut.
     if io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)? < TAR_BLOCK_BYTES {
         return Err(Invalid("the tar is cut short".into()));
     }
-    Ok((contents.check().map_err(Invalid)?, contents))
+    Ok((contents.check().map_err(|flaw| Invalid(flaw.to_string()))?, contents))
 }
 
 fn unreadable(error: io::Error) -> FirstStateError {
@@ -182,38 +182,31 @@ impl Contents {
         self.first_damage.get_or_insert(text);
     }
 
-    fn check(&self) -> Result<ControlFile, String> {
-        let version = self.version.as_ref().ok_or("the tar has no PG_VERSION at its top")?;
+    fn check(&self) -> anyhow::Result<ControlFile> {
+        let version = self.version.as_ref().context("the tar has no PG_VERSION at its top")?;
         if *version != MAJOR_VERSION.to_string() {
-            return Err(format!(
-                "it is from PostgreSQL {version:.16}, and Flint runs {MAJOR_VERSION}"
-            ));
+            bail!("it is from PostgreSQL {version:.16}, and Flint runs {MAJOR_VERSION}");
         }
-        let control = self.control_file.as_ref().ok_or("it has no global/pg_control")?;
-        let control = ControlFile::parse(control).map_err(|error| error.to_string())?;
-        if control.state() != DbState::ShutDown {
-            return Err("it was not shut down cleanly; start its server and stop it again".into());
-        }
-        if !control.has_checksums() {
-            return Err("it has no data checksums; turn them on with pg_checksums".into());
-        }
+        let control = self.control_file.as_ref().context("it has no global/pg_control")?;
+        let control = ControlFile::parse(control)?;
+        let is_clean = control.state() == DbState::ShutDown;
+        ensure!(is_clean, "it was not shut down cleanly; start its server and stop it again");
+        let has_checksums = control.has_checksums();
+        ensure!(has_checksums, "it has no data checksums; turn them on with pg_checksums");
         let timeline = control.checkpoint().timeline;
-        if timeline != TIMELINE {
-            return Err(format!("it is on timeline {timeline}, and Flint needs {TIMELINE}"));
-        }
+        ensure!(timeline == TIMELINE, "it is on timeline {timeline}, and Flint needs {TIMELINE}");
         let segment = control.checkpoint_lsn().segment_number();
         if !self.segments.contains(&segment) {
             let name = segment_file_name(segment);
-            return Err(format!("it lacks pg_wal/{name}, which has its shutdown checkpoint"));
+            bail!("it lacks pg_wal/{name}, which has its shutdown checkpoint");
         }
         if let Some(damage) = &self.first_damage {
-            return Err(damage.clone());
+            bail!("{damage}");
         }
         for ((rel, fork), seen) in &self.blocks_seen {
             let size = self.relations.get(rel).and_then(|relation| relation.size(*fork));
-            if u64::from(size.unwrap_or(0)) != *seen {
-                return Err(format!("a file of fork {fork} of relation {rel} is missing or short"));
-            }
+            let is_whole = u64::from(size.unwrap_or(0)) == *seen;
+            ensure!(is_whole, "a file of fork {fork} of relation {rel} is missing or short");
         }
         Ok(control)
     }

@@ -90,11 +90,8 @@ impl FirstStates {
         tar: impl Stream<Item = io::Result<Bytes>>,
     ) -> Result<()> {
         let upload = Arc::new(tenant);
-        {
-            let mut uploads = self.uploads.lock();
-            uploads.retain(|other| other.strong_count() > 0);
-            uploads.push(Arc::downgrade(&upload));
-        }
+        self.uploads.lock().retain(|other| other.strong_count() > 0);
+        self.uploads.lock().push(Arc::downgrade(&upload));
         let tar = StreamReader::new(Box::pin(tar.take_until(self.shutdown.cancelled())));
         let tar_name = format!("{}.tar", random_hex(8));
         let mut pieces = PieceWriter::new(&self.patient, &self.shutdown, path(tenant, &tar_name));

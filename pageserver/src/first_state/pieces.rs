@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use flint_objects::Objects;
 use flint_service::Shutdown;
@@ -92,11 +92,7 @@ impl Write for PieceWriter<'_> {
 #[error("{0} is missing")]
 pub struct MissingPiece(String);
 
-pub fn read(
-    objects: &Objects,
-    tar: String,
-    pieces: u32,
-) -> impl Stream<Item = anyhow::Result<Bytes>> {
+pub fn read(objects: &Objects, tar: String, pieces: u32) -> impl Stream<Item = Result<Bytes>> {
     let paths = stream::iter(0..pieces).map(move |index| path(&tar, index));
     let downloads = paths.then(move |path| async move {
         let found = objects.download(&path).await?;

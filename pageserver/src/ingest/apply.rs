@@ -53,7 +53,10 @@ impl Writer<'_> {
         let lsn = record.end();
         match effect {
             Effect::None | Effect::ServerMessage { .. } => {}
-            Effect::LogicalRewrite { start } => self.note_rewrite(start),
+            // The record has mappings of the catalog rewrite that began at `start`.
+            Effect::LogicalRewrite { start } => {
+                self.rewrites.insert(&mut self.batch, lsn, start, lsn)
+            }
             Effect::EndOfRecovery { .. } => self.retire_all()?,
             Effect::Checkpoint { shutdown, checkpoint } => {
                 self.cluster.last_checkpoint = (record.start(), checkpoint);
@@ -113,7 +116,12 @@ impl Writer<'_> {
                 self.create_fork(rel, fork)?
             }
             Effect::Truncate { rel, blocks, main, fsm, vm } => {
-                self.truncate(rel, blocks, main, fsm, vm)?
+                self.create_fork(rel, Fork::Main)?;
+                for (fork, is_cut) in [(Fork::Main, main), (Fork::Fsm, fsm), (Fork::Vm, vm)] {
+                    if is_cut {
+                        self.cut(rel, fork, blocks)?;
+                    }
+                }
             }
             Effect::CreateDatabase { database, tablespace } => {
                 let folder = Folder { tablespace, database };

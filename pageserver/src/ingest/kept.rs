@@ -36,11 +36,6 @@ impl Writer<'_> {
         }
     }
 
-    /// Notes a record with mappings of the catalog rewrite that began at `start`.
-    pub fn note_rewrite(&mut self, start: Lsn) {
-        self.rewrites.insert(&mut self.batch, self.progress.end, start, self.progress.end);
-    }
-
     /// Removes the temporary slots, when the primary has stopped or been replaced.
     pub fn end_temporary_slots(&mut self) {
         self.slots.remove_all(&mut self.batch, self.progress.end, |_, (_, it)| !it.is_persistent);

@@ -188,10 +188,9 @@ impl Ingest {
     pub async fn make_images(self: Arc<Self>, mut wanted: mpsc::Receiver<ImageWanted>) {
         while let Some(Some((branch, tag))) = self.shutdown.run_until_cancelled(wanted.recv()).await
         {
-            let read = block_in_place(|| {
-                let view = branch.view(&self.store, branch.ingested())?;
-                self.pages.reader(&branch, view).read(tag.rel, tag.fork, tag.block..tag.block + 1)
-            });
+            let BlockTag { rel, fork, block } = tag;
+            let reader = || self.pages.reader_at(&branch, branch.ingested());
+            let read = block_in_place(|| reader()?.read(rel, fork, block..block + 1));
             // The relation may be gone. Any other failure is reported to whoever needs the page.
             if let Err(error) = read {
                 tracing::debug!(branch = %branch.id, "made no image of {tag}: {error}");

@@ -11,7 +11,7 @@ use flint_proto::page::READ_BLOCKS_MAX;
 
 use super::orphans;
 use super::writer::{BATCH_BYTES_MAX, Writer};
-use crate::error::ReadError;
+use crate::error::{ReadError, ReadResult};
 use crate::pages::version_of;
 use crate::state::{Folder, FolderFiles, Relation, relations_in};
 use crate::store::{Batch, Key, Result, Version};
@@ -77,36 +77,13 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub fn truncate(
-        &mut self,
-        rel: RelFileLocator,
-        blocks: BlockNumber,
-        main: bool,
-        fsm: bool,
-        vm: bool,
-    ) -> Result<(), ReadError> {
-        self.create_fork(rel, Fork::Main)?;
-        if main {
-            self.cut(rel, Fork::Main, MapCut { blocks, clear_tail: false }, |_| {})?;
-        }
-        if fsm {
-            let clear_tail = |page: &mut [u8]| truncate::clear_fsm_tail(page, blocks);
-            self.cut(rel, Fork::Fsm, truncate::fsm_cut(blocks), clear_tail)?;
-        }
-        if vm {
-            let clear_tail = |page: &mut [u8]| truncate::clear_vm_tail(page, blocks);
-            self.cut(rel, Fork::Vm, truncate::vm_cut(blocks), clear_tail)?;
-        }
-        Ok(())
-    }
-
-    fn cut(
-        &mut self,
-        rel: RelFileLocator,
-        fork: Fork,
-        cut: MapCut,
-        clear_tail: impl FnOnce(&mut [u8]),
-    ) -> Result<(), ReadError> {
+    /// Cuts one fork, for a relation whose main fork is truncated to `blocks`.
+    pub fn cut(&mut self, rel: RelFileLocator, fork: Fork, blocks: BlockNumber) -> ReadResult<()> {
+        let (cut, clear_tail): (_, fn(&mut [u8], BlockNumber)) = match fork {
+            Fork::Fsm => (truncate::fsm_cut(blocks), truncate::clear_fsm_tail),
+            Fork::Vm => (truncate::vm_cut(blocks), truncate::clear_vm_tail),
+            Fork::Main | Fork::Init => (MapCut { blocks, clear_tail: false }, |_, _| {}),
+        };
         let mut relation = self.relation(rel)?;
         if relation.size(fork).is_none_or(|size| size < cut.blocks) {
             return Ok(());
@@ -116,7 +93,7 @@ impl Writer<'_> {
             let old =
                 self.pages.reader(self.branch, self.stored()).read(rel, fork, block..cut.blocks)?;
             let mut page = BytesMut::from(&old[0][..]);
-            clear_tail(&mut page);
+            clear_tail(&mut page, blocks);
             if page != old[0] {
                 let key = Key::Page(BlockTag { rel, fork, block });
                 self.batch.push(key, self.progress.end, Version::Whole(page.freeze()));
@@ -150,7 +127,7 @@ impl Writer<'_> {
     /// Copies every fork. The pages may not fit in memory, so they go ahead of the
     /// record's batch. No reader looks at their LSN until that batch is written,
     /// and after a crash the same keys are written again with the same values.
-    pub fn copy_folder(&mut self, source: Folder, target: Folder) -> Result<(), ReadError> {
+    pub fn copy_folder(&mut self, source: Folder, target: Folder) -> ReadResult<()> {
         self.drop_folder(target)?;
         let (lsn, Folder { database, tablespace }) = (self.progress.end, target);
         let mut ahead = Batch::default();

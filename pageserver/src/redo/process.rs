@@ -15,7 +15,7 @@ use super::{RedoJob, wire};
 const MESSAGE_BYTES_MAX: u64 = 1000;
 
 pub struct Process {
-    child: Child,
+    pub(super) child: Child,
     /// The process's stdin and stdout. Unlike a pipe, a socket has timeouts without a call to poll.
     socket: UnixStream,
     timeout: Duration,
@@ -87,11 +87,6 @@ impl Process {
             (ErrorKind::InvalidData, _) | (_, Err(_)) => error.to_string(),
             (_, Ok(status)) => format!("the process ended with {status}"),
         }
-    }
-
-    #[cfg(test)]
-    pub fn id(&self) -> u32 {
-        self.child.id()
     }
 }
 

@@ -94,7 +94,7 @@ fn assert_works(pool: &RedoPool, tenant: TenantId) {
 }
 
 fn idle(pool: &RedoPool) -> Vec<(TenantId, u32)> {
-    pool.state.lock().idle.iter().map(|(tenant, process)| (*tenant, process.id())).collect()
+    pool.state.lock().idle.iter().map(|(tenant, it)| (*tenant, it.child.id())).collect()
 }
 
 fn signal(name: &str, id: u32) {

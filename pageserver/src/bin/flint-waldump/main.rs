@@ -5,7 +5,7 @@ mod replay;
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -37,16 +37,17 @@ struct Arguments {
 }
 
 fn main() -> Result<()> {
-    let Arguments { wal_dir, start, last, replay, into, pg_dir } = Arguments::parse();
+    let arguments = &Arguments::parse();
+    let Arguments { replay, into, pg_dir, .. } = arguments;
     if let (Some(base), Some(into), Some(pg_dir)) = (replay, into, pg_dir) {
-        let mut replay = replay::Replay::new(&base, into, &pg_dir)?;
-        read_wal(&wal_dir, start, last, |record| replay.apply(record))?;
+        let mut replay = replay::Replay::new(base, into.clone(), pg_dir)?;
+        read_wal(arguments, |record| replay.apply(record))?;
         return replay.finish();
     }
 
     let mut out = BufWriter::new(io::stdout().lock());
     let mut unusable = 0;
-    read_wal(&wal_dir, start, last, |record| {
+    read_wal(arguments, |record| {
         let line = describe(record);
         unusable += usize::from(line.get("error").is_some());
         Ok(writeln!(out, "{line}")?)
@@ -56,22 +57,17 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn read_wal(
-    dir: &Path,
-    start: Lsn,
-    last: Lsn,
-    mut visit: impl FnMut(&Record) -> Result<()>,
-) -> Result<()> {
-    let mut decoder = WalDecoder::new(start.canonical(), None, None);
+fn read_wal(arguments: &Arguments, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<()> {
+    let mut decoder = WalDecoder::new(arguments.start.canonical(), None, None);
     loop {
         let position = decoder.position();
-        let path = dir.join(segment_file_name(position.segment_number()));
+        let path = arguments.wal_dir.join(segment_file_name(position.segment_number()));
         let segment = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
         let mut input = segment.get(position.segment_offset()..).unwrap_or_default();
         ensure!(!input.is_empty(), "{} ends before {position}", path.display());
         while let Some(record) = decoder.next_record(&mut input)? {
             visit(&record)?;
-            if record.start() >= last {
+            if record.start() >= arguments.last {
                 return Ok(());
             }
         }

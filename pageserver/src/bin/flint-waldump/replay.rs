@@ -119,12 +119,10 @@ impl Replay {
                     self.shorten(rel, Fork::Main, blocks)?;
                 }
                 if fsm {
-                    let cut = truncate::fsm_cut(blocks);
-                    self.cut(rel, Fork::Fsm, cut, |page| truncate::clear_fsm_tail(page, blocks))?;
+                    self.cut_map(rel, Fork::Fsm, blocks)?;
                 }
                 if vm {
-                    let cut = truncate::vm_cut(blocks);
-                    self.cut(rel, Fork::Vm, cut, |page| truncate::clear_vm_tail(page, blocks))?;
+                    self.cut_map(rel, Fork::Vm, blocks)?;
                 }
             }
             Effect::CopyDatabase { database, tablespace, source_database, source_tablespace } => {
@@ -221,20 +219,18 @@ impl Replay {
         Ok(file.set_len(file.metadata()?.len().min(position(blocks.into())))?)
     }
 
-    fn cut(
-        &self,
-        rel: RelFileLocator,
-        fork: Fork,
-        cut: truncate::MapCut,
-        clear_tail: impl FnOnce(&mut [u8]),
-    ) -> Result<()> {
+    fn cut_map(&self, rel: RelFileLocator, fork: Fork, main_blocks: u32) -> Result<()> {
+        let (cut, clear_tail): (_, fn(&mut [u8], u32)) = match fork {
+            Fork::Fsm => (truncate::fsm_cut(main_blocks), truncate::clear_fsm_tail),
+            _ => (truncate::vm_cut(main_blocks), truncate::clear_vm_tail),
+        };
         if !self.fork_path(rel, fork).exists() {
             return Ok(());
         }
         if cut.clear_tail {
             let tag = BlockTag { rel, fork, block: cut.blocks - 1 };
             if let Some(mut page) = self.read(tag)?.map(Vec::from) {
-                clear_tail(&mut page);
+                clear_tail(&mut page, main_blocks);
                 self.write(tag, page)?;
             }
         }
