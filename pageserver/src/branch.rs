@@ -16,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::changes::ChangeTracker;
-use crate::error::ReadError;
-use crate::store::{Store, StoreError, StoreView};
+use crate::error::{ReadError, ReadResult};
+use crate::store::{Result, Store, StoreView};
 
 const WAIT_MAX: Duration = Duration::from_secs(10);
 
@@ -134,7 +134,7 @@ impl Branch {
         owner
     }
 
-    pub fn check_retained(&self, lsn: Lsn) -> Result<(), ReadError> {
+    pub fn check_retained(&self, lsn: Lsn) -> ReadResult<()> {
         match self.owner_of(lsn).retention().has(lsn) {
             true => Ok(()),
             false => Err(ReadError::BeforeHistory { lsn, start: self.retention().from }),
@@ -143,7 +143,7 @@ impl Branch {
 
     /// Opens a view at an LSN that has been ingested. The check comes second: if the LSN is
     /// retained then, nothing that it needs had been removed when the view was made.
-    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> Result<StoreView<'a>, ReadError> {
+    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> ReadResult<StoreView<'a>> {
         let view = store.view(self.id, lsn);
         self.check_retained(lsn).map(|()| view)
     }
@@ -164,7 +164,7 @@ impl Branch {
     }
 
     /// `order` must begin at an LSN that has been ingested.
-    pub fn narrow_retention(&self, store: &Store, order: &Retention) -> Result<(), StoreError> {
+    pub fn narrow_retention(&self, store: &Store, order: &Retention) -> Result<()> {
         self.store(store, |stored| stored.retention = stored.retention.narrowed(order))
     }
 
@@ -180,7 +180,7 @@ impl Branch {
 
     /// Returns the ingested LSN once that is at least `lsn`. `epoch` is the
     /// asking primary's, or 0.
-    pub fn wait_for(&self, lsn: Lsn, epoch: u64) -> Result<Lsn, ReadError> {
+    pub fn wait_for(&self, lsn: Lsn, epoch: u64) -> ReadResult<Lsn> {
         let mut deadline = None;
         let mut state = self.state.lock();
         loop {
@@ -285,7 +285,7 @@ impl Branch {
 
     /// Stores `epoch`, which must be done before any of its WAL is written. The store keeps writes
     /// in order across a crash, so the epoch is then never lost while that WAL is kept.
-    pub fn raise_epoch(&self, store: &Store, epoch: u64) -> Result<(), StoreError> {
+    pub fn raise_epoch(&self, store: &Store, epoch: u64) -> Result<()> {
         self.store(store, |stored| stored.epoch = stored.epoch.max(epoch))
     }
 
@@ -300,33 +300,27 @@ impl Branch {
     }
 
     /// Updates the attachment. New safekeepers count from the next time that ingest connects.
-    pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<(), StoreError> {
+    pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<()> {
         self.tenant_name.lock().clone_from(&new.tenant_name);
         let old = self.attachment();
         let has_moved = old.safekeepers != new.safekeepers;
         if old != new {
-            self.store(store, |stored| {
-                (stored.safekeepers, stored.idle) = (new.safekeepers, new.idle)
-            })?;
+            let AttachBranch { safekeepers, idle, .. } = new;
+            self.store(store, |stored| (stored.safekeepers, stored.idle) = (safekeepers, idle))?;
             self.demand.notify_one();
         }
         if has_moved { store.flush() } else { Ok(()) }
     }
 
     /// Changes the stored branch. Readers learn of the change only after it is written.
-    fn store(
-        &self,
-        store: &Store,
-        change: impl FnOnce(&mut StoredBranch),
-    ) -> Result<(), StoreError> {
+    fn store(&self, store: &Store, change: impl FnOnce(&mut StoredBranch)) -> Result<()> {
         let mut stored = self.stored.lock();
         let mut new = stored.clone();
         change(&mut new);
         if new != *stored {
             store.put_branch(self.id, &new)?;
-            self.change(|state| {
-                (state.epoch, state.retention) = (new.epoch, new.retention.clone().into())
-            });
+            let retention = new.retention.clone().into();
+            self.change(|state| (state.epoch, state.retention) = (new.epoch, retention));
             *stored = new;
         }
         Ok(())

@@ -8,6 +8,8 @@ use flint_service::ApiError;
 use crate::redo::RedoError;
 use crate::store::StoreError;
 
+pub type ReadResult<T> = Result<T, ReadError>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
     #[error("the page server has WAL up to {ingested}, and timed out waiting for {wanted}")]
@@ -62,7 +64,7 @@ impl From<ReadError> for ApiError {
 pub enum IngestError {
     /// The stream has failed, so ingest tries another safekeeper.
     #[error("{0:#}")]
-    Connection(anyhow::Error),
+    Connection(#[from] anyhow::Error),
     /// The WAL is bad, so ingest halts: a page built without this record could be wrong.
     #[error(transparent)]
     Wal(#[from] WalError),
