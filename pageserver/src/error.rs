@@ -64,7 +64,7 @@ impl From<ReadError> for ApiError {
 pub enum IngestError {
     /// The stream has failed, so ingest tries another safekeeper.
     #[error("{0:#}")]
-    Connection(#[from] anyhow::Error),
+    Connection(anyhow::Error),
     /// The WAL is bad, so ingest halts: a page built without this record could be wrong.
     #[error(transparent)]
     Wal(#[from] WalError),

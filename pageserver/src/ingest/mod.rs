@@ -138,11 +138,12 @@ impl Ingest {
             disk_user: self.health.disk_user(),
         };
         assert_eq!(branch.ingested(), from.end, "the writer has no batch between connections");
-        let mut replication = Replication::start(address, &user, password, status()).await?;
+        let connected = Replication::start(address, &user, password, status()).await;
+        let mut replication = connected.map_err(IngestError::Connection)?;
         tracing::info!(branch = %branch.id, "following {address} from {}", from.end);
         let mut quiet_keepalives = 0;
         while quiet_keepalives < QUIET_KEEPALIVES || !branch.may_rest() {
-            let events = replication.next().await?;
+            let events = replication.next().await.map_err(IngestError::Connection)?;
             block_in_place(|| {
                 let applied = events.iter().try_for_each(|event| match event {
                     Event::Epoch(epoch) => Ok(branch.raise_epoch(&self.store, *epoch)?),
@@ -176,7 +177,7 @@ impl Ingest {
             if branch.ingested() - replication.reported.ingested >= REPORT_BYTES
                 || events.iter().any(|event| matches!(event, Event::Keepalive))
             {
-                replication.report(status()).await?;
+                replication.report(status()).await.map_err(IngestError::Connection)?;
             }
             let is_quiet = events.iter().all(|event| matches!(event, Event::Keepalive));
             quiet_keepalives = if is_quiet { quiet_keepalives.saturating_add(1) } else { 0 };
