@@ -23,7 +23,7 @@
 static volatile uint16 *marks;
 
 void
-admission_request_memory(void)
+admission_install(void)
 {
 	shared_request("flint admission", local_cache_capacity_max() * sizeof(uint16), &marks);
 }

@@ -7,7 +7,7 @@
 
 #include "storage/buf_internals.h"
 
-extern void admission_request_memory(void);
+extern void admission_install(void);
 extern bool admission_note_fetch(const BufferTag *first, int count, BlockNumber fork_size);
 
 #endif

@@ -27,12 +27,6 @@
 
 static pg_atomic_uint64 *epoch;
 
-void
-epoch_request_memory(void)
-{
-	shared_request("flint epoch", sizeof(*epoch), &epoch);
-}
-
 uint64
 epoch_current(void)
 {
@@ -70,6 +64,7 @@ promotion_lsn(void)
 void
 epoch_install(void)
 {
+	shared_request("flint epoch", sizeof(*epoch), &epoch);
 	promotion_lsn_hook = promotion_lsn;
 }
 

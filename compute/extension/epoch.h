@@ -7,7 +7,6 @@
 
 #include "access/xlogdefs.h"
 
-extern void epoch_request_memory(void);
 extern void epoch_install(void);
 extern void epoch_begin(uint64 number, XLogRecPtr start);
 

@@ -30,15 +30,9 @@ static FullTransactionId kept_xmin;
 static TimestampTz kept_until;
 
 void
-feedback_request_memory(void)
+feedback_install(void)
 {
 	shared_request("flint feedback", sizeof(Feedback), &feedback);
-}
-
-void
-feedback_start(void)
-{
-	shared_text_init(&feedback->standby);
 }
 
 /* Returns the standby that holds vacuum back most, or NULL, and sets *age to its xmin's age. */

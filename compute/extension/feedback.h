@@ -7,8 +7,7 @@
 
 #include "access/transam.h"
 
-extern void feedback_request_memory(void);
-extern void feedback_start(void);
+extern void feedback_install(void);
 extern char *feedback_oldest_standby(uint64 *age);
 
 /* Only the pusher calls these. */

@@ -60,8 +60,6 @@ PG_MODULE_MAGIC_EXT(.name = "flint", .version = "1.0");
 
 char	   *flint_pageservers;
 char	   *flint_safekeepers;
-int			flint_last_written_entries;
-int			flint_relation_cache_entries;
 
 uint8		flint_tenant[FLINT_ID_BYTES];
 uint8		flint_branch[FLINT_ID_BYTES];
@@ -99,23 +97,6 @@ define_settings(void)
 				  &flint_pageservers);
 	define_string("flint.safekeepers", "The safekeepers, as a list of host:port.",
 				  &flint_safekeepers);
-	DefineCustomIntVariable("flint.last_written_entries",
-							"Size of the table of LSNs at which pages last changed.",
-							"A smaller table makes more reads wait for the page server.",
-							&flint_last_written_entries, 1 << 18, 1, 1 << 27,
-							PGC_POSTMASTER, 0, NULL, NULL, NULL);
-	DefineCustomIntVariable("flint.relation_cache_entries",
-							"Number of relations whose sizes are kept in memory.",
-							NULL,
-							&flint_relation_cache_entries, 1 << 15, 1, 1 << 24,
-							PGC_POSTMASTER, 0, NULL, NULL, NULL);
-	full_disk_define_settings();
-	local_cache_define_settings();
-	lsn_wait_define_settings();
-	port_guard_define_settings();
-	subscriptions_define_settings();
-	throttle_define_settings();
-	MarkGUCPrefixReserved("flint");
 
 	/* A compute cannot recover from its own data directory, so the agent restarts it. */
 	SetConfigOption("restart_after_crash", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
@@ -205,28 +186,12 @@ request_shared_memory(void)
 	if (next_shmem_request_hook)
 		next_shmem_request_hook();
 
+	/* These sizes depend on MaxBackends or on the last stop, which _PG_init does not know. */
 	handover_read_clean_stop();
-
-	admission_request_memory();
-	epoch_request_memory();
-	feedback_request_memory();
-	full_disk_request_memory();
-	held_request_memory();
-	local_cache_request_memory();
-	login_check_request_memory();
-	page_client_request_memory();
-	pusher_request_memory();
-	quorum_request_memory();
-	relations_request_memory();
-	report_request_memory();
-	slots_request_memory();
-	slru_request_memory();
-	standbys_request_memory();
-	statistics_request_memory();
-	throttle_request_memory();
-	unlogged_request_memory();
-	versions_request_memory();
 	counters_request_memory();
+	quorum_request_memory();
+	unlogged_request_memory();
+	shared_reserve();
 }
 
 /* Unlike _PG_init, this is not reached by "postgres -C". */
@@ -239,13 +204,9 @@ start_compute(void)
 	check_start_bundle();
 	shared_attach();
 	shared_make_directory(FLINT_DIR);
-	feedback_start();
-	full_disk_start();
 	held_start();
 	local_cache_start();
-	login_check_start();
 	page_client_start();
-	pusher_start();
 	quorum_start();
 	relations_start();
 	report_start();
@@ -311,6 +272,12 @@ _PG_init(void)
 	ProcessUtility_hook = check_utility;
 
 	storage_install();
+	local_cache_install();
+	admission_install();
+	held_install();
+	relations_install();
+	versions_install();
+	page_client_install();
 	slru_install();
 	replay_install();
 	epoch_install();
@@ -322,10 +289,15 @@ _PG_init(void)
 	alter_system_install();
 	handover_install();
 	slots_install();
+	statistics_install();
 	old_wal_install();
 	standbys_install();
 	lsn_wait_install();
 	pusher_install();
+	feedback_install();
 	janitor_install();
+	login_check_install();
+	report_install();
 	counters_install();
+	MarkGUCPrefixReserved("flint");
 }

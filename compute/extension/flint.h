@@ -18,8 +18,6 @@
 
 extern char *flint_pageservers;
 extern char *flint_safekeepers;
-extern int	flint_last_written_entries;
-extern int	flint_relation_cache_entries;
 
 /* The rest is fixed in the postmaster and inherited by every process. */
 extern uint8 flint_tenant[FLINT_ID_BYTES];

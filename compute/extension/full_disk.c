@@ -48,27 +48,6 @@ static bool is_freeing;
 static bool has_freed;
 
 void
-full_disk_define_settings(void)
-{
-	DefineCustomIntVariable("flint.disk_reserve",
-							"Free space on this host's disk below which writes are refused.",
-							NULL, &flint_disk_reserve_mb, 256, 0, INT_MAX,
-							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
-}
-
-void
-full_disk_request_memory(void)
-{
-	shared_request("flint full disk", sizeof(Disks), &disks);
-}
-
-void
-full_disk_start(void)
-{
-	shared_text_init(&disks->storage_user);
-}
-
-void
 full_disk_note_storage(FullDisk full)
 {
 	uint64		packed = full.role ? (uint64) full.role << 32 | full.id : 0;
@@ -267,6 +246,11 @@ end_transaction(XactEvent event, void *argument)
 void
 full_disk_install(void)
 {
+	DefineCustomIntVariable("flint.disk_reserve",
+							"Free space on this host's disk below which writes are refused.",
+							NULL, &flint_disk_reserve_mb, 256, 0, INT_MAX,
+							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
+	shared_request("flint full disk", sizeof(Disks), &disks);
 	file_growth_hook = check_growth;
 	next_executor_start_hook = ExecutorStart_hook;
 	ExecutorStart_hook = start_executor;

@@ -14,9 +14,6 @@ typedef struct FullDisk
 
 extern int	flint_disk_reserve_mb;
 
-extern void full_disk_define_settings(void);
-extern void full_disk_request_memory(void);
-extern void full_disk_start(void);
 extern void full_disk_install(void);
 extern void full_disk_note_storage(FullDisk full);
 extern void full_disk_note_storage_user(const char *user);

@@ -52,16 +52,15 @@ static Bucket *buckets;
 static LWLockPadded *locks;
 
 void
-held_request_memory(void)
+held_install(void)
 {
 	shared_request("flint held pages", BUCKETS * sizeof(Bucket), &buckets);
-	RequestNamedLWLockTranche("FlintHeldPages", LOCKS);
+	shared_request_locks("FlintHeldPages", LOCKS, &locks);
 }
 
 void
 held_start(void)
 {
-	locks = GetNamedLWLockTranche("FlintHeldPages");
 	shared_make_directory(HELD_DIR);
 }
 

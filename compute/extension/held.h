@@ -7,7 +7,7 @@
 
 #include "storage/buf_internals.h"
 
-extern void held_request_memory(void);
+extern void held_install(void);
 extern void held_start(void);
 
 extern void held_write(const BufferTag *tag, const void *page);

@@ -90,9 +90,18 @@ check_size(int *mb, void **extra, GucSource source)
 	return false;
 }
 
-void
-local_cache_define_settings(void)
+/* The largest capacity in pages.  It is valid only at startup, since the size can change later. */
+Size
+local_cache_capacity_max(void)
 {
+	return (Size) Max(size_mb, size_max_mb) * BLOCKS_PER_MB;
+}
+
+void
+local_cache_install(void)
+{
+	Size		slots;
+
 	DefineCustomIntVariable("flint.local_cache_size",
 							"Disk space for pages that have left shared buffers.",
 							"Zero turns the cache off.",
@@ -103,30 +112,17 @@ local_cache_define_settings(void)
 							NULL,
 							&size_max_mb, 16 * 1024, 1, SIZE_MB_MAX,
 							PGC_POSTMASTER, GUC_UNIT_MB, NULL, NULL, NULL);
-}
 
-/* The largest capacity in pages.  It is valid only at startup, since the size can change later. */
-Size
-local_cache_capacity_max(void)
-{
-	return (Size) Max(size_mb, size_max_mb) * BLOCKS_PER_MB;
-}
-
-void
-local_cache_request_memory(void)
-{
-	Size		slots = local_cache_capacity_max();
-
+	slots = local_cache_capacity_max();
 	bucket_count = slots / SLOTS_PER_BUCKET;
 	shared_request("flint cache", offsetof(Cache, slots) + (1 + slots) * sizeof(Slot), &cache);
 	shared_request("flint cache buckets", bucket_count * sizeof(SlotNumber), &buckets);
-	RequestNamedLWLockTranche("FlintLocalCache", LOCKS);
+	shared_request_locks("FlintLocalCache", LOCKS, &locks);
 }
 
 void
 local_cache_start(void)
 {
-	locks = GetNamedLWLockTranche("FlintLocalCache");
 	if ((fd = BasicOpenFile(CACHE_FILE, O_RDWR | O_CREAT | O_CLOEXEC)) < 0)
 		ereport(FATAL,
 				errcode_for_file_access(),

@@ -7,8 +7,7 @@
 
 #include "storage/buf_internals.h"
 
-extern void local_cache_define_settings(void);
-extern void local_cache_request_memory(void);
+extern void local_cache_install(void);
 extern void local_cache_start(void);
 
 extern bool local_cache_contains(const BufferTag *tag);

@@ -40,15 +40,9 @@ static BackgroundWorkerHandle *worker;
 static TimestampTz started_at;
 
 void
-login_check_request_memory(void)
+login_check_install(void)
 {
 	shared_request("flint login check", sizeof(Verdict), &result);
-}
-
-void
-login_check_start(void)
-{
-	shared_text_init(&result->error);
 }
 
 void

@@ -5,8 +5,7 @@
 #ifndef FLINT_LOGIN_CHECK_H
 #define FLINT_LOGIN_CHECK_H
 
-extern void login_check_request_memory(void);
-extern void login_check_start(void);
+extern void login_check_install(void);
 extern void login_check_continue(void);
 extern bool login_check_is_done(void);
 extern bool login_check_hangs(void);

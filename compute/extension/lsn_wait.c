@@ -104,16 +104,6 @@ wait_as_set(char **value, void **extra, GucSource source)
 	return true;
 }
 
-void
-lsn_wait_define_settings(void)
-{
-	static char *outcome;
-
-	DefineCustomStringVariable(SETTING, "Used by " FUNCTION "().", NULL, &outcome, "", PGC_USERSET,
-							   GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE,
-							   wait_as_set, NULL, NULL);
-}
-
 static Node *
 make_cast(Node *value, char *type)
 {
@@ -182,6 +172,11 @@ replace_call(FuncCall *call)
 void
 lsn_wait_install(void)
 {
+	static char *outcome;
+
+	DefineCustomStringVariable(SETTING, "Used by " FUNCTION "().", NULL, &outcome, "", PGC_USERSET,
+							   GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE,
+							   wait_as_set, NULL, NULL);
 	next_func_call_hook = func_call_hook;
 	func_call_hook = replace_call;
 }

@@ -7,7 +7,6 @@
 
 #include "access/xlogdefs.h"
 
-extern void lsn_wait_define_settings(void);
 extern void lsn_wait_install(void);
 extern bool lsn_wait(XLogRecPtr lsn, Datum timeout);
 

@@ -107,7 +107,7 @@ static PageRun *runs[RUNS_IN_FLIGHT_MAX];
 static int	run_count;
 
 void
-page_client_request_memory(void)
+page_client_install(void)
 {
 	shared_request("flint page server", sizeof(*good_server), &good_server);
 }

@@ -42,7 +42,7 @@ typedef struct PageRun
 	char	   *pages;
 } PageRun;
 
-extern void page_client_request_memory(void);
+extern void page_client_install(void);
 extern void page_client_start(void);
 extern void page_client_allow_cancel(void);
 

@@ -19,15 +19,6 @@ static bool port_is_reused;
 static char *expected_branch;
 static ClientAuthentication_hook_type next_authentication_hook;
 
-void
-port_guard_define_settings(void)
-{
-	DefineCustomBoolVariable("flint.port_is_reused", "Whether a login must name the branch.",
-							 NULL, &port_is_reused, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
-	DefineCustomStringVariable(OPTION, "The id of the branch that this session was meant for.",
-							   NULL, &expected_branch, "", PGC_BACKEND, 0, NULL, NULL, NULL);
-}
-
 /* Postgres has not applied the client's options yet. */
 static void
 check_login(Port *port, int status)
@@ -51,6 +42,10 @@ check_login(Port *port, int status)
 void
 port_guard_install(void)
 {
+	DefineCustomBoolVariable("flint.port_is_reused", "Whether a login must name the branch.",
+							 NULL, &port_is_reused, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	DefineCustomStringVariable(OPTION, "The id of the branch that this session was meant for.",
+							   NULL, &expected_branch, "", PGC_BACKEND, 0, NULL, NULL, NULL);
 	next_authentication_hook = ClientAuthentication_hook;
 	ClientAuthentication_hook = check_login;
 }

@@ -5,7 +5,6 @@
 #ifndef FLINT_PORT_GUARD_H
 #define FLINT_PORT_GUARD_H
 
-extern void port_guard_define_settings(void);
 extern void port_guard_install(void);
 
 #endif

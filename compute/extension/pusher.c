@@ -91,18 +91,6 @@ static TimestampTz keepalive_at;
 /* The last member that was tried will not take our WAL, however long we wait. */
 static bool refused;
 
-void
-pusher_request_memory(void)
-{
-	shared_request("flint pusher", sizeof(Shared), &shared);
-}
-
-void
-pusher_start(void)
-{
-	shared_text_init(&shared->error);
-}
-
 /* Returns why the primary's WAL does not reach the safekeepers, or NULL if it does. */
 char *
 pusher_outage(void)
@@ -362,5 +350,6 @@ pusher_install(void)
 		.bgw_restart_time = 1,
 	};
 
+	shared_request("flint pusher", sizeof(Shared), &shared);
 	RegisterBackgroundWorker(&worker);
 }

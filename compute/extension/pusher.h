@@ -5,8 +5,6 @@
 #ifndef FLINT_PUSHER_H
 #define FLINT_PUSHER_H
 
-extern void pusher_request_memory(void);
-extern void pusher_start(void);
 extern void pusher_install(void);
 extern char *pusher_outage(void);
 

@@ -18,6 +18,7 @@
 
 #include "storage/fd.h"
 #include "storage/lwlock.h"
+#include "utils/guc.h"
 
 #include "flint.h"
 #include "page_client.h"
@@ -37,22 +38,27 @@ typedef struct Set
 	RelationState entries[WAYS];	/* free where relNumber is invalid */
 } Set;
 
+static int	cache_entries;
 static Set *sets;
 static int	set_count;
 static LWLockPadded *locks;
 
 void
-relations_request_memory(void)
+relations_install(void)
 {
-	set_count = (flint_relation_cache_entries + WAYS - 1) / WAYS;
+	DefineCustomIntVariable("flint.relation_cache_entries",
+							"Number of relations whose sizes are kept in memory.",
+							NULL,
+							&cache_entries, 1 << 15, 1, 1 << 24,
+							PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	set_count = (cache_entries + WAYS - 1) / WAYS;
 	shared_request("flint relations", set_count * sizeof(Set), &sets);
-	RequestNamedLWLockTranche("FlintRelations", LOCKS);
+	shared_request_locks("FlintRelations", LOCKS, &locks);
 }
 
 void
 relations_start(void)
 {
-	locks = GetNamedLWLockTranche("FlintRelations");
 	shared_make_directory(SPILL_DIR);
 }
 

@@ -19,7 +19,7 @@ typedef struct RelationState
 	bool		changed;		/* storage may have other sizes */
 } RelationState;
 
-extern void relations_request_memory(void);
+extern void relations_install(void);
 extern void relations_start(void);
 
 extern RelationState relation_state(RelFileLocator locator);

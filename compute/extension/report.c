@@ -60,7 +60,7 @@ static Shared *shared;
 static int	fd = -1;			/* inherited from the postmaster */
 
 void
-report_request_memory(void)
+report_install(void)
 {
 	shared_request("flint report", sizeof(Shared), &shared);
 }

@@ -14,7 +14,7 @@ typedef struct Lag
 	double		seconds;
 } Lag;
 
-extern void report_request_memory(void);
+extern void report_install(void);
 extern void report_start(void);
 extern void report_waiting_read(XLogRecPtr lsn);
 extern void report_write(bool is_warming);

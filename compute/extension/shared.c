@@ -23,8 +23,9 @@
 typedef struct Region
 {
 	const char *name;
-	Size		size;
+	Size		size;			/* in bytes, or the number of locks */
 	void	   *pointer;
+	bool		is_locks;
 } Region;
 
 static Region regions[32];
@@ -35,26 +36,38 @@ shared_request(const char *name, Size size, void *pointer)
 {
 	Assert(region_count < lengthof(regions));
 	regions[region_count++] = (Region) {name, size, pointer};
-	RequestAddinShmemSpace(size);
+}
+
+void
+shared_request_locks(const char *name, int count, LWLockPadded **locks)
+{
+	shared_request(name, count, locks);
+	regions[region_count - 1].is_locks = true;
+}
+
+/* Passes the requests on to Postgres, which takes them only from shmem_request_hook. */
+void
+shared_reserve(void)
+{
+	for (Region *region = regions; region < regions + region_count; region++)
+		if (region->is_locks)
+			RequestNamedLWLockTranche(region->name, region->size);
+		else
+			RequestAddinShmemSpace(region->size);
 }
 
 /* The segment is a new mapping, so its memory is zero without our help. */
 void
 shared_attach(void)
 {
-	for (int i = 0; i < region_count; i++)
+	for (Region *region = regions; region < regions + region_count; region++)
 	{
 		bool		found;
-		void	   *address = ShmemInitStruct(regions[i].name, regions[i].size, &found);
+		void	   *address = region->is_locks ? GetNamedLWLockTranche(region->name) :
+			ShmemInitStruct(region->name, region->size, &found);
 
-		memcpy(regions[i].pointer, &address, sizeof(address));
+		memcpy(region->pointer, &address, sizeof(address));
 	}
-}
-
-void
-shared_text_init(SharedText *shared)
-{
-	SpinLockInit(&shared->lock);
 }
 
 void

@@ -30,8 +30,6 @@
 #include "shared.h"
 #include "slots.h"
 
-#define LOCK_NAME "FlintSlots"
-
 /* The start of a slot's record.  The state file follows as a piece, then any snapshot file. */
 typedef struct pg_attribute_packed() SlotHead
 {
@@ -56,13 +54,7 @@ typedef struct Shared
 } Shared;
 
 static Shared *shared;
-
-void
-slots_request_memory(void)
-{
-	shared_request("flint slots", sizeof(Shared), &shared);
-	RequestNamedLWLockTranche(LOCK_NAME, 1);
-}
+static LWLockPadded *locks;
 
 static char *
 snapshot_path(XLogRecPtr lsn)
@@ -94,7 +86,6 @@ describe(StringInfo body, const ReplicationSlotPersistentData *slot, const void 
 static XLogRecPtr
 log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes)
 {
-	LWLock	   *lock = &GetNamedLWLockTranche(LOCK_NAME)->lock;
 	XLogRecPtr	end = InvalidXLogRecPtr;
 	StringInfoData body;
 
@@ -119,10 +110,10 @@ log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes
 		describe(&body, slot, file, bytes);
 	else
 		appendBinaryStringInfo(&body, &slot->name, sizeof(slot->name));
-	LWLockAcquire(lock, LW_SHARED);
+	LWLockAcquire(&locks->lock, LW_SHARED);
 	if (!shared->wal_is_closed)
 		end = kept_log(file != NULL ? KEPT_SLOT_SAVED : KEPT_SLOT_DROPPED, &body);
-	LWLockRelease(lock);
+	LWLockRelease(&locks->lock);
 	pfree(body.data);
 
 	/* The checkpointer has no client to answer, and must not hang when the safekeepers are away. */
@@ -133,11 +124,9 @@ log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes
 void
 slots_stop_logging(void)
 {
-	LWLock	   *lock = &GetNamedLWLockTranche(LOCK_NAME)->lock;
-
-	LWLockAcquire(lock, LW_EXCLUSIVE);
+	LWLockAcquire(&locks->lock, LW_EXCLUSIVE);
 	shared->wal_is_closed = true;
-	LWLockRelease(lock);
+	LWLockRelease(&locks->lock);
 }
 
 void
@@ -244,6 +233,8 @@ rebuild_mappings(void)
 void
 slots_install(void)
 {
+	shared_request("flint slots", sizeof(Shared), &shared);
+	shared_request_locks("FlintSlots", 1, &locks);
 	slot_saved_hook = log_slot;
 	decoding_start_hook = rebuild_mappings;
 }

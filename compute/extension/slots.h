@@ -5,7 +5,6 @@
 #ifndef FLINT_SLOTS_H
 #define FLINT_SLOTS_H
 
-extern void slots_request_memory(void);
 extern void slots_install(void);
 extern void slots_restore(void);
 extern void slots_stop_logging(void);

@@ -29,12 +29,6 @@ static const char *const directories[] = {
 
 static pg_atomic_uint32 (*written)[PAGES_MAX / 32];
 
-void
-slru_request_memory(void)
-{
-	shared_request("flint slru", lengthof(directories) * sizeof(*written), &written);
-}
-
 /* Returns false for an SLRU that starts empty, such as pg_subtrans. */
 static bool
 stored_kind(SlruCtl slru, int64 number, SlruKind *kind)
@@ -67,6 +61,7 @@ note_written(SlruCtl slru, int64 number)
 void
 slru_install(void)
 {
+	shared_request("flint slru", lengthof(directories) * sizeof(*written), &written);
 	slru_fetch_hook = fetch_page;
 	slru_written_hook = note_written;
 }

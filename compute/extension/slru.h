@@ -5,7 +5,6 @@
 #ifndef FLINT_SLRU_H
 #define FLINT_SLRU_H
 
-extern void slru_request_memory(void);
 extern void slru_install(void);
 
 #endif

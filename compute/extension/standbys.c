@@ -22,7 +22,6 @@
 #include "shared.h"
 #include "standbys.h"
 
-#define LOCK_NAME "FlintStandbys"
 #define COLUMNS_MAX 32
 
 typedef struct Standbys
@@ -39,23 +38,15 @@ typedef struct Row
 } Row;
 
 static Standbys *shared;
-
-void
-standbys_request_memory(void)
-{
-	shared_request("flint standbys", sizeof(Standbys), &shared);
-	RequestNamedLWLockTranche(LOCK_NAME, 1);
-}
+static LWLockPadded *locks;
 
 void
 standbys_set(const Standby *all, int count)
 {
-	LWLock	   *lock = &GetNamedLWLockTranche(LOCK_NAME)->lock;
-
-	LWLockAcquire(lock, LW_EXCLUSIVE);
+	LWLockAcquire(&locks->lock, LW_EXCLUSIVE);
 	for (shared->count = 0; shared->count < count; shared->count++)
 		shared->all[shared->count] = all[shared->count];
-	LWLockRelease(lock);
+	LWLockRelease(&locks->lock);
 }
 
 static void
@@ -117,12 +108,11 @@ describe_stream(Row *row, const Standby *standby, bool in_full)
 static void
 add_rows(ReturnSetInfo *result, int pid, void (*describe) (Row *, const Standby *, bool))
 {
-	LWLock	   *lock = &GetNamedLWLockTranche(LOCK_NAME)->lock;
 	Standbys   *now = palloc_object(Standbys);
 
-	LWLockAcquire(lock, LW_SHARED);
+	LWLockAcquire(&locks->lock, LW_SHARED);
 	memcpy(now, shared, offsetof(Standbys, all) + shared->count * sizeof(Standby));
-	LWLockRelease(lock);
+	LWLockRelease(&locks->lock);
 
 	Assert(result->setDesc->natts <= COLUMNS_MAX);
 	for (const Standby *standby = now->all; standby < now->all + now->count; standby++)
@@ -154,6 +144,8 @@ add_streams(ReturnSetInfo *result, int pid)
 void
 standbys_install(void)
 {
+	shared_request("flint standbys", sizeof(Standbys), &shared);
+	shared_request_locks("FlintStandbys", 1, &locks);
 	standby_activity_hook = add_sessions;
 	standby_wal_senders_hook = add_streams;
 }

@@ -26,7 +26,6 @@ typedef struct Standby
 	char		address[48];
 } Standby;
 
-extern void standbys_request_memory(void);
 extern void standbys_install(void);
 extern void standbys_set(const Standby *all, int count);
 

@@ -56,7 +56,7 @@ static Size change_bytes;
 static int	change_records;
 
 void
-statistics_request_memory(void)
+statistics_install(void)
 {
 	shared_request("flint statistics", sizeof(*logged_digest), &logged_digest);
 }

@@ -30,13 +30,6 @@
 
 static bool has_parent;
 
-void
-subscriptions_define_settings(void)
-{
-	DefineCustomBoolVariable("flint.has_parent", "Whether the branch was made from another.",
-							 NULL, &has_parent, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
-}
-
 /* Disables every subscription.  The result has a line for each one that was enabled. */
 void
 subscriptions_disable(List *arguments, StringInfo result)
@@ -97,5 +90,7 @@ subscriptions_check_drop(DropSubscriptionStmt *statement)
 void
 subscriptions_install(void)
 {
+	DefineCustomBoolVariable("flint.has_parent", "Whether the branch was made from another.",
+							 NULL, &has_parent, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
 	RegisterXactCallback(hold_launcher, NULL);
 }

@@ -8,7 +8,6 @@
 #include "lib/stringinfo.h"
 #include "nodes/parsenodes.h"
 
-extern void subscriptions_define_settings(void);
 extern void subscriptions_install(void);
 extern void subscriptions_disable(List *arguments, StringInfo result);
 extern void subscriptions_check_drop(DropSubscriptionStmt *statement);

@@ -48,21 +48,6 @@ static XLogRecPtr last_end;
 static bool due;
 
 void
-throttle_define_settings(void)
-{
-	DefineCustomIntVariable("flint.max_ingest_lag",
-							"WAL that no page server has yet, beyond which writers are slowed.",
-							NULL, &lag_mb_max, 128, 1, INT_MAX,
-							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
-}
-
-void
-throttle_request_memory(void)
-{
-	shared_request("flint throttle", sizeof(Throttle), &throttle);
-}
-
-void
 throttle_start(void)
 {
 	wait_event = WaitEventExtensionNew("FlintIngestLag");
@@ -167,6 +152,11 @@ end_transaction(XactEvent event, void *argument)
 void
 throttle_install(void)
 {
+	DefineCustomIntVariable("flint.max_ingest_lag",
+							"WAL that no page server has yet, beyond which writers are slowed.",
+							NULL, &lag_mb_max, 128, 1, INT_MAX,
+							PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
+	shared_request("flint throttle", sizeof(Throttle), &throttle);
 	wal_inserted_hook = note_record;
 	query_interrupt_hook = pay_if_due;
 	RegisterXactCallback(end_transaction, NULL);

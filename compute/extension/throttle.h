@@ -7,8 +7,6 @@
 
 #include "access/xlogdefs.h"
 
-extern void throttle_define_settings(void);
-extern void throttle_request_memory(void);
 extern void throttle_start(void);
 extern void throttle_install(void);
 extern void throttle_note_ingested(XLogRecPtr lsn);

@@ -36,7 +36,6 @@
 
 #define CHUNK_BLOCKS 128
 #define CHUNK_BYTES (CHUNK_BLOCKS * BLCKSZ)
-#define LOCK_NAME "FlintUnlogged"
 #define LOCKS 16
 
 /* The agent waits for a stop for as long as this file keeps changing. */
@@ -73,6 +72,7 @@ static uint32 listed_count;
  * the relation's lock.
  */
 static pg_atomic_uint32 *is_settled;
+static LWLockPadded *locks;
 
 static int
 compare(const void *one, const void *other)
@@ -96,7 +96,7 @@ void
 unlogged_request_memory(void)
 {
 	shared_request("flint unlogged", (listed_count + 1) * sizeof(*is_settled), &is_settled);
-	RequestNamedLWLockTranche(LOCK_NAME, LOCKS);
+	shared_request_locks("FlintUnlogged", LOCKS, &locks);
 }
 
 static bool
@@ -114,7 +114,7 @@ find(RelFileLocator locator)
 static LWLock *
 lock_of(const Listed *relation)
 {
-	return &GetNamedLWLockTranche(LOCK_NAME)[(relation - listed) % LOCKS].lock;
+	return &locks[(relation - listed) % LOCKS].lock;
 }
 
 /* If the relation is yet to be fetched, says whether the fork exists, so a drop needs no fetch. */

@@ -20,6 +20,7 @@
 #include "access/xlogrecord.h"
 #include "access/xlogrecovery.h"
 #include "storage/spin.h"
+#include "utils/guc.h"
 
 #include "flint.h"
 #include "shared.h"
@@ -42,14 +43,19 @@ typedef struct Versions
 	pg_atomic_uint64 pages[FLEXIBLE_ARRAY_MEMBER];
 } Versions;
 
+static int	page_entries;
 static Versions *versions;
 
 void
-versions_request_memory(void)
+versions_install(void)
 {
+	DefineCustomIntVariable("flint.last_written_entries",
+							"Size of the table of LSNs at which pages last changed.",
+							"A smaller table makes more reads wait for the page server.",
+							&page_entries, 1 << 18, 1, 1 << 27,
+							PGC_POSTMASTER, 0, NULL, NULL, NULL);
 	shared_request("flint versions",
-				   offsetof(Versions, pages) +
-				   flint_last_written_entries * sizeof(pg_atomic_uint64),
+				   offsetof(Versions, pages) + page_entries * sizeof(pg_atomic_uint64),
 				   &versions);
 }
 
@@ -70,7 +76,7 @@ relation_entry(RelFileLocator locator)
 static pg_atomic_uint64 *
 page_entry(const BufferTag *tag, int offset)
 {
-	return &versions->pages[(hash_fork(tag) + tag->blockNum + offset) % flint_last_written_entries];
+	return &versions->pages[(hash_fork(tag) + tag->blockNum + offset) % page_entries];
 }
 
 static XLogRecPtr

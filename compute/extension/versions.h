@@ -15,7 +15,7 @@ typedef struct Version
 	XLogRecPtr	unchanged_since;
 } Version;
 
-extern void versions_request_memory(void);
+extern void versions_install(void);
 extern void versions_start(void);
 
 extern Version version_of_pages(const BufferTag *first, int *count);
