@@ -12,7 +12,6 @@
  */
 #include "postgres.h"
 
-#include "admission.h"
 #include "local_cache.h"
 #include "shared.h"
 #include "tag_hash.h"

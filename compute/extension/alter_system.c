@@ -25,7 +25,6 @@
 #include "utils/formatting.h"
 #include "utils/guc.h"
 
-#include "alter_system.h"
 #include "flint.h"
 #include "kept.h"
 #include "trial_start.h"

@@ -1,6 +1,7 @@
 /*
  * flint.h
- *	  The extension's settings, and what is known from the start bundle.
+ *	  The extension's settings, what is known from the start bundle, and the
+ *	  modules that only flint.c calls.
  */
 #ifndef FLINT_H
 #define FLINT_H
@@ -24,5 +25,16 @@ extern uint8 flint_tenant[FLINT_ID_BYTES];
 extern uint8 flint_branch[FLINT_ID_BYTES];
 extern char flint_token[FLINT_TOKEN_BYTES_MAX + 1];
 extern XLogRecPtr flint_start_lsn;	/* invalid if this is not a compute */
+
+/* Each is in the file that its name begins with. */
+extern void alter_system_install(void);
+extern void handover_install(void);
+extern void handover_read_clean_stop(void);
+extern void janitor_install(void);
+extern void old_wal_install(void);
+extern void port_guard_install(void);
+extern void replay_install(void);
+extern void slru_install(void);
+extern void storage_install(void);
 
 #endif

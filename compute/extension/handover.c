@@ -21,9 +21,8 @@
 #include "pgstat.h"
 #include "utils/memutils.h"
 
-#include "handover.h"
+#include "flint.h"
 #include "held.h"
-#include "hold_rules.h"
 #include "kept.h"
 #include "slots.h"
 #include "statistics.h"

@@ -22,7 +22,6 @@
 #include "counters.h"
 #include "flint.h"
 #include "held.h"
-#include "hold_rules.h"
 #include "shared.h"
 #include "tag_hash.h"
 

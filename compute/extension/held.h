@@ -18,4 +18,8 @@ extern void held_forget_database(Oid database);
 extern void held_visit_first_pages(void (*visit) (RelFileLocator locator, Page page));
 extern void held_sweep(void (*between_pages) (void));
 
+/* hold_rules.c */
+extern bool page_is_sequence(const PageData *page);
+extern bool page_must_be_held(ForkNumber fork, const PageData *page);
+
 #endif

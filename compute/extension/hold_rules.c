@@ -18,7 +18,7 @@
 #include "access/nbtree.h"
 #include "storage/procarray.h"
 
-#include "hold_rules.h"
+#include "held.h"
 
 /* SEQ_MAGIC, which is private to sequence.c */
 #define SEQUENCE_MAGIC 0x1717

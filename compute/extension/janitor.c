@@ -19,9 +19,9 @@
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "flint.h"
 #include "full_disk.h"
 #include "held.h"
-#include "janitor.h"
 #include "local_cache.h"
 #include "login_check.h"
 #include "orders.h"
@@ -38,6 +38,8 @@
 
 /* After a sweep of the held pages, rest this many times as long as it took. */
 #define SWEEP_REST_FACTOR 20
+
+pg_noreturn PGDLLEXPORT void flint_janitor_main(Datum argument);
 
 static TimestampTz reported_at;
 

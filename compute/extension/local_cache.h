@@ -25,4 +25,8 @@ extern uint32 local_cache_capacity(void);
 extern Size local_cache_capacity_max(void);
 extern int	local_cache_list(BufferTag *tags, int count_max);
 
+/* admission.c */
+extern void admission_install(void);
+extern bool admission_note_fetch(const BufferTag *first, int count, BlockNumber fork_size);
+
 #endif

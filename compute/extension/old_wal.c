@@ -23,7 +23,6 @@
 #include "utils/timestamp.h"
 
 #include "flint.h"
-#include "old_wal.h"
 
 /* Each attempt picks a safekeeper at random. */
 #define ATTEMPTS 5

@@ -32,8 +32,6 @@
 
 #include "full_disk.h"
 #include "orders.h"
-#include "orphans.h"
-#include "password.h"
 #include "subscriptions.h"
 
 typedef struct Order

@@ -5,11 +5,18 @@
 #ifndef FLINT_ORDERS_H
 #define FLINT_ORDERS_H
 
+#include "lib/stringinfo.h"
+#include "nodes/pg_list.h"
+
 #define ORDER_ORPHANS "flint_kept_orphans"
 #define ORDER_PASSWORD "flint_password"
 #define ORDER_SUBSCRIPTIONS "flint_subscriptions"
 
 extern bool orders_are_waiting(void);
 extern void orders_carry_out(void);
+
+/* The orders of orphans.c and password.c */
+extern void orphans_drop(List *arguments, StringInfo result);
+extern void password_set(List *arguments, StringInfo result);
 
 #endif

@@ -23,7 +23,6 @@
 #include "utils/syscache.h"
 
 #include "orders.h"
-#include "orphans.h"
 
 /* Drops a database's folder, as remove_dbtablespaces() does when CREATE DATABASE fails. */
 static void

@@ -8,7 +8,7 @@
 #include "commands/user.h"
 #include "nodes/makefuncs.h"
 
-#include "password.h"
+#include "orders.h"
 
 /* The role in every URL that Flint prints */
 #define URL_ROLE "postgres"

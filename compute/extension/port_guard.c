@@ -11,7 +11,7 @@
 #include "libpq/auth.h"
 #include "utils/guc.h"
 
-#include "port_guard.h"
+#include "flint.h"
 
 #define OPTION "flint.expected_branch"
 

@@ -28,8 +28,8 @@
 #include "storage/smgr.h"
 
 #include "counters.h"
+#include "flint.h"
 #include "local_cache.h"
-#include "replay.h"
 #include "versions.h"
 
 /* A record with neither of these flags is always replayed in full. */

@@ -12,9 +12,9 @@
 #include "access/slru.h"
 #include "port/atomics.h"
 
+#include "flint.h"
 #include "page_client.h"
 #include "shared.h"
-#include "slru.h"
 
 /* The largest is pg_commit_ts, with 819 xids to a page. */
 #define PAGES_MAX (6 * 1024 * 1024)

@@ -29,16 +29,13 @@
 #include "storage/smgr.h"
 #include "utils/memutils.h"
 
-#include "admission.h"
 #include "flint.h"
 #include "held.h"
-#include "hold_rules.h"
 #include "local_cache.h"
 #include "orders.h"
 #include "page_client.h"
 #include "read_ahead.h"
 #include "relations.h"
-#include "storage.h"
 #include "unlogged.h"
 #include "versions.h"
 
