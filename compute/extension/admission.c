@@ -14,7 +14,6 @@
 
 #include "local_cache.h"
 #include "shared.h"
-#include "tag_hash.h"
 
 /* Postgres likewise protects shared buffers from scans of tables above a quarter of their size. */
 #define LARGE_FORKS_PER_CACHE 4

@@ -27,6 +27,7 @@
 
 #include "flint.h"
 #include "kept.h"
+#include "shared.h"
 #include "trial_start.h"
 
 /* A note has its setting's name as its file name.  It holds an LSN and, unless reset, "=value". */
@@ -44,10 +45,9 @@ static ProcessUtility_hook_type next_utility_hook;
 static const char *
 why_reserved(const char *name)
 {
-	StringInfo	text = makeStringInfo();
+	StringInfo	text = kept_read_file(RESERVED_FILE);
 	char	   *line;
 
-	(void) kept_append_file(text, RESERVED_FILE);
 	for (char *rest = text->data; (line = strsep(&rest, "\n")) != NULL && line[0] != '\0';)
 	{
 		char	   *reserved = strsep(&line, "\t");
@@ -128,7 +128,7 @@ replace_file(const char *path, const StringInfoData *contents)
 {
 	kept_write_file(DRAFT, contents);
 	if (rename(DRAFT, path) != 0)
-		ereport(ERROR, errcode_for_file_access(), errmsg("could not rename file \"%s\": %m", DRAFT));
+		shared_fail_on_file(ERROR, "rename", DRAFT);
 }
 
 static ConfigVariable *
@@ -202,8 +202,7 @@ run_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 		check(change);
 		lock = lock_notes();
 		before = read_settings();
-		old_file = makeStringInfo();
-		(void) kept_append_file(old_file, PG_AUTOCONF_FILENAME);
+		old_file = kept_read_file(PG_AUTOCONF_FILENAME);
 	}
 	(next_utility_hook ? next_utility_hook : standard_ProcessUtility)
 		(statement, text, read_only_tree, context, params, environment,

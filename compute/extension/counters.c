@@ -26,7 +26,7 @@ typedef union Row
 
 static Row *rows;
 
-static const char *const names[COUNTERS] = {
+const char *const counter_names[COUNTERS] = {
 	[COUNTER_PAGE_REQUESTS] = "page_requests",
 	[COUNTER_PAGES_FETCHED] = "pages_fetched",
 	[COUNTER_READ_AHEAD_PAGES_USED] = "read_ahead_pages_used",
@@ -88,10 +88,4 @@ counter_value(Counter counter)
 	for (int i = 0; i < ROWS; i++)
 		sum += pg_atomic_read_u64(&rows[i].values[counter]);
 	return sum;
-}
-
-const char *
-counter_name(Counter counter)
-{
-	return names[counter];
 }

@@ -27,10 +27,11 @@ typedef enum Counter
 
 #define COUNTERS (COUNTER_REPLAY_BLOCKS_SKIPPED + 1)
 
+extern const char *const counter_names[COUNTERS];
+
 extern void counters_request_memory(void);
 extern void counters_install(void);
 extern void counter_add(Counter counter, int amount);
 extern uint64 counter_value(Counter counter);
-extern const char *counter_name(Counter counter);
 
 #endif

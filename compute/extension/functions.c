@@ -86,7 +86,7 @@ flint_stat_counters(PG_FUNCTION_ARGS)
 	for (Counter counter = 0; counter < COUNTERS; counter++)
 	{
 		Datum		values[] = {
-			CStringGetTextDatum(counter_name(counter)),
+			CStringGetTextDatum(counter_names[counter]),
 			Int64GetDatum(counter_value(counter)),
 		};
 		bool		nulls[lengthof(values)] = {0};

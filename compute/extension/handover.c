@@ -111,7 +111,7 @@ leave(void)
 void
 handover_read_clean_stop(void)
 {
-	StringInfo	file = kept_read_pieces(KEPT_FILE "clean_stop");
+	StringInfo	file = kept_read_file(KEPT_FILE "clean_stop");
 	StringInfoData stop;
 	StringInfoData packed;
 

@@ -23,7 +23,6 @@
 #include "flint.h"
 #include "held.h"
 #include "shared.h"
-#include "tag_hash.h"
 
 #define HELD_DIR FLINT_DIR "/held"
 #define HELD_NAME "%u.%u.%u.%d"
@@ -85,9 +84,7 @@ fail(HeldFile *file, const char *action)
 	if (file->fd >= 0)
 		close(file->fd);
 	errno = error;
-	ereport(ERROR,
-			errcode_for_file_access(),
-			errmsg("could not %s file \"%s\": %m", action, file->path));
+	shared_fail_on_file(ERROR, action, file->path);
 }
 
 /* Locks and opens the file.  Returns false, unlocked, if it does not exist. */

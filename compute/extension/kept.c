@@ -11,8 +11,6 @@
  */
 #include "postgres.h"
 
-#include <fcntl.h>
-#include <unistd.h>
 #include <zstd.h>
 
 #include "access/xlog.h"
@@ -22,13 +20,11 @@
 #include "utils/memutils.h"
 
 #include "kept.h"
+#include "shared.h"
 
 #define PREFIX "flint"
 #define VERSION 1
 #define ZSTD_LEVEL 1
-
-#define fail_on_file(action, path) \
-	ereport(ERROR, errcode_for_file_access(), errmsg("could not " action " file \"%s\": %m", path))
 
 /* Logs one message, and returns the end of its record.  The WAL writer will flush it. */
 XLogRecPtr
@@ -101,7 +97,7 @@ kept_append_file(StringInfo body, const char *path)
 	while (file != NULL && (bytes = fread(buffer, 1, sizeof(buffer), file)) > 0)
 		appendBinaryStringInfo(body, buffer, bytes);
 	if (file == NULL || ferror(file))
-		fail_on_file("read", path);
+		shared_fail_on_file(ERROR, "read", path);
 	FreeFile(file);
 	return true;
 }
@@ -113,17 +109,17 @@ kept_write_file(const char *path, const StringInfoData *contents)
 
 	if (file == NULL || fwrite(contents->data, 1, contents->len, file) != contents->len ||
 		FreeFile(file) != 0)
-		fail_on_file("write", path);
+		shared_fail_on_file(ERROR, "write", path);
 }
 
-/* Reads a file for kept_next_piece().  A file that the bundle leaves out has no pieces. */
+/* Returns a file's contents.  A missing file, such as one that the bundle leaves out, is empty. */
 StringInfo
-kept_read_pieces(const char *path)
+kept_read_file(const char *path)
 {
-	StringInfo	pieces = makeStringInfo();
+	StringInfo	contents = makeStringInfo();
 
-	(void) kept_append_file(pieces, path);
-	return pieces;
+	(void) kept_append_file(contents, path);
+	return contents;
 }
 
 /* Moves the cursor over some bytes, and returns them without a copy. */

@@ -28,7 +28,7 @@ extern StringInfo kept_unpack(const StringInfoData *packed);
 
 extern bool kept_append_file(StringInfo body, const char *path);
 extern void kept_write_file(const char *path, const StringInfoData *contents);
-extern StringInfo kept_read_pieces(const char *path);
+extern StringInfo kept_read_file(const char *path);
 
 extern StringInfoData kept_take(StringInfo rest, Size bytes);
 extern void kept_take_into(StringInfo rest, void *into, Size bytes);

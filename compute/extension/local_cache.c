@@ -31,7 +31,6 @@
 #include "full_disk.h"
 #include "local_cache.h"
 #include "shared.h"
-#include "tag_hash.h"
 
 #define CACHE_FILE FLINT_DIR "/cache"
 #define BLOCKS_PER_MB (1024 * 1024 / BLCKSZ)
@@ -124,9 +123,7 @@ void
 local_cache_start(void)
 {
 	if ((fd = BasicOpenFile(CACHE_FILE, O_RDWR | O_CREAT | O_CLOEXEC)) < 0)
-		ereport(FATAL,
-				errcode_for_file_access(),
-				errmsg("could not create file \"%s\": %m", CACHE_FILE));
+		shared_fail_on_file(FATAL, "create", CACHE_FILE);
 	local_cache_resize();
 }
 

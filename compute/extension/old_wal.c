@@ -23,6 +23,7 @@
 #include "utils/timestamp.h"
 
 #include "flint.h"
+#include "shared.h"
 
 /* Each attempt picks a safekeeper at random. */
 #define ATTEMPTS 5
@@ -69,7 +70,7 @@ read_local(char *into, XLogRecPtr start, Size bytes)
 
 	errno = error;
 	if (got != bytes)
-		ereport(ERROR, errcode_for_file_access(), errmsg("could not read file \"%s\": %m", path));
+		shared_fail_on_file(ERROR, "read", path);
 	pgstat_count_io_op_time(IOOBJECT_WAL, IOCONTEXT_NORMAL, IOOP_READ, began, 1, bytes);
 	return true;
 }

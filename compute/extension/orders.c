@@ -32,6 +32,7 @@
 
 #include "full_disk.h"
 #include "orders.h"
+#include "shared.h"
 #include "subscriptions.h"
 
 typedef struct Order
@@ -105,9 +106,7 @@ read_arguments(void)
 	char	   *line;
 
 	if (file == NULL)
-		ereport(ERROR,
-				errcode_for_file_access(),
-				errmsg("could not open file \"%s\": %m", current->file));
+		shared_fail_on_file(ERROR, "open", current->file);
 	while ((line = pg_get_line(file, NULL)) != NULL)
 	{
 		pg_strip_crlf(line);
@@ -123,15 +122,11 @@ read_arguments(void)
 static Oid
 choose_database(void)
 {
-	DIR		   *folder = AllocateDir("base");
-	struct dirent *entry;
-	Oid			chosen = InvalidOid;
+	List	   *databases = shared_oids_in("base");
 
-	while (chosen != Template0DbOid && (entry = ReadDir(folder, "base")) != NULL)
-		if (OidIsValid(atooid(entry->d_name)))
-			chosen = atooid(entry->d_name);
-	FreeDir(folder);
-	return chosen;
+	if (list_member_oid(databases, Template0DbOid))
+		return Template0DbOid;
+	return databases != NIL ? llast_oid(databases) : InvalidOid;
 }
 
 /* Carries out the next order and exits the process.  It returns only if there is no order. */

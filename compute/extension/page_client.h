@@ -58,4 +58,9 @@ extern Usage page_client_usage(Oid database, Oid tablespace);
 extern void page_client_send_run(PageRun *run, Version version);
 extern void page_client_await_run(PageRun *run);
 
+/* read_ahead.c */
+extern void read_ahead_hint(const BufferTag *first, int count);
+extern void read_ahead_note_read(const BufferTag *first, int count, BlockNumber fork_size);
+extern void read_stored_pages(const BufferTag *first, int count, void **pages);
+
 #endif

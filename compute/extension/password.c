@@ -13,12 +13,6 @@
 /* The role in every URL that Flint prints */
 #define URL_ROLE "postgres"
 
-static List *
-with_option(List *options, char *name, void *value)
-{
-	return lappend(options, makeDefElem(name, value, -1));
-}
-
 /*
  * The arguments are the role and its verifier.  The result is an LSN just
  * before the commit.
@@ -36,14 +30,13 @@ password_set(List *arguments, StringInfo result)
 	statement->role = makeNode(RoleSpec);
 	statement->role->roletype = ROLESPEC_CSTRING;
 	statement->role->rolename = linitial(arguments);
-	statement->options = with_option(NIL, "password", makeString(lsecond(arguments)));
+	statement->options = list_make1(makeDefElem("password", (Node *) makeString(lsecond(arguments)), -1));
 
 	/* An operator recovers access through this role.  Any other stays locked out if it was. */
 	if (strcmp(linitial(arguments), URL_ROLE) == 0)
-	{
-		statement->options = with_option(statement->options, "canlogin", makeBoolean(true));
-		statement->options = with_option(statement->options, "validUntil", makeString("infinity"));
-	}
+		statement->options = list_make3(linitial(statement->options),
+										makeDefElem("canlogin", (Node *) makeBoolean(true), -1),
+										makeDefElem("validUntil", (Node *) makeString("infinity"), -1));
 	AlterRole(make_parsestate(NULL), statement);
 
 	lsn = GetXLogInsertRecPtr();

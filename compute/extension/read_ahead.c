@@ -14,7 +14,6 @@
 #include "counters.h"
 #include "local_cache.h"
 #include "page_client.h"
-#include "read_ahead.h"
 
 #define RUN_BLOCKS 16
 

@@ -24,7 +24,6 @@
 #include "page_client.h"
 #include "relations.h"
 #include "shared.h"
-#include "tag_hash.h"
 #include "versions.h"
 
 #define SPILL_DIR FLINT_DIR "/sizes"
@@ -120,9 +119,7 @@ transfer_spill(RelationState *state, bool writing)
 	}
 	errno = error;
 	if (bytes != sizeof(*state))
-		ereport(ERROR,
-				errcode_for_file_access(),
-				errmsg("could not access file \"%s\": %m", path));
+		shared_fail_on_file(ERROR, "access", path);
 	return true;
 }
 
@@ -271,9 +268,7 @@ relation_forget(RelFileLocator locator)
 	if ((entry = find(set, locator)) != NULL)
 		*entry = (RelationState) {0};
 	if (unlink(spill_path(locator)) != 0 && errno != ENOENT)
-		ereport(PANIC,
-				errcode_for_file_access(),
-				errmsg("could not remove file \"%s\": %m", spill_path(locator)));
+		shared_fail_on_file(PANIC, "remove", spill_path(locator));
 	LWLockRelease(lock_of(set));
 }
 

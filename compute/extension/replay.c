@@ -74,15 +74,6 @@ what_may_be_skipped(XLogReaderState *record)
 	}
 }
 
-static BufferTag
-tag_of(const DecodedBkpBlock *block)
-{
-	BufferTag	tag;
-
-	InitBufferTag(&tag, &block->rlocator, block->forknum, block->blkno);
-	return tag;
-}
-
 /* Skips all of the blocks, if none of them has a buffer or is cached. */
 static bool
 skip_if_absent(BufferTag *tags, int count, XLogRecPtr end)
@@ -164,7 +155,7 @@ skip_record(XLogReaderState *record)
 			return true;
 
 		extend_to_block(relation, block);
-		tags[count] = tag_of(block);
+		InitBufferTag(&tags[count], &block->rlocator, block->forknum, block->blkno);
 		versions_page_changed(&tags[count++], record->EndRecPtr);
 	}
 
@@ -176,7 +167,9 @@ static bool
 skip_block(XLogReaderState *record, uint8 id)
 {
 	const DecodedBkpBlock *block = XLogRecGetBlock(record, id);
-	BufferTag	tag = tag_of(block);
+	BufferTag	tag;
+
+	InitBufferTag(&tag, &block->rlocator, block->forknum, block->blkno);
 
 	/* Redo insists on a buffer to initialise, which costs no read. */
 	return (what_may_be_skipped(record) & MAY_SKIP_BLOCKS) &&

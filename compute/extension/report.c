@@ -32,6 +32,7 @@
 #include "pusher.h"
 #include "report.h"
 #include "shared.h"
+#include "versions.h"
 
 #define REPORT_FILE "flint_report"
 #define REPORT_BYTES 4096
@@ -76,9 +77,7 @@ report_start(void)
 	shared->heard_end = flint_start_lsn;
 
 	if ((fd = BasicOpenFile(REPORT_FILE, O_WRONLY | O_CREAT | O_CLOEXEC)) < 0)
-		ereport(FATAL,
-				errcode_for_file_access(),
-				errmsg("could not create file \"%s\": %m", REPORT_FILE));
+		shared_fail_on_file(FATAL, "create", REPORT_FILE);
 }
 
 void
@@ -89,21 +88,13 @@ report_waiting_read(XLogRecPtr lsn)
 	SpinLockRelease(&shared->lock);
 }
 
-static XLogRecPtr
-replayed_lsn(void)
-{
-	XLogRecPtr	replayed = GetXLogReplayRecPtr(NULL);
-
-	return Max(replayed, flint_start_lsn);
-}
-
 /* Returns how far replay is behind the safekeepers.  The server must be in recovery. */
 Lag
 report_lag(void)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	TimestampTz last_commit = GetLatestXTime();
-	XLogRecPtr	replayed = replayed_lsn();
+	XLogRecPtr	replayed = versions_replayed_lsn();
 	TimestampTz heard_at;
 	XLogRecPtr	end;
 	Lag			lag = {0};
@@ -136,7 +127,7 @@ oldest_read(void)
 {
 	static XLogRecPtr rounds[ROUNDS_COVERED];
 	static unsigned round;
-	XLogRecPtr	oldest = replayed_lsn();
+	XLogRecPtr	oldest = versions_replayed_lsn();
 
 	SpinLockAcquire(&shared->lock);
 	rounds[round++ % ROUNDS_COVERED] = Min(oldest, shared->oldest_waiting);
@@ -187,14 +178,14 @@ static bool
 is_held_back(void)
 {
 	return (recovery_min_apply_delay > 0 || GetRecoveryPauseState() != RECOVERY_NOT_PAUSED) &&
-		GetWalRcvFlushRecPtr(NULL, NULL) > replayed_lsn();
+		GetWalRcvFlushRecPtr(NULL, NULL) > versions_replayed_lsn();
 }
 
 static void
 append_health(StringInfo json, Lag lag)
 {
 	char	   *login_error = login_check_error();
-	XLogRecPtr	starved_at = replayed_lsn();
+	XLogRecPtr	starved_at = versions_replayed_lsn();
 	int			free_slots;
 
 	appendStringInfoString(json, "\"health\":{");
@@ -250,7 +241,7 @@ report_write(bool is_warming)
 	appendStringInfoString(&text, "\"counters\":{");
 	for (Counter counter = 0; counter < COUNTERS; counter++)
 		appendStringInfo(&text, "%s\"%s\":" UINT64_FORMAT, counter > 0 ? "," : "",
-						 counter_name(counter), counter_value(counter));
+						 counter_names[counter], counter_value(counter));
 	appendStringInfoString(&text, "}}");
 	appendStringInfoSpaces(&text, REPORT_BYTES - text.len);
 

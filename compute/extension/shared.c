@@ -10,7 +10,6 @@
 #include "common/string.h"
 #include "port/atomics.h"
 #include "storage/fd.h"
-#include "storage/ipc.h"
 #include "storage/pmsignal.h"
 #include "storage/shmem.h"
 
@@ -90,6 +89,14 @@ shared_text_get(SharedText *shared)
 	return pg_clean_ascii(text, 0);
 }
 
+/* Reports errno.  The level must be ERROR or above. */
+void
+shared_fail_on_file(int level, const char *action, const char *path)
+{
+	ereport(level, errcode_for_file_access(), errmsg("could not %s file \"%s\": %m", action, path));
+	pg_unreachable();
+}
+
 void
 shared_make_directory(const char *path)
 {
@@ -97,6 +104,21 @@ shared_make_directory(const char *path)
 		ereport(FATAL,
 				errcode_for_file_access(),
 				errmsg("could not create directory \"%s\": %m", path));
+}
+
+/* The names in a folder that are OIDs */
+List *
+shared_oids_in(const char *folder)
+{
+	DIR		   *entries = AllocateDir(folder);
+	struct dirent *entry;
+	List	   *oids = NIL;
+
+	while ((entry = ReadDir(entries, folder)) != NULL)
+		if (OidIsValid(atooid(entry->d_name)))
+			oids = lappend_oid(oids, atooid(entry->d_name));
+	FreeDir(entries);
+	return oids;
 }
 
 /*
@@ -121,7 +143,5 @@ void
 shared_check_writeback(int fd, off_t offset, const char *path)
 {
 	if (sync_file_range(fd, offset, 1, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 && errno != ENOSYS)
-		ereport(PANIC,
-				errcode_for_file_access(),
-				errmsg("could not write back file \"%s\": %m", path));
+		shared_fail_on_file(PANIC, "write back", path);
 }

@@ -132,7 +132,7 @@ slots_stop_logging(void)
 void
 slots_restore(void)
 {
-	StringInfo	slots = kept_read_pieces(KEPT_FILE "slots");
+	StringInfo	slots = kept_read_file(KEPT_FILE "slots");
 	StringInfoData body;
 
 	LWLockAcquire(ReplicationSlotAllocationLock, LW_EXCLUSIVE);
@@ -177,9 +177,7 @@ write_mappings(XLogReaderState *record)
 		errno = ENOSPC;			/* for a short write */
 	if (fd < 0 || pg_pwrite(fd, part + 1, bytes, part->offset) != bytes ||
 		CloseTransientFile(fd) != 0)
-		ereport(ERROR,
-				errcode_for_file_access(),
-				errmsg("could not write file \"%s\": %m", path));
+		shared_fail_on_file(ERROR, "write", path);
 }
 
 static void
@@ -217,7 +215,7 @@ rebuild_mappings(void)
 
 	if (!shared->are_restored || (done != InvalidXLogRecPtr && done <= from))
 		return;
-	rewrites = kept_read_pieces(KEPT_FILE "rewrites");
+	rewrites = kept_read_file(KEPT_FILE "rewrites");
 	while (kept_next_piece(rewrites, &piece))
 	{
 		Rewrite		rewrite;

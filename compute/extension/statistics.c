@@ -10,7 +10,6 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "common/hashfn.h"
 #include "miscadmin.h"
@@ -316,7 +315,7 @@ restore_entry(PgStat_HashKey key, StringInfo contents)
 void
 statistics_restore(void)
 {
-	StringInfo	records = kept_read_pieces(KEPT_FILE "statistics");
+	StringInfo	records = kept_read_file(KEPT_FILE "statistics");
 	HTAB	   *latest = make_entries(CurrentMemoryContext);
 	StringInfoData packed;
 	HASH_SEQ_STATUS scan;

@@ -34,8 +34,8 @@
 #include "local_cache.h"
 #include "orders.h"
 #include "page_client.h"
-#include "read_ahead.h"
 #include "relations.h"
+#include "shared.h"
 #include "unlogged.h"
 #include "versions.h"
 
@@ -153,10 +153,7 @@ reset_unlogged(SMgrRelation relation, BlockNumber init_size)
 	/* If another process was quicker, its copy may be in use already. */
 	if (!ok || CloseTransientFile(fd) != 0 ||
 		(link(draft, relpath(relation->smgr_rlocator, MAIN_FORKNUM).str) != 0 && errno != EEXIST))
-		ereport(ERROR,
-				errcode_for_file_access(),
-				errmsg("could not create file \"%s\": %m",
-					   relpath(relation->smgr_rlocator, MAIN_FORKNUM).str));
+		shared_fail_on_file(ERROR, "create", relpath(relation->smgr_rlocator, MAIN_FORKNUM).str);
 	unlink(draft);
 	relation_note_local_file(LOCATOR(relation));
 }

@@ -29,10 +29,7 @@
 static void
 copy_for_trial(const char *name)
 {
-	StringInfo	contents = makeStringInfo();
-
-	(void) kept_append_file(contents, name);
-	kept_write_file(psprintf(TRIAL_DIR "/%s", name), contents);
+	kept_write_file(psprintf(TRIAL_DIR "/%s", name), kept_read_file(name));
 }
 
 static char *

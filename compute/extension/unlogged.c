@@ -129,12 +129,6 @@ unlogged_awaits_fetch(RelFileLocator locator, ForkNumber fork, bool *fork_exists
 	return true;
 }
 
-pg_noreturn static void
-fail(const char *action, const char *path)
-{
-	ereport(ERROR, errcode_for_file_access(), errmsg("could not %s file \"%s\": %m", action, path));
-}
-
 /* A cancelled fetch leaves its partial files, and the next fetch continues them. */
 static char *
 draft_path(const Listed *relation, ForkNumber fork, unsigned segment)
@@ -154,7 +148,7 @@ fetch_file(const Listed *relation, ForkNumber fork, unsigned segment)
 	StringInfoData packed;
 
 	if (fd < 0 || fstat(fd, &draft) != 0)
-		fail("create", path);
+		shared_fail_on_file(ERROR, "create", path);
 	initStringInfoExt(&packed, 2 * CHUNK_BYTES);
 	for (BlockNumber block = draft.st_size / CHUNK_BYTES * CHUNK_BLOCKS; block < blocks; block += CHUNK_BLOCKS)
 	{
@@ -171,11 +165,11 @@ fetch_file(const Listed *relation, ForkNumber fork, unsigned segment)
 						   chunk->len, first + block, relpathperm(relation->locator, fork).str));
 		errno = ENOSPC;			/* for a short write */
 		if (pg_pwrite(fd, chunk->data, chunk->len, (off_t) block * BLCKSZ) != chunk->len)
-			fail("write", path);
+			shared_fail_on_file(ERROR, "write", path);
 		destroyStringInfo(chunk);
 	}
 	if (futimens(fd, never) != 0 || CloseTransientFile(fd) != 0)
-		fail("write", path);
+		shared_fail_on_file(ERROR, "write", path);
 	pfree(packed.data);
 }
 
@@ -186,7 +180,7 @@ install_file(const Listed *relation, ForkNumber fork, unsigned segment)
 	char	   *path = segment > 0 ? psprintf("%s.%u", first.str, segment) : first.str;
 
 	if (rename(draft_path(relation, fork, segment), path) != 0)
-		fail("create", path);
+		shared_fail_on_file(ERROR, "create", path);
 }
 
 static void
@@ -312,7 +306,7 @@ log_file(const char *path, ChunkId id, BlockNumber blocks)
 		Size		bytes = Min(blocks - block, CHUNK_BLOCKS) * BLCKSZ;
 
 		if (fd < 0 || pg_pread(fd, chunk, bytes, (off_t) block * BLCKSZ) != bytes)
-			fail("read", path);
+			shared_fail_on_file(ERROR, "read", path);
 		shared_check_writeback(fd, (off_t) block * BLCKSZ, path);
 
 		/* Nothing reads it again, and its WAL needs the room. */
@@ -349,7 +343,7 @@ log_database(HTAB *list, const char *folder, RelFileLocator locator)
 			continue;
 		snprintf(path, sizeof(path), "%s/%s", folder, file->d_name);
 		if (stat(path, &status) != 0)
-			fail("stat", path);
+			shared_fail_on_file(ERROR, "stat", path);
 		if ((blocks = status.st_size / BLCKSZ) == 0)
 			continue;
 
@@ -363,28 +357,13 @@ log_database(HTAB *list, const char *folder, RelFileLocator locator)
 	FreeDir(files);
 }
 
-/* The names in a folder that are OIDs */
-static List *
-oids_in(const char *folder)
-{
-	DIR		   *entries = AllocateDir(folder);
-	struct dirent *entry;
-	List	   *oids = NIL;
-
-	while ((entry = ReadDir(entries, folder)) != NULL)
-		if (OidIsValid(atooid(entry->d_name)))
-			oids = lappend_oid(oids, atooid(entry->d_name));
-	FreeDir(entries);
-	return oids;
-}
-
 /* Logs the files, and appends the list.  Every buffer has been written out. */
 void
 unlogged_log_all(StringInfo stop)
 {
 	HASHCTL		shape = {.keysize = sizeof(RelFileLocator), .entrysize = sizeof(Listed)};
 	HTAB	   *list = hash_create("flint unlogged", 64, &shape, HASH_ELEM | HASH_BLOBS);
-	List	   *tablespaces = lappend_oid(oids_in(PG_TBLSPC_DIR), DEFAULTTABLESPACE_OID);
+	List	   *tablespaces = lappend_oid(shared_oids_in(PG_TBLSPC_DIR), DEFAULTTABLESPACE_OID);
 	HASH_SEQ_STATUS scan;
 	Listed	   *relation;
 	uint32		count = 0;
@@ -401,7 +380,7 @@ unlogged_log_all(StringInfo stop)
 	{
 		char	   *folder = tablespace == DEFAULTTABLESPACE_OID ? "base" :
 			psprintf(PG_TBLSPC_DIR "/%u/" TABLESPACE_VERSION_DIRECTORY, tablespace);
-		List	   *databases = access(folder, F_OK) == 0 ? oids_in(folder) : NIL;
+		List	   *databases = access(folder, F_OK) == 0 ? shared_oids_in(folder) : NIL;
 
 		foreach_oid(database, databases)
 			log_database(list, GetDatabasePath(database, tablespace), (RelFileLocator) {tablespace, database});

@@ -24,7 +24,6 @@
 
 #include "flint.h"
 #include "shared.h"
-#include "tag_hash.h"
 #include "versions.h"
 
 #define RELATION_ENTRIES 16384
@@ -88,15 +87,18 @@ relation_unchanged_since(RelFileLocator locator)
 	return Max(everything, relation);
 }
 
+XLogRecPtr
+versions_replayed_lsn(void)
+{
+	XLogRecPtr	replayed = GetXLogReplayRecPtr(NULL);
+
+	return Max(replayed, flint_start_lsn);
+}
+
 static XLogRecPtr
 read_lsn(void)
 {
-	XLogRecPtr	replayed;
-
-	if (!RecoveryInProgress())
-		return LATEST_LSN;
-	replayed = GetXLogReplayRecPtr(NULL);
-	return Max(replayed, flint_start_lsn);
+	return RecoveryInProgress() ? versions_replayed_lsn() : LATEST_LSN;
 }
 
 /* The end of the newest record that can have changed anything here. */

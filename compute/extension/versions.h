@@ -18,6 +18,7 @@ typedef struct Version
 extern void versions_install(void);
 extern void versions_start(void);
 
+extern XLogRecPtr versions_replayed_lsn(void);
 extern Version version_of_pages(const BufferTag *first, int *count);
 extern Version version_of_sizes(RelFileLocator locator);
 extern Version version_since_start(void);

@@ -82,8 +82,7 @@ should_repeat(Wire *wire, TimestampTz *waiting_since, int timeout_ms)
 	if (errno != EINTR && errno != EAGAIN)
 		return wire_fail(wire, "%m");
 	shared_exit_if_postmaster_died();
-	if (wire->while_waiting)
-		wire->while_waiting();
+	wire->while_waiting();
 
 	if (*waiting_since == 0)
 		*waiting_since = GetCurrentTimestamp();

@@ -12,7 +12,6 @@
 
 #include "fmgr.h"
 #include "redo.h"
-#include "utils/memutils.h"
 
 PG_MODULE_MAGIC;
 
