@@ -24,8 +24,6 @@
 #include "flint.h"
 #include "held.h"
 #include "kept.h"
-#include "slots.h"
-#include "statistics.h"
 #include "unlogged.h"
 
 /* A start bundle has at most 256 MB. */

@@ -22,11 +22,11 @@
 #include "flint.h"
 #include "full_disk.h"
 #include "held.h"
+#include "kept.h"
 #include "local_cache.h"
 #include "login_check.h"
 #include "orders.h"
 #include "report.h"
-#include "statistics.h"
 #include "warm.h"
 
 #define ROUND_MS 500

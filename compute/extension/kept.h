@@ -35,4 +35,15 @@ extern void kept_take_into(StringInfo rest, void *into, Size bytes);
 extern void kept_append_piece(StringInfo body, const StringInfoData *piece);
 extern bool kept_next_piece(StringInfo rest, StringInfo piece);
 
+/* slots.c */
+extern void slots_install(void);
+extern void slots_restore(void);
+extern void slots_stop_logging(void);
+
+/* statistics.c */
+extern void statistics_install(void);
+extern void statistics_restore(void);
+extern void statistics_log_if_due(void);
+extern void statistics_log_at_stop(void);
+
 #endif

@@ -12,7 +12,6 @@
 #include <sys/shm.h>
 #include <sys/stat.h>
 
-#include "fmgr.h"
 #include "storage/dsm.h"
 #include "storage/pg_shmem.h"
 

@@ -28,7 +28,6 @@
 
 #include "kept.h"
 #include "shared.h"
-#include "slots.h"
 
 /* The start of a slot's record.  The state file follows as a piece, then any snapshot file. */
 typedef struct pg_attribute_packed() SlotHead

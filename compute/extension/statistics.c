@@ -21,7 +21,6 @@
 #include "full_disk.h"
 #include "kept.h"
 #include "shared.h"
-#include "statistics.h"
 
 /* Changes are logged at the first check that finds no newer ones, or when they are this old. */
 #define LOOK_INTERVAL_MS 2000
