@@ -52,20 +52,20 @@ def test_warm_reads(cluster: Flint, plain: PlainDisk) -> None:
         report(f"pgbench -S, warm, scale {scale}", "queries a second", alternate(sides, 15))
 
 
-def last_statement_seconds(server: Sql, statements: list[str]) -> float:
+def statement_seconds(server: Sql, statements: list[str]) -> list[float]:
     with server.connect() as session:
-        return [seconds(partial(session.execute, it)) for it in statements][-1]
+        return [seconds(partial(session.execute, it)) for it in statements]
 
 
 def compare_cold_scans(cluster: Flint, stock: Postgres, standby: Postgres, link: str) -> None:
     def new_replica(statements: list[str]) -> float:
-        taken = last_statement_seconds(cluster.start("replica"), statements)
+        taken = statement_seconds(cluster.start("replica"), statements)[-1]
         cluster.run("endpoint", "delete", "replica")
         return taken
 
     def restarted(server: Postgres, statements: list[str]) -> float:
         server.stop()
-        return last_statement_seconds(server.start(), statements)
+        return statement_seconds(server.start(), statements)[-1]
 
     for title, statements in SCANS.items():
         sides = {
@@ -75,7 +75,7 @@ def compare_cold_scans(cluster: Flint, stock: Postgres, standby: Postgres, link:
         report(f"{title}, {link}", "s", alternate(sides, 9))
     standby.stop()
     vacuums: Sides = {
-        "Flint, a new primary": lambda: last_statement_seconds(cluster.primary.restart(), VACUUM),
+        "Flint, a new primary": lambda: statement_seconds(cluster.primary.restart(), VACUUM)[-1],
         "stock, files in the OS cache": partial(restarted, stock, VACUUM),
     }
     report(f"Vacuum, {link}", "s", alternate(vacuums, 5))
@@ -105,11 +105,7 @@ def test_table_larger_than_the_page_servers_cache(cluster: Flint, plain: PlainDi
     }
 
     def three_scans(server: Sql, statements: list[str]) -> list[float]:
-        *setup, query = statements
-        with server.connect() as session:
-            for statement in setup:
-                session.execute(statement)
-            return [seconds(partial(session.execute, query)) for _ in range(3)]
+        return statement_seconds(server, statements + 2 * statements[-1:])[-3:]
 
     def new_replica(statements: list[str]) -> list[float]:
         load(cluster.primary, 60)

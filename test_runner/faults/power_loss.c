@@ -100,8 +100,8 @@ fail_if_due(const char *now, const char *path)
 	fclose(file);
 }
 
-static int
-sync_and_record(int fd)
+int
+fsync(int fd)
 {
 	const char *root = getenv("POWER_ROOT");
 	char		source[64];
@@ -121,13 +121,7 @@ sync_and_record(int fd)
 }
 
 int
-fsync(int fd)
-{
-	return sync_and_record(fd);
-}
-
-int
 fdatasync(int fd)
 {
-	return sync_and_record(fd);
+	return fsync(fd);
 }

@@ -1,20 +1,24 @@
 """A suite on a primary with 1 MB of buffers, held against a replica and the page oracle."""
 
+import json
 import random
+import shutil
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psycopg
 
 from fixtures.computes import main_branch, new_stock_standby
 from fixtures.flint import Endpoint, Flint
 from fixtures.oracle import PageOracle
-from fixtures.postgres import PlainDisk
+from fixtures.paths import PATCHED_PG
+from fixtures.postgres import PlainDisk, Postgres
 from fixtures.transfer import dump
 from fixtures.upstream import EXPECTED_IN_LOGS, Outcome
 from fixtures.wait import parse_lsn
-from upstream.native_redo import RedoComparison
+from formats.waldump import flint_waldump
 
 # Every line in which Flint's output may differ from upstream's.
 EXCEPTIONS = {
@@ -27,10 +31,7 @@ EXCEPTIONS = {
     ],
 }
 # Stock, built as Flint is, gives these variants too.
-STOCK_VARIANTS = {
-    "collate.windows.win1252",
-    "numa",
-}
+STOCK_VARIANTS = {"collate.windows.win1252", "numa"}
 ALWAYS_NATIVE = {
     *(f"Heap/{name}" for name in ["INSERT", "INSERT+INIT", "DELETE", "UPDATE", "HOT_UPDATE"]),
     *(f"Heap2/{name}" for name in ["MULTI_INSERT", "PRUNE_ON_ACCESS", "PRUNE_VACUUM_CLEANUP"]),
@@ -62,6 +63,18 @@ def keep_reading(replica: Endpoint, database: str, done: threading.Event) -> int
     return tables_read
 
 
+def compare_redo(standby: Postgres, base: Path) -> dict[str, dict[str, int]]:
+    """Replays the standby's WAL on `base` with the page server's own redo and with Postgres's.
+
+    Fails if any byte differs. Gives the changes to pages, native and all, by kind.
+    """
+    start, last = standby.last_checkpoint(base), standby.last_checkpoint()
+    options = ["--replay", base, "--into", base.with_name("redo-result"), "--pg-dir", PATCHED_PG]
+    done = flint_waldump(standby.dir / "pg_wal", start, last, *options)
+    assert done.returncode == 0, done.stderr
+    return dict(json.loads(done.stdout))
+
+
 def run_watched(
     cluster: Flint,
     plain: PlainDisk,
@@ -77,7 +90,8 @@ def run_watched(
     standby = new_stock_standby(
         cluster, plain, max_prepared_transactions=10, allow_in_place_tablespaces="on"
     )
-    redo = RedoComparison(standby)
+    redo_base = shutil.copytree(standby.dir, standby.dir.with_name("redo-base"))
+    standby.configure(wal_keep_size="100GB")
     oracle = PageOracle(standby)
     plain.allow_log("unexpected directory entry .* found in pg_tblspc")
     branch, done = main_branch(cluster), threading.Event()
@@ -111,7 +125,7 @@ def run_watched(
             oracle.compare_at(client, lsn)
     print(f"\n{oracle.blocks_compared} blocks at {len(marks) - 1} LSNs equal stock's")
 
-    kinds = redo.run()
+    kinds = compare_redo(standby, redo_base)
     native, total = (sum(kind[it] for kind in kinds.values()) for it in ("native", "all"))
     print(f"native redo gives Postgres's bytes for {native} of {total} changes to pages: {kinds}")
     for name in ALWAYS_NATIVE & kinds.keys():
