@@ -12,10 +12,8 @@
  */
 #include "postgres.h"
 
-#include "admission.h"
 #include "local_cache.h"
 #include "shared.h"
-#include "tag_hash.h"
 
 /* Postgres likewise protects shared buffers from scans of tables above a quarter of their size. */
 #define LARGE_FORKS_PER_CACHE 4
@@ -23,7 +21,7 @@
 static volatile uint16 *marks;
 
 void
-admission_request_memory(void)
+admission_install(void)
 {
 	shared_request("flint admission", local_cache_capacity_max() * sizeof(uint16), &marks);
 }

@@ -21,12 +21,9 @@
 #include "pgstat.h"
 #include "utils/memutils.h"
 
-#include "handover.h"
+#include "flint.h"
 #include "held.h"
-#include "hold_rules.h"
 #include "kept.h"
-#include "slots.h"
-#include "statistics.h"
 #include "unlogged.h"
 
 /* A start bundle has at most 256 MB. */
@@ -112,7 +109,7 @@ leave(void)
 void
 handover_read_clean_stop(void)
 {
-	StringInfo	file = kept_read_pieces(KEPT_FILE "clean_stop");
+	StringInfo	file = kept_read_file(KEPT_FILE "clean_stop");
 	StringInfoData stop;
 	StringInfoData packed;
 

@@ -22,9 +22,7 @@
 #include "counters.h"
 #include "flint.h"
 #include "held.h"
-#include "hold_rules.h"
 #include "shared.h"
-#include "tag_hash.h"
 
 #define HELD_DIR FLINT_DIR "/held"
 #define HELD_NAME "%u.%u.%u.%d"
@@ -52,16 +50,15 @@ static Bucket *buckets;
 static LWLockPadded *locks;
 
 void
-held_request_memory(void)
+held_install(void)
 {
 	shared_request("flint held pages", BUCKETS * sizeof(Bucket), &buckets);
-	RequestNamedLWLockTranche("FlintHeldPages", LOCKS);
+	shared_request_locks("FlintHeldPages", LOCKS, &locks);
 }
 
 void
 held_start(void)
 {
-	locks = GetNamedLWLockTranche("FlintHeldPages");
 	shared_make_directory(HELD_DIR);
 }
 
@@ -87,9 +84,7 @@ fail(HeldFile *file, const char *action)
 	if (file->fd >= 0)
 		close(file->fd);
 	errno = error;
-	ereport(ERROR,
-			errcode_for_file_access(),
-			errmsg("could not %s file \"%s\": %m", action, file->path));
+	shared_fail_on_file(ERROR, action, file->path);
 }
 
 /* Locks and opens the file.  Returns false, unlocked, if it does not exist. */

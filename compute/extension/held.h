@@ -7,7 +7,7 @@
 
 #include "storage/buf_internals.h"
 
-extern void held_request_memory(void);
+extern void held_install(void);
 extern void held_start(void);
 
 extern void held_write(const BufferTag *tag, const void *page);
@@ -17,5 +17,9 @@ extern void held_truncate(RelFileLocator locator, ForkNumber fork, BlockNumber s
 extern void held_forget_database(Oid database);
 extern void held_visit_first_pages(void (*visit) (RelFileLocator locator, Page page));
 extern void held_sweep(void (*between_pages) (void));
+
+/* hold_rules.c */
+extern bool page_is_sequence(const PageData *page);
+extern bool page_must_be_held(ForkNumber fork, const PageData *page);
 
 #endif

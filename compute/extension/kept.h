@@ -28,11 +28,22 @@ extern StringInfo kept_unpack(const StringInfoData *packed);
 
 extern bool kept_append_file(StringInfo body, const char *path);
 extern void kept_write_file(const char *path, const StringInfoData *contents);
-extern StringInfo kept_read_pieces(const char *path);
+extern StringInfo kept_read_file(const char *path);
 
 extern StringInfoData kept_take(StringInfo rest, Size bytes);
 extern void kept_take_into(StringInfo rest, void *into, Size bytes);
 extern void kept_append_piece(StringInfo body, const StringInfoData *piece);
 extern bool kept_next_piece(StringInfo rest, StringInfo piece);
+
+/* slots.c */
+extern void slots_install(void);
+extern void slots_restore(void);
+extern void slots_stop_logging(void);
+
+/* statistics.c */
+extern void statistics_install(void);
+extern void statistics_restore(void);
+extern void statistics_log_if_due(void);
+extern void statistics_log_at_stop(void);
 
 #endif

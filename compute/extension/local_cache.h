@@ -7,8 +7,7 @@
 
 #include "storage/buf_internals.h"
 
-extern void local_cache_define_settings(void);
-extern void local_cache_request_memory(void);
+extern void local_cache_install(void);
 extern void local_cache_start(void);
 
 extern bool local_cache_contains(const BufferTag *tag);
@@ -25,5 +24,9 @@ extern void local_cache_resize(void);
 extern uint32 local_cache_capacity(void);
 extern Size local_cache_capacity_max(void);
 extern int	local_cache_list(BufferTag *tags, int count_max);
+
+/* admission.c */
+extern void admission_install(void);
+extern bool admission_note_fetch(const BufferTag *first, int count, BlockNumber fork_size);
 
 #endif

@@ -42,7 +42,7 @@ typedef struct PageRun
 	char	   *pages;
 } PageRun;
 
-extern void page_client_request_memory(void);
+extern void page_client_install(void);
 extern void page_client_start(void);
 extern void page_client_allow_cancel(void);
 
@@ -57,5 +57,10 @@ extern Usage page_client_usage(Oid database, Oid tablespace);
 /* These make a single attempt, and leave the run empty if it fails. */
 extern void page_client_send_run(PageRun *run, Version version);
 extern void page_client_await_run(PageRun *run);
+
+/* read_ahead.c */
+extern void read_ahead_hint(const BufferTag *first, int count);
+extern void read_ahead_note_read(const BufferTag *first, int count, BlockNumber fork_size);
+extern void read_stored_pages(const BufferTag *first, int count, void **pages);
 
 #endif

@@ -18,12 +18,12 @@
 
 #include "storage/fd.h"
 #include "storage/lwlock.h"
+#include "utils/guc.h"
 
 #include "flint.h"
 #include "page_client.h"
 #include "relations.h"
 #include "shared.h"
-#include "tag_hash.h"
 #include "versions.h"
 
 #define SPILL_DIR FLINT_DIR "/sizes"
@@ -37,22 +37,27 @@ typedef struct Set
 	RelationState entries[WAYS];	/* free where relNumber is invalid */
 } Set;
 
+static int	cache_entries;
 static Set *sets;
 static int	set_count;
 static LWLockPadded *locks;
 
 void
-relations_request_memory(void)
+relations_install(void)
 {
-	set_count = (flint_relation_cache_entries + WAYS - 1) / WAYS;
+	DefineCustomIntVariable("flint.relation_cache_entries",
+							"Number of relations whose sizes are kept in memory.",
+							NULL,
+							&cache_entries, 1 << 15, 1, 1 << 24,
+							PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	set_count = (cache_entries + WAYS - 1) / WAYS;
 	shared_request("flint relations", set_count * sizeof(Set), &sets);
-	RequestNamedLWLockTranche("FlintRelations", LOCKS);
+	shared_request_locks("FlintRelations", LOCKS, &locks);
 }
 
 void
 relations_start(void)
 {
-	locks = GetNamedLWLockTranche("FlintRelations");
 	shared_make_directory(SPILL_DIR);
 }
 
@@ -114,9 +119,7 @@ transfer_spill(RelationState *state, bool writing)
 	}
 	errno = error;
 	if (bytes != sizeof(*state))
-		ereport(ERROR,
-				errcode_for_file_access(),
-				errmsg("could not access file \"%s\": %m", path));
+		shared_fail_on_file(ERROR, "access", path);
 	return true;
 }
 
@@ -265,9 +268,7 @@ relation_forget(RelFileLocator locator)
 	if ((entry = find(set, locator)) != NULL)
 		*entry = (RelationState) {0};
 	if (unlink(spill_path(locator)) != 0 && errno != ENOENT)
-		ereport(PANIC,
-				errcode_for_file_access(),
-				errmsg("could not remove file \"%s\": %m", spill_path(locator)));
+		shared_fail_on_file(PANIC, "remove", spill_path(locator));
 	LWLockRelease(lock_of(set));
 }
 

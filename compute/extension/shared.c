@@ -10,7 +10,6 @@
 #include "common/string.h"
 #include "port/atomics.h"
 #include "storage/fd.h"
-#include "storage/ipc.h"
 #include "storage/pmsignal.h"
 #include "storage/shmem.h"
 
@@ -23,8 +22,9 @@
 typedef struct Region
 {
 	const char *name;
-	Size		size;
+	Size		size;			/* in bytes, or the number of locks */
 	void	   *pointer;
+	bool		is_locks;
 } Region;
 
 static Region regions[32];
@@ -35,26 +35,38 @@ shared_request(const char *name, Size size, void *pointer)
 {
 	Assert(region_count < lengthof(regions));
 	regions[region_count++] = (Region) {name, size, pointer};
-	RequestAddinShmemSpace(size);
+}
+
+void
+shared_request_locks(const char *name, int count, LWLockPadded **locks)
+{
+	shared_request(name, count, locks);
+	regions[region_count - 1].is_locks = true;
+}
+
+/* Passes the requests on to Postgres, which takes them only from shmem_request_hook. */
+void
+shared_reserve(void)
+{
+	for (Region *region = regions; region < regions + region_count; region++)
+		if (region->is_locks)
+			RequestNamedLWLockTranche(region->name, region->size);
+		else
+			RequestAddinShmemSpace(region->size);
 }
 
 /* The segment is a new mapping, so its memory is zero without our help. */
 void
 shared_attach(void)
 {
-	for (int i = 0; i < region_count; i++)
+	for (Region *region = regions; region < regions + region_count; region++)
 	{
 		bool		found;
-		void	   *address = ShmemInitStruct(regions[i].name, regions[i].size, &found);
+		void	   *address = region->is_locks ? GetNamedLWLockTranche(region->name) :
+			ShmemInitStruct(region->name, region->size, &found);
 
-		memcpy(regions[i].pointer, &address, sizeof(address));
+		memcpy(region->pointer, &address, sizeof(address));
 	}
-}
-
-void
-shared_text_init(SharedText *shared)
-{
-	SpinLockInit(&shared->lock);
 }
 
 void
@@ -77,6 +89,14 @@ shared_text_get(SharedText *shared)
 	return pg_clean_ascii(text, 0);
 }
 
+/* Reports errno.  The level must be ERROR or above. */
+void
+shared_fail_on_file(int level, const char *action, const char *path)
+{
+	ereport(level, errcode_for_file_access(), errmsg("could not %s file \"%s\": %m", action, path));
+	pg_unreachable();
+}
+
 void
 shared_make_directory(const char *path)
 {
@@ -84,6 +104,21 @@ shared_make_directory(const char *path)
 		ereport(FATAL,
 				errcode_for_file_access(),
 				errmsg("could not create directory \"%s\": %m", path));
+}
+
+/* The names in a folder that are OIDs */
+List *
+shared_oids_in(const char *folder)
+{
+	DIR		   *entries = AllocateDir(folder);
+	struct dirent *entry;
+	List	   *oids = NIL;
+
+	while ((entry = ReadDir(entries, folder)) != NULL)
+		if (OidIsValid(atooid(entry->d_name)))
+			oids = lappend_oid(oids, atooid(entry->d_name));
+	FreeDir(entries);
+	return oids;
 }
 
 /*
@@ -108,7 +143,5 @@ void
 shared_check_writeback(int fd, off_t offset, const char *path)
 {
 	if (sync_file_range(fd, offset, 1, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 && errno != ENOSYS)
-		ereport(PANIC,
-				errcode_for_file_access(),
-				errmsg("could not write back file \"%s\": %m", path));
+		shared_fail_on_file(PANIC, "write back", path);
 }

@@ -28,9 +28,6 @@
 
 #include "kept.h"
 #include "shared.h"
-#include "slots.h"
-
-#define LOCK_NAME "FlintSlots"
 
 /* The start of a slot's record.  The state file follows as a piece, then any snapshot file. */
 typedef struct pg_attribute_packed() SlotHead
@@ -56,13 +53,7 @@ typedef struct Shared
 } Shared;
 
 static Shared *shared;
-
-void
-slots_request_memory(void)
-{
-	shared_request("flint slots", sizeof(Shared), &shared);
-	RequestNamedLWLockTranche(LOCK_NAME, 1);
-}
+static LWLockPadded *locks;
 
 static char *
 snapshot_path(XLogRecPtr lsn)
@@ -94,7 +85,6 @@ describe(StringInfo body, const ReplicationSlotPersistentData *slot, const void 
 static XLogRecPtr
 log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes)
 {
-	LWLock	   *lock = &GetNamedLWLockTranche(LOCK_NAME)->lock;
 	XLogRecPtr	end = InvalidXLogRecPtr;
 	StringInfoData body;
 
@@ -119,10 +109,10 @@ log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes
 		describe(&body, slot, file, bytes);
 	else
 		appendBinaryStringInfo(&body, &slot->name, sizeof(slot->name));
-	LWLockAcquire(lock, LW_SHARED);
+	LWLockAcquire(&locks->lock, LW_SHARED);
 	if (!shared->wal_is_closed)
 		end = kept_log(file != NULL ? KEPT_SLOT_SAVED : KEPT_SLOT_DROPPED, &body);
-	LWLockRelease(lock);
+	LWLockRelease(&locks->lock);
 	pfree(body.data);
 
 	/* The checkpointer has no client to answer, and must not hang when the safekeepers are away. */
@@ -133,17 +123,15 @@ log_slot(const ReplicationSlotPersistentData *slot, const void *file, Size bytes
 void
 slots_stop_logging(void)
 {
-	LWLock	   *lock = &GetNamedLWLockTranche(LOCK_NAME)->lock;
-
-	LWLockAcquire(lock, LW_EXCLUSIVE);
+	LWLockAcquire(&locks->lock, LW_EXCLUSIVE);
 	shared->wal_is_closed = true;
-	LWLockRelease(lock);
+	LWLockRelease(&locks->lock);
 }
 
 void
 slots_restore(void)
 {
-	StringInfo	slots = kept_read_pieces(KEPT_FILE "slots");
+	StringInfo	slots = kept_read_file(KEPT_FILE "slots");
 	StringInfoData body;
 
 	LWLockAcquire(ReplicationSlotAllocationLock, LW_EXCLUSIVE);
@@ -188,9 +176,7 @@ write_mappings(XLogReaderState *record)
 		errno = ENOSPC;			/* for a short write */
 	if (fd < 0 || pg_pwrite(fd, part + 1, bytes, part->offset) != bytes ||
 		CloseTransientFile(fd) != 0)
-		ereport(ERROR,
-				errcode_for_file_access(),
-				errmsg("could not write file \"%s\": %m", path));
+		shared_fail_on_file(ERROR, "write", path);
 }
 
 static void
@@ -228,7 +214,7 @@ rebuild_mappings(void)
 
 	if (!shared->are_restored || (done != InvalidXLogRecPtr && done <= from))
 		return;
-	rewrites = kept_read_pieces(KEPT_FILE "rewrites");
+	rewrites = kept_read_file(KEPT_FILE "rewrites");
 	while (kept_next_piece(rewrites, &piece))
 	{
 		Rewrite		rewrite;
@@ -244,6 +230,8 @@ rebuild_mappings(void)
 void
 slots_install(void)
 {
+	shared_request("flint slots", sizeof(Shared), &shared);
+	shared_request_locks("FlintSlots", 1, &locks);
 	slot_saved_hook = log_slot;
 	decoding_start_hook = rebuild_mappings;
 }

@@ -10,7 +10,6 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "common/hashfn.h"
 #include "miscadmin.h"
@@ -22,7 +21,6 @@
 #include "full_disk.h"
 #include "kept.h"
 #include "shared.h"
-#include "statistics.h"
 
 /* Changes are logged at the first check that finds no newer ones, or when they are this old. */
 #define LOOK_INTERVAL_MS 2000
@@ -56,7 +54,7 @@ static Size change_bytes;
 static int	change_records;
 
 void
-statistics_request_memory(void)
+statistics_install(void)
 {
 	shared_request("flint statistics", sizeof(*logged_digest), &logged_digest);
 }
@@ -316,7 +314,7 @@ restore_entry(PgStat_HashKey key, StringInfo contents)
 void
 statistics_restore(void)
 {
-	StringInfo	records = kept_read_pieces(KEPT_FILE "statistics");
+	StringInfo	records = kept_read_file(KEPT_FILE "statistics");
 	HTAB	   *latest = make_entries(CurrentMemoryContext);
 	StringInfoData packed;
 	HASH_SEQ_STATUS scan;
