@@ -27,26 +27,16 @@ def test_every_route_refuses_a_missing_token_and_another_tenants(cluster):
     )
     scraper = cluster.run("token", "metrics").stdout.strip()
     _, document = cluster.http("controller", "GET", "/openapi.json", token="")
-    names = {
-        "tenant": "default",
-        "branch": "main",
-        "endpoint": "primary",
-        "node": "n",
-        "token": "t",
-    }
+    names = dict(tenant="default", branch="main", endpoint="primary", node="n", token="t")
     routes = [
         (method.upper(), path.format(**names))
         for path, methods in document["paths"].items()
         for method in methods
     ]
     assert len(routes) >= 30
+    refusals = [("", 401), (cluster.storage_token, 401), (scraper, 401), (other, 403)]
     for route in routes:
-        for token, status in [
-            ("", 401),
-            (cluster.storage_token, 401),
-            (scraper, 401),
-            (other, 403),
-        ]:
+        for token, status in refusals:
             assert cluster.http("controller", *route, b"{", token=token)[0] == status, route
 
     def status(method, path):
@@ -108,10 +98,8 @@ def test_computes_credential_reaches_only_its_own_tenant(cluster):
     read_pages(own_tenant, own_branch)
     read_wal(own_branch)
     assert b"never begun" in push(own_tenant, own_branch)
-    for claim, cause in [
-        ((tenant, branch), "token is wrong"),
-        ((own_tenant, branch), "not attached"),
-    ]:
+    claims = {(tenant, branch): "token is wrong", (own_tenant, branch): "not attached"}
+    for claim, cause in claims.items():
         with pytest.raises(FrameError, match=cause):
             read_pages(*claim)
     for secret, cause in [(token, "does not exist"), (token.replace(own_tenant, tenant), "failed")]:
@@ -160,11 +148,8 @@ def test_password_changes_and_urls_follow_it_through_time(cluster):
 
     cluster.run("branch", "create", "early", "--at", before)
     cluster.run("branch", "create", "late")
-    for name, flags in [
-        ("a", ["--at", before]),
-        ("b", ["--branch=early"]),
-        ("c", ["--branch=late"]),
-    ]:
+    points = {"a": ["--at", before], "b": ["--branch=early"], "c": ["--branch=late"]}
+    for name, flags in points.items():
         assert cluster.start(name, *flags).value("select 1") == 1
     assert "has no primary" in cluster.error("branch", "password", "late")
     assert 'no role "nobody"' in cluster.error("branch", "password", "main", "--role=nobody")
@@ -196,10 +181,8 @@ def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
         context = ssl.create_default_context(cafile=cluster.dir / f"tls/{folder}/ca.crt")
         for kind, port in cluster.ports(service).items():
             if kind != "replication":
-                with context.wrap_socket(
-                    socket.create_connection(("127.0.0.1", port)), server_hostname=name
-                ):
-                    pass
+                connection = socket.create_connection(("127.0.0.1", port))
+                context.wrap_socket(connection, server_hostname=name).close()
 
     def remote(*flags):
         return cluster.remote(*flags, "--json", "tenant", "list", FLINT_TOKEN=cluster.api_token)
@@ -218,10 +201,8 @@ def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
         session.execute("select count(*) from t")
         with cluster.restarted("pageserver-1"):
             shutil.copytree(work_dir / "stranger", services, dirs_exist_ok=True)
-        wait_until(
-            lambda: re.search("no WAL from .*certificate", cluster.service_log("pageserver-1")),
-            "a refusal",
-        )
+        refusal = "no WAL from .*certificate"
+        wait_until(lambda: re.search(refusal, cluster.service_log("pageserver-1")), "a refusal")
         cluster.allow_log("statement timeout")
         # A wait logs its first cause, and that of the first wait is the old connection's end.
         for _ in range(2):

@@ -1,6 +1,5 @@
 """The controller's and the agent's HTTP APIs: credentials, bad input, and `flint --api`."""
 
-import contextlib
 import json
 import random
 import socket
@@ -139,9 +138,7 @@ def test_a_service_reads_flags_then_the_environment_then_its_file(work_dir):
 
     environment = {"FLINT_LISTEN_HTTP": f"127.0.0.1:{ports['environment']}"}
     flag = f"--listen-http=127.0.0.1:{ports['flag']}"
-    with contextlib.ExitStack() as stack:
-        for port in ports.values():
-            stack.enter_context(occupied(port))
+    with occupied(ports["file"]), occupied(ports["environment"]), occupied(ports["flag"]):
         assert f"listen on 127.0.0.1:{ports['file']}" in complaint()
         assert f"listen on 127.0.0.1:{ports['environment']}" in complaint(**environment)
         assert f"listen on 127.0.0.1:{ports['flag']}" in complaint(flag, **environment)
@@ -163,17 +160,15 @@ def test_lists_are_paged(cluster):
 def test_names_and_values_are_refused_or_stay_text(cluster):
     for name in ["a'b", 'a"b', "a/b", "..", "a.b", "<b>x</b>", "a b", "a\nb", "x" * 64]:
         for path in "tenants/{}", "tenants/default/branches/{}", "tokens/{}", "nodes/{}":
-            status, error = cluster.http(
-                "controller", "PUT", "/v1/" + path.format(quote(name, "")), {}
-            )
+            route = "/v1/" + path.format(quote(name, ""))
+            status, error = cluster.http("controller", "PUT", route, {})
             assert status == 400 and "not a valid name" in error["message"], (name, path)
 
     text = """it's "<b>" \\' # \\"""
     assert cluster.start("r", application_name=text).value("show application_name") == text
     for settings in [{"work_mem": "1MB'\nfsync = 'on"}, {"work_mem = '1MB'\nfsync": "on"}]:
-        status, error = cluster.http(
-            "controller", "POST", f"{PRIMARY}/start", {"settings": settings}
-        )
+        body = {"settings": settings}
+        status, error = cluster.http("controller", "POST", f"{PRIMARY}/start", body)
         assert (status, error["code"]) == (400, "bad_setting")
     for rule in [
         {"user": 'a" all trust #'},

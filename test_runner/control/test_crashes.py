@@ -17,6 +17,14 @@ from fixtures.wait import wait_until
 ROLES = ("controller", "safekeeper", "pageserver", "agent", "compute")
 
 
+@pytest.fixture
+def primary(cluster):
+    """The cluster's first primary, with a table `t` whose one row is 7."""
+    primary = cluster.primary
+    primary.sql("create table t as select 7 as n")
+    return primary
+
+
 def wait_for_restart(endpoint, old_pid):
     def pids():
         return {process["pid"] for process in endpoint.flint.processes("compute", endpoint.name)}
@@ -41,9 +49,7 @@ def test_up_repairs_a_kill_of_every_subset_of_roles(cluster):
 
 
 @pytest.mark.parametrize("roles", [ROLES, ("compute",)])
-def test_up_after_the_computes_directories_are_deleted(cluster, roles):
-    primary = cluster.primary
-    primary.sql("create table t as select 7 as n")
+def test_up_after_the_computes_directories_are_deleted(cluster, primary, roles):
     directory = primary.dir
     with cluster.frozen("agent"):
         cluster.kill(roles)
@@ -70,10 +76,8 @@ def test_no_query_notices_the_agent_and_the_controller_die(cluster):
     assert replica.value("table t") == 7
 
 
-def test_a_crashed_backend_restarts_the_compute_without_the_controller(cluster):
+def test_a_crashed_backend_restarts_the_compute_without_the_controller(cluster, primary):
     cluster.allow_log("terminated by signal 9", "exited unexpectedly")
-    primary = cluster.primary
-    primary.sql("create table t as select 7 as n")
     postmaster = primary.pid
     cluster.kill("controller")
     with primary.connect() as connection:
@@ -123,9 +127,7 @@ def test_shared_memory_of_another_server_with_the_same_pid_is_kept(cluster, plai
     assert not stray.exists() and pid_file.splitlines()[6].split()[1] in segments
 
 
-def test_a_replica_starts_while_the_primary_is_dead(cluster):
-    primary = cluster.primary
-    primary.sql("create table t as select 7 as n")
+def test_a_replica_starts_while_the_primary_is_dead(cluster, primary):
     postmaster = primary.pid
     with primary.killed():
         assert cluster.start("replica").value("table t") == 7
@@ -135,10 +137,8 @@ def test_a_replica_starts_while_the_primary_is_dead(cluster):
 
 
 @pytest.mark.parametrize("how", ["noticed", "agent away", "killed before it noticed"])
-def test_a_fenced_primary_stays_stopped_until_it_is_started(cluster, how):
+def test_a_fenced_primary_stays_stopped_until_it_is_started(cluster, primary, how):
     cluster.allow_log("fenced", "exited with exit code")
-    primary = cluster.primary
-    primary.sql("create table t as select 7 as n")
     postmaster = primary.pid
     branch = f"/v1/branches/{primary.value('show flint.branch')}"
 
@@ -182,9 +182,7 @@ def test_the_controller_restores_computes_by_itself(cluster):
     assert primary.value("select 1") == 1
 
 
-def test_down_with_the_agent_and_storage_dead(cluster):
-    primary = cluster.primary
-    primary.sql("create table t as select 7 as n")
+def test_down_with_the_agent_and_storage_dead(cluster, primary):
     postmaster = primary.pid
     cluster.kill(("agent", "safekeeper", "pageserver"))
     cluster.down()

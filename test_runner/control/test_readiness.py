@@ -1,6 +1,5 @@
 """What says "ready" can serve, and what cannot serve says why."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -94,8 +93,6 @@ def test_branch_whose_ingest_has_halted(cluster, primary, work_dir):
 
 def test_connections_that_are_used_up(cluster):
     primary = cluster.primary.restart(max_connections=5)
-    with contextlib.ExitStack() as sessions:
-        for _ in range(2):
-            sessions.enter_context(primary.connect())
+    with primary.connect(), primary.connect():
         primary.await_readiness("max_connections")
     primary.await_readiness()

@@ -19,11 +19,8 @@ from fixtures.wait import wait_until
 
 def replicas(cluster):
     listed = cluster.json("endpoint", "list")
-    return {
-        it["name"]: it["agent"]
-        for it in listed
-        if (it["role"], it["state"]) == ("replica", "running")
-    }
+    serving = [it for it in listed if (it["role"], it["state"]) == ("replica", "running")]
+    return {it["name"]: it["agent"] for it in serving}
 
 
 def readiness(cluster, endpoint, query=""):
@@ -48,11 +45,8 @@ def test_a_number_of_replicas_is_kept_and_spread(flint):
     wait_until(lambda: len(replicas(cluster)) == 5, "the promoted one to be replaced")
     assert cluster.endpoint("main-replica-1").describe()["managed"] is False
 
-    doomed = [
-        it["pid"]
-        for it in cluster.json("endpoint", "list")
-        if it["agent"] == "agent-1" and it["pid"]
-    ]
+    endpoints = cluster.json("endpoint", "list")
+    doomed = [it["pid"] for it in endpoints if it["agent"] == "agent-1" and it["pid"]]
     cluster.kill("agent", "agent-1")
     kill_trees(doomed)
     wait_until(lambda: len(replicas(cluster)) == 5, "those of a lost host to be replaced")
@@ -69,14 +63,11 @@ def test_an_agent_is_added_and_removed_with_its_endpoints(cluster, work_dir):
     assert 'is the node "agent-1" already' in cluster.error("node", "add", "twin", own)
     assert "controller's settings" in cluster.error("node", "delete", "agent-1")
 
-    flags = [
-        f"--dir={folder}",
-        f"--token-file={cluster.dir}/storage-token",
-        f"--pg-dir={PATCHED_PG}",
-    ]
+    flags = [f"--dir={folder}", f"--token-file={cluster.dir}/storage-token"]
+    flags += [f"--pg-dir={PATCHED_PG}", f"--listen-http={address}", "--stop-computes"]
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((cluster.dir / "logs/extra.log").open("w"))
-        command = [BIN / "flint-agent", *flags, f"--listen-http={address}", "--stop-computes"]
+        command = [BIN / "flint-agent", *flags]
         stack.callback(stack.enter_context(subprocess.Popen(command, stderr=log)).terminate)
         wait_until(lambda: cluster.run("health", address, check=False).returncode == 0, "the agent")
         cluster.run("node", "add", "extra", address)
@@ -164,13 +155,12 @@ def test_a_new_replica_warms_its_caches_from_another(cluster):
 
     second = cluster.start("second", "--warm-from", "first", shared_buffers="1MB")
     pages = primary.value("select pg_relation_size('hot') / 8192")
-    wait_until(
-        lambda: (
-            (it := second.describe())["counters"].get("pages_warmed", 0) > 2 * pages
-            and not it["warming"]
-        ),
-        "the warming to end",
-    )
+
+    def is_warm():
+        found = second.describe()
+        return found["counters"].get("pages_warmed", 0) > 2 * pages and not found["warming"]
+
+    wait_until(is_warm, "the warming to end")
     before = counter(second, "pages_fetched")
     for database in "postgres", "shop":
         assert second.value("select count(*) from hot", dbname=database) == 20000
@@ -181,9 +171,8 @@ def test_a_new_replica_warms_its_caches_from_another(cluster):
 
 def test_services_restart_one_at_a_time_under_load(flint):
     cluster = flint.up("--safekeepers", 3, "--agents", 2)
-    cluster.allow_log(
-        "could not (receive data from|send data to) WAL stream", "could not connect to the primary"
-    )
+    cluster.allow_log("could not (receive data from|send data to) WAL stream")
+    cluster.allow_log("could not connect to the primary")
     primary, replica = (cluster.start(name, **NO_CACHES) for name in ["primary", "replica"])
     run("pgbench", "-i", "-q", primary.url)
     replica.catch_up(primary)

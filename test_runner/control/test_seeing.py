@@ -29,36 +29,15 @@ def test_every_service_has_metrics_and_json_logs(flint):
 
 
 def test_every_command_has_json(flint, work_dir):
-    for command in [
-        "up",
-        "status",
-        "restart",
-        "logs primary",
-        "tenant create t",
-        "tenant set t --history 2h",
-        "tenant list",
-        "tenant delete t",
-        "branch create b",
-        "branch list",
-        "branch url main --read",
-        "branch replicas b 0",
-        "branch password main",
-        "branch delete b",
-        "endpoint start r",
-        "endpoint url r",
-        "endpoint list",
-        "endpoint promote r",
-        "endpoint stop r",
-        "endpoint delete r",
-        "node list",
-        "token create k --admin",
-        "token list",
-        "token delete k",
-        "token metrics",
-        f"export {work_dir}/copy",
-        f"certificate {work_dir}/tls",
-        "down",
-    ]:
+    commands = ["up", "status", "restart", "logs primary"]
+    commands += ["tenant create t", "tenant set t --history 2h", "tenant list", "tenant delete t"]
+    commands += ["branch create b", "branch list", "branch url main --read", "branch replicas b 0"]
+    commands += ["branch password main", "branch delete b"]
+    commands += ["endpoint start r", "endpoint url r", "endpoint list", "endpoint promote r"]
+    commands += ["endpoint stop r", "endpoint delete r", "node list"]
+    commands += ["token create k --admin", "token list", "token delete k", "token metrics"]
+    commands += [f"export {work_dir}/copy", f"certificate {work_dir}/tls", "down"]
+    for command in commands:
         assert flint.json(*command.split()), command
 
 

@@ -187,9 +187,8 @@ def test_replicas_restart_one_at_a_time_and_drained(cluster):
     with ThreadPoolExecutor() as threads:
         sessions = [snapshot(replica) for replica in replicas]
         setting = threads.submit(branch_set, cluster, max_locks_per_transaction=100)
-        for session, expected in zip(
-            sessions, [["draining", "running"], ["running", "draining"]], strict=True
-        ):
+        stages = [["draining", "running"], ["running", "draining"]]
+        for session, expected in zip(sessions, stages, strict=True):
             wait_until(partial(have, expected), f"{expected}")
             session.execute("commit")
             session.close()

@@ -1,6 +1,5 @@
 """Losing a primary's host, a page server, or the controller in the middle of an operation."""
 
-import contextlib
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +19,6 @@ IN_RECOVERY = "select pg_is_in_recovery()"
 def roles(cluster):
     endpoints = cluster.api("GET", "/endpoints")["items"]
     return {it["name"]: (it["role"], it["state"]) for it in endpoints}
-
-
-@contextlib.contextmanager
-def primary_host_frozen(cluster):
-    with cluster.frozen("compute", "primary"), cluster.frozen("agent", "agent-1"):
-        yield
 
 
 def test_frozen_primary_is_replaced_and_shows_nothing_when_it_thaws(flint):
@@ -48,7 +41,7 @@ def test_frozen_primary_is_replaced_and_shows_nothing_when_it_thaws(flint):
     ):
         value(writer, "select count(*) from t"), value(reader, "table cold")
         evict(primary, "cold")
-        with primary_host_frozen(cluster):
+        with cluster.frozen("compute", "primary"), cluster.frozen("agent", "agent-1"):
             write = threads.submit(writer.execute, "insert into t values (2)")
             wait_until(lambda: not value(survivor, IN_RECOVERY), "the promotion")
             survivor.execute("insert into t values (3); update cold set k = 3")
@@ -185,16 +178,15 @@ def test_controller_dies_while_an_agent_has_its_order(flint, operation):
             freeze(obstacle)
             command = cluster.background("endpoint", "start", "new")
             wait_until(lambda: has_unread_request(cluster.ports("agent-1")["http"]), "the order")
+            freeze(controller)
+            send_signal(obstacle, signal.SIGCONT)
+            wait_until(lambda: "new started" in cluster.service_log("agent-1"), "the orphan")
         else:
             checkpointer = "select pid from pg_stat_activity where backend_type = 'checkpointer'"
             obstacle = primary.value(checkpointer)
             freeze(obstacle)
             command = cluster.background("endpoint", "promote", "replica")
             wait_until(lambda: "fast shutdown" in primary.log(), "the old primary to be stopping")
-        if operation == "start":
-            freeze(controller)
-            send_signal(obstacle, signal.SIGCONT)
-            wait_until(lambda: "new started" in cluster.service_log("agent-1"), "the orphan")
         send_signal(controller, signal.SIGKILL)
         send_signal(obstacle, signal.SIGCONT)
         assert command.wait() == 1

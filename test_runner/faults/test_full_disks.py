@@ -46,10 +46,8 @@ def test_full_disk_stops_writes_until_there_is_space(flint, service, name, left)
             with filled(disk, left):
                 refusal = f"cannot write because the disk of {name} is full"
                 wait_until(lambda: can_write(session) == refusal, "a refusal")
-                for other, statement in (
-                    (open_transaction, "commit"),
-                    (session, "create table u ()"),
-                ):
+                writes = (open_transaction, "commit"), (session, "create table u ()")
+                for other, statement in writes:
                     with pytest.raises(psycopg.errors.DiskFull):
                         other.execute(statement)
                 rows = value(session, "select count(*) from t")
@@ -65,9 +63,8 @@ def test_only_safekeeper_waits_for_space_and_loses_nothing(flint):
     with on_small_disk(flint, "safekeeper-1", 100) as disk, ThreadPoolExecutor() as threads:
         primary = flint.configure(reserve_megabytes=0).up().primary
         with filled(disk):
-            commit = threads.submit(
-                primary.sql, "create table t as select generate_series(1, 50000)"
-            )
+            create = "create table t as select generate_series(1, 50000)"
+            commit = threads.submit(primary.sql, create)
             wait_until(lambda: "so commits wait" in flint.service_log("safekeeper-1"), "a warning")
             assert not commit.done()
         commit.result()

@@ -198,10 +198,8 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
     settings = {"shared_buffers": "1MB", "flint.local_cache_size": "0", "wal_level": "logical"}
     servers = []
     for name, role in [("a", "primary"), ("b", "replica"), ("c", "replica")]:
-        started = fleet.api(
-            "POST", f"/endpoints/{name}/start", {"role": role, "settings": settings}
-        )
-        servers.append(Server(started))
+        body = {"role": role, "settings": settings}
+        servers.append(Server(fleet.api("POST", f"/endpoints/{name}/start", body)))
         if role == "primary":
             servers[0].sql(SCHEMA)
 
@@ -213,9 +211,8 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
         wanted = fleet.api("GET", "/endpoints")["items"]
         with contextlib.suppress(Exception):
             roles = [it.value("select pg_is_in_recovery()") for it in servers]
-            return roles == [it["role"] == "replica" for it in wanted] and all(
-                it["state"] == "running" for it in wanted
-            )
+            all_run = all(it["state"] == "running" for it in wanted)
+            return all_run and roles == [it["role"] == "replica" for it in wanted]
 
     dice, bank, done = random.Random(SEED), Bank(servers, SEED), Counter()
 

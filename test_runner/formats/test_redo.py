@@ -52,12 +52,8 @@ def test_blocks_rebuilt_alone_equal_those_of_stock_recovery(history, plain, work
     stock = plain.copy(history.base, "recovered", stock_pg())
     (stock.dir / "recovery.signal").touch()
     give_to_postgres_user(stock.dir)
-    stock.configure(
-        hot_standby="off",
-        restore_command=f"cp {history.wal}/%f %p",
-        recovery_target_lsn=history.last,
-        recovery_target_action="shutdown",
-    )
+    stock.configure(hot_standby="off", restore_command=f"cp {history.wal}/%f %p")
+    stock.configure(recovery_target_lsn=history.last, recovery_target_action="shutdown")
     assert stock.start(wait=False).process.wait(200) == 0
 
     ours, theirs, before = map(contents, [work_dir / "ours", stock.dir, history.base])

@@ -81,14 +81,9 @@ def share_locks(primary, table, rows):
     ids=["records", "compressed-images"],
 )
 def test_pages_sizes_slrus_and_bundles_equal_stock_recovery(plain, follow, settings):
-    primary = plain.initdb(
-        "primary",
-        stock_pg(),
-        max_prepared_transactions=5,
-        track_commit_timestamp="on",
-        allow_in_place_tablespaces="on",
-        **settings,
-    )
+    features = {"max_prepared_transactions": 5, "track_commit_timestamp": "on"}
+    features["allow_in_place_tablespaces"] = "on"
+    primary = plain.initdb("primary", stock_pg(), **features, **settings)
     plain.allow_log("unexpected directory entry .* found in pg_tblspc")
     primary.start().sql(
         "create tablespace early location ''",

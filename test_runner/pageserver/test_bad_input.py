@@ -163,10 +163,8 @@ def test_idle_and_stuck_clients_hold_up_nobody(plain, pageserver):
         for _ in range(50):
             unread.ask_read(PG_PROC, Fork.MAIN, 0, 128, NEWEST, since=lsn)
         with PageClient(pageserver.pages) as silent:
-            with (
-                PageClient(pageserver.pages) as extra,
-                pytest.raises(FrameError, match="limit of 3"),
-            ):
+            extra = PageClient(pageserver.pages)
+            with extra, pytest.raises(FrameError, match="limit of 3"):
                 extra.receive(b"K")
             assert silent.input.read() == b""
         refusals = FrameError, ConnectionError

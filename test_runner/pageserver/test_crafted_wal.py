@@ -80,9 +80,8 @@ def test_only_a_known_heap_gets_hint_bits(plain, craft):
 
     with crafted.branch.connect() as client:
         client.oldest_running_xid = next_xid(crafted.branch, as_heap)
-        [unknown], [heap] = (
-            client.read(TABLE, Fork.MAIN, 0, 1, lsn) for lsn in [as_image, as_heap]
-        )
+        [unknown] = client.read(TABLE, Fork.MAIN, 0, 1, as_image)
+        [heap] = client.read(TABLE, Fork.MAIN, 0, 1, as_heap)
         assert body(unknown) == body(unhinted)
         assert sum(old != new for old, new in zip(body(unhinted), body(heap), strict=True)) == 100
 

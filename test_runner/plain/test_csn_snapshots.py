@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from fixtures.paths import stock_pg
-from fixtures.postgres import Connection, PlainDisk, Postgres, snapshot, value
+from fixtures.postgres import Connection, Postgres, snapshot, value
 from fixtures.wait import wait_until
 
 # A standby complains of these while its source is away.
@@ -17,21 +17,12 @@ XIDS_PER_SEGMENT = 32 * 1024
 COUNT = "select count(*) from t"
 
 
-def start_primary(plain: PlainDisk, **settings: object) -> Postgres:
-    primary = plain.primary(
-        autovacuum="off",
-        max_prepared_transactions=4,
-        wal_keep_size="256MB",
-        wal_retrieve_retry_interval="50ms",
-        **settings,
-    )
-    primary.sql("create table t (n int)")
-    return primary
-
-
 @pytest.fixture
 def primary(plain):
-    return start_primary(plain)
+    streaming = {"wal_keep_size": "256MB", "wal_retrieve_retry_interval": "50ms"}
+    primary = plain.primary(autovacuum="off", max_prepared_transactions=4, **streaming)
+    primary.sql("create table t (n int)")
+    return primary
 
 
 @pytest.fixture
@@ -72,11 +63,9 @@ def xmin(server: Postgres) -> int:
 
 
 def locked_tables(standby: Postgres) -> list[str]:
-    rows = standby.sql(
-        """select relname from pg_locks join pg_class on relation = oid
+    query = """select relname from pg_locks join pg_class on relation = oid
            where mode = 'AccessExclusiveLock' order by 1"""
-    )
-    return [name for (name,) in rows]
+    return [name for (name,) in standby.sql(query)]
 
 
 def restartpoint(primary: Postgres, standby: Postgres) -> None:
@@ -149,10 +138,8 @@ def test_start_from_a_shutdown_checkpoint_with_prepared_transactions(plain, prim
 
     primary.stop()
     checkpoint = primary.last_checkpoint()
-    wait_until(
-        lambda: standby.value(f"select pg_last_wal_replay_lsn() > '{checkpoint}'"),
-        "the shutdown checkpoint",
-    )
+    replayed = f"select pg_last_wal_replay_lsn() > '{checkpoint}'"
+    wait_until(lambda: standby.value(replayed), "the shutdown checkpoint")
     standby.stop()
     standby.start()
     assert standby.value(COUNT) == 1

@@ -10,9 +10,8 @@ PINS = """select count(*) from pg_buffercache
 
 
 def pins_of_a_cursor(server):
-    with server.begin() as session:
-        session.execute("declare c cursor for select k from t order by k")
-        session.execute("fetch 1 from c")
+    declare = "declare c cursor for select k from t order by k"
+    with server.begin(declare, "fetch 1 from c") as session:
         first = value(session, PINS)
         session.execute("move 1000 in c")
         later = value(session, PINS)

@@ -9,9 +9,8 @@ each_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
 
 
 def start_primary(plain: PlainDisk, checksums: bool = True, **settings: object) -> Postgres:
-    primary = plain.initdb(
-        "primary", wal_keep_size="256MB", wal_retrieve_retry_interval="50ms", **SETTINGS, **settings
-    )
+    streaming = {"wal_keep_size": "256MB", "wal_retrieve_retry_interval": "50ms"}
+    primary = plain.initdb("primary", **streaming, **SETTINGS, **settings)
     if not checksums:
         primary.run("pg_checksums", "--disable", "--no-sync", primary.dir)
     primary.start().sql("create extension pageinspect", "create extension amcheck")

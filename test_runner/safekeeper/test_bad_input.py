@@ -51,10 +51,8 @@ def test_garbage_after_the_hello(member, branch, wal):
         (b"A", start + bytes(APPEND_BYTES_MAX + 1), "message length"),
         (b"A", start + b"\xff" * 64, "impossible length"),
     ]:
-        with (
-            other.connect(1)[1] as pusher,
-            pytest.raises(FrameError, match=f"REFUSED: .*{expected}"),
-        ):
+        _, pusher = other.connect(1)
+        with pusher, pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):
             pusher.send(tag, body)
             pusher.wait_for(wal.end)
 
@@ -80,10 +78,8 @@ def test_wrong_token_and_newer_version(member, branch):
         (2, 2, 3, token, "this is member 1, not member 3"),
         (2, 2, 1, token, "member 2 is not in this group"),
     ]:
-        with (
-            Frames(member.raft_port) as peer,
-            pytest.raises(FrameError, match=f"REFUSED: .*{expected}"),
-        ):
+        peer = Frames(member.raft_port)
+        with peer, pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):
             hello = struct.pack("<4sIBBBB", b"FLRP", version, sender, receiver, 0, 0)
             peer.send(b"H", hello + offered.encode())
             peer.receive(b"")

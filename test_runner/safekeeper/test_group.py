@@ -147,11 +147,9 @@ def push_partial_record_into_snapshots(branch, source):
 
 
 def postcard_number(number):
-    return (
-        bytes([number & 127 | 128]) + postcard_number(number >> 7)
-        if number > 127
-        else bytes([number])
-    )
+    if number <= 127:
+        return bytes([number])
+    return bytes([number & 127 | 128]) + postcard_number(number >> 7)
 
 
 def test_snapshot_whose_partial_record_was_overwritten_is_replaced(new_group, wal, other_wal):
@@ -195,9 +193,8 @@ def test_feedback_is_the_oldest_over_all_members(new_group, wal):
         wait_until(arrived, f"feedback {expected}")
 
     Reader(leader, unrelated.id).stream(wal.start).send_feedback(3, 3)
-    here, there, yonder = [
-        Reader(member, branch.id).stream(wal.start) for member in [leader, *leader.others()]
-    ]
+    members = leader, *leader.others()
+    here, there, yonder = [Reader(member, branch.id).stream(wal.start) for member in members]
     after_wrap, before_wrap = (1 << 32) + 10, (1 << 32) - 10
     here.send_feedback(after_wrap + 5)
     wait_for_feedback(after_wrap + 5, 0)

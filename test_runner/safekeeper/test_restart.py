@@ -3,6 +3,7 @@
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -56,10 +57,8 @@ def test_log_alone_restores_wal_that_was_never_synced_to_its_segments(branch, wa
     member.start(wait=False)
 
     def first_answer():
-        try:
+        with suppress(ConnectionError):
             return member.status(branch.id)
-        except ConnectionError:
-            return None
 
     assert wait_until(first_answer, "an answer") == Status(1, wal.ends[1000])
     assert read_wal(member, branch.id, wal.first, wal.ends[1000]) == wal.between(

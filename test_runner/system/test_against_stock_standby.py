@@ -116,9 +116,8 @@ def scans(session):
     """The table as a sequential scan and an index scan see it."""
     results = []
     for sequential in True, False:
-        session.execute(
-            f"set enable_seqscan = {sequential}; set enable_indexscan = {not sequential}"
-        )
+        settings = f"set enable_seqscan = {sequential}; set enable_indexscan = {not sequential}"
+        session.execute(settings)
         results += session.execute(f"{ROWS} where k > -10").fetchall()
     return results
 
@@ -160,9 +159,8 @@ def test_replicas_agree_with_a_stock_standby(cluster, plain):
         """Compares new snapshots, and those that were taken in the round before."""
         nonlocal comparisons, olds
         news = {server: snapshot(server) for server in [stock, *replicas]}
-        newest = value(
-            news[stock], "select pg_snapshot_xmax(pg_current_snapshot())::text::bigint - 1"
-        )
+        newest_xid = "select pg_snapshot_xmax(pg_current_snapshot())::text::bigint - 1"
+        newest = value(news[stock], newest_xid)
         expected = scans(news[stock]), statuses(news[stock], newest)
         expected_old = scans(olds[stock]) if olds else None
         states.add(expected[0][0])
@@ -187,13 +185,13 @@ def test_replicas_agree_with_a_stock_standby(cluster, plain):
         cleanup.callback(done.set)
         running = [threads.submit(writer.run, done) for writer in writers]
 
+        def steps():
+            return sum(writer.steps for writer in writers)
+
         def let_writers_work():
-            goal = sum(writer.steps for writer in writers) + choices.randrange(1, 400)
+            goal = steps() + choices.randrange(1, 400)
             wait_until(
-                lambda: (
-                    any(run.done() and run.result() for run in running)
-                    or sum(writer.steps for writer in writers) >= goal
-                ),
+                lambda: any(run.done() and run.result() for run in running) or steps() >= goal,
                 "the writers",
             )
 

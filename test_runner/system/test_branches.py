@@ -50,8 +50,7 @@ def test_dropped_table_is_recovered_by_time(cluster):
     assert primary.value("select to_regclass('t')") is None
 
 
-def test_reader_and_branch_in_the_middle_of_open_transactions(flint):
-    cluster = flint.up()
+def test_reader_and_branch_in_the_middle_of_open_transactions(cluster):
     primary = cluster.start("primary", max_prepared_transactions=2)
     primary.sql(
         "create table t (k int)", "create table locked as select 1 k", "insert into t values (0)"

@@ -15,9 +15,8 @@ COUNT = "select count(*) from t"
 
 def test_export_starts_as_a_primary_and_as_a_standby(cluster, plain):
     plain.allow_log("unexpected directory entry .* found in pg_tblspc")
-    primary = restart_primary(
-        cluster, max_prepared_transactions=2, track_commit_timestamp="on", timezone="Asia/Tokyo"
-    )
+    settings = dict(max_prepared_transactions=2, track_commit_timestamp="on", timezone="Asia/Tokyo")
+    primary = restart_primary(cluster, **settings)
     primary.sql(
         "drop extension flint",
         "set allow_in_place_tablespaces = on",
@@ -46,10 +45,9 @@ def test_export_starts_as_a_primary_and_as_a_standby(cluster, plain):
     assert alone.value("show timezone") == "Asia/Tokyo"
     times = "select sum(extract(epoch from pg_xact_commit_timestamp(xmin))) from t where k > 0"
     assert alone.value(times) == primary.value(times)
+    endings = "commit prepared 'before'", "rollback prepared 'after'"
     for server in alone, primary:
-        server.sql(
-            "commit prepared 'before'", "rollback prepared 'after'", "insert into u values (1)"
-        )
+        server.sql(*endings, "insert into u values (1)")
     assert alone.value(COUNT) == 5001
     assert run("pg_amcheck", "--heapallindexed", alone.url) == ""
 
@@ -124,9 +122,8 @@ def test_stock_tools_read_the_wal_across_restarts(cluster, work_dir):
             pass
         cluster.up()
         primary.sql("insert into t values (3)")
-        cluster.start("heir")
+        heir = cluster.start("heir")
         cluster.run("endpoint", "promote", "heir")
-        heir = cluster.endpoint("heir")
         heir.sql("insert into t values (4)")
         last = heir.value("select pg_switch_wal()::text")
         wait_until((wal / heir.value(f"select pg_walfile_name('{last}')")).exists, "the segment")

@@ -65,9 +65,8 @@ def test_tablespaces_know_what_is_in_them(cluster):
 
 @pytest.mark.parametrize("compression", ["pglz", "lz4", "zstd"])
 def test_parallel_index_builds_with_compressed_images(cluster, compression):
-    primary = restart_primary(
-        cluster, **small_caches(2), wal_compression=compression, full_page_writes="on"
-    )
+    images = {"wal_compression": compression, "full_page_writes": "on"}
+    primary = restart_primary(cluster, **small_caches(2), **images)
     primary.sql(
         "create extension bloom",
         """create table t with (parallel_workers = 2) as
@@ -119,14 +118,10 @@ def test_update_in_place_reaches_a_replica_that_lacks_the_page(cluster, primary)
 def test_index_is_read_back_while_the_wal_writer_is_stopped(cluster):
     primary = restart_primary(cluster, **{"flint.local_cache_size": 0}, autovacuum="off")
     writer = primary.value("select pid from pg_stat_activity where backend_type = 'walwriter'")
+    build = "create table t as select generate_series(1, 2000) k", "create index on t (k)"
+    look_up = "set enable_seqscan = off", "select k from t where k = 7"
     with frozen(writer):
-        found = primary.value(
-            "begin",
-            "create table t as select generate_series(1, 2000) k",
-            "create index on t (k)",
-            "set enable_seqscan = off",
-            "select k from t where k = 7",
-        )
+        found = primary.value("begin", *build, *look_up)
         assert found == 7
 
 
@@ -134,9 +129,8 @@ def test_abort_of_many_new_tables(cluster):
     primary = restart_primary(cluster, max_locks_per_transaction=200, autovacuum="off")
     relations = main_branch(cluster)
     create = "execute format('create unlogged table t%s ()', k)"
-    primary.sql(
-        "begin", f"do $$ begin for k in 1..3000 loop {create}; end loop; end $$", "rollback"
-    )
+    create_all = f"do $$ begin for k in 1..3000 loop {create}; end loop; end $$"
+    primary.sql("begin", create_all, "rollback")
     # Nothing waits for an abort's record.
     primary.sql("create table later ()")
     replica = cluster.start("replica")
@@ -162,9 +156,8 @@ def test_vacuum_truncates_while_storage_is_away(cluster, primary):
 def test_concurrent_scans_are_cancelled_cleanly(cluster, io_method):
     cluster.allow_log("canceling statement due to statement timeout")
     cluster.primary.sql("create table t as select generate_series(1, 300000) k")
-    primary = restart_primary(
-        cluster, **small_caches(4), io_method=io_method, max_parallel_workers_per_gather=0
-    )
+    settings = {"io_method": io_method, "max_parallel_workers_per_gather": 0}
+    primary = restart_primary(cluster, **small_caches(4), **settings)
 
     def scan(number):
         with primary.connect() as session:

@@ -4,13 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fixtures.computes import counter, evict, held_files, restart_primary, small_caches
+from fixtures.computes import counter, evict, held_files, restart_primary, small_caches, waits_for
 from fixtures.postgres import value
 from fixtures.wait import wait_until
-
-
-def waits_for_a_lock(primary):
-    return primary.value("select count(*) from pg_locks where not granted") > 0
 
 
 def test_cursor_over_a_table_larger_than_the_buffers(cluster):
@@ -83,7 +79,8 @@ def test_speculative_insertion_survives_eviction(cluster):
         gate.execute("select pg_advisory_lock(1)")
         # The second call comes after the heap tuple is in, and before its index entry is.
         slow = threads.submit(primary.sql, "set test.calls = ''", upsert)
-        wait_until(lambda: waits_for_a_lock(primary), "the insertion to reach the gate")
+        lock_waits = "select count(*) from pg_locks where not granted"
+        wait_until(lambda: primary.value(lock_waits), "the insertion to reach the gate")
         primary.sql("insert into t values (1, 'quick')")
         evict(primary, "t")
         gate.execute("select pg_advisory_unlock(1)")
@@ -139,30 +136,19 @@ def test_split_during_a_vacuum_leaves_no_stale_entries(primary):
     index_only = ["set enable_seqscan = off", "set enable_bitmapscan = off"]
     with primary.connect() as pin, ThreadPoolExecutor() as threads:
         # An index-only scan keeps its page pinned, and the vacuum waits there.
-        for statement in [
-            *index_only,
-            "begin",
-            "declare c cursor for select k from t where k > 1e5::int",
-        ]:
+        cursor = "declare c cursor for select k from t where k > 1e5::int"
+        for statement in *index_only, "begin", cursor, "fetch 1 from c":
             pin.execute(statement)
-        pin.execute("fetch 1 from c")
         vacuum = threads.submit(primary.sql, "vacuum (index_cleanup on) t")
-        wait_until(
-            lambda: primary.value(
-                "select count(*) from pg_stat_activity where wait_event = 'BufferPin'"
-            ),
-            "the vacuum to stop half way",
-        )
+        wait_until(lambda: waits_for(primary, "BufferPin"), "the vacuum to stop half way")
         primary.sql("insert into t select k from generate_series(150001, 200000, 1000) k")
         evict(primary, "i")
         pin.execute("commit")
         vacuum.result()
 
-    with primary.connect() as session:
-        entries = value(
-            session,
-            """select count(*)
+    leaf_entries = """select count(*)
                from bt_multi_page_stats('i', 1, -1) page, bt_page_items('i', page.blkno) item
-               where page.type = 'l' and (item.itemoffset > 1 or page.btpo_next = 0)""",
-        )
+               where page.type = 'l' and (item.itemoffset > 1 or page.btpo_next = 0)"""
+    with primary.connect() as session:
+        entries = value(session, leaf_entries)
         assert entries == value(session, "select count(t.ctid) from t")

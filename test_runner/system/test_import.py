@@ -28,11 +28,8 @@ def fill(server):
 
 
 def fingerprint(folder):
-    return {
-        path: (hashlib.sha256(path.read_bytes()).digest(), path.stat().st_mtime_ns)
-        for path in folder.rglob("*")
-        if path.is_file()
-    }
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return {it: (hashlib.sha256(it.read_bytes()).digest(), it.stat().st_mtime_ns) for it in files}
 
 
 def stored(cluster):
@@ -103,18 +100,15 @@ def test_stopped_server(cluster, plain, oddity):
         source.promote()
     if oddity == "no postgres":
         source.sql("create role boss superuser login")
-        rename = "alter {} postgres rename to former"
-        source.sql(
-            rename.format("role"), rename.format("database"), user="boss", dbname="template1"
-        )
+        renames = [f"alter {kind} postgres rename to former" for kind in ("role", "database")]
+        source.sql(*renames, user="boss", dbname="template1")
     source.stop()
     before = fingerprint(source.dir)
 
     assert "new password" in cluster.run("import", "moved", "--from", source.dir).stderr
     assert fingerprint(source.dir) == before
-    primary, database = start_tenant(cluster, "moved"), "postgres"
-    if oddity == "no postgres":
-        database = "former"
+    primary = start_tenant(cluster, "moved")
+    database = "former" if oddity == "no postgres" else "postgres"
     primary.sql("delete from t where k > 5000", dbname=database)
     exported = export(cluster, plain, primary, "--tenant", "moved").start()
     for server in primary, start_tenant(cluster, "moved", "replica"), exported:

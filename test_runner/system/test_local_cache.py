@@ -91,9 +91,8 @@ def test_database_that_takes_an_old_oid_has_none_of_its_pages(cluster, primary):
     replica = cluster.start("replica", **SETTINGS)
     for version in 1, 2:
         primary.sql(f"comment on schema public is '{version}'")
-        primary.sql(
-            "create database d oid 20000 template postgres strategy file_copy", dbname="template1"
-        )
+        create = "create database d oid 20000 template postgres strategy file_copy"
+        primary.sql(create, dbname="template1")
         replica.catch_up(primary)
         for compute in primary, replica:
             comment = "select obj_description('public'::regnamespace, 'pg_namespace')"

@@ -34,9 +34,8 @@ def test_import_names_the_locale_that_is_missing(cluster, plain):
     assert "xx_YY.UTF-8" in error and "locales-all" in error and "postgresql.conf" not in error
 
 
-def test_import_asks_the_compute_hosts(flint, plain):
+def test_import_asks_the_compute_hosts(cluster, plain):
     """This machine has the locale, and the agent is given a view of it that has not."""
-    cluster = flint.up()
     source = plain.primary("source", locale="sv_SE.UTF-8")
     with cluster.restarted("agent-1") as command:
         hide = 'mount -t tmpfs none /usr/lib/locale/sv_SE.utf8 && exec "$@"'

@@ -30,10 +30,8 @@ def test_copied_sequence_hands_out_no_value_twice(cluster, successor):
     if successor == "promoted":
         cluster.run("endpoint", "promote", "replica")
     primary = replica if successor == "promoted" else primary.restart()
-    next_ids = {
-        table: primary.value(f"insert into {table} default values returning id", dbname="copy")
-        for table in tables
-    }
+    insert_one = "insert into {} default values returning id"
+    next_ids = {table: primary.value(insert_one.format(table), dbname="copy") for table in tables}
     assert min(next_ids.values()) > 21, next_ids
 
 

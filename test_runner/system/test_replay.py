@@ -55,9 +55,8 @@ def test_readers_race_replay_under_constant_eviction(cluster, entries):
         with replica.connect() as session:
             session.execute("set enable_seqscan = off")
             while not done.is_set():
-                [(total, rows)] = session.execute(
-                    "select n, (select count(*) from t where k > '') from total"
-                ).fetchall()
+                counts = "select n, (select count(*) from t where k > '') from total"
+                [(total, rows)] = session.execute(counts).fetchall()
                 assert total == rows
                 seen.append(total)
         assert seen == sorted(seen)

@@ -71,12 +71,9 @@ def test_commit_lsn_of_transactions_from_before_the_start(cluster, primary):
             "do $$ begin for i in 1..1100 loop perform txid_current(); rollback; end loop; end $$"
         )
         committed.append(transaction(session, "commit"))
-        logged = dict(
-            primary.sql(
-                f"""select xid::text, end_lsn::text from pg_get_wal_records_info('{start}', 'FF/0')
+        query = f"""select xid::text, end_lsn::text from pg_get_wal_records_info('{start}', 'FF/0')
                     where record_type = 'COMMIT'"""
-            )
-        )
+        logged = dict(primary.sql(query))
 
         replica = cluster.start("replica")
 
@@ -116,16 +113,18 @@ def test_exclusive_lock_from_before_the_start_is_held(cluster, prepared):
     assert replica.value(COUNT) == 0
 
 
+def write_record(session, size):
+    emit = f"select pg_logical_emit_message(false, 'p', repeat('x', {size}), true)::text"
+    return value(session, emit)
+
+
 def fill_wal_page(session):
     """Writes WAL until a record ends exactly at the end of a page."""
     for _ in range(20):
         position = parse_lsn(value(session, "select pg_current_wal_insert_lsn()::text"))
         room = -position % 8192
         # The record's headers and its prefix take 55 bytes.
-        size = room - 55 if room > 400 else 1000
-        end = value(
-            session, f"select pg_logical_emit_message(false, 'p', repeat('x', {size}), true)::text"
-        )
+        end = write_record(session, room - 55 if room > 400 else 1000)
         if parse_lsn(end) % 8192 == 0:
             return end
     raise AssertionError("no record ended at a page boundary")
@@ -137,9 +136,7 @@ def switch_segment(session):
 
 
 def write_huge_record(session):
-    return value(
-        session, "select pg_logical_emit_message(false, 'p', repeat('x', 20 << 20), true)::text"
-    )
+    return write_record(session, "20 << 20")
 
 
 @pytest.mark.parametrize("position", [fill_wal_page, switch_segment, write_huge_record])

@@ -54,10 +54,8 @@ def work_and_restart(server, restart):
 
 
 def test_clean_restart_keeps_what_stock_keeps(cluster, plain):
-    stock, primary = (
-        plain.primary("stock", stock_pg(), **SETTINGS),
-        cluster.primary.start(**SETTINGS),
-    )
+    stock = plain.primary("stock", stock_pg(), **SETTINGS)
+    primary = cluster.primary.start(**SETTINGS)
     expected = work_and_restart(stock, lambda: (stock.stop(), stock.start()))
     assert (
         work_and_restart(primary, primary.restart) == expected == [(100000, 40, 40, 2, 2, "77MB")]
@@ -201,19 +199,14 @@ def test_sql_cannot_forge_what_a_primary_logs(cluster):
     primary.sql(
         "create role guest", "select pg_create_logical_replication_slot('s', 'test_decoding')"
     )
-    forged = [
-        b"\1D" + b"s".ljust(64, b"\0"),
-        b"\1Cwork_mem=77MB",
-        b"\1E" + struct.pack("I", 9),
-        b"\2",
-    ]
+    slot_name = b"s".ljust(64, b"\0")
+    forged = [b"\1D" + slot_name, b"\1Cwork_mem=77MB", b"\1E" + struct.pack("I", 9), b"\2"]
+    emit = "select pg_logical_emit_message(%s, 'flint', %s)"
     with primary.connect() as session:
         session.execute("set role guest")
         for body in forged:
             for transactional in False, True:
-                value(
-                    session, "select pg_logical_emit_message(%s, 'flint', %s)", transactional, body
-                )
+                value(session, emit, transactional, body)
     primary.restart()
     assert primary.value("show work_mem") == "4MB"
 
@@ -230,21 +223,16 @@ def test_relations_of_a_transaction_that_died_are_dropped(cluster, plain, event)
     primary.sql("begin", "create table prepared as table kept", "prepare transaction 'p'")
     primary.sql("begin", "savepoint s", "create table nested as table kept", "release s", "commit")
     primary.sql("vacuum full pg_class")
-    sessions = [primary.connect() for _ in range(3)]
-    paths = []
-    for session, statement in zip(
-        sessions,
-        [
-            "create table orphan as table kept",
-            "create index orphan on kept (k)",
-            "savepoint s; create unlogged table orphan (k int)",
-        ],
-        strict=True,
-    ):
-        name = f"orphan{len(paths)}"
+    sessions, paths = [primary.connect() for _ in range(3)], []
+    statements = [
+        "create table orphan0 as table kept",
+        "create index orphan1 on kept (k)",
+        "savepoint s; create unlogged table orphan2 (k int)",
+    ]
+    for number, session in enumerate(sessions):
         session.execute("begin")
-        session.execute(statement.replace("orphan", name))
-        paths.append(value(session, f"select pg_relation_filepath('{name}')"))
+        session.execute(statements[number])
+        paths.append(value(session, f"select pg_relation_filepath('orphan{number}')"))
     standby.catch_up(primary)
 
     def files_of_orphans(folder):

@@ -161,10 +161,8 @@ def test_what_is_removed_is_refused_and_a_reader_keeps_only_its_point(flint):
     assert "is outside branch" in cluster.error(
         "endpoint", "start", "r", "--at", format_lsn(between)
     )
-    with (
-        main_branch(cluster).connect() as client,
-        pytest.raises(FrameError, match="history begins"),
-    ):
+    branch = main_branch(cluster)
+    with branch.connect() as client, pytest.raises(FrameError, match="history begins"):
         client.read(rel, Fork.MAIN, 0, 1, between)
     segments = sorted(path.name for path in cluster.dir.glob("objects/v1/wal/*/segments/*"))
     assert not segments or int(segments[0][-8:], 16) > between >> 24
@@ -206,9 +204,8 @@ def test_points_that_are_granted_survive_collection_and_crashes(flint, work_dir)
     def ask():
         while not done.wait(0.3):
             name, at = f"b{len(granted)}", format_lsn(history_start(cluster))
-            status, _ = cluster.http(
-                "controller", "PUT", f"/v1/tenants/default/branches/{name}", {"at": at}
-            )
+            path = f"/v1/tenants/default/branches/{name}"
+            status, _ = cluster.http("controller", "PUT", path, {"at": at})
             if status == 200:
                 granted.append((name, at))
 

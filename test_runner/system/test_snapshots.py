@@ -53,13 +53,8 @@ def test_prepared_transactions_from_before_the_start(cluster, primary):
 
 def test_update_in_a_multixact_from_before_the_start(cluster, primary):
     primary.sql("create table m (k int primary key, v int)", "insert into m values (1, 0)")
-    with primary.connect() as locker, primary.connect() as updater:
-        for session, statement in (
-            (locker, "select from m for key share"),
-            (updater, "update m set v = 1"),
-        ):
-            session.execute("begin")
-            session.execute(statement)
+    locker = primary.begin("select from m for key share")
+    with locker, primary.begin("update m set v = 1") as updater:
         primary.flush_wal()
 
         replica = cluster.start("replica")

@@ -41,9 +41,8 @@ def test_pg_stat_replication_lists_the_standbys(flint, plain):
         assert (stuck["application_name"], stuck["backend_xmin"]) == ("replica-0", xmin)
         assert (stuck["flush_lag"] or timedelta(0)) < stuck["replay_lag"]
 
-    seen = primary.sql(
-        "set role guest", "select distinct state, client_addr from pg_stat_replication"
-    )
+    details = "select distinct state, client_addr from pg_stat_replication"
+    seen = primary.sql("set role guest", details)
     assert seen == [(None, None)]
     replicas[1].stop()
     wait_until(lambda: "replica-1" not in rows(), "it to be gone")

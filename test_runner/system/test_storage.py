@@ -118,9 +118,8 @@ def test_scattered_blocks_are_read_ahead(cluster, statement):
         "vacuum (freeze) t",
         "delete from t where k % 20000 = 0",
     )
-    primary = restart_primary(
-        cluster, enable_seqscan="off", enable_indexscan="off", max_parallel_workers_per_gather=0
-    )
+    bitmap_only = {"enable_seqscan": "off", "enable_indexscan": "off"}
+    primary = restart_primary(cluster, **bitmap_only, max_parallel_workers_per_gather=0)
     primary.sql(statement)
     assert counter(primary, "read_ahead_pages_used") > (80 if "vacuum" in statement else 1900)
 
@@ -174,9 +173,8 @@ def test_what_would_be_lost_is_refused(cluster):
 
 def test_dropping_an_unlogged_table_that_was_not_used_since_the_start(cluster):
     tables = [f"t{number}" for number in range(30)]
-    cluster.primary.sql(
-        *(f"create unlogged table {name} (k serial primary key)" for name in tables)
-    )
+    creations = [f"create unlogged table {name} (k serial primary key)" for name in tables]
+    cluster.primary.sql(*creations)
     primary = restart_primary(cluster)
     for name in tables:
         primary.sql(f"drop table {name}")
