@@ -174,11 +174,8 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         let _at_the_end = stopped.drop_guard_ref();
         flint_service::http::serve(listener, api::router(api.clone()), api, shutdown).await
     };
-    tokio::join!(
-        serve,
-        backup::follow_changes(&fleet.store, &fleet.storage.objects, shape, &stopped)
-    )
-    .0
+    let back_up = backup::follow_changes(&fleet.store, &fleet.storage.objects, shape, &stopped);
+    tokio::join!(serve, back_up).0
 }
 
 fn main() -> std::process::ExitCode {

@@ -15,8 +15,12 @@ use serde::de::DeserializeOwned;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const CALL_TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
 const ANSWER_BYTES_MAX: usize = 256 << 20;
-/// A transfer of a whole database that has stalled is ended by its silence, long before this.
-const TRANSFER_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
+/// The limit for a call whose duration grows with the size of a database. A transfer that has
+/// stalled is ended by its silence, long before this.
+pub const TRANSFER_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// A body of any length.
+pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -133,13 +137,8 @@ impl<T> Call<T> {
     }
 
     /// Sends a body of any length.
-    pub fn upload(self, chunks: BoxStream<'static, io::Result<Bytes>>) -> Self {
-        self.body(reqwest::Body::wrap_stream(chunks)).transfer_timeout()
-    }
-
-    /// Sets the time limit for a call whose duration grows with the size of a database.
-    pub fn transfer_timeout(self) -> Self {
-        self.timeout(TRANSFER_TIMEOUT)
+    pub fn upload(self, chunks: Chunks) -> Self {
+        self.body(reqwest::Body::wrap_stream(chunks)).timeout(TRANSFER_TIMEOUT)
     }
 
     /// Limits the whole call. The default is 30 seconds.
@@ -157,8 +156,8 @@ impl<T> Call<T> {
     }
 
     /// Sends the request, and returns an answer of any length as a stream.
-    pub async fn download(self) -> Result<BoxStream<'static, io::Result<Bytes>>, ClientError> {
-        Ok(tar::fail_on_silence(self.transfer_timeout().begin().await?.bytes_stream()))
+    pub async fn download(self) -> Result<Chunks, ClientError> {
+        Ok(tar::fail_on_silence(self.timeout(TRANSFER_TIMEOUT).begin().await?.bytes_stream()))
     }
 
     async fn begin(self) -> Result<reqwest::Response, ClientError> {

@@ -1,7 +1,6 @@
 //! The client of [`flint_proto::pageserver_api`].
 
 use std::collections::HashMap;
-use std::io;
 
 use bytes::Bytes;
 use flint_proto::pageserver_api::{
@@ -9,10 +8,9 @@ use flint_proto::pageserver_api::{
     PositionQuery, ReadPoint, Readable, Retention,
 };
 use flint_proto::{BranchId, TenantId};
-use futures_util::stream::BoxStream;
 use reqwest::Method;
 
-use crate::call::{Call, Server};
+use crate::call::{Call, Chunks, Server};
 
 type Branch = (TenantId, BranchId);
 
@@ -34,11 +32,7 @@ impl Pageserver {
         self.0.call(method, &format!("/v1/tenants/{tenant}/first-state"))
     }
 
-    pub fn put_first_state(
-        &self,
-        tenant: TenantId,
-        tar: BoxStream<'static, io::Result<Bytes>>,
-    ) -> Call<()> {
+    pub fn put_first_state(&self, tenant: TenantId, tar: Chunks) -> Call<()> {
         self.first_state(Method::PUT, tenant).upload(tar)
     }
 
@@ -89,9 +83,5 @@ impl Pageserver {
 
     pub fn readable(&self, points: &[ReadPoint]) -> Call<Vec<Readable>> {
         self.0.call(Method::POST, "/v1/readable").json(&points).json_answer()
-    }
-
-    pub fn upload(&self) -> Call<()> {
-        self.0.call(Method::POST, "/v1/upload")
     }
 }

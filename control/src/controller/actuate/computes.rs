@@ -47,12 +47,10 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
             stop().await
         }
         None | Some(Action::Run) => {
-            match compute {
-                Some(it) if awaits_rollout(&row, &it) => {
-                    row.branch.settings = it.spec.branch_settings
-                }
-                Some(_) => {}
-                None => refuse_if_lost(fleet, row.stored_branch()).await?,
+            if compute.is_none() {
+                refuse_if_lost(fleet, row.stored_branch()).await?;
+            } else if let Some(it) = compute.filter(|it| awaits_rollout(&row, it)) {
+                row.branch.settings = it.spec.branch_settings;
             }
             run(fleet, &row, false).await.map(drop)
         }

@@ -57,12 +57,10 @@ async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult
     }
 
     // The branch will have another history after `end`.
-    let (others, endpoints) =
-        (store.branches(&row.tenant, Window::ALL)?, store.endpoints_on(branch)?);
-    let forks = others
-        .iter()
-        .filter(|it| it.base == Some(branch))
-        .map(|it| ("branch", &it.name, it.origin.lsn));
+    let mut children = store.branches(&row.tenant, Window::ALL)?;
+    children.retain(|it| it.base == Some(branch));
+    let endpoints = store.endpoints_on(branch)?;
+    let forks = children.iter().map(|it| ("branch", &it.name, it.origin.lsn));
     let readers = endpoints.iter().filter_map(|it| Some(("endpoint", &it.name, it.at?)));
     if let Some((kind, name, lsn)) = forks.chain(readers).find(|(.., lsn)| *lsn > end) {
         return Err(ApiError::conflict(format!(
@@ -98,7 +96,7 @@ async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult
 
     store.forget_passwords_after(branch, end)?;
     store.update_settings(branch, |settings| settings.rebased(end))?;
-    storage.restore_wal(branch).await?;
+    storage.change_wal("restore it", |it| it.restore(branch)).await?;
     tracing::info!("restored branch {branch} from the object store, up to {end}");
     // Endpoints of the tenant's other branches may have been waiting for this one too.
     for endpoint in store.active()?.endpoints_of(&row.tenant) {

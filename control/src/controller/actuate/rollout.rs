@@ -42,10 +42,8 @@ async fn roll_out(
         if let Some(row) = store.endpoint(&key)?.filter(|row| row.should_run)
             && agents.status(&row).await?.is_none_or(|it| it.state != ComputeState::Running)
         {
-            return Err(held_up(
-                &row,
-                retries.last_error(&key).as_deref().unwrap_or("it is not running"),
-            ));
+            let cause = retries.last_error(&key);
+            return Err(held_up(&row, cause.as_deref().unwrap_or("it is not running")));
         }
     }
     for key in rows.iter().map(EndpointRow::key).filter(is_due) {

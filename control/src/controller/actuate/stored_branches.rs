@@ -25,7 +25,7 @@ pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     let Position { system_id, lsn, last_record, .. } = branch.origin;
     let wal = storage.wal(base, lsn.segment_start(), lsn).await?;
     let start = CreateBranch { tenant, system_id, last_record, start_lsn: lsn };
-    storage.create_wal(branch.id, &start, wal).await?;
+    storage.change_wal("create the branch", |it| it.create(branch.id, &start, wal.clone())).await?;
     // A loop tells the other page servers.
     storage.attach_anywhere(branch).await?;
     store.raise_stage(branch.id, Stage::Awake)
@@ -97,6 +97,6 @@ async fn purge(fleet: &Fleet, Discarded { tenant, branch, is_root }: Discarded) 
         }
         fleet.storage.delete_pages(server, (tenant, branch)).await?;
     }
-    fleet.storage.delete_wal(branch).await?;
+    fleet.storage.change_wal("remove the branch's data", |it| it.delete(branch)).await?;
     Ok(fleet.store.note_purged(branch)?)
 }

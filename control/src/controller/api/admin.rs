@@ -1,7 +1,7 @@
 //! The routes of the whole installation: its status, nodes and tokens.
 
 use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use flint_control::api::{
     AddNode, ApiToken, CreateToken, MetricsToken, Node, Page, PageQuery, Reconcile, Status,
@@ -9,7 +9,7 @@ use flint_control::api::{
 use flint_proto::agent_api::Name;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Done, Shared, page};
+use super::extract::{Answer, Body, Done, Paged, Shared, page};
 use super::scope::{Routes, Scope};
 use super::views;
 use crate::loops::reconcile;
@@ -28,7 +28,7 @@ pub fn routes(routes: Routes) -> Routes {
 
 /// Show the services, every endpoint, and what holds history back
 #[utoipa::path(get, tag = "admin", path = "/v1/status", responses((status = 200, description = "The status", body = Status)))]
-async fn status(State(api): Shared) -> Answer<Status> {
+async fn status(api: Shared) -> Answer<Status> {
     let rows = api.fleet.store.all_endpoints()?;
     let (services, endpoints) =
         tokio::join!(nodes::list(&api.fleet, |_| true), views::endpoints(&api.fleet, &rows));
@@ -38,14 +38,14 @@ async fn status(State(api): Shared) -> Answer<Status> {
 /// Start now whatever should be running
 #[utoipa::path(post, tag = "admin", path = "/v1/reconcile", params(Reconcile),
     responses((status = 204, description = "All of it takes connections")))]
-async fn reconcile_now(State(api): Shared, Query(query): Query<Reconcile>) -> Done {
+async fn reconcile_now(api: Shared, query: Query<Reconcile>) -> Done {
     reconcile::now(&api.fleet, query.accept_loss).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// List the safekeepers, page servers and agents
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes", params(PageQuery),
     responses((status = 200, description = "A page of nodes", body = Page<Node>)))]
-async fn list_nodes(State(api): Shared, Query(query): Query<PageQuery>) -> Answer<Page<Node>> {
+async fn list_nodes(api: Shared, query: Query<PageQuery>) -> Paged<Node> {
     let mut nodes = nodes::list(&api.fleet, |name| Some(name) > query.after.as_ref()).await;
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     page(&query, |node: &Node| &node.name, |_| Ok(nodes)).map(Json)
@@ -54,56 +54,48 @@ async fn list_nodes(State(api): Shared, Query(query): Query<PageQuery>) -> Answe
 /// Show a node
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes/{node}", params(("node" = Name, Path)),
     responses((status = 200, description = "The node", body = Node)))]
-async fn get_node(State(api): Shared, Path(node): Path<Name>) -> Answer<Node> {
-    nodes::list(&api.fleet, |it| *it == node).await.pop().map(Json).ok_or(nodes::missing(&node))
+async fn get_node(api: Shared, node: Path<Name>) -> Answer<Node> {
+    nodes::list(&api.fleet, |it| *it == *node).await.pop().map(Json).ok_or(nodes::missing(&node))
 }
 
 /// Add an agent, or change its address
 #[utoipa::path(put, tag = "nodes", path = "/v1/nodes/{node}", params(("node" = Name, Path)), request_body = AddNode,
     responses((status = 200, description = "New endpoints can go there", body = Node)))]
-async fn add_node(
-    State(api): Shared,
-    Path(node): Path<Name>,
-    Body(request): Body<AddNode>,
-) -> Answer<Node> {
-    nodes::add(&api.fleet, &node, &request.address).await.map(Json)
+async fn add_node(api: Shared, node: Path<Name>, body: Body<AddNode>) -> Answer<Node> {
+    nodes::add(&api.fleet, &node, &body.0.address).await.map(Json)
 }
 
 /// Move an agent's endpoints to the others, and forget it
 #[utoipa::path(delete, tag = "nodes", path = "/v1/nodes/{node}", params(("node" = Name, Path)),
     responses((status = 204, description = "They run elsewhere")))]
-async fn remove_node(State(api): Shared, Path(node): Path<Name>) -> Done {
+async fn remove_node(api: Shared, node: Path<Name>) -> Done {
     nodes::remove(&api.fleet, &node).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// List the tokens, without their secrets
 #[utoipa::path(get, tag = "tokens", path = "/v1/tokens", params(PageQuery),
     responses((status = 200, description = "A page of tokens", body = Page<ApiToken>)))]
-async fn list_tokens(State(api): Shared, Query(query): Query<PageQuery>) -> Answer<Page<ApiToken>> {
+async fn list_tokens(api: Shared, query: Query<PageQuery>) -> Paged<ApiToken> {
     page(&query, |token: &ApiToken| &token.name, |window| api.fleet.store.tokens(window)).map(Json)
 }
 
 /// Make a token, or replace its secret
 #[utoipa::path(put, tag = "tokens", path = "/v1/tokens/{token}", params(("token" = Name, Path)), request_body = CreateToken,
     responses((status = 200, description = "The token, with its secret", body = ApiToken)))]
-async fn create_token(
-    State(api): Shared,
-    Path(token): Path<Name>,
-    Body(request): Body<CreateToken>,
-) -> Answer<ApiToken> {
-    credentials::create_token(&api.fleet, token, request.tenant).await.map(Json)
+async fn create_token(api: Shared, token: Path<Name>, body: Body<CreateToken>) -> Answer<ApiToken> {
+    credentials::create_token(&api.fleet, token.0, body.0.tenant).await.map(Json)
 }
 
 /// Delete a token
 #[utoipa::path(delete, tag = "tokens", path = "/v1/tokens/{token}", params(("token" = Name, Path)),
     responses((status = 204, description = "It opens nothing now")))]
-async fn delete_token(State(api): Shared, Path(token): Path<Name>) -> Done {
+async fn delete_token(api: Shared, token: Path<Name>) -> Done {
     api.fleet.store.remove_token(&token).map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Show the token for Prometheus
 #[utoipa::path(get, tag = "tokens", path = "/v1/metrics-token",
     responses((status = 200, description = "The token", body = MetricsToken)))]
-async fn metrics_token(State(api): Shared) -> Json<MetricsToken> {
+async fn metrics_token(api: Shared) -> Json<MetricsToken> {
     Json(MetricsToken { secret: api.storage_token.for_metrics().expose().into() })
 }

@@ -1,7 +1,7 @@
 //! The routes of endpoints.
 
 use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, Query};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flint_control::api::{Drain, Endpoint, Page, PageQuery, StartEndpoint};
@@ -9,7 +9,7 @@ use flint_proto::agent_api::{ComputeKey, Name};
 use flint_service::ApiResult;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Done, Shared, TenantPath, page};
+use super::extract::{Answer, Body, Done, Paged, Shared, TenantParams, TenantPath, page};
 use super::scope::{Routes, Scope};
 use super::views;
 use crate::model::EndpointRow;
@@ -17,16 +17,18 @@ use crate::ops::endpoints::{self, Owner};
 use crate::ops::promotion;
 use crate::store::Window;
 
+type EndpointPath = Path<EndpointParams>;
+
 #[derive(serde::Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Path)]
-struct EndpointPath {
+struct EndpointParams {
     tenant: Name,
     endpoint: Name,
 }
 
-impl EndpointPath {
-    fn key(self) -> ComputeKey {
-        ComputeKey { tenant: self.tenant, endpoint: self.endpoint }
+impl EndpointParams {
+    fn key(&self) -> ComputeKey {
+        ComputeKey { tenant: self.tenant.clone(), endpoint: self.endpoint.clone() }
     }
 }
 
@@ -41,13 +43,9 @@ pub fn routes(routes: Routes) -> Routes {
 }
 
 /// List a tenant's endpoints, without their URLs
-#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints", params(TenantPath, PageQuery),
+#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints", params(TenantParams, PageQuery),
     responses((status = 200, description = "A page of endpoints", body = Page<Endpoint>)))]
-async fn list_endpoints(
-    State(api): Shared,
-    Path(path): Path<TenantPath>,
-    Query(query): Query<PageQuery>,
-) -> Answer<Page<Endpoint>> {
+async fn list_endpoints(api: Shared, path: TenantPath, query: Query<PageQuery>) -> Paged<Endpoint> {
     api.fleet.store.find_tenant(&path.tenant)?;
     let fetch = |window: Window| api.fleet.store.endpoints(&path.tenant, window);
     let Page { items, next } = page(&query, |row: &EndpointRow| &row.name, fetch)?;
@@ -55,64 +53,55 @@ async fn list_endpoints(
 }
 
 /// Show an endpoint, with its URL
-#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointPath),
+#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointParams),
     responses((status = 200, description = "The endpoint", body = Endpoint)))]
-async fn get_endpoint(State(api): Shared, Path(path): Path<EndpointPath>) -> Answer<Endpoint> {
+async fn get_endpoint(api: Shared, path: EndpointPath) -> Answer<Endpoint> {
     let row = api.fleet.store.find_endpoint(&path.key())?;
     let seen = api.fleet.agents.status(&row).await.ok();
     views::endpoint(&api.fleet, &row, seen.as_ref().map(Option::as_ref)).map(Json)
 }
 
 /// Stop an endpoint, and free its name
-#[utoipa::path(delete, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointPath, Drain),
+#[utoipa::path(delete, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointParams, Drain),
     responses((status = 204, description = "It is gone, and its branch keeps the data")))]
-async fn delete_endpoint(
-    State(api): Shared,
-    Path(path): Path<EndpointPath>,
-    Query(drain): Query<Drain>,
-) -> Done {
-    endpoints::delete(&api.fleet, &path.key(), drain, Owner::User)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)
+async fn delete_endpoint(api: Shared, path: EndpointPath, drain: Query<Drain>) -> Done {
+    endpoints::delete(&api.fleet, &path.key(), drain.0, Owner::User).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Make, start or change an endpoint
 ///
 /// A running one reloads its settings, and is restarted only if Postgres cannot change one without.
-#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/start", params(EndpointPath), request_body = StartEndpoint,
+#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/start", params(EndpointParams), request_body = StartEndpoint,
     responses((status = 200, description = "It takes queries", body = Endpoint)))]
 async fn start_endpoint(
-    State(api): Shared,
-    Path(path): Path<EndpointPath>,
-    Body(request): Body<StartEndpoint>,
+    api: Shared,
+    path: EndpointPath,
+    body: Body<StartEndpoint>,
 ) -> Answer<Endpoint> {
-    let started = endpoints::start(&api.fleet, &path.key(), request, Owner::User).await?;
+    let started = endpoints::start(&api.fleet, &path.key(), body.0, Owner::User).await?;
     views::started(&api.fleet, started).map(Json)
 }
 
 /// Stop the branch's primary, and make this replica the next
-#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/promote", params(EndpointPath),
+#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/promote", params(EndpointParams),
     responses((status = 200, description = "It takes writes", body = Endpoint)))]
-async fn promote_endpoint(State(api): Shared, Path(path): Path<EndpointPath>) -> Answer<Endpoint> {
+async fn promote_endpoint(api: Shared, path: EndpointPath) -> Answer<Endpoint> {
     views::started(&api.fleet, promotion::promote(&api.fleet, &path.key(), None).await?).map(Json)
 }
 
 /// Stop an endpoint, which keeps its URL and its settings
-#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/stop", params(EndpointPath, Drain),
+#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/stop", params(EndpointParams, Drain),
     responses((status = 200, description = "It has stopped", body = Endpoint)))]
-async fn stop_endpoint(
-    State(api): Shared,
-    Path(path): Path<EndpointPath>,
-    Query(drain): Query<Drain>,
-) -> Answer<Endpoint> {
-    let row = endpoints::stop(&api.fleet, &path.key(), drain).await?;
+async fn stop_endpoint(api: Shared, path: EndpointPath, drain: Query<Drain>) -> Answer<Endpoint> {
+    let row = endpoints::stop(&api.fleet, &path.key(), drain.0).await?;
     views::endpoint(&api.fleet, &row, Some(None)).map(Json)
 }
 
 /// Show the last 4 MB of an endpoint's log
-#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/log", params(EndpointPath),
+#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/log", params(EndpointParams),
     responses((status = 200, description = "Postgres's log", body = String, content_type = "text/plain")))]
-async fn endpoint_log(State(api): Shared, Path(path): Path<EndpointPath>) -> ApiResult<Response> {
+async fn endpoint_log(api: Shared, path: EndpointPath) -> ApiResult<Response> {
     let row = api.fleet.store.find_endpoint(&path.key())?;
     let log = api.fleet.agents.ask(&row.agent, |agent| agent.log(&row.key())).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], log).into_response())

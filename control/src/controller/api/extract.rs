@@ -4,26 +4,28 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{FromRequest, Request, State};
+use axum::extract::{FromRequest, Path, Request, State};
 use axum::http::{StatusCode, header};
 use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
 use flint_proto::agent_api::Name;
 use flint_service::{ApiError, ApiResult};
 use serde::de::DeserializeOwned;
 
-use super::state::Api;
+use super::Api;
 use crate::store::Window;
 
 pub const BODY_BYTES_MAX: usize = 256 << 10;
 const PAGE_ITEMS_DEFAULT: u32 = 100;
 
 pub type Shared = State<Arc<Api>>;
+pub type TenantPath = Path<TenantParams>;
 pub type Answer<T> = ApiResult<Json<T>>;
+pub type Paged<T> = Answer<Page<T>>;
 pub type Done = ApiResult<StatusCode>;
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Path)]
-pub struct TenantPath {
+pub struct TenantParams {
     pub tenant: Name,
 }
 

@@ -7,9 +7,27 @@ mod extract;
 mod router;
 mod scope;
 mod service;
-mod state;
 mod tenants;
 mod views;
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use flint_service::{Token, tls};
+
 pub use self::router::router;
-pub use self::state::Api;
+use crate::actuate::Fleet;
+use crate::clients::Initdb;
+use crate::loops::retention::Holds;
+
+/// What the routes share.
+pub struct Api {
+    pub fleet: Arc<Fleet>,
+    pub holds: Arc<Holds>,
+    pub initdb: Initdb,
+    /// The file with the admin token. It is read for each request, so the token can be replaced.
+    pub token_file: PathBuf,
+    pub storage_token: Token,
+    pub identity: Option<tls::Identity>,
+    pub makes_first_tenant: bool,
+}

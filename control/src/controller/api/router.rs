@@ -14,8 +14,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::extract::BODY_BYTES_MAX;
 use super::scope::Routes;
-use super::state::Api;
-use super::{admin, branches, endpoints, tenants};
+use super::{Api, admin, branches, endpoints, tenants};
 
 /// The errors with which any route can answer.
 const ERRORS: [(&str, &str); 8] = [
@@ -47,10 +46,8 @@ fn all() -> (Router<Arc<Api>>, utoipa::openapi::OpenApi) {
 
 pub fn router(api: Arc<Api>) -> Router {
     let (routes, _) = all();
-    routes
-        .layer(middleware::from_fn(run_to_the_end))
-        .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
-        .with_state(api)
+    let routes = routes.layer(middleware::from_fn(run_to_the_end));
+    routes.layer(DefaultBodyLimit::max(BODY_BYTES_MAX)).with_state(api)
 }
 
 pub fn document() -> utoipa::openapi::OpenApi {

@@ -11,7 +11,7 @@ use flint_service::http::Caller;
 use utoipa::openapi::OpenApi;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter, UtoipaMethodRouterExt};
 
-use super::state::Api;
+use super::Api;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {

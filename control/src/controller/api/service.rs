@@ -10,8 +10,8 @@ use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, ApiResult, Token, tls};
 use sha2::{Digest, Sha256};
 
+use super::Api;
 use super::router::document;
-use super::state::Api;
 use crate::loops::first_tenant;
 
 /// These files hold no data, so they need no token.
@@ -66,13 +66,8 @@ impl Service for Api {
 
 fn measure(Api { fleet, holds, .. }: &Api, scrape: &mut Scrape) -> anyhow::Result<()> {
     for (agent, _) in &fleet.agents.all() {
-        let answers = !fleet.agents.is_away(agent);
-        scrape.flag(
-            "flint_controller_agent_up",
-            "Whether it answers",
-            &[("agent", agent)],
-            answers,
-        );
+        let (help, answers) = ("Whether it answers", !fleet.agents.is_away(agent));
+        scrape.flag("flint_controller_agent_up", help, &[("agent", agent)], answers);
     }
     for held in holds.all() {
         let labels: Labels = &[("tenant", &held.tenant), ("branch_name", &held.branch)];

@@ -1,6 +1,6 @@
 //! The routes of tenants.
 
-use axum::extract::{Path, Query, State};
+use axum::extract::Query;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use flint_control::api::{ChangeTenant, Page, PageQuery, Status, Tenant};
@@ -9,7 +9,7 @@ use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Done, Shared, TenantPath, page};
+use super::extract::{Answer, Body, Done, Paged, Shared, TenantParams, TenantPath, page};
 use super::scope::{Routes, Scope};
 use super::views;
 use crate::ops::{nodes, tenants};
@@ -28,24 +28,23 @@ pub fn routes(routes: Routes) -> Routes {
 /// List the tenants
 #[utoipa::path(get, tag = "tenants", path = "/v1/tenants", params(PageQuery),
     responses((status = 200, description = "A page of tenants", body = Page<Tenant>)))]
-async fn list_tenants(State(api): Shared, Query(query): Query<PageQuery>) -> Answer<Page<Tenant>> {
-    let fetch = |window: Window| {
-        Ok(api.fleet.store.tenants(window)?.into_iter().map(views::tenant).collect())
-    };
-    page(&query, |tenant: &Tenant| &tenant.name, fetch).map(Json)
+async fn list_tenants(api: Shared, query: Query<PageQuery>) -> Paged<Tenant> {
+    let fetch = |window: Window| api.fleet.store.tenants(window);
+    let Page { items, next } = page(&query, |row| &row.name, fetch)?;
+    Ok(Json(Page { items: items.into_iter().map(views::tenant).collect(), next }))
 }
 
 /// Show a tenant
-#[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath),
+#[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
     responses((status = 200, description = "The tenant", body = Tenant)))]
-async fn get_tenant(State(api): Shared, Path(path): Path<TenantPath>) -> Answer<Tenant> {
+async fn get_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
     api.fleet.store.find_tenant(&path.tenant).map(views::tenant).map(Json)
 }
 
 /// Show a tenant's endpoints, and what holds its history back
-#[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}/status", params(TenantPath),
+#[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}/status", params(TenantParams),
     responses((status = 200, description = "The status, without any service", body = Status)))]
-async fn tenant_status(State(api): Shared, Path(path): Path<TenantPath>) -> Answer<Status> {
+async fn tenant_status(api: Shared, path: TenantPath) -> Answer<Status> {
     api.fleet.store.find_tenant(&path.tenant)?;
     let rows = api.fleet.store.endpoints(&path.tenant, Window::ALL)?;
     let held_history = api.holds.all().into_iter().filter(|it| it.tenant == path.tenant).collect();
@@ -54,27 +53,23 @@ async fn tenant_status(State(api): Shared, Path(path): Path<TenantPath>) -> Answ
 }
 
 /// Make an empty cluster with the branch `main`, unless it exists
-#[utoipa::path(put, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath),
+#[utoipa::path(put, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
     responses((status = 200, description = "The tenant", body = Tenant)))]
-async fn create_tenant(State(api): Shared, Path(path): Path<TenantPath>) -> Answer<Tenant> {
+async fn create_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
     tenants::create(&api.fleet, api.initdb.clone(), &path.tenant).await.map(views::tenant).map(Json)
 }
 
 /// Change a tenant's history window or host rules
-#[utoipa::path(patch, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath), request_body = ChangeTenant,
+#[utoipa::path(patch, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams), request_body = ChangeTenant,
     responses((status = 200, description = "Its running endpoints have the rules", body = Tenant)))]
-async fn change_tenant(
-    State(api): Shared,
-    Path(path): Path<TenantPath>,
-    Body(change): Body<ChangeTenant>,
-) -> Answer<Tenant> {
-    tenants::change(&api.fleet, &path.tenant, change).await.map(views::tenant).map(Json)
+async fn change_tenant(api: Shared, path: TenantPath, body: Body<ChangeTenant>) -> Answer<Tenant> {
+    tenants::change(&api.fleet, &path.tenant, body.0).await.map(views::tenant).map(Json)
 }
 
 /// Delete a tenant with its endpoints, its tokens and all its data
-#[utoipa::path(delete, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantPath),
+#[utoipa::path(delete, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
     responses((status = 204, description = "It is gone")))]
-async fn delete_tenant(State(api): Shared, Path(path): Path<TenantPath>) -> Done {
+async fn delete_tenant(api: Shared, path: TenantPath) -> Done {
     tenants::delete(&api.fleet, &path.tenant).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -83,12 +78,12 @@ async fn delete_tenant(State(api): Shared, Path(path): Path<TenantPath>) -> Done
 /// The body has any length. It is a line of JSON, `{"password": ..., "settings": {...}}`, and then a tar
 /// of a cleanly stopped data directory with checksums, on timeline 1. The tar begins with
 /// `global/pg_control` and the WAL of its checkpoint. If the client goes away, the import is undone.
-#[utoipa::path(post, tag = "tenants", path = "/v1/tenants/{tenant}/import", params(TenantPath),
+#[utoipa::path(post, tag = "tenants", path = "/v1/tenants/{tenant}/import", params(TenantParams),
     request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 200, description = "The tenant", body = Tenant)))]
 async fn import_tenant(
-    State(api): Shared,
-    Path(path): Path<TenantPath>,
+    api: Shared,
+    path: TenantPath,
     Extension(client_gone): Extension<CancellationToken>,
     body: axum::body::Body,
 ) -> Answer<Tenant> {
@@ -99,6 +94,6 @@ async fn import_tenant(
 /// Ask every compute host for the locales and libraries that an import needs
 #[utoipa::path(post, tag = "tenants", path = "/v1/host-check", request_body = Needs,
     responses((status = 200, description = "What each host lacks", body = Vec<HostCheck>)))]
-async fn check_hosts(State(api): Shared, Body(needs): Body<Needs>) -> Answer<Vec<HostCheck>> {
-    nodes::check_hosts(&api.fleet.agents, &needs).await.map(Json)
+async fn check_hosts(api: Shared, body: Body<Needs>) -> Answer<Vec<HostCheck>> {
+    nodes::check_hosts(&api.fleet.agents, &body.0).await.map(Json)
 }

@@ -9,7 +9,7 @@ use flint_proto::setting_rules::of_endpoint;
 use flint_service::{ApiResult, Grant, tls};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::state::Api;
+use super::Api;
 use crate::actuate::Fleet;
 use crate::clients::Agents;
 use crate::model::{BranchRow, EndpointRow, FENCED, Policy, TenantRow};

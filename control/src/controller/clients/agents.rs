@@ -52,12 +52,6 @@ impl Agents {
         self.addresses.lock().get(agent).cloned()
     }
 
-    fn find(&self, agent: &Name) -> ApiResult<Agent> {
-        self.address(agent).map(|address| self.at(&address)).ok_or_else(|| {
-            ApiError::unavailable(format!("agent \"{agent}\" is not among the controller's nodes"))
-        })
-    }
-
     pub fn is_in_settings(&self, agent: &Name) -> bool {
         self.in_settings.contains(agent)
     }
@@ -95,10 +89,8 @@ impl Agents {
             match answer {
                 Ok(computes) => {
                     self.away.send_if_modified(|away| away.remove(&agent).is_some());
-                    survey.insert(
-                        agent,
-                        computes.into_iter().map(|it| (it.key.clone(), it)).collect(),
-                    );
+                    let by_key = computes.into_iter().map(|it| (it.key.clone(), it));
+                    survey.insert(agent, by_key.collect());
                 }
                 Err(error) => self.away.send_modify(|away| {
                     away.entry(agent).or_insert_with_key(|agent| {
@@ -123,7 +115,10 @@ impl Agents {
         agent: &Name,
         call: impl FnOnce(Agent) -> Call<T>,
     ) -> ApiResult<T> {
-        call(self.find(agent)?).await.map_err(|error| relay(agent, error))
+        let address = self.address(agent).ok_or_else(|| {
+            ApiError::unavailable(format!("agent \"{agent}\" is not among the controller's nodes"))
+        })?;
+        call(self.at(&address)).await.map_err(|error| relay(agent, error))
     }
 
     /// Makes a call that can take long, and waits for as long as the agent answers surveys.

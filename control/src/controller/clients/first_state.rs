@@ -42,7 +42,7 @@ pub async fn store(
         error => ApiError::unavailable(format!("cannot store the first state: {error}")),
     })?;
 
-    storage.create_wal(branch, &origin, wal).await?;
+    storage.change_wal("create the branch", |it| it.create(branch, &origin, wal.clone())).await?;
     let servers = storage.pageservers.iter();
     try_join_all(servers.map(|server| storage.attach_first_state(server, (tenant, branch))))
         .await?;

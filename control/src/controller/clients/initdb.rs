@@ -46,11 +46,8 @@ impl Initdb {
         // Without TZ, initdb reads every time zone file to guess the machine's.
         initdb.env("TZ", "UTC").stdin(Stdio::null());
         let output = die_with_parent(&mut initdb).output().context("cannot run initdb")?;
-        ensure!(
-            output.status.success(),
-            "initdb failed: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "initdb failed: {complaint}");
         let mut tar = Vec::new();
         data_dir::write_tar(&data, &mut tar)?;
         Ok(tar)

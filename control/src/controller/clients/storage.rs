@@ -9,8 +9,8 @@ use bytes::Bytes;
 use flint_client::{Call, Client, ClientError, Failures, Pageserver, Safekeeper, Server};
 use flint_objects::Objects;
 use flint_pg::Lsn;
-use flint_proto::pageserver_api::{self, AttachBranch, Micros, Position, PositionQuery};
-use flint_proto::safekeeper_api::{BranchStatus, CreateBranch, KeptWal, WalRange};
+use flint_proto::pageserver_api::{AttachBranch, Micros, Position, PositionQuery};
+use flint_proto::safekeeper_api::{BranchStatus, WalRange};
 use flint_proto::{BranchId, TenantId, storage_nodes};
 use flint_service::{ApiError, ApiResult};
 
@@ -79,25 +79,13 @@ impl Storage {
         ask("read the WAL", &self.safekeepers, |it| it.wal(branch, &WalRange { start, end })).await
     }
 
-    pub async fn create_wal(
+    /// Has the safekeepers make a change. `purpose` follows "cannot" in an error.
+    pub async fn change_wal(
         &self,
-        id: BranchId,
-        start: &CreateBranch,
-        wal: Bytes,
+        purpose: &str,
+        call: impl Fn(&Safekeeper) -> Call<()>,
     ) -> ApiResult<()> {
-        change("create the branch", &self.safekeepers, |it| it.create(id, start, wal.clone())).await
-    }
-
-    pub async fn restore_wal(&self, branch: BranchId) -> ApiResult<()> {
-        change("restore it", &self.safekeepers, |it| it.restore(branch)).await
-    }
-
-    pub async fn expire_wal(&self, branch: BranchId, kept: &KeptWal) -> ApiResult<()> {
-        change("remove old WAL", &self.safekeepers, |it| it.expire(branch, kept)).await
-    }
-
-    pub async fn delete_wal(&self, branch: BranchId) -> ApiResult<()> {
-        change("remove the branch's data", &self.safekeepers, |it| it.delete(branch)).await
+        change(purpose, &self.safekeepers, call).await
     }
 
     pub async fn delete_first_state(&self, tenant: TenantId) -> ApiResult<()> {
@@ -129,29 +117,25 @@ impl Storage {
 
     /// A page server with an empty disk rebuilds the branch.
     pub async fn attach(&self, server: &Pageserver, ids: Ids, how: &AttachBranch) -> ApiResult<()> {
-        attach(server, ids.1, |it| it.attach(ids, how).timeout(LONG_CALL)).await
+        attach(server, ids, how, LONG_CALL).await
     }
 
     /// Waits for as long as the page server takes to load the first state.
     pub async fn attach_first_state(&self, server: &Pageserver, ids: Ids) -> ApiResult<()> {
         let safekeepers = self.replication_addresses();
         let how = AttachBranch { safekeepers, parent: None, idle: false, tenant_name: None };
-        attach(server, ids.1, |it| it.attach(ids, &how).transfer_timeout()).await
+        attach(server, ids, &how, flint_client::TRANSFER_TIMEOUT).await
     }
 }
 
-async fn attach(
-    server: &Pageserver,
-    branch: BranchId,
-    call: impl Fn(&Pageserver) -> Call<pageserver_api::BranchStatus>,
-) -> ApiResult<()> {
-    let halted = ask("attach the branch", slice::from_ref(server), call).await?.halted;
-    halted.map_or(Ok(()), |cause| {
-        Err(ApiError::unavailable(format!(
-            "the page server at {} has stopped ingesting branch {branch}: {cause}",
-            server.0.address
-        )))
-    })
+async fn attach(to: &Pageserver, ids: Ids, how: &AttachBranch, wait: Duration) -> ApiResult<()> {
+    let call = |it: &Pageserver| it.attach(ids, how).timeout(wait);
+    let status = ask("attach the branch", slice::from_ref(to), call).await?;
+    let Some(cause) = status.halted else { return Ok(()) };
+    let (address, branch) = (&to.0.address, ids.1);
+    Err(ApiError::unavailable(format!(
+        "the page server at {address} has stopped ingesting branch {branch}: {cause}"
+    )))
 }
 
 async fn change<S: AsRef<Server>, T: 'static>(

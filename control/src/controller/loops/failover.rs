@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use flint_client::Pageserver;
 use flint_proto::BranchId;
 use flint_proto::pageserver_api::ReadPoint;
 use flint_service::RepeatedErrorLog;
@@ -49,10 +50,8 @@ pub async fn forever(fleet: Arc<Fleet>, patience: Duration) {
 /// Whether a page server that the controller reaches could serve a new primary.
 async fn is_readable(storage: &Storage, branch: BranchId) -> bool {
     let points = [ReadPoint { branch, lsn: None }];
-    let calls = storage
-        .pageservers
-        .iter()
-        .map(|it| it.readable(&points).timeout(ANSWER_WAIT).into_future());
+    let ask = |it: &Pageserver| it.readable(&points).timeout(ANSWER_WAIT).into_future();
+    let calls = storage.pageservers.iter().map(ask);
     join_all(calls).await.into_iter().flatten().flatten().any(|answer| answer.follows())
 }
 

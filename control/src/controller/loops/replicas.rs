@@ -22,15 +22,9 @@ pub async fn forever(fleet: Arc<Fleet>) {
         let Some(active) = error_log.note(fleet.store.active()) else { continue };
         let (survey, away_for) = (fleet.agents.last_survey(), |it: &_| fleet.agents.away_for(it));
         for branch in active.0.values().flat_map(|tenant| &tenant.branches) {
-            if let Some(wanted) = &branch.replicas
-                && next_step(
-                    (branch.id, wanted),
-                    active.endpoints_of(&branch.tenant),
-                    &survey,
-                    away_for,
-                )
-                .is_some()
-            {
+            let Some(wanted) = &branch.replicas else { continue };
+            let rows = active.endpoints_of(&branch.tenant);
+            if next_step((branch.id, wanted), rows, &survey, away_for).is_some() {
                 tokio::spawn(mend(fleet.clone(), branch.id));
             }
         }

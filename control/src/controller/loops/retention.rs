@@ -194,7 +194,7 @@ impl Round<'_> {
                 }
             }
             if expired.get(&branch.id) != Some(wal) {
-                storage.expire_wal(branch.id, wal).await?;
+                storage.change_wal("remove old WAL", |it| it.expire(branch.id, wal)).await?;
                 expired.insert(branch.id, wal.clone());
             }
         }

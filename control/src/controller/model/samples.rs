@@ -18,14 +18,8 @@ pub fn at(segment: u64) -> Lsn {
 /// A record in a segment, whose checkpoint has its redo point in another. A segment takes a second.
 pub fn position((segment, redo): (u64, u64)) -> Position {
     let (lsn, redo, time) = (at(segment), at(redo), segment as i64 * 1_000_000);
-    Position {
-        system_id: 1,
-        lsn,
-        last_record: lsn,
-        time,
-        export_points: [redo; 2],
-        export_wal: redo,
-    }
+    let export_points = [redo; 2];
+    Position { system_id: 1, lsn, last_record: lsn, time, export_points, export_wal: redo }
 }
 
 pub fn root_branch() -> BranchRow {

@@ -28,10 +28,8 @@ pub fn check_address(text: &str) -> anyhow::Result<String> {
 }
 
 /// The safekeepers, page servers and agents whose names are `wanted`.
-pub async fn list(
-    Fleet { storage, agents, .. }: &Fleet,
-    wanted: impl Fn(&Name) -> bool,
-) -> Vec<Node> {
+pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> Vec<Node> {
+    let Fleet { storage, agents, .. } = fleet;
     let numbered = |role: &'static str, number: u32, server: &Server| {
         (role, format!("{role}-{number}").parse().expect("a valid name"), server.clone())
     };

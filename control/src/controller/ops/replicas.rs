@@ -69,8 +69,6 @@ fn free_name(store: &Store, branch: &BranchRow) -> anyhow::Result<Name> {
     let rows = store.endpoints(&branch.tenant, Window::ALL)?;
     let taken: HashSet<_> = rows.iter().map(|row| row.name.as_str()).collect();
     let mut names = (1..).map(|number| format!("{:.48}-replica-{number}", branch.name.as_str()));
-    Ok(names
-        .find(|it| !taken.contains(&**it))
-        .expect("the numbers outlast the endpoints")
-        .parse()?)
+    let free = names.find(|it| !taken.contains(&**it));
+    Ok(free.expect("the numbers outlast the endpoints").parse()?)
 }

@@ -21,6 +21,7 @@ use crate::model::samples::{self, at};
 use crate::model::{Active, ActiveTenant, BranchRow, EndpointRow, Survey};
 
 type Args<'a> = HashMap<&'a str, &'a str>;
+type Outcome<T> = Result<T, Box<dyn Error>>;
 
 fn number(args: &Args, key: &str) -> Option<u64> {
     args.get(key).map(|it| it.parse().unwrap())
@@ -37,7 +38,7 @@ struct World {
 }
 
 impl Runner for World {
-    fn run(&mut self, command: &Command) -> Result<String, Box<dyn Error>> {
+    fn run(&mut self, command: &Command) -> Outcome<String> {
         let args: Args = command.args.iter().map(|it| (it.name(), &*it.value)).collect();
         let branch = self.branches.entry(args.get("branch").unwrap_or(&"main").to_string());
         let branch = branch.or_insert_with(samples::root_branch).clone();
@@ -69,12 +70,7 @@ impl World {
     }
 
     /// Saves a row, and unless the endpoint is `absent`, has its agent report a compute for it.
-    fn set_endpoint(
-        &mut self,
-        command: &Command,
-        on: BranchRow,
-        args: &Args,
-    ) -> serde_json::Result<()> {
+    fn set_endpoint(&mut self, command: &Command, on: BranchRow, args: &Args) -> Outcome<()> {
         let mut row = samples::endpoint(&command.args[0].value, on, args["on"]);
         (row.role, row.managed) = (from_value(json!(command.name))?, args.contains_key("managed"));
         row.settings.extend(args.get("set").map(|name| (name.to_string(), "1".into())));

@@ -90,9 +90,8 @@ impl Store {
 
     pub fn find_branch(&self, tenant: &Name, name: &Name) -> ApiResult<BranchRow> {
         self.find_tenant(tenant)?;
-        self.branch(tenant, name)?.ok_or_else(|| {
-            ApiError::not_found(format!("there is no branch \"{name}\" in tenant \"{tenant}\""))
-        })
+        let missing = || format!("there is no branch \"{name}\" in tenant \"{tenant}\"");
+        self.branch(tenant, name)?.ok_or_else(|| ApiError::not_found(missing()))
     }
 
     pub fn branch_by_id(&self, id: BranchId) -> Result<Option<BranchRow>> {

@@ -70,11 +70,8 @@ impl Store {
     pub fn find_endpoint(&self, key: &ComputeKey) -> ApiResult<EndpointRow> {
         let ComputeKey { tenant, endpoint } = key;
         self.find_tenant(tenant)?;
-        self.endpoint(key)?.ok_or_else(|| {
-            ApiError::not_found(format!(
-                "there is no endpoint \"{endpoint}\" in tenant \"{tenant}\""
-            ))
-        })
+        let missing = || format!("there is no endpoint \"{endpoint}\" in tenant \"{tenant}\"");
+        self.endpoint(key)?.ok_or_else(|| ApiError::not_found(missing()))
     }
 
     /// The primary that should be running on the branch.
