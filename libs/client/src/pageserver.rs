@@ -14,14 +14,8 @@ use crate::call::{Call, Chunks, Server};
 
 type Branch = (TenantId, BranchId);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::AsRef)]
 pub struct Pageserver(pub Server);
-
-impl AsRef<Server> for Pageserver {
-    fn as_ref(&self) -> &Server {
-        &self.0
-    }
-}
 
 impl Pageserver {
     fn branch(&self, method: Method, (tenant, branch): Branch, rest: &str) -> Call<()> {

@@ -12,14 +12,8 @@ use reqwest::Method;
 
 use crate::call::{Call, Server};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::AsRef)]
 pub struct Safekeeper(pub Server);
-
-impl AsRef<Server> for Safekeeper {
-    fn as_ref(&self) -> &Server {
-        &self.0
-    }
-}
 
 impl Safekeeper {
     fn branch(&self, method: Method, branch: BranchId, rest: &str) -> Call<()> {
