@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg
 
-from fixtures.computes import main_branch, new_stock_standby
+from fixtures.computes import main_branch, new_stock_standby, run
 from fixtures.flint import Endpoint, Flint
 from fixtures.oracle import PageOracle
 from fixtures.paths import PATCHED_PG
@@ -68,7 +68,9 @@ def compare_redo(standby: Postgres, base: Path) -> dict[str, dict[str, int]]:
 
     Fails if any byte differs. Gives the changes to pages, native and all, by kind.
     """
-    start, last = standby.last_checkpoint(base), standby.last_checkpoint()
+    # The copy belongs to our user, and the server's user may not read it.
+    start = run("pg_controldata", base).partition("Latest checkpoint location:")[2].split()[0]
+    last = standby.last_checkpoint()
     options = ["--replay", base, "--into", base.with_name("redo-result"), "--pg-dir", PATCHED_PG]
     done = flint_waldump(standby.dir / "pg_wal", start, last, *options)
     assert done.returncode == 0, done.stderr
