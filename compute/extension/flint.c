@@ -46,14 +46,11 @@
 
 PG_MODULE_MAGIC_EXT(.name = "flint", .version = "1.0");
 
-#define TOKEN_FILE "flint_token"
-
 char	   *flint_pageservers;
 char	   *flint_safekeepers;
 
 uint8		flint_tenant[FLINT_ID_BYTES];
 uint8		flint_branch[FLINT_ID_BYTES];
-char		flint_token[FLINT_TOKEN_BYTES_MAX + 1];
 XLogRecPtr	flint_start_lsn;
 
 static char *tenant_setting;
@@ -104,17 +101,6 @@ parse_id(const char *name, const char *text, uint8 *id)
 }
 
 static void
-read_token(void)
-{
-	FILE	   *file = AllocateFile(TOKEN_FILE, "r");
-
-	if (file == NULL || fgets(flint_token, sizeof(flint_token), file) == NULL)
-		refuse(errmsg("could not read a token from file \"%s\": %m", TOKEN_FILE));
-	FreeFile(file);
-	pg_strip_crlf(flint_token);
-}
-
-static void
 begin_first_epoch(void)
 {
 	uint64		epoch = strtou64(epoch_setting, NULL, 10);
@@ -144,7 +130,6 @@ check_start_bundle(void)
 
 	parse_id("flint.tenant", tenant_setting, flint_tenant);
 	parse_id("flint.branch", branch_setting, flint_branch);
-	read_token();
 	flint_start_lsn = get_controlfile(DataDir, &crc_ok)->checkPointCopy.redo;
 
 	if (flint_pageservers[0] == '\0' || flint_safekeepers[0] == '\0')

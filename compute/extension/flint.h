@@ -9,7 +9,6 @@
 #include "access/xlogdefs.h"
 
 #define FLINT_ID_BYTES 16
-#define FLINT_TOKEN_BYTES_MAX 512
 
 /* The pusher, the janitor and Postgres's logical replication launcher each need a worker slot. */
 #define FLINT_WORKERS_NEEDED 3
@@ -23,7 +22,6 @@ extern char *flint_safekeepers;
 /* The rest is fixed in the postmaster and inherited by every process. */
 extern uint8 flint_tenant[FLINT_ID_BYTES];
 extern uint8 flint_branch[FLINT_ID_BYTES];
-extern char flint_token[FLINT_TOKEN_BYTES_MAX + 1];
 extern XLogRecPtr flint_start_lsn;	/* invalid if this is not a compute */
 
 /* Each is in the file that its name begins with. */

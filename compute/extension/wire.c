@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -25,6 +26,8 @@
 #include "shared.h"
 #include "wire.h"
 
+#define TOKEN_FILE "flint_token"
+#define TOKEN_BYTES_MAX 512
 #define TAG_HELLO 'H'
 #define WAIT_SLICE_MS 200
 #define CONNECT_TIMEOUT_MS 2000
@@ -145,6 +148,18 @@ choose_address(const char *list, unsigned choice, char *address, Size size)
 	strlcpy(address, list, Min(size, strcspn(list, ", ") + 1));
 }
 
+/* The agent replaces the credential before it expires, so it is read for each connection. */
+static ssize_t
+read_token(char *token)
+{
+	int			file = BasicOpenFile(TOKEN_FILE, O_RDONLY | O_CLOEXEC);
+	ssize_t		length = file < 0 ? -1 : read(file, token, TOKEN_BYTES_MAX);
+
+	if (file >= 0)
+		close(file);
+	return length;
+}
+
 /* Connects to one of the addresses and sends the hello. */
 bool
 wire_connect(Wire *wire, const char *addresses, unsigned choice)
@@ -155,6 +170,8 @@ wire_connect(Wire *wire, const char *addresses, unsigned choice)
 	char	   *port;
 	int			status;
 	bool		bracketed;
+	char		token[TOKEN_BYTES_MAX];
+	ssize_t		token_length;
 	Hello		hello = {.version = wire->version, .epoch = epoch_current()};
 
 	wire_close(wire);
@@ -181,8 +198,9 @@ wire_connect(Wire *wire, const char *addresses, unsigned choice)
 	memcpy(hello.magic, wire->magic, sizeof(hello.magic));
 	memcpy(hello.tenant, flint_tenant, FLINT_ID_BYTES);
 	memcpy(hello.branch, flint_branch, FLINT_ID_BYTES);
-	return wire_send(wire, TAG_HELLO, &hello, sizeof(hello),
-					 flint_token, strlen(flint_token));
+	if ((token_length = read_token(token)) < 0)
+		return wire_fail(wire, "could not read file \"%s\": %m", TOKEN_FILE);
+	return wire_send(wire, TAG_HELLO, &hello, sizeof(hello), token, token_length);
 }
 
 /* This works like sendmsg().  Short parts are joined, so that a request is one TLS record. */

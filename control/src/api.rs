@@ -338,6 +338,12 @@ pub struct ApiToken {
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct NodeToken {
+    /// The contents of the agent's token file. It opens that agent, and `/metrics`.
+    pub secret: String,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct MetricsToken {
     /// This token opens `/metrics` on every service, and nothing else
     pub secret: String,

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use axum::body::Body;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, Query, Request, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
+use flint_proto::credential::{Claims, Grant};
 use flint_proto::pageserver_api::{
     AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, Position,
     PositionQuery, ReadPoint, Readable, Retention,
 };
 use flint_proto::{BranchId, TenantId};
-use flint_service::http::Service;
+use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, ApiResult, Token, tar};
 use tokio::sync::Semaphore;
@@ -52,8 +53,21 @@ pub fn routes(server: Arc<Server>) -> Router {
 }
 
 impl Service for Server {
-    fn storage_token(&self) -> &Token {
-        &self.token
+    fn authenticate(&self, token: &str) -> ApiResult<Caller> {
+        Caller::of_storage(&self.token, token)
+    }
+
+    fn metrics_token(&self) -> Option<Token> {
+        Some(self.token.for_metrics())
+    }
+
+    fn is_open_to(&self, claims: &Claims, request: &Request) -> bool {
+        let own = format!("/v1/tenants/{}/branches/{}", claims.tenant, claims.branch);
+        let path = request.uri().path();
+        // An agent asks about all its computes in one call, whose answer has no data.
+        let is_open = path == "/v1/readable"
+            || matches!(path.strip_prefix(&own), Some("/bundle" | "/position"));
+        is_open && claims.grant != Grant::Wal
     }
 
     fn outage(&self) -> Option<String> {

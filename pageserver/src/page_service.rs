@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use flint_pg::Fork;
+use flint_proto::credential::Grant;
 use flint_proto::frame::{
     ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, encode_error, put_error, read_frame_blocking,
 };
@@ -133,8 +134,12 @@ impl PageService {
     ) -> Result<(), FrameError> {
         let Some(frame) = read_frame_blocking(stream, HELLO_BYTES_MAX)? else { return Ok(()) };
         let Hello { tenant, branch: id, epoch, token, .. } = Hello::decode(PROTOCOL, frame)?;
-        if !self.token.admits_compute(tenant, &token) {
-            return Err(FrameError::Malformed("the token is wrong".into()));
+        let claims =
+            self.token.verify(&token).map_err(|it| FrameError::Malformed(it.to_string()))?;
+        if claims.is_some_and(|it| !it.is_for(tenant, id) || it.grant == Grant::Wal) {
+            return Err(FrameError::Malformed(
+                "the credential is not for this branch's pages".into(),
+            ));
         }
         let Some(branch) = self.branches.of_tenant(tenant, id) else {
             let text = format!("branch {id} of tenant {tenant} is not attached");

@@ -11,11 +11,12 @@ use bytes::Bytes;
 use flint_pg::wal::{SEGMENT_SIZE, WAL_PAGE_SIZE};
 use flint_pg::{Lsn, WalScanner};
 use flint_proto::BranchId;
+use flint_proto::credential::{Claims, Grant};
 use flint_proto::push::APPEND_BYTES_MAX;
 use flint_proto::safekeeper_api::{
     BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, WalRange,
 };
-use flint_service::http::Service;
+use flint_service::http::{Caller, Service};
 use flint_service::metrics::Scrape;
 use flint_service::{ApiError, ApiResult, Token};
 use tokio::sync::Semaphore;
@@ -41,8 +42,21 @@ type AppState = State<Arc<Member>>;
 type Reply = ApiResult<Json<BranchStatus>>;
 
 impl Service for Member {
-    fn storage_token(&self) -> &Token {
-        &self.token
+    fn authenticate(&self, token: &str) -> ApiResult<Caller> {
+        Caller::of_storage(&self.token, token)
+    }
+
+    fn metrics_token(&self) -> Option<Token> {
+        Some(self.token.for_metrics())
+    }
+
+    fn is_open_to(&self, claims: &Claims, request: &Request) -> bool {
+        let own = format!("/v1/branches/{}", claims.branch);
+        matches!(
+            (claims.grant, request.method().as_str(), request.uri().path().strip_prefix(&own)),
+            (Grant::Primary | Grant::Replica, "GET", Some(""))
+                | (Grant::Primary, "POST", Some("/epochs"))
+        )
     }
 
     fn outage(&self) -> Option<String> {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
+use flint_proto::credential::Grant;
 use flint_proto::frame::{ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, put_error, read_frame};
 use flint_proto::push::{
     Append, FRAME_BYTES_MAX, FeedbackNames, PROTOCOL, Push, PushProgress, Standby,
@@ -152,8 +153,11 @@ impl Server {
     /// Checks the hello, and returns where the primary continues.
     async fn admit(&self, hello: &Hello, ended: &CancellationToken) -> Result<Lsn, Disconnect> {
         let &Hello { tenant, branch, epoch, .. } = hello;
-        if !self.member.token.admits_compute(tenant, &hello.token) {
-            return Err(Disconnect::Error(ErrorCode::Refused, "the token is wrong".into()));
+        let refused = |text: String| Disconnect::Error(ErrorCode::Refused, text);
+        let claims =
+            self.member.token.verify(&hello.token).map_err(|it| refused(it.to_string()))?;
+        if claims.is_some_and(|it| !it.is_for(tenant, branch) || it.grant != Grant::Primary) {
+            return Err(refused("the credential is not that of this branch's primary".into()));
         }
         // The greeting checks this too, but only after the branch's own connection has been ended.
         if self.member.handles.get(branch).is_some_and(|handle| handle.origin.tenant != tenant) {

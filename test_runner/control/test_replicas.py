@@ -60,10 +60,13 @@ def test_an_agent_is_added_and_removed_with_its_endpoints(cluster, work_dir):
     folder.mkdir(0o711)
     assert "no agent is at" in cluster.error("node", "add", "extra", address)
     own = f"localhost:{cluster.ports('agent-1')['http']}"
-    assert 'is the node "agent-1" already' in cluster.error("node", "add", "twin", own)
+    assert "lacks the token that `flint node token twin`" in cluster.error(
+        "node", "add", "twin", own
+    )
     assert "controller's settings" in cluster.error("node", "delete", "agent-1")
 
-    flags = [f"--dir={folder}", f"--token-file={cluster.dir}/storage-token"]
+    (work_dir / "token").write_text(cluster.run("node", "token", "extra").stdout)
+    flags = [f"--dir={folder}", f"--token-file={work_dir}/token"]
     flags += [f"--pg-dir={PATCHED_PG}", f"--listen-http={address}", "--stop-computes"]
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((cluster.dir / "logs/extra.log").open("w"))

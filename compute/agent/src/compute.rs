@@ -70,6 +70,7 @@ impl Compute {
 
     /// Returns when the compute takes queries with this spec.
     pub async fn start(&mut self, spec: ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
+        self.renew_credential(&spec);
         match self.status() {
             Some(status) if status.spec == spec => {
                 if status.state == ComputeState::Running {
@@ -123,6 +124,21 @@ impl Compute {
         }
         self.restart_pause = RESTART_PAUSE_MIN;
         result
+    }
+
+    /// Every order brings a new credential, which alone is no reason to restart or to reload.
+    fn renew_credential(&mut self, order: &ComputeSpec) {
+        let is_running = self.is_running();
+        let Some(run) = self.run.as_mut().filter(|_| is_running) else { return };
+        let spec = ComputeSpec { credential: order.credential.clone(), ..run.spec.clone() };
+        // If the files cannot be written, the specs differ, and the start deals with the compute.
+        if (spec.branch, spec.grant()) == (order.branch, order.grant())
+            && reload::put_secrets(run, &spec).is_ok()
+        {
+            run.spec = spec;
+            run.save(&self.host.layout).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            self.status.send_replace(Some(run.status()));
+        }
     }
 
     /// Returns when the compute takes writes. If it cannot be promoted as it runs, it is restarted.
@@ -356,6 +372,7 @@ impl Compute {
             started: None,
             report: None,
             outage: None,
+            usage: None,
         }));
     }
 }

@@ -11,7 +11,7 @@ use flint_proto::setting_rules::render;
 
 use crate::host::Host;
 
-pub const PASSFILE: &str = "flint_passfile";
+const PASSFILE: &str = "flint_passfile";
 pub const AUTHORITY: &str = "flint_ca.crt";
 /// The user and database of the login that shows whether the server answers. Neither exists.
 pub const PROBE_NAME: &str = "flint probe";
@@ -122,7 +122,12 @@ fn conninfo(spec: &ComputeSpec, endpoint: &str) -> String {
     )
 }
 
-/// A libpq password file that gives `token` for every server.
-pub fn passfile(token: &str) -> String {
-    format!("*:*:*:*:{}\n", token.replace('\\', "\\\\").replace(':', "\\:"))
+/// The files that the extension and libpq read at each use, so that they change without a reload.
+pub fn secrets(spec: &ComputeSpec) -> [(&'static str, String); 3] {
+    let credential = &spec.credential.0;
+    [
+        ("flint_token", credential.clone()),
+        (PASSFILE, format!("*:*:*:*:{credential}\n")),
+        ("flint_own_password", spec.own_password.clone().unwrap_or_default()),
+    ]
 }

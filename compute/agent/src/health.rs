@@ -7,7 +7,7 @@ use axum::extract::{Path, Query, State};
 use axum::routing::get;
 use axum::{Json, Router};
 use flint_proto::agent_api::{ComputeKey, ComputeStatus, Role};
-use flint_service::http::Service;
+use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, ApiResult, Token};
 
@@ -23,8 +23,15 @@ struct Requirements {
 }
 
 impl Service for Registry {
-    fn storage_token(&self) -> &Token {
-        &self.host.token
+    fn authenticate(&self, token: &str) -> ApiResult<Caller> {
+        let own = Token::load(&self.host.token_file).map_err(|_| {
+            ApiError::unavailable("the agent has no token; `flint node token NAME` prints it")
+        })?;
+        own.matches(token.as_bytes()).then_some(Caller::Operator).ok_or_else(ApiError::wrong_token)
+    }
+
+    fn metrics_token(&self) -> Option<Token> {
+        Token::load(&self.host.token_file).ok()?.metrics_part()
     }
 
     fn open_routes(self: Arc<Self>) -> Router {

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use flint_client::Client;
 use flint_host::PgInstall;
-use flint_service::Token;
 
 use crate::layout::Layout;
+use crate::limits::Limiter;
 
 pub struct Host {
     pub layout: Layout,
@@ -15,7 +15,9 @@ pub struct Host {
     pub data_root: PathBuf,
     pub postgres: PgInstall,
     pub client: Client,
-    pub token: Token,
+    /// The file with the token that the controller shows to this agent.
+    pub token_file: PathBuf,
+    pub limiter: Limiter,
     pub listen_sql: IpAddr,
     /// The folder with the certificate and key for SQL connections, if they use TLS.
     pub sql_tls: Option<PathBuf>,

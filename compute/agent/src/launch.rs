@@ -14,14 +14,14 @@ use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::safekeeper_api::BranchStatus;
 use flint_proto::settings::BranchSettings;
 use flint_proto::{kept, setting_rules};
-use flint_service::{ApiError, ApiResult, Grant, tls};
+use flint_service::{ApiError, ApiResult};
 use tokio::process::Command;
 
 use crate::file_settings::{self, Verdict};
 use crate::host::Host;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{altered, config, data_dir, orders, settings_check};
+use crate::{access, altered, config, data_dir, orders, settings_check};
 
 pub const START_FAILED: &str = "start_failed";
 const READY_WAIT: Duration = Duration::from_secs(60);
@@ -40,10 +40,7 @@ impl Host {
             let message = "a reader needs an LSN, and no other role takes one";
             return Err(ApiError::bad_request(message));
         }
-        if how.check_branch_settings {
-            settings_check::check_for_a_branch(self, &spec.branch_settings.values()).await?;
-        }
-        settings_check::check(self, &spec.settings).await
+        settings_check::check_spec(self, spec, how).await
     }
 
     pub async fn check_port(&self, spec: &ComputeSpec) -> ApiResult<()> {
@@ -78,7 +75,7 @@ impl Host {
             BundleFile::whole(config::USERS_FILE, setting_rules::render(&started_with)),
             BundleFile::whole("flint_reserved", setting_rules::reserved_list()),
         ]);
-        files.extend(self.access_files(spec)?);
+        files.extend(access::files(self, spec)?);
         if spec.role != Role::Primary {
             files.push(BundleFile::whole("standby.signal", ""));
         }
@@ -89,6 +86,8 @@ impl Host {
         let mut command = self.postgres.command("postgres");
         command.arg("-D").arg(&dir).stdin(Stdio::null()).stdout(stdout).stderr(log_file);
         detach(&mut command);
+        (self.limiter.confine(key, spec, &dir, &mut command))
+            .inspect_err(|_| data_dir::discard(dir.clone()))?;
         // Tokio reaps a child whose handle was dropped.
         let child = Command::from(command).spawn().context("cannot run postgres");
         let postmaster = child.map_err(ApiError::from).and_then(|child| {
@@ -110,31 +109,6 @@ impl Host {
             fenced: false,
         };
         Ok((run, log))
-    }
-
-    /// The files that say who may connect, and the compute's credentials for storage and clients.
-    fn access_files(&self, spec: &ComputeSpec) -> ApiResult<Vec<BundleFile>> {
-        let hba = config::hba(&spec.host_rules, self.sql_tls.is_some());
-        let token = self.token.for_tenant(spec.tenant, Grant::Compute);
-        let mut files = vec![
-            BundleFile::whole("pg_hba.conf", hba.map_err(ApiError::bad_request)?),
-            BundleFile::whole("pg_ident.conf", ""),
-            BundleFile::whole("flint_token", token.expose().to_owned()),
-            BundleFile::whole(config::PASSFILE, config::passfile(token.expose())),
-        ];
-        let services = tls::services().map(|services| &services.folder);
-        for (name, folder, source) in [
-            (config::AUTHORITY, services, tls::AUTHORITY),
-            ("server.crt", self.sql_tls.as_ref(), tls::CERTIFICATE),
-            ("server.key", self.sql_tls.as_ref(), tls::KEY),
-        ] {
-            if let Some(path) = folder.map(|folder| folder.join(source)) {
-                let read = std::fs::read(&path);
-                let bytes = read.with_context(|| format!("cannot read {}", path.display()))?;
-                files.push(BundleFile::whole(name, bytes));
-            }
-        }
-        Ok(files)
     }
 }
 

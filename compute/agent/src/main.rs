@@ -1,5 +1,6 @@
 //! `flint-agent` runs the Postgres servers of one host. The README has the rules that it keeps.
 
+mod access;
 mod altered;
 mod compute;
 mod config;
@@ -13,6 +14,7 @@ mod host;
 mod launch;
 mod layout;
 mod leftovers;
+mod limits;
 mod log;
 mod offline;
 mod orders;
@@ -26,12 +28,12 @@ mod run;
 mod settings_check;
 mod storage;
 mod warm;
+mod watch;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
 
 use flint_client::Client;
 use flint_host::{DirLock, PgSettings};
@@ -41,11 +43,9 @@ use futures_util::future::join_all;
 
 use crate::host::Host;
 use crate::layout::Layout;
+use crate::limits::{LimitSettings, Limiter};
 use crate::registry::Registry;
 use crate::run::Run;
-
-const WATCH_INTERVAL: Duration = Duration::from_millis(500);
-const ROTATE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Runs the Postgres servers of one host. They keep running when the agent stops.
 #[derive(Debug, clap::Parser)]
@@ -54,7 +54,7 @@ struct Settings {
     /// Where the agent keeps its computes and their logs
     #[arg(long)]
     dir: PathBuf,
-    /// The storage token; generated if the file is missing
+    /// The token that `flint node token` prints for this agent; read for each request
     #[arg(long)]
     token_file: PathBuf,
     /// The address of the HTTP API
@@ -70,6 +70,8 @@ struct Settings {
     #[arg(long)]
     stop_computes: bool,
     #[command(flatten)]
+    limits: LimitSettings,
+    #[command(flatten)]
     postgres: PgSettings,
 }
 
@@ -82,7 +84,6 @@ fn main() -> ExitCode {
 
 async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let _lock = DirLock::acquire(&settings.dir)?;
-    let token = Token::load_or_create(&settings.token_file)?;
     let listener = flint_service::bind(&settings.listen_http).await?;
     let postgres = settings.postgres.open(&settings.dir)?;
     let sql_tls = tls::chosen(&settings.sql_tls);
@@ -91,8 +92,10 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         layout: Layout(settings.dir.clone()),
         data_root: postgres.work_dir(&settings.dir, layout::DATA)?,
         postgres,
-        client: Client::new(token.clone()),
-        token,
+        // Each call to storage carries the credential of the compute that it is for.
+        client: Client::new(Token::random()),
+        token_file: settings.token_file,
+        limiter: Limiter::open(settings.limits, &settings.dir)?,
         listen_sql: settings.listen_sql,
         sql_tls: sql_tls.map(Path::to_owned),
     });
@@ -101,9 +104,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let in_use = Vec::from_iter(survivors.iter().filter_map(|run| run.status().dir));
     leftovers::clear_strays(host.postgres.dir(), &host.data_root, &in_use).await;
     let registry = Registry::new(host, survivors);
-    tokio::spawn(rotate_logs(registry.clone()));
-    tokio::spawn(watch_page_servers(registry.clone()));
-    tokio::spawn(watch_disk(registry.clone()));
+    watch::start(&registry);
     let routes = routes::router(registry.clone());
     flint_service::http::serve(listener, routes, Arc::new(registry.clone()), shutdown).await?;
     if settings.stop_computes {
@@ -112,31 +113,4 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         outcomes.into_iter().collect::<Result<(), _>>()?;
     }
     Ok(())
-}
-
-async fn watch_page_servers(registry: Registry) {
-    loop {
-        registry.page_servers.refresh(&registry.host.client, &registry.list()).await;
-        tokio::time::sleep(WATCH_INTERVAL).await;
-    }
-}
-
-async fn watch_disk(registry: Registry) {
-    loop {
-        let root = &registry.host.data_root;
-        tokio::task::block_in_place(|| disk_users::publish(root, &registry.list()));
-        tokio::time::sleep(WATCH_INTERVAL).await;
-    }
-}
-
-async fn rotate_logs(registry: Registry) {
-    loop {
-        tokio::time::sleep(ROTATE_INTERVAL).await;
-        for ComputeStatus { key, .. } in registry.list() {
-            let path = registry.host.layout.log(&key);
-            if let Err(error) = tokio::task::block_in_place(|| log::rotate(&path)) {
-                tracing::debug!("cannot rotate the log of {key}: {error}");
-            }
-        }
-    }
 }

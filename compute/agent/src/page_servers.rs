@@ -23,6 +23,10 @@ impl Answers {
 
     /// Asks about all the computes, with one call to each page server.
     pub async fn refresh(&self, client: &Client, computes: &[ComputeStatus]) {
+        // Any compute's credential opens this call, so the one that lasts longest is used.
+        let credentials = computes.iter().map(|it| &it.spec.credential);
+        let credential = credentials.max_by_key(|it| it.claims().map(|claims| claims.expires));
+        let client = &client.with_token(credential.unwrap_or(&Default::default()).into());
         let mut questions = BTreeMap::<&str, (Vec<&PathBuf>, Vec<ReadPoint>)>::new();
         for status @ ComputeStatus { spec, dir, .. } in computes {
             let Some(dir) = dir else { continue };

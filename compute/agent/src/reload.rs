@@ -29,6 +29,10 @@ pub fn is_same_server(one: &ComputeSpec, other: &ComputeSpec) -> bool {
         host_rules: one.host_rules.clone(),
         has_stock_readers,
         delayed_from,
+        credential: one.credential.clone(),
+        own_password: one.own_password.clone(),
+        limits: one.limits,
+        outbound: one.outbound.clone(),
         ..other.clone()
     };
     *one == with_changes
@@ -68,6 +72,7 @@ pub async fn for_promotion(
 
 /// Postgres is known to take these changes by a reload, so the agent does not ask for the outcome.
 fn apply_defaults_and_host_rules(run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
+    put_secrets(run, spec)?;
     let defaults = config::defaults(spec);
     if defaults != config::defaults(&run.spec) || spec.host_rules != run.spec.host_rules {
         let hba = config::hba(&spec.host_rules, run.has_sql_tls).map_err(anyhow::Error::msg)?;
@@ -76,6 +81,12 @@ fn apply_defaults_and_host_rules(run: &Run, spec: &ComputeSpec) -> anyhow::Resul
         run.postmaster.signal(Signal::SIGHUP);
     }
     Ok(())
+}
+
+pub fn put_secrets(run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
+    let pairs = config::secrets(spec).into_iter().zip(config::secrets(&run.spec));
+    let mut changed = pairs.filter(|(new, old)| new != old);
+    changed.try_for_each(|((name, text), _)| data_dir::put(&run.data_dir, name, text.as_bytes()))
 }
 
 /// Returns whether the settings that are `due` are in effect.

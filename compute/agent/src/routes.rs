@@ -10,7 +10,7 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, SetPassword, Settings, StartOutcome, StartQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, SetPassword, SettingsCheck, StartOutcome, StartQuery,
     StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
@@ -41,7 +41,7 @@ pub fn router(registry: Registry) -> Router {
         .with_state(registry)
 }
 
-async fn check_settings(registry: Computes, settings: Json<Settings>) -> ApiResult<NoContent> {
+async fn check_settings(registry: Computes, settings: Json<SettingsCheck>) -> ApiResult<NoContent> {
     settings_check::check_for_a_branch(&registry.host, &settings).await.map(|()| NoContent)
 }
 

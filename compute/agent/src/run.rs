@@ -198,6 +198,7 @@ impl Run {
             started: self.started,
             report: None,
             outage: None,
+            usage: None,
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use flint_host::process::output_within;
-use flint_proto::agent_api::Settings;
+use flint_proto::agent_api::{ComputeSpec, Settings, SettingsCheck, StartQuery};
 use flint_proto::bundle::BundleFile;
 use flint_proto::setting_rules;
 use flint_service::{ApiError, ApiResult};
@@ -26,7 +26,17 @@ pub fn refused_by_postgres(cause: &str) -> ApiError {
     bad_setting(format!("Postgres refuses the settings: {cause}"))
 }
 
-pub async fn check_for_a_branch(host: &Host, settings: &Settings) -> ApiResult<()> {
+/// Checks the settings that a compute is to start with or to reload.
+pub async fn check_spec(host: &Host, spec: &ComputeSpec, how: StartQuery) -> ApiResult<()> {
+    if how.check_branch_settings {
+        let settings = spec.branch_settings.values();
+        check_for_a_branch(host, &SettingsCheck { settings, limits: spec.limits }).await?;
+    }
+    check(host, &spec.settings).await
+}
+
+pub async fn check_for_a_branch(host: &Host, branch: &SettingsCheck) -> ApiResult<()> {
+    let settings = &branch.settings;
     setting_rules::refuse_for_a_branch(settings).map_err(bad_setting)?;
     check(host, settings).await
 }

@@ -22,13 +22,13 @@ const RETRY_PAUSE_MAX: Duration = Duration::from_millis(200);
 
 /// The services that store the branch of one compute.
 pub struct Storage<'a> {
-    client: &'a Client,
+    client: Client,
     spec: &'a ComputeSpec,
 }
 
 impl Host {
     pub fn storage<'a>(&'a self, spec: &'a ComputeSpec) -> Storage<'a> {
-        Storage { client: &self.client, spec }
+        Storage { client: self.client.with_token((&spec.credential).into()), spec }
     }
 }
 

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use flint_client::{Call, ClientError, Server};
 use flint_control::api::{
     AddNode, ApiToken, Branch, BranchUrls, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
-    Drain, Endpoint, ExportQuery, MetricsToken, Node, PAGE_ITEMS_MAX, Page, PageQuery, Password,
-    Reconcile, Replicas, StartEndpoint, Status, Tenant,
+    Drain, Endpoint, ExportQuery, MetricsToken, Node, NodeToken, PAGE_ITEMS_MAX, Page, PageQuery,
+    Password, Reconcile, Replicas, StartEndpoint, Status, Tenant,
 };
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
 use flint_proto::host_needs::{HostCheck, Needs};
@@ -64,6 +64,10 @@ impl Api {
 
     pub fn add_node(&self, name: &Name, node: &AddNode) -> Call<Node> {
         self.call(Method::PUT, &format!("/nodes/{name}")).json(node).json_answer()
+    }
+
+    pub fn node_token(&self, name: &Name) -> Call<NodeToken> {
+        self.call(Method::GET, &format!("/nodes/{name}/token")).json_answer()
     }
 
     pub fn delete_node(&self, name: &Name) -> Call<()> {

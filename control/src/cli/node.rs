@@ -10,6 +10,7 @@ use crate::output;
 
 pub const EXAMPLES: &str = "\
 Examples:
+  flint node token host-7 >host-7.token
   flint node add host-7 10.0.0.7:7430
   flint node delete host-3";
 
@@ -17,6 +18,8 @@ Examples:
 pub enum Command {
     /// List the safekeepers, page servers and agents
     List,
+    /// Print the token for the agent that has, or will have, this name
+    Token { name: Name },
     /// Add a running agent, or change its address
     Add {
         name: Name,
@@ -35,6 +38,9 @@ pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
                 .map(|it| [it.name.to_string(), it.role.clone(), it.address.clone(), it.state()]);
             output::table(["NODE", "ROLE", "ADDRESS", "STATE"], rows)
         }),
+        Command::Token { name } => {
+            output::show(&api.node_token(&name).await?, |token| output::result(&token.secret))
+        }
         Command::Add { name, address } => {
             output::quietly(&api.add_node(&name, &AddNode { address }).await?)
         }

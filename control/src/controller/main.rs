@@ -28,7 +28,7 @@ use futures_util::FutureExt;
 
 use crate::actuate::Fleet;
 use crate::api::Api;
-use crate::clients::{Agents, Initdb, Storage};
+use crate::clients::{AgentTokens, Agents, Initdb, Storage};
 use crate::loops::reconcile;
 use crate::ops::nodes::check_address as address;
 use crate::store::{Store, backup};
@@ -43,7 +43,7 @@ struct Settings {
     /// An admin token of the API; generated if the file is missing, and read for each request
     #[arg(long)]
     token_file: PathBuf,
-    /// The token of the safekeepers, page servers and agents; generated if the file is missing
+    /// The token of the safekeepers and page servers; generated if the file is missing
     #[arg(long)]
     storage_token_file: PathBuf,
     /// The address of the management API
@@ -73,6 +73,12 @@ struct Settings {
     /// A DNS name with the addresses of agents, each of which becomes a node
     #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     find_agents: Vec<String>,
+    /// Where to write the token that the agents of --find-agents share
+    #[arg(long)]
+    agent_token_file: Option<PathBuf>,
+    /// How long a compute's credential for storage lasts; it is renewed after an eighth of that
+    #[arg(long, default_value_t = 8 * 24 * 3600, value_parser = clap::value_parser!(u32).range(8..))]
+    credential_seconds: u32,
     /// The first time, make tenant "default" with a primary and a replica
     #[arg(long)]
     first_tenant: bool,
@@ -114,6 +120,11 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let identity = tls::chosen(&settings.api_tls).map(tls::Identity::load).transpose()?;
     let storage_token = Token::load_or_create(&settings.storage_token_file)?;
     let client = Client::new(storage_token.clone());
+    let shared = (!settings.find_agents.is_empty()).then(|| storage_token.for_agent("*"));
+    if let Some((token, file)) = shared.as_ref().zip(settings.agent_token_file) {
+        token.save(&file)?;
+    }
+    let tokens = AgentTokens { storage_token: storage_token.clone(), shared };
     let listener = flint_service::bind(&settings.listen_http).await?;
     let database = settings.dir.join("controller.db");
     let objects = Objects::open(&settings.objects.object_store, !database.exists())?;
@@ -131,9 +142,11 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let agents_expected = agents.len() + settings.find_agents.len();
     let initdb = Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?;
     let fleet = Arc::new(Fleet {
-        agents: Agents::new(client.clone(), settings.agent, store.nodes()?),
+        agents: Agents::new(client.clone(), tokens, settings.agent, store.nodes()?),
         storage: Storage::new(&client, nodes, objects),
         store,
+        storage_token,
+        credential_life: Duration::from_secs(settings.credential_seconds.into()),
         endpoint_ports: settings.endpoint_ports.unwrap_or(flint_control::ports::ENDPOINT_PORTS),
         locks: Default::default(),
         pins: Default::default(),
@@ -144,7 +157,6 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         holds: Arc::default(),
         initdb: initdb.clone(),
         token_file: settings.token_file,
-        storage_token,
         identity,
         makes_first_tenant: settings.first_tenant,
     });

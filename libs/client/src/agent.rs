@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, SetPassword, Settings, StartOutcome, StartQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, SetPassword, SettingsCheck, StartOutcome, StartQuery,
     StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
@@ -69,8 +69,8 @@ impl Agent {
         self.0.call(Method::POST, "/v1/needs").json(needs).json_answer()
     }
 
-    pub fn check_settings(&self, settings: &Settings) -> Call<()> {
-        self.0.call(Method::POST, "/v1/settings").json(settings)
+    pub fn check_settings(&self, check: &SettingsCheck) -> Call<()> {
+        self.0.call(Method::POST, "/v1/settings").json(check)
     }
 
     pub fn identity(&self) -> Call<u64> {

@@ -86,6 +86,11 @@ impl Client {
         Ok(Client { http: builder.build()?, token, scheme: "" })
     }
 
+    /// A client that shares this one's connections, and sends another token.
+    pub fn with_token(&self, token: Token) -> Client {
+        Client { token, ..self.clone() }
+    }
+
     /// `address` is `host:port` or an origin.
     pub fn server(&self, address: &str) -> Server {
         Server { client: self.clone(), address: address.to_owned() }

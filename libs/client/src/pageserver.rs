@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use flint_proto::pageserver_api::{
-    AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, Position,
+    AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, PageUsage, Position,
     PositionQuery, ReadPoint, Readable, Retention,
 };
 use flint_proto::{BranchId, TenantId};
@@ -73,6 +73,10 @@ impl Pageserver {
 
     pub fn histories(&self) -> Call<HashMap<BranchId, History>> {
         self.0.call(Method::GET, "/v1/histories").json_answer()
+    }
+
+    pub fn usage(&self) -> Call<HashMap<BranchId, PageUsage>> {
+        self.0.call(Method::GET, "/v1/usage").json_answer()
     }
 
     pub fn readable(&self, points: &[ReadPoint]) -> Call<Vec<Readable>> {

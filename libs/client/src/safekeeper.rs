@@ -6,7 +6,7 @@ use bytes::Bytes;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::{
-    BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, WalRange,
+    BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, Refusals, WalRange, WalUsage,
 };
 use reqwest::Method;
 
@@ -54,6 +54,14 @@ impl Safekeeper {
 
     pub fn stock_readers(&self) -> Call<HashSet<BranchId>> {
         self.0.call(Method::GET, "/v1/stock-readers").json_answer()
+    }
+
+    pub fn usage(&self) -> Call<BTreeMap<BranchId, WalUsage>> {
+        self.0.call(Method::GET, "/v1/usage").json_answer()
+    }
+
+    pub fn refuse(&self, refusals: &Refusals) -> Call<()> {
+        self.0.call(Method::PUT, "/v1/refusals").json(refusals)
     }
 
     pub fn offload(&self, how: Offload) -> Call<()> {

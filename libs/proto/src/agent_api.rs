@@ -12,7 +12,7 @@
 //! | `PUT /v1/computes/{tenant}/{endpoint}/pages` | Another's list | 204. It reads them in the background. |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/password` | [`SetPassword`] | An LSN just before the change's commit |
 //! | `POST /v1/needs` | [`Needs`](crate::host_needs::Needs) | Those that this host does not meet |
-//! | `POST /v1/settings` | A branch's [`Settings`] | 204, if Postgres takes them |
+//! | `POST /v1/settings` | [`SettingsCheck`] | 204, if Postgres takes them |
 //! | `GET /v1/identity` | | A number that tells this agent from any other |
 //! | `GET /health/{tenant}/{endpoint}?max_lag=&role=` | | 200 while it should get new connections. It needs no token. |
 //!
@@ -26,8 +26,11 @@ use flint_pg::Lsn;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::credential::{Credential, Grant};
 pub use crate::host_rule::HostRule;
+use crate::limits::{ComputeUsage, HostLimits};
 pub use crate::name::Name;
+use crate::outbound::OutboundRule;
 use crate::pageserver_api::Micros;
 use crate::settings::BranchSettings;
 pub use crate::settings::Settings;
@@ -106,6 +109,35 @@ pub struct ComputeSpec {
     pub has_stock_readers: bool,
     /// A replica with an apply delay never starts before this.
     pub delayed_from: Option<Lsn>,
+    /// Opens the branch's storage to the compute and its agent. A running compute takes a new one.
+    #[serde(default)]
+    pub credential: Credential,
+    /// The hash of the password of `postgres`, while the branch's data may still have its parent's.
+    pub own_password: Option<String>,
+    #[serde(default)]
+    pub limits: HostLimits,
+    /// Where the compute may connect to, besides storage and what its host allows.
+    #[serde(default)]
+    pub outbound: Vec<OutboundRule>,
+}
+
+impl ComputeSpec {
+    /// What the compute's credential must allow.
+    pub fn grant(&self) -> Grant {
+        match self.role {
+            Role::Primary => Grant::Primary,
+            Role::Replica => Grant::Replica,
+            Role::Reader => Grant::Reader(self.at.unwrap_or_default()),
+        }
+    }
+}
+
+/// A branch's settings, to be checked while none of its computes runs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SettingsCheck {
+    pub settings: Settings,
+    pub limits: HostLimits,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -215,6 +247,7 @@ pub struct ComputeStatus {
     pub started: Option<Started>,
     pub report: Option<Report>,
     pub outage: Option<Outage>,
+    pub usage: Option<ComputeUsage>,
 }
 
 impl ComputeStatus {

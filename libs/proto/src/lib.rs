@@ -2,12 +2,15 @@
 
 pub mod agent_api;
 pub mod bundle;
+pub mod credential;
 pub mod frame;
 pub mod host_needs;
 mod host_rule;
 mod id;
 pub mod kept;
+pub mod limits;
 mod name;
+pub mod outbound;
 pub mod page;
 pub mod pageserver_api;
 pub mod push;

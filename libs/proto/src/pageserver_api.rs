@@ -14,6 +14,7 @@
 //! | `DELETE /v1/tenants/{tenant}/first-state` | | 204, once the object store has nothing of the tenant |
 //! | `GET /v1/branches` | | Each attached branch's [`AttachBranch`], by its id |
 //! | `GET /v1/histories` | | Each attached branch's [`History`], by its id |
+//! | `GET /v1/usage` | | Each attached branch's [`PageUsage`], by its id |
 //! | `POST /v1/readable` | A list of [`ReadPoint`] | For each, a [`Readable`] |
 //! | `POST /v1/upload` | | 204, once the object store has a copy of all that was ingested before the call |
 
@@ -173,4 +174,12 @@ pub struct ExportPlan {
     /// The primary's settings at `redo` and at `end`.
     pub settings: [control::Settings; 2],
     pub has_tablespaces: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PageUsage {
+    /// What the branch's own versions take on this server, without those of its ancestors.
+    pub stored_bytes: u64,
+    /// The size of all its logged relations, as far as the server has ingested.
+    pub logical_bytes: u64,
 }

@@ -11,9 +11,11 @@
 //! | `POST /v1/branches/{branch}/expire` | [`KeptWal`] | 204, once the object store has none of its other segments |
 //! | `GET /v1/branches/{branch}/slots` | | The restart LSN of each of its physical slots that has one, by name |
 //! | `GET /v1/stock-readers` | | The ids of the branches that stock tools have streamed from any member in the last seconds |
+//! | `GET /v1/usage` | | Each branch's [`WalUsage`], by its id |
+//! | `PUT /v1/refusals` | [`Refusals`] | 204, once this member has them in place of its earlier ones |
 //! | `POST /v1/offload?`[`Offload`] | | 204, once the object store has all WAL that was acknowledged before the call |
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flint_pg::Lsn;
 use serde::{Deserialize, Serialize};
@@ -103,3 +105,14 @@ pub struct WalRange {
     pub start: Lsn,
     pub end: Lsn,
 }
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WalUsage {
+    /// The WAL that the branch still has, in the object store or on its way there.
+    pub stored_bytes: u64,
+    /// All the WAL that has been written on the branch since it began.
+    pub written_bytes: u64,
+}
+
+/// The tenants that are at their limit of stored bytes, each with a sentence for its users.
+pub type Refusals = BTreeMap<TenantId, String>;

@@ -14,6 +14,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use flint_proto::agent_api::Name;
+use flint_proto::credential::Claims;
 use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -23,7 +24,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use crate::accept::{Acceptor, AtLimit};
 use crate::metrics::{self, Scrape, Timings};
 use crate::tls::{self, Identity};
-use crate::{ApiError, ApiResult, Shutdown, Token};
+use crate::{ApiError, ApiResult, BadToken, Shutdown, Token};
 
 /// How long requests in progress get to finish at shutdown.
 const DRAIN_WAIT: Duration = Duration::from_secs(2);
@@ -40,7 +41,9 @@ static REQUESTS: Timings = Timings::new(|| {
 
 /// What the HTTP server asks of the service behind it.
 pub trait Service: Send + Sync + 'static {
-    fn storage_token(&self) -> &Token;
+    fn authenticate(&self, token: &str) -> ApiResult<Caller>;
+
+    fn metrics_token(&self) -> Option<Token>;
 
     fn measure(&self, scrape: &mut Scrape);
 
@@ -58,9 +61,9 @@ pub trait Service: Send + Sync + 'static {
         tls::service_identity()
     }
 
-    fn authenticate(&self, token: &str) -> ApiResult<Caller> {
-        let is_right = self.storage_token().matches(token.as_bytes());
-        is_right.then_some(Caller::Operator).ok_or_else(ApiError::wrong_token)
+    /// Whether a compute's credential opens this request, which an agent makes for the compute.
+    fn is_open_to(&self, _claims: &Claims, _request: &Request) -> bool {
+        false
     }
 }
 
@@ -69,9 +72,19 @@ pub trait Service: Send + Sync + 'static {
 pub enum Caller {
     Operator,
     Tenant(Name),
+    Compute(Claims),
 }
 
 impl Caller {
+    /// Who `offered` shows the caller of a storage service to be.
+    pub fn of_storage(storage_token: &Token, offered: &str) -> ApiResult<Caller> {
+        match storage_token.verify(offered.as_bytes()) {
+            Ok(claims) => Ok(claims.map_or(Caller::Operator, Caller::Compute)),
+            Err(BadToken::Wrong) => Err(ApiError::wrong_token()),
+            Err(expired) => Err(ApiError::new(StatusCode::UNAUTHORIZED, expired)),
+        }
+    }
+
     /// Fails with 403 unless the caller is the operator, or is `tenant`.
     pub fn require(&self, tenant: Option<&str>) -> ApiResult<()> {
         match self {
@@ -79,9 +92,14 @@ impl Caller {
                 let scope = format!("the branches, endpoints and settings of tenant \"{own}\"");
                 Err(ApiError::new(StatusCode::FORBIDDEN, format!("this token is only for {scope}")))
             }
+            Caller::Compute(_) => Err(not_for_computes()),
             _ => Ok(()),
         }
     }
+}
+
+fn not_for_computes() -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, "a compute's credential does not allow this call")
 }
 
 /// Listens on `address` (`host:port`). The error names the address.
@@ -178,15 +196,19 @@ async fn admit(service: State<Arc<dyn Service>>, mut request: Request, next: Nex
     let offered = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
     let offered = offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let is_scrape = request.uri().path() == "/metrics";
-    let scrapes = |token: &str| service.storage_token().for_metrics().matches(token.as_bytes());
+    let scrapes =
+        |token: &str| service.metrics_token().is_some_and(|it| it.matches(token.as_bytes()));
     let verdict = match offered {
         Some((_, token)) if is_scrape && scrapes(token) => Ok(()),
         Some((_, token)) if is_scrape => {
             service.authenticate(token).and_then(|it| it.require(None))
         }
-        Some((_, token)) => {
-            service.authenticate(token).map(|caller| drop(request.extensions_mut().insert(caller)))
-        }
+        Some((_, token)) => match service.authenticate(token) {
+            Ok(Caller::Compute(claims)) if !service.is_open_to(&claims, &request) => {
+                Err(not_for_computes())
+            }
+            caller => caller.map(|caller| drop(request.extensions_mut().insert(caller))),
+        },
         None => Err(ApiError::new(
             StatusCode::UNAUTHORIZED,
             "the request has no token; send the header \"Authorization: Bearer TOKEN\"",

@@ -16,4 +16,4 @@ pub use error_log::RepeatedErrorLog;
 pub use http::bind;
 pub use runtime::{Shutdown, main, prepare, run, shutdown_signal};
 pub use settings::parse_duration;
-pub use token::{Grant, Token};
+pub use token::{BadToken, Token};

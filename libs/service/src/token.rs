@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use flint_host::{files, random_hex};
+use flint_proto::credential::{self, Claims, Credential};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use subtle::ConstantTimeEq;
 
 const TOKEN_BYTES_MAX: usize = 512;
 
-/// What a token that is derived from the storage token may do with one tenant.
-#[derive(Debug, Clone, Copy)]
-pub enum Grant {
-    /// Read pages and WAL, and push WAL.
-    Compute,
-    ReadWal,
+/// Why a token or a credential is refused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum BadToken {
+    #[error("the token is wrong")]
+    Wrong,
+    #[error("the credential has expired, and only the controller can renew it")]
+    Expired,
 }
 
 /// A secret. It has no `Display`, and its `Debug` hides it, so that it stays out of logs.
@@ -53,6 +55,15 @@ impl Token {
         Token::load(path)
     }
 
+    /// Makes the file hold this token, with mode 0600.
+    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
+        if Token::load(path).is_ok_and(|old| self.matches(old.0.as_bytes())) {
+            return Ok(());
+        }
+        files::write_durably(path, format!("{}\n", self.0).as_bytes())
+            .with_context(|| format!("cannot write the token file {}", path.display()))
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }
@@ -66,24 +77,44 @@ impl Token {
         Token(self.sign("metrics").into())
     }
 
-    /// Derives a tenant's token. It begins with the tenant, so a server can check it with no
-    /// look-up.
-    pub fn for_tenant(&self, tenant: impl std::fmt::Display, grant: Grant) -> Token {
-        let purpose = match grant {
-            Grant::Compute => "compute",
-            Grant::ReadWal => "read-wal",
-        };
-        Token(format!("{tenant}.{}", self.sign(&format!("{purpose} {tenant}"))).into())
+    /// Derives the token that the controller shows to one agent. It ends with the metrics token,
+    /// which the agent could not derive.
+    pub fn for_agent(&self, name: &str) -> Token {
+        Token(format!("{}.{}", self.sign(&format!("agent {name}")), self.sign("metrics")).into())
     }
 
-    /// Whether `offered` is this token, or the one derived from it for the tenant's computes.
-    pub fn admits_compute(&self, tenant: impl std::fmt::Display, offered: &[u8]) -> bool {
-        self.matches(offered) || self.for_tenant(tenant, Grant::Compute).matches(offered)
+    /// The metrics token that is part of an agent's token.
+    pub fn metrics_part(&self) -> Option<Token> {
+        Token::new(self.0.split_once('.')?.1).ok()
+    }
+
+    pub fn issue(&self, claims: Claims) -> Credential {
+        Credential(format!("{claims}.{}", self.sign(&format!("credential {claims}"))))
+    }
+
+    /// Returns the claims of a credential that this token has issued, or `None` for the token
+    /// itself, which allows everything.
+    pub fn verify(&self, offered: &[u8]) -> Result<Option<Claims>, BadToken> {
+        if self.matches(offered) {
+            return Ok(None);
+        }
+        let claims = Credential(String::from_utf8_lossy(offered).into_owned()).claims();
+        match claims.filter(|it| self.issue(*it).0.as_bytes().ct_eq(offered).into()) {
+            Some(claims) if claims.has_expired(credential::now()) => Err(BadToken::Expired),
+            Some(claims) => Ok(Some(claims)),
+            None => Err(BadToken::Wrong),
+        }
     }
 
     /// Compares in constant time.
     pub fn matches(&self, offered: &[u8]) -> bool {
         self.0.as_bytes().ct_eq(offered).into()
+    }
+}
+
+impl From<&Credential> for Token {
+    fn from(credential: &Credential) -> Token {
+        Token(credential.0.as_str().into())
     }
 }
 

@@ -1,8 +1,8 @@
 //! Takes a new connection through TLS and the check of its token.
 
 use bytes::{Buf, BufMut, Bytes};
-use flint_proto::TenantId;
-use flint_service::{Grant, Token, tls};
+use flint_proto::credential::{Claims, Grant};
+use flint_service::{BadToken, Token, tls};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -39,7 +39,7 @@ pub struct Login {
     pub user: String,
     pub application_name: String,
     /// What the password is for, unless it is the storage token itself.
-    pub grant: Option<(TenantId, Grant)>,
+    pub claims: Option<Claims>,
 }
 
 #[derive(Default)]
@@ -91,17 +91,14 @@ pub async fn authenticate(wire: &mut Wire, token: &Token) -> Result<Login, Stop>
         return Err(violation("expected a password"));
     };
     let password = take_string(&mut body)?;
-    let tenant = password.split_once('.').and_then(|(tenant, _)| tenant.parse().ok());
-    let grant = tenant.and_then(|tenant: TenantId| {
-        let mut grants = [Grant::Compute, Grant::ReadWal].into_iter();
-        let grant = grants.find(|it| token.for_tenant(tenant, *it).matches(password.as_bytes()));
-        Some((tenant, grant?))
-    });
-    if grant.is_none() && !token.matches(password.as_bytes()) {
-        let text = "password authentication failed: `flint branch url --wal` has the password";
-        return Err(Stop::Fatal(sqlstate::INVALID_PASSWORD, text.into()));
-    }
-    Ok(Login { user, application_name, grant })
+    let refusal = match token.verify(password.as_bytes()) {
+        Ok(Some(Claims { grant: Grant::Reader(_), .. })) => "a reader gets no WAL".into(),
+        Ok(claims) => return Ok(Login { user, application_name, claims }),
+        Err(BadToken::Wrong) => "`flint branch url --wal` has the password".into(),
+        Err(expired) => expired.to_string(),
+    };
+    let text = format!("password authentication failed: {refusal}");
+    Err(Stop::Fatal(sqlstate::INVALID_PASSWORD, text))
 }
 
 pub fn parse_parameters(mut body: Bytes) -> Result<Parameters, Stop> {

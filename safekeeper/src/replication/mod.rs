@@ -73,7 +73,7 @@ async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> 
     catch_up(member).await?;
     let handle = member.handles.get(branch);
     let handle = handle
-        .filter(|handle| login.grant.is_none_or(|(tenant, _)| tenant == handle.origin.tenant));
+        .filter(|handle| login.claims.is_none_or(|it| it.is_for(handle.origin.tenant, branch)));
     let handle = handle.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
 
     wire.out.message(b'R', |out| out.put_u32(0));

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use flint_pg::{FullXid, Lsn, Xid};
+use flint_proto::credential::Grant;
 use flint_proto::push::{Feedback, FeedbackNames, FullDisk, Standby};
-use flint_service::Grant;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -37,13 +37,14 @@ impl Session<'_> {
 
         let mut reader = self.member.sources.reader(self.branch, self.handle.clone());
         let mut position = self.handle.position.subscribe();
-        let (registry, grant) = (&self.member.feedback, self.login.grant.map(|(_, grant)| grant));
-        let is_stock = matches!(grant, Some(Grant::ReadWal));
+        let (registry, grant) = (&self.member.feedback, self.login.claims.map(|it| it.grant));
+        let is_stock = matches!(grant, Some(Grant::Wal));
         let mut standby = registry.add_standby(self.branch, &self.login.application_name, is_stock);
         let (mut xids, mut replayed) = (Feedback::default(), Lsn::MAX);
         // A replica that has outlasted its lease can read no page, so it needs no row either.
         let has_lapsed = |replayed: Lsn| {
-            matches!(grant, Some(Grant::Compute)) && replayed < registry.needs(branch).history_start
+            matches!(grant, Some(Grant::Replica | Grant::Primary))
+                && replayed < registry.needs(branch).history_start
         };
         let (mut may_have_lapsed, mut is_lapsed) = (false, false);
         let mut keepalive = pin!(sleep(KEEPALIVE_INTERVAL));
@@ -171,7 +172,7 @@ impl Session<'_> {
     async fn put_wal(&mut self, reader: &mut WalReader, start: Lsn, end: Lsn) -> Result<Lsn, Stop> {
         let wal = reader.read(start).await.map_err(|error| {
             // Retention waits for page servers, and for no other reader beyond its lease.
-            let is_expected = error.is::<Removed>() && self.login.grant.is_some();
+            let is_expected = error.is::<Removed>() && self.login.claims.is_some();
             if !is_expected && !self.member.handles.is_deleted(self.branch) {
                 tracing::error!("{error:#}");
             }

@@ -188,7 +188,19 @@ impl Cluster {
 
     pub fn create_tokens(&self) -> anyhow::Result<()> {
         Token::load_or_create(&self.dir.join(API_TOKEN))?;
-        Token::load_or_create(&self.dir.join(STORAGE_TOKEN)).map(drop)
+        let storage = Token::load_or_create(&self.dir.join(STORAGE_TOKEN))?;
+        for agent in self.services().iter().filter(|it| it.role == Role::Agent) {
+            storage.for_agent(&agent.name).save(&self.token_file(agent))?;
+        }
+        Ok(())
+    }
+
+    fn token_file(&self, service: &Service) -> PathBuf {
+        match service.role {
+            Role::Controller => self.dir.join(API_TOKEN),
+            Role::Agent => self.dir.join(format!("{}-token", service.name)),
+            Role::Safekeeper | Role::Pageserver => self.dir.join(STORAGE_TOKEN),
+        }
     }
 
     pub fn api(&self) -> anyhow::Result<Api> {
@@ -204,7 +216,7 @@ impl Cluster {
         if service.role == Role::Controller {
             return Ok(self.api()?.0);
         }
-        Ok(Client::new(Token::load(&self.dir.join(STORAGE_TOKEN))?).server(&service.http()))
+        Ok(Client::new(Token::load(&self.token_file(service))?).server(&service.http()))
     }
 
     /// Returns every service, with the controller first.
@@ -255,9 +267,8 @@ impl Cluster {
         let mut add = |flag: &str, value: &dyn AsRef<std::ffi::OsStr>| {
             command.arg(format!("--{flag}")).arg(value);
         };
-        let token = if service.role == Role::Controller { API_TOKEN } else { STORAGE_TOKEN };
         add("dir", &service.dir);
-        add("token-file", &self.dir.join(token));
+        add("token-file", &self.token_file(service));
         for port in service.ports.keys() {
             add(&format!("listen-{port}"), &service.address(port).to_string());
         }

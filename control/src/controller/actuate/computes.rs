@@ -5,15 +5,17 @@ use std::time::Duration;
 use flint_control::ports;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeStatus, Name, PORT_TAKEN, Role, StartOutcome, StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Name, PORT_TAKEN, Role, StartOutcome, StartQuery,
+    StopQuery,
 };
+use flint_proto::credential::{self, Claims};
 use flint_service::{ApiError, ApiResult};
 
 use super::Fleet;
 use super::locks::Lock;
 use crate::model::settings::Change;
 use crate::model::{BranchRow, EndpointRow, FENCED, branch_is_gone};
-use crate::plan::endpoint::{Action, awaits_rollout, next_action};
+use crate::plan::endpoint::{Action, awaits_rollout, needs_credential, next_action};
 use crate::plan::placement;
 use crate::store::Store;
 
@@ -37,8 +39,9 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
     // A start may be on its way to the agent, so the stop is sent whatever the agent shows.
     let Some(mut row) = row.filter(|row| row.should_run) else { return stop().await };
     let compute = fleet.agents.status(&row).await?;
+    let renews = compute.as_ref().is_some_and(|it| needs_credential(it, credential::now()));
     match next_action(&row, compute.as_ref(), &fleet.storage.nodes) {
-        None if !verify => Ok(()),
+        None if !verify && !renews => Ok(()),
         Some(Action::FinishPromotion) => finish_promotion(fleet, &row).await.map(drop),
         Some(Action::RecordFenced) => {
             tracing::info!("{key} was fenced, so it is stopped until it is started again");
@@ -79,7 +82,7 @@ pub async fn run(
     check_branch_settings: bool,
 ) -> ApiResult<StartOutcome> {
     let how = StartQuery { check_branch_settings, ..start_query(fleet, row).await? };
-    let spec = row.spec(&fleet.storage.nodes);
+    let spec = spec_with_credential(fleet, row);
     let outcome = fleet.agents.order(&row.agent, |it| it.start(&row.key(), &spec, how)).await?;
     learn(&fleet.store, &outcome.status)?;
     Ok(outcome)
@@ -98,10 +101,18 @@ pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> ApiResult<Sta
             tracing::info!("promoting {key} although {} has not stopped: {error}", old.key());
         }
     }
-    let (how, spec) = (start_query(fleet, row).await?, row.spec(&fleet.storage.nodes));
+    let (how, spec) = (start_query(fleet, row).await?, spec_with_credential(fleet, row));
     let outcome = fleet.agents.order(&row.agent, |agent| agent.promote(&key, &spec, how)).await?;
     learn(&fleet.store, &outcome.status)?;
     Ok(outcome)
+}
+
+fn spec_with_credential(fleet: &Fleet, row: &EndpointRow) -> ComputeSpec {
+    let (spec, issued) = (row.spec(&fleet.storage.nodes), credential::now());
+    let expires = issued + fleet.credential_life.as_secs();
+    let claims =
+        Claims { tenant: spec.tenant, branch: spec.branch, grant: spec.grant(), issued, expires };
+    ComputeSpec { credential: fleet.storage_token.issue(claims), ..spec }
 }
 
 async fn start_query(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartQuery> {

@@ -9,6 +9,9 @@ pub mod rollout;
 pub mod stored_branches;
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use flint_service::Token;
 
 use self::locks::Locks;
 use self::pins::Pins;
@@ -21,6 +24,9 @@ pub struct Fleet {
     pub store: Store,
     pub agents: Agents,
     pub storage: Storage,
+    /// Signs the credentials for storage.
+    pub storage_token: Token,
+    pub credential_life: Duration,
     pub endpoint_ports: RangeInclusive<u16>,
     pub locks: Locks,
     pub pins: Pins,

@@ -4,7 +4,8 @@ use axum::Json;
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use flint_control::api::{
-    AddNode, ApiToken, CreateToken, MetricsToken, Node, Page, PageQuery, Reconcile, Status,
+    AddNode, ApiToken, CreateToken, MetricsToken, Node, NodeToken, Page, PageQuery, Reconcile,
+    Status,
 };
 use flint_proto::agent_api::Name;
 use utoipa_axum::routes;
@@ -21,6 +22,7 @@ pub fn routes(routes: Routes) -> Routes {
         .add(Scope::Admin, routes!(reconcile_now))
         .add(Scope::Admin, routes!(list_nodes))
         .add(Scope::Admin, routes!(get_node, add_node, remove_node))
+        .add(Scope::Admin, routes!(node_token))
         .add(Scope::Admin, routes!(list_tokens))
         .add(Scope::Admin, routes!(create_token, delete_token))
         .add(Scope::Admin, routes!(metrics_token))
@@ -72,6 +74,13 @@ async fn remove_node(api: Shared, node: Path<Name>) -> Done {
     nodes::remove(&api.fleet, &node).await.map(|()| StatusCode::NO_CONTENT)
 }
 
+/// Show the token for the agent that has, or will have, this name
+#[utoipa::path(get, tag = "nodes", path = "/v1/nodes/{node}/token", params(("node" = Name, Path)),
+    responses((status = 200, description = "The token", body = NodeToken)))]
+async fn node_token(api: Shared, node: Path<Name>) -> Json<NodeToken> {
+    Json(NodeToken { secret: api.fleet.agents.token(&node).expose().into() })
+}
+
 /// List the tokens, without their secrets
 #[utoipa::path(get, tag = "tokens", path = "/v1/tokens", params(PageQuery),
     responses((status = 200, description = "A page of tokens", body = Page<ApiToken>)))]
@@ -97,5 +106,5 @@ async fn delete_token(api: Shared, token: Path<Name>) -> Done {
 #[utoipa::path(get, tag = "tokens", path = "/v1/metrics-token",
     responses((status = 200, description = "The token", body = MetricsToken)))]
 async fn metrics_token(api: Shared) -> Json<MetricsToken> {
-    Json(MetricsToken { secret: api.storage_token.for_metrics().expose().into() })
+    Json(MetricsToken { secret: api.fleet.storage_token.for_metrics().expose().into() })
 }

@@ -13,7 +13,7 @@ mod views;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use flint_service::{Token, tls};
+use flint_service::tls;
 
 pub use self::router::router;
 use crate::actuate::Fleet;
@@ -27,7 +27,6 @@ pub struct Api {
     pub initdb: Initdb,
     /// The file with the admin token. It is read for each request, so the token can be replaced.
     pub token_file: PathBuf,
-    pub storage_token: Token,
     pub identity: Option<tls::Identity>,
     pub makes_first_tenant: bool,
 }

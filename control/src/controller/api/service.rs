@@ -24,8 +24,8 @@ const PAGE_POLICY: &str =
     "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
 
 impl Service for Api {
-    fn storage_token(&self) -> &Token {
-        &self.storage_token
+    fn metrics_token(&self) -> Option<Token> {
+        Some(self.fleet.storage_token.for_metrics())
     }
 
     fn outage(&self) -> Option<String> {

@@ -4,9 +4,10 @@ use flint_control::api::{Branch, BranchUrls, Endpoint, EndpointState, Moment, Te
 use flint_control::point::time_of;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeState, ComputeStatus, LAPSED, Role, StartOutcome};
+use flint_proto::credential::{Claims, Grant};
 use flint_proto::pageserver_api::Position;
 use flint_proto::setting_rules::of_endpoint;
-use flint_service::{ApiResult, Grant, tls};
+use flint_service::{ApiResult, tls};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Api;
@@ -42,9 +43,12 @@ pub fn branch_urls(
     mut rows: Vec<EndpointRow>,
 ) -> ApiResult<BranchUrls> {
     let hosts = api.fleet.storage.replication_addresses().join(",");
-    let token = api.storage_token.for_tenant(branch.tenant_id, Grant::ReadWal);
+    let (tenant, grant) = (branch.tenant_id, Grant::Wal);
+    // A stock standby has no way to get a new password, so this one does not expire.
+    let claims = Claims { tenant, branch: branch.id, grant, issued: 0, expires: 0 };
+    let password = api.fleet.storage_token.issue(claims).0;
     // Without the timeout, a frozen safekeeper would keep its client from trying the next.
-    let mut wal = url(&branch.id.to_string(), token.expose(), &hosts) + "?connect_timeout=10";
+    let mut wal = url(&branch.id.to_string(), &password, &hosts) + "?connect_timeout=10";
     if tls::services().is_some() {
         wal += "&sslmode=require";
     }

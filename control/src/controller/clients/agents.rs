@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use flint_client::{Agent, Call, Client, ClientError};
 use flint_proto::agent_api::{ComputeStatus, Name, STOP_SECONDS_MAX};
-use flint_service::{ApiError, ApiResult};
+use flint_service::{ApiError, ApiResult, Token};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -20,8 +20,17 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(STOP_SECONDS_MAX + 500);
 /// An order is given up, and its locks with it, once its agent has been away for this long.
 const ABSENCE_MAX: Duration = Duration::from_secs(2);
 
+/// Each agent has a token of its own, so that one host cannot give orders to another.
+pub struct AgentTokens {
+    pub storage_token: Token,
+    /// Agents that are found in DNS get their names only once they run, so they share this token.
+    /// So do those that are added beside them.
+    pub shared: Option<Token>,
+}
+
 pub struct Agents {
     client: Client,
+    tokens: AgentTokens,
     in_settings: Vec<Name>,
     addresses: Mutex<BTreeMap<Name, String>>,
     /// The agents that did not answer the last survey, and since when they have not.
@@ -30,9 +39,15 @@ pub struct Agents {
 }
 
 impl Agents {
-    pub fn new(client: Client, fixed: Vec<(Name, String)>, added: Vec<(Name, String)>) -> Agents {
+    pub fn new(
+        client: Client,
+        tokens: AgentTokens,
+        fixed: Vec<(Name, String)>,
+        added: Vec<(Name, String)>,
+    ) -> Agents {
         Agents {
             client,
+            tokens,
             in_settings: fixed.iter().map(|(name, _)| name.clone()).collect(),
             addresses: Mutex::new(added.into_iter().chain(fixed).collect()),
             away: watch::Sender::default(),
@@ -40,12 +55,17 @@ impl Agents {
         }
     }
 
-    pub fn at(&self, address: &str) -> Agent {
-        Agent(self.client.server(address))
+    pub fn token(&self, agent: &Name) -> Token {
+        let shared = self.tokens.shared.clone().filter(|_| !self.is_in_settings(agent));
+        shared.unwrap_or_else(|| self.tokens.storage_token.for_agent(agent.as_str()))
+    }
+
+    pub fn at(&self, agent: &Name, address: &str) -> Agent {
+        Agent(self.client.with_token(self.token(agent)).server(address))
     }
 
     pub fn all(&self) -> Vec<(Name, Agent)> {
-        self.addresses.lock().iter().map(|(name, at)| (name.clone(), self.at(at))).collect()
+        self.addresses.lock().iter().map(|(name, at)| (name.clone(), self.at(name, at))).collect()
     }
 
     pub fn address(&self, agent: &Name) -> Option<String> {
@@ -118,7 +138,7 @@ impl Agents {
         let address = self.address(agent).ok_or_else(|| {
             ApiError::unavailable(format!("agent \"{agent}\" is not among the controller's nodes"))
         })?;
-        call(self.at(&address)).await.map_err(|error| relay(agent, error))
+        call(self.at(agent, &address)).await.map_err(|error| relay(agent, error))
     }
 
     /// Makes a call that can take long, and waits for as long as the agent answers surveys.

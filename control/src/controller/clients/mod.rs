@@ -5,6 +5,6 @@ pub mod first_state;
 mod initdb;
 mod storage;
 
-pub use self::agents::Agents;
+pub use self::agents::{AgentTokens, Agents};
 pub use self::initdb::Initdb;
 pub use self::storage::Storage;

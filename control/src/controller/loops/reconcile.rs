@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flint_client::Pageserver;
+use flint_proto::credential;
 use flint_service::{ApiError, ApiResult, RepeatedErrorLog};
 use futures_util::{StreamExt, stream};
 use tokio::sync::Semaphore;
@@ -12,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, computes, restore, rollout, stored_branches};
-use crate::plan::endpoint::{awaits_rollout, unsettled};
+use crate::plan::endpoint::{awaits_rollout, needs_credential, unsettled};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const CONCURRENT_STARTS_MAX: usize = 8;
@@ -64,12 +65,16 @@ pub async fn keep_computes(fleet: Arc<Fleet>) {
 async fn settle_in_background(fleet: &Arc<Fleet>, slots: &Arc<Semaphore>) -> anyhow::Result<()> {
     let (survey, active) = (fleet.agents.survey().await, fleet.store.active()?);
     let mut rollouts = HashSet::new();
+    let mut to_settle = unsettled(&active, &survey, &fleet.storage.nodes);
     for (agent, compute) in survey.computes() {
         let row = match active.endpoint(&compute.key) {
             Some(row) => Some(row.clone()),
             None => fleet.store.endpoint(&compute.key)?,
         };
         let Some(row) = row.filter(|row| row.agent == *agent) else { continue };
+        if needs_credential(compute, credential::now()) {
+            to_settle.insert((agent.clone(), compute.key.clone()));
+        }
         // The controller may have died before it heard that a primary had started.
         let has_news = !row.branch.settings.news_in(&compute.altered).0.is_empty();
         if has_news || compute.epoch > Some(row.branch.epoch) {
@@ -80,7 +85,7 @@ async fn settle_in_background(fleet: &Arc<Fleet>, slots: &Arc<Semaphore>) -> any
             tokio::spawn(async move { rollout::in_background(&fleet, row.branch.id).await });
         }
     }
-    for (agent, key) in unsettled(&active, &survey, &fleet.storage.nodes) {
+    for (agent, key) in to_settle {
         let (fleet, slots) = (fleet.clone(), slots.clone());
         tokio::spawn(async move {
             if fleet.retries.is_due(&key)

@@ -202,6 +202,11 @@ impl EndpointRow {
             port_is_reused: self.port_is_reused,
             has_stock_readers: *role != Role::Reader && branch.stock_reader_seen.is_some(),
             delayed_from: self.delayed_from.filter(|_| *role == Role::Replica),
+            // Each order gets a new one.
+            credential: Default::default(),
+            own_password: None,
+            limits: Default::default(),
+            outbound: Vec::new(),
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use flint_control::api::CreateBranch;
 use flint_proto::BranchId;
-use flint_proto::agent_api::{Name, Role};
+use flint_proto::agent_api::{Name, Role, SettingsCheck};
 use flint_proto::settings::SettingChanges;
 use flint_service::{ApiError, ApiResult};
 
@@ -68,7 +68,8 @@ pub async fn set_settings(
     match running.min_by_key(|it| (it.role != Role::Primary, fleet.agents.is_away(&it.agent))) {
         Some(first) => endpoints::try_change(fleet, &first.key(), &change).await?,
         None => {
-            let draft = change.applied_to(branch.settings.clone()).values();
+            let settings = change.applied_to(branch.settings.clone()).values();
+            let draft = SettingsCheck { settings, limits: Default::default() };
             let agent = computes::place(fleet, branch.id, None)?;
             fleet.agents.order(&agent, |it| it.check_settings(&draft)).await?;
             fleet.store.update_settings(branch.id, |old| change.applied_to(old))?;

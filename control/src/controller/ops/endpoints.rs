@@ -181,8 +181,8 @@ async fn lock_if_primary<'a>(fleet: &'a Fleet, row: &EndpointRow) -> ApiResult<O
 
 /// Takes one compute's list of cached pages to another. Nothing depends on its success.
 fn warm(agents: &Agents, from: &EndpointRow, to: &EndpointRow) {
-    let [source, target] =
-        [from, to].map(|row| agents.at(&agents.address(&row.agent).unwrap_or_default()));
+    let [source, target] = [from, to]
+        .map(|row| agents.at(&row.agent, &agents.address(&row.agent).unwrap_or_default()));
     let (from, to) = (from.key(), to.key());
     tokio::spawn(async move {
         let copy = async { target.warm(&to, source.cached_pages(&from).await?).await };

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use axum::http::StatusCode;
 use flint_client::{Agent, Server};
 use flint_control::api::{Drain, Node};
 use flint_proto::agent_api::Name;
@@ -79,8 +80,13 @@ pub async fn add(fleet: &Fleet, name: &Name, address: &str) -> ApiResult<Node> {
         .map_err(|it| ApiError::bad_request(it.context("the address is wrong")))?;
     let _lock = fleet.locks.lock(Lock::Nodes).await?;
     let identify = |agent: Agent| agent.identity().timeout(HEALTH_TIMEOUT);
-    let identity = (identify(agents.at(address)).await)
-        .map_err(|error| ApiError::conflict(format!("no agent is at {address}: {error}")))?;
+    let identity =
+        (identify(agents.at(name, address)).await).map_err(|error| match error.status() {
+            Some(StatusCode::UNAUTHORIZED) => ApiError::conflict(format!(
+                "the agent at {address} lacks the token that `flint node token {name}` prints"
+            )),
+            _ => ApiError::conflict(format!("no agent is at {address}: {error}")),
+        })?;
     // An agent with two names would have the computes of each stopped as orphans of the other.
     let others = agents.all().into_iter().filter(|(other, _)| other != name);
     let others = others

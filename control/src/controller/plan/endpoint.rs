@@ -24,6 +24,7 @@ pub fn next_action(
 ) -> Option<Action> {
     let Some(compute) = compute else { return Some(Action::Run) };
     let mut spec = row.spec(storage);
+    spec.credential = compute.spec.credential.clone();
     if awaits_rollout(row, compute) {
         spec.branch_settings = compute.spec.branch_settings.clone();
     }
@@ -34,6 +35,11 @@ pub fn next_action(
             (state == ComputeState::Fenced || compute.spec != spec).then_some(Action::Run)
         }
     }
+}
+
+/// Whether the compute should get a new credential. `now` is in seconds since 1970.
+pub fn needs_credential(compute: &ComputeStatus, now: u64) -> bool {
+    compute.spec.credential.claims().is_none_or(|claims| claims.is_due_for_renewal(now))
 }
 
 /// Whether a running replica or reader lacks the branch's settings. A rollout gives them to one
