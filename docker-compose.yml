@@ -76,10 +76,17 @@ x-safekeeper: &safekeeper
 x-compute: &compute
   <<: *service
   command: flint-agent --listen-sql 0.0.0.0 --stop-computes
+  # Docker's profiles forbid the namespaces of a sandbox. The container still has no capability, and
+  # each sandbox has a seccomp filter of its own.
+  security_opt: ["no-new-privileges:true", "seccomp:unconfined", "apparmor:unconfined"]
   environment:
     <<: *common
+    FLINT_TOKEN_FILE: /secrets/agent-token
     FLINT_SQL_TLS: ${FLINT_SQL_TLS:-}
-  volumes: [/data, "secrets:/secrets"]
+    FLINT_SANDBOX:
+    FLINT_TRUSTED_TENANTS:
+    FLINT_ALLOW_OUTBOUND:
+  volumes: [/data, "agent-secrets:/secrets"]
   shm_size: 1g
   depends_on: [safekeeper-1, safekeeper-2, safekeeper-3, pageserver]
 
@@ -125,6 +132,7 @@ services:
       FLINT_LISTEN_HTTP: 0.0.0.0:7400
       FLINT_TOKEN_FILE: /data/api-token
       FLINT_STORAGE_TOKEN_FILE: /secrets/storage-token
+      FLINT_AGENT_TOKEN_FILE: /agent-secrets/agent-token
       FLINT_SAFEKEEPER_HTTP: safekeeper-1:7000,safekeeper-2:7000,safekeeper-3:7000
       FLINT_SAFEKEEPER_PUSH: safekeeper-1:7101,safekeeper-2:7101,safekeeper-3:7101
       FLINT_SAFEKEEPER_REPLICATION: safekeeper-1:7102,safekeeper-2:7102,safekeeper-3:7102
@@ -142,7 +150,12 @@ services:
     ports: ["${FLINT_PUBLISH_ON:-127.0.0.1}:${FLINT_API_PORT:-7400}:7400"]
     # "flint import" keeps its copy of the source in /var/tmp, so that is on disk here.
     tmpfs: [/tmp]
-    volumes: ["controller:/data", "objects:/objects", "secrets:/secrets", "scratch:/var/tmp"]
+    volumes:
+      - controller:/data
+      - objects:/objects
+      - secrets:/secrets
+      - agent-secrets:/agent-secrets
+      - scratch:/var/tmp
     depends_on: [compute-0, compute]
 
 volumes:
@@ -153,4 +166,5 @@ volumes:
   controller:
   objects:
   secrets:
+  agent-secrets:
   scratch:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.computes import open_subtransactions, run, running, stock_standby
-from fixtures.flint import Flint
+from fixtures.flint import Endpoint, Flint
 from fixtures.measure import Samples, alternate, pgbench_rate, pin, report, seconds
 from fixtures.paths import PATCHED_PG, stock_pg
 from fixtures.postgres import Connection, PlainDisk, Postgres, Sql, value
@@ -78,7 +78,8 @@ def test_open_transactions(cluster: Flint, plain: PlainDisk, scenario: str) -> N
         for name, standby in standbys.items():
             standby.catch_up(primary)
             session = sessions.enter_context(standby.connect())
-            pin(session.info.backend_pid)
+            backend = session.info.backend_pid
+            pin(standby.host_pid(backend) if isinstance(standby, Endpoint) else backend)
             sides[name] = partial(ms_per_scan, session, 1 + int(30 / ms_per_scan(session, 3)))
         report(scenario, "ms a scan", alternate(sides, 61))
 

@@ -81,12 +81,14 @@ def test_a_crashed_backend_restarts_the_compute_without_the_controller(cluster, 
     postmaster = primary.pid
     cluster.kill("controller")
     with primary.connect() as connection:
-        send_signal(connection.info.backend_pid, signal.SIGKILL)
+        send_signal(primary.host_pid(connection.info.backend_pid), signal.SIGKILL)
     wait_for_restart(primary, postmaster)
     assert primary.value("table t") == 7
 
 
-def test_a_killed_postmaster_leaves_no_backend_and_no_shared_memory(cluster):
+def test_a_killed_postmaster_leaves_no_backend_and_no_shared_memory(flint):
+    # A sandbox takes both with it, which test_sandbox.py checks.
+    cluster = flint.configure(sandbox="off").up()
     cluster.allow_log("exited unexpectedly", "unexpected postmaster exit")
     primary = cluster.primary
     postmaster, directory = primary.pid, primary.dir

@@ -81,9 +81,9 @@ def test_primary_whose_page_server_gets_no_wal(cluster):
     primary.await_readiness()
 
 
-def test_branch_whose_ingest_has_halted(cluster, primary, work_dir):
+def test_branch_whose_ingest_has_halted(cluster, primary, shared):
     cluster.allow_log("ingest has halted")
-    primary.sql(declare(build_sample_module(work_dir), "log_unknown_record"))
+    primary.sql(declare(build_sample_module(shared), "log_unknown_record"))
     reader = cluster.start("reader", "--at", primary.flush_wal())
     primary.sql("select log_unknown_record()")
     primary.await_readiness("has stopped ingesting the branch")

@@ -1,14 +1,18 @@
 """Docker Compose on this machine's engine, with a base image that debootstrap makes."""
 
+import contextlib
 import json
 import os
 import secrets
 import shutil
 import subprocess
+from pathlib import Path
 
 import psycopg
 import pytest
 
+from fixtures.hostile import Superuser, listeners
+from fixtures.hosts import Namespace
 from fixtures.http import request
 from fixtures.logs import assert_no_surprises
 from fixtures.paths import ROOT
@@ -165,6 +169,30 @@ def test_compose_keeps_its_data_and_credentials(compose):
         == compose.sql(extra, "select count(*) from t")
         == "1001"
     )
+
+
+@pytest.mark.parametrize("is_sandboxed", [True, False], ids=["default", "off"])
+def test_a_hostile_superuser_in_compose(compose, work_dir, is_sandboxed):
+    if not is_sandboxed:
+        compose.configure(FLINT_SANDBOX="off", FLINT_TRUSTED_TENANTS="true")
+    compose.up()
+    compose.flint("tenant", "create", "other")
+    attacker = compose.flint("--tenant", "other", "endpoint", "start", "db", "--primary")
+    [victim] = [it for it in compose.flint("endpoint", "list") if it["agent"] == attacker["agent"]]
+    if victim["role"] != "primary":
+        victim = compose.flint("endpoint", "promote", victim["name"])
+    [host] = [it for it in compose.containers() if it["Name"] == f"/{victim['agent']}"]
+    assert output("docker", "exec", host["Id"], "ls", "/secrets") == "agent-token"
+
+    with contextlib.closing(Namespace(host["State"]["Pid"])) as network, network.entered():
+        theirs, own = (
+            psycopg.connect(it["url"], hostaddr="127.0.0.1", autocommit=True)
+            for it in (victim, attacker)
+        )
+        with theirs, own, listeners() as port:
+            agent = Path("/secrets/agent-token"), 7000
+            outcomes = Superuser(own, work_dir).attack(theirs, victim["pid"], agent, port)
+    assert outcomes == dict.fromkeys(outcomes, not is_sandboxed)
 
 
 def test_compose_with_tls(compose):

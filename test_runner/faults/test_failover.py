@@ -90,8 +90,8 @@ def test_record_that_its_primary_never_finished_leaves_no_trace(flint):
     primary.sql("create table t as select 1 as k")
     replica = cluster.start("replica")
     # Nothing then flushes the record's end. The segments that it fills are flushed anyway.
-    freeze(primary.value("select pid from pg_stat_activity where backend_type = 'walwriter'"))
-    freeze(primary.value("select pid from pg_stat_activity where backend_type ~ 'background w'"))
+    freeze(primary.pid_of("walwriter"))
+    freeze(primary.pid_of("background writer"))
     with primary.begin("insert into t values (2)") as session:
         session.execute("select pg_logical_emit_message(true, 'test', repeat('x', 40000000))")
         wait_until(lambda: len([*cluster.dir.glob("safekeeper-*/wal/*/*02")]) == 3, "its start")
@@ -182,8 +182,7 @@ def test_controller_dies_while_an_agent_has_its_order(flint, operation):
             send_signal(obstacle, signal.SIGCONT)
             wait_until(lambda: "new started" in cluster.service_log("agent-1"), "the orphan")
         else:
-            checkpointer = "select pid from pg_stat_activity where backend_type = 'checkpointer'"
-            obstacle = primary.value(checkpointer)
+            obstacle = primary.pid_of("checkpointer")
             freeze(obstacle)
             command = cluster.background("endpoint", "promote", "replica")
             wait_until(lambda: "fast shutdown" in primary.log(), "the old primary to be stopping")

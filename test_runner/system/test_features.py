@@ -117,7 +117,7 @@ def test_update_in_place_reaches_a_replica_that_lacks_the_page(cluster, primary)
 
 def test_index_is_read_back_while_the_wal_writer_is_stopped(cluster):
     primary = restart_primary(cluster, **{"flint.local_cache_size": 0}, autovacuum="off")
-    writer = primary.value("select pid from pg_stat_activity where backend_type = 'walwriter'")
+    writer = primary.pid_of("walwriter")
     build = "create table t as select generate_series(1, 2000) k", "create index on t (k)"
     look_up = "set enable_seqscan = off", "select k from t where k = 7"
     with frozen(writer):
@@ -189,9 +189,9 @@ def test_no_query_notices_a_killed_redo_process(cluster):
             assert update.result() == 20000 * version
 
 
-def test_extensions_build_and_one_with_its_own_wal_is_refused(cluster, work_dir):
+def test_extensions_build_and_one_with_its_own_wal_is_refused(cluster, shared):
     cluster.allow_log("own WAL resource manager")
-    library = build_module(pg_source() / "contrib/spi", "autoinc", work_dir / "good")
+    library = build_module(pg_source() / "contrib/spi", "autoinc", shared / "good")
     cluster.primary.sql(
         f"create function next_id() returns trigger language c as '{library}', 'autoinc'",
         "create sequence s; create table t (k int)",
@@ -200,7 +200,7 @@ def test_extensions_build_and_one_with_its_own_wal_is_refused(cluster, work_dir)
     assert cluster.primary.value("insert into t values (null) returning k") == 1
 
     name = "test_custom_rmgrs"
-    library = build_module(pg_source() / "src/test/modules" / name, name, work_dir / "bad")
+    library = build_module(pg_source() / "src/test/modules" / name, name, shared / "bad")
     setting = f"shared_preload_libraries={library}"
     complaint = cluster.error("endpoint", "start", "primary", "-c", setting)
     assert f'resource manager, "{name}", is not supported' in complaint
@@ -210,6 +210,7 @@ def test_extensions_build_and_one_with_its_own_wal_is_refused(cluster, work_dir)
 def test_logical_replication_out_and_back_in(cluster, plain):
     primary = restart_primary(cluster, **small_caches(1), wal_level="logical")
     middle = plain.primary("middle", stock_pg(), wal_level="logical")
+    cluster.allow_loopback()
     primary.sql("create database back")
     table = "create table t (k int primary key, body text)"
     primary.sql(table, dbname="back")

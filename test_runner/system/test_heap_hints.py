@@ -75,7 +75,8 @@ def test_commit_that_its_backend_has_not_finished_is_not_hinted(cluster, primary
         value(other, waits)
         writer.execute("begin")
         writer.execute("update t set k = 2")
-        xid, pid = value(writer, "select pg_current_xact_id()::text"), writer.info.backend_pid
+        xid = value(writer, "select pg_current_xact_id()::text")
+        pid = primary.host_pid(writer.info.backend_pid)
         try:
             with cluster.frozen("safekeeper"):
                 commit = threads.submit(writer.execute, "commit")

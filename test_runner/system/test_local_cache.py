@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 from fixtures.computes import counter, evict_buffers, held_files, restart_primary
-from fixtures.paths import as_postgres_user
 from fixtures.postgres import value
+from fixtures.processes import as_owner_of
 from fixtures.wait import wait_until
 
 SIZE = "flint.local_cache_size"
@@ -147,8 +147,9 @@ def test_disk_that_takes_no_writes(cluster, primary):
     primary.sql(SUM)
     wait_until(lambda: not held_files(primary), "the table's held pages to be released")
     with primary.connect() as session:
-        limit = ["prlimit", f"--fsize={16 << 20}", f"--pid={session.info.backend_pid}"]
-        subprocess.run(limit, check=True, **as_postgres_user())
+        pid = primary.host_pid(session.info.backend_pid)
+        limit = ["prlimit", f"--fsize={16 << 20}", f"--pid={pid}"]
+        subprocess.run(limit, check=True, **as_owner_of(pid))
 
         session.execute("update t set v = 2 where k % 10 = 0")
         assert value(session, SUM) == ROWS + ROWS // 10

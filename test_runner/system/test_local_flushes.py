@@ -114,7 +114,7 @@ def test_commit_whose_server_dies_while_it_waits_claims_nothing(cluster, victim)
     notices = []
     with primary.connect() as session, primary.connect() as other, ThreadPoolExecutor() as threads:
         session.add_notice_handler(lambda notice: notices.append(notice.message_primary))
-        pid = primary.pid if victim == "postmaster" else other.info.backend_pid
+        pid = primary.pid if victim == "postmaster" else primary.host_pid(other.info.backend_pid)
         # The agent would kill the waiting backend before it could say anything.
         with cluster.frozen("safekeeper"), cluster.frozen("agent"):
             commit = threads.submit(session.execute, "insert into t values (1)")

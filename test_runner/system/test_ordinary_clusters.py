@@ -57,8 +57,8 @@ def test_import_takes_what_export_wrote_unless_it_is_cut_short(cluster, work_dir
     assert "the export is incomplete" in cluster.error("import", "short", "--from", folder)
 
 
-def test_library_that_links_libpq_gets_ours_and_replicas_stream(cluster, work_dir):
-    library = build_sample_module(work_dir)
+def test_library_that_links_libpq_gets_ours_and_replicas_stream(cluster, shared):
+    library = build_sample_module(shared)
     assert str(PATCHED_PG) not in subprocess.check_output(["ldd", library], text=True)
     primary = cluster.primary
     primary.sql(declare(library, "libpq_version"))

@@ -72,7 +72,7 @@ def test_replica_that_is_behind_replays_every_commit_first(cluster, delayed):
         heir.sql("select pg_wal_replay_pause()")
     receiver = wait_until(lambda: heir.sql("select pid from pg_stat_wal_receiver"), "streaming")
     # It has not even received the last commit when it is asked to promote.
-    with frozen(receiver[0][0]):
+    with frozen(heir.host_pid(receiver[0][0])):
         cluster.primary.sql("insert into t select generate_series(1, 1000)")
         with cluster.background("endpoint", "promote", "heir") as promotion:
             wait_until(lambda: "received promote request" in heir.log(), "the request")

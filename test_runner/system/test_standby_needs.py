@@ -48,7 +48,7 @@ def test_query_on_a_replica_outlives_a_restart_of_the_services(flint, safekeeper
             while restart.poll() is None:
                 primary.sql("vacuum t")
         replica.catch_up(primary)
-        receiver = replica.value("select pid from pg_stat_wal_receiver")
+        receiver = replica.pid_of("walreceiver")
         send_signal(receiver, signal.SIGTERM)
         wait_until(lambda: not is_alive(receiver), "the stream to end")
         primary.sql("vacuum t")

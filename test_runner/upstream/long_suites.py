@@ -9,7 +9,7 @@ from fixtures.computes import run
 from fixtures.paths import pg_source, stock_pg
 from fixtures.primary_pages import compare_with_storage, stop_autovacuum
 from fixtures.transfer import dump, export, peak_memory_mb, start_tenant
-from fixtures.upstream import EXPECTED_IN_LOGS, Suites
+from fixtures.upstream import EXPECTED_IN_LOGS, Suites, let_in_the_server_itself
 from upstream.checks import STOCK_VARIANTS, assert_as_upstream, run_watched
 
 # conda-forge's build has NUMA.
@@ -19,17 +19,17 @@ pytestmark = pytest.mark.timeout(3600)
 
 
 @pytest.mark.parametrize("cache", ["0", "16MB"])
-def test_regression_suite(cluster, plain, cache):
-    outcome = run_watched(cluster, plain, Suites(plain).regression, "regression", cache)
+def test_regression_suite(cluster, plain, shared, cache):
+    outcome = run_watched(cluster, plain, Suites(plain, shared).regression, "regression", cache)
     assert len(outcome.tests) == 231
     assert outcome.variants <= STOCK_VARIANTS
 
 
-def test_storage_serves_the_primarys_pages_after_the_regression_suite(cluster, plain):
+def test_storage_serves_the_primarys_pages_after_the_regression_suite(cluster, plain, shared):
     """The default caches keep every page as the primary wrote it."""
     cluster.allow_log(EXPECTED_IN_LOGS)
     primary = cluster.primary.restart(max_prepared_transactions=10)
-    assert_as_upstream(Suites(plain).regression(primary))
+    assert_as_upstream(Suites(plain, shared).regression(primary))
     stop_autovacuum(primary)
     for strategy in "wal_log", "file_copy":
         primary.sql(f"create database {strategy} template regression strategy {strategy}")
@@ -40,8 +40,10 @@ def test_storage_serves_the_primarys_pages_after_the_regression_suite(cluster, p
 
 
 @pytest.mark.parametrize("cache", ["0", "16MB"])
-def test_isolation_suite(cluster, plain, cache):
-    outcome = run_watched(cluster, plain, Suites(plain).isolation, "isolation_regression", cache)
+def test_isolation_suite(cluster, plain, shared, cache):
+    outcome = run_watched(
+        cluster, plain, Suites(plain, shared).isolation, "isolation_regression", cache
+    )
     assert len(outcome.tests) > 100 and not outcome.variants
 
 
@@ -50,10 +52,10 @@ def make_variable(makefile, name):
     return [word for line in lines for word in line.split() if "$(" not in word]
 
 
-def test_contrib_suites(cluster, plain, work_dir):
+def test_contrib_suites(cluster, plain, shared):
     """Every module that is built and has a suite, each with the settings that it asks for."""
     cluster.allow_log(EXPECTED_IN_LOGS)
-    suites, ran, failed = Suites(plain), [], {}
+    suites, ran, failed = Suites(plain, shared), [], {}
     for path in sorted(pg_source().glob("contrib/*/Makefile")):
         folder, makefile = path.parent, path.read_text()
         built = [*suites.install.glob(f"lib/{folder.name}.so")]
@@ -75,20 +77,18 @@ def test_contrib_suites(cluster, plain, work_dir):
         earlier = cluster.api("GET", "/branches/main")["settings"]
         cluster.api("PATCH", "/branches/main", {"settings": dict.fromkeys(earlier)})
         primary = cluster.start("primary", "--primary", **settings)
-        with suites.letting_in_the_server_itself(primary):
-            for kind, tests in lists.items():
-                options = [w for w in make_variable(makefile, f"{kind}_OPTS") if "--load" in w]
-                if tests:
-                    arguments = [f"--dbname=contrib_{kind.lower()}", *options, *tests]
-                    arguments[0] = arguments[0].replace("regress", "regression")
-                    isolation = kind == "ISOLATION"
-                    outcome = suites.run(
-                        primary, f"contrib/{folder.name}", *arguments, isolation=isolation
-                    )
-                    ran += outcome.tests
-                    failed |= {
-                        f"{folder.name}/{name}": diff for name, diff in outcome.failed.items()
-                    }
+        let_in_the_server_itself(primary)
+        for kind, tests in lists.items():
+            options = [w for w in make_variable(makefile, f"{kind}_OPTS") if "--load" in w]
+            if tests:
+                arguments = [f"--dbname=contrib_{kind.lower()}", *options, *tests]
+                arguments[0] = arguments[0].replace("regress", "regression")
+                isolation = kind == "ISOLATION"
+                outcome = suites.run(
+                    primary, f"contrib/{folder.name}", *arguments, isolation=isolation
+                )
+                ran += outcome.tests
+                failed |= {f"{folder.name}/{name}": diff for name, diff in outcome.failed.items()}
         primary.stop()
         cluster.check_logs()
     outcome.failed = failed
@@ -97,10 +97,10 @@ def test_contrib_suites(cluster, plain, work_dir):
     assert len(ran) > 150 and {"rewrite", "ondisk_startup"} <= set(ran), "with test_decoding's"
 
 
-def test_regression_database_goes_in_and_comes_out(cluster, plain):
+def test_regression_database_goes_in_and_comes_out(cluster, plain, shared):
     plain.allow_log(EXPECTED_IN_LOGS)
     source = plain.primary("source", stock_pg(), max_prepared_transactions=10)
-    outcome = Suites(plain).regression(source)
+    outcome = Suites(plain, shared).regression(source)
     assert not outcome.failed and outcome.variants >= STOCK_VARIANTS - FEATURES_OF_SOME_BUILDS
 
     cluster.run("import", "moved", "--from", source.url)

@@ -25,7 +25,7 @@ pub fn read(dir: &Path) -> BranchSettings {
     let entries = std::fs::read_dir(&notes).into_iter().flatten().flatten().take(NOTES_MAX);
     let settings = entries.filter_map(|entry| {
         let name = entry.file_name().into_string().ok()?;
-        let (bytes, _) = data_dir::get(&notes, &name, NOTE_BYTES_MAX).ok()?;
+        let (bytes, _) = data_dir::get(dir, &format!("{NOTES}/{name}"), NOTE_BYTES_MAX).ok()?;
         let text = String::from_utf8_lossy(&bytes);
         let (lsn, value) =
             text.split_once('=').map_or((&*text, None), |(a, b)| (a, Some(b.into())));

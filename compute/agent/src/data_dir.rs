@@ -6,13 +6,14 @@ use std::os::unix::fs::{
     DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown,
 };
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
 use flint_host::PgInstall;
 use flint_host::files::{create_private_dir, missing_is_fine};
 use flint_proto::bundle::BundleFile;
-use nix::libc;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
 /// Returns a path under `data_root` that no run has had. Its name fits in `cluster_name`.
 pub fn fresh_path(data_root: &Path, purpose: &str) -> PathBuf {
@@ -20,11 +21,11 @@ pub fn fresh_path(data_root: &Path, purpose: &str) -> PathBuf {
 }
 
 /// Creates `path` with these contents, for the Postgres user. A failure leaves nothing.
-pub fn write(
+pub fn write<'a>(
     postgres: &PgInstall,
     path: &Path,
     directories: &[String],
-    files: &[BundleFile],
+    files: impl IntoIterator<Item = &'a BundleFile>,
 ) -> anyhow::Result<()> {
     let write = || -> io::Result<()> {
         // Someone may have deleted the computes' directories together with their parent.
@@ -71,17 +72,28 @@ pub fn put(dir: &Path, name: &str, contents: &[u8]) -> anyhow::Result<()> {
     write().with_context(|| format!("cannot write its file {name}"))
 }
 
-/// Reads a file of a running compute, with the time since it changed. It follows no link.
+/// Reads a file of a running compute, with the time since it changed. The compute can put anything
+/// in its place, so this follows no link on the way from `dir`, and does not wait for a pipe.
 pub fn get(dir: &Path, name: &str, bytes_max: u64) -> io::Result<(Vec<u8>, Duration)> {
-    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    let file = File::options().read(true).custom_flags(flags).open(dir.join(name))?;
+    let how = OpenHow::new()
+        .flags(OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
+    let file = File::from(openat2(File::open(dir)?, name, how)?);
     let (age, mut bytes) = (file.metadata()?.modified()?.elapsed().unwrap_or_default(), Vec::new());
     file.take(bytes_max).read_to_end(&mut bytes)?;
     Ok((bytes, age))
 }
 
+/// The text of `postmaster.pid`, or none.
+pub fn pid_file(dir: &Path) -> String {
+    String::from_utf8_lossy(&get(dir, "postmaster.pid", 8192).unwrap_or_default().0).into_owned()
+}
+
 pub fn remove(dir: &Path) {
-    if let Err(error) = missing_is_fine(std::fs::remove_dir_all(dir)) {
+    let remove = || missing_is_fine(std::fs::remove_dir_all(dir));
+    // A compute that has our user id can take its own permissions away. GNU chmod follows no link.
+    let unlock = |_| Command::new("chmod").args(["-Rf", "u+rwX", "--"]).arg(dir).status();
+    if let Err(error) = remove().or_else(|error| unlock(error).and_then(|_| remove())) {
         tracing::info!("{} stays until the agent's next start: {error}", dir.display());
     }
 }

@@ -8,6 +8,7 @@ use flint_host::PgInstall;
 
 use crate::layout::Layout;
 use crate::limits::Limiter;
+use crate::sandbox::Sandbox;
 
 pub struct Host {
     pub layout: Layout,
@@ -17,6 +18,7 @@ pub struct Host {
     pub client: Client,
     /// The file with the token that the controller shows to this agent.
     pub token_file: PathBuf,
+    pub sandbox: Sandbox,
     pub limiter: Limiter,
     pub listen_sql: IpAddr,
     /// The folder with the certificate and key for SQL connections, if they use TLS.

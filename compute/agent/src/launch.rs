@@ -35,6 +35,7 @@ fn start_failed(what: &str, log: &RunLog) -> ApiError {
 
 impl Host {
     pub async fn check_spec(&self, spec: &ComputeSpec, how: StartQuery) -> ApiResult<()> {
+        self.sandbox.admit(spec.tenant)?;
         config::hba(&spec.host_rules, false).map_err(ApiError::bad_request)?;
         if spec.at.is_some() != (spec.role == Role::Reader) {
             let message = "a reader needs an LSN, and no other role takes one";
@@ -82,8 +83,10 @@ impl Host {
 
         let (log, log_file) = RunLog::open(self.layout.log(key)).context("cannot open the log")?;
         let stdout = log_file.try_clone().context("cannot open the log")?;
-        data_dir::write(&self.postgres, &dir, &bundle.directories, &files)?;
-        let mut command = self.postgres.command("postgres");
+        let address = SocketAddr::new(self.listen_sql, spec.port);
+        let compute = Some((spec, address));
+        let mut command =
+            self.sandbox.prepare(compute, &dir, "bin/postgres", &bundle.directories, &files)?;
         command.arg("-D").arg(&dir).stdin(Stdio::null()).stdout(stdout).stderr(log_file);
         detach(&mut command);
         (self.limiter.confine(key, spec, &dir, &mut command))
@@ -91,9 +94,11 @@ impl Host {
         // Tokio reaps a child whose handle was dropped.
         let child = Command::from(command).spawn().context("cannot run postgres");
         let postmaster = child.map_err(ApiError::from).and_then(|child| {
-            child.id().and_then(Process::find).ok_or_else(|| start_failed("did not start", &log))
+            let started = child.id().and_then(Process::find);
+            (started.and_then(|it| self.sandbox.find_postmaster(it)))
+                .ok_or_else(|| start_failed("did not start", &log))
         });
-        let postmaster = postmaster.inspect_err(|_| data_dir::discard(dir.clone()))?;
+        let (postmaster, guard) = postmaster.inspect_err(|_| data_dir::discard(dir.clone()))?;
         let run = Run {
             key: key.clone(),
             spec: spec.clone(),
@@ -101,9 +106,10 @@ impl Host {
             primary_settings,
             altered,
             started_with,
-            address: SocketAddr::new(self.listen_sql, spec.port),
+            address,
             data_dir: dir,
             postmaster,
+            guard,
             has_sql_tls: self.sql_tls.is_some(),
             started: None,
             fenced: false,

@@ -20,10 +20,13 @@ use crate::data_dir;
 const KILL_WAIT: Duration = Duration::from_secs(10);
 const FREE_WAIT: Duration = Duration::from_secs(30);
 
-/// Returns the data directory of the process, if it is a postmaster that an agent started.
+/// Returns the data directory of the process, if it is a postmaster that an agent started, or
+/// the sandbox of one.
 fn data_dir_of(process: Process) -> Option<PathBuf> {
     match process.arguments().as_slice() {
-        [program, flag, dir] if program.ends_with("/postgres") && flag == "-D" => Some(dir.into()),
+        [.., program, flag, dir] if program.ends_with("/postgres") && flag == "-D" => {
+            Some(dir.into())
+        }
         _ => None,
     }
 }
@@ -44,8 +47,7 @@ pub async fn clear_strays(pg_dir: &Path, data_root: &Path, keep: &[PathBuf]) {
     let steps = [(Signal::SIGQUIT, Duration::from_secs(1)), (Signal::SIGKILL, KILL_WAIT)];
     join_all(postmasters.iter().map(|process| process.stop(&steps))).await;
     for dir in dirs.iter().filter(|dir| is_stray(dir)) {
-        let pid_file = fs::read_to_string(dir.join("postmaster.pid")).unwrap_or_default();
-        let pid = pid_file.lines().next().and_then(|line| line.parse().ok());
+        let pid = data_dir::pid_file(dir).lines().next().and_then(|line| line.parse().ok());
         clear_after(pg_dir, pid, dir).await;
         data_dir::remove(dir);
     }

@@ -25,6 +25,7 @@ mod reload;
 mod report;
 mod routes;
 mod run;
+mod sandbox;
 mod settings_check;
 mod storage;
 mod warm;
@@ -46,6 +47,7 @@ use crate::layout::Layout;
 use crate::limits::{LimitSettings, Limiter};
 use crate::registry::Registry;
 use crate::run::Run;
+use crate::sandbox::{Sandbox, SandboxSettings};
 
 /// Runs the Postgres servers of one host. They keep running when the agent stops.
 #[derive(Debug, clap::Parser)]
@@ -70,6 +72,8 @@ struct Settings {
     #[arg(long)]
     stop_computes: bool,
     #[command(flatten)]
+    sandbox: SandboxSettings,
+    #[command(flatten)]
     limits: LimitSettings,
     #[command(flatten)]
     postgres: PgSettings,
@@ -88,9 +92,13 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let postgres = settings.postgres.open(&settings.dir)?;
     let sql_tls = tls::chosen(&settings.sql_tls);
     sql_tls.map(tls::Identity::load).transpose()?;
+    let data_root = postgres.work_dir(&settings.dir, layout::DATA)?;
+    let private = [&*data_root, &settings.dir, &settings.token_file];
+    let sandbox = Sandbox::open(settings.sandbox, &postgres, private).await?;
     let host = Arc::new(Host {
         layout: Layout(settings.dir.clone()),
-        data_root: postgres.work_dir(&settings.dir, layout::DATA)?,
+        data_root,
+        sandbox,
         postgres,
         // Each call to storage carries the credential of the compute that it is for.
         client: Client::new(Token::random()),

@@ -51,7 +51,7 @@ pub async fn apply(host: &Host, run: &Run, spec: &ComputeSpec) -> ApiResult<bool
             return Ok(false);
         }
     }
-    apply_defaults_and_host_rules(run, spec)?;
+    apply_defaults_and_host_rules(host, run, spec)?;
     Ok(true)
 }
 
@@ -66,13 +66,16 @@ pub async fn for_promotion(
     let new = setting_rules::chosen(spec, altered, &run.primary_settings);
     let branch = spec.branch_settings.clone().merged(altered);
     let due = setting_rules::due_for_promotion(&run.started_with, &new, &branch);
-    apply_defaults_and_host_rules(run, spec)?;
+    apply_defaults_and_host_rules(host, run, spec)?;
     Ok(change(host, run, &old, &new, &due).await?)
 }
 
 /// Postgres is known to take these changes by a reload, so the agent does not ask for the outcome.
-fn apply_defaults_and_host_rules(run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
+fn apply_defaults_and_host_rules(host: &Host, run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
     put_secrets(run, spec)?;
+    if run.guard.is_some() && spec.outbound != run.spec.outbound {
+        host.sandbox.update(spec, run.address, &run.data_dir)?;
+    }
     let defaults = config::defaults(spec);
     if defaults != config::defaults(&run.spec) || spec.host_rules != run.spec.host_rules {
         let hba = config::hba(&spec.host_rules, run.has_sql_tls).map_err(anyhow::Error::msg)?;

@@ -56,6 +56,8 @@ pub struct Run {
     pub address: SocketAddr,
     pub data_dir: PathBuf,
     pub postmaster: Process,
+    /// The first process of its sandbox, if it has one. No other outlives it.
+    pub guard: Option<Process>,
     pub has_sql_tls: bool,
     /// This is set once the server takes queries.
     pub started: Option<Started>,
@@ -156,7 +158,7 @@ impl Run {
 
     /// Returns `None` if the file is missing, and also if Postgres was just writing it.
     pub fn control_file(&self) -> Option<ControlFile> {
-        ControlFile::parse(&fs::read(self.data_dir.join("global/pg_control")).ok()?).ok()
+        ControlFile::parse(&data_dir::get(&self.data_dir, "global/pg_control", 8192).ok()?.0).ok()
     }
 
     /// Whether a replica shut itself down, to be started with the primary's new settings.
@@ -168,8 +170,10 @@ impl Run {
 
     /// Whether the postmaster says that it accepts connections, on the eighth line of its pid file.
     pub fn says_ready(&self) -> bool {
-        let text = fs::read_to_string(self.data_dir.join("postmaster.pid")).unwrap_or_default();
-        text.lines().nth(7).is_some_and(|state| state.trim_end() == "ready")
+        data_dir::pid_file(&self.data_dir)
+            .lines()
+            .nth(7)
+            .is_some_and(|state| state.trim_end() == "ready")
     }
 
     /// Whether the server gets as far as asking for a password, or says that it is full. The login
@@ -257,7 +261,11 @@ impl Run {
             let signal = signal.with_context(|| format!("process {pid} of {key} does not die"))?;
             tracing::info!("{key} stopped on {signal}");
         }
-        leftovers::clear_after(pg_dir, Some(pid), &self.data_dir).await;
+        match self.guard {
+            // The sandbox's processes and its shared memory end with it.
+            Some(guard) => drop(guard.stop(&[(Signal::SIGKILL, KILL_WAIT)]).await),
+            None => leftovers::clear_after(pg_dir, Some(pid), &self.data_dir).await,
+        }
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Running Postgres's programs, which refuse to run as root.
 
+use std::ffi::OsStr;
 use std::fs::{self, Metadata, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -10,7 +11,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use nix::unistd::{User, geteuid};
+use nix::unistd::{User, getegid, geteuid};
 use walkdir::WalkDir;
 
 use crate::StagingDir;
@@ -111,10 +112,27 @@ impl PgInstall {
         &self.dir
     }
 
+    /// The same install for another user and group id. That counts only if this process is root.
+    pub fn as_uid(&self, id: u32) -> PgInstall {
+        let user = self.user.clone().map(|user| User { uid: id.into(), gid: id.into(), ..user });
+        PgInstall { user, ..self.clone() }
+    }
+
+    /// The user and group id under which its programs run.
+    pub fn ids(&self) -> (u32, u32) {
+        let (uid, gid) = self.user.as_ref().map_or((geteuid(), getegid()), |it| (it.uid, it.gid));
+        (uid.as_raw(), gid.as_raw())
+    }
+
     /// A command for `bin/PROGRAM`, as the Postgres user without supplementary
     /// groups, in `/`, with nothing of this process's environment.
     pub fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(self.dir.join("bin").join(program));
+        self.host_command(self.dir.join("bin").join(program))
+    }
+
+    /// Does the same for a program that need not be in the install.
+    pub fn host_command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
         command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").current_dir("/");
         if let Some(user) = &self.user {
             // Given a uid, the standard library also clears the supplementary groups.

@@ -85,6 +85,16 @@ impl Process {
         String::from_utf8_lossy(&line).split_terminator('\0').map(str::to_owned).collect()
     }
 
+    /// The oldest live child of its first thread.
+    pub fn first_child(self) -> Option<Process> {
+        let pids = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid)).ok()?;
+        pids.split_whitespace().find_map(|pid| Process::find(pid.parse().ok()?))
+    }
+
+    pub fn kill(self) {
+        self.signal(Signal::SIGKILL);
+    }
+
     /// Does nothing if the process is gone.
     pub fn signal(self, signal: Signal) {
         if self.is_alive() {

@@ -1,12 +1,15 @@
 //! Where a sandboxed compute may connect to. This module does no I/O.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::storage_nodes::Storage;
+
+const DNS_PORT: u16 = 53;
 /// Where some clouds serve an instance's credentials over IPv6, outside the link-local range.
 const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
@@ -51,6 +54,47 @@ impl OutboundRule {
             Target::Name(name) => resolve(name).contains(&address),
         };
         !is_closed(address) && self.port.is_none_or(|port| port == peer.port()) && matches()
+    }
+}
+
+/// What the agent tells the guard of one sandbox.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct NetworkPolicy {
+    /// The only address that the compute may listen on.
+    pub listen: Option<SocketAddr>,
+    rules: Vec<OutboundRule>,
+    name_servers: Vec<IpAddr>,
+}
+
+impl NetworkPolicy {
+    /// A compute reaches itself, the ports of storage that it needs, and what is `allowed`. It
+    /// reaches the host's name servers only if it may have a name to look up.
+    pub fn new(
+        listen: SocketAddr,
+        storage: &Storage,
+        allowed: Vec<OutboundRule>,
+        resolv_conf: &str,
+    ) -> NetworkPolicy {
+        let own_ip =
+            if listen.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { listen.ip() };
+        let own = SocketAddr::new(own_ip, listen.port()).to_string();
+        let wal = storage.safekeepers.iter().flat_map(|it| [&it.push, &it.replication]);
+        let needed = wal.chain(storage.pageservers.iter().map(|it| &it.pages)).chain([&own]);
+        let needed: Vec<OutboundRule> = needed.filter_map(|it| it.parse().ok()).collect();
+        let has_names =
+            !allowed.is_empty() || needed.iter().any(|it| matches!(it.target, Target::Name(_)));
+        let lines = resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver"));
+        let name_servers = lines.filter_map(|it| it.split_whitespace().next()?.parse().ok());
+        NetworkPolicy {
+            listen: Some(listen),
+            rules: [needed, allowed].concat(),
+            name_servers: name_servers.filter(|_| has_names).collect(),
+        }
+    }
+
+    pub fn may_connect(&self, peer: SocketAddr, resolve: impl Fn(&str) -> Vec<IpAddr>) -> bool {
+        (peer.port() == DNS_PORT && self.name_servers.contains(&peer.ip()))
+            || self.rules.iter().any(|rule| rule.allows(peer, &resolve))
     }
 }
 
