@@ -147,7 +147,7 @@ try_new_file(const StringInfoData *old_file)
 {
 	PG_TRY();
 	{
-		char	   *failure = trial_start_failure(read_settings());
+		char	   *failure = trial_start_failure(read_settings(), old_file);
 
 		CHECK_FOR_INTERRUPTS();
 		if (failure != NULL)

@@ -22,6 +22,7 @@
 #include "utils/pg_lsn.h"
 
 #include "counters.h"
+#include "disk_share.h"
 #include "epoch.h"
 #include "feedback.h"
 #include "flint.h"
@@ -39,6 +40,7 @@
 #include "shared.h"
 #include "standbys.h"
 #include "subscriptions.h"
+#include "tenant_limits.h"
 #include "throttle.h"
 #include "tls.h"
 #include "unlogged.h"
@@ -179,6 +181,7 @@ start_compute(void)
 	check_start_bundle();
 	shared_attach();
 	shared_make_directory(FLINT_DIR);
+	tenant_limits_reload();
 	held_start();
 	local_cache_start();
 	page_client_start();
@@ -246,6 +249,8 @@ _PG_init(void)
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = check_utility;
 
+	/* This can lower "shared_buffers", by which other modules size their memory. */
+	tenant_limits_install();
 	storage_install();
 	local_cache_install();
 	admission_install();
@@ -259,6 +264,7 @@ _PG_init(void)
 	quorum_install();
 	throttle_install();
 	full_disk_install();
+	disk_share_install();
 	port_guard_install();
 	subscriptions_install();
 	alter_system_install();

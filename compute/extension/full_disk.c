@@ -1,6 +1,7 @@
 /*
  * full_disk.c
- *	  Refusing writes while a disk is full, except for those that free space.
+ *	  Refusing writes while a disk is full or the tenant is at a limit of space,
+ *	  except for those that free space.
  *
  * A disk counts as full while it still has a reserve.  That leaves room for
  * the little WAL that dropping something takes.
@@ -19,13 +20,17 @@
 #include "tcop/utility.h"
 #include "utils/guc.h"
 
+#include "disk_share.h"
 #include "full_disk.h"
 #include "shared.h"
 
 #define MB (INT64CONST(1) << 20)
 #define ROLE_SAFEKEEPER 1
 
-/* While the disk is nearly full, the agent writes here what takes up most of its space. */
+/* No disk is full, but the tenant is at its limit of stored bytes. */
+#define ROLE_LIMIT 3
+
+/* While the disk is nearly full, the agent writes here how much of it this tenant takes. */
 #define OWN_USER_FILE "flint_disk_user"
 
 typedef struct Disks
@@ -93,18 +98,22 @@ full_disk_is_safekeepers(void)
 bool
 full_disk_exists(void)
 {
-	return pg_atomic_read_u64(&disks->full_storage) != 0 || full_disk_is_own();
+	return pg_atomic_read_u64(&disks->full_storage) != 0 || full_disk_is_own() ||
+		disk_share_may_be_exceeded();
 }
 
 static char *
-name_of(uint64 storage)
+cause_of(uint64 storage)
 {
 	if (storage == 0)
-		return "this compute";
-	return psprintf("%s %u", storage >> 32 == ROLE_SAFEKEEPER ? "safekeeper" : "page server", (uint32) storage);
+		return "the disk of this compute is full";
+	if (storage >> 32 == ROLE_LIMIT)
+		return "the tenant is at its storage limit";
+	return psprintf("the disk of %s %u is full",
+					storage >> 32 == ROLE_SAFEKEEPER ? "safekeeper" : "page server", (uint32) storage);
 }
 
-/* Returns a sentence that says what takes up most of the disk's space, or "". */
+/* Returns a sentence that says what takes up the space, or "". */
 static char *
 user_of(uint64 storage)
 {
@@ -124,15 +133,15 @@ user_of(uint64 storage)
 	return text;
 }
 
-/* Describes the disk that is full, or returns NULL if there is none. */
+/* Says why writes are refused, or returns NULL if they are not. */
 char *
 full_disk_describe(void)
 {
 	uint64		storage = pg_atomic_read_u64(&disks->full_storage);
 
 	if (storage == 0 && !full_disk_is_own())
-		return NULL;
-	return psprintf("the disk of %s is full. %s", name_of(storage), user_of(storage));
+		return disk_share_describe();
+	return psprintf("%s. %s", cause_of(storage), user_of(storage));
 }
 
 static void
@@ -142,8 +151,10 @@ refuse(uint64 storage)
 
 	ereport(ERROR,
 			errcode(ERRCODE_DISK_FULL),
-			errmsg("cannot write because the disk of %s is full", name_of(storage)),
+			errmsg("cannot write because %s", cause_of(storage)),
 			user[0] ? errdetail_internal("%s", user) : 0,
+			storage >> 32 == ROLE_LIMIT ?
+			errhint("Writes resume when the tenant stores less.  DROP and TRUNCATE still work.") :
 			errhint("Writes resume when that disk has free space again.  DROP and TRUNCATE still work."));
 }
 
@@ -170,8 +181,11 @@ full_disk_refuse(void)
 {
 	uint64		storage = pg_atomic_read_u64(&disks->full_storage);
 
-	if ((storage != 0 || full_disk_is_own()) && !is_exempt() && !RecoveryInProgress())
+	if (!full_disk_exists() || is_exempt() || RecoveryInProgress())
+		return;
+	if (storage != 0 || full_disk_is_own())
 		refuse(storage);
+	disk_share_refuse_write();
 }
 
 /* A commit that frees space is allowed.  Vacuum commits only if it has truncated a table. */
@@ -187,19 +201,23 @@ full_disk_refuse_commit(void)
  * janitor checks the disk.  They are stopped short of the reserve, since
  * reaching it would stop every writer on the host.  Temporary files may use
  * half of the reserve, because read-only queries need them, and they are
- * removed when the query ends.
+ * removed when the query ends.  A tenant that takes much space reaches its own
+ * allowance before either point.
  */
 static void
 check_growth(uint64 bytes, bool is_relation)
 {
 	static uint64 unchecked;
+	uint64		grown;
 
 	unchecked += bytes;
 	if (unchecked < MB || CritSectionCount > 0 || !IsTransactionState() || is_exempt())
 		return;
+	grown = unchecked;
 	unchecked = 0;
 	if (own_has_less_than(flint_disk_reserve_mb * (is_relation ? 1.125 : 0.5)))
 		refuse(0);
+	disk_share_refuse_growth(grown);
 }
 
 /* Refuse a write before it starts, or clients that keep retrying would use up the reserve. */

@@ -8,7 +8,7 @@
 /* The storage node whose disk is full, laid out as in the push protocol */
 typedef struct FullDisk
 {
-	uint32		role;			/* 0 for none, 1 safekeeper, 2 page server */
+	uint32		role;			/* 0 for none, 1 safekeeper, 2 page server, 3 storage limit */
 	uint32		id;
 } FullDisk;
 

@@ -20,6 +20,7 @@
 #include "storage/fd.h"
 
 #include "counters.h"
+#include "disk_share.h"
 #include "flint.h"
 #include "held.h"
 #include "shared.h"
@@ -175,6 +176,7 @@ held_write(const BufferTag *tag, const void *page)
 	write_page(&file, tag->blockNum, page, BLCKSZ);
 	release(&file);
 	counter_add(COUNTER_HELD_PAGES_WRITTEN, 1);
+	disk_share_note_growth(BLCKSZ);
 }
 
 bool

@@ -19,6 +19,7 @@
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "disk_share.h"
 #include "flint.h"
 #include "full_disk.h"
 #include "held.h"
@@ -27,6 +28,7 @@
 #include "login_check.h"
 #include "orders.h"
 #include "report.h"
+#include "tenant_limits.h"
 #include "warm.h"
 
 #define ROUND_MS 500
@@ -89,6 +91,8 @@ checkpoint_if_images_began(void)
 static void
 report(void)
 {
+	tenant_limits_reload();
+	disk_share_check();
 	full_disk_check_own();
 	login_check_continue();
 	report_write(warm_continue());
@@ -141,13 +145,14 @@ flint_janitor_main(Datum argument)
 		ProcessMainLoopInterrupts();
 
 		local_cache_resize();
+		disk_share_trim_wal();
 		replace_silent_receiver();
 		warm_write_list_if_asked();
 		if (!RecoveryInProgress())
 			statistics_log_if_due();
 
 		began = GetCurrentTimestamp();
-		if (began >= next_sweep && !RecoveryInProgress())
+		if ((began >= next_sweep || disk_share_may_be_exceeded()) && !RecoveryInProgress())
 		{
 			held_sweep(keep_reporting);
 			next_sweep = began + Max(SWEEP_REST_FACTOR * (GetCurrentTimestamp() - began),

@@ -27,12 +27,12 @@
 #include "utils/timestamp.h"
 
 #include "counters.h"
+#include "disk_share.h"
 #include "flint.h"
 #include "full_disk.h"
 #include "local_cache.h"
 #include "shared.h"
 
-#define CACHE_FILE FLINT_DIR "/cache"
 #define BLOCKS_PER_MB (1024 * 1024 / BLCKSZ)
 #define SIZE_MB_MAX (8 * 1024 * 1024)
 #define SLOTS_PER_BUCKET 4
@@ -122,8 +122,8 @@ local_cache_install(void)
 void
 local_cache_start(void)
 {
-	if ((fd = BasicOpenFile(CACHE_FILE, O_RDWR | O_CREAT | O_CLOEXEC)) < 0)
-		shared_fail_on_file(FATAL, "create", CACHE_FILE);
+	if ((fd = BasicOpenFile(LOCAL_CACHE_FILE, O_RDWR | O_CREAT | O_CLOEXEC)) < 0)
+		shared_fail_on_file(FATAL, "create", LOCAL_CACHE_FILE);
 	local_cache_resize();
 }
 
@@ -140,7 +140,7 @@ note_failure(const char *action)
 	pg_atomic_write_u64(&cache->complained_at, now);
 	errno = error;
 	ereport(LOG_SERVER_ONLY,
-			errmsg("could not %s file \"%s\": %m", action, CACHE_FILE),
+			errmsg("could not %s file \"%s\": %m", action, LOCAL_CACHE_FILE),
 			errdetail("Pages come from the page server instead."),
 			errhidestmt(true), errhidecontext(true));
 }
@@ -436,11 +436,11 @@ local_cache_clear(void)
 		free_slot(take(&tag, number));
 }
 
-/* Returns the configured number of slots, or fewer if that would leave no room for WAL. */
+/* Returns the configured number of slots, or fewer if the disk or the tenant lacks the room. */
 static uint32
 affordable_slots(void)
 {
-	int64		slots = (int64) size_mb * BLOCKS_PER_MB;
+	int64		slots = Min((int64) size_mb * BLOCKS_PER_MB, disk_share_for_cache() / BLCKSZ);
 	struct statvfs disk;
 	struct stat file;
 

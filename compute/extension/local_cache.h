@@ -7,6 +7,10 @@
 
 #include "storage/buf_internals.h"
 
+#include "flint.h"
+
+#define LOCAL_CACHE_FILE FLINT_DIR "/cache"
+
 extern void local_cache_install(void);
 extern void local_cache_start(void);
 

@@ -139,19 +139,22 @@ oldest_read(void)
 	return Max(oldest, flint_start_lsn);
 }
 
-static int
-count_busy_sessions(void)
+static void
+append_sessions(StringInfo json)
 {
-	int			count = 0;
+	int			all = 0;
+	int			busy = 0;
 
 	for (int i = 0; i < ProcGlobal->allProcCount; i++)
 	{
 		volatile PGPROC *proc = GetPGProcByNumber(i);
 
-		count += proc->pid != 0 && proc->isRegularBackend &&
-			LocalTransactionIdIsValid(proc->vxid.lxid);
+		if (proc->pid == 0 || !proc->isRegularBackend)
+			continue;
+		all++;
+		busy += LocalTransactionIdIsValid(proc->vxid.lxid);
 	}
-	return count;
+	appendStringInfo(json, "\"connections\":%d,\"busy_sessions\":%d,", all, busy);
 }
 
 static void
@@ -230,8 +233,8 @@ report_write(bool is_warming)
 
 	initStringInfo(&text);
 	appendStringInfoSpaces(&text, CRC_DIGITS);
-	appendStringInfo(&text, "{\"oldest_read\":\"%X/%X\",\"busy_sessions\":%d,",
-					 LSN_FORMAT_ARGS(oldest), count_busy_sessions());
+	appendStringInfo(&text, "{\"oldest_read\":\"%X/%X\",", LSN_FORMAT_ARGS(oldest));
+	append_sessions(&text);
 	append_flag(&text, "warming", is_warming);
 	if (!lag.is_stale)
 		appendStringInfo(&text, "\"lag\":{\"bytes\":" UINT64_FORMAT ",\"seconds\":%.3f},",

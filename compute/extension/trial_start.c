@@ -11,6 +11,7 @@
  */
 #include "postgres.h"
 
+#include <ctype.h>
 #include <unistd.h>
 
 #include "access/xlog_internal.h"
@@ -21,6 +22,7 @@
 
 #include "flint.h"
 #include "kept.h"
+#include "tenant_limits.h"
 #include "trial_start.h"
 
 #define TRIAL_DIR FLINT_DIR "/trial"
@@ -32,8 +34,9 @@ copy_for_trial(const char *name)
 	kept_write_file(psprintf(TRIAL_DIR "/%s", name), kept_read_file(name));
 }
 
+/* Tries a text of postgresql.auto.conf.  If it works, this gives the size of shared memory. */
 static char *
-postmaster_failure(void)
+postmaster_failure(const StringInfoData *users_file, int64 *shared_memory_mb)
 {
 	StringInfo	text = makeStringInfo();
 	FILE	   *output;
@@ -43,7 +46,7 @@ postmaster_failure(void)
 	if (MakePGDirectory(TRIAL_DIR) != 0 || MakePGDirectory(TRIAL_DIR "/global") != 0)
 		ereport(ERROR, errcode_for_file_access(), errmsg("could not create directory \"%s\": %m", TRIAL_DIR));
 	copy_for_trial("PG_VERSION");
-	copy_for_trial(PG_AUTOCONF_FILENAME);
+	kept_write_file(TRIAL_DIR "/" PG_AUTOCONF_FILENAME, users_file);
 	LWLockAcquire(ControlFileLock, LW_SHARED);
 	copy_for_trial(XLOG_CONTROL_FILE);
 	LWLockRelease(ControlFileLock);
@@ -55,8 +58,9 @@ postmaster_failure(void)
 	if (output == NULL)
 		ereport(ERROR, errcode_for_file_access(), errmsg("could not run \"%s\": %m", my_exec_path));
 	resetStringInfo(text);
-	while (pg_get_line_append(output, text, NULL))
-		continue;
+	for (int line = 0; pg_get_line_append(output, text, NULL); line = text->len)
+		if (isdigit((unsigned char) text->data[line]))
+			*shared_memory_mb = strtoi64(text->data + line, NULL, 10);
 	return ClosePipeStream(output) == 0 ? NULL : pchomp(text->data);
 }
 
@@ -96,9 +100,17 @@ slots_failure(const ConfigVariable *settings)
 
 /* Given the contents of postgresql.auto.conf, returns why a start would fail, or NULL. */
 char *
-trial_start_failure(const ConfigVariable *settings)
+trial_start_failure(const ConfigVariable *settings, const StringInfoData *old_file)
 {
 	char	   *failure = slots_failure(settings);
+	int64		new_mb = 0;
+	int64		old_mb = 0;
 
-	return failure != NULL ? failure : postmaster_failure();
+	if (failure == NULL)
+		failure = postmaster_failure(kept_read_file(PG_AUTOCONF_FILENAME), &new_mb);
+	if (failure != NULL || (failure = tenant_limits_refusal(new_mb)) == NULL)
+		return failure;
+
+	/* Once a limit has been lowered, a change is fine if it makes nothing worse. */
+	return postmaster_failure(old_file, &old_mb) == NULL && new_mb <= old_mb ? NULL : failure;
 }

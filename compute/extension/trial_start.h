@@ -5,8 +5,9 @@
 #ifndef FLINT_TRIAL_START_H
 #define FLINT_TRIAL_START_H
 
+#include "lib/stringinfo.h"
 #include "utils/guc.h"
 
-extern char *trial_start_failure(const ConfigVariable *settings);
+extern char *trial_start_failure(const ConfigVariable *settings, const StringInfoData *old_file);
 
 #endif

@@ -97,25 +97,27 @@ def test_controller_with_a_full_disk_refuses_changes_and_keeps_what_runs(flint):
         assert flint.start("replica").value("select 1") == 1
 
 
-def test_temporary_table_that_fills_the_disk_is_named_and_can_go(flint):
-    flint.allow_log("is full")
-    with on_small_disk(flint, "agent-1", 400) as disk:
+def test_temporary_table_that_fills_the_disk_stops_no_neighbour_and_can_go(flint):
+    flint.allow_log("is full", "its share")
+    with on_small_disk(flint, "agent-1", 480) as disk:
         cluster = flint.up()
         cluster.run("tenant", "create", "hog")
         hog = start_tenant(cluster, "hog")
-        named = 'endpoint "primary" of tenant "hog" holds .* mostly in temporary tables'
+        named = 'this tenant holds .* mostly in temporary tables of endpoint "primary"'
         rows = "select repeat('x', 1900) from generate_series(1, 900) a, generate_series(1, 900) b"
         for way_out in "drop table big", "discard temp", "truncate big", None:
             with cluster.primary.connect() as neighbour, hog.connect() as session:
                 wait_until(lambda s=session: not refusal(s), "its own writes to resume")
                 session.execute("create temp table big (filler text)")
-                with pytest.raises(psycopg.errors.DiskFull):
+                with pytest.raises(psycopg.errors.DiskFull, match="its share of this host's disk"):
                     session.execute(f"insert into big {rows}")
                 assert shutil.disk_usage(disk).free > 256 << 20 and not refusal(neighbour)
 
                 with filled(disk, 250):
-                    wait_until(lambda s=neighbour: re.search(named, refusal(s)), "its name", 10)
-                    wait_until(lambda s=session: refusal(s), "a refusal of its own")
+                    wait_until(lambda s=session: re.search(named, refusal(s)), "its table", 10)
+                    theirs = wait_until(lambda s=neighbour: refusal(s), "the neighbour's refusal")
+                    assert "hog" not in theirs and "temporary" not in theirs
+                    wait_until(lambda: '"hog" holds' in flint.service_log("agent-1"), "its name")
                     session.execute(way_out) if way_out else session.close()
                     wait_until(lambda s=neighbour: not refusal(s), "writes to resume")
 

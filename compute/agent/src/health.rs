@@ -41,7 +41,7 @@ impl Service for Registry {
     fn measure(&self, scrape: &mut Scrape) {
         for status in self.list() {
             let is_ready = status.is_ready();
-            let ComputeStatus { key, spec, started, report, .. } = status;
+            let ComputeStatus { key, spec, started, report, usage, .. } = status;
             let (tenant, endpoint) = (&key.tenant, &key.endpoint);
             let labels: Labels = &[("tenant", tenant), ("endpoint", endpoint)];
             let role = spec.role.as_str();
@@ -53,7 +53,16 @@ impl Service for Registry {
                 let labels = [labels, &[("standby", &hold.standby)]].concat();
                 scrape.gauge(name, help, &labels, hold.transactions as f64);
             }
+            if let Some(usage) = usage {
+                let name = "flint_compute_cpu_seconds_total";
+                scrape.counter(name, "Its CPU time", labels, usage.cpu_seconds as u64);
+            }
             let mut gauge = |name, help, value| scrape.gauge(name, help, labels, value);
+            if let Some(usage) = usage {
+                gauge("flint_compute_memory_bytes", "Its memory", usage.memory_bytes as f64);
+                gauge("flint_compute_disk_bytes", "Its local disk space", usage.disk_bytes as f64);
+                gauge("flint_compute_connections", "Its sessions", usage.connections.into());
+            }
             if let Some(started) = started {
                 gauge("flint_compute_start_seconds", "Its last start", started.seconds);
             }

@@ -34,6 +34,7 @@ pub fn find(evidence: &Evidence) -> Option<Outage> {
     let health = evidence.health?;
     if evidence.role == Role::Primary {
         if let Some(cause) = &health.full_disk {
+            // A tenant's own limit, like a full disk in storage, would stop its next primary too.
             let is_own = health.own_disk_is_full;
             return outage(if is_own { OutageScope::Host } else { OutageScope::Branch }, cause);
         }
@@ -111,6 +112,18 @@ mod tests {
         assert_eq!(cause(Role::Primary, Health::default(), &[away, has(8)]), "");
         assert!(cause(Role::Primary, Health::default(), &both).contains("stopped ingesting"));
         assert_eq!(cause(Role::Reader, Health::default(), &both), "");
+    }
+
+    #[test]
+    fn only_a_full_host_is_a_reason_to_move_a_primary_that_refuses_writes() {
+        let scope = |own_disk_is_full| {
+            let health =
+                Health { own_disk_is_full, full_disk: Some("".into()), ..Health::default() };
+            let (role, health, silence) = (Role::Primary, Some(&health), Duration::ZERO);
+            let evidence = Evidence { role, health, reads_at: None, silence, page_servers: &[] };
+            find(&evidence).unwrap().scope
+        };
+        assert_eq!([scope(true), scope(false)], [OutageScope::Host, OutageScope::Branch]);
     }
 
     #[test]

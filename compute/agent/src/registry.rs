@@ -15,7 +15,7 @@ use crate::compute::Compute;
 use crate::host::Host;
 use crate::outage::{self, Evidence};
 use crate::run::Run;
-use crate::{altered, page_servers, report};
+use crate::{page_servers, report};
 
 const ORDERS_WAITING_MAX: usize = 16;
 
@@ -55,14 +55,17 @@ impl Registry {
     }
 
     pub fn list(&self) -> Vec<ComputeStatus> {
-        let status = |handle: &Handle| handle.status.borrow().clone();
-        let all: Vec<_> = self.handles.lock().values().filter_map(status).collect();
-        all.into_iter().map(|status| self.with_report(status)).collect()
+        self.list_without_reports().into_iter().map(|status| self.completed(status)).collect()
+    }
+
+    /// This reads no file.
+    pub fn list_without_reports(&self) -> Vec<ComputeStatus> {
+        self.handles.lock().values().filter_map(|handle| handle.status.borrow().clone()).collect()
     }
 
     pub fn status(&self, key: &ComputeKey) -> Option<ComputeStatus> {
         let status = self.handles.lock().get(key)?.status.borrow().clone();
-        status.map(|status| self.with_report(status))
+        status.map(|status| self.completed(status))
     }
 
     /// The status of a compute that is in the state `Running`.
@@ -120,11 +123,17 @@ impl Registry {
         handle
     }
 
+    fn completed(&self, status: ComputeStatus) -> ComputeStatus {
+        let mut status = self.with_report(status);
+        self.host.limiter.annotate(&mut status);
+        status
+    }
+
     fn with_report(&self, status: ComputeStatus) -> ComputeStatus {
         let Some(dir) = &status.dir.clone() else { return status };
         let (report, age) = report::read(dir).unzip();
         let page_servers = &self.page_servers.of(dir);
-        let noted = status.spec.branch_settings.news_in(&altered::read(dir));
+        let noted = status.spec.branch_settings.news_in(&report::notes(dir));
         let status = ComputeStatus { report, altered: status.altered.merged(&noted), ..status };
         let start = status.started.map(|it| UNIX_EPOCH + Duration::from_micros(it.at as u64));
         let outage = outage::find(&Evidence {

@@ -1,11 +1,15 @@
 //! Reading what a running compute says of itself. The extension's `report.c` writes it.
+//!
+//! A superuser can write the file too, so all that is passed on from it is bounded.
 
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use flint_proto::agent_api::Report;
+use flint_proto::agent_api::{Health, Report};
+use flint_proto::settings::BranchSettings;
 
-use crate::data_dir;
+use crate::{altered, data_dir, log};
 
 const CRC_DIGITS: usize = 8;
 const BYTES_MAX: u64 = 4096;
@@ -13,6 +17,13 @@ const BYTES_MAX: u64 = 4096;
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_micros(100);
 const STALE_AFTER: Duration = Duration::from_secs(3);
+const TEXT_CHARS_MAX: usize = 320;
+const NAME_CHARS_MAX: usize = 63;
+/// `ALTER SYSTEM` lets a branch's settings have 64 kB, and each note adds an LSN.
+const NOTES_BYTES_MAX: u64 = 128 << 10;
+const NOTES_MAX: usize = 1000;
+/// The counters' names become labels of metrics, so only those in this source file are taken.
+const COUNTERS_SOURCE: &str = include_str!("../../extension/counters.c");
 
 /// Returns the report and its age. The lag is left out of an old report, since it is unknown now.
 pub fn read(dir: &Path) -> Option<(Report, Duration)> {
@@ -22,6 +33,66 @@ pub fn read(dir: &Path) -> Option<(Report, Duration)> {
         let (crc, json) = bytes.split_at_checked(CRC_DIGITS)?;
         let is_whole = crc == format!("{:08x}", crc32c::crc32c(json)).as_bytes();
         let report: Report = serde_json::from_slice(json).ok().filter(|_| is_whole)?;
-        Some((Report { lag: report.lag.filter(|_| age < STALE_AFTER), ..report }, age))
+        Some((bounded(Report { lag: report.lag.filter(|_| age < STALE_AFTER), ..report }), age))
     })
+}
+
+fn bounded(mut report: Report) -> Report {
+    static COUNTERS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+        COUNTERS_SOURCE
+            .lines()
+            .filter_map(|it| it.split_once("] = \"")?.1.strip_suffix("\","))
+            .collect()
+    });
+    report.counters.retain(|name, _| COUNTERS.contains(&name.as_str()));
+    let Health { login_error, full_disk, push_error, .. } = &mut report.health;
+    for text in [login_error, full_disk, push_error].into_iter().flatten() {
+        *text = log::printable(text, TEXT_CHARS_MAX);
+    }
+    if let Some(hold) = &mut report.vacuum_held_by {
+        hold.standby = log::printable(&hold.standby, NAME_CHARS_MAX);
+    }
+    report
+}
+
+/// The notes of `ALTER SYSTEM` for the controller, unless there are more than it could have written.
+pub fn notes(dir: &Path) -> BranchSettings {
+    let entries = std::fs::read_dir(dir.join(altered::NOTES)).into_iter().flatten().flatten();
+    let sizes = entries.take(NOTES_MAX).filter_map(|entry| Some(entry.metadata().ok()?.len()));
+    match sizes.fold(0, u64::saturating_add) {
+        1..=NOTES_BYTES_MAX => altered::read(dir),
+        _ => BranchSettings::default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_forged_report_makes_up_no_counter_and_no_log_line() {
+        let report = json!({
+            "oldest_read": "0/0", "busy_sessions": 0, "warming": false,
+            "counters": {"page_requests": 1, "replay_blocks_skipped": 2, "made_up": 3},
+            "health": Health { push_error: Some("a\n\x1b[2J".repeat(300)), ..Health::default() },
+        });
+        let report = bounded(serde_json::from_value(report).unwrap());
+        assert_eq!(Vec::from_iter(report.counters.into_values()), [1, 2]);
+        let text = report.health.push_error.unwrap();
+        assert!(text.starts_with("a  [2Ja") && text.len() == TEXT_CHARS_MAX);
+    }
+
+    #[test]
+    fn notes_that_are_too_large_are_not_passed_on() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = dir.path().join(altered::NOTES);
+        std::fs::create_dir(&folder).unwrap();
+        let counts = ["a", "b", "c"].map(|name| {
+            std::fs::write(folder.join(name), format!("0/8={}", "x".repeat(60_000))).unwrap();
+            notes(dir.path()).0.len()
+        });
+        assert_eq!(counts, [1, 2, 0]);
+    }
 }

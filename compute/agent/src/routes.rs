@@ -14,6 +14,7 @@ use flint_proto::agent_api::{
     StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
+use flint_proto::setting_rules;
 use flint_service::{ApiError, ApiResult};
 
 use crate::registry::{Order, Registry};
@@ -42,7 +43,9 @@ pub fn router(registry: Registry) -> Router {
 }
 
 async fn check_settings(registry: Computes, settings: Json<SettingsCheck>) -> ApiResult<NoContent> {
-    settings_check::check_for_a_branch(&registry.host, &settings).await.map(|()| NoContent)
+    settings_check::check_for_a_branch(&registry.host, &settings).await?;
+    settings_check::check_fit(&registry.host, &settings.settings, settings.limits).await?;
+    Ok(NoContent)
 }
 
 async fn list(registry: Computes) -> Json<Vec<ComputeStatus>> {
@@ -59,6 +62,12 @@ async fn start(
     Query(how): Query<StartQuery>,
     Json(spec): Json<ComputeSpec>,
 ) -> ApiResult<Json<StartOutcome>> {
+    // Only a change of settings is refused for its size. A lowered limit must reach the compute.
+    let own_before = registry.status(&key).map(|it| it.spec.settings).unwrap_or_default();
+    if how.check_branch_settings || (spec.settings != own_before && !spec.settings.is_empty()) {
+        let settings = setting_rules::of_endpoint(spec.role, &spec.branch_settings, &spec.settings);
+        settings_check::check_fit(&registry.host, &settings, spec.limits).await?;
+    }
     registry.order(key, |reply| Order::Start(Box::new(spec), how, reply)).await.map(Json)
 }
 

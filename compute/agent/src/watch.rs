@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
-use flint_proto::agent_api::ComputeStatus;
-
+use crate::limits::{DiskWatch, MemoryWatch};
 use crate::registry::Registry;
-use crate::{disk_users, log};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
-const ROTATE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub fn start(registry: &Registry) {
-    tokio::spawn(rotate_logs(registry.clone()));
     tokio::spawn(watch_page_servers(registry.clone()));
-    tokio::spawn(watch_disk(registry.clone()));
+    let (mut memory, mut disk) = (MemoryWatch::default(), DiskWatch::default());
+    repeat(registry, move |it| memory.round(&it.host.limiter, &it.list_without_reports()));
+    repeat(registry, move |it| disk.round(&it.host.limiter, &it.host.data_root));
 }
 
 async fn watch_page_servers(registry: Registry) {
@@ -23,22 +21,12 @@ async fn watch_page_servers(registry: Registry) {
     }
 }
 
-async fn watch_disk(registry: Registry) {
-    loop {
-        let root = &registry.host.data_root;
-        tokio::task::block_in_place(|| disk_users::publish(root, &registry.list()));
-        tokio::time::sleep(WATCH_INTERVAL).await;
-    }
-}
-
-async fn rotate_logs(registry: Registry) {
-    loop {
-        tokio::time::sleep(ROTATE_INTERVAL).await;
-        for ComputeStatus { key, .. } in registry.list() {
-            let path = registry.host.layout.log(&key);
-            if let Err(error) = tokio::task::block_in_place(|| log::rotate(&path)) {
-                tracing::debug!("cannot rotate the log of {key}: {error}");
-            }
+/// Runs a blocking round again and again on a thread of its own, with the pause that it returns.
+fn repeat(registry: &Registry, mut round: impl FnMut(&Registry) -> Duration + Send + 'static) {
+    let registry = registry.clone();
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(round(&registry));
         }
-    }
+    });
 }

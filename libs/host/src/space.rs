@@ -9,7 +9,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct SpaceSettings {
-    /// Primaries refuse writes while the disk has less than this many megabytes free
+    /// Writes are refused so as to keep this many megabytes of the disk free
     #[arg(long, default_value_t = 256)]
     reserve_megabytes: u32,
 }
@@ -40,6 +40,10 @@ impl DiskUsage {
 }
 
 impl SpaceSettings {
+    pub fn reserve_bytes(self) -> u64 {
+        u64::from(self.reserve_megabytes) << 20
+    }
+
     /// `working_bytes` is what the service needs beyond the reserve in order to free any space.
     /// Call this inside the tokio runtime.
     pub fn watch(self, dir: &Path, working_bytes: impl Fn() -> u64 + Send + 'static) -> Space {

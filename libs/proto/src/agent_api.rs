@@ -166,6 +166,9 @@ pub struct Report {
     pub oldest_read: Lsn,
     /// The number of sessions that are in a transaction.
     pub busy_sessions: u32,
+    /// The number of sessions, without those that stream WAL.
+    #[serde(default)]
+    pub connections: u32,
     pub warming: bool,
     /// The lag is `None` unless the compute has just heard from a safekeeper.
     pub lag: Option<Lag>,
@@ -184,7 +187,7 @@ pub struct Health {
     /// A role that is not a superuser could get a connection.
     pub has_free_connection: bool,
     pub own_disk_is_full: bool,
-    /// Which disk stops writes, and what takes up its space.
+    /// Which disk or limit stops writes, and what takes up the space.
     pub full_disk: Option<String>,
     /// Why a primary's WAL has not reached the safekeepers lately.
     pub push_error: Option<String>,
@@ -238,7 +241,7 @@ pub struct ComputeStatus {
     pub pid: Option<u32>,
     /// The data directory, while the compute runs.
     pub dir: Option<PathBuf>,
-    /// Why the last attempt to restart the compute failed.
+    /// Why the last attempt to restart the compute failed, and why it was killed if that was lately.
     pub error: Option<String>,
     /// The epoch of a running primary.
     pub epoch: Option<u64>,
@@ -247,6 +250,7 @@ pub struct ComputeStatus {
     pub started: Option<Started>,
     pub report: Option<Report>,
     pub outage: Option<Outage>,
+    /// What the present run uses. The figures are up to ten seconds old.
     pub usage: Option<ComputeUsage>,
 }
 

@@ -16,7 +16,9 @@ pub struct HostLimits {
 pub struct ComputeUsage {
     /// The CPU time of all the run's processes, also of those that have ended. It never falls.
     pub cpu_seconds: f64,
+    /// Private and shared memory, without the kernel's page cache.
     pub memory_bytes: u64,
+    /// The data directory, the log, and files that are deleted but still open.
     pub disk_bytes: u64,
     /// The clients that are connected.
     pub connections: u32,
