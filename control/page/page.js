@@ -104,7 +104,9 @@ async function refresh() {
   if (turn !== latestRefresh) return;
 
   show(part("endpoints"), endpoints.map(endpointRow));
-  show(part("branches"), branchRows(Map.groupBy(branches, (it) => it.parent)));
+  // A token for some branches does not see their parents.
+  const names = new Set(branches.map((it) => it.name));
+  show(part("branches"), branchRows(Map.groupBy(branches, (it) => (names.has(it.parent) ? it.parent : null))));
   show(part("services"), nodes.map(({ name, ready, error }) =>
     element("li", "", `${name} `, element("span", ready ? "good" : "bad", ready ? "ready" : error ?? "down"))));
   part("services-part").hidden = Boolean(own);

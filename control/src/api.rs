@@ -12,6 +12,9 @@ use flint_proto::{BranchId, TenantId};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use crate::branch_pattern::BranchPattern;
+use crate::limits::Limits;
+
 /// The branch that a tenant starts with.
 pub const MAIN_BRANCH: &str = "main";
 /// The tenant and the endpoint that a new Flint starts with.
@@ -47,6 +50,7 @@ pub struct Tenant {
     /// How much more history is kept for a replica that is behind
     pub replica_lease_seconds: u32,
     pub host_rules: Vec<HostRule>,
+    pub limits: Limits,
 }
 
 /// A field that is left out keeps its value.
@@ -59,6 +63,9 @@ pub struct ChangeTenant {
     /// its password.
     #[schema(max_items = 256)]
     pub host_rules: Option<Vec<HostRule>>,
+    /// These need an admin token. A limit that is left out keeps its value, and null removes it.
+    #[schema(value_type = Limits)]
+    pub limits: serde_json::Map<String, serde_json::Value>,
 }
 
 /// The first line of an import's body. A tar of the data directory follows it.
@@ -178,7 +185,7 @@ pub struct Replicas {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct BranchUrls {
-    /// The URL for stock tools that stream WAL. Its password reads this tenant's WAL, and nothing
+    /// The URL for stock tools that stream WAL. Its password reads this branch's WAL, and nothing
     /// else.
     pub wal: String,
     /// The URL of whichever endpoint is the primary. It is null if the branch has no endpoint.
@@ -259,7 +266,8 @@ pub struct Endpoint {
     /// The branch's Postgres settings, overridden by the endpoint's own unless it is the primary
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
-    /// The URL to connect to, with the superuser's password. Lists leave it out.
+    /// The URL to connect to, with the superuser's password unless the token is read-only. Lists
+    /// leave it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
     pub pid: Option<u32>,
@@ -326,12 +334,20 @@ pub struct AddNode {
 pub struct CreateToken {
     /// The one tenant that the token is for. Without one it is an admin token.
     pub tenant: Option<Name>,
+    /// The token is only for the tenant's branches whose names match, and for their endpoints
+    pub branches: Option<BranchPattern>,
+    /// The token changes nothing, and gets no password, log or export
+    pub read_only: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct ApiToken {
     pub name: Name,
     pub tenant: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub branches: Option<BranchPattern>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
     /// Only the answer that makes the token has its secret
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
@@ -347,6 +363,21 @@ pub struct NodeToken {
 pub struct MetricsToken {
     /// This token opens `/metrics` on every service, and nothing else
     pub secret: String,
+}
+
+/// A request that changed something, or tried to.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct AuditEntry {
+    pub id: u64,
+    pub time: DateTime<Utc>,
+    /// The token's name. It is null for the admin token in the controller's token file.
+    pub token: Option<Name>,
+    /// The tenant of the token, or else the one that the path names
+    pub tenant: Option<Name>,
+    pub method: String,
+    pub path: String,
+    /// The answer's HTTP status. It is null while the request runs, and if a crash ended it.
+    pub status: Option<u16>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

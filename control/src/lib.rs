@@ -2,10 +2,15 @@
 
 pub mod api;
 pub mod backups;
+pub mod branch_pattern;
 pub mod data_dir;
+pub mod duration;
 pub mod export_label;
+pub mod limits;
 pub mod point;
 pub mod portable;
 pub mod ports;
+pub mod size;
 mod time_zone;
+pub mod usage;
 pub mod versioned_json;

@@ -7,10 +7,11 @@ use axum::http::Method;
 use bytes::Bytes;
 use flint_client::{Call, ClientError, Server};
 use flint_control::api::{
-    AddNode, ApiToken, Branch, BranchUrls, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
-    Drain, Endpoint, ExportQuery, MetricsToken, Node, NodeToken, PAGE_ITEMS_MAX, Page, PageQuery,
-    Password, Reconcile, Replicas, StartEndpoint, Status, Tenant,
+    AddNode, ApiToken, AuditEntry, Branch, BranchUrls, ChangeBranch, ChangeTenant, CreateBranch,
+    CreateToken, Drain, Endpoint, ExportQuery, MetricsToken, Node, NodeToken, PAGE_ITEMS_MAX, Page,
+    PageQuery, Password, Reconcile, Replicas, StartEndpoint, Status, Tenant,
 };
+use flint_control::usage::Usage;
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
 use flint_proto::host_needs::{HostCheck, Needs};
 use futures_util::stream::BoxStream;
@@ -86,6 +87,10 @@ impl Api {
         self.call(Method::DELETE, &format!("/tokens/{name}"))
     }
 
+    pub async fn audit(&self, count: usize) -> List<AuditEntry> {
+        pages(|| self.call(Method::GET, "/audit"), count).await
+    }
+
     pub fn metrics_token(&self) -> Call<MetricsToken> {
         self.call(Method::GET, "/metrics-token").json_answer()
     }
@@ -111,6 +116,14 @@ impl TenantApi {
 
     pub fn status(&self) -> Call<Status> {
         self.call(Method::GET, "/status").json_answer()
+    }
+
+    pub fn usage(&self) -> Call<Usage> {
+        self.call(Method::GET, "/usage").json_answer()
+    }
+
+    pub async fn audit(&self, count: usize) -> List<AuditEntry> {
+        pages(|| self.call(Method::GET, "/audit"), count).await
     }
 
     pub fn change(&self, change: &ChangeTenant) -> Call<Tenant> {
@@ -184,13 +197,22 @@ impl TenantApi {
 }
 
 async fn all_pages<T: DeserializeOwned + 'static>(list: impl Fn() -> Call<()>) -> List<T> {
+    pages(list, usize::MAX).await
+}
+
+/// The first `count` items of a list.
+async fn pages<T: DeserializeOwned + 'static>(
+    list: impl Fn() -> Call<()>,
+    count: usize,
+) -> List<T> {
     let mut items = Vec::new();
     let mut query = PageQuery { after: None, limit: Some(PAGE_ITEMS_MAX) };
     loop {
         let page: Page<T> = list().query(&query).json_answer().await?;
         items.extend(page.items);
         query.after = page.next;
-        if query.after.is_none() {
+        if query.after.is_none() || items.len() >= count {
+            items.truncate(count);
             return Ok(items);
         }
     }

@@ -21,7 +21,7 @@ const SIMILARITY_MIN: f64 = 0.7;
 pub struct StopArguments {
     name: Name,
     /// How long its transactions get to finish [default: 0s for a primary, and otherwise 5s]
-    #[arg(long, value_name = "TIME", value_parser = crate::tenant::seconds)]
+    #[arg(long, value_name = "TIME", value_parser = crate::limits::seconds)]
     drain: Option<u32>,
 }
 

@@ -1,11 +1,13 @@
 //! `flint`: a client of the management API, which can also run the services on this machine.
 
+mod audit;
 mod branch;
 mod certificate;
 mod client;
 mod endpoint;
 mod export;
 mod import;
+mod limits;
 mod local;
 mod node;
 mod output;
@@ -13,6 +15,7 @@ mod status;
 mod target;
 mod tenant;
 mod token;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -75,6 +78,8 @@ enum Command {
     /// Make and delete tokens of the API
     #[command(subcommand, after_help = token::EXAMPLES)]
     Token(token::Command),
+    /// Show who has changed what through the API, in every tenant or in the one of --tenant
+    Audit(audit::Arguments),
     /// Make a tenant from a running or cleanly stopped PostgreSQL 18, which is left as it is
     #[command(
         after_help = "Example:\n  flint import shop --from postgresql://postgres@db.example.com"
@@ -121,6 +126,7 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
         Command::Tenant(command) => tenant::run(&target()?.api()?, command).await,
         Command::Node(command) => node::run(&target()?.api()?, command).await,
         Command::Token(command) => token::run(&target()?.api()?, chosen, command).await,
+        Command::Audit(arguments) => audit::run(&target()?.api()?, chosen, arguments).await,
         Command::Import(arguments) => import::run(&target()?.api()?, arguments).await,
         Command::Export(arguments) => export::run(&tenant_api()?, arguments).await,
         Command::Certificate(arguments) => return certificate::run(arguments),

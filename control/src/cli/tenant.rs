@@ -1,19 +1,20 @@
 //! `flint tenant`
 
-use std::time::Duration;
-
-use anyhow::{Context, bail};
+use anyhow::bail;
 use flint_control::api::{ChangeTenant, Tenant};
+use flint_control::duration;
 use flint_proto::agent_api::{HostRule, Name};
-use flint_service::parse_duration;
 
 use crate::client::Api;
-use crate::output;
+use crate::limits::seconds;
+use crate::{limits, output, usage};
 
 pub const EXAMPLES: &str = "\
 Examples:
   flint tenant create shop
   flint tenant set shop --history 7d
+  flint tenant set shop --cpu 1.5 --memory 2GB --disk 20GB --storage 100GB
+  flint tenant usage shop
   flint tenant set shop --host-rule user=postgres,address=10.0.0.0/8 \\
       --host-rule user=postgres,reject --host-rule all";
 
@@ -23,7 +24,7 @@ pub enum Command {
     Create { name: Name },
     /// List the tenants
     List,
-    /// Change a tenant's history window or host rules
+    /// Change a tenant's history window, host rules or limits
     #[command(after_help = EXAMPLES)]
     Set {
         name: Name,
@@ -37,14 +38,13 @@ pub enum Command {
         /// of database=NAME, user=NAME, address=NETWORK and reject, with commas between
         #[arg(long, value_name = "RULE", value_parser = host_rule)]
         host_rule: Vec<HostRule>,
+        #[command(flatten)]
+        limits: Box<limits::Flags>,
     },
+    /// Show what a tenant and each of its branches use, with its limits
+    Usage { name: Name },
     /// Delete a tenant with its endpoints and all its data, for good
     Delete { name: Name },
-}
-
-pub fn seconds(text: &str) -> anyhow::Result<u32> {
-    let length = parse_duration(text).map_err(anyhow::Error::msg)?;
-    length.as_millis().div_ceil(1000).try_into().context("that is too long")
 }
 
 fn host_rule(text: &str) -> anyhow::Result<HostRule> {
@@ -68,15 +68,23 @@ pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Create { name } => announce(&api.tenant(&name).create().await?),
         Command::List => output::show(&api.tenants().await?, |all| print_table(all)),
-        Command::Set { name, history, replica_lease, host_rule } => {
+        Command::Set { name, history, replica_lease, host_rule, limits } => {
             let change = ChangeTenant {
                 history_seconds: history,
                 replica_lease_seconds: replica_lease,
                 host_rules: Some(host_rule).filter(|rules| !rules.is_empty()),
+                limits: limits.changes()?,
             };
             let tenant = api.tenant(&name).change(&change).await?;
-            output::show(&tenant, |one| print_table(std::slice::from_ref(one)))
+            if change.limits.keys().any(|name| name.starts_with("history_")) {
+                limits::warn_if_out_of_bounds(&tenant);
+            }
+            output::show(&tenant, |one| {
+                print_table(std::slice::from_ref(one))?;
+                limits::print(&one.limits)
+            })
         }
+        Command::Usage { name } => output::show(&api.tenant(&name).usage().await?, usage::print),
         Command::Delete { name } => {
             api.tenant(&name).delete().await?;
             output::deleted(&name)
@@ -84,21 +92,10 @@ pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
     }
 }
 
-/// Writes days and smaller units. Months and years have no one length, so they would only confuse.
-fn duration(seconds: u32) -> String {
-    const DAY: u32 = 24 * 3600;
-    let rest = humantime::format_duration(Duration::from_secs((seconds % DAY).into()));
-    let days = format!("{}day{}", seconds / DAY, if seconds / DAY == 1 { "" } else { "s" });
-    match seconds {
-        ..DAY => rest.to_string(),
-        _ if seconds.is_multiple_of(DAY) => days,
-        _ => format!("{days} {rest}"),
-    }
-}
-
 fn print_table(tenants: &[Tenant]) -> anyhow::Result<()> {
     let rows = tenants.iter().map(|it| {
-        let (history, lease) = (duration(it.history_seconds), duration(it.replica_lease_seconds));
+        let (history, lease) =
+            (duration::format(it.history_seconds), duration::format(it.replica_lease_seconds));
         [it.name.to_string(), it.id.to_string(), history, lease, it.host_rules.len().to_string()]
     });
     output::table(["TENANT", "ID", "HISTORY", "REPLICA LEASE", "HOST RULES"], rows)

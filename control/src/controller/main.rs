@@ -31,7 +31,7 @@ use crate::api::Api;
 use crate::clients::{AgentTokens, Agents, Initdb, Storage};
 use crate::loops::reconcile;
 use crate::ops::nodes::check_address as address;
-use crate::store::{Store, backup};
+use crate::store::{Keys, Store, backup};
 
 /// Keeps tenants, branches and endpoints, and serves the management API.
 #[derive(Debug, clap::Parser)]
@@ -46,6 +46,10 @@ struct Settings {
     /// The token of the safekeepers and page servers; generated if the file is missing
     #[arg(long)]
     storage_token_file: PathBuf,
+    /// The key that encrypts the stored passwords; generated if the file is missing
+    /// [default: password-key, beside the storage token's file]
+    #[arg(long)]
+    password_key_file: Option<PathBuf>,
     /// The address of the management API
     #[arg(long, default_value = "127.0.0.1:7400")]
     listen_http: String,
@@ -119,6 +123,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     Token::load_or_create(&settings.token_file)?;
     let identity = tls::chosen(&settings.api_tls).map(tls::Identity::load).transpose()?;
     let storage_token = Token::load_or_create(&settings.storage_token_file)?;
+    let keys = Keys::load(settings.password_key_file.as_deref(), &settings.storage_token_file)?;
     let client = Client::new(storage_token.clone());
     let shared = (!settings.find_agents.is_empty()).then(|| storage_token.for_agent("*"));
     if let Some((token, file)) = shared.as_ref().zip(settings.agent_token_file) {
@@ -136,9 +141,9 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         service_tls: tls::services().is_some(),
         api_tls: identity.is_some(),
     };
-    let prepare = backup::prepare(&objects, &database, &agents, shape);
+    let prepare = backup::prepare(&objects, (&database, &keys), &agents, shape);
     let Some(()) = shutdown.run_until_cancelled(prepare).await.transpose()? else { return Ok(()) };
-    let store = Store::open(&database)?;
+    let store = Store::open(&database, &keys)?;
     let agents_expected = agents.len() + settings.find_agents.len();
     let initdb = Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?;
     let fleet = Arc::new(Fleet {
@@ -151,6 +156,8 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         locks: Default::default(),
         pins: Default::default(),
         retries: Default::default(),
+        meter: Default::default(),
+        new_endpoints: Default::default(),
     });
     let api = Arc::new(Api {
         fleet: fleet.clone(),
@@ -159,6 +166,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         token_file: settings.token_file,
         identity,
         makes_first_tenant: settings.first_tenant,
+        requests: Default::default(),
     });
 
     let spawn = |work| tokio::spawn(shutdown.clone().run_until_cancelled_owned(work));
@@ -168,6 +176,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
     spawn(loops::replicas::forever(fleet.clone()).boxed());
     spawn(loops::stock_readers::forever(fleet.clone()).boxed());
+    spawn(loops::usage::forever(fleet.clone()).boxed());
     for server in &fleet.storage.pageservers {
         spawn(reconcile::keep_attached(fleet.clone(), server.clone()).boxed());
     }

@@ -191,19 +191,20 @@ async fn scrape(service: State<Arc<dyn Service>>) -> Response {
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], scrape.text()).into_response()
 }
 
+pub fn bearer_token(request: &Request) -> Option<&str> {
+    let (scheme, token) =
+        request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
+}
+
 async fn admit(service: State<Arc<dyn Service>>, mut request: Request, next: Next) -> Response {
-    let authorization = request.headers().get(header::AUTHORIZATION);
-    let offered = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
-    let offered = offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let is_scrape = request.uri().path() == "/metrics";
     let scrapes =
         |token: &str| service.metrics_token().is_some_and(|it| it.matches(token.as_bytes()));
-    let verdict = match offered {
-        Some((_, token)) if is_scrape && scrapes(token) => Ok(()),
-        Some((_, token)) if is_scrape => {
-            service.authenticate(token).and_then(|it| it.require(None))
-        }
-        Some((_, token)) => match service.authenticate(token) {
+    let verdict = match bearer_token(&request) {
+        Some(token) if is_scrape && scrapes(token) => Ok(()),
+        Some(token) if is_scrape => service.authenticate(token).and_then(|it| it.require(None)),
+        Some(token) => match service.authenticate(token) {
             Ok(Caller::Compute(claims)) if !service.is_open_to(&claims, &request) => {
                 Err(not_for_computes())
             }

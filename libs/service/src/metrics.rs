@@ -47,10 +47,15 @@ impl Scrape {
     }
 
     pub fn counter(&mut self, name: &'static str, help: &str, labels: Labels, value: u64) {
+        self.total(name, help, labels, value as f64);
+    }
+
+    /// A counter that can have fractions.
+    pub fn total(&mut self, name: &'static str, help: &str, labels: Labels, value: f64) {
         let (names, values) = split(labels);
         let new = || registered(&self.registry, CounterVec::new(Opts::new(name, help), &names));
         let counter = self.counters.entry(name).or_insert_with(new);
-        counter.with_label_values(&values).inc_by(value as f64);
+        counter.with_label_values(&values).inc_by(value);
     }
 
     pub(crate) fn text(self) -> String {

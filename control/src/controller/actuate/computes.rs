@@ -11,11 +11,13 @@ use flint_proto::agent_api::{
 use flint_proto::credential::{self, Claims};
 use flint_service::{ApiError, ApiResult};
 
-use super::Fleet;
 use super::locks::Lock;
+use super::{Fleet, own_password};
 use crate::model::settings::Change;
 use crate::model::{BranchRow, EndpointRow, FENCED, branch_is_gone};
-use crate::plan::endpoint::{Action, awaits_rollout, needs_credential, next_action};
+use crate::plan::endpoint::{
+    Action, awaits_rollout, needs_credential, next_action, with_password_seen,
+};
 use crate::plan::placement;
 use crate::store::Store;
 
@@ -39,6 +41,10 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
     // A start may be on its way to the agent, so the stop is sent whatever the agent shows.
     let Some(mut row) = row.filter(|row| row.should_run) else { return stop().await };
     let compute = fleet.agents.status(&row).await?;
+    if let Some(newer) = with_password_seen(&row, compute.as_ref()) {
+        fleet.store.save_endpoint(&newer)?;
+        row = newer;
+    }
     let renews = compute.as_ref().is_some_and(|it| needs_credential(it, credential::now()));
     match next_action(&row, compute.as_ref(), &fleet.storage.nodes) {
         None if !verify && !renews => Ok(()),
@@ -49,7 +55,13 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
             fleet.store.save_endpoint(&EndpointRow { should_run: false, stop_cause, ..row })?;
             stop().await
         }
-        None | Some(Action::Run) => {
+        // An error here makes the loop back off. It is no reason to fail a check of the endpoint,
+        // or to hold a new credential back.
+        Some(Action::StorePassword) if !verify && !renews => {
+            own_password::store(fleet, &mut row).await?;
+            run(fleet, &row, false).await.map(drop)
+        }
+        None | Some(Action::Run | Action::StorePassword | Action::RecordPasswordSeen) => {
             if compute.is_none() {
                 refuse_if_lost(fleet, row.stored_branch()).await?;
             } else if let Some(it) = compute.filter(|it| awaits_rollout(&row, it)) {
@@ -85,7 +97,34 @@ pub async fn run(
     let spec = spec_with_credential(fleet, row);
     let outcome = fleet.agents.order(&row.agent, |it| it.start(&row.key(), &spec, how)).await?;
     learn(&fleet.store, &outcome.status)?;
-    Ok(outcome)
+    Ok(with_password_stored(fleet, row, outcome).await)
+}
+
+/// Has a primary store its branch's own password, and then check logins against its catalog. If
+/// that fails, the primary still takes only that password, and a loop tries again.
+async fn with_password_stored(
+    fleet: &Fleet,
+    row: &EndpointRow,
+    outcome: StartOutcome,
+) -> StartOutcome {
+    if row.role != Role::Primary || outcome.status.spec.own_password.is_none() {
+        return outcome;
+    }
+    let stored = async {
+        let mut row = row.clone();
+        own_password::store(fleet, &mut row).await?;
+        let (how, spec) = (start_query(fleet, &row).await?, spec_with_credential(fleet, &row));
+        // If another primary has started since, this order must not fence it.
+        let how = StartQuery { epoch: outcome.status.epoch, ..how };
+        fleet.agents.order(&row.agent, |it| it.start(&row.key(), &spec, how)).await
+    };
+    match stored.await {
+        Ok(StartOutcome { status, .. }) => StartOutcome { status, ..outcome },
+        Err(error) => {
+            tracing::info!("{} has yet to store its branch's password: {error}", row.key());
+            outcome
+        }
+    }
 }
 
 /// Carries out a promotion that is recorded.
@@ -102,9 +141,11 @@ pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> ApiResult<Sta
         }
     }
     let (how, spec) = (start_query(fleet, row).await?, spec_with_credential(fleet, row));
+    // The replica may have the branch's own password still to replay.
+    let spec = ComputeSpec { own_password: row.own_password_as(Role::Replica).cloned(), ..spec };
     let outcome = fleet.agents.order(&row.agent, |agent| agent.promote(&key, &spec, how)).await?;
     learn(&fleet.store, &outcome.status)?;
-    Ok(outcome)
+    Ok(with_password_stored(fleet, row, outcome).await)
 }
 
 fn spec_with_credential(fleet: &Fleet, row: &EndpointRow) -> ComputeSpec {
@@ -167,8 +208,9 @@ pub async fn run_and_record(
 
 /// Does the same on a new port. Only the agent can tell whether a port is free on its host.
 ///
-/// Branches share passwords, so a deleted endpoint's URL would work on the next one with its port.
-/// So a port that was never used comes first, and then one that only this branch has had.
+/// A branch has its parent's roles, and its readers can have its superuser's password, so a deleted
+/// endpoint's URL could work on the next one with its port. So a port that was never used comes
+/// first, and then one that only this branch has had.
 pub async fn run_on_a_free_port(
     fleet: &Fleet,
     row: &mut EndpointRow,

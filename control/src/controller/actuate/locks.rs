@@ -22,8 +22,6 @@ pub enum Lock {
     Tenant(Name),
     #[error("the replicas of branch {0}")]
     Replicas(BranchId),
-    #[error("a password of branch {0}")]
-    Password(BranchId),
     /// Held while a branch's replicas and readers get its settings, one after the other.
     #[error("the settings of branch {0}")]
     Rollout(BranchId),
@@ -42,6 +40,9 @@ pub enum Lock {
     /// Held while a new endpoint that is not recorded yet has the port.
     #[error("port {0}")]
     Port(u16),
+    /// Held from ordering a primary to set a password until that is recorded.
+    #[error("a password of branch {0}")]
+    Password(BranchId),
 }
 
 #[derive(Default)]

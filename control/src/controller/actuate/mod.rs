@@ -2,10 +2,13 @@
 
 pub mod computes;
 pub mod locks;
+mod meter;
+mod own_password;
 mod pins;
 pub mod restore;
 mod retries;
 pub mod rollout;
+pub mod shares;
 pub mod stored_branches;
 
 use std::ops::RangeInclusive;
@@ -14,8 +17,10 @@ use std::time::Duration;
 use flint_service::Token;
 
 use self::locks::Locks;
+use self::meter::Meter;
 use self::pins::Pins;
 use self::retries::Retries;
+use self::shares::Shares;
 use crate::clients::{Agents, Storage};
 use crate::store::Store;
 
@@ -31,4 +36,7 @@ pub struct Fleet {
     pub locks: Locks,
     pub pins: Pins,
     pub retries: Retries,
+    pub meter: Meter,
+    /// The endpoints that each tenant's tokens are making, and that are not recorded yet.
+    pub new_endpoints: Shares<{ u16::MAX as usize }>,
 }

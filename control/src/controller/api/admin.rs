@@ -11,21 +11,21 @@ use flint_proto::agent_api::Name;
 use utoipa_axum::routes;
 
 use super::extract::{Answer, Body, Done, Paged, Shared, page};
-use super::scope::{Routes, Scope};
+use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
 use crate::loops::reconcile;
 use crate::ops::{credentials, nodes};
 
 pub fn routes(routes: Routes) -> Routes {
     routes
-        .add(Scope::Admin, routes!(status))
-        .add(Scope::Admin, routes!(reconcile_now))
-        .add(Scope::Admin, routes!(list_nodes))
-        .add(Scope::Admin, routes!(get_node, add_node, remove_node))
-        .add(Scope::Admin, routes!(node_token))
-        .add(Scope::Admin, routes!(list_tokens))
-        .add(Scope::Admin, routes!(create_token, delete_token))
-        .add(Scope::Admin, routes!(metrics_token))
+        .add(Scope::Admin, ReadOnly::MayGet, routes!(status))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(reconcile_now))
+        .add(Scope::Admin, ReadOnly::MayGet, routes!(list_nodes))
+        .add(Scope::Admin, ReadOnly::MayGet, routes!(get_node, add_node, remove_node))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(node_token))
+        .add(Scope::Admin, ReadOnly::MayGet, routes!(list_tokens))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(create_token, delete_token))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(metrics_token))
 }
 
 /// Show the services, every endpoint, and what holds history back
@@ -92,7 +92,7 @@ async fn list_tokens(api: Shared, query: Query<PageQuery>) -> Paged<ApiToken> {
 #[utoipa::path(put, tag = "tokens", path = "/v1/tokens/{token}", params(("token" = Name, Path)), request_body = CreateToken,
     responses((status = 200, description = "The token, with its secret", body = ApiToken)))]
 async fn create_token(api: Shared, token: Path<Name>, body: Body<CreateToken>) -> Answer<ApiToken> {
-    credentials::create_token(&api.fleet, token.0, body.0.tenant).await.map(Json)
+    credentials::create_token(&api.fleet, token.0, body.0).await.map(Json)
 }
 
 /// Delete a token

@@ -1,19 +1,20 @@
 //! The routes of branches.
 
-use axum::Json;
 use axum::extract::{Path, Query};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use flint_control::api::{
     Branch, BranchUrls, ChangeBranch, CreateBranch, ExportQuery, Page, PageQuery, Password,
     Replicas,
 };
 use flint_proto::agent_api::{Name, Role};
 use flint_service::ApiResult;
+use futures_util::StreamExt;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Done, Paged, Shared, TenantParams, TenantPath, page};
-use super::scope::{Routes, Scope};
+use super::extract::{Answer, Body, Caller, Done, Paged, Shared, TenantParams, TenantPath, page};
+use super::scope::{Place, ReadOnly, Routes, Scope};
 use super::{Api, views};
 use crate::actuate::{computes, stored_branches};
 use crate::model::BranchRow;
@@ -37,20 +38,29 @@ impl BranchParams {
 
 pub fn routes(routes: Routes) -> Routes {
     routes
-        .add(Scope::Tenant, routes!(list_branches))
-        .add(Scope::Tenant, routes!(get_branch, create_branch, change_branch, delete_branch))
-        .add(Scope::Tenant, routes!(branch_urls))
-        .add(Scope::Tenant, routes!(keep_replicas))
-        .add(Scope::Tenant, routes!(set_password))
-        .add(Scope::Tenant, routes!(export_branch))
+        .add(Scope::List, ReadOnly::MayGet, routes!(list_branches))
+        .add(
+            Scope::Branch,
+            ReadOnly::MayGet,
+            routes!(get_branch, create_branch, change_branch, delete_branch),
+        )
+        .add(Scope::Branch, ReadOnly::MayGet, routes!(branch_urls))
+        .add(Scope::Branch, ReadOnly::Refused, routes!(keep_replicas))
+        .add(Scope::Branch, ReadOnly::Refused, routes!(set_password))
+        .add(Scope::Branch, ReadOnly::Refused, routes!(export_branch))
 }
 
 /// List a tenant's branches
 #[utoipa::path(get, tag = "branches", path = "/v1/tenants/{tenant}/branches", params(TenantParams, PageQuery),
     responses((status = 200, description = "A page of branches", body = Page<Branch>)))]
-async fn list_branches(api: Shared, path: TenantPath, query: Query<PageQuery>) -> Paged<Branch> {
+async fn list_branches(
+    api: Shared,
+    caller: Caller,
+    path: TenantPath,
+    query: Query<PageQuery>,
+) -> Paged<Branch> {
     api.fleet.store.find_tenant(&path.tenant)?;
-    let fetch = |window: Window| api.fleet.store.branches(&path.tenant, window);
+    let fetch = |window: Window| api.fleet.store.branches(&path.tenant, window.seen_by(&caller));
     let Page { items, next } = page(&query, |row: &BranchRow| &row.name, fetch)?;
     Ok(Json(Page { items: items.into_iter().map(|row| views::branch(&api, row)).collect(), next }))
 }
@@ -68,8 +78,13 @@ async fn get_branch(api: Shared, path: BranchPath) -> Answer<Branch> {
 /// The same request again finds the branch that it made.
 #[utoipa::path(put, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchParams), request_body = CreateBranch,
     responses((status = 200, description = "The branch", body = Branch)))]
-async fn create_branch(api: Shared, path: BranchPath, body: Body<CreateBranch>) -> Answer<Branch> {
-    let row = branches::create(&api.fleet, &path.tenant, &path.branch, body.0).await?;
+async fn create_branch(
+    api: Shared,
+    caller: Caller,
+    path: BranchPath,
+    body: Body<CreateBranch>,
+) -> Answer<Branch> {
+    let row = branches::create(&api.fleet, &caller, &path.tenant, &path.branch, body.0).await?;
     Ok(Json(views::branch(&api, row)))
 }
 
@@ -79,8 +94,13 @@ async fn create_branch(api: Shared, path: BranchPath, body: Body<CreateBranch>) 
 /// away get them when it is back.
 #[utoipa::path(patch, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchParams), request_body = ChangeBranch,
     responses((status = 200, description = "The branch", body = Branch)))]
-async fn change_branch(api: Shared, path: BranchPath, body: Body<ChangeBranch>) -> Answer<Branch> {
-    branches::set_settings(&api.fleet, &path.find(&api)?, body.0.settings).await?;
+async fn change_branch(
+    api: Shared,
+    caller: Caller,
+    path: BranchPath,
+    body: Body<ChangeBranch>,
+) -> Answer<Branch> {
+    branches::set_settings(&api.fleet, &caller, &path.find(&api)?, body.0.settings).await?;
     Ok(Json(views::branch(&api, path.find(&api)?)))
 }
 
@@ -91,32 +111,42 @@ async fn delete_branch(api: Shared, path: BranchPath) -> Done {
     branches::delete(&api.fleet, &path.tenant, &path.branch).await.map(|()| StatusCode::NO_CONTENT)
 }
 
-/// Show the URLs of a branch's primary, replicas and WAL, with their passwords
+/// Show the URLs of a branch's primary, replicas and WAL, with their passwords unless the token is read-only
 #[utoipa::path(get, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/urls", params(BranchParams),
     responses((status = 200, description = "The URLs", body = BranchUrls)))]
-async fn branch_urls(api: Shared, path: BranchPath) -> Answer<BranchUrls> {
+async fn branch_urls(api: Shared, caller: Caller, path: BranchPath) -> Answer<BranchUrls> {
     let branch = path.find(&api)?;
     let mut rows = api.fleet.store.endpoints_on(branch.id)?;
     rows.retain(|row| row.role != Role::Reader);
     // With no endpoint, the caller can only be after the WAL's URL, which needs the branch awake.
-    if rows.is_empty() {
+    if rows.is_empty() && !caller.read_only {
         stored_branches::wake(&api.fleet, &branch).await?;
     }
-    views::branch_urls(&api, &branch, rows).map(Json)
+    views::branch_urls(&api, &caller, &branch, rows).map(Json)
 }
 
 /// Keep a number of replicas of a branch, spread over the agents
 #[utoipa::path(put, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/replicas", params(BranchParams), request_body = Replicas,
     responses((status = 200, description = "They take queries", body = Replicas)))]
-async fn keep_replicas(api: Shared, path: BranchPath, body: Body<Replicas>) -> Answer<Replicas> {
-    replicas::set(&api.fleet, &path.find(&api)?, body.0).await.map(Json)
+async fn keep_replicas(
+    api: Shared,
+    caller: Caller,
+    path: BranchPath,
+    body: Body<Replicas>,
+) -> Answer<Replicas> {
+    replicas::set(&api.fleet, &caller, &path.find(&api)?, body.0).await.map(Json)
 }
 
 /// Set a role's password on a branch that has a primary
 #[utoipa::path(put, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/password", params(BranchParams), request_body = Password,
     responses((status = 200, description = "The role and its password", body = Password)))]
-async fn set_password(api: Shared, path: BranchPath, body: Body<Password>) -> Answer<Password> {
-    credentials::set_password(&api.fleet, &path.find(&api)?, body.0).await.map(Json)
+async fn set_password(
+    api: Shared,
+    caller: Caller,
+    path: BranchPath,
+    body: Body<Password>,
+) -> Answer<Password> {
+    credentials::set_password(&api.fleet, &caller, &path.find(&api)?, body.0).await.map(Json)
 }
 
 /// Download a data directory for stock PostgreSQL 18
@@ -124,10 +154,15 @@ async fn set_password(api: Shared, path: BranchPath, body: Body<Password>) -> An
     responses((status = 200, description = "A tar", content_type = "application/x-tar")))]
 async fn export_branch(
     api: Shared,
+    caller: Caller,
+    Extension(place): Extension<Place>,
     path: BranchPath,
     query: Query<ExportQuery>,
 ) -> ApiResult<Response> {
-    let tar =
-        export::tar(api.fleet.clone(), &path.tenant, &path.branch, query.at.as_deref()).await?;
+    let (fleet, at) = (api.fleet.clone(), query.at.as_deref());
+    let tar = export::tar(fleet, &caller, &path.tenant, &path.branch, at).await?;
+    let tar = axum::body::Body::from_stream(tar.into_data_stream().inspect(move |_| {
+        let _until_the_end = &place;
+    }));
     Ok(([(header::CONTENT_TYPE, "application/x-tar")], tar).into_response())
 }

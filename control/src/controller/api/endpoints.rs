@@ -9,8 +9,8 @@ use flint_proto::agent_api::{ComputeKey, Name};
 use flint_service::ApiResult;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Done, Paged, Shared, TenantParams, TenantPath, page};
-use super::scope::{Routes, Scope};
+use super::extract::{Answer, Body, Caller, Done, Paged, Shared, TenantParams, TenantPath, page};
+use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
 use crate::model::EndpointRow;
 use crate::ops::endpoints::{self, Owner};
@@ -34,20 +34,25 @@ impl EndpointParams {
 
 pub fn routes(routes: Routes) -> Routes {
     routes
-        .add(Scope::Tenant, routes!(list_endpoints))
-        .add(Scope::Tenant, routes!(get_endpoint, delete_endpoint))
-        .add(Scope::Tenant, routes!(start_endpoint))
-        .add(Scope::Tenant, routes!(promote_endpoint))
-        .add(Scope::Tenant, routes!(stop_endpoint))
-        .add(Scope::Tenant, routes!(endpoint_log))
+        .add(Scope::List, ReadOnly::MayGet, routes!(list_endpoints))
+        .add(Scope::Endpoint, ReadOnly::MayGet, routes!(get_endpoint, delete_endpoint))
+        .add(Scope::Endpoint, ReadOnly::Refused, routes!(start_endpoint))
+        .add(Scope::Endpoint, ReadOnly::Refused, routes!(promote_endpoint))
+        .add(Scope::Endpoint, ReadOnly::Refused, routes!(stop_endpoint))
+        .add(Scope::Endpoint, ReadOnly::Refused, routes!(endpoint_log))
 }
 
 /// List a tenant's endpoints, without their URLs
 #[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints", params(TenantParams, PageQuery),
     responses((status = 200, description = "A page of endpoints", body = Page<Endpoint>)))]
-async fn list_endpoints(api: Shared, path: TenantPath, query: Query<PageQuery>) -> Paged<Endpoint> {
+async fn list_endpoints(
+    api: Shared,
+    caller: Caller,
+    path: TenantPath,
+    query: Query<PageQuery>,
+) -> Paged<Endpoint> {
     api.fleet.store.find_tenant(&path.tenant)?;
-    let fetch = |window: Window| api.fleet.store.endpoints(&path.tenant, window);
+    let fetch = |window: Window| api.fleet.store.endpoints(&path.tenant, window.seen_by(&caller));
     let Page { items, next } = page(&query, |row: &EndpointRow| &row.name, fetch)?;
     Ok(Json(Page { items: views::endpoints(&api.fleet, &items).await, next }))
 }
@@ -55,17 +60,22 @@ async fn list_endpoints(api: Shared, path: TenantPath, query: Query<PageQuery>) 
 /// Show an endpoint, with its URL
 #[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointParams),
     responses((status = 200, description = "The endpoint", body = Endpoint)))]
-async fn get_endpoint(api: Shared, path: EndpointPath) -> Answer<Endpoint> {
-    let row = api.fleet.store.find_endpoint(&path.key())?;
+async fn get_endpoint(api: Shared, caller: Caller, path: EndpointPath) -> Answer<Endpoint> {
+    let row = caller.endpoint(api.fleet.store.find_endpoint(&path.key())?)?;
     let seen = api.fleet.agents.status(&row).await.ok();
-    views::endpoint(&api.fleet, &row, seen.as_ref().map(Option::as_ref)).map(Json)
+    views::endpoint(&api.fleet, &caller, &row, seen.as_ref().map(Option::as_ref)).map(Json)
 }
 
 /// Stop an endpoint, and free its name
 #[utoipa::path(delete, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointParams, Drain),
     responses((status = 204, description = "It is gone, and its branch keeps the data")))]
-async fn delete_endpoint(api: Shared, path: EndpointPath, drain: Query<Drain>) -> Done {
-    endpoints::delete(&api.fleet, &path.key(), drain.0, Owner::User).await?;
+async fn delete_endpoint(
+    api: Shared,
+    caller: Caller,
+    path: EndpointPath,
+    drain: Query<Drain>,
+) -> Done {
+    endpoints::delete(&api.fleet, &path.key(), drain.0, Owner::User(&caller)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -76,33 +86,40 @@ async fn delete_endpoint(api: Shared, path: EndpointPath, drain: Query<Drain>) -
     responses((status = 200, description = "It takes queries", body = Endpoint)))]
 async fn start_endpoint(
     api: Shared,
+    caller: Caller,
     path: EndpointPath,
     body: Body<StartEndpoint>,
 ) -> Answer<Endpoint> {
-    let started = endpoints::start(&api.fleet, &path.key(), body.0, Owner::User).await?;
-    views::started(&api.fleet, started).map(Json)
+    let started = endpoints::start(&api.fleet, &path.key(), body.0, Owner::User(&caller)).await?;
+    views::started(&api.fleet, &caller, started).map(Json)
 }
 
 /// Stop the branch's primary, and make this replica the next
 #[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/promote", params(EndpointParams),
     responses((status = 200, description = "It takes writes", body = Endpoint)))]
-async fn promote_endpoint(api: Shared, path: EndpointPath) -> Answer<Endpoint> {
-    views::started(&api.fleet, promotion::promote(&api.fleet, &path.key(), None).await?).map(Json)
+async fn promote_endpoint(api: Shared, caller: Caller, path: EndpointPath) -> Answer<Endpoint> {
+    let promoted = promotion::promote(&api.fleet, &caller, &path.key(), None).await?;
+    views::started(&api.fleet, &caller, promoted).map(Json)
 }
 
 /// Stop an endpoint, which keeps its URL and its settings
 #[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/stop", params(EndpointParams, Drain),
     responses((status = 200, description = "It has stopped", body = Endpoint)))]
-async fn stop_endpoint(api: Shared, path: EndpointPath, drain: Query<Drain>) -> Answer<Endpoint> {
-    let row = endpoints::stop(&api.fleet, &path.key(), drain.0).await?;
-    views::endpoint(&api.fleet, &row, Some(None)).map(Json)
+async fn stop_endpoint(
+    api: Shared,
+    caller: Caller,
+    path: EndpointPath,
+    drain: Query<Drain>,
+) -> Answer<Endpoint> {
+    let row = endpoints::stop(&api.fleet, &caller, &path.key(), drain.0).await?;
+    views::endpoint(&api.fleet, &caller, &row, Some(None)).map(Json)
 }
 
 /// Show the last 4 MB of an endpoint's log
 #[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/log", params(EndpointParams),
     responses((status = 200, description = "Postgres's log", body = String, content_type = "text/plain")))]
-async fn endpoint_log(api: Shared, path: EndpointPath) -> ApiResult<Response> {
-    let row = api.fleet.store.find_endpoint(&path.key())?;
+async fn endpoint_log(api: Shared, caller: Caller, path: EndpointPath) -> ApiResult<Response> {
+    let row = caller.endpoint(api.fleet.store.find_endpoint(&path.key())?)?;
     let log = api.fleet.agents.ask(&row.agent, |agent| agent.log(&row.key())).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], log).into_response())
 }

@@ -2,22 +2,24 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Path, Request, State};
 use axum::http::{StatusCode, header};
+use axum::{Extension, Json};
 use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
 use flint_proto::agent_api::Name;
 use flint_service::{ApiError, ApiResult};
 use serde::de::DeserializeOwned;
 
 use super::Api;
+use crate::model::Access;
 use crate::store::Window;
 
 pub const BODY_BYTES_MAX: usize = 256 << 10;
 const PAGE_ITEMS_DEFAULT: u32 = 100;
 
 pub type Shared = State<Arc<Api>>;
+pub type Caller = Extension<Access>;
 pub type TenantPath = Path<TenantParams>;
 pub type Answer<T> = ApiResult<Json<T>>;
 pub type Paged<T> = Answer<Page<T>>;
@@ -70,8 +72,8 @@ pub fn page<T>(
     if !(1..=PAGE_ITEMS_MAX).contains(&limit) {
         return Err(ApiError::bad_request(format!("a page has 1 to {PAGE_ITEMS_MAX} items")));
     }
-    let mut items =
-        fetch(Window { after: query.after.as_ref().map_or("", Name::as_str), count: limit + 1 })?;
+    let after = query.after.as_ref().map_or("", Name::as_str);
+    let mut items = fetch(Window { after, count: limit + 1, ..Window::ALL })?;
     let has_more = items.len() > limit as usize;
     items.truncate(limit as usize);
     Ok(Page { next: items.last().filter(|_| has_more).map(|last| name(last).clone()), items })

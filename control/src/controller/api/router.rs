@@ -13,18 +13,19 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::extract::BODY_BYTES_MAX;
-use super::scope::Routes;
-use super::{Api, admin, branches, endpoints, tenants};
+use super::scope::{self, Routes};
+use super::{Api, admin, audit, branches, endpoints, tenants, usage};
 
 /// The errors with which any route can answer.
-const ERRORS: [(&str, &str); 8] = [
+const ERRORS: [(&str, &str); 9] = [
     ("400", "A name, the query, the body or a Postgres setting is wrong"),
     ("401", "The token is missing or wrong"),
-    ("403", "The token is for one tenant, and this is not its to do"),
+    ("403", "The token does not allow this, or the tenant is at one of its limits"),
     ("404", "There is no such thing"),
     ("409", "It does not fit what there is now"),
     ("413", "The body has more than 256 kB"),
     ("422", "Postgres did not start; the message quotes its log"),
+    ("429", "The tenant's tokens have too many requests in progress"),
     ("503", "An agent or storage does not answer; try again"),
 ];
 
@@ -40,13 +41,24 @@ const ERRORS: [(&str, &str); 8] = [
 struct Document;
 
 fn all() -> (Router<Arc<Api>>, utoipa::openapi::OpenApi) {
-    let parts = [admin::routes, tenants::routes, branches::routes, endpoints::routes];
+    let parts = [
+        admin::routes,
+        tenants::routes,
+        branches::routes,
+        endpoints::routes,
+        usage::routes,
+        audit::routes,
+    ];
     parts.into_iter().fold(Routes::new(Document::openapi()), |all, add| add(all)).finish()
 }
 
 pub fn router(api: Arc<Api>) -> Router {
     let (routes, _) = all();
-    let routes = routes.layer(middleware::from_fn(run_to_the_end));
+    // A request passes these from the last to the first.
+    let routes = routes
+        .layer(middleware::from_fn_with_state(api.clone(), audit::record))
+        .layer(middleware::from_fn_with_state(api.clone(), scope::identify))
+        .layer(middleware::from_fn(run_to_the_end));
     routes.layer(DefaultBodyLimit::max(BODY_BYTES_MAX)).with_state(api)
 }
 

@@ -1,24 +1,44 @@
-//! Who may call each route. [`Routes`] has no way to add a route without its scope.
+//! Who may call each route. [`Routes`] has no way to add a route without saying so.
 
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::{RawPathParams, Request, State};
+use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use flint_service::ApiResult;
-use flint_service::http::Caller;
+use flint_proto::agent_api::{ComputeKey, Name};
+use flint_service::http::bearer_token;
+use flint_service::{ApiError, ApiResult};
+use tokio::sync::OwnedSemaphorePermit;
 use utoipa::openapi::OpenApi;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter, UtoipaMethodRouterExt};
 
-use super::Api;
+use super::{Api, REQUESTS_MAX};
+use crate::model::{Access, forbidden};
 
+/// The narrowest token that may call a route. A path that lacks the names which its scope needs
+/// admits only wider tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
-    /// Only an admin token may call the route.
     Admin,
-    /// So may a token of the tenant that the path names. A path that names none admits no tenant.
+    /// A token for all the branches of the tenant that the path names.
     Tenant,
+    /// Any token of that tenant. The handler shows only the branches that the token has.
+    List,
+    /// A token that has the branch that the path names.
+    Branch,
+    /// A token that has the branch of the endpoint that the path names, if that exists. The handler
+    /// checks the row that it acts on again, with [`Access::endpoint`].
+    Endpoint,
+}
+
+/// Whether a read-only token may call a route's `GET`. It may never call another method.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ReadOnly {
+    /// The answer has no secret, or the handler leaves it out for such a token.
+    MayGet,
+    Refused,
 }
 
 pub struct Routes(OpenApiRouter<Arc<Api>>);
@@ -28,8 +48,13 @@ impl Routes {
         Routes(OpenApiRouter::with_openapi(document))
     }
 
-    pub fn add(self, scope: Scope, route: UtoipaMethodRouter<Arc<Api>>) -> Routes {
-        let check = middleware::from_fn_with_state(scope, check);
+    pub fn add(
+        self,
+        scope: Scope,
+        read_only: ReadOnly,
+        route: UtoipaMethodRouter<Arc<Api>>,
+    ) -> Routes {
+        let check = middleware::from_fn_with_state((scope, read_only), check);
         Routes(self.0.routes(route.map(|methods| methods.route_layer(check))))
     }
 
@@ -38,14 +63,61 @@ impl Routes {
     }
 }
 
-async fn check(
-    State(scope): State<Scope>,
-    Extension(caller): Extension<Caller>,
-    path: RawPathParams,
-    request: Request,
+/// A request's place among those of its token's tenant. An answer that streams keeps it.
+#[derive(Clone)]
+pub struct Place(
+    #[expect(dead_code, reason = "it is only held")] Option<Arc<OwnedSemaphorePermit>>,
+);
+
+/// Gives the request its [`Access`].
+pub async fn identify(
+    api: State<Arc<Api>>,
+    mut request: Request,
     next: Next,
 ) -> ApiResult<Response> {
-    let tenant = path.iter().find(|(name, _)| scope == Scope::Tenant && *name == "tenant");
-    caller.require(tenant.map(|(_, tenant)| tenant))?;
+    let access = api.access(bearer_token(&request).unwrap_or_default())?;
+    request.extensions_mut().insert(access);
+    request.extensions_mut().insert(api.0.clone());
+    Ok(next.run(request).await)
+}
+
+async fn check(
+    State((scope, read_only)): State<(Scope, ReadOnly)>,
+    Extension(api): Extension<Arc<Api>>,
+    Extension(access): Extension<Access>,
+    path: RawPathParams,
+    mut request: Request,
+    next: Next,
+) -> ApiResult<Response> {
+    let name = |key| path.iter().find(|it| it.0 == key).and_then(|it| it.1.parse::<Name>().ok());
+    let tenant = name("tenant").filter(|_| scope != Scope::Admin);
+    if let Some(own) = access.tenant.as_ref().filter(|own| tenant.as_ref() != Some(own)) {
+        let scope = format!("the branches, endpoints and settings of tenant \"{own}\"");
+        return Err(forbidden(format!("this token is only for {scope}")));
+    }
+    if access.read_only && !request.method().is_safe() {
+        return Err(forbidden("this token is read-only"));
+    }
+    if access.read_only && read_only == ReadOnly::Refused {
+        return Err(forbidden("this token is read-only, and the answer could have a password"));
+    }
+    match (scope, tenant.zip(name("endpoint"))) {
+        _ if access.branches.is_none() => {}
+        (Scope::List, _) => {}
+        (Scope::Branch, _) => access.require_branch(name("branch").as_ref())?,
+        (Scope::Endpoint, Some((tenant, endpoint))) => {
+            let row = api.fleet.store.endpoint(&ComputeKey { tenant, endpoint })?;
+            row.map(|row| access.endpoint(row)).transpose()?;
+        }
+        _ => access.require_branch(None)?,
+    }
+    let permit =
+        access.tenant.map(|tenant| api.requests.of(&tenant).try_acquire_owned().map(Arc::new));
+    let place = Place(permit.transpose().map_err(|_| {
+        let message =
+            format!("a tenant's tokens have a limit of {REQUESTS_MAX} requests at a time");
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+    })?);
+    request.extensions_mut().insert(place.clone());
     Ok(next.run(request).await)
 }

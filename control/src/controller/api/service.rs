@@ -7,11 +7,10 @@ use axum::routing::get;
 use axum::{Json, Router};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
-use flint_service::{ApiError, ApiResult, Token, tls};
-use sha2::{Digest, Sha256};
+use flint_service::{ApiResult, Token, tls};
 
-use super::Api;
 use super::router::document;
+use super::{Api, usage};
 use crate::loops::first_tenant;
 
 /// These files hold no data, so they need no token.
@@ -41,11 +40,7 @@ impl Service for Api {
     }
 
     fn authenticate(&self, token: &str) -> ApiResult<Caller> {
-        if Token::load(&self.token_file).is_ok_and(|admin| admin.matches(token.as_bytes())) {
-            return Ok(Caller::Operator);
-        }
-        let known = self.fleet.store.token_with(&Sha256::digest(token))?;
-        Ok(known.ok_or_else(ApiError::wrong_token)?.tenant.map_or(Caller::Operator, Caller::Tenant))
+        Ok(self.access(token)?.tenant.map_or(Caller::Operator, Caller::Tenant))
     }
 
     fn open_routes(self: Arc<Self>) -> Router {
@@ -90,5 +85,5 @@ fn measure(Api { fleet, holds, .. }: &Api, scrape: &mut Scrape) -> anyhow::Resul
             &[("tenant", &row.tenant.name), ("endpoint", &row.name), ("branch", &row.branch.id)];
         scrape.flag("flint_controller_endpoint_up", help, labels, is_ready);
     }
-    Ok(())
+    usage::measure(fleet, scrape)
 }

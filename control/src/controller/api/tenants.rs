@@ -9,20 +9,20 @@ use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Done, Paged, Shared, TenantParams, TenantPath, page};
-use super::scope::{Routes, Scope};
+use super::extract::{Answer, Body, Caller, Done, Paged, Shared, TenantParams, TenantPath, page};
+use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
 use crate::ops::{nodes, tenants};
 use crate::store::Window;
 
 pub fn routes(routes: Routes) -> Routes {
     routes
-        .add(Scope::Admin, routes!(list_tenants))
-        .add(Scope::Tenant, routes!(get_tenant, change_tenant))
-        .add(Scope::Admin, routes!(create_tenant, delete_tenant))
-        .add(Scope::Tenant, routes!(tenant_status))
-        .add(Scope::Admin, routes!(import_tenant))
-        .add(Scope::Admin, routes!(check_hosts))
+        .add(Scope::Admin, ReadOnly::MayGet, routes!(list_tenants))
+        .add(Scope::Tenant, ReadOnly::MayGet, routes!(get_tenant, change_tenant))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(create_tenant, delete_tenant))
+        .add(Scope::List, ReadOnly::MayGet, routes!(tenant_status))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(import_tenant))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(check_hosts))
 }
 
 /// List the tenants
@@ -44,10 +44,11 @@ async fn get_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
 /// Show a tenant's endpoints, and what holds its history back
 #[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}/status", params(TenantParams),
     responses((status = 200, description = "The status, without any service", body = Status)))]
-async fn tenant_status(api: Shared, path: TenantPath) -> Answer<Status> {
+async fn tenant_status(api: Shared, caller: Caller, path: TenantPath) -> Answer<Status> {
     api.fleet.store.find_tenant(&path.tenant)?;
-    let rows = api.fleet.store.endpoints(&path.tenant, Window::ALL)?;
-    let held_history = api.holds.all().into_iter().filter(|it| it.tenant == path.tenant).collect();
+    let rows = api.fleet.store.endpoints(&path.tenant, Window::ALL.seen_by(&caller))?;
+    let mut held_history = api.holds.all();
+    held_history.retain(|it| it.tenant == path.tenant && caller.has_branch(&it.branch));
     let endpoints = views::endpoints(&api.fleet, &rows).await;
     Ok(Json(Status { services: Vec::new(), endpoints, held_history }))
 }
@@ -59,11 +60,16 @@ async fn create_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
     tenants::create(&api.fleet, api.initdb.clone(), &path.tenant).await.map(views::tenant).map(Json)
 }
 
-/// Change a tenant's history window or host rules
+/// Change a tenant's history window, host rules or limits
 #[utoipa::path(patch, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams), request_body = ChangeTenant,
-    responses((status = 200, description = "Its running endpoints have the rules", body = Tenant)))]
-async fn change_tenant(api: Shared, path: TenantPath, body: Body<ChangeTenant>) -> Answer<Tenant> {
-    tenants::change(&api.fleet, &path.tenant, body.0).await.map(views::tenant).map(Json)
+    responses((status = 200, description = "Its running endpoints have the rules and the limits", body = Tenant)))]
+async fn change_tenant(
+    api: Shared,
+    caller: Caller,
+    path: TenantPath,
+    body: Body<ChangeTenant>,
+) -> Answer<Tenant> {
+    tenants::change(&api.fleet, &caller, &path.tenant, body.0).await.map(views::tenant).map(Json)
 }
 
 /// Delete a tenant with its endpoints, its tokens and all its data

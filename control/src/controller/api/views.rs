@@ -13,13 +13,13 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::Api;
 use crate::actuate::Fleet;
 use crate::clients::Agents;
-use crate::model::{BranchRow, EndpointRow, FENCED, Policy, TenantRow};
+use crate::model::{Access, BranchRow, EndpointRow, FENCED, Policy, SUPERUSER, TenantRow};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.');
 
 pub fn tenant(TenantRow { name, id, policy }: TenantRow) -> Tenant {
-    let Policy { history_seconds, replica_lease_seconds, host_rules } = policy;
-    Tenant { name, id, history_seconds, replica_lease_seconds, host_rules }
+    let Policy { history_seconds, replica_lease_seconds, host_rules, limits, .. } = policy;
+    Tenant { name, id, history_seconds, replica_lease_seconds, host_rules, limits }
 }
 
 pub fn branch(api: &Api, row: BranchRow) -> Branch {
@@ -39,6 +39,7 @@ pub fn branch(api: &Api, row: BranchRow) -> Branch {
 /// `rows` are the branch's primaries and replicas.
 pub fn branch_urls(
     api: &Api,
+    access: &Access,
     branch: &BranchRow,
     mut rows: Vec<EndpointRow>,
 ) -> ApiResult<BranchUrls> {
@@ -48,14 +49,14 @@ pub fn branch_urls(
     let claims = Claims { tenant, branch: branch.id, grant, issued: 0, expires: 0 };
     let password = api.fleet.storage_token.issue(claims).0;
     // Without the timeout, a frozen safekeeper would keep its client from trying the next.
-    let mut wal = url(&branch.id.to_string(), &password, &hosts) + "?connect_timeout=10";
+    let mut wal = url(access, &branch.id.to_string(), &password, &hosts) + "?connect_timeout=10";
     if tls::services().is_some() {
         wal += "&sslmode=require";
     }
 
     rows.sort_by_key(|row| (!row.should_run, row.role != Role::Primary));
     let hosts = Vec::from_iter(rows.iter().map(|row| address(&api.fleet.agents, row))).join(",");
-    let start = url("postgres", &api.fleet.store.password(branch.id, None)?, &hosts);
+    let start = url(access, SUPERUSER, &api.fleet.store.password(branch.id, None)?, &hosts);
     let reused = rows.iter().find(|row| row.port_is_reused);
     let guard = reused.map_or(String::new(), |_| format!("&{}", branch_option(branch.id)));
     let [write, read] = ["primary", "prefer-standby&load_balance_hosts=random"].map(|target| {
@@ -66,8 +67,12 @@ pub fn branch_urls(
     Ok(BranchUrls { wal, write, read })
 }
 
-fn url(user: &str, password: &str, hosts: &str) -> String {
-    format!("postgresql://{user}:{}@{hosts}", utf8_percent_encode(password, ESCAPED))
+/// Every URL that the API shows is made here.
+fn url(access: &Access, user: &str, password: &str, hosts: &str) -> String {
+    match access.read_only {
+        true => format!("postgresql://{user}@{hosts}"),
+        false => format!("postgresql://{user}:{}@{hosts}", utf8_percent_encode(password, ESCAPED)),
+    }
 }
 
 fn address(agents: &Agents, row: &EndpointRow) -> String {
@@ -79,12 +84,13 @@ fn address(agents: &Agents, row: &EndpointRow) -> String {
 /// Shows an endpoint with its URL. `seen` is the agent's answer, if it gave one.
 pub fn endpoint(
     fleet: &Fleet,
+    access: &Access,
     row: &EndpointRow,
     seen: Option<Option<&ComputeStatus>>,
 ) -> ApiResult<Endpoint> {
-    let password = fleet.store.password(row.branch.id, row.at)?;
+    let password = fleet.store.password(row.branch.id, row.password_lsn())?;
     let endpoint = without_url(fleet, row, seen);
-    let mut url = format!("{}/postgres", url("postgres", &password, &endpoint.address));
+    let mut url = format!("{}/postgres", url(access, SUPERUSER, &password, &endpoint.address));
     if row.port_is_reused {
         url += &format!("?{}", branch_option(row.stored_branch()));
     }
@@ -96,9 +102,13 @@ fn branch_option(branch: BranchId) -> String {
     format!("options=-cflint.expected_branch%3D{branch}")
 }
 
-pub fn started(fleet: &Fleet, (row, outcome): (EndpointRow, StartOutcome)) -> ApiResult<Endpoint> {
+pub fn started(
+    fleet: &Fleet,
+    access: &Access,
+    (row, outcome): (EndpointRow, StartOutcome),
+) -> ApiResult<Endpoint> {
     let StartOutcome { status, disabled_subscriptions } = outcome;
-    Ok(Endpoint { disabled_subscriptions, ..endpoint(fleet, &row, Some(Some(&status)))? })
+    Ok(Endpoint { disabled_subscriptions, ..endpoint(fleet, access, &row, Some(Some(&status)))? })
 }
 
 pub async fn endpoints(fleet: &Fleet, rows: &[EndpointRow]) -> Vec<Endpoint> {

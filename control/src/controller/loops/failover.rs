@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::clients::Storage;
-use crate::model::EndpointRow;
+use crate::model::{ADMIN, EndpointRow};
 use crate::ops::promotion;
 use crate::plan::failover::{Detector, Remedy};
 
@@ -58,7 +58,7 @@ async fn is_readable(storage: &Storage, branch: BranchId) -> bool {
 async fn replace(fleet: Arc<Fleet>, primary: EndpointRow, remedy: Remedy) {
     let old = primary.key();
     let outcome = match remedy {
-        Remedy::Promote(new) => (promotion::promote(&fleet, &new, Some(&old)).await)
+        Remedy::Promote(new) => (promotion::promote(&fleet, &ADMIN, &new, Some(&old)).await)
             .map(|_| format!("{new} is the primary now")),
         _ => (promotion::restart_primary(&fleet, &primary, remedy == Remedy::Move).await)
             .map(|row| format!("it has been started again on {}", row.agent)),

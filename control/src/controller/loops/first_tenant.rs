@@ -9,7 +9,7 @@ use flint_service::{ApiError, ApiResult};
 
 use crate::actuate::Fleet;
 use crate::clients::Initdb;
-use crate::model::main_branch;
+use crate::model::{ADMIN, main_branch};
 use crate::ops::endpoints::{self, Owner};
 use crate::ops::{replicas, tenants};
 
@@ -36,7 +36,7 @@ async fn attempt(fleet: &Fleet, initdb: Initdb, agents: usize) -> ApiResult<()> 
     tenants::create(fleet, initdb, &tenant).await?;
     let main = fleet.store.find_branch(&tenant, &main_branch())?;
     let request = StartEndpoint { role: Some(Role::Primary), ..StartEndpoint::default() };
-    endpoints::start(fleet, &ComputeKey { tenant, endpoint }, request, Owner::User).await?;
-    replicas::set(fleet, &main, Replicas { count: 1, ..Replicas::default() }).await?;
+    endpoints::start(fleet, &ComputeKey { tenant, endpoint }, request, Owner::User(&ADMIN)).await?;
+    replicas::set(fleet, &ADMIN, &main, Replicas { count: 1, ..Replicas::default() }).await?;
     Ok(fleet.store.note_done(STEP)?)
 }

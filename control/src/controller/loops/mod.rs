@@ -8,3 +8,4 @@ pub mod reconcile;
 pub mod replicas;
 pub mod retention;
 pub mod stock_readers;
+pub mod usage;

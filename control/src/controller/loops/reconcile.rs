@@ -12,11 +12,14 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use crate::actuate::locks::Lock;
+use crate::actuate::shares::Shares;
 use crate::actuate::{Fleet, computes, restore, rollout, stored_branches};
 use crate::plan::endpoint::{awaits_rollout, needs_credential, unsettled};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const CONCURRENT_STARTS_MAX: usize = 8;
+const CONCURRENT_STARTS_MAX: usize = 12;
+/// A tenant can make its starts slow, so it gets only some of the slots.
+const TENANT_STARTS_MAX: usize = 4;
 /// The safekeepers can lose their disks while the controller runs.
 const RESTORE_INTERVAL: Duration = Duration::from_secs(60);
 /// Services start in any order, so safekeepers that are away are reported only after this long.
@@ -54,7 +57,7 @@ pub async fn now(fleet: &Fleet, accept_loss: bool) -> ApiResult<()> {
 
 pub async fn keep_computes(fleet: Arc<Fleet>) {
     let mut error_log = RepeatedErrorLog::new("compare the agents with the database");
-    let slots = Arc::new(Semaphore::new(CONCURRENT_STARTS_MAX));
+    let slots = Arc::new((Semaphore::new(CONCURRENT_STARTS_MAX), Shares::default()));
     loop {
         error_log.note(settle_in_background(&fleet, &slots).await);
         sleep(INTERVAL).await;
@@ -62,7 +65,10 @@ pub async fn keep_computes(fleet: Arc<Fleet>) {
 }
 
 /// Each compute and each rollout gets a task, so that one slow start holds up no other.
-async fn settle_in_background(fleet: &Arc<Fleet>, slots: &Arc<Semaphore>) -> anyhow::Result<()> {
+async fn settle_in_background(
+    fleet: &Arc<Fleet>,
+    slots: &Arc<(Semaphore, Shares<TENANT_STARTS_MAX>)>,
+) -> anyhow::Result<()> {
     let (survey, active) = (fleet.agents.survey().await, fleet.store.active()?);
     let mut rollouts = HashSet::new();
     let mut to_settle = unsettled(&active, &survey, &fleet.storage.nodes);
@@ -91,7 +97,9 @@ async fn settle_in_background(fleet: &Arc<Fleet>, slots: &Arc<Semaphore>) -> any
             if fleet.retries.is_due(&key)
                 && let Some(_lock) = fleet.locks.try_lock(Lock::Endpoint(key.clone()))
             {
-                let _slot = slots.acquire().await;
+                let (all, by_tenant) = &*slots;
+                let _share = by_tenant.of(&key.tenant).acquire_owned().await;
+                let _slot = all.acquire().await;
                 fleet.retries.note(&key, &computes::settle(&fleet, &agent, &key, false).await);
             }
         });

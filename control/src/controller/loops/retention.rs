@@ -155,6 +155,7 @@ impl Round<'_> {
             lease_end: storage.position(branch.ids(), target.lsn, Some(lease)).await?.lsn,
             pageservers,
             physical_slots: storage.physical_slots(branch).await?,
+            slot_wal_bytes: tenant.row.policy.slot_wal_bytes(),
             endpoints: &tenant.endpoints,
             survey: &agents.last_survey(),
         };

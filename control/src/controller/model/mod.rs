@@ -1,11 +1,17 @@
 //! The controller's values: the rows of its database, and what the agents report. No I/O.
 
+mod access;
+mod account;
+mod policy;
 mod rows;
 #[cfg(test)]
 pub mod samples;
 pub mod settings;
 mod survey;
 
-pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, Policy, Stage, TenantRow};
-pub use self::rows::{ActiveTenant, FENCED, branch_is_gone, main_branch};
+pub use self::access::{ADMIN, Access, forbidden};
+pub use self::account::{Account, CountedRun, Fall};
+pub use self::policy::{Policy, over_limit};
+pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};
+pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, branch_is_gone, main_branch};
 pub use self::survey::Survey;

@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use flint_control::api::{MAIN_BRANCH, Replicas};
 use flint_pg::Lsn;
-use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, HostRule, Name, Role, Storage,
-};
+use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeStatus, Name, Role, Storage};
 use flint_proto::pageserver_api::{BranchPoint, Position};
 use flint_proto::settings::{BranchSettings, Settings};
 use flint_proto::{BranchId, TenantId};
 use flint_service::ApiError;
 use serde::{Deserialize, Serialize};
 
+use super::policy::Policy;
+
+/// The role in every URL.
+pub const SUPERUSER: &str = "postgres";
 pub const FENCED: &str = "another primary took the branch, and fenced this one";
 
 pub fn main_branch() -> Name {
@@ -31,16 +33,21 @@ pub struct TenantRow {
     pub policy: Policy,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Policy {
-    pub history_seconds: u32,
-    pub replica_lease_seconds: u32,
-    pub host_rules: Vec<HostRule>,
+/// The superuser's password of a branch whose data began with another, such as its parent's. A
+/// compute that may still see the other checks logins against this one.
+#[derive(derive_more::Debug, Clone, Serialize, Deserialize)]
+pub struct OwnPassword {
+    /// The hash of the branch's newest password. It has a random salt, so it is made only once.
+    #[debug(skip)]
+    pub verifier: String,
+    /// From this LSN on, the catalog no longer has the other password.
+    pub stored_at: Option<Lsn>,
 }
 
-impl Default for Policy {
-    fn default() -> Policy {
-        Policy { history_seconds: 24 * 3600, replica_lease_seconds: 6 * 3600, host_rules: vec![] }
+impl OwnPassword {
+    pub fn new(password: &str) -> OwnPassword {
+        let verifier = postgres_protocol::password::scram_sha_256(password.as_bytes());
+        OwnPassword { verifier, stored_at: None }
     }
 }
 
@@ -74,6 +81,7 @@ pub struct BranchRow {
     /// When a stock tool last streamed the WAL, in seconds since 1970, while it may come back.
     pub stock_reader_seen: Option<i64>,
     pub settings: BranchSettings,
+    pub own_password: Option<OwnPassword>,
 }
 
 impl BranchRow {
@@ -94,6 +102,7 @@ impl BranchRow {
             epoch: 0,
             stock_reader_seen: None,
             settings: BranchSettings::default(),
+            own_password: None,
         }
     }
 
@@ -141,6 +150,8 @@ pub struct EndpointRow {
     pub delayed_from: Option<Lsn>,
     /// An old URL with this port may be meant for other data, so the new URL names the branch.
     pub port_is_reused: bool,
+    /// If this is [`OwnPassword::stored_at`], the replica never again shows an earlier state.
+    pub password_seen: Option<Lsn>,
 }
 
 impl EndpointRow {
@@ -160,6 +171,7 @@ impl EndpointRow {
             managed: false,
             delayed_from: None,
             port_is_reused: false,
+            password_seen: None,
         }
     }
 
@@ -186,6 +198,23 @@ impl EndpointRow {
         self.at.map_or(self.branch.id, |lsn| self.branch.stored_at(lsn))
     }
 
+    /// The hash that logins are checked against, while the endpoint could see an inherited password
+    /// if it had this role.
+    pub fn own_password_as(&self, role: Role) -> Option<&String> {
+        let own = self.branch.own_password.as_ref()?;
+        let is_in_catalog = own.stored_at.is_some_and(|stored| match role {
+            Role::Primary => true,
+            Role::Replica => self.password_seen == Some(stored),
+            Role::Reader => self.at >= Some(stored),
+        });
+        (!is_in_catalog).then_some(&own.verifier)
+    }
+
+    /// The LSN as of which the endpoint has the branch's password, or `None` if it has the newest.
+    pub fn password_lsn(&self) -> Option<Lsn> {
+        self.at.filter(|_| self.own_password_as(self.role).is_none())
+    }
+
     pub fn spec(&self, storage: &Storage) -> ComputeSpec {
         let EndpointRow { tenant, branch, role, .. } = self;
         ComputeSpec {
@@ -204,9 +233,9 @@ impl EndpointRow {
             delayed_from: self.delayed_from.filter(|_| *role == Role::Replica),
             // Each order gets a new one.
             credential: Default::default(),
-            own_password: None,
-            limits: Default::default(),
-            outbound: Vec::new(),
+            own_password: self.own_password_as(*role).cloned(),
+            limits: tenant.policy.limits.of_host(),
+            outbound: tenant.policy.limits.outbound.clone(),
         }
     }
 }

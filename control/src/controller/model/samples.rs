@@ -4,10 +4,11 @@ use flint_pg::Lsn;
 use flint_proto::pageserver_api::Position;
 use flint_proto::{BranchId, TenantId};
 
-use super::rows::{BranchRow, EndpointRow, Policy, TenantRow};
+use super::policy::Policy;
+use super::rows::{BranchRow, EndpointRow, TenantRow};
 
 pub fn tenant() -> TenantRow {
-    let policy = Policy { history_seconds: 100, replica_lease_seconds: 50, host_rules: vec![] };
+    let policy = Policy { history_seconds: 100, replica_lease_seconds: 50, ..Policy::default() };
     TenantRow { name: "t".parse().unwrap(), id: TenantId::from_bytes([0; 16]), policy }
 }
 

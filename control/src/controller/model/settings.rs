@@ -1,10 +1,12 @@
 //! Changes of Postgres settings that a request asks for.
 
+use flint_control::size;
 use flint_pg::Lsn;
 use flint_proto::settings::{BranchSettings, SettingChanges, Settings};
 use flint_service::{ApiError, ApiResult};
 
 pub const BYTES_MAX: usize = 64 << 10;
+pub const SLOT_WAL: &str = "max_slot_wal_keep_size";
 
 /// A change of a branch's settings that is not recorded yet.
 pub struct Change {
@@ -32,6 +34,12 @@ pub fn in_lower_case<T>(
     all: impl IntoIterator<Item = (String, T)>,
 ) -> impl Iterator<Item = (String, T)> {
     all.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value))
+}
+
+/// Reads a value of [`SLOT_WAL`]. A bare number is in megabytes, and a negative one is no limit.
+pub fn slot_bytes(text: &str) -> Option<u64> {
+    let unlimited = text.trim().starts_with('-').then_some(u64::MAX);
+    unlimited.or(size::parse(text).or_else(|_| size::parse(&format!("{text}MB"))).ok())
 }
 
 pub fn check_size(settings: &Settings) -> ApiResult<()> {

@@ -7,19 +7,21 @@ use flint_control::api::CreateBranch;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{Name, Role, SettingsCheck};
 use flint_proto::settings::SettingChanges;
-use flint_service::{ApiError, ApiResult};
+use flint_service::{ApiError, ApiResult, Token};
+use tokio::task::block_in_place;
 
-use super::{endpoints, points};
+use super::{endpoints, points, quotas};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, computes, rollout, stored_branches};
 use crate::model::settings::in_lower_case;
-use crate::model::{BranchRow, Stage, main_branch};
+use crate::model::{Access, BranchRow, OwnPassword, Stage, main_branch};
 
 const NAMES_SHOWN_MAX: usize = 5;
 
 /// Safe to repeat: the same request finds the branch that it made.
 pub async fn create(
     fleet: &Fleet,
+    access: &Access,
     tenant: &Name,
     name: &Name,
     CreateBranch { from, at }: CreateBranch,
@@ -33,11 +35,11 @@ pub async fn create(
             || ApiError::conflict(format!("branch \"{name}\" exists already, from another point"));
         return is_same.then_some(old).ok_or_else(other);
     }
-    let _pin = fleet.pins.pin(tenant);
+    quotas::check_new_branch(fleet, access, tenant)?;
+    let _pin = fleet.pins.pin(tenant, access)?;
     let parent = computes::with_latest_settings(fleet, store.find_branch(tenant, &from)?).await?;
-    // A new password is recorded only after its commit, so none may be on its way.
-    let _password_lock = locks.lock(Lock::Password(parent.id)).await?;
     let origin = points::resolve(&fleet.storage, &parent, at.as_deref()).await?;
+    let password = Token::random();
     let row = BranchRow {
         name: name.clone(),
         parent: Some(from),
@@ -45,9 +47,10 @@ pub async fn create(
         asked_at: at,
         stage: Stage::Dormant,
         settings: parent.settings.rebased(origin.lsn),
+        own_password: Some(block_in_place(|| OwnPassword::new(password.expose()))),
         ..BranchRow::root(&store.find_tenant(tenant)?, BranchId::random(), origin)
     };
-    store.add_branch(&row, &store.password(parent.id, Some(origin.lsn))?)?;
+    store.add_branch(&row, password.expose())?;
     tracing::info!("created branch {name} ({}) of tenant {tenant} at {}", row.id, origin.lsn);
     Ok(row)
 }
@@ -58,18 +61,21 @@ pub async fn create(
 /// endpoint running, an agent has Postgres parse the settings.
 pub async fn set_settings(
     fleet: &Fleet,
+    access: &Access,
     branch: &BranchRow,
     changes: SettingChanges,
 ) -> ApiResult<()> {
+    quotas::check_settings(fleet, access, &branch.tenant, &changes)?;
     let change =
         endpoints::settings_change(&fleet.storage, branch, in_lower_case(changes).collect());
     let Some(change) = change.await? else { return Ok(()) };
     let running = fleet.store.endpoints_on(branch.id)?.into_iter().filter(|it| it.should_run);
     match running.min_by_key(|it| (it.role != Role::Primary, fleet.agents.is_away(&it.agent))) {
-        Some(first) => endpoints::try_change(fleet, &first.key(), &change).await?,
+        Some(first) => endpoints::try_change(fleet, &first, &change).await?,
         None => {
             let settings = change.applied_to(branch.settings.clone()).values();
-            let draft = SettingsCheck { settings, limits: Default::default() };
+            let limits = fleet.store.find_tenant(&branch.tenant)?.policy.limits.of_host();
+            let draft = SettingsCheck { settings, limits };
             let agent = computes::place(fleet, branch.id, None)?;
             fleet.agents.order(&agent, |it| it.check_settings(&draft)).await?;
             fleet.store.update_settings(branch.id, |old| change.applied_to(old))?;
@@ -93,7 +99,11 @@ pub async fn delete(fleet: &Fleet, tenant: &Name, name: &Name) -> ApiResult<()> 
     if !children.is_empty() {
         return refuse("branches", children);
     }
-    if !fleet.store.remove_branch(branch.id)? {
+    if branch.stage == Stage::Awake {
+        // The tenant's totals get the branch's last WAL.
+        fleet.meter.refresh().await;
+    }
+    if !fleet.store.remove_branch(&branch)? {
         let endpoints = fleet.store.endpoints_on(branch.id)?;
         return refuse("endpoints", endpoints.into_iter().map(|row| row.name).collect());
     }

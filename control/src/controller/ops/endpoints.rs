@@ -4,31 +4,40 @@
 //! a crash, going back to what is recorded is always right.
 
 use flint_control::api::{Drain, StartEndpoint};
-use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Role, StartOutcome, StopQuery};
+use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Name, Role, StartOutcome, StopQuery};
 use flint_proto::settings::SettingChanges;
 use flint_service::{ApiError, ApiResult};
 
-use super::points;
+use super::{points, quotas};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes, rollout, stored_branches};
 use crate::clients::{Agents, Storage};
 use crate::model::settings::{self, Change};
-use crate::model::{BranchRow, EndpointRow, main_branch};
+use crate::model::{ADMIN, Access, BranchRow, EndpointRow, main_branch};
+use crate::plan::endpoint::with_password_seen;
+use crate::plan::usage;
 
 const DRAIN_SECONDS_DEFAULT: u32 = 5;
 const DRAIN_SECONDS_MAX: u32 = 240;
 
 /// If a user starts or stops a managed replica, the controller stops managing it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Owner {
-    User,
+#[derive(Clone, Copy)]
+pub enum Owner<'a> {
+    User(&'a Access),
     Controller,
 }
 
-impl Owner {
+impl<'a> Owner<'a> {
     fn check(self, row: EndpointRow) -> ApiResult<EndpointRow> {
         let taken = format!("endpoint \"{}\" has just been taken over", row.name);
-        (self == Owner::User || row.managed).then_some(row).ok_or(ApiError::conflict(taken))
+        match self {
+            Owner::User(access) => access.endpoint(row),
+            Owner::Controller => row.managed.then_some(row).ok_or(ApiError::conflict(taken)),
+        }
+    }
+
+    fn access(self) -> &'a Access {
+        if let Owner::User(access) = self { access } else { &ADMIN }
     }
 }
 
@@ -36,26 +45,33 @@ pub async fn start(
     fleet: &Fleet,
     key: &ComputeKey,
     request: StartEndpoint,
-    owner: Owner,
+    owner: Owner<'_>,
 ) -> ApiResult<(EndpointRow, StartOutcome)> {
-    let Fleet { store, storage, .. } = fleet;
+    let (Fleet { store, storage, .. }, access) = (fleet, owner.access());
     let lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
-    let pin = fleet.pins.pin(&key.tenant);
+    let pin = fleet.pins.pin(&key.tenant, access)?;
     let old = store.endpoint(key)?;
     let mut row = match &old {
         Some(old) => owner.check(old.clone())?,
-        None => {
-            let branch = store
-                .find_branch(&key.tenant, &request.branch.clone().unwrap_or_else(main_branch))?;
-            let agent = computes::place(fleet, branch.id, None)?;
-            EndpointRow::new(store.find_tenant(&key.tenant)?, branch, key.endpoint.clone(), agent)
-        }
+        None => new_row(fleet, access, key, request.branch.clone()).await?,
     };
+    // The controller replaces a managed replica that a user takes over.
+    let is_one_more = old.as_ref().is_none_or(|old| old.managed);
+    let _room = quotas::reserve_endpoints(fleet, access, &key.tenant, is_one_more.into())?;
     let warm_from =
         request.warm_from.clone().map(|endpoint| ComputeKey { endpoint, ..key.clone() });
-    let warm_from = warm_from.map(|other| store.find_endpoint(&other)).transpose()?;
+    let warm_from =
+        warm_from.map(|other| access.endpoint(store.find_endpoint(&other)?)).transpose()?;
     let for_branch = apply(storage, &mut row, request).await?;
-    row.managed = owner == Owner::Controller;
+    quotas::check_settings(fleet, access, &key.tenant, &for_branch)?;
+    row.managed = matches!(owner, Owner::Controller);
+    // An endpoint that is recorded as stopped can still be running, and be behind.
+    if let Some(newer) = with_password_seen(&row, None)
+        && (old.is_none()
+            || with_password_seen(&row, fleet.agents.status(&row).await?.as_ref()).is_some())
+    {
+        row = newer;
+    }
 
     let primary_lock = lock_if_primary(fleet, &row).await?;
     if row.role != Role::Reader {
@@ -74,6 +90,25 @@ pub async fn start(
         tracing::info!("{error}");
     }
     Ok((row, outcome))
+}
+
+async fn new_row(
+    fleet: &Fleet,
+    access: &Access,
+    key: &ComputeKey,
+    branch: Option<Name>,
+) -> ApiResult<EndpointRow> {
+    let (branch, ComputeKey { tenant, endpoint }) = (branch.unwrap_or_else(main_branch), key);
+    access.require_branch(Some(&branch))?;
+    let branch = fleet.store.find_branch(tenant, &branch)?;
+    let agent = computes::place(fleet, branch.id, None)?;
+    let row = EndpointRow::new(fleet.store.find_tenant(tenant)?, branch, endpoint.clone(), agent);
+    if access.branches.is_some() {
+        // An agent that was away when another branch's endpoint of this name was deleted still has
+        // its log.
+        computes::stop(fleet, &row, StopQuery { forget: true, ..StopQuery::default() }).await?;
+    }
+    Ok(row)
 }
 
 /// Changes the row as the request says, and returns the settings that are for the branch.
@@ -129,14 +164,27 @@ pub async fn settings_change(
 }
 
 /// Records a change of the branch's settings, if this endpoint runs with it.
-pub async fn try_change(fleet: &Fleet, key: &ComputeKey, change: &Change) -> ApiResult<()> {
-    let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
-    let old = fleet.store.find_endpoint(key)?;
-    if !old.should_run {
+pub async fn try_change(fleet: &Fleet, seen: &EndpointRow, change: &Change) -> ApiResult<()> {
+    let _lock = fleet.locks.lock(Lock::Endpoint(seen.key())).await?;
+    let old = fleet.store.find_endpoint(&seen.key())?;
+    if !old.should_run || old.branch.id != seen.branch.id {
         return Err(ApiError::conflict(format!("endpoint \"{}\" has just been stopped", old.name)));
     }
     let _primary_lock = lock_if_primary(fleet, &old).await?;
     run_or_go_back(fleet, Some(&old), &mut old.clone(), Some(change)).await.map(drop)
+}
+
+/// Gives a recorded `change` to those of the endpoints that should run, without waiting for a loop.
+pub async fn update_running(fleet: &Fleet, rows: &[EndpointRow], change: &str) -> ApiResult<()> {
+    let mut outcome = Ok(());
+    for row in rows.iter().filter(|row| row.should_run) {
+        let _lock = fleet.locks.lock(Lock::Endpoint(row.key())).await?;
+        if let Err(error) = computes::settle(fleet, &row.agent, &row.key(), false).await {
+            let later = format!("endpoint \"{}\" will get the {change} once it can", row.name);
+            outcome = Err(error.context(later));
+        }
+    }
+    outcome
 }
 
 /// `old` is the row as it is recorded, unless the endpoint is new.
@@ -202,18 +250,42 @@ pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> ApiResult<St
     }
 }
 
-pub async fn stop(fleet: &Fleet, key: &ComputeKey, drain: Drain) -> ApiResult<EndpointRow> {
+pub async fn stop(
+    fleet: &Fleet,
+    access: &Access,
+    key: &ComputeKey,
+    drain: Drain,
+) -> ApiResult<EndpointRow> {
     let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
-    let row = EndpointRow { managed: false, ..fleet.store.find_endpoint(key)? };
+    let row = access.endpoint(fleet.store.find_endpoint(key)?)?;
+    let _room = quotas::reserve_endpoints(fleet, access, &key.tenant, row.managed.into())?;
+    let row = EndpointRow { managed: false, ..row };
     end(fleet, &row, stop_query(&row, drain, false)?).await
 }
 
 /// An agent that is away stops the compute when it is back.
-pub async fn delete(fleet: &Fleet, key: &ComputeKey, drain: Drain, owner: Owner) -> ApiResult<()> {
+pub async fn delete(
+    fleet: &Fleet,
+    key: &ComputeKey,
+    drain: Drain,
+    owner: Owner<'_>,
+) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Endpoint(key.clone())).await?;
     let row = owner.check(fleet.store.find_endpoint(key)?)?;
     end(fleet, &row, stop_query(&row, drain, true)?).await?;
     Ok(fleet.store.remove_endpoint(key)?)
+}
+
+/// Without this, a run that is shorter than the interval of the measuring loop would be free.
+async fn count_last_usage(fleet: &Fleet, row: &EndpointRow) -> anyhow::Result<()> {
+    if !fleet.agents.is_away(&row.agent)
+        && let Ok(Some(compute)) = fleet.agents.status(row).await
+    {
+        let (branch, now) =
+            ((&row.tenant.name, row.branch.id), chrono::Utc::now().timestamp_micros());
+        fleet.store.update_accounts([branch], |_, _, it| usage::note_compute(it, &compute, now))?;
+    }
+    Ok(())
 }
 
 async fn end(fleet: &Fleet, row: &EndpointRow, query: StopQuery) -> ApiResult<EndpointRow> {
@@ -225,6 +297,7 @@ async fn end(fleet: &Fleet, row: &EndpointRow, query: StopQuery) -> ApiResult<En
         computes::with_latest_settings(fleet, row.branch.clone()).await?;
     }
     fleet.store.save_endpoint(&row)?;
+    count_last_usage(fleet, &row).await?;
     fleet.retries.forget(&row.key());
     if let Err(error) = computes::stop(fleet, &row, query).await {
         let error =

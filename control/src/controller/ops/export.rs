@@ -20,6 +20,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::points;
 use crate::actuate::{Fleet, computes};
+use crate::model::Access;
 
 /// What initdb would have written.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -37,11 +38,12 @@ host  replication all localhost md5
 
 pub async fn tar(
     fleet: Arc<Fleet>,
+    access: &Access,
     tenant: &Name,
     branch: &Name,
     at: Option<&str>,
 ) -> ApiResult<Body> {
-    let pin = fleet.pins.pin(tenant);
+    let pin = fleet.pins.pin_for_export(tenant, access)?;
     let row =
         computes::with_latest_settings(&fleet, fleet.store.find_branch(tenant, branch)?).await?;
     let query = ExportQuery { lsn: points::resolve(&fleet.storage, &row, at).await?.lsn };

@@ -7,5 +7,6 @@ pub mod export;
 pub mod nodes;
 mod points;
 pub mod promotion;
+mod quotas;
 pub mod replicas;
 pub mod tenants;

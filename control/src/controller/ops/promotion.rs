@@ -6,19 +6,22 @@
 use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
 use flint_service::{ApiError, ApiResult};
 
+use super::quotas;
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes};
-use crate::model::EndpointRow;
+use crate::model::{Access, EndpointRow};
 
 /// The branch's primary is stopped, unless it is `lost`, in which case it comes back as a replica.
 pub async fn promote(
     fleet: &Fleet,
+    access: &Access,
     key: &ComputeKey,
     lost: Option<&ComputeKey>,
 ) -> ApiResult<(EndpointRow, StartOutcome)> {
     let (Fleet { store, locks, .. }, name) = (fleet, &key.endpoint);
     let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
-    let mut row = store.find_endpoint(key)?;
+    let mut row = access.endpoint(store.find_endpoint(key)?)?;
+    let _room = quotas::reserve_endpoints(fleet, access, &key.tenant, row.managed.into())?;
     if row.role == Role::Reader {
         let advice = "to write from its LSN, make a branch there";
         return Err(ApiError::conflict(format!("endpoint \"{name}\" is a reader; {advice}")));

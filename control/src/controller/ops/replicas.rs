@@ -8,10 +8,11 @@ use flint_proto::setting_rules::refuse_reserved;
 use flint_service::{ApiError, ApiResult};
 
 use super::endpoints::{self, Owner};
+use super::quotas;
 use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::model::settings::in_lower_case;
-use crate::model::{BranchRow, branch_is_gone};
+use crate::model::{Access, BranchRow, branch_is_gone};
 use crate::plan::placement::{Step, next_step};
 use crate::store::{Store, Window};
 
@@ -19,15 +20,23 @@ const COUNT_MAX: u32 = 64;
 
 /// Returns when the replicas take queries. The number is recorded only then, so a failure changes
 /// nothing for good.
-pub async fn set(fleet: &Fleet, branch: &BranchRow, wanted: Replicas) -> ApiResult<Replicas> {
+pub async fn set(
+    fleet: &Fleet,
+    access: &Access,
+    branch: &BranchRow,
+    wanted: Replicas,
+) -> ApiResult<Replicas> {
     if wanted.count > COUNT_MAX {
         return Err(ApiError::bad_request(format!("a branch can keep up to {COUNT_MAX} replicas")));
     }
     let wanted = Replicas { settings: in_lower_case(wanted.settings).collect(), ..wanted };
     refuse_reserved(&wanted.settings).map_err(ApiError::bad_request)?;
     let _lock = fleet.locks.lock(Lock::Replicas(branch.id)).await?;
+    let old = fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?.replicas;
+    let more = wanted.count.saturating_sub(old.as_ref().map_or(0, |old| old.count));
+    let _room = quotas::reserve_endpoints(fleet, access, &branch.tenant, more)?;
     // With a number of zero on record, the loop removes what a failure or a crash leaves.
-    if fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?.replicas.is_none() {
+    if old.is_none() {
         fleet.store.set_replicas(branch.id, Some(&Replicas::default()))?;
     }
     reach(fleet, branch, &wanted).await?;

@@ -15,12 +15,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::endpoints::{self, Owner};
 use crate::actuate::locks::Lock;
-use crate::actuate::{Fleet, computes, stored_branches};
+use crate::actuate::{Fleet, stored_branches};
 use crate::clients::{Initdb, first_state};
-use crate::model::{BranchRow, Policy, TenantRow, settings};
+use crate::model::{ADMIN, Access, BranchRow, Policy, TenantRow, settings};
 use crate::store::Window;
-
-const HOST_RULES_MAX: usize = 256;
 
 /// Returns when the tenant exists. Safe to repeat.
 pub async fn create(fleet: &Fleet, initdb: Initdb, name: &Name) -> ApiResult<TenantRow> {
@@ -76,33 +74,25 @@ async fn make(
     Ok(tenant)
 }
 
-/// Returns when the tenant's running endpoints have the new host rules.
-pub async fn change(fleet: &Fleet, name: &Name, change: ChangeTenant) -> ApiResult<TenantRow> {
-    let _lock = fleet.locks.lock(Lock::Tenant(name.clone())).await?;
-    let mut tenant = fleet.store.find_tenant(name)?;
-    let (policy, has_rules) = (&mut tenant.policy, change.host_rules.is_some());
-    policy.history_seconds = change.history_seconds.unwrap_or(policy.history_seconds);
-    policy.replica_lease_seconds =
-        change.replica_lease_seconds.unwrap_or(policy.replica_lease_seconds);
-    if let Some(rules) = change.host_rules {
-        if rules.len() > HOST_RULES_MAX {
-            let message = format!("a tenant has up to {HOST_RULES_MAX} host rules");
-            return Err(ApiError::bad_request(message));
-        }
-        rules.iter().try_for_each(|rule| rule.line().map(drop)).map_err(ApiError::bad_request)?;
-        policy.host_rules = rules;
+/// Returns when the tenant's running endpoints have the new host rules and limits.
+pub async fn change(
+    fleet: &Fleet,
+    access: &Access,
+    name: &Name,
+    change: ChangeTenant,
+) -> ApiResult<TenantRow> {
+    let (has_rules, has_limits) = (change.host_rules.is_some(), !change.limits.is_empty());
+    let has_storage_limit = change.limits.contains_key("storage_bytes");
+    // This takes no lock before it is recorded, so the tenant's own requests cannot hold it up.
+    let tenant = fleet.store.update_policy(name, |old| old.changed(change, access.is_admin()))?;
+    if has_storage_limit {
+        fleet.meter.refresh().await;
     }
-    fleet.store.set_policy(&tenant)?;
-
-    let (active, mut outcome) = (fleet.store.active()?, Ok(tenant));
-    for row in active.endpoints_of(name).iter().filter(|row| has_rules && row.should_run) {
-        let _lock = fleet.locks.lock(Lock::Endpoint(row.key())).await?;
-        if let Err(error) = computes::settle(fleet, &row.agent, &row.key(), false).await {
-            let later = format!("endpoint \"{}\" will get the rules once it can", row.name);
-            outcome = Err(error.context(later));
-        }
+    if has_rules || has_limits {
+        let (active, change) = (fleet.store.active()?, if has_rules { "rules" } else { "limits" });
+        endpoints::update_running(fleet, active.endpoints_of(name), change).await?;
     }
-    outcome
+    Ok(tenant)
 }
 
 /// Deletes the tenant's endpoints too. If storage is away, the data is removed when it is back.
@@ -115,7 +105,8 @@ pub async fn delete(fleet: &Fleet, name: &Name) -> ApiResult<()> {
         store.set_replicas(branch.id, None)?;
     }
     for row in store.endpoints(name, Window::ALL)? {
-        endpoints::delete(fleet, &row.key(), Drain { drain_seconds: Some(0) }, Owner::User).await?;
+        endpoints::delete(fleet, &row.key(), Drain { drain_seconds: Some(0) }, Owner::User(&ADMIN))
+            .await?;
     }
     if !store.remove_tenant(name)? {
         return Err(ApiError::conflict(format!("tenant \"{name}\" has just got a new endpoint")));

@@ -13,6 +13,10 @@ pub enum Action {
     FinishPromotion,
     /// Another primary has taken the branch, so the row must say that this one is stopped.
     RecordFenced,
+    /// The primary must put the branch's own password into its catalog.
+    StorePassword,
+    /// The replica has replayed that, so it can check logins against its catalog.
+    RecordPasswordSeen,
 }
 
 /// The next action for an endpoint that should run. A compute that its agent is restarting needs
@@ -31,10 +35,32 @@ pub fn next_action(
     match (row.role, compute.spec.role, compute.state) {
         (Role::Primary, Role::Replica, ComputeState::Running) => Some(Action::FinishPromotion),
         (Role::Primary, Role::Primary, ComputeState::Fenced) => Some(Action::RecordFenced),
-        (.., state) => {
-            (state == ComputeState::Fenced || compute.spec != spec).then_some(Action::Run)
+        (.., state) if state == ComputeState::Fenced || compute.spec != spec => Some(Action::Run),
+        (Role::Primary, _, ComputeState::Running) if spec.own_password.is_some() => {
+            Some(Action::StorePassword)
         }
+        _ => with_password_seen(row, Some(compute)).map(|_| Action::RecordPasswordSeen),
     }
+}
+
+/// The new row of a replica that has just been found to be past its branch's inherited password.
+pub fn with_password_seen(
+    row: &EndpointRow,
+    compute: Option<&ComputeStatus>,
+) -> Option<EndpointRow> {
+    let stored = row.branch.own_password.as_ref()?.stored_at?;
+    let is_past = match compute.filter(|it| it.spec.role == Role::Replica) {
+        Some(compute) => compute.reads_at() >= Some(stored),
+        // A new run begins at the branch's end, unless it has a delay.
+        None => row.delayed_from.is_none_or(|lsn| lsn >= stored),
+    };
+    let is_news = row.role == Role::Replica && row.password_seen != Some(stored);
+    (is_news && is_past).then(|| EndpointRow {
+        password_seen: Some(stored),
+        // Otherwise a restart with a longer delay could go back to the inherited password.
+        delayed_from: row.delayed_from.map(|lsn| lsn.max(stored)),
+        ..row.clone()
+    })
 }
 
 /// Whether the compute should get a new credential. `now` is in seconds since 1970.

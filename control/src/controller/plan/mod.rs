@@ -6,3 +6,4 @@ pub mod placement;
 pub mod retention;
 #[cfg(test)]
 mod tests;
+pub mod usage;

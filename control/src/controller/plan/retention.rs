@@ -12,6 +12,7 @@ use flint_proto::agent_api::{DEFAULT_SLOT_WAL, Name, Role, Settings};
 use flint_proto::pageserver_api::{History, Micros, Retention};
 use flint_proto::safekeeper_api::KeptWal;
 
+use crate::model::settings::{SLOT_WAL, slot_bytes};
 use crate::model::{BranchRow, EndpointRow, Policy, Survey};
 
 /// The time at which the history window begins, and the earlier one at which replicas' leases end.
@@ -28,6 +29,8 @@ pub struct Evidence<'a> {
     /// What each page server has of the branch, or `None` if it has not said.
     pub pageservers: Vec<Option<&'a History>>,
     pub physical_slots: BTreeMap<String, Lsn>,
+    /// The tenant's limit on the WAL that a slot holds.
+    pub slot_wal_bytes: u64,
     /// The tenant's endpoints, of which those that should run count.
     pub endpoints: &'a [EndpointRow],
     pub survey: &'a Survey,
@@ -35,16 +38,27 @@ pub struct Evidence<'a> {
 
 /// Returns where the branch's history may begin, and who keeps that from the window's start.
 pub fn next_start(branch: &BranchRow, evidence: Evidence) -> (Lsn, Vec<Hold>) {
-    let Evidence { window_start, lease_end, pageservers, mut physical_slots, endpoints, survey } =
-        evidence;
+    let Evidence {
+        window_start,
+        lease_end,
+        pageservers,
+        mut physical_slots,
+        endpoints,
+        survey,
+        ..
+    } = evidence;
     let start = branch.start.lsn;
     let newest = pageservers.iter().flatten().max_by_key(|it| it.ingested_lsn);
     let Some(&newest) = newest else { return (start, Vec::new()) };
 
     // The primary gives up its own slots at the same limit.
-    let limit = slot_bytes_max(&branch.settings.values());
+    let limit = slot_bytes_max(&branch.settings.values()).min(evidence.slot_wal_bytes);
     physical_slots.retain(|_, lsn| newest.ingested_lsn.saturating_sub(*lsn) <= limit);
-    let slots = newest.slots.clone().into_iter().chain(physical_slots);
+    // It does that only at a checkpoint, so they get a margin. But a superuser can lift the
+    // primary's limit, or never let it checkpoint.
+    let mut slots = newest.slots.clone();
+    slots.retain(|_, lsn| newest.ingested_lsn.saturating_sub(*lsn) / 2 <= evidence.slot_wal_bytes);
+    let slots = slots.into_iter().chain(physical_slots);
     let mut holds = Vec::from_iter(slots.map(|(name, lsn)| Hold { kind: Holder::Slot, name, lsn }));
 
     // A page server that loses its disk needs the WAL since its last upload.
@@ -139,15 +153,8 @@ fn own(branch: &BranchRow) -> Kept {
 
 /// How much WAL a slot may keep on a branch with these settings.
 fn slot_bytes_max(settings: &Settings) -> u64 {
-    let bytes = |text: &str| {
-        let number = text.trim_end_matches(|it: char| it.is_alphabetic() || it == ' ');
-        let unit = Some(text[number.len()..].trim()).filter(|it| !it.is_empty()).unwrap_or("MB");
-        let power = ["B", "kB", "MB", "GB", "TB"].iter().position(|it| *it == unit)?;
-        let number: f64 = number.trim().parse().ok()?;
-        Some(if number < 0.0 { u64::MAX } else { (number * 1024f64.powi(power as i32)) as u64 })
-    };
-    let chosen = settings.get("max_slot_wal_keep_size").and_then(|text| bytes(text));
-    chosen.or(bytes(DEFAULT_SLOT_WAL)).expect("the default is a size")
+    let chosen = settings.get(SLOT_WAL).and_then(|text| slot_bytes(text));
+    chosen.or(slot_bytes(DEFAULT_SLOT_WAL)).expect("the default is a size")
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ use super::failover::{Detector, Remedy};
 use super::placement::{self, Step};
 use super::{endpoint, retention};
 use crate::model::samples::{self, at};
-use crate::model::{Active, ActiveTenant, BranchRow, EndpointRow, Survey};
+use crate::model::{Active, ActiveTenant, BranchRow, EndpointRow, OwnPassword, Survey};
 
 type Args<'a> = HashMap<&'a str, &'a str>;
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -49,6 +49,7 @@ impl Runner for World {
         match &*command.name {
             "reset" => *self = World::default(),
             "agent" => self.set_agent(command.args[0].parse()?, &args),
+            "password" => self.set_password(branch, &args),
             "primary" | "replica" => self.set_endpoint(command, branch, &args)?,
             "place" => return Ok(self.place(&active, &branch, &args)),
             "replicas" => return Ok(self.replicas(rows, &branch, &args)),
@@ -67,6 +68,14 @@ impl World {
         self.agents.insert(name.clone(), number(args, "away").map(Duration::from_secs));
         self.survey.0.entry(name).or_default();
         self.survey.0.retain(|agent, _| self.agents[agent].is_none());
+    }
+
+    /// Gives the branch its own password, which its catalog has from `stored_at` on.
+    fn set_password(&mut self, mut branch: BranchRow, args: &Args) {
+        let stored_at = number(args, "stored_at").map(at);
+        branch.own_password = Some(OwnPassword { verifier: "hash".into(), stored_at });
+        self.rows.values_mut().for_each(|row| row.branch = branch.clone());
+        self.branches.insert("main".into(), branch);
     }
 
     /// Saves a row, and unless the endpoint is `absent`, has its agent report a compute for it.
@@ -157,6 +166,7 @@ impl World {
             lease_end: at(lease as u64 / 1_000_000),
             pageservers: vec![Some(&history), second],
             physical_slots: slots("physical_slot"),
+            slot_wal_bytes: number(args, "slot_limit").map_or(u64::MAX, |it| it << 24),
             endpoints,
             survey: &self.survey,
         };

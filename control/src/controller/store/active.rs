@@ -43,12 +43,13 @@ fn reload_changed(db: &Connection, active: &mut Arc<Active>) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Policy;
     use crate::model::samples::{endpoint, root_branch, tenant};
 
     #[test]
     fn the_copy_follows_every_kind_of_change() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || Store::open(&dir.path().join("controller.db")).unwrap();
+        let open = || Store::for_test(dir.path());
         let running = |store: &Store| -> Vec<_> {
             let all = store.active().unwrap();
             all.running().map(|it| (it.tenant.policy.history_seconds, it.branch.epoch)).collect()
@@ -60,8 +61,9 @@ mod tests {
         assert_eq!(running(&store), [(100, 0)]);
         store.note_epoch(row.branch.id, Some(7)).unwrap();
         assert_eq!(running(&store), [(100, 7)]);
-        row.tenant.policy.history_seconds = 5;
-        store.set_policy(&row.tenant).unwrap();
+        store
+            .update_policy(&row.tenant.name, |old| Ok(Policy { history_seconds: 5, ..old }))
+            .unwrap();
         let changes = store.changes();
         assert_eq!([running(&store), running(&open())], [[(5, 7)]; 2]);
         assert!(!changes.has_changed().unwrap());

@@ -1,7 +1,9 @@
-//! Copies of the controller's database in the object store: one after every change.
+//! Copies of the controller's database in the object store: one after every change, except that
+//! usage figures and the audit log wait some minutes for another change to go with.
 
 use std::path::Path;
-use std::time::Duration;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use flint_control::backups::{self, Backup, Shape};
@@ -11,11 +13,13 @@ use flint_proto::agent_api::Name;
 use flint_service::{RepeatedErrorLog, Shutdown};
 use tokio::sync::Notify;
 
-use super::{Store, branches};
+use super::passwords::CLEAR_BACKUPS;
+use super::{Keys, Store, branches};
 use crate::model::{EndpointRow, Stage};
 
 /// The older copies are for an operator to go back to.
 const COPIES_KEPT: usize = 10;
+const DEFERRAL_MAX: Duration = Duration::from_secs(600);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const PRUNE_RETRY_PAUSE: Duration = Duration::from_secs(10);
 const LAST_BACKUP_WAIT: Duration = Duration::from_secs(10);
@@ -26,10 +30,15 @@ const ANSWER_WAIT: Duration = Duration::from_secs(2);
 ///
 /// Only the store can tell a new Flint from one that lost its disk, so without a database this
 /// waits for it. With one, a store that is away is probed when it is back.
-pub async fn prepare(objects: &Objects, path: &Path, agents: &[Name], shape: Shape) -> Result<()> {
+pub async fn prepare(
+    objects: &Objects,
+    (path, keys): (&Path, &Keys),
+    agents: &[Name],
+    shape: Shape,
+) -> Result<()> {
     if !path.try_exists()? {
         until_it_answers(|| objects.probe()).await?;
-        return restore(objects, path, agents, shape).await;
+        return restore(objects, (path, keys), agents, shape).await;
     }
     let look = tokio::time::timeout(ANSWER_WAIT, backups::numbers(objects)).await;
     if matches!(look, Ok(Ok(_)))
@@ -64,7 +73,12 @@ async fn until_it_answers<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -
     }
 }
 
-async fn restore(objects: &Objects, path: &Path, agents: &[Name], shape: Shape) -> Result<()> {
+async fn restore(
+    objects: &Objects,
+    (path, keys): (&Path, &Keys),
+    agents: &[Name],
+    shape: Shape,
+) -> Result<()> {
     let Some(object) = until_it_answers(|| backups::newest(objects)).await else {
         return Ok(());
     };
@@ -78,7 +92,7 @@ async fn restore(objects: &Objects, path: &Path, agents: &[Name], shape: Shape) 
         missing_is_fine(std::fs::remove_file(format!("{}{suffix}", file.display())))?;
     }
     write_durably(&draft, &database)?;
-    let store = Store::open(&draft)?;
+    let store = Store::open(&draft, keys)?;
     adapt(&store, agents)?;
     // A branch that was woken after the backup must not be begun a second time.
     for branch in store.with(|db| branches::load(db, "b.stage < ?", [Stage::Awake as u8]))? {
@@ -110,13 +124,18 @@ pub async fn follow_changes(store: &Store, objects: &Objects, shape: Shape, stop
     let written = Notify::new();
     // A write goes on when its future is dropped, and would take the next one's name.
     let follow = async {
-        let mut saved = None;
+        let (mut saved, mut saved_at) = (None, Instant::now());
         loop {
             let is_last = stopped.is_cancelled();
+            if (is_last || saved_at.elapsed() > DEFERRAL_MAX)
+                && store.has_deferred_changes.swap(false, Ordering::SeqCst)
+            {
+                saved = None;
+            }
             let now = *changes.borrow_and_update();
             if saved != Some(now) && error_log.note(back_up(store, objects, shape).await).is_some()
             {
-                saved = Some(now);
+                (saved, saved_at) = (Some(now), Instant::now());
                 written.notify_one();
             }
             if is_last {
@@ -132,7 +151,7 @@ pub async fn follow_changes(store: &Store, objects: &Objects, shape: Shape, stop
     };
     tokio::select! {
         () = follow => {}
-        () = keep_pruning(objects, &written) => {}
+        () = keep_pruning(store, objects, &written) => {}
         () = too_late => tracing::warn!("stopping without a backup of the database's last changes"),
     }
 }
@@ -146,20 +165,22 @@ async fn back_up(store: &Store, objects: &Objects, shape: Shape) -> Result<()> {
 
 /// Pruning runs apart from the writing, so that a delete which fails neither repeats a backup nor
 /// holds up the next.
-async fn keep_pruning(objects: &Objects, written: &Notify) {
+async fn keep_pruning(store: &Store, objects: &Objects, written: &Notify) {
     let mut error_log = RepeatedErrorLog::new("delete old backups of the database");
     loop {
         written.notified().await;
-        while error_log.note(prune(objects).await).is_none() {
+        while error_log.note(prune(store, objects).await).is_none() {
             tokio::time::sleep(PRUNE_RETRY_PAUSE).await;
         }
     }
 }
 
-async fn prune(objects: &Objects) -> Result<()> {
+/// The newest backup is one that this process has written.
+async fn prune(store: &Store, objects: &Objects) -> Result<()> {
+    let kept = if store.is_done(CLEAR_BACKUPS)? { 1 } else { COPIES_KEPT };
     let numbers = backups::numbers(objects).await?;
-    for &number in &numbers[..numbers.len().saturating_sub(COPIES_KEPT)] {
+    for &number in &numbers[..numbers.len().saturating_sub(kept)] {
         objects.delete(&backups::path(number)).await?;
     }
-    Ok(())
+    store.change("DELETE FROM done WHERE deed = ?", [CLEAR_BACKUPS])
 }

@@ -1,4 +1,4 @@
-//! The rows of branches, and their passwords.
+//! The rows of branches.
 
 use anyhow::{Context, Result};
 use flint_control::api::Replicas;
@@ -11,11 +11,11 @@ use flint_service::{ApiError, ApiResult};
 use rusqlite::{Connection, Params, Row, Transaction, params};
 use serde_json::to_string;
 
-use super::{Store, Window, json, optional, parsed, select};
+use super::{Store, Window, accounts, json, optional, parsed, select};
 use crate::model::{BranchRow, Discarded, Stage, branch_is_gone};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings";
-pub(super) const COLUMN_COUNT: usize = 14;
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password";
+pub(super) const COLUMN_COUNT: usize = 15;
 
 pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
     let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
@@ -34,31 +34,8 @@ pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
         epoch: row.get(first + 11)?,
         stock_reader_seen: row.get(first + 12)?,
         settings: json(row, first + 13)?,
+        own_password: json(row, first + 14)?,
     })
-}
-
-/// An LSN as text that sorts as the LSNs do.
-fn sortable(lsn: Lsn) -> String {
-    format!("{:016X}", lsn.get())
-}
-
-pub(super) fn insert(db: &Transaction, branch: &BranchRow, password: &str) -> Result<()> {
-    let (id, origin) = (branch.id.to_string(), to_string(&branch.origin)?);
-    let values = params![
-        id,
-        branch.tenant.as_str(),
-        branch.name.as_str(),
-        branch.parent.as_ref().map(Name::as_str),
-        branch.base.map(|base| base.to_string()),
-        branch.asked_at,
-        branch.stage as u8,
-        origin,
-        to_string(&branch.settings)?,
-    ];
-    let row = "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9)";
-    db.execute(row, values)?;
-    db.execute("INSERT INTO passwords VALUES (?, ?, ?)", [&id, &sortable(Lsn::ZERO), password])?;
-    Ok(())
 }
 
 pub(super) fn remove(db: &Transaction, condition: &str, value: &str) -> Result<()> {
@@ -79,8 +56,9 @@ pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<V
 
 impl Store {
     pub fn branches(&self, tenant: &Name, window: Window) -> Result<Vec<BranchRow>> {
-        let values = params![tenant.as_str(), window.after, window.count];
-        self.with(|db| load(db, "b.tenant = ? AND b.name > ? ORDER BY b.name LIMIT ?", values))
+        let values = params![tenant.as_str(), window.after, window.branches, window.count];
+        let rest = "b.tenant = ? AND b.name > ? AND b.name GLOB ? ORDER BY b.name LIMIT ?";
+        self.with(|db| load(db, rest, values))
     }
 
     pub fn branch(&self, tenant: &Name, name: &Name) -> Result<Option<BranchRow>> {
@@ -108,17 +86,45 @@ impl Store {
         self.select(query, [], |row| Ok((parsed(row, 0)?, row.get(1)?)))
     }
 
+    pub fn count_branches_of(&self, tenant: &Name) -> Result<u32> {
+        self.count("SELECT count(*) FROM branches WHERE tenant = ?", [tenant.as_str()])
+    }
+
     pub fn add_branch(&self, branch: &BranchRow, password: &str) -> Result<()> {
-        self.transaction(|db| insert(db, branch, password))
+        self.transaction(|db| self.insert_branch(db, branch, password))
+    }
+
+    pub(super) fn insert_branch(
+        &self,
+        db: &Transaction,
+        branch: &BranchRow,
+        password: &str,
+    ) -> Result<()> {
+        let values = params![
+            branch.id.to_string(),
+            branch.tenant.as_str(),
+            branch.name.as_str(),
+            branch.parent.as_ref().map(Name::as_str),
+            branch.base.map(|base| base.to_string()),
+            branch.asked_at,
+            branch.stage as u8,
+            to_string(&branch.origin)?,
+            to_string(&branch.settings)?,
+            branch.own_password.as_ref().map(to_string).transpose()?,
+        ];
+        let row = "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9, ?10)";
+        db.execute(row, values)?;
+        self.write_password(db, branch.id, Lsn::ZERO, password)
     }
 
     /// Lists the branch as discarded. Returns false if the branch has an endpoint.
-    pub fn remove_branch(&self, id: BranchId) -> Result<bool> {
+    pub fn remove_branch(&self, branch: &BranchRow) -> Result<bool> {
         self.transaction(|db| {
-            let id = id.to_string();
+            let id = branch.id.to_string();
             let is_free = !db.prepare("SELECT 1 FROM endpoints WHERE branch = ?")?.exists([&id])?;
             if is_free {
                 remove(db, "b.id = ?", &id)?;
+                accounts::close(db, &branch.tenant, branch.id)?;
             }
             Ok(is_free)
         })
@@ -167,24 +173,6 @@ impl Store {
     pub fn note_epoch(&self, branch: BranchId, epoch: Option<u64>) -> Result<()> {
         let statement = "UPDATE branches SET epoch = ?2 WHERE id = ?1 AND epoch < ?2";
         self.change(statement, params![branch.to_string(), epoch])
-    }
-
-    /// The superuser's password as of an LSN, or else now.
-    pub fn password(&self, branch: BranchId, at: Option<Lsn>) -> ApiResult<String> {
-        let query = "SELECT password FROM passwords WHERE branch = ? AND since <= ? ORDER BY since DESC LIMIT 1";
-        let values = [branch.to_string(), sortable(at.unwrap_or(Lsn::MAX))];
-        self.select(query, values, |row| Ok(row.get(0)?))?.pop().ok_or_else(branch_is_gone)
-    }
-
-    pub fn add_password(&self, branch: BranchId, since: Lsn, password: &str) -> Result<()> {
-        let values = [&branch.to_string(), &sortable(since), password];
-        self.change("INSERT OR REPLACE INTO passwords VALUES (?, ?, ?)", values)
-    }
-
-    /// Called when a branch has lost all its WAL after `end`.
-    pub fn forget_passwords_after(&self, branch: BranchId, end: Lsn) -> Result<()> {
-        let values = [branch.to_string(), sortable(end)];
-        self.change("DELETE FROM passwords WHERE branch = ? AND since > ?", values)
     }
 
     pub fn discarded(&self) -> Result<Vec<Discarded>> {

@@ -29,6 +29,7 @@ fn read(row: &Row) -> Result<EndpointRow> {
         managed: row.get(first + 8)?,
         delayed_from: optional(row, first + 9)?,
         port_is_reused: row.get(first + 10)?,
+        password_seen: optional(row, first + 11)?,
     })
 }
 
@@ -36,7 +37,7 @@ pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<V
     let (tenant, branch) = (tenants::COLUMNS, branches::COLUMNS);
     let query = format!(
         "SELECT {tenant}, {branch}, e.name, e.role, e.agent, e.port, e.settings, e.should_run,
-                e.stop_cause, e.at, e.managed, e.delayed_from, e.port_is_reused
+                e.stop_cause, e.at, e.managed, e.delayed_from, e.port_is_reused, e.password_seen
          FROM endpoints e CROSS JOIN tenants t ON t.name = e.tenant
          CROSS JOIN branches b ON b.id = e.branch WHERE {rest}"
     );
@@ -49,8 +50,16 @@ impl Store {
     }
 
     pub fn endpoints(&self, tenant: &Name, window: Window) -> Result<Vec<EndpointRow>> {
-        let values = params![tenant.as_str(), window.after, window.count];
-        self.with(|db| load(db, "e.tenant = ? AND e.name > ? ORDER BY e.name LIMIT ?", values))
+        let values = params![tenant.as_str(), window.after, window.branches, window.count];
+        let rest = "e.tenant = ? AND e.name > ? AND b.name GLOB ? ORDER BY e.name LIMIT ?";
+        self.with(|db| load(db, rest, values))
+    }
+
+    /// Managed replicas count by the numbers that their branches keep, whether they exist or not.
+    pub fn count_endpoints(&self, tenant: &Name) -> Result<u32> {
+        let query = "SELECT (SELECT count(*) FROM endpoints WHERE tenant = ?1 AND NOT managed) +
+                     (SELECT coalesce(sum(replicas ->> 'count'), 0) FROM branches WHERE tenant = ?1)";
+        self.count(query, [tenant.as_str()])
     }
 
     pub fn endpoints_on(&self, branch: BranchId) -> Result<Vec<EndpointRow>> {
@@ -105,10 +114,10 @@ impl Store {
     /// Saves the rows in this order, in one transaction.
     pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> Result<()> {
         let statement = "
-            INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+            INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
             ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, port = ?6, settings = ?7,
                 should_run = ?8, stop_cause = ?9, at = ?10, managed = ?11, delayed_from = ?12,
-                port_is_reused = ?13";
+                port_is_reused = ?13, password_seen = ?14";
         let note_port = "INSERT INTO used_ports VALUES (?1, ?2)
                          ON CONFLICT DO UPDATE SET branch = NULL WHERE branch IS NOT ?2";
         self.transaction(|db| {
@@ -127,6 +136,7 @@ impl Store {
                     endpoint.managed,
                     endpoint.delayed_from.map(|lsn| lsn.to_string()),
                     endpoint.port_is_reused,
+                    endpoint.password_seen.map(|lsn| lsn.to_string()),
                 ];
                 db.execute(statement, values)?;
                 let branch = endpoint.followed_branch().map(|id| id.to_string());

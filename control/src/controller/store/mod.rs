@@ -1,27 +1,37 @@
 //! The controller's database: what exists, and what should be running.
 
 mod access;
+mod accounts;
 mod active;
+mod audit;
 pub mod backup;
 mod branches;
 mod endpoints;
+mod passwords;
+mod seal;
 mod tenants;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rusqlite::{Connection, Params, Row, Transaction};
 use tokio::sync::watch;
 
-use crate::model::Active;
+pub use self::seal::Keys;
+use crate::model::{Access, Active};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("schema.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
+const MIGRATIONS: [&str; 4] = [
+    include_str!("schema.sql"),
+    include_str!("schema-2.sql"),
+    include_str!("schema-3.sql"),
+    include_str!("schema-4.sql"),
+];
 
 type Read<T> = fn(&Row) -> Result<T>;
 
@@ -29,23 +39,38 @@ type Read<T> = fn(&Row) -> Result<T>;
 pub struct Window<'a> {
     pub after: &'a str,
     pub count: u32,
+    /// A pattern for `GLOB`, which a branch or an endpoint's branch must match.
+    pub branches: &'a str,
 }
 
-impl Window<'_> {
-    pub const ALL: Window<'static> = Window { after: "", count: u32::MAX };
+impl<'a> Window<'a> {
+    pub const ALL: Window<'static> = Window { after: "", count: u32::MAX, branches: "*" };
+
+    pub fn seen_by(self, access: &'a Access) -> Window<'a> {
+        Window { branches: access.branches.as_ref().map_or("*", |it| it.as_str()), ..self }
+    }
+}
+
+/// When a change goes to the object store.
+enum Backup {
+    Now,
+    /// With the next other change, or after some minutes. This is for what changes all the time.
+    Later,
 }
 
 /// Every change is on disk when its method returns.
 pub struct Store {
     db: Mutex<Connection>,
+    keys: Keys,
     changes: watch::Sender<u64>,
+    has_deferred_changes: AtomicBool,
     active: Mutex<Arc<Active>>,
 }
 
 impl Store {
-    pub fn open(path: &Path) -> Result<Store> {
+    pub fn open(path: &Path, keys: &Keys) -> Result<Store> {
         let open = || {
-            // It holds passwords. SQLite gives its other files the mode of this one.
+            // SQLite gives its other files the mode of this one.
             std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
             let mut db = Connection::open(path)?;
             let found: usize = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
@@ -61,12 +86,25 @@ impl Store {
                 transaction.commit()?;
             }
             queue_changes(&db)?;
-            Ok(Store { db: db.into(), changes: watch::Sender::new(0), active: Mutex::default() })
+            let store = Store {
+                db: db.into(),
+                keys: keys.clone(),
+                changes: watch::Sender::new(0),
+                has_deferred_changes: false.into(),
+                active: Mutex::default(),
+            };
+            store.reseal_passwords().map(|()| store)
         };
         open().with_context(|| format!("cannot open {}", path.display()))
     }
 
-    /// A number that rises with every change.
+    #[cfg(test)]
+    fn for_test(dir: &Path) -> Store {
+        let keys = Keys::new(&[&flint_service::Token::new("key").unwrap()]);
+        Store::open(&dir.join("controller.db"), &keys).unwrap()
+    }
+
+    /// A number that rises with every change that needs a backup now.
     pub fn changes(&self) -> watch::Receiver<u64> {
         self.changes.subscribe()
     }
@@ -106,16 +144,30 @@ impl Store {
         self.with(|db| Ok(db.prepare_cached(query)?.exists(values)?))
     }
 
+    fn count(&self, query: &str, values: impl Params) -> Result<u32> {
+        self.with(|db| Ok(db.prepare_cached(query)?.query_row(values, |row| row.get(0))?))
+    }
+
     fn select<T>(&self, query: &str, values: impl Params, read: Read<T>) -> Result<Vec<T>> {
         self.with(|db| select(db, query, values, read))
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+        self.with_backup(Backup::Now, work)
+    }
+
+    fn with_backup<T>(
+        &self,
+        backup: Backup,
+        work: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
         tokio::task::block_in_place(|| {
             let mut db = self.db.lock();
             let (before, outcome) = (db.total_changes(), work(&mut db));
-            if db.total_changes() != before {
-                self.changes.send_modify(|count| *count += 1);
+            match backup {
+                _ if db.total_changes() == before => {}
+                Backup::Now => self.changes.send_modify(|count| *count += 1),
+                Backup::Later => self.has_deferred_changes.store(true, Ordering::SeqCst),
             }
             outcome
         })
@@ -165,9 +217,9 @@ mod tests {
     fn newer_schema_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("controller.db");
-        Store::open(&path).unwrap().db.lock().pragma_update(None, "user_version", 99).unwrap();
-        let error = format!("{:#}", Store::open(&path).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 3"), "{error}");
+        Store::for_test(dir.path()).db.lock().pragma_update(None, "user_version", 99).unwrap();
+        let error = format!("{:#}", Store::open(&path, &Keys::new(&[])).err().unwrap());
+        assert!(error.contains("has version 99, and this build reads version 4"), "{error}");
     }
 
     #[test]
@@ -181,7 +233,7 @@ mod tests {
                 ('t', 'a', 'main', 'primary', 'x', 1, '{"work_mem": "1MB"}', 0, 0),
                 ('t', 'b', 'main', 'primary', 'x', 2, '{"timezone": "EST", "recovery_min_apply_delay": "1h"}', 1, 0),
                 ('t', 'c', 'main', 'replica', 'x', 3, '{"timezone": "CET", "work_mem": "2MB"}', 1, 0);"#;
-        let [first, second, third] = MIGRATIONS;
+        let [first, second, third, ..] = MIGRATIONS;
         db.execute_batch(&[first, second, rows, third].concat()).unwrap();
 
         let settings = |table: &str, name: &str| -> String {

@@ -7,7 +7,7 @@ use rusqlite::{Connection, Params, Row, params};
 use serde_json::to_string;
 
 use super::{Store, Window, branches, json, parsed, select};
-use crate::model::{BranchRow, TenantRow};
+use crate::model::{BranchRow, Policy, TenantRow};
 
 pub(super) const COLUMNS: &str = "t.name, t.id, t.policy";
 pub(super) const COLUMN_COUNT: usize = 3;
@@ -20,8 +20,12 @@ pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<V
     select(db, &format!("SELECT {COLUMNS} FROM tenants t WHERE {rest}"), values, read)
 }
 
+fn missing(name: &Name) -> ApiError {
+    ApiError::not_found(format!("there is no tenant \"{name}\""))
+}
+
 impl Store {
-    pub fn tenants(&self, Window { after, count }: Window) -> Result<Vec<TenantRow>> {
+    pub fn tenants(&self, Window { after, count, .. }: Window) -> Result<Vec<TenantRow>> {
         self.with(|db| load(db, "name > ? ORDER BY name LIMIT ?", params![after, count]))
     }
 
@@ -30,8 +34,7 @@ impl Store {
     }
 
     pub fn find_tenant(&self, name: &Name) -> ApiResult<TenantRow> {
-        self.tenant(name)?
-            .ok_or_else(|| ApiError::not_found(format!("there is no tenant \"{name}\"")))
+        self.tenant(name)?.ok_or_else(|| missing(name))
     }
 
     pub fn add_tenant(&self, tenant: &TenantRow, main: &BranchRow, password: &str) -> Result<()> {
@@ -40,13 +43,25 @@ impl Store {
             let values = [name, &id, &to_string(&tenant.policy)?];
             db.execute("INSERT INTO tenants VALUES (?, ?, ?)", values)?;
             db.execute("DELETE FROM discarded WHERE tenant = ?", [&id])?;
-            branches::insert(db, main, password)
+            self.insert_branch(db, main, password)
         })
     }
 
-    pub fn set_policy(&self, tenant: &TenantRow) -> Result<()> {
-        let values = [to_string(&tenant.policy)?, tenant.id.to_string()];
-        self.change("UPDATE tenants SET policy = ? WHERE id = ?", values)
+    /// Returns the changed row.
+    pub fn update_policy(
+        &self,
+        name: &Name,
+        change: impl FnOnce(Policy) -> ApiResult<Policy>,
+    ) -> ApiResult<TenantRow> {
+        self.transaction(|db| {
+            let old = load(db, "name = ?", [name.as_str()])?.pop().ok_or_else(|| missing(name));
+            let new = old.and_then(|row| Ok(TenantRow { policy: change(row.policy)?, ..row }));
+            if let Ok(row) = &new {
+                let statement = "UPDATE tenants SET policy = ?1 WHERE name = ?2 AND policy != ?1";
+                db.execute(statement, [&to_string(&row.policy)?, name.as_str()])?;
+            }
+            Ok(new)
+        })?
     }
 
     /// Lists the tenant's branches as discarded. Returns false if the tenant has an endpoint.

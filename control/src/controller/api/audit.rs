@@ -1,0 +1,83 @@
+//! The audit log: recording each request that is not a `GET`, and the routes that show them.
+
+use axum::extract::{Query, Request};
+use axum::middleware::Next;
+use axum::response::Response;
+use axum::{Extension, Json};
+use flint_control::api::{AuditEntry, Page, PageQuery};
+use flint_proto::TenantId;
+use flint_proto::agent_api::Name;
+use flint_service::{ApiError, ApiResult};
+use utoipa_axum::routes;
+
+use super::extract::{Paged, Shared, TenantParams, TenantPath, page};
+use super::scope::{ReadOnly, Routes, Scope};
+use crate::model::Access;
+
+/// This is longer than the path of any route.
+const TEXT_CHARS_MAX: usize = 200;
+
+pub fn routes(routes: Routes) -> Routes {
+    routes.add(Scope::Admin, ReadOnly::MayGet, routes!(audit)).add(
+        Scope::Tenant,
+        ReadOnly::MayGet,
+        routes!(tenant_audit),
+    )
+}
+
+/// Only the method and the path are recorded, because a body or an error can have a password.
+pub async fn record(
+    api: Shared,
+    Extension(access): Extension<Access>,
+    request: Request,
+    next: Next,
+) -> ApiResult<Response> {
+    if request.method().is_safe() {
+        return Ok(next.run(request).await);
+    }
+    let [method, path] = [request.method().as_str(), request.uri().path()]
+        .map(|text| text.escape_default().take(TEXT_CHARS_MAX).collect::<String>());
+    let named = path.strip_prefix("/v1/tenants/").and_then(|rest| {
+        let name = percent_encoding::percent_decode_str(rest.split('/').next()?);
+        name.decode_utf8_lossy().parse().ok()
+    });
+    // What a tenant's token tries on another tenant is in the log of its own.
+    let (token, tenant, time) = (access.token, access.tenant.or(named), chrono::Utc::now());
+    let mut entry = AuditEntry { id: 0, time, token, tenant, method, path, status: None };
+    entry.id = api.fleet.store.begin_audit_entry(&entry)?;
+    let response = next.run(request).await;
+    entry.status = Some(response.status().as_u16());
+    if let Err(error) = api.fleet.store.end_audit_entry(&entry) {
+        tracing::error!("the audit log lacks the outcome of entry {}: {error:#}", entry.id);
+    }
+    Ok(response)
+}
+
+/// List the changes that were asked for, newest first
+#[utoipa::path(get, tag = "admin", path = "/v1/audit", params(PageQuery),
+    responses((status = 200, description = "A page of entries", body = Page<AuditEntry>)))]
+async fn audit(api: Shared, query: Query<PageQuery>) -> Paged<AuditEntry> {
+    entries(&api, None, &query)
+}
+
+/// List the changes that were asked for in a tenant or with its tokens, newest first
+#[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}/audit", params(TenantParams, PageQuery),
+    responses((status = 200, description = "A page of entries", body = Page<AuditEntry>)))]
+async fn tenant_audit(api: Shared, path: TenantPath, query: Query<PageQuery>) -> Paged<AuditEntry> {
+    entries(&api, Some(api.fleet.store.find_tenant(&path.tenant)?.id), &query)
+}
+
+/// An entry's id serves as its name in a page.
+fn entries(api: &Shared, tenant: Option<TenantId>, query: &PageQuery) -> Paged<AuditEntry> {
+    let before = query.after.as_ref().map_or(Ok(i64::MAX), |id| id.as_str().parse());
+    let before = before.map_err(|_| ApiError::bad_request("`after` takes the id of an entry"))?;
+    let Page { items, next } = page(
+        query,
+        |(id, _): &(Name, _)| id,
+        |window| {
+            let entries = api.fleet.store.audit(tenant, before, window.count)?.into_iter();
+            entries.map(|entry| Ok((entry.id.to_string().parse()?, entry))).collect()
+        },
+    )?;
+    Ok(Json(Page { items: items.into_iter().map(|(_, entry)| entry).collect(), next }))
+}
