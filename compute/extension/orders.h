@@ -12,6 +12,9 @@
 #define ORDER_PASSWORD "flint_password"
 #define ORDER_SUBSCRIPTIONS "flint_subscriptions"
 
+/* The role in every URL that Flint prints */
+#define URL_ROLE "postgres"
+
 extern bool orders_are_waiting(void);
 extern void orders_carry_out(void);
 

@@ -10,9 +10,6 @@
 
 #include "orders.h"
 
-/* The role in every URL that Flint prints */
-#define URL_ROLE "postgres"
-
 /*
  * The arguments are the role and its verifier.  The result is an LSN just
  * before the commit.

@@ -2,22 +2,58 @@
  * port_guard.c
  *	  Refusing logins that were meant for another branch.
  *
- * Branches share roles and passwords, so an old URL would work on whichever
- * endpoint has its port now.  The controller gives out a port again only when
- * it has no other, and that endpoint's URL then names the branch.
+ * A branch begins with its parent's roles and passwords, so an old URL could
+ * work on whichever endpoint has its port now.  The controller gives out a port
+ * again only when it has no other, and that endpoint's URL then names the
+ * branch.
+ *
+ * The superuser has a password of its own on each branch.  A replica or a
+ * reader cannot write that to the catalog, so the agent leaves the verifier in
+ * a file for as long as the catalog may have the parent's.
  */
 #include "postgres.h"
 
+#include "common/string.h"
 #include "libpq/auth.h"
+#include "libpq/crypt.h"
+#include "storage/fd.h"
 #include "utils/guc.h"
 
 #include "flint.h"
+#include "orders.h"
+#include "shared.h"
 
 #define OPTION "flint.expected_branch"
+#define OWN_PASSWORD_FILE "flint_own_password"
 
 static bool port_is_reused;
 static char *expected_branch;
 static ClientAuthentication_hook_type next_authentication_hook;
+static role_password_hook_type next_password_hook;
+
+/* Returns NULL if the file is empty.  Any failure ends the login, or the parent's password would work. */
+static char *
+read_own_password(void)
+{
+	FILE	   *file = AllocateFile(OWN_PASSWORD_FILE, "r");
+	char	   *verifier;
+
+	if (file == NULL)
+		shared_fail_on_file(FATAL, "open", OWN_PASSWORD_FILE);
+	verifier = pg_get_line(file, NULL);
+	if (ferror(file))
+		shared_fail_on_file(FATAL, "read", OWN_PASSWORD_FILE);
+	FreeFile(file);
+	return verifier;
+}
+
+static char *
+choose_password(const char *role)
+{
+	char	   *verifier = strcmp(role, URL_ROLE) == 0 ? read_own_password() : NULL;
+
+	return verifier == NULL && next_password_hook ? next_password_hook(role) : verifier;
+}
 
 /* Postgres has not applied the client's options yet. */
 static void
@@ -48,4 +84,6 @@ port_guard_install(void)
 							   NULL, &expected_branch, "", PGC_BACKEND, 0, NULL, NULL, NULL);
 	next_authentication_hook = ClientAuthentication_hook;
 	ClientAuthentication_hook = check_login;
+	next_password_hook = role_password_hook;
+	role_password_hook = choose_password;
 }
