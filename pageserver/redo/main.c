@@ -17,7 +17,7 @@ PG_MODULE_MAGIC;
 
 #define PROTOCOL_VERSION	"1"
 #define REQUEST_JOBS_MAX	256
-#define REQUEST_BYTES_MAX	(1 << 30)
+#define REQUEST_BYTES_MAX	(64 << 20)
 /* A larger request gets a buffer of its own. */
 #define BUFFER_BYTES		(4 << 20)
 

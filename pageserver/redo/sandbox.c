@@ -15,7 +15,7 @@
 #include "redo.h"
 
 /* This covers the largest request and its largest record decoded, with room to spare. */
-#define MEMORY_BYTES_MAX	((rlim_t) 3 << 30)
+#define MEMORY_BYTES_MAX	((rlim_t) 512 << 20)
 /* A record may use between one and two times this much processor time. */
 #define WATCHDOG_SECONDS	30
 

@@ -1,7 +1,7 @@
 //! An attached branch: what ingest has reached, and the readers that wait for it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -17,9 +17,16 @@ use tokio_util::task::TaskTracker;
 
 use crate::changes::ChangeTracker;
 use crate::error::{ReadError, ReadResult};
+use crate::fairness::Tenant;
+use crate::panics;
 use crate::store::{Result, Store, StoreView};
+use crate::stored_bytes::StoredBytes;
 
 const WAIT_MAX: Duration = Duration::from_secs(10);
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// For tests: a list of `WORK:BRANCH`, each of which makes that work panic on that branch.
+static PANIC_IN: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("FLINT_PANIC_IN").ok());
 
 /// What never changes about a branch.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -47,13 +54,26 @@ pub struct StoredBranch {
 /// Identifies a branch in the caches. A branch that is deleted and attached again gets a new id,
 /// since its ingest starts over and [`ChangeTracker`] then knows nothing of what was cached.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct AttachmentId(u64);
+pub struct AttachmentId {
+    pub tenant: TenantId,
+    pub number: u64,
+}
+
+impl AttachmentId {
+    pub fn new(tenant: TenantId) -> AttachmentId {
+        static ATTACHMENTS: AtomicU64 = AtomicU64::new(0);
+        AttachmentId { tenant, number: ATTACHMENTS.fetch_add(1, Ordering::Relaxed) }
+    }
+}
 
 pub struct Branch {
     pub id: BranchId,
     pub attachment: AttachmentId,
     pub origin: BranchOrigin,
+    pub tenant: Arc<Tenant>,
+    pub attached_at: Instant,
     pub changes: ChangeTracker,
+    pub stored_bytes: StoredBytes,
     parent: Option<Arc<Branch>>,
     /// This lock is held while the branch is written to the store. The lock on `state` never is.
     stored: Mutex<StoredBranch>,
@@ -72,6 +92,9 @@ pub struct Branch {
 struct State {
     /// The store has every record up to here. It never moves backwards.
     ingested: Lsn,
+    /// How much the relations have grown from the branch's attachment up to `ingested`.
+    blocks_added: i64,
+    blocks_at_attach: Option<i64>,
     /// A crash would keep every record up to here. Invariant: `durable <= ingested`.
     durable: Lsn,
     uploaded: Lsn,
@@ -100,14 +123,17 @@ impl Branch {
         id: BranchId,
         stored: StoredBranch,
         parent: Option<Arc<Branch>>,
+        tenant: Arc<Tenant>,
         ingested: Lsn,
     ) -> Branch {
-        static ATTACHMENTS: AtomicU64 = AtomicU64::new(0);
         Branch {
             id,
-            attachment: AttachmentId(ATTACHMENTS.fetch_add(1, Ordering::Relaxed)),
+            attachment: AttachmentId::new(stored.origin.tenant),
             origin: stored.origin.clone(),
+            tenant,
+            attached_at: Instant::now(),
             changes: ChangeTracker::new(ingested),
+            stored_bytes: StoredBytes::default(),
             parent,
             state: Mutex::new(State {
                 ingested,
@@ -123,6 +149,29 @@ impl Branch {
             deleted: CancellationToken::new(),
             tasks: TaskTracker::new(),
         }
+    }
+
+    /// Runs work on this branch's data, and turns a panic in it into an error.
+    pub fn contain<T, E: From<ReadError>>(
+        &self,
+        name: &str,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let outcome = panics::contain(|| {
+            if PANIC_IN.as_ref().is_some_and(|list| list.contains(&format!("{name}:{}", self.id))) {
+                panic!("FLINT_PANIC_IN asks for a panic in {name}");
+            }
+            work()
+        });
+        outcome.unwrap_or_else(|message| Err(ReadError::Panicked(message).into()))
+    }
+
+    /// Fails after a deletion or a shutdown. Work whose length depends on WAL calls this as it goes.
+    pub fn check_open(&self) -> ReadResult<()> {
+        if self.deleted.is_cancelled() {
+            return Err(ReadError::Deleted);
+        }
+        if self.state.lock().closed { Err(ReadError::Closing) } else { Ok(()) }
     }
 
     /// The branch that keeps the state at `lsn`: this one, an ancestor, or else the root.
@@ -181,6 +230,16 @@ impl Branch {
     /// Returns the ingested LSN once that is at least `lsn`. `epoch` is the
     /// asking primary's, or 0.
     pub fn wait_for(&self, lsn: Lsn, epoch: u64) -> ReadResult<Lsn> {
+        self.wait_unless(lsn, epoch, || false)
+    }
+
+    /// Works like [`wait_for`](Self::wait_for), and also gives up once nobody wants the answer.
+    pub fn wait_unless(
+        &self,
+        lsn: Lsn,
+        epoch: u64,
+        is_abandoned: impl Fn() -> bool,
+    ) -> ReadResult<Lsn> {
         let mut deadline = None;
         let mut state = self.state.lock();
         loop {
@@ -206,19 +265,35 @@ impl Branch {
                 self.demand.notify_one();
             }
             let deadline = *deadline.get_or_insert_with(|| Instant::now() + WAIT_MAX);
-            if Instant::now() >= deadline {
+            if Instant::now() >= deadline || is_abandoned() {
                 return Err(ReadError::Behind { wanted: lsn, ingested: state.ingested });
             }
-            self.changed.wait_until(&mut state, deadline);
+            self.changed.wait_for(&mut state, LOOK_INTERVAL);
         }
     }
 
     /// Lets readers see the branch up to `lsn`. The store must have everything up to there.
-    pub fn advance(&self, lsn: Lsn) {
+    pub fn advance(&self, lsn: Lsn, blocks_added: i64) {
         self.change(|state| {
             assert!(state.ingested <= lsn);
-            state.ingested = lsn;
+            (state.ingested, state.blocks_added) = (lsn, blocks_added);
         });
+    }
+
+    /// The ingested LSN, and how much the relations have grown from the attachment up to there.
+    pub fn blocks_added(&self) -> (Lsn, i64) {
+        let state = self.state.lock();
+        (state.ingested, state.blocks_added)
+    }
+
+    pub fn note_blocks_at_attach(&self, blocks: i64) {
+        self.state.lock().blocks_at_attach = Some(blocks);
+    }
+
+    /// The size of all relations, once they have been added up.
+    pub fn blocks(&self) -> Option<u64> {
+        let state = self.state.lock();
+        Some((state.blocks_at_attach? + state.blocks_added).max(0) as u64)
     }
 
     pub fn note_durable(&self, lsn: Lsn) {

@@ -10,7 +10,9 @@ use flint_pg::{CheckPoint, ControlFile, Lsn, MAJOR_VERSION, files};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::pageserver_api::BundleQuery;
 
-use crate::branch::BranchOrigin;
+use crate::branch::{Branch, BranchOrigin};
+use crate::error::ReadError;
+use crate::fairness::Counted;
 use crate::kept;
 use crate::state::{Cluster, IngestProgress, Lock, Tables};
 use crate::store::{Key, StoreView};
@@ -40,6 +42,22 @@ const FOLDERS: &[&str] = &[
     "pg_wal/summaries",
     "pg_xact",
 ];
+
+/// Runs `make`, which reads the branch's tables and returns files with their size. Tables can be
+/// large, so a tenant makes one set of files at a time, and none while too many are unsent.
+pub fn within_share<T, E: From<ReadError>>(
+    branch: &Branch,
+    make: impl FnOnce() -> Result<(T, usize), E>,
+) -> Result<(T, Counted), E> {
+    let tenant = &branch.tenant;
+    let _one_at_a_time = tenant.table_reader.lock();
+    if tenant.unsent_files.get() > tenant.unsent_bytes_max {
+        let cause = "the tenant's earlier bundles and exports have not been read";
+        return Err(ReadError::Busy(cause.into()).into());
+    }
+    let (files, bytes) = make()?;
+    Ok((files, tenant.unsent_files.add(bytes)))
+}
 
 /// The bundle for the last record that ends at or before the view's LSN.
 ///

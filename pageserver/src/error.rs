@@ -5,7 +5,7 @@ use flint_pg::{Lsn, RelFileLocator, WalError};
 use flint_proto::frame::ErrorCode;
 use flint_service::ApiError;
 
-use crate::redo::RedoError;
+use crate::fairness::Shortage;
 use crate::store::StoreError;
 
 pub type ReadResult<T> = Result<T, ReadError>;
@@ -19,7 +19,11 @@ pub enum ReadError {
     #[error("the branch has been deleted")]
     Deleted,
     #[error("the page server is overloaded: {0}")]
-    Busy(RedoError),
+    Busy(String),
+    #[error("the credential does not allow this: {0}")]
+    Denied(String),
+    #[error("the page server met a bug of its own: {0}")]
+    Panicked(String),
     #[error("this primary has epoch {yours}, and the branch has moved on to epoch {latest}")]
     Fenced { yours: u64, latest: u64 },
     #[error("ingest has halted at {ingested}: {reason}")]
@@ -39,13 +43,14 @@ impl ReadError {
         match self {
             ReadError::Behind { .. } | ReadError::Closing | ReadError::Busy(_) => ErrorCode::Retry,
             ReadError::Fenced { .. } => ErrorCode::Fenced,
+            ReadError::Denied(_) => ErrorCode::Refused,
             _ => ErrorCode::Failed,
         }
     }
 
     /// Whether this server is at fault, so that an operator should hear of it.
     pub fn is_fault(&self) -> bool {
-        matches!(self, ReadError::Rebuild { .. } | ReadError::Store(_))
+        matches!(self, ReadError::Rebuild { .. } | ReadError::Panicked(_) | ReadError::Store(_))
     }
 }
 
@@ -53,12 +58,15 @@ impl From<ReadError> for ApiError {
     fn from(error: ReadError) -> ApiError {
         let status = match error.code() {
             ErrorCode::Retry => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorCode::Refused => StatusCode::FORBIDDEN,
             _ if error.is_fault() => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::CONFLICT,
         };
         ApiError::new(status, error)
     }
 }
+
+pub type IngestResult<T> = Result<T, IngestError>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum IngestError {
@@ -68,6 +76,9 @@ pub enum IngestError {
     /// The WAL is bad, so ingest halts: a page built without this record could be wrong.
     #[error(transparent)]
     Wal(#[from] WalError),
+    /// Ingest waits for the memory and starts again, or halts if no tenant may have that much.
+    #[error(transparent)]
+    Memory(#[from] Shortage),
     /// This server has failed, so ingest starts again from what the store has.
     #[error(transparent)]
     Fault(#[from] ReadError),

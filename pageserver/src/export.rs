@@ -4,7 +4,7 @@
 //! branch's stream. So an export has the state at the last checkpoint's redo point, and looks
 //! like a server that crashed. With the WAL from there, recovery brings it to any later LSN.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::Write;
 
 use anyhow::Result;
@@ -19,7 +19,7 @@ use flint_service::tar;
 use crate::branch::Branch;
 use crate::error::ReadResult;
 use crate::pages::{Pages, zero_page};
-use crate::state::{Cluster, IngestProgress, Tables, relations_in};
+use crate::state::{Cluster, IngestProgress, Relation, Tables};
 use crate::store::{Key, StoreView};
 use crate::{bundle, position, slru};
 
@@ -49,12 +49,15 @@ impl<'a> Export<'a> {
         control.set_checkpoint_lsn(record);
         control.set_checkpoint(&checkpoint);
         control.set_settings(&first.settings);
-        let tables = [Tables::load(earlier)?, Tables::load(view)?];
+        let _one_at_a_time = branch.tenant.table_reader.lock();
+        let has_tablespaces = |view: &mut StoreView<'_>| {
+            Tables::load(view).map(|tables| !tables.tablespaces.rows().is_empty())
+        };
         let plan = ExportPlan {
             redo: checkpoint.redo,
             end: progress.end,
             settings: [first.settings, last.settings],
-            has_tablespaces: tables.iter().any(|tables| !tables.tablespaces.rows().is_empty()),
+            has_tablespaces: has_tablespaces(earlier)? || has_tablespaces(view)?,
         };
         Ok(Export { pages, branch, control, at, plan })
     }
@@ -65,17 +68,26 @@ impl<'a> Export<'a> {
     }
 
     pub fn write(&self, out: &mut impl Write) -> Result<()> {
-        let (folders, files) = bundle::skeleton(&Tables::load(&mut self.view()?)?);
+        let ((folders, files), unsent) = bundle::within_share(self.branch, || {
+            let tables = Tables::load(&mut self.view()?)?;
+            ReadResult::Ok((bundle::skeleton(&tables), tables.memory_bytes()))
+        })?;
         for folder in folders {
             out.write_all(&tar::folder(&folder))?;
         }
         for file in files {
             out.write_all(&tar::file(&file.path, &file.extents[0].1))?;
         }
+        drop(unsent);
         for kind in Slru::ALL {
             self.write_slru(kind, out)?;
         }
-        for (rel, relation) in relations_in(&mut self.view()?, None, None)? {
+        let all = Key::Relation(RelFileLocator::new(0, 0, 0))
+            ..=Key::Relation(RelFileLocator::new(u32::MAX, u32::MAX, u32::MAX));
+        let keys = self.view()?.keys(all);
+        for key in keys {
+            let Key::Relation(rel) = key? else { continue };
+            let relation = Relation::load(&mut self.view()?, rel)?;
             for fork in Fork::ALL {
                 if let Some(size) = relation.size(fork) {
                     self.write_fork(rel, fork, size, out)?;
@@ -92,20 +104,22 @@ impl<'a> Export<'a> {
 
     fn write_slru(&self, slru: Slru, out: &mut impl Write) -> Result<()> {
         let (kind, view) = (slru::kind_of(slru), &mut self.view()?);
-        let mut segments = BTreeMap::<u64, BTreeSet<u64>>::new();
-        let stored = view.keys(Key::Slru(kind, 0)..=Key::Slru(kind, u64::MAX))?;
-        for key in stored.into_iter().chain(slru::next_pages(view)?) {
-            if let Key::Slru(found, page) = key
+        // Each segment has a bit for each of its pages.
+        let mut segments = BTreeMap::<u64, u64>::new();
+        let stored = view.keys(Key::Slru(kind, 0)..=Key::Slru(kind, u64::MAX));
+        for key in stored.chain(slru::next_pages(view)?.into_iter().map(Ok)) {
+            if let Key::Slru(found, page) = key?
                 && found == kind
             {
-                segments.entry(page / PAGES_PER_SEGMENT).or_default().insert(page);
+                *segments.entry(page / PAGES_PER_SEGMENT).or_default() |=
+                    1 << (page % PAGES_PER_SEGMENT);
             }
         }
-        for (segment, numbers) in segments {
+        for (segment, bits) in segments {
             let (view, mut pages) = (&mut self.view()?, Vec::<Bytes>::new());
-            for number in numbers {
-                if let Some(page) = slru::serve(view, kind, number)? {
-                    pages.resize((number % PAGES_PER_SEGMENT) as usize, zero_page());
+            for index in (0..PAGES_PER_SEGMENT).filter(|index| bits >> index & 1 == 1) {
+                if let Some(page) = slru::serve(view, kind, segment * PAGES_PER_SEGMENT + index)? {
+                    pages.resize(index as usize, zero_page());
                     pages.push(page);
                 }
             }

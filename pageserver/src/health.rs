@@ -9,10 +9,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flint_host::{DiskUsage, Space};
+use flint_host::DiskUsage;
+use flint_proto::TenantId;
 use flint_proto::pageserver_api::{ReadPoint, Readable};
 use parking_lot::Mutex;
-use tokio::task::{block_in_place, spawn_blocking};
+use tokio::task::spawn_blocking;
 
 use crate::branches::Branches;
 use crate::store::Store;
@@ -29,40 +30,42 @@ const REOPEN_BYTES_MIN: u64 = 16 << 20;
 /// A refused connection counts as an outage for this long, in which its client retries often.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub struct Health {
-    space: Space,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     store_failure: Option<(Instant, String)>,
-    refusal: Option<(Instant, String)>,
-    disk_user: Arc<str>,
+    /// The last refused connection of each tenant. `None` stands for one that any tenant could get.
+    refusals: HashMap<Option<TenantId>, (Instant, String)>,
+    disk_is_full: bool,
 }
 
 impl Health {
-    pub fn new(space: Space) -> Health {
-        Health { space, state: Mutex::default() }
-    }
-
     pub fn is_disk_full(&self) -> bool {
-        *self.space.borrow()
+        self.state.lock().disk_is_full
     }
 
-    pub fn note_refusal(&self, cause: &str) {
-        self.state.lock().refusal = Some((Instant::now(), cause.to_owned()));
+    /// Returns whether the disk was full before.
+    pub fn note_disk(&self, is_full: bool) -> bool {
+        std::mem::replace(&mut self.state.lock().disk_is_full, is_full)
     }
 
-    pub fn outage(&self) -> Option<String> {
+    pub fn note_refusal(&self, tenant: Option<TenantId>, cause: &str) {
+        let refusals = &mut self.state.lock().refusals;
+        refusals.retain(|_, (at, _)| at.elapsed() < REFUSAL_MEMORY);
+        refusals.insert(tenant, (Instant::now(), cause.to_owned()));
+    }
+
+    /// Why the server cannot serve anybody, or cannot serve `tenant`.
+    pub fn outage(&self, tenant: Option<TenantId>) -> Option<String> {
         let state = self.state.lock();
-        let refusal = state.refusal.as_ref().filter(|(at, _)| at.elapsed() < REFUSAL_MEMORY);
+        let refusal =
+            |whose| state.refusals.get(&whose).filter(|it| it.0.elapsed() < REFUSAL_MEMORY);
+        let refusal = refusal(None).or(refusal(tenant));
         state.store_failure.as_ref().or(refusal).map(|(_, cause)| cause.clone())
-    }
-
-    /// A sentence that says who uses most of the disk, while that is full.
-    pub fn disk_user(&self) -> Arc<str> {
-        self.state.lock().disk_user.clone()
     }
 
     pub fn readable(&self, branches: &Branches, ReadPoint { branch, lsn }: ReadPoint) -> Readable {
@@ -70,7 +73,7 @@ impl Health {
             return Readable::Unavailable("the branch is not attached".into());
         };
         let status = branch.status();
-        match (lsn, status.halted, self.outage()) {
+        match (lsn, status.halted, self.outage(Some(branch.origin.tenant))) {
             (Some(lsn), ..) if branch.check_retained(lsn).is_err() => Readable::Expired,
             (.., Some(cause)) => Readable::Unavailable(cause),
             (_, Some(cause), _) => Readable::Halted(cause),
@@ -82,7 +85,7 @@ impl Health {
     }
 
     /// Returns when the store must be opened again.
-    pub async fn watch(self: Arc<Self>, store: Arc<Store>, branches: Arc<Branches>, dir: PathBuf) {
+    pub async fn watch(self: Arc<Self>, store: Arc<Store>, dir: PathBuf) {
         let (mut failures_seen, mut probe) = (0, None);
         loop {
             tokio::time::sleep(LOOK_INTERVAL).await;
@@ -100,11 +103,8 @@ impl Health {
                     (failure, probe) = (outcome.err().map(|error| error.to_string()), None);
                 }
             }
-            let largest = || block_in_place(|| largest_user(&store, &branches, disk));
-            let disk_user = self.is_disk_full().then(largest).flatten();
 
             let mut state = self.state.lock();
-            state.disk_user = disk_user.unwrap_or_default().into();
             let since = state.store_failure.take().map_or_else(Instant::now, |(since, _)| since);
             let Some(failure) = failure else { continue };
             state.store_failure = Some((since, failure.clone()));
@@ -113,15 +113,4 @@ impl Health {
             }
         }
     }
-}
-
-fn largest_user(store: &Store, branches: &Branches, disk: DiskUsage) -> Option<String> {
-    let mut tenants = HashMap::<_, u64>::new();
-    for branch in branches.all() {
-        let name = branch.attachment().tenant_name;
-        let name = name.map_or_else(|| branch.origin.tenant.to_string(), |it| format!("\"{it}\""));
-        *tenants.entry(name).or_default() += store.branch_bytes(branch.id);
-    }
-    let (name, bytes) = tenants.into_iter().max_by_key(|(_, bytes)| *bytes)?;
-    Some(disk.blame(format_args!("tenant {name}"), bytes) + " of pages and their history.")
 }

@@ -1,28 +1,26 @@
 //! Hint bits on the outgoing copy of a heap page, so that a cold compute's first
 //! scan need not ask the commit log about every row.
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use flint_pg::slru::{Slru, XactStatus};
 use flint_pg::{BlockNumber, FullXid, Lsn, Xid, heap, page};
-use lru::LruCache;
-use parking_lot::Mutex;
 
 use crate::branch::AttachmentId;
+use crate::fairness::FairCache;
 use crate::slru;
 use crate::store::{Result, StoreView};
 
 /// This many pages take 8 MB, and cover 33 million transactions.
-const PAGES_MAX: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
+const PAGES_MAX: usize = 1024;
 const XIDS_PER_PAGE: u64 = Slru::Xact.entries_per_page() as u64;
 
 /// Recently used pages of the commit log, numbered by full xid.
 ///
 /// An outcome never changes. So a page as of one LSN is right at every later one
 /// about the transactions that had ended, and nothing has to invalidate it.
-pub struct HeapHints(Mutex<LruCache<(AttachmentId, u64), Arc<slru::Page>>>);
+pub struct HeapHints(FairCache<u64, Arc<slru::Page>>);
 
 /// The state of one request's look-ups in the commit log.
 struct Reader<'a, 'view> {
@@ -36,7 +34,7 @@ struct Reader<'a, 'view> {
 
 impl Default for HeapHints {
     fn default() -> HeapHints {
-        HeapHints(Mutex::new(LruCache::new(PAGES_MAX)))
+        HeapHints(FairCache::new(PAGES_MAX))
     }
 }
 
@@ -62,7 +60,7 @@ impl HeapHints {
     }
 
     fn cached(&self, branch: AttachmentId, number: u64, lsn: Lsn) -> Option<Arc<slru::Page>> {
-        self.0.lock().get(&(branch, number)).filter(|page| page.lsn() <= lsn).cloned()
+        self.0.get(branch, number).filter(|page| page.lsn() <= lsn)
     }
 }
 
@@ -87,7 +85,7 @@ impl Reader<'_, '_> {
         }
 
         let page = Arc::new(slru::Page::load(self.view, slru::key_of(Slru::Xact, xid.get()))?);
-        self.hints.0.lock().put((self.branch, number), page.clone());
+        self.hints.0.put(self.branch, number, page.clone(), |_| false);
         let status = page.status(xid);
         self.remember(number, page, true);
         Ok(status)

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query, Request, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post, put};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::pageserver_api::{
-    AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, Position,
+    AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, PageUsage, Position,
     PositionQuery, ReadPoint, Readable, Retention,
 };
 use flint_proto::{BranchId, TenantId};
@@ -21,13 +21,16 @@ use flint_service::{ApiError, ApiResult, Token, tar};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
+use crate::access::Access;
 use crate::branch::Branch;
 use crate::error::ReadError;
 use crate::export::Export;
+use crate::fairness::Counted;
 use crate::server::Server;
 use crate::{bundle, kept, position, store};
 
-/// Bounds the exports in progress, each of which takes a thread and a few megabytes.
+/// Bounds the exports in progress, each of which takes a thread and a few megabytes. A tenant
+/// that has none gets one beyond the bound.
 static EXPORTS: Semaphore = Semaphore::const_new(8);
 
 type Shared = State<Arc<Server>>;
@@ -47,6 +50,7 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/v1/tenants/{tenant}/branches/{branch}/export", get(export))
         .route("/v1/branches", get(list_branches))
         .route("/v1/histories", get(list_histories))
+        .route("/v1/usage", get(usage))
         .route("/v1/readable", post(readable))
         .route("/v1/upload", post(upload))
         .with_state(server)
@@ -71,7 +75,7 @@ impl Service for Server {
     }
 
     fn outage(&self) -> Option<String> {
-        self.health.outage()
+        self.health.outage(None)
     }
 
     fn measure(&self, scrape: &mut Scrape) {
@@ -97,6 +101,9 @@ impl Service for Server {
             }
             let help = "Whether bad WAL has stopped it";
             scrape.flag("flint_pageserver_halted", help, labels, status.halted.is_some());
+            let (help, cause) =
+                ("Whether the disk stops its writes", branch.tenant.pace.stop_cause());
+            scrape.flag("flint_pageserver_writes_stopped", help, labels, cause.is_some());
         }
     }
 }
@@ -116,6 +123,10 @@ async fn list_histories(server: Shared) -> ApiResult<Json<HashMap<BranchId, Hist
     all.map(Json).map_err(ApiError::internal)
 }
 
+async fn usage(server: Shared) -> Json<HashMap<BranchId, PageUsage>> {
+    Json(server.usage().await)
+}
+
 async fn readable(server: Shared, Json(points): Json<Vec<ReadPoint>>) -> Json<Vec<Readable>> {
     Json(points.into_iter().map(|point| server.health.readable(&server.branches, point)).collect())
 }
@@ -123,10 +134,13 @@ async fn readable(server: Shared, Json(points): Json<Vec<ReadPoint>>) -> Json<Ve
 async fn find_position(
     server: Shared,
     ids: BranchIds,
+    caller: Extension<Caller>,
     Query(query): Query<PositionQuery>,
 ) -> ApiResult<Json<Position>> {
     let branch = attached(&server, ids)?;
-    Ok(Json(block_in_place(|| position::find(&server.store, &branch, query))?))
+    Access::of(&caller).check_position(&branch.origin, query)?;
+    let find = || Ok(position::find(&server.store, &branch, query)?);
+    in_turn(&branch, "position", find).await.map(Json)
 }
 
 async fn retain(server: Shared, ids: BranchIds, order: Json<Retention>) -> ApiResult<StatusCode> {
@@ -180,16 +194,36 @@ async fn status(server: Shared, ids: BranchIds) -> ApiResult<Json<BranchStatus>>
 async fn start_bundle(
     server: Shared,
     ids: BranchIds,
+    caller: Extension<Caller>,
     Query(query): Query<BundleQuery>,
-) -> ApiResult<Vec<u8>> {
+) -> ApiResult<Bytes> {
     let branch = attached(&server, ids)?;
-    let build = tokio::task::spawn_blocking(move || {
+    Access::of(&caller).check_bundle(&branch.origin, &query)?;
+    let build = || {
         let ingested = branch.wait_for(query.min_lsn, 0)?;
         let lsn = if query.pinned || query.exact { query.min_lsn } else { ingested };
-        let bundle = bundle::build(&branch.origin, &mut branch.view(&server.store, lsn)?, &query);
-        Ok(bundle.map_err(ApiError::internal)?.encode())
-    });
-    build.await.map_err(ApiError::unavailable)?
+        let view = &mut branch.view(&server.store, lsn)?;
+        bundle::within_share(&branch, || {
+            let bundle = bundle::build(&branch.origin, view, &query).map_err(ApiError::internal)?;
+            let encoded = bundle.encode();
+            let bytes = encoded.len();
+            Ok((encoded, bytes))
+        })
+    };
+    let (encoded, _counted) = in_turn(&branch, "bundle", build).await?;
+    Ok(Bytes::from_owner(UnsentBundle { encoded, _counted }))
+}
+
+/// A bundle that counts against its tenant until the HTTP server has sent it.
+struct UnsentBundle {
+    encoded: Vec<u8>,
+    _counted: Counted,
+}
+
+impl AsRef<[u8]> for UnsentBundle {
+    fn as_ref(&self) -> &[u8] {
+        &self.encoded
+    }
 }
 
 async fn export_plan(
@@ -198,16 +232,21 @@ async fn export_plan(
     query: Query<ExportQuery>,
 ) -> ApiResult<Json<ExportPlan>> {
     let branch = attached(&server, ids)?;
-    Ok(Json(block_in_place(|| Export::plan(&server.pages, &branch, query.lsn))?.plan))
+    let plan = || Ok(Export::plan(&server.pages, &branch, query.lsn)?.plan);
+    in_turn(&branch, "export", plan).await.map(Json)
 }
 
 async fn export(server: Shared, ids: BranchIds, query: Query<ExportQuery>) -> ApiResult<Body> {
     let branch = attached(&server, ids)?;
-    let turn = EXPORTS.try_acquire();
-    let turn = turn.map_err(|_| ApiError::unavailable("too many exports are under way"))?;
+    let turn = EXPORTS.try_acquire().ok();
+    if turn.is_none() && branch.tenant.exports.get() > 0 {
+        return Err(ApiError::unavailable("too many exports are under way"));
+    }
+    let turn = (turn, branch.tenant.exports.add(1));
     Ok(Body::from_stream(tar::written_by(move |out| {
         let _turn = turn;
-        Export::plan(&server.pages, &branch, query.lsn)?.write(out).inspect_err(|error| {
+        let write = || Export::plan(&server.pages, &branch, query.lsn)?.write(out);
+        branch.contain("export", write).inspect_err(|error| {
             if error.downcast_ref().is_some_and(ReadError::is_fault) {
                 tracing::error!(branch = %branch.id, "an export failed: {error:#}");
             }
@@ -219,6 +258,16 @@ fn attached(server: &Server, Path((tenant, branch)): BranchIds) -> ApiResult<Arc
     server.branches.of_tenant(tenant, branch).ok_or_else(|| {
         ApiError::not_found(format!("branch {branch} of tenant {tenant} is not attached"))
     })
+}
+
+/// Runs work that blocks, and that a compute can ask for, within its tenant's share of the threads.
+async fn in_turn<T>(
+    branch: &Branch,
+    name: &str,
+    work: impl FnOnce() -> ApiResult<T>,
+) -> ApiResult<T> {
+    let _turn = branch.tenant.calls.acquire().await;
+    block_in_place(|| branch.contain(name, work))
 }
 
 /// Runs work that must not stop halfway when its client goes away. A shutdown waits for it.

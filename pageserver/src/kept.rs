@@ -16,6 +16,10 @@ use crate::state::IngestProgress;
 use crate::store::{Key, Result, StoreView, TableId};
 use crate::table::Table;
 
+/// A primary logs all its statistics again once the changes add up to as much. Changes beyond this
+/// are left out of a bundle, which then has the statistics of an earlier time.
+const STATISTICS_CHANGES_BYTES_MAX: usize = 16 << 20;
+
 /// The replication slots by name, each with the LSN at which it was saved.
 pub type Slots = Table<String, (Lsn, Slot)>;
 /// The LSN and the value of each setting's last `ALTER SYSTEM`, by the setting's name.
@@ -59,7 +63,7 @@ pub fn primary_files(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<
     let slots = slots.rows().values().filter(|(_, slot)| slot.is_persistent);
     let rewrites = Rewrites::load(view, TableId::Rewrites)?;
     let range = |(start, end): (&Lsn, &Lsn)| [start, end].map(|it| it.get().to_le_bytes()).concat();
-    let statistics = view.chain(Key::Statistics, None)?;
+    let statistics = view.chain_within(Key::Statistics, None, STATISTICS_CHANGES_BYTES_MAX)?;
     let changes = statistics.changes.into_iter().map(|(_, change)| change);
 
     let mut files = vec![

@@ -1,13 +1,17 @@
 //! The page server: turns WAL into pages. `README.md` has the design.
 
+mod access;
 mod backup;
 mod branch;
 mod branches;
 mod bundle;
 mod changes;
 mod collect;
+mod connections;
+mod disk;
 mod error;
 mod export;
+mod fairness;
 mod first_state;
 mod health;
 mod heap_hints;
@@ -16,12 +20,14 @@ mod ingest;
 mod kept;
 mod page_service;
 mod pages;
+mod panics;
 mod position;
 pub mod redo;
 mod server;
 mod slru;
 mod state;
 mod store;
+mod stored_bytes;
 mod table;
 
 use std::os::unix::process::CommandExt;
@@ -31,16 +37,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_host::{DirLock, PgSettings, SpaceSettings};
+use flint_host::{DirLock, PgSettings};
 use flint_objects::{ObjectSettings, Objects};
 use flint_service::{Shutdown, Token, bind};
 
 use crate::backup::Uploader;
 use crate::branches::Branches;
 use crate::collect::Collector;
+use crate::connections::Connections;
+use crate::disk::DiskWatch;
+use crate::fairness::Tenants;
 use crate::first_state::FirstStates;
 use crate::health::Health;
-use crate::ingest::{IMAGES_WANTED_MAX, Ingest};
+use crate::ingest::Ingest;
 use crate::page_service::PageService;
 use crate::pages::Pages;
 use crate::redo::RedoPool;
@@ -73,8 +82,10 @@ pub struct Settings {
     /// The time between uploads to the object store
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     upload_seconds: u32,
-    #[command(flatten)]
-    space: SpaceSettings,
+    /// Primaries refuse writes while the disk has less than this many megabytes free; those of the
+    /// largest tenants stop earlier
+    #[arg(long, default_value_t = 256)]
+    reserve_megabytes: u32,
     /// The memory to stay within, in megabytes
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(64..))]
     memory_mb: u32,
@@ -87,6 +98,7 @@ pub struct Settings {
 }
 
 pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
+    panics::install_hook();
     // The path is looked up now, before an upgrade can replace the file.
     let program = std::env::current_exe()?;
     if serve(settings, shutdown.child_token()).await? == End::Stopped || shutdown.is_cancelled() {
@@ -108,7 +120,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let http_listener = bind(&settings.listen_http).await?;
     let page_listener = bind(&settings.listen_pages).await?;
 
-    // The rest of the memory is for batches, replies, compactions and the allocator's slack.
+    // `fairness` shares out the rest of the memory.
     let memory_bytes = (settings.memory_mb as usize) << 20;
     let (store_bytes, cache_bytes) = (memory_bytes / 4, memory_bytes / 16 * 7);
     let path = settings.dir.join("store");
@@ -129,32 +141,35 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let install = Arc::new(settings.postgres.open(&settings.dir)?);
     let redo = RedoPool::new(install, settings.redo_processes_max.map_or(cpus, usize::from));
     let pages = Arc::new(Pages::new(store.clone(), redo, cache_bytes));
-    let watched = Arc::downgrade(&store);
-    let working_bytes = move || watched.upgrade().map_or(0, |store| store.working_bytes());
-    let health = Arc::new(Health::new(settings.space.watch(&settings.dir, working_bytes)));
+    let health = Arc::new(Health::default());
     let branches = Arc::new(Branches::default());
 
-    let (images_wanted, image_queue) = tokio::sync::mpsc::channel(IMAGES_WANTED_MAX);
     let ingest = Arc::new(Ingest {
         server_id: id,
         token: token.clone(),
         store: store.clone(),
         pages: pages.clone(),
-        health: health.clone(),
-        images_wanted,
         shutdown: shutdown.clone(),
     });
     let collector = Collector {
         store: store.clone(),
         pages: pages.clone(),
         branches: branches.clone(),
-        health: health.clone(),
         shutdown: shutdown.clone(),
+    };
+    let disk = DiskWatch {
+        dir: settings.dir.clone(),
+        reserve_bytes: u64::from(settings.reserve_megabytes) << 20,
+        store: store.clone(),
+        branches: branches.clone(),
+        health: health.clone(),
     };
     let page_service = Arc::new(PageService {
         token: token.clone(),
         pages: pages.clone(),
         branches: branches.clone(),
+        health: health.clone(),
+        connections: Connections::new(settings.connections_max),
         heap_hints: Default::default(),
     });
     let uploader = Uploader::new(store.clone(), branches.clone(), objects.clone(), id, &path);
@@ -162,11 +177,12 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         token,
         store: store.clone(),
         pages,
-        branches: branches.clone(),
+        branches,
+        tenants: Tenants::new(memory_bytes, cpus),
         health: health.clone(),
-        ingest: ingest.clone(),
+        ingest,
         uploader: Arc::new(uploader.into()),
-        first_states: FirstStates::new(objects, shutdown.clone()),
+        first_states: FirstStates::new(objects, memory_bytes / 8, shutdown.clone()),
         tenant_locks: Default::default(),
         tasks: Default::default(),
     });
@@ -174,7 +190,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let (tasks, interval) = (&server.tasks, Duration::from_secs(settings.upload_seconds.into()));
     tasks.spawn(collect::regularly(collector));
     tasks.spawn(server.clone().flush_regularly(shutdown.clone()));
-    tasks.spawn(ingest.make_images(image_queue));
+    tasks.spawn(shutdown.clone().run_until_cancelled_owned(disk.run()));
     let uploads = backup::upload_regularly(server.uploader.clone(), interval);
     tasks.spawn(shutdown.clone().run_until_cancelled_owned(uploads));
 
@@ -184,14 +200,14 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let (store_failure, served, ()) = tokio::join!(
         async {
             let _stop_the_rest = shutdown.drop_guard_ref();
-            let watch = health.clone().watch(store, branches, settings.dir.clone());
+            let watch = health.clone().watch(store, settings.dir.clone());
             tokio::spawn(shutdown.clone().run_until_cancelled_owned(watch)).await.ok().flatten()
         },
         async {
             let _stop_the_rest = shutdown.drop_guard_ref();
             api.await
         },
-        page_service.serve(page_listener, &health, settings.connections_max, &shutdown),
+        page_service.serve(page_listener, &shutdown),
     );
     if store_failure.is_some() {
         // A task can be stuck in a write that RocksDB will never take.

@@ -3,18 +3,16 @@
 //! Each connection has a thread that reads a request, answers it and writes the
 //! reply, so a request changes threads only if it waits for ingest. A client
 //! that leaves replies unread blocks that thread alone, which then holds no
-//! lock, no view of the store and no redo process.
-//!
-//! Every Postgres process keeps its connection, also while it is idle. So at the limit the one
-//! that has been idle longest is closed, and its client connects again when it next needs a page.
+//! lock, no turn, no view of the store and no redo process.
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
-use std::net::{Shutdown as Direction, TcpStream};
-use std::sync::{Arc, Weak};
+use std::net::Shutdown as Direction;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use flint_pg::Fork;
+use flint_pg::{Fork, Lsn};
+use flint_proto::TenantId;
 use flint_proto::credential::Grant;
 use flint_proto::frame::{
     ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, encode_error, put_error, read_frame_blocking,
@@ -23,13 +21,15 @@ use flint_proto::page::{PROTOCOL, Query, REQUEST_BYTES_MAX, Reply, Request};
 use flint_service::accept::{Acceptor, AtLimit};
 use flint_service::metrics::{self, Timings};
 use flint_service::{Shutdown, Token, tls};
-use parking_lot::Mutex;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 
+use crate::access::Access;
 use crate::branch::Branch;
 use crate::branches::Branches;
+use crate::connections::{Connection, Connections, NoRoom, Phase};
 use crate::error::{ReadError, ReadResult};
+use crate::fairness::Counted;
 use crate::health::Health;
 use crate::heap_hints::HeapHints;
 use crate::pages::Pages;
@@ -37,14 +37,13 @@ use crate::slru;
 use crate::state::relations_in;
 use crate::store::Key;
 
-const HELLO_WAIT: Duration = Duration::from_secs(5);
 /// Keepalives find clients whose host has gone, which would otherwise stay connected for ever.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 const STACK_BYTES: usize = 1 << 20;
-
-/// A connection that has been idle for less than this is never closed to make room.
-const IDLE_MIN: Duration = Duration::from_secs(1);
+/// A connection keeps its buffer for replies only if it is no larger than this.
+const BUFFER_BYTES_MAX: usize = 16 << 10;
+const UNSENT_PAUSE: Duration = Duration::from_millis(5);
 
 static PAGE_REQUESTS: Timings = Timings::new(|| {
     metrics::timings("flint_pageserver_request_seconds", "Time to answer a compute", "outcome")
@@ -54,37 +53,27 @@ pub struct PageService {
     pub token: Token,
     pub pages: Arc<Pages>,
     pub branches: Arc<Branches>,
+    pub health: Arc<Health>,
+    pub connections: Connections,
     pub heap_hints: HeapHints,
+}
+
+/// A connection that has said hello.
+struct Session<'a> {
+    connection: &'a Connection,
+    branch: &'a Branch,
+    access: Access,
+    epoch: u64,
 }
 
 impl PageService {
     /// Returns after `shutdown`, once every connection's thread has let go of the service.
-    pub async fn serve(
-        self: Arc<Self>,
-        listener: TcpListener,
-        health: &Health,
-        connections_max: u32,
-        shutdown: &Shutdown,
-    ) {
-        let acceptor = Acceptor::new("page", connections_max, 4);
-        let connections = Mutex::new(Vec::<Weak<Connection>>::new());
-        let open = || connections.lock().iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
-        let evict = &|| {
-            let idle = open().into_iter().filter_map(|it| Some((it.idle_since()?, it)));
-            let idlest = idle.filter(|(at, _)| at.elapsed() > IDLE_MIN).min_by_key(|(at, _)| *at);
-            idlest.inspect(|(_, connection)| connection.close()).is_some()
-        };
-        let refusal = &|limit| {
-            let text = format!("the page server is at its limit of {limit} connections");
-            tracing::info!("{text}");
-            health.note_refusal(&text);
-            encode_error(ErrorCode::Retry, &text)
-        };
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, shutdown: &Shutdown) {
+        let acceptor = Acceptor::new("page", self.connections.places, 4);
+        let evict = &|| self.connections.close_a_greeter();
+        let refusal = &|_| self.refusal(None, "");
         let start = |socket: tokio::net::TcpStream, permit| {
-            let phase = Mutex::new(Phase::Greeting(Instant::now() + HELLO_WAIT));
-            let connection = Arc::new(Connection { socket: socket.into_std()?, phase });
-            connections.lock().retain(|other| other.strong_count() > 0);
-            connections.lock().push(Arc::downgrade(&connection));
+            let connection = self.connections.add(socket.into_std()?);
             let service = self.clone();
             let work = move || {
                 if let Err(error) = service.serve_connection(&connection) {
@@ -98,8 +87,17 @@ impl PageService {
         };
         acceptor.run(listener, shutdown, AtLimit::Refuse { evict, refusal }, start).await;
         self.branches.all().iter().for_each(|branch| branch.close());
-        open().into_iter().for_each(|connection| connection.close());
+        self.connections.close_all();
         acceptor.drained().await;
+    }
+
+    /// Without `tenant`, the server counts as unavailable to everybody.
+    fn refusal(&self, tenant: Option<TenantId>, detail: &str) -> Vec<u8> {
+        let limit = self.connections.admitted_max;
+        let text = format!("the page server is at its limit of {limit} connections{detail}");
+        tracing::info!("{text}");
+        self.health.note_refusal(tenant, &text);
+        encode_error(ErrorCode::Retry, &text)
     }
 
     fn serve_connection(&self, connection: &Connection) -> io::Result<()> {
@@ -145,23 +143,36 @@ impl PageService {
             let text = format!("branch {id} of tenant {tenant} is not attached");
             return Ok(send(stream.get_mut(), &encode_error(ErrorCode::Retry, &text), &[])?);
         };
-        *connection.phase.lock() = Phase::Busy;
+        if let Err(NoRoom { own }) = self.connections.admit(connection, tenant) {
+            let detail = format!(", and this tenant has {own} of them");
+            let refusal = self.refusal(Some(tenant).filter(|_| own > 0), &detail);
+            return Ok(send(stream.get_mut(), &refusal, &[])?);
+        }
         connection.socket.set_read_timeout(None)?;
+        let access = Access(claims.map(|it| it.grant));
+        let session = Session { connection, branch: &branch, access, epoch };
 
         let [answered, failed] =
             ["answered", "failed"].map(|it| PAGE_REQUESTS.with_label_values(&[it]));
         let mut out = BytesMut::new();
         let mut pages = Reply::Ready.encode(&mut out);
+        let mut unsent = None;
         loop {
+            connection.enter(Phase::Sending(Instant::now()));
             send(stream.get_mut(), &out, &std::mem::take(&mut pages))?;
+            connection.enter(Phase::Busy);
+            drop(unsent.take());
             out.clear();
+            if out.capacity() > BUFFER_BYTES_MAX {
+                out = BytesMut::new();
+            }
             let Some(frame) = read_frame_blocking(stream, REQUEST_BYTES_MAX)? else {
                 return Ok(());
             };
             let (started, mut timings) = (Instant::now(), &failed);
-            match Request::decode(frame).map(|request| self.answer(&branch, epoch, request)) {
-                Ok(Ok(reply)) => {
-                    pages = reply.encode(&mut out);
+            match Request::decode(frame).map(|request| self.answer(&session, request)) {
+                Ok(Ok((reply, counted))) => {
+                    (pages, unsent) = (reply.encode(&mut out), Some(counted));
                     timings = &answered;
                 }
                 Ok(Err(error)) => {
@@ -176,11 +187,32 @@ impl PageService {
         }
     }
 
-    fn answer(&self, branch: &Branch, epoch: u64, request: Request) -> ReadResult<Reply> {
+    /// The reply counts among its tenant's unsent bytes until the second value is dropped.
+    fn answer(&self, session: &Session<'_>, request: Request) -> ReadResult<(Reply, Counted)> {
+        let Session { connection, branch, access, epoch } = *session;
+        let (tenant, is_abandoned) = (&branch.tenant, || connection.is_closed());
+        let request = access.check_request(&branch.origin, request)?;
+        branch.wait_unless(request.unchanged_since, epoch, is_abandoned)?;
+        let _turn = tenant.reads.take_turn(is_abandoned)?;
+        while tenant.unsent_pages.get() > tenant.unsent_bytes_max && !is_abandoned() {
+            self.connections.close_an_unread(branch.origin.tenant);
+            std::thread::sleep(UNSENT_PAUSE);
+        }
+        // The position is looked up after the waits, during which retention may have passed it.
         let lsn = branch.wait_for(request.unchanged_since, epoch)?.min(request.lsn);
+        let reply = branch.contain("read", || self.read(branch, lsn, request.query))?;
+        let counted = tenant.unsent_pages.add(match &reply {
+            Reply::Pages { pages, .. } => pages.iter().map(Bytes::len).sum(),
+            Reply::UnloggedChunk(chunk) => chunk.len(),
+            _ => 0,
+        });
+        Ok((reply, counted))
+    }
+
+    fn read(&self, branch: &Branch, lsn: Lsn, query: Query) -> ReadResult<Reply> {
         let mut reader = self.pages.reader_at(branch, lsn)?;
         let view = &mut reader.view;
-        let reply = match request.query {
+        let reply = match query {
             Query::Sizes(rel) => Reply::Sizes(reader.relation(rel)?.sizes),
             Query::Read { rel, fork, first, count, oldest_running_xid: oldest } => {
                 let relation = reader.relation(rel)?;
@@ -197,10 +229,12 @@ impl PageService {
                 Reply::UnloggedChunk(view.chain(Key::Unlogged(tag), None)?.base.unwrap_or_default())
             }
             Query::DatabaseSize { database, tablespace } => {
-                let relations = relations_in(view, database, tablespace)?;
-                let sizes = relations.iter().flat_map(|(_, relation)| relation.sizes).flatten();
-                let blocks = sizes.map(u64::from).sum();
-                Reply::DatabaseSize { blocks, relations: relations.len() as u64 }
+                let (mut blocks, mut relations) = (0, 0);
+                for found in relations_in(reader.view, database, tablespace) {
+                    branch.check_open()?;
+                    (blocks, relations) = (blocks + found?.1.blocks() as u64, relations + 1);
+                }
+                Reply::DatabaseSize { blocks, relations }
             }
         };
         // A branch that was deleted meanwhile may have shown its parent's versions.
@@ -220,67 +254,4 @@ fn send(stream: &mut impl Write, head: &[u8], pages: &[Bytes]) -> io::Result<()>
         }
     }
     stream.flush()
-}
-
-/// A client's blocking socket.
-struct Connection {
-    socket: TcpStream,
-    phase: Mutex<Phase>,
-}
-
-#[derive(Clone, Copy)]
-enum Phase {
-    /// The hello must arrive by this deadline, which a trickle of bytes does not put off.
-    Greeting(Instant),
-    /// The connection has been waiting for a request since this time.
-    Idle(Instant),
-    Busy,
-}
-
-impl Connection {
-    fn idle_since(&self) -> Option<Instant> {
-        if let Phase::Idle(since) = *self.phase.lock() { Some(since) } else { None }
-    }
-
-    fn close(&self) {
-        self.socket.shutdown(Direction::Both).ok();
-    }
-}
-
-impl Write for &Connection {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        (&self.socket).write(bytes)
-    }
-
-    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        (&self.socket).write_vectored(parts)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Read for &Connection {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let phase = *self.phase.lock();
-        if let Phase::Greeting(deadline) = phase {
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
-            self.socket.set_read_timeout(Some(left))?;
-        } else {
-            *self.phase.lock() = Phase::Idle(Instant::now());
-        }
-        loop {
-            match (&self.socket).read(buffer) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => {
-                    *self.phase.lock() = phase;
-                    return result;
-                }
-            }
-        }
-    }
 }

@@ -1,21 +1,18 @@
 //! Rebuilding the pages of relations.
 
-use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Bytes, BytesMut};
 use flint_pg::{BlockNumber, BlockTag, Fork, Lsn, PAGE_SIZE, RelFileLocator, page};
-use foldhash::fast::RandomState;
-use lru::LruCache;
-use parking_lot::Mutex;
 
-use crate::branch::{AttachmentId, Branch};
+use crate::branch::Branch;
 use crate::error::{ReadError, ReadResult};
+use crate::fairness::FairCache;
 use crate::redo::{RedoError, RedoJob, RedoPool};
 use crate::state::Relation;
-use crate::store::{Key, Store, StoreView, Version};
+use crate::store::{Chain, Key, Store, StoreView, Version};
 
 /// A page is stored whole once it costs this much to rebuild it from the store. A record that
 /// is applied natively costs 1. A page that was filled row by row usually stays below this, or
@@ -23,9 +20,11 @@ use crate::store::{Key, Store, StoreView, Version};
 const IMAGE_COST_MIN: usize = 96;
 /// The cost of each run of versions, and of each record that goes to Postgres.
 const STEP_COST: usize = 3;
-const RELATIONS_MAX: NonZeroUsize = NonZeroUsize::new(16_384).expect("it is not zero");
+const RELATIONS_MAX: usize = 16_384;
 /// A read goes to the redo pool in one piece, unless its records come to more than this.
-const REDO_BYTES_MAX: usize = 8 << 20;
+const REDO_BYTES_MAX: usize = 2 << 20;
+/// A page with more records than this is rebuilt in several steps.
+const CHAIN_BYTES_MAX: usize = 2 << 20;
 const CACHE_ENTRY_BYTES: usize = PAGE_SIZE + 256;
 
 pub fn zero_page() -> Bytes {
@@ -56,14 +55,12 @@ struct Pending {
     may_store: bool,
 }
 
-type Cache<K, V> = Mutex<LruCache<(AttachmentId, K), V, RandomState>>;
-
 pub struct Pages {
     store: Arc<Store>,
     redo: RedoPool,
-    cache: Cache<BlockTag, CachedPage>,
+    cache: FairCache<BlockTag, CachedPage>,
     /// The relations that were recently looked up, each as of an LSN.
-    relations: Cache<RelFileLocator, (Lsn, Relation)>,
+    relations: FairCache<RelFileLocator, (Lsn, Relation)>,
     pub records_applied: AtomicU64,
     pub records_sent_to_postgres: AtomicU64,
 }
@@ -77,11 +74,9 @@ pub struct PageReader<'a> {
 
 impl Pages {
     pub fn new(store: Arc<Store>, redo: RedoPool, cache_bytes: usize) -> Pages {
-        let entries =
-            NonZeroUsize::new(cache_bytes / CACHE_ENTRY_BYTES).unwrap_or(NonZeroUsize::MIN);
         let (records_applied, records_sent_to_postgres) = Default::default();
-        let cache = Mutex::new(LruCache::with_hasher(entries, RandomState::default()));
-        let relations = Mutex::new(LruCache::with_hasher(RELATIONS_MAX, RandomState::default()));
+        let cache = FairCache::new(cache_bytes / CACHE_ENTRY_BYTES);
+        let relations = FairCache::new(RELATIONS_MAX);
         Pages { store, redo, cache, relations, records_applied, records_sent_to_postgres }
     }
 
@@ -97,14 +92,14 @@ impl Pages {
 
 impl PageReader<'_> {
     pub fn relation(&mut self, rel: RelFileLocator) -> ReadResult<Relation> {
-        let key = (self.branch.attachment, rel);
-        if let Some((lsn, relation)) = self.pages.relations.lock().get(&key)
-            && self.branch.changes.is_same(Key::Relation(rel), *lsn, self.view.lsn())
+        let branch = self.branch.attachment;
+        if let Some((lsn, relation)) = self.pages.relations.get(branch, rel)
+            && self.branch.changes.is_same(Key::Relation(rel), lsn, self.view.lsn())
         {
-            return Ok(*relation);
+            return Ok(relation);
         }
         let relation = Relation::load(&mut self.view, rel)?;
-        self.pages.relations.lock().put(key, (self.view.lsn(), relation));
+        self.pages.relations.put(branch, rel, (self.view.lsn(), relation), |_| false);
         Ok(relation)
     }
 
@@ -135,7 +130,7 @@ impl PageReader<'_> {
         let at = self.view.lsn();
         for (index, block) in (blocks.start..end).enumerate() {
             let tag = BlockTag { rel, fork, block };
-            let cached = self.pages.cache.lock().get(&(self.branch.attachment, tag)).cloned();
+            let cached = self.pages.cache.get(self.branch.attachment, tag);
             let is_current = |it: &CachedPage| {
                 (it.lsn..=it.through).contains(&at)
                     || self.branch.changes.is_same(Key::Page(tag), it.through, at)
@@ -144,13 +139,14 @@ impl PageReader<'_> {
                 Some(cached) if is_current(&cached) => pages[index] = cached.page,
                 _ => {
                     let known = cached.as_ref().map(|it| (it.lsn, &it.page));
-                    let chain = self.view.chain(Key::Page(tag), known)?;
+                    let chain = self.chain(tag, known)?;
                     let earlier = cached.filter(|_| chain.from_known).map_or(0, |it| it.cost);
                     let (lsn, cost) = (chain.newest, earlier + STEP_COST * chain.runs);
                     if !chain.changes.is_empty() {
                         pending.push(Pending { index, lsn, cost, may_store: !chain.inside_run });
-                        job_bytes += chain.changes.iter().map(|(_, it)| it.len()).sum::<usize>();
-                        jobs.push(RedoJob { block: tag, base: chain.base, records: chain.changes });
+                        let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
+                        job_bytes += job.bytes();
+                        jobs.push(job);
                     } else if let Some(mut page) = chain.base {
                         if !chain.from_known {
                             page = self.finish(tag, page.into())?;
@@ -182,13 +178,15 @@ impl PageReader<'_> {
         let store = |tag, lsn, page| self.pages.store.write_image(id, Key::Page(tag), lsn, page);
         let (mut jobs, mut lsns, mut job_bytes) = (Vec::new(), Vec::new(), 0);
         for (index, &(tag, lsn)) in pages.iter().enumerate() {
-            let chain = self.view.move_to(lsn).chain(Key::Page(tag), None)?;
+            self.view.move_to(lsn);
+            let chain = self.chain(tag, None)?;
             assert!(chain.newest == lsn && !chain.inside_run, "a run of {tag} ends at {lsn}");
             if chain.changes.is_empty() {
                 store(tag, lsn, chain.base.unwrap_or_else(zero_page))?;
             } else {
-                job_bytes += chain.changes.iter().map(|(_, record)| record.len()).sum::<usize>();
-                jobs.push(RedoJob { block: tag, base: chain.base, records: chain.changes });
+                let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
+                job_bytes += job.bytes();
+                jobs.push(job);
                 lsns.push(lsn);
             }
             if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || index + 1 == pages.len()) {
@@ -200,6 +198,21 @@ impl PageReader<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Returns a page's chain. Of one that is too long to hold, the older records are applied first.
+    fn chain(&mut self, tag: BlockTag, known: Option<(Lsn, &Bytes)>) -> ReadResult<Chain> {
+        let mut chain = self.view.chain_within(Key::Page(tag), known, CHAIN_BYTES_MAX)?;
+        while chain.is_partial {
+            self.branch.check_open()?;
+            let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
+            let (page, _) = self.apply(&[job], chain.newest, || tag.to_string())?.remove(0);
+            let known = Some((chain.newest, &page.freeze()));
+            chain = self.view.chain_within(Key::Page(tag), known, CHAIN_BYTES_MAX)?;
+            // The result is worth an image, whatever the last step costs.
+            (chain.from_known, chain.runs) = (false, IMAGE_COST_MIN);
+        }
+        Ok(chain)
     }
 
     /// Runs the jobs, and returns each page with the cost of its records.
@@ -218,7 +231,7 @@ impl PageReader<'_> {
 
         let rest = self.pages.redo.apply(self.branch.origin.tenant, &declined);
         let rest = rest.map_err(|error| match error {
-            RedoError::Busy(_) => ReadError::Busy(error),
+            RedoError::Busy(_) | RedoError::Displaced => ReadError::Busy(error.to_string()),
             RedoError::Failed(reason) => ReadError::Rebuild { what: what(), lsn, reason },
         })?;
         let mut rest = rest.iter().map(|page| BytesMut::from(&page[..]));
@@ -244,10 +257,8 @@ impl PageReader<'_> {
         if is_due && store.offer_image(id, Key::Page(tag), new.lsn, new.page.clone()) {
             new.cost = 0;
         }
-        let (mut cache, key) = (self.pages.cache.lock(), (self.branch.attachment, tag));
-        if cache.peek(&key).is_none_or(|cached| cached.through < new.through) {
-            cache.put(key, new);
-        }
+        let through = new.through;
+        self.pages.cache.put(self.branch.attachment, tag, new, |old| old.through >= through);
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use flint_pg::Lsn;
-use flint_proto::pageserver_api::{AttachBranch, BranchPoint, Retention};
+use flint_pg::{Lsn, PAGE_SIZE};
+use flint_proto::pageserver_api::{AttachBranch, BranchPoint, PageUsage, Retention};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult, RepeatedErrorLog, Shutdown, Token};
 use parking_lot::Mutex;
@@ -15,21 +15,25 @@ use tokio_util::task::TaskTracker;
 use crate::backup::Uploader;
 use crate::branch::{Branch, BranchOrigin, StoredBranch};
 use crate::branches::Branches;
+use crate::fairness::Tenants;
 use crate::first_state::FirstStates;
 use crate::health::Health;
-use crate::ingest::Ingest;
+use crate::ingest::{IMAGES_WANTED_MAX, Ingest};
 use crate::pages::Pages;
 use crate::state::IngestProgress;
 use crate::store::{Key, Store, StoreError};
 
 /// With the memtable's size, this bounds the WAL that a restart ingests again.
 const FLUSH_INTERVAL: Duration = Duration::from_secs(30);
+/// A call for usage waits for the sizes of the branches that were attached this recently.
+const SUM_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Server {
     pub token: Token,
     pub store: Arc<Store>,
     pub pages: Arc<Pages>,
     pub branches: Arc<Branches>,
+    pub tenants: Tenants,
     pub health: Arc<Health>,
     pub ingest: Arc<Ingest>,
     pub uploader: Arc<tokio::sync::Mutex<Uploader>>,
@@ -73,7 +77,9 @@ impl Server {
         }
         let origin = match request.parent {
             Some(point) => block_in_place(|| self.origin_at(tenant, point))?,
-            None => self.first_states.load(tenant, &self.store, id).await?,
+            None => {
+                self.first_states.load(tenant, &self.tenants.get(tenant), &self.store, id).await?
+            }
         };
         let AttachBranch { safekeepers, idle, .. } = request.clone();
         let retention = Retention { from: origin.start_lsn, ..Retention::default() };
@@ -151,10 +157,32 @@ impl Server {
         });
         let progress: IngestProgress = self.store.view(id, Lsn::MAX).require(Key::Progress)?;
         tracing::info!(branch = %id, "attached at {}", progress.end);
-        let branch = Arc::new(Branch::new(id, stored, parent, progress.end));
+        let tenant = self.tenants.get(stored.origin.tenant);
+        let branch = Arc::new(Branch::new(id, stored, parent, tenant, progress.end));
         self.branches.insert(branch.clone());
-        self.tasks.spawn(branch.tasks.track_future(self.ingest.clone().follow(branch.clone())));
+        let (images_wanted, image_queue) = tokio::sync::mpsc::channel(IMAGES_WANTED_MAX);
+        let ingest = self.ingest.clone().follow(branch.clone(), images_wanted);
+        let upkeep = self.ingest.clone().keep_up(branch.clone(), image_queue);
+        self.tasks.spawn(branch.tasks.track_future(ingest));
+        self.tasks.spawn(branch.tasks.track_future(upkeep));
         Ok(branch)
+    }
+
+    /// Leaves out a branch whose relations take long to add up, until they are.
+    pub async fn usage(&self) -> HashMap<BranchId, PageUsage> {
+        let branches = self.branches.all();
+        let is_due =
+            |it: &Arc<Branch>| it.blocks().is_none() && it.attached_at.elapsed() < SUM_WAIT;
+        while branches.iter().any(is_due) {
+            tokio::time::sleep(SUM_WAIT / 100).await;
+        }
+        let flush = self.store.flush_state();
+        let usage = |branch: &Arc<Branch>| {
+            let logical_bytes = branch.blocks()?.saturating_mul(PAGE_SIZE as u64);
+            let stored_bytes = branch.stored_bytes.measure(&self.store, flush, branch.id);
+            Some((branch.id, PageUsage { stored_bytes, logical_bytes }))
+        };
+        block_in_place(|| branches.iter().filter_map(usage).collect())
     }
 
     pub async fn flush_regularly(self: Arc<Self>, shutdown: Shutdown) {

@@ -75,6 +75,15 @@ impl Relation {
         self.sizes[usize::from(fork.number())]
     }
 
+    pub fn dropped(&self) -> Relation {
+        Relation { high_water: self.high_water, ..Relation::default() }
+    }
+
+    /// The size of all forks together.
+    pub fn blocks(&self) -> i64 {
+        self.sizes.into_iter().flatten().map(i64::from).sum()
+    }
+
     pub fn high_water(&self, fork: Fork) -> BlockNumber {
         self.high_water[usize::from(fork.number())]
     }
@@ -88,24 +97,23 @@ impl Relation {
 
 /// The relations that exist in a database and a tablespace. `None` stands for all.
 pub fn relations_in(
-    view: &mut StoreView<'_>,
+    mut view: StoreView<'_>,
     database: Option<Oid>,
     tablespace: Option<Oid>,
-) -> Result<Vec<(RelFileLocator, Relation)>> {
+) -> impl Iterator<Item = Result<(RelFileLocator, Relation)>> {
     let bound = |end: u32| {
         let or_end = |oid: Option<Oid>| oid.map_or(end, Oid::get);
         Key::Relation(RelFileLocator::new(or_end(tablespace), or_end(database), end))
     };
-    let mut relations = Vec::new();
-    for key in view.keys(bound(0)..=bound(u32::MAX))? {
-        if let Key::Relation(rel) = key
-            && tablespace.is_none_or(|tablespace| tablespace == rel.tablespace)
-        {
-            relations.push((rel, Relation::load(view, rel)?));
+    let keys = view.keys(bound(0)..=bound(u32::MAX));
+    let mut load = move |key: Result<Key>| match key? {
+        Key::Relation(rel) if tablespace.is_none_or(|it| it == rel.tablespace) => {
+            let relation = Relation::load(&mut view, rel)?;
+            Ok(relation.exists().then_some((rel, relation)))
         }
-    }
-    relations.retain(|(_, relation)| relation.exists());
-    Ok(relations)
+        _ => Ok(None),
+    };
+    keys.filter_map(move |key| load(key).transpose())
 }
 
 /// A database's folder in one tablespace. `global` is database 0's.
@@ -158,6 +166,14 @@ impl Tables {
             prepared: Table::new(TableId::Prepared),
             origins: Table::new(TableId::Origins),
         }
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.tablespaces.memory_bytes()
+            + self.folders.memory_bytes()
+            + self.locks.memory_bytes()
+            + self.prepared.memory_bytes()
+            + self.origins.memory_bytes()
     }
 
     pub fn load(view: &mut StoreView<'_>) -> Result<Tables> {

@@ -12,7 +12,6 @@ from fixtures.pageserver import NEWEST, Fork, PageClient, Rel, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.processes import failure_of
-from fixtures.wait import wait_until
 from fixtures.wire import FrameError, new_id
 
 PG_PROC = Rel(1663, 5, 1255)
@@ -163,13 +162,9 @@ def test_idle_and_stuck_clients_hold_up_nobody(plain, pageserver):
         for _ in range(50):
             unread.ask_read(PG_PROC, Fork.MAIN, 0, 128, NEWEST, since=lsn)
         with PageClient(pageserver.pages) as silent:
-            extra = PageClient(pageserver.pages)
-            with extra, pytest.raises(FrameError, match="limit of 3"):
-                extra.receive(b"K")
+            with branch.connect() as other:
+                pages = other.read(PG_PROC, Fork.MAIN, 0, 128, lsn)
             assert silent.input.read() == b""
-        refusals = FrameError, ConnectionError
-        with wait_until(branch.connect, "the silent client's place", despite=refusals) as other:
-            pages = other.read(PG_PROC, Fork.MAIN, 0, 128, lsn)
         for _ in range(10):
             assert unread.receive_read() == (lsn, pages)
         waiting.ask_read(PG_PROC, Fork.MAIN, 0, 1, lsn + 8)

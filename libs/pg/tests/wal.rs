@@ -323,3 +323,35 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_large_message_from_sql_is_checked_and_not_held() {
+    let message = |database: u32| {
+        let mut data = [database, 0, 2, 0, 200_000, 0].map(u32::to_ne_bytes).concat();
+        data.extend(b"p\0");
+        data.resize(data.len() + 200_000, 7);
+        main_data(&data)
+    };
+    let mut wal = Wal::at(SEGMENT - 4000);
+    wal.push(MESSAGE, 0, &message(5)).push(MESSAGE, 0, &message(0));
+    let decode = |bytes: &[u8], piece: usize| {
+        let decoder = WalDecoder::new(Lsn::new(wal.origin), Some(Wal::PREVIOUS), Some(SYSTEM));
+        let (mut decoder, mut records) = (decoder.shortening(), Vec::new());
+        for mut chunk in bytes.chunks(piece) {
+            while let Some(record) = decoder.next_record(&mut chunk)? {
+                records.push(record);
+            }
+            assert!(!records.is_empty() || decoder.record_bytes() <= 2048);
+        }
+        Ok::<_, WalError>(records)
+    };
+    for piece in [1, 2048, 5000, usize::MAX] {
+        let records = decode(&wal.bytes, piece).unwrap();
+        assert_eq!((records[0].end(), records[0].bytes().len()), (wal.records[0].1, 93));
+        assert_eq!(records[0].effect(), Ok(Effect::None));
+        assert!(records[1].bytes() == &wal.records[1].2);
+    }
+    let mut damaged = wal.bytes.clone();
+    damaged[150_000] ^= 1;
+    assert!(decode(&damaged, 5000).unwrap_err().reason.contains("wrong checksum"));
+}

@@ -14,7 +14,7 @@
 //! | `DELETE /v1/tenants/{tenant}/first-state` | | 204, once the object store has nothing of the tenant |
 //! | `GET /v1/branches` | | Each attached branch's [`AttachBranch`], by its id |
 //! | `GET /v1/histories` | | Each attached branch's [`History`], by its id |
-//! | `GET /v1/usage` | | Each attached branch's [`PageUsage`], by its id |
+//! | `GET /v1/usage` | | Each attached branch's [`PageUsage`], by its id. A branch is missing until its relations have been added up, which follows its attachment or a restart. |
 //! | `POST /v1/readable` | A list of [`ReadPoint`] | For each, a [`Readable`] |
 //! | `POST /v1/upload` | | 204, once the object store has a copy of all that was ingested before the call |
 
@@ -178,7 +178,8 @@ pub struct ExportPlan {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageUsage {
-    /// What the branch's own versions take on this server, without those of its ancestors.
+    /// What the branch's own versions take on this server, without those of its ancestors. Those
+    /// that are still in memory count with their size before compression.
     pub stored_bytes: u64,
     /// The size of all its logged relations, as far as the server has ingested.
     pub logical_bytes: u64,

@@ -1,5 +1,6 @@
 //! Reading a tar of a data directory, in one pass and in any order of entries.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 
@@ -21,7 +22,10 @@ use crate::store::{Key, StoreError};
 
 /// This length exceeds that of a checkpoint record with a page header.
 const CHECKPOINT_BYTES_MAX: u64 = 512;
-const SMALL_FILE_BYTES_MAX: u64 = 256 << 20;
+/// The tar's reader keeps long names and other extended headers in memory.
+const HEADER_BYTES_MAX: u64 = 1 << 20;
+/// What is noted of one file or folder takes about this much memory.
+const ITEM_BYTES: u64 = 256;
 const TAR_BLOCK_BYTES: u64 = 512;
 
 /// All that is in a data directory, except for pages.
@@ -64,14 +68,29 @@ enum Item {
 pub fn read(
     tar: impl Read,
     checkpoint: Option<Lsn>,
+    held_bytes_max: usize,
     mut on_page: impl FnMut(Key, Bytes) -> Result<(), StoreError>,
 ) -> Result<(ControlFile, Contents), FirstStateError> {
     let mut contents = Contents::default();
-    let mut archive = tar::Archive::new(tar);
+    let (allowance, mut held) = (Cell::new(HEADER_BYTES_MAX), 0u64);
+    let mut archive = tar::Archive::new(Limited { source: tar, allowance: &allowance });
     for entry in archive.entries().map_err(unreadable)? {
         let mut entry = entry.map_err(unreadable)?;
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        let Some(item) = classify(&path) else { continue };
+        let Some(item) = classify(&path) else {
+            skip_rest(&mut entry, &path, &allowance)?;
+            continue;
+        };
+        // A small file is copied as it is parsed and stored.
+        let whole_bytes = if item.is_read_whole() { entry.size().saturating_mul(4) } else { 0 };
+        held = held.saturating_add(whole_bytes).saturating_add(ITEM_BYTES);
+        if held > held_bytes_max as u64 {
+            return Err(Invalid(format!(
+                "with {path}, its list of files and its small files take more than {} MB; \
+                 restart the page server with a higher --memory-mb",
+                held_bytes_max >> 20
+            )));
+        }
         let kind = entry.header().entry_type();
         let right_kind = match item {
             Item::Tablespace(_) | Item::Folder(_) => kind.is_dir(),
@@ -82,13 +101,54 @@ pub fn read(
                 "{path} is a link or a special file; all data must be inside the directory"
             )));
         }
+        allowance.set(u64::MAX);
         contents.add(item, &path, entry.size(), &mut entry, checkpoint, &mut on_page)?;
+        skip_rest(&mut entry, &path, &allowance)?;
     }
+    allowance.set(u64::MAX);
     // A tar ends with two empty blocks, and the reader stops after the first or at a cut.
     if io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)? < TAR_BLOCK_BYTES {
         return Err(Invalid("the tar is cut short".into()));
     }
     Ok((contents.check().map_err(|flaw| Invalid(flaw.to_string()))?, contents))
+}
+
+/// Reads to the entry's end, so that only headers come before the next one.
+fn skip_rest(
+    entry: &mut tar::Entry<'_, impl Read>,
+    path: &str,
+    allowance: &Cell<u64>,
+) -> Result<(), FirstStateError> {
+    let file_bytes_max = u64::from(BLOCKS_PER_FILE) * PAGE_SIZE as u64;
+    if entry.header().entry_type().is_gnu_sparse() && entry.size() > file_bytes_max {
+        return Err(Invalid(format!("{path} is a sparse file of {} bytes", entry.size())));
+    }
+    allowance.set(u64::MAX);
+    io::copy(entry, &mut io::sink()).map_err(unreadable)?;
+    allowance.set(HEADER_BYTES_MAX);
+    Ok(())
+}
+
+/// A reader that fails once it has used up an allowance, which its owner can renew.
+struct Limited<'a, R> {
+    source: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Limited<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        let left = self.allowance.get().checked_sub(length as u64);
+        self.allowance.set(left.ok_or_else(|| io::Error::other("a file's headers are too long"))?);
+        Ok(length)
+    }
+}
+
+impl Item {
+    fn is_read_whole(&self) -> bool {
+        use Item::{Control, Origins, Prepared, RelationMap, Version};
+        matches!(self, Version | Control | Prepared | Origins | RelationMap(_))
+    }
 }
 
 fn unreadable(error: io::Error) -> FirstStateError {
@@ -105,10 +165,7 @@ impl Contents {
         checkpoint: Option<Lsn>,
         on_page: &mut impl FnMut(Key, Bytes) -> Result<(), StoreError>,
     ) -> Result<(), FirstStateError> {
-        let mut whole = || match length {
-            ..=SMALL_FILE_BYTES_MAX => read_bytes(file, length),
-            _ => Err(Invalid(format!("{path} has {length} bytes, which is too many"))),
-        };
+        let mut whole = || read_bytes(file, length);
         match item {
             Item::Version => self.version = Some(String::from_utf8_lossy(&whole()?).trim().into()),
             Item::Control => self.control_file = Some(whole()?),
@@ -268,6 +325,27 @@ fn oid(name: &str) -> Option<Oid> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_tar_cannot_make_its_reader_hold_much() {
+        let refusal = |files: &mut dyn Iterator<Item = (String, usize)>| {
+            let mut tar = tar::Builder::new(Vec::new());
+            for (path, length) in files {
+                let mut header = tar::Header::new_gnu();
+                header.set_size(length as u64);
+                tar.append_data(&mut header, path, &vec![0; length][..]).unwrap();
+            }
+            let tar = tar.into_inner().unwrap();
+            read(&tar[..], None, 100_000, |_, _| Ok(())).map(drop).unwrap_err().to_string()
+        };
+        let many = |name: &'static str, count, length| {
+            (1..=count).map(move |number| (format!("base/{number}/{name}"), length))
+        };
+        assert!(refusal(&mut many("77", 1000, 0)).contains("--memory-mb"));
+        assert!(refusal(&mut many("pg_filenode.map", 10, 10_000)).contains("--memory-mb"));
+        assert!(refusal(&mut [("x".repeat(2 << 20), 0)].into_iter()).contains("too long"));
+        assert!(refusal(&mut many("ignored", 2, 2 << 20)).contains("no PG_VERSION"));
+    }
 
     #[test]
     fn paths_are_told_apart() {

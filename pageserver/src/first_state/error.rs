@@ -23,6 +23,8 @@ pub enum FirstStateError {
     Uploading(TenantId),
     #[error("the page server is shutting down")]
     Closing,
+    #[error("the page server met a bug of its own: {0}")]
+    Panicked(String),
     #[error("{0:#}")]
     ObjectStore(#[from] anyhow::Error),
     #[error(transparent)]

@@ -16,21 +16,30 @@ use crate::slru::{Edit, Page, csn_key_of, key_of};
 use crate::state::{Clock, Cluster, IngestProgress, Lock, Tables};
 use crate::store::{Batch, Key, Store, StoreError, Version};
 
-const BATCH_BYTES_MAX: usize = 4 << 20;
+const BATCH_BYTES_MAX: usize = 12 << 20;
 const LSN: Lsn = Lsn::ZERO;
 
 struct Loader<'a> {
     store: &'a Store,
     branch: BranchId,
     batch: Batch,
+    /// Waits until this many bytes may be written.
+    pace: &'a dyn Fn(usize),
 }
 
 /// Returns the end of the first state's last record.
-pub fn load(tar: impl Read, control: &ControlFile, store: &Store, branch: BranchId) -> Result<Lsn> {
-    let mut loader = Loader { store, branch, batch: Batch::default() };
+pub fn load(
+    tar: impl Read,
+    control: &ControlFile,
+    store: &Store,
+    branch: BranchId,
+    pace: &dyn Fn(usize),
+) -> Result<Lsn> {
+    let mut loader = Loader { store, branch, batch: Batch::default(), pace };
     // The decoder starts at the end of the record before, which can be ahead of a page header.
     let wal_from = control.checkpoint_lsn().canonical();
-    let (_, contents) = archive::read(tar, Some(wal_from), |key, page| {
+    // What the tar has besides pages was bounded when it was stored.
+    let (_, contents) = archive::read(tar, Some(wal_from), usize::MAX, |key, page| {
         let version =
             if matches!(key, Key::Page(_)) { version_of(page) } else { Version::Whole(page) };
         loader.batch.push(key, LSN, version);
@@ -84,11 +93,12 @@ fn checkpoint_record(control: &ControlFile, contents: &Contents) -> Result<Recor
 
 impl Loader<'_> {
     fn write(&mut self) -> Result<(), StoreError> {
+        (self.pace)(self.batch.bytes());
         self.store.write(self.branch, std::mem::take(&mut self.batch))
     }
 
     fn write_if_full(&mut self) -> Result<(), StoreError> {
-        if self.batch.bytes() >= BATCH_BYTES_MAX { self.write() } else { Ok(()) }
+        if self.batch.memory_bytes() >= BATCH_BYTES_MAX { self.write() } else { Ok(()) }
     }
 
     /// A replica asks the CSN log about every xid from the oldest running one, so

@@ -30,6 +30,8 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use self::error::{FirstStateError, Result};
 use self::pieces::{MissingPiece, PieceWriter};
 use crate::branch::BranchOrigin;
+use crate::fairness::Tenant;
+use crate::panics;
 use crate::store::{Store, encode};
 
 const MANIFEST_VERSION: u32 = 2;
@@ -67,6 +69,8 @@ pub struct FirstStates {
     patient: Objects,
     /// The tenants of the uploads in progress.
     uploads: Mutex<Vec<Weak<TenantId>>>,
+    /// The most that one first state may have in memory, which is all but its pages.
+    held_bytes_max: usize,
     shutdown: Shutdown,
 }
 
@@ -79,8 +83,9 @@ fn upload_failed(error: io::Error) -> FirstStateError {
 }
 
 impl FirstStates {
-    pub fn new(objects: Objects, shutdown: Shutdown) -> FirstStates {
-        FirstStates { patient: objects.patient(), objects, uploads: Mutex::default(), shutdown }
+    pub fn new(objects: Objects, held_bytes_max: usize, shutdown: Shutdown) -> FirstStates {
+        let (patient, uploads) = (objects.patient(), Mutex::default());
+        FirstStates { objects, patient, uploads, held_bytes_max, shutdown }
     }
 
     /// Checks the tar on its way into the object store. Repeating it changes nothing.
@@ -96,7 +101,8 @@ impl FirstStates {
         let tar_name = format!("{}.tar", random_hex(8));
         let mut pieces = PieceWriter::new(&self.patient, &self.shutdown, path(tenant, &tar_name));
         let copy = async {
-            let (control, tar_crc) = block_in_place(|| check_and_copy(tar, &mut pieces))?;
+            let (control, tar_crc) =
+                contained(|| check_and_copy(tar, self.held_bytes_max, &mut pieces))?;
             let tar_pieces = pieces.finish().await.map_err(upload_failed)?;
             let (version, control_file) = (MANIFEST_VERSION, Bytes::from(control.encode()));
             Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces })
@@ -127,6 +133,7 @@ impl FirstStates {
     pub async fn load(
         &self,
         tenant: TenantId,
+        shares: &Tenant,
         store: &Store,
         branch: BranchId,
     ) -> Result<BranchOrigin> {
@@ -143,9 +150,10 @@ impl FirstStates {
         });
         let stream = stream.take_until(self.shutdown.cancelled());
         let tar = StreamReader::new(Box::pin(stream));
-        let loaded = block_in_place(|| {
+        let pace = |bytes| shares.pace.before_write(store, bytes, || self.shutdown.is_cancelled());
+        let loaded = contained(|| {
             let mut tar = Tee::new(SyncIoBridge::new(tar), io::sink());
-            let start_lsn = load::load(&mut tar, &control, store, branch)?;
+            let start_lsn = load::load(&mut tar, &control, store, branch, &pace)?;
             if tar.crc != manifest.tar_crc {
                 return Err(FirstStateError::Damaged("the tar fails its checksum".into()));
             }
@@ -184,12 +192,18 @@ impl FirstStates {
     }
 }
 
+/// Runs work that blocks and that parses a tenant's files.
+fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    block_in_place(|| panics::contain(work)).map_err(FirstStateError::Panicked)?
+}
+
 fn check_and_copy(
     tar: impl AsyncRead + Unpin,
+    held_bytes_max: usize,
     pieces: &mut PieceWriter,
 ) -> Result<(ControlFile, u32)> {
     let mut tar = Tee::new(SyncIoBridge::new(tar), pieces);
-    let contents = archive::read(&mut tar, None, |_, _| Ok(()));
+    let contents = archive::read(&mut tar, None, held_bytes_max, |_, _| Ok(()));
     if let Some(error) = tar.copy_error.take() {
         return Err(upload_failed(error));
     }

@@ -8,16 +8,33 @@ use flint_pg::{CheckPoint, Effect, Fork, MultiXactId, Oid, Record, RelFileLocato
 use flint_proto::kept::{self as messages, Message};
 
 use super::orphans;
+use super::transactions::EDITS_HELD_MAX;
 use super::writer::{BATCH_BYTES_MAX, Writer};
-use crate::error::IngestError;
+use crate::error::IngestResult;
 use crate::slru;
 use crate::state::Folder;
-use crate::store::{Key, Result};
+use crate::store::Key;
+
+/// Readers load some values whole and on no budget: the records of pages, unlogged chunks and
+/// settings. This is more than Postgres can put in a record's blocks.
+const VALUE_BYTES_MAX: usize = 3 << 20;
 
 impl Writer<'_> {
     /// Decodes the whole record before it changes anything, so that bad WAL leaves the batch sound.
-    pub fn apply(&mut self, record: &Record) -> Result<(), IngestError> {
+    pub fn apply(&mut self, record: &Record) -> IngestResult<()> {
+        self.record_bytes = record.bytes().len();
+        // A record that is large enough to write ahead needs the store to have all before it.
+        if self.record_bytes > EDITS_HELD_MAX * size_of::<Xid>()
+            || self.batch.memory_bytes() >= BATCH_BYTES_MAX
+        {
+            self.commit()?;
+        }
+        self.make_room(0)?;
         let effect = record.effect()?;
+        if self.record_bytes > VALUE_BYTES_MAX && is_read_whole(record, &effect) {
+            let reason = format!("a record of this kind cannot have {} bytes", self.record_bytes);
+            return Err(WalError { lsn: record.start(), reason }.into());
+        }
         if let Effect::ParameterChange(Settings { wal_level: WAL_LEVEL_MINIMAL, .. }) = effect {
             let reason = "the primary has wal_level = minimal, which leaves data out of WAL".into();
             return Err(WalError { lsn: record.start(), reason }.into());
@@ -29,7 +46,7 @@ impl Writer<'_> {
             }
             _ => None,
         };
-        if reads_the_store(&effect) || self.batch.bytes() >= BATCH_BYTES_MAX {
+        if reads_the_store(&effect) {
             self.commit()?;
         }
 
@@ -45,11 +62,15 @@ impl Writer<'_> {
         if self.cluster != cluster {
             self.batch.put(Key::Cluster, lsn, &self.cluster);
         }
+        self.write_ahead()?;
+        self.make_room(0)?;
+        // This version comes last, and so marks the record as whole in the batch.
         self.batch.put(Key::Progress, lsn, &self.progress);
+        self.blocks_added += std::mem::take(&mut self.blocks_added_by_record);
         Ok(())
     }
 
-    fn take_effect(&mut self, record: &Record, effect: Effect) -> Result<(), IngestError> {
+    fn take_effect(&mut self, record: &Record, effect: Effect) -> IngestResult<()> {
         let lsn = record.end();
         match effect {
             Effect::None | Effect::ServerMessage { .. } => {}
@@ -67,9 +88,9 @@ impl Writer<'_> {
             Effect::ParameterChange(settings) => self.change_settings(settings)?,
             Effect::FullPageWrites(on) => self.cluster.counters.full_page_writes = on,
 
-            Effect::Commit(end) => self.commit_transaction(&end, record.origin())?,
-            Effect::Abort(end) => drop(self.end_transaction(&end, XactStatus::Aborted)?),
-            Effect::Prepare(prepare) => self.prepare(prepare),
+            Effect::Commit(mut end) => self.commit_transaction(&mut end, record.origin())?,
+            Effect::Abort(mut end) => drop(self.end_transaction(&mut end, XactStatus::Aborted)?),
+            Effect::Prepare(prepare) => self.prepare(prepare)?,
             Effect::Assignment { subxids, .. } => {
                 subxids.into_iter().for_each(|xid| self.observe(xid))
             }
@@ -146,6 +167,7 @@ impl Writer<'_> {
             }
             Effect::DropDatabase { database, tablespaces } => {
                 for tablespace in tablespaces {
+                    self.branch.check_open()?;
                     self.drop_folder(Folder { tablespace, database })?;
                 }
             }
@@ -169,7 +191,7 @@ impl Writer<'_> {
     }
 
     /// An online checkpoint's values date from its start, so counters only move forwards.
-    fn checkpoint(&mut self, shutdown: bool, checkpoint: &CheckPoint) -> Result<()> {
+    fn checkpoint(&mut self, shutdown: bool, checkpoint: &CheckPoint) -> IngestResult<()> {
         self.progress.next_xid = self.progress.next_xid.max(checkpoint.next_xid);
         self.advance_next_multi(checkpoint.next_multi, checkpoint.next_multi_offset);
         self.advance_oldest_xid(checkpoint.oldest_xid, checkpoint.oldest_xid_database);
@@ -184,7 +206,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn change_settings(&mut self, settings: Settings) -> Result<()> {
+    fn change_settings(&mut self, settings: Settings) -> IngestResult<()> {
         let tracked = self.cluster.settings.track_commit_timestamp;
         self.cluster.settings = settings;
         if settings.track_commit_timestamp == tracked {
@@ -218,11 +240,19 @@ impl Writer<'_> {
     }
 }
 
-/// These effects list keys or rebuild pages, so the store must have every record before them.
+fn is_read_whole(record: &Record, effect: &Effect) -> bool {
+    let kind = if let Effect::ServerMessage { body, .. } = effect { body.get(1) } else { None };
+    !record.blocks().is_empty() || matches!(kind, Some(b'C' | b'U'))
+}
+
+/// These effects list keys, rebuild pages or write ahead, so the store must have every record
+/// before them.
 fn reads_the_store(effect: &Effect) -> bool {
     matches!(
         effect,
         Effect::Truncate { .. }
+            | Effect::Checkpoint { shutdown: true, .. }
+            | Effect::EndOfRecovery { .. }
             | Effect::CopyDatabase { .. }
             | Effect::DropDatabase { .. }
             | Effect::TruncateXact { .. }

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use bytes::Bytes;
 use flint_pg::{BlockTag, Lsn};
-use flint_proto::kept::{Message, Unlogged};
+use flint_proto::kept::{Message, Slot, Unlogged};
 
 use super::writer::Writer;
 use crate::store::{Key, Version};
@@ -13,7 +14,9 @@ impl Writer<'_> {
         let (batch, lsn) = (&mut self.batch, self.progress.end);
         match message {
             Message::SlotSaved(name, slot) => {
-                self.slots.insert(batch, lsn, name, (lsn, slot));
+                // A slice would keep the buffer that it shares with other records.
+                let body = Bytes::copy_from_slice(&slot.body);
+                self.slots.insert(batch, lsn, name, (lsn, Slot { body, ..slot }));
                 self.forget_unneeded_rewrites();
             }
             Message::SlotDropped(name) => {

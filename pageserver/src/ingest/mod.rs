@@ -6,6 +6,7 @@ mod orphans;
 mod relations;
 mod replication;
 mod transactions;
+mod upkeep;
 mod writer;
 
 use std::sync::Arc;
@@ -19,8 +20,8 @@ use tokio::task::block_in_place;
 use self::replication::{Event, Replication, Status};
 use self::writer::Writer;
 use crate::branch::Branch;
-use crate::error::IngestError;
-use crate::health::Health;
+use crate::error::{IngestError, IngestResult, ReadError};
+use crate::fairness::{MemoryLease, Shortage};
 use crate::pages::Pages;
 use crate::store::Store;
 
@@ -41,10 +42,9 @@ const QUIET_KEEPALIVES: u32 = 3;
 static IDLE_STARTS: Semaphore = Semaphore::const_new(32);
 const IDLE_START_TIME: Duration = Duration::from_secs(QUIET_KEEPALIVES as u64);
 
+/// Each branch queues this many pages whose chains of records have probably grown long. A request
+/// that does not fit is dropped: a busy page soon makes another.
 pub const IMAGES_WANTED_MAX: usize = 1024;
-
-/// A page whose chain of records has probably grown long.
-pub type ImageWanted = (Arc<Branch>, BlockTag);
 
 /// What the ingest tasks of all branches share.
 pub struct Ingest {
@@ -52,15 +52,12 @@ pub struct Ingest {
     pub token: Token,
     pub store: Arc<Store>,
     pub pages: Arc<Pages>,
-    pub health: Arc<Health>,
-    /// A request that does not fit in this queue is dropped: a busy page soon makes another.
-    pub images_wanted: mpsc::Sender<ImageWanted>,
     pub shutdown: Shutdown,
 }
 
 impl Ingest {
     /// Ingests until shutdown or deletion, or until it meets WAL that this build cannot use.
-    pub async fn follow(self: Arc<Self>, branch: Arc<Branch>) {
+    pub async fn follow(self: Arc<Self>, branch: Arc<Branch>, images: mpsc::Sender<BlockTag>) {
         let mut error_log = RepeatedErrorLog::new("ingest");
         let work = async {
             tokio::select! {
@@ -71,18 +68,35 @@ impl Ingest {
                     drop(turn);
                 })),
             }
+            let mut memory_wanted = None;
             loop {
-                let Err(error) = self.follow_any(&branch).await else {
+                let mut memory = branch.tenant.memory.lease();
+                if let Some(bytes) = memory_wanted.take() {
+                    memory.wait_for(bytes).await;
+                }
+                let Err(error) = self.follow_any(&branch, memory, &images).await else {
                     tracing::info!(branch = %branch.id, "rests until more of its WAL is wanted");
                     branch.rest().await;
                     continue;
                 };
+                let halt = |cause: String| {
+                    tracing::error!(branch = %branch.id, "ingest has halted: {cause}");
+                    branch.halt(cause)
+                };
                 match error {
-                    IngestError::Wal(error) => {
-                        tracing::error!(branch = %branch.id, "ingest has halted: {error}");
-                        return branch.halt(error.to_string());
+                    IngestError::Wal(error) => return halt(error.to_string()),
+                    IngestError::Memory(Shortage::InUse(bytes)) => {
+                        tracing::info!(branch = %branch.id, "ingest pauses: {error}");
+                        memory_wanted = Some(bytes);
+                        continue;
                     }
-                    _ if self.shutdown.is_cancelled() => return,
+                    IngestError::Memory(_) | IngestError::Fault(ReadError::Panicked(_)) => {
+                        return halt(format!(
+                            "cannot apply the WAL at {}: {error}",
+                            branch.ingested()
+                        ));
+                    }
+                    _ if branch.check_open().is_err() || self.shutdown.is_cancelled() => return,
                     error => error_log.failed(format_args!("branch {}: {error}", branch.id)),
                 }
                 branch.note_ingest(false);
@@ -95,20 +109,31 @@ impl Ingest {
 
     /// Goes round the safekeepers, pausing after each round in which none gave any WAL.
     /// Returns when the branch may rest.
-    async fn follow_any(&self, branch: &Arc<Branch>) -> Result<(), IngestError> {
-        let mut writer =
-            block_in_place(|| Writer::load(&self.store, &self.pages, &self.shutdown, branch))?;
+    async fn follow_any<'a>(
+        &'a self,
+        branch: &'a Branch,
+        memory: MemoryLease<'a>,
+        images: &mpsc::Sender<BlockTag>,
+    ) -> IngestResult<()> {
+        let load = || {
+            let mut writer = Writer::load(&self.store, &self.pages, branch, memory)?;
+            writer.end_turn().map(|()| writer)
+        };
+        let mut writer = in_turn(branch, || branch.contain("load", load)).await?;
         let mut pause = RECONNECT_PAUSE_MIN;
         let mut quiet = false;
         loop {
             let before = branch.ingested();
             for address in branch.attachment().safekeepers {
                 let from = branch.ingested();
-                let Err(error) = self.follow_one(branch, &mut writer, &address).await else {
+                let Err(error) = self.follow_one(branch, &mut writer, &address, images).await
+                else {
                     return Ok(());
                 };
-                branch.note_ingest(false);
                 let IngestError::Connection(_) = error else { return Err(error) };
+                branch.note_ingest(false);
+                writer.record_bytes = 0;
+                writer.end_turn()?;
                 if !quiet || branch.ingested() > from {
                     tracing::info!(branch = %branch.id, "no WAL from {address} for now: {error}");
                 }
@@ -121,21 +146,22 @@ impl Ingest {
 
     async fn follow_one(
         &self,
-        branch: &Arc<Branch>,
+        branch: &Branch,
         writer: &mut Writer<'_>,
         address: &str,
-    ) -> Result<(), IngestError> {
+        images: &mpsc::Sender<BlockTag>,
+    ) -> IngestResult<()> {
         let from = writer.progress;
         let mut decoder =
-            WalDecoder::new(from.end, Some(from.last_record), Some(branch.origin.system_id));
+            WalDecoder::new(from.end, Some(from.last_record), Some(branch.origin.system_id))
+                .shortening();
         let (user, password) = (branch.id.to_string(), self.token.expose().as_bytes());
         let status = || Status {
             server: self.server_id,
             ingested: branch.ingested(),
             durable: branch.status().durable_lsn,
             history_start: branch.retention().from,
-            disk_is_full: self.health.is_disk_full(),
-            disk_user: self.health.disk_user(),
+            full_disk: branch.tenant.pace.stop_cause(),
         };
         assert_eq!(branch.ingested(), from.end, "the writer has no batch between connections");
         let connected = Replication::start(address, &user, password, status()).await;
@@ -144,27 +170,12 @@ impl Ingest {
         let mut quiet_keepalives = 0;
         while quiet_keepalives < QUIET_KEEPALIVES || !branch.may_rest() {
             let events = replication.next().await.map_err(IngestError::Connection)?;
-            block_in_place(|| {
-                let applied = events.iter().try_for_each(|event| match event {
-                    Event::Epoch(epoch) => Ok(branch.raise_epoch(&self.store, *epoch)?),
-                    Event::Keepalive => Ok(()),
-                    Event::Wal(wal) => {
-                        let mut wal = &wal[..];
-                        while let Some(record) = decoder.next_record(&mut wal)? {
-                            writer.apply(&record)?;
-                        }
-                        Ok(())
-                    }
-                });
-                // A fault can leave half a record in the batch. Bad WAL is refused before
-                // it changes anything, so the records before it are kept.
-                if !matches!(applied, Err(IngestError::Fault(_))) {
-                    writer.commit()?;
-                }
-                applied
-            })?;
+            if events.iter().any(|event| !matches!(event, Event::Keepalive)) {
+                in_turn(branch, || self.apply(writer, &mut decoder, &events)).await?;
+            }
+            writer.end_turn()?;
             for tag in writer.images_wanted.drain(..) {
-                self.images_wanted.try_send((branch.clone(), tag)).ok();
+                images.try_send(tag).ok();
             }
             if events.iter().any(|event| !matches!(event, Event::Epoch(_))) {
                 branch.note_ingest(true);
@@ -185,17 +196,38 @@ impl Ingest {
         Ok(())
     }
 
-    /// Reads the pages that ingest picks, which leaves an image where the chain was long.
-    pub async fn make_images(self: Arc<Self>, mut wanted: mpsc::Receiver<ImageWanted>) {
-        while let Some(Some((branch, tag))) = self.shutdown.run_until_cancelled(wanted.recv()).await
-        {
-            let BlockTag { rel, fork, block } = tag;
-            let reader = || self.pages.reader_at(&branch, branch.ingested());
-            let read = block_in_place(|| reader()?.read(rel, fork, block..block + 1));
-            // The relation may be gone. Any other failure is reported to whoever needs the page.
-            if let Err(error) = read {
-                tracing::debug!(branch = %branch.id, "made no image of {tag}: {error}");
+    fn apply(
+        &self,
+        writer: &mut Writer<'_>,
+        decoder: &mut WalDecoder,
+        events: &[Event],
+    ) -> IngestResult<()> {
+        let branch = writer.branch;
+        let applied = branch.contain("ingest", || {
+            for event in events {
+                match event {
+                    Event::Epoch(epoch) => branch.raise_epoch(&self.store, *epoch)?,
+                    Event::Keepalive => {}
+                    Event::Wal(wal) => {
+                        let mut wal = &wal[..];
+                        while let Some(record) = decoder.next_record(&mut wal)? {
+                            writer.apply(&record)?;
+                        }
+                    }
+                }
             }
+            writer.record_bytes = decoder.record_bytes();
+            Ok(writer.commit()?)
+        });
+        if applied.is_err() {
+            writer.salvage()?;
         }
+        applied
     }
+}
+
+/// Runs work that blocks, once the branch's tenant has a thread to spare.
+async fn in_turn<T>(branch: &Branch, work: impl FnOnce() -> T) -> T {
+    let _turn = branch.tenant.ingest_turns.acquire().await;
+    block_in_place(work)
 }

@@ -29,6 +29,10 @@ impl Orphans {
         Ok(Orphans { table, creators })
     }
 
+    pub fn memory_bytes(&self) -> usize {
+        2 * self.table.memory_bytes()
+    }
+
     /// Lists a new relation under its creating record's `xid`. A record that finds the relation
     /// there already may be taking over what a failed transaction left.
     pub fn note_creation(

@@ -10,11 +10,11 @@ use flint_pg::{BlockNumber, BlockTag, Fork, Oid, Record, RelFileLocator};
 use flint_proto::page::READ_BLOCKS_MAX;
 
 use super::orphans;
-use super::writer::{BATCH_BYTES_MAX, Writer};
-use crate::error::{ReadError, ReadResult};
+use super::writer::Writer;
+use crate::error::IngestResult;
 use crate::pages::version_of;
 use crate::state::{Folder, FolderFiles, Relation, relations_in};
-use crate::store::{Batch, Key, Result, Version};
+use crate::store::{Key, Version};
 
 /// One record in two to the power of this asks for an image of its pages. That
 /// keeps chains short on average, even on pages that nobody reads, with no count
@@ -22,7 +22,7 @@ use crate::store::{Batch, Key, Result, Version};
 const IMAGE_ODDS_BITS: u32 = 8;
 
 impl Writer<'_> {
-    pub fn change_blocks(&mut self, record: &Record) -> Result<()> {
+    pub fn change_blocks(&mut self, record: &Record) -> IngestResult<()> {
         let lsn = record.end();
         let wants_images =
             lsn.get().wrapping_mul(0x9E37_79B9_7F4A_7C15).leading_zeros() >= IMAGE_ODDS_BITS;
@@ -38,7 +38,7 @@ impl Writer<'_> {
             if orphan || record.ignores(block) {
                 continue;
             }
-            self.extend(tag, relation);
+            self.extend(tag, relation)?;
             if let Some(page) = record.final_image(block) {
                 self.batch.push(key, lsn, version_of(page.into()));
             } else if record.blocks()[..index].iter().all(|earlier| earlier.tag != tag) {
@@ -54,21 +54,23 @@ impl Writer<'_> {
     }
 
     /// Makes the fork reach a block. The blocks that it gains are zeros.
-    fn extend(&mut self, tag: BlockTag, mut relation: Relation) {
+    fn extend(&mut self, tag: BlockTag, mut relation: Relation) -> IngestResult<()> {
         let size = relation.size(tag.fork);
         if size.is_some_and(|size| tag.block < size) {
-            return;
+            return Ok(());
         }
         for block in size.unwrap_or(0)..relation.high_water(tag.fork).min(tag.block + 1) {
             let key = Key::Page(BlockTag { block, ..tag });
             self.batch.push(key, self.progress.end, Version::Absent);
+            self.check_growth()?;
         }
         relation.resize(tag.fork, tag.block + 1);
         self.set_relation(tag.rel, relation);
+        Ok(())
     }
 
     /// Creates a fork. One that exists stays as it is.
-    pub fn create_fork(&mut self, rel: RelFileLocator, fork: Fork) -> Result<()> {
+    pub fn create_fork(&mut self, rel: RelFileLocator, fork: Fork) -> IngestResult<()> {
         let mut relation = self.relation(rel)?;
         if relation.size(fork).is_none() {
             relation.resize(fork, 0);
@@ -78,7 +80,12 @@ impl Writer<'_> {
     }
 
     /// Cuts one fork, for a relation whose main fork is truncated to `blocks`.
-    pub fn cut(&mut self, rel: RelFileLocator, fork: Fork, blocks: BlockNumber) -> ReadResult<()> {
+    pub fn cut(
+        &mut self,
+        rel: RelFileLocator,
+        fork: Fork,
+        blocks: BlockNumber,
+    ) -> IngestResult<()> {
         let (cut, clear_tail): (_, fn(&mut [u8], BlockNumber)) = match fork {
             Fork::Fsm => (truncate::fsm_cut(blocks), truncate::clear_fsm_tail),
             Fork::Vm => (truncate::vm_cut(blocks), truncate::clear_vm_tail),
@@ -104,60 +111,54 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub fn drop_relation(&mut self, rel: RelFileLocator) -> Result<()> {
+    pub fn drop_relation(&mut self, rel: RelFileLocator) -> IngestResult<()> {
         self.orphans.forget(&mut self.batch, self.progress.end, rel);
         let relation = self.relation(rel)?;
         if relation.exists() {
-            let dropped = Relation { high_water: relation.high_water, ..Relation::default() };
-            self.set_relation(rel, dropped);
+            self.set_relation(rel, relation.dropped());
         }
-        Ok(())
+        self.check_growth()
     }
 
-    pub fn drop_folder(&mut self, folder: Folder) -> Result<()> {
+    pub fn drop_folder(&mut self, folder: Folder) -> IngestResult<()> {
         let Folder { database, tablespace } = folder;
-        for (rel, _) in relations_in(&mut self.stored(), Some(database), Some(tablespace))? {
-            self.drop_relation(rel)?;
+        for found in relations_in(self.stored(), Some(database), Some(tablespace)) {
+            let (rel, relation) = found?;
+            self.orphans.forget(&mut self.batch, self.progress.end, rel);
+            self.blocks_added_by_record -= relation.blocks();
+            self.set_relation_ahead(rel, relation.dropped())?;
         }
         self.tables.folders.remove(&mut self.batch, self.progress.end, &folder);
         self.orphans.forget(&mut self.batch, self.progress.end, orphans::of_folder(folder));
         Ok(())
     }
 
-    /// Copies every fork. The pages may not fit in memory, so they go ahead of the
-    /// record's batch. No reader looks at their LSN until that batch is written,
-    /// and after a crash the same keys are written again with the same values.
-    pub fn copy_folder(&mut self, source: Folder, target: Folder) -> ReadResult<()> {
+    /// Copies every fork. The pages may not fit in memory, so they are written ahead.
+    pub fn copy_folder(&mut self, source: Folder, target: Folder) -> IngestResult<()> {
         self.drop_folder(target)?;
         let (lsn, Folder { database, tablespace }) = (self.progress.end, target);
-        let mut ahead = Batch::default();
-        let sources =
-            relations_in(&mut self.stored(), Some(source.database), Some(source.tablespace))?;
-        for (from, relation) in sources {
+        for found in relations_in(self.stored(), Some(source.database), Some(source.tablespace)) {
+            let (from, relation) = found?;
             let rel = RelFileLocator { tablespace, database, ..from };
-            let mut copy = self.relation(rel)?;
+            let mut copy = Relation::load(&mut self.stored(), rel)?.dropped();
             copy.has_heap_records = relation.has_heap_records;
             for fork in Fork::ALL {
                 let Some(size) = relation.size(fork) else { continue };
                 copy.resize(fork, size);
                 for first in (0..size).step_by(READ_BLOCKS_MAX.into()) {
-                    if self.shutdown.is_cancelled() {
-                        return Err(ReadError::Closing);
-                    }
                     let blocks = first..size.min(first.saturating_add(READ_BLOCKS_MAX.into()));
                     let pages =
                         self.pages.reader(self.branch, self.stored()).read(from, fork, blocks)?;
                     for (block, page) in (first..).zip(pages) {
-                        ahead.push(Key::Page(BlockTag { rel, fork, block }), lsn, version_of(page));
+                        let key = Key::Page(BlockTag { rel, fork, block });
+                        self.ahead.push(key, lsn, version_of(page));
                     }
-                    if ahead.bytes() >= BATCH_BYTES_MAX {
-                        self.write(std::mem::take(&mut ahead))?;
-                    }
+                    self.check_growth()?;
                 }
             }
-            self.set_relation(rel, copy);
+            self.blocks_added_by_record += copy.blocks();
+            self.set_relation_ahead(rel, copy)?;
         }
-        self.write(ahead)?;
         let files = self.tables.folders.rows().get(&source).cloned().unwrap_or_default();
         self.change_folder(target, |copy| *copy = files);
         Ok(())
@@ -176,7 +177,7 @@ impl Writer<'_> {
         self.tables.folders.insert(&mut self.batch, self.progress.end, folder, files);
     }
 
-    pub fn relation(&mut self, rel: RelFileLocator) -> Result<Relation> {
+    pub fn relation(&mut self, rel: RelFileLocator) -> IngestResult<Relation> {
         if let Some(relation) = self.relations.get(&rel) {
             return Ok(*relation);
         }
@@ -185,8 +186,17 @@ impl Writer<'_> {
         Ok(relation)
     }
 
+    /// The current record must not look the relation up afterwards.
+    fn set_relation_ahead(&mut self, rel: RelFileLocator, relation: Relation) -> IngestResult<()> {
+        self.relations.remove(&rel);
+        self.ahead.put(Key::Relation(rel), self.progress.end, &relation);
+        self.check_growth()
+    }
+
+    /// The current record must have looked the relation up.
     fn set_relation(&mut self, rel: RelFileLocator, relation: Relation) {
-        self.relations.insert(rel, relation);
+        let old = self.relations.insert(rel, relation).unwrap_or_default();
+        self.blocks_added_by_record += relation.blocks() - old.blocks();
         self.batch.put(Key::Relation(rel), self.progress.end, &relation);
         // Postgres makes a database's folder in another tablespace on first use, with no record.
         if relation.exists() && !self.tables.folders.rows().contains_key(&Folder::of(rel)) {

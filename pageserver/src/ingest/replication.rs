@@ -39,8 +39,8 @@ pub struct Status {
     pub ingested: Lsn,
     pub durable: Lsn,
     pub history_start: Lsn,
-    pub disk_is_full: bool,
-    pub disk_user: Arc<str>,
+    /// If the disk stops the branch's writes, a sentence about its tenant's use of that disk.
+    pub full_disk: Option<Arc<str>>,
 }
 
 pub struct Replication {
@@ -176,8 +176,8 @@ impl Replication {
         status.put_u8(wants_reply.into());
         status.put_u32(self.reported.server);
         status.put_u64(self.reported.history_start.get());
-        status.put_u8(self.reported.disk_is_full.into());
-        status.put_slice(self.reported.disk_user.as_bytes());
+        status.put_u8(self.reported.full_disk.is_some().into());
+        status.put_slice(self.reported.full_disk.as_deref().unwrap_or_default().as_bytes());
         let mut out = BytesMut::new();
         frontend::CopyData::new(status)?.write(&mut out);
         timeout(SILENCE_MAX, self.send(&out)).await.context("the server is stuck")?

@@ -1,25 +1,31 @@
 //! What records do to transactions, their locks and the SLRUs.
 
 use std::collections::HashSet;
-use std::collections::hash_map::Entry;
 use std::iter::once;
 use std::ops::RangeInclusive;
 
+use bytes::Bytes;
 use flint_pg::files::two_phase_file;
 use flint_pg::slru::{self as layout, MultiXactMember, PAGES_PER_SEGMENT, Slru, XactStatus};
 use flint_pg::wal::{ExclusiveLock, Prepare, XactEnd};
 use flint_pg::{FullXid, Lsn, MultiXactId, Oid, Xid};
 
 use super::writer::Writer;
+use crate::error::IngestResult;
 use crate::slru::{Edit, Page, csn_key_of, key_of, kind_of};
 use crate::state::{Clock, Lock};
-use crate::store::{Batch, Key, Result, StoreError, Version};
+use crate::store::{Key, StoreError, Version};
 
 /// The time from the Unix epoch to Postgres's.
 const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
+/// A record that sets more entries of one SLRU than this has its pages written ahead.
+pub const EDITS_HELD_MAX: usize = 4096;
+/// Each time that this many more pages are cached, those without unwritten edits are dropped.
+const PAGES_PER_PRUNING: usize = 64;
 
 impl Writer<'_> {
-    pub fn commit_transaction(&mut self, end: &XactEnd, origin: u16) -> Result<()> {
+    pub fn commit_transaction(&mut self, end: &mut XactEnd, origin: u16) -> IngestResult<()> {
+        let last = end.subxids.last().copied().unwrap_or(end.xid);
         let xids = self.end_transaction(end, XactStatus::Committed)?;
         self.adopt_relations_of(&xids);
         let (lsn, next_xid) = (self.progress.end, self.progress.next_xid);
@@ -28,7 +34,6 @@ impl Writer<'_> {
             let edit = |xids| Edit::CommitTs { time: end.commit_time(), origin, xids };
             self.edit_pages(&xids, |xid| key_of(Slru::CommitTs, xid.get()), edit)?;
             let newest = &mut self.cluster.counters.newest_commit_ts_xid;
-            let last = end.subxids.last().copied().unwrap_or(end.xid);
             if newest.precedes(last) {
                 *newest = last;
             }
@@ -36,10 +41,18 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Returns the xids that ended.
-    pub fn end_transaction(&mut self, end: &XactEnd, status: XactStatus) -> Result<Vec<Xid>> {
-        let xids: Vec<Xid> = once(end.xid).chain(end.subxids.iter().copied()).collect();
+    /// Returns the xids that ended, sorted by number. It takes the subxids out of `end`.
+    pub fn end_transaction(
+        &mut self,
+        end: &mut XactEnd,
+        status: XactStatus,
+    ) -> IngestResult<Vec<Xid>> {
+        let mut xids = std::mem::take(&mut end.subxids);
+        xids.reserve_exact(1);
+        xids.insert(0, end.xid);
         xids.iter().for_each(|xid| self.observe(*xid));
+        xids.sort_unstable_by_key(|xid| xid.get());
+        xids.dedup();
         let edit = |xids| Edit::Status(status, xids);
         self.edit_pages(&xids, |xid| key_of(Slru::Xact, xid.get()), edit)?;
         self.release_locks(&xids);
@@ -58,37 +71,43 @@ impl Writer<'_> {
         Ok(xids)
     }
 
-    pub fn prepare(&mut self, prepare: Prepare) {
+    pub fn prepare(&mut self, prepare: Prepare) -> IngestResult<()> {
         once(&prepare.xid).chain(&prepare.subxids).for_each(|xid| self.observe(*xid));
         let (lsn, xid) = (self.progress.end, self.progress.next_xid.widen(prepare.xid));
-        self.tables.prepared.insert(&mut self.batch, lsn, xid, prepare.state);
-        self.adopt_relations_of(&[&[prepare.xid], &prepare.subxids[..]].concat());
+        self.make_room(4 * prepare.state.len())?;
+        // A slice would keep the buffer that it shares with other records.
+        let state = Bytes::copy_from_slice(&prepare.state);
+        self.tables.prepared.insert(&mut self.batch, lsn, xid, state);
+        self.adopt_relations_of(&[prepare.xid]);
+        self.adopt_relations_of(&prepare.subxids);
         // Locks move to the top-level xid, so that they too outlive a shutdown checkpoint.
         let inherited = self.release_locks(&prepare.subxids);
         let inherited = inherited.iter().map(|lock| (lock.database, lock.relation));
         let listed = prepare.locks.iter().map(|lock| (lock.database, lock.relation));
         for (database, relation) in inherited.chain(listed) {
-            self.hold(Lock { xid, database, relation });
+            self.hold(Lock { xid, database, relation })?;
         }
         if let Some(origin) = prepare.origin {
             self.advance_origin(origin.id, origin.lsn, false);
         }
+        Ok(())
     }
 
     /// Holds a lock unless its transaction has ended: a checkpoint's list can follow that end.
-    pub fn lock(&mut self, lock: ExclusiveLock) -> Result<()> {
+    pub fn lock(&mut self, lock: ExclusiveLock) -> IngestResult<()> {
         self.observe(lock.xid);
         let xid = self.progress.next_xid.widen(lock.xid);
         if lock.xid.is_normal() && !self.is_retired(xid) && !self.has_ended(lock.xid)? {
-            self.hold(Lock { xid, database: lock.database, relation: lock.relation });
+            self.hold(Lock { xid, database: lock.database, relation: lock.relation })?;
         }
         Ok(())
     }
 
-    fn hold(&mut self, lock: Lock) {
+    fn hold(&mut self, lock: Lock) -> IngestResult<()> {
         if !self.tables.locks.rows().contains_key(&lock) {
             self.tables.locks.insert(&mut self.batch, self.progress.end, lock, ());
         }
+        self.check_growth()
     }
 
     fn release_locks(&mut self, xids: &[Xid]) -> Vec<Lock> {
@@ -96,16 +115,17 @@ impl Writer<'_> {
         for xid in xids {
             let xid = self.progress.next_xid.widen(*xid);
             let held = self.tables.locks.rows().range(first_lock(xid)..first_lock(xid.next()));
+            let before = released.len();
             released.extend(held.map(|(lock, ())| *lock));
-        }
-        for lock in &released {
-            self.tables.locks.remove(&mut self.batch, self.progress.end, lock);
+            for lock in &released[before..] {
+                self.tables.locks.remove(&mut self.batch, self.progress.end, lock);
+            }
         }
         released
     }
 
     /// Notes that below `xid` only prepared transactions are running.
-    pub fn retire_below(&mut self, xid: FullXid) -> Result<()> {
+    pub fn retire_below(&mut self, xid: FullXid) -> IngestResult<()> {
         let xid = xid.min(self.progress.next_xid);
         self.cluster.retired_below = self.cluster.retired_below.max(xid);
         let old = self.tables.locks.rows().range(..first_lock(xid)).map(|(lock, ())| *lock);
@@ -119,7 +139,7 @@ impl Writer<'_> {
     ///
     /// The oldest running xid cannot pass a prepared transaction. So that a compute can tell
     /// which later ones crashed, those get a CSN that no snapshot reaches, as they do in replay.
-    pub fn retire_all(&mut self) -> Result<()> {
+    pub fn retire_all(&mut self) -> IngestResult<()> {
         let (marked_below, next) = (self.cluster.retired_below, self.progress.next_xid);
         self.retire_below(next)?;
         self.end_temporary_slots();
@@ -133,6 +153,7 @@ impl Writer<'_> {
         while xid < next {
             if !prepared.contains(&xid.xid()) && !self.has_ended(xid.xid())? {
                 crashed.push(xid.xid());
+                self.make_room(2 * size_of_val(&crashed[..]))?;
             }
             xid = xid.next();
         }
@@ -144,14 +165,15 @@ impl Writer<'_> {
         xid < self.cluster.retired_below && !self.tables.prepared.rows().contains_key(&xid)
     }
 
-    fn has_ended(&mut self, xid: Xid) -> Result<bool> {
-        let (page, _) = self.slru_page(key_of(Slru::Xact, xid.get()))?;
-        Ok(matches!(page.status(xid), XactStatus::Committed | XactStatus::Aborted))
+    fn has_ended(&mut self, xid: Xid) -> IngestResult<bool> {
+        let key = key_of(Slru::Xact, xid.get());
+        self.cache_page(key)?;
+        Ok(matches!(self.slru_pages[&key].status(xid), XactStatus::Committed | XactStatus::Aborted))
     }
 
     /// Passes each xid once. A prepared transaction's subxids need no care: they
     /// are above its xid, where this stops, and they end when it does.
-    fn advance_oldest_running(&mut self) -> Result<()> {
+    fn advance_oldest_running(&mut self) -> IngestResult<()> {
         let mut oldest = self.progress.oldest_running_xid;
         if self.is_retired(oldest) {
             let prepared =
@@ -171,29 +193,34 @@ impl Writer<'_> {
         id: MultiXactId,
         offset: u32,
         members: Vec<MultiXactMember>,
-    ) -> Result<()> {
+    ) -> IngestResult<()> {
         for (id, offset) in layout::multixact_offsets(id, offset, members.len()) {
-            self.edit_page(key_of(Slru::MultiXactOffsets, id.get()), &Edit::Offset(id, offset))?;
+            self.edit_page(
+                key_of(Slru::MultiXactOffsets, id.get()),
+                &Edit::Offset(id, offset),
+                false,
+            )?;
         }
         self.advance_next_multi(id.next(), offset.wrapping_add(members.len() as u32));
         members.iter().for_each(|member| self.observe(member.xid));
+        self.make_room(2 * size_of_val(&members[..]))?;
         let placed: Vec<_> = (0..).map(|index| offset.wrapping_add(index)).zip(members).collect();
         let key = |(offset, _)| key_of(Slru::MultiXactMembers, offset);
         self.edit_pages(&placed, key, Edit::Members)
     }
 
-    pub fn truncate_slru(&mut self, slru: Slru, cutoff_page: u64) -> Result<()> {
+    pub fn truncate_slru(&mut self, slru: Slru, cutoff_page: u64) -> IngestResult<()> {
         self.remove_segments(slru, |segment| slru.segment_precedes(segment, cutoff_page))
     }
 
-    pub fn remove_segments(&mut self, slru: Slru, goes: impl Fn(u64) -> bool) -> Result<()> {
+    pub fn remove_segments(&mut self, slru: Slru, goes: impl Fn(u64) -> bool) -> IngestResult<()> {
         let kind = kind_of(slru);
         let page_goes = |key| matches!(key, Key::Slru(_, page) if goes(page / PAGES_PER_SEGMENT));
         self.remove_pages(Key::Slru(kind, 0)..=Key::Slru(kind, u64::MAX), page_goes)
     }
 
     /// The CSN log is cut with the commit log.
-    pub fn truncate_csns(&mut self, oldest: FullXid) -> Result<()> {
+    pub fn truncate_csns(&mut self, oldest: FullXid) -> IngestResult<()> {
         let kept = csn_key_of(oldest);
         self.remove_pages(csn_key_of(FullXid::new(0))..=kept, |key| key != kept)
     }
@@ -202,45 +229,55 @@ impl Writer<'_> {
         &mut self,
         range: RangeInclusive<Key>,
         goes: impl Fn(Key) -> bool,
-    ) -> Result<()> {
+    ) -> IngestResult<()> {
         let mut stored = self.stored();
-        for key in stored.keys(range)? {
+        for key in stored.keys(range) {
+            let key = key?;
             if goes(key) && Page::load(&mut stored, key)?.exists() {
-                self.batch.push(key, self.progress.end, Version::Absent);
-                self.slru_pages.insert(key, Page::ABSENT);
+                self.ahead.push(key, self.progress.end, Version::Absent);
+                self.slru_pages.remove(&key);
+                self.check_growth()?;
             }
         }
-        Ok(())
+        self.write_ahead()
     }
 
-    /// Makes one edit for each stretch of entries that share a page.
+    /// Makes one edit for each stretch of entries that share a page. A page must have only one.
     fn edit_pages<T: Copy>(
         &mut self,
         entries: &[T],
         key: impl Fn(T) -> Key,
         edit: impl Fn(Vec<T>) -> Edit,
-    ) -> Result<()> {
-        entries
-            .chunk_by(|left, right| key(*left) == key(*right))
-            .try_for_each(|stretch| self.edit_page(key(stretch[0]), &edit(stretch.to_vec())))
-    }
-
-    fn edit_page(&mut self, key: Key, edit: &Edit) -> Result<()> {
-        let lsn = self.progress.end;
-        let (page, batch) = self.slru_page(key)?;
-        page.edit(batch, key, lsn, edit);
+    ) -> IngestResult<()> {
+        let goes_ahead = entries.len() > EDITS_HELD_MAX;
+        for stretch in entries.chunk_by(|left, right| key(*left) == key(*right)) {
+            self.edit_page(key(stretch[0]), &edit(stretch.to_vec()), goes_ahead)?;
+        }
         Ok(())
     }
 
-    fn slru_page(&mut self, key: Key) -> Result<(&mut Page, &mut Batch)> {
-        let page = match self.slru_pages.entry(key) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(unknown) => {
-                let stored = &mut self.store.view(self.branch.id, self.branch.ingested());
-                unknown.insert(Page::load(stored, key)?)
-            }
-        };
-        Ok((page, &mut self.batch))
+    fn edit_page(&mut self, key: Key, edit: &Edit, goes_ahead: bool) -> IngestResult<()> {
+        self.cache_page(key)?;
+        let page = self.slru_pages.get_mut(&key).expect("it has just been cached");
+        let batch = if goes_ahead { &mut self.ahead } else { &mut self.batch };
+        page.edit(batch, key, self.progress.end, edit);
+        self.check_growth()
+    }
+
+    fn cache_page(&mut self, key: Key) -> IngestResult<()> {
+        if self.slru_pages.contains_key(&key) {
+            return Ok(());
+        }
+        if self.slru_pages.len() % PAGES_PER_PRUNING == PAGES_PER_PRUNING - 1 {
+            self.branch.check_open()?;
+            self.write_ahead()?;
+            self.slru_pages.retain(|key, _| self.batch.newest_of(*key).is_some());
+        }
+        // This view has what the current record has written ahead. If that is from before a crash,
+        // making the same edit again changes nothing.
+        let page = Page::load(&mut self.store.view(self.branch.id, self.progress.end), key)?;
+        self.slru_pages.insert(key, page);
+        Ok(())
     }
 }
 

@@ -1,31 +1,49 @@
 //! The state of a branch that ingest keeps in memory, and the batch that stores its changes.
 
-use flint_pg::{BlockTag, Lsn, MultiXactId, RelFileLocator, Xid};
-use flint_service::Shutdown;
+use flint_pg::{BlockTag, Lsn, MultiXactId, PAGE_SIZE, RelFileLocator, Xid};
 use foldhash::{HashMap, HashMapExt};
 
 use super::orphans::Orphans;
 use crate::branch::Branch;
+use crate::error::IngestResult;
+use crate::fairness::{INGEST_BYTES, MemoryLease, Shortage};
 use crate::kept::{self, AlteredSettings, Chunks, Rewrites, Slots};
 use crate::pages::Pages;
 use crate::slru;
 use crate::state::{Clock, Cluster, IngestProgress, Relation, Tables};
 use crate::store::{Batch, Key, Result, Store, StoreView, TableId};
 
-pub const BATCH_BYTES_MAX: usize = 4 << 20;
+/// A batch is written once it takes this much memory.
+pub const BATCH_BYTES_MAX: usize = INGEST_BYTES / 3 * 2;
+const AHEAD_BYTES_MAX: usize = INGEST_BYTES / 3;
+/// Between its turns a branch can hold this much without asking the budget.
+const RESTING_BYTES: usize = 2 << 20;
+/// A record is in memory up to this many times while it is decoded and applied.
+const RECORD_COPIES: usize = 3;
 /// A writer caches this many relations and SLRU pages between batches. With more it starts afresh.
 const RELATIONS_KEPT_MAX: usize = 16_384;
 const SLRU_PAGES_KEPT_MAX: usize = 16;
 
 /// A branch as of the last record applied. Its fields are ahead of the store by
 /// exactly `batch`, so whatever is not in `relations` or `slru_pages` can be read
-/// from the store. After an error other than bad WAL it must be dropped.
+/// from the store. After an error it is good only for [`salvage`](Self::salvage).
 pub struct Writer<'a> {
     pub(super) store: &'a Store,
     pub(super) pages: &'a Pages,
-    pub(super) shutdown: &'a Shutdown,
     pub(super) branch: &'a Branch,
     pub(super) batch: Batch,
+    /// Versions of the current record that are too many to hold. They are written before its batch.
+    /// No reader looks at their LSN until that batch is written, and after a crash the same keys
+    /// are written again. A key that gets a change here must get no other version at this LSN.
+    pub(super) ahead: Batch,
+    pub(super) memory: MemoryLease<'a>,
+    /// Memory that ingest has waited for is kept until it has passed the record at this LSN.
+    loaded_at: Lsn,
+    /// The length of the record that is being received or applied.
+    pub(super) record_bytes: usize,
+    /// The relations' growth since the branch was attached, up to the last whole record.
+    pub(super) blocks_added: i64,
+    pub(super) blocks_added_by_record: i64,
     /// While a record is applied, `end` is already that record's.
     pub(super) progress: IngestProgress,
     pub(super) cluster: Cluster,
@@ -45,16 +63,22 @@ impl<'a> Writer<'a> {
     pub fn load(
         store: &'a Store,
         pages: &'a Pages,
-        shutdown: &'a Shutdown,
         branch: &'a Branch,
+        memory: MemoryLease<'a>,
     ) -> Result<Writer<'a>> {
-        let view = &mut store.view(branch.id, branch.ingested());
+        let (loaded_at, blocks_added) = branch.blocks_added();
+        let view = &mut store.view(branch.id, loaded_at);
         Ok(Writer {
             store,
             pages,
-            shutdown,
             branch,
             batch: Batch::default(),
+            ahead: Batch::default(),
+            memory,
+            loaded_at,
+            record_bytes: 0,
+            blocks_added,
+            blocks_added_by_record: 0,
             progress: view.require(Key::Progress)?,
             cluster: view.require(Key::Cluster)?,
             clock: view.require(Key::Clock)?,
@@ -75,9 +99,69 @@ impl<'a> Writer<'a> {
         self.store.view(self.branch.id, self.branch.ingested())
     }
 
-    pub fn write(&self, batch: Batch) -> Result<()> {
-        batch.newest().for_each(|(key, lsn)| self.branch.changes.note(key, lsn));
-        self.store.write(self.branch.id, batch)
+    fn write(&self, batch: Batch) -> Result<()> {
+        let (branch, bytes) = (self.branch, batch.bytes());
+        branch.tenant.pace.before_write(self.store, bytes, || branch.check_open().is_err());
+        batch.newest().for_each(|(key, lsn)| branch.changes.note(key, lsn));
+        self.store.write(branch.id, batch)?;
+        branch.stored_bytes.note_write(self.store.sequence(), bytes as u64);
+        Ok(())
+    }
+
+    pub fn write_ahead(&mut self) -> IngestResult<()> {
+        let ahead = std::mem::take(&mut self.ahead);
+        Ok(if ahead.bytes() > 0 { self.write(ahead) } else { Ok(()) }?)
+    }
+
+    /// Every loop whose length a record decides calls this in each round.
+    pub fn check_growth(&mut self) -> IngestResult<()> {
+        if self.ahead.memory_bytes() >= AHEAD_BYTES_MAX {
+            self.branch.check_open()?;
+            self.write_ahead()?;
+        }
+        self.make_room(0)
+    }
+
+    /// Gets the memory for all that the writer holds, and for `extra_bytes`.
+    pub fn make_room(&mut self, extra_bytes: usize) -> IngestResult<()> {
+        let caches = self.slru_pages.len() * PAGE_SIZE
+            + self.relations.len() * 2 * size_of::<(RelFileLocator, Relation)>();
+        let record = RECORD_COPIES * self.record_bytes + extra_bytes;
+        let working = self.table_bytes() + self.batch.memory_bytes() + caches + record;
+        Ok(self.memory.grow_to(working.saturating_sub(INGEST_BYTES))?)
+    }
+
+    /// Keeps only the memory that is needed between turns. It fails if others should have that now.
+    pub fn end_turn(&mut self) -> IngestResult<()> {
+        let held = self.table_bytes() + RECORD_COPIES * self.record_bytes;
+        let (needed, is_receiving) =
+            (held.saturating_sub(RESTING_BYTES), self.record_bytes > RESTING_BYTES / RECORD_COPIES);
+        self.memory.grow_to(needed)?;
+        if self.progress.end > self.loaded_at || (!is_receiving && self.memory.is_wanted()) {
+            self.memory.shrink_to(needed);
+        }
+        match !is_receiving && self.memory.is_wanted() {
+            true => Err(Shortage::InUse(needed).into()),
+            false => Ok(()),
+        }
+    }
+
+    fn table_bytes(&self) -> usize {
+        self.tables.memory_bytes()
+            + self.slots.memory_bytes()
+            + self.rewrites.memory_bytes()
+            + self.altered.memory_bytes()
+            + self.chunks.memory_bytes()
+            + self.orphans.memory_bytes()
+    }
+
+    /// Stores the whole records in the batch, after the next one has failed.
+    pub fn salvage(&mut self) -> Result<()> {
+        let Some(end) = self.batch.newest_of(Key::Progress) else { return Ok(()) };
+        let batch = std::mem::take(&mut self.batch).up_to(end);
+        self.write(batch)?;
+        self.branch.advance(end, self.blocks_added);
+        Ok(())
     }
 
     /// Writes the batch, and only then lets readers see it.
@@ -87,7 +171,7 @@ impl<'a> Writer<'a> {
         }
         let batch = std::mem::take(&mut self.batch);
         self.write(batch)?;
-        self.branch.advance(self.progress.end);
+        self.branch.advance(self.progress.end, self.blocks_added);
         if self.relations.len() > RELATIONS_KEPT_MAX {
             self.relations = HashMap::new();
         }

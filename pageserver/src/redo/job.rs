@@ -14,6 +14,11 @@ pub struct RedoJob {
 }
 
 impl RedoJob {
+    /// The memory that the records take.
+    pub fn bytes(&self) -> usize {
+        self.records.iter().map(|record| size_of_val(record) + record.1.len()).sum()
+    }
+
     /// The page as the pool would give it, if every record is one that needs no Postgres.
     pub fn apply_natively(&self) -> Option<BytesMut> {
         let mut page = self.base.as_deref().map_or_else(|| BytesMut::zeroed(PAGE_SIZE), From::from);

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, IoSliceMut, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -17,7 +18,7 @@ const MESSAGE_BYTES_MAX: u64 = 1000;
 pub struct Process {
     pub(super) child: Child,
     /// The process's stdin and stdout. Unlike a pipe, a socket has timeouts without a call to poll.
-    socket: UnixStream,
+    pub(super) socket: Arc<UnixStream>,
     timeout: Duration,
 }
 
@@ -33,7 +34,7 @@ impl Process {
             .stdout(OwnedFd::from(theirs))
             .stderr(Stdio::piped())
             .spawn()?;
-        Ok(Process { child, socket, timeout })
+        Ok(Process { child, socket: socket.into(), timeout })
     }
 
     /// After an error the process is good only for [`explain`](Self::explain).
@@ -51,7 +52,7 @@ impl Process {
         let request = wire::encode(batch);
         let mut unsent = &request[..];
         while !unsent.is_empty() {
-            unsent = &unsent[progress(self.socket.write(unsent))?..];
+            unsent = &unsent[progress((&*self.socket).write(unsent))?..];
         }
 
         // Each page gets its own allocation, so that a cache of them frees what it evicts.
@@ -59,7 +60,7 @@ impl Process {
         let mut slices: Vec<_> = pages.iter_mut().map(|page| IoSliceMut::new(page)).collect();
         let mut unfilled = &mut slices[..];
         while !unfilled.is_empty() {
-            let read = progress(self.socket.read_vectored(unfilled))?;
+            let read = progress((&*self.socket).read_vectored(unfilled))?;
             IoSliceMut::advance_slices(&mut unfilled, read);
         }
 

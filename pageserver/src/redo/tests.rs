@@ -260,3 +260,37 @@ fn a_process_killed_under_concurrent_batches_fails_none_of_them() {
         assert_ne!(idle(&pool)[0].1, victim);
     }
 }
+
+#[test]
+fn a_tenant_whose_process_hangs_makes_room_and_then_gets_only_one() {
+    let (pool, [hog, other]) = (RedoPool::new(install(), 1), [(); 2].map(|()| TenantId::random()));
+    assert_works(&pool, hog);
+    signal("STOP", idle(&pool)[0].1);
+    let mut hanging = pool.lease(hog).unwrap();
+    thread::scope(|scope| {
+        let outcome = scope.spawn(move || hanging.run(&[job(1)]).map(drop));
+        assert_works(&pool, other);
+        assert!(matches!(outcome.join().unwrap(), Err(RedoError::Displaced)));
+    });
+
+    let pool = RedoPool { processes_max: 3, timeout: Duration::from_millis(10), ..pool };
+    let _held = [hog, other].map(|tenant| pool.lease(tenant).unwrap());
+    assert!(pool.lease(hog).is_err() && pool.lease(other).is_ok());
+}
+
+#[test]
+fn tenants_take_turns_and_the_one_with_fewest_processes_goes_first() {
+    let (mut queue, [a, b, c]) = (Queue::default(), [(); 3].map(|()| TenantId::random()));
+    let mut waiting = Vec::from([a, a, a, b, b, c].map(|tenant| (queue.join(tenant), tenant)));
+    let mut order = Vec::new();
+    while let Some(next) = waiting.iter().position(|it| queue.is_next(it.0, Instant::now())) {
+        let (ticket, tenant) = waiting.remove(next);
+        queue.grant(ticket, tenant);
+        // Only the first batch is still running.
+        if !order.is_empty() {
+            queue.leave(ticket);
+        }
+        order.push(tenant);
+    }
+    assert_eq!(order, [a, b, c, b, a, a]);
+}

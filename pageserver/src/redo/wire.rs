@@ -9,7 +9,7 @@ pub const VERSION: u32 = 1;
 const BATCH_JOBS_MAX: usize = 256;
 /// Only a batch of one job can be larger.
 const BATCH_BYTES_MAX: usize = 4 << 20;
-const REQUEST_BYTES_MAX: usize = 1 << 30;
+const REQUEST_BYTES_MAX: usize = 64 << 20;
 
 const REQUEST_HEADER_SIZE: usize = 8;
 const JOB_HEADER_SIZE: usize = 32;

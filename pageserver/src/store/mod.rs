@@ -20,7 +20,7 @@ use flint_proto::pageserver_api::BranchPoint;
 use parking_lot::RwLock;
 use rocksdb::{
     BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, LogLevel, Options,
-    ReadOptions, SliceTransform, WriteBatch, WriteOptions,
+    ReadOptions, SliceTransform, WriteBatch, WriteOptions, properties,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -30,7 +30,7 @@ use self::key::Layer;
 pub use self::key::{Key, TableId};
 pub use self::sweep::{Sweep, SweptBytes};
 pub use self::version::Version;
-pub use self::view::StoreView;
+pub use self::view::{Chain, StoreView};
 
 /// The version of the keys and of everything in the values.
 const FORMAT_VERSION: u32 = UPGRADES.len() as u32 + 1;
@@ -46,6 +46,12 @@ const MEMTABLE_BYTES_MAX: usize = 64 << 20;
 const OPEN_FILES_MAX: u32 = 512;
 /// The size of level 0 at which it is merged, and of the level that it is merged into.
 const MEMTABLES_PER_LEVEL: usize = 10;
+/// RocksDB slows every writer at 20 files in level 0, and at 64 GB that wait for compaction.
+const BEHIND_FILES: u64 = 18;
+const BEHIND_BYTES: u64 = 32 << 30;
+/// What a batch takes in memory for each key and each version, besides their stored bytes.
+const RUN_OVERHEAD_BYTES: usize = 256;
+const VERSION_OVERHEAD_BYTES: usize = 64;
 
 pub fn encode<T: Serialize>(value: &T) -> Bytes {
     // Most values are this small, and then take one allocation.
@@ -66,6 +72,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 pub struct Batch {
     runs: foldhash::HashMap<Key, Vec<(Lsn, Version)>>,
     bytes: usize,
+    versions: usize,
 }
 
 impl Batch {
@@ -78,6 +85,7 @@ impl Batch {
         if run.is_empty() {
             self.bytes += key::KEY_BYTES;
         }
+        self.versions += 1;
         run.push((lsn, version));
     }
 
@@ -93,6 +101,36 @@ impl Batch {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+
+    /// The memory that the batch takes while it is written, which copies its bytes twice.
+    pub fn memory_bytes(&self) -> usize {
+        let overhead =
+            self.runs.len() * RUN_OVERHEAD_BYTES + self.versions * VERSION_OVERHEAD_BYTES;
+        3 * self.bytes + overhead
+    }
+
+    pub fn newest_of(&self, key: Key) -> Option<Lsn> {
+        Some(self.runs.get(&key)?.last()?.0)
+    }
+
+    /// Returns the batch without its versions after `lsn`.
+    pub fn up_to(self, lsn: Lsn) -> Batch {
+        let mut kept = Batch::default();
+        for (key, run) in self.runs {
+            let early = run.into_iter().take_while(|(at, _)| *at <= lsn);
+            early.for_each(|(at, version)| kept.push(key, at, version));
+        }
+        kept
+    }
+}
+
+/// How much of what was written has reached the table files.
+#[derive(Clone, Copy)]
+pub struct FlushState {
+    /// The writes up to this [sequence number](Store::sequence) have left the memtables.
+    pub flushed_sequence: u64,
+    /// This number changes whenever the files do.
+    pub files_version: u64,
 }
 
 /// Two fingerprints are equal if the store has had no write and no compaction between them.
@@ -179,7 +217,7 @@ impl Store {
 
     /// How many flushes and compactions have failed since the store was opened.
     pub fn background_failures(&self) -> u64 {
-        self.number(rocksdb::properties::BACKGROUND_ERRORS)
+        self.number(properties::BACKGROUND_ERRORS)
     }
 
     /// Tries a write and a flush. After a background failure RocksDB may refuse either or both.
@@ -197,8 +235,28 @@ impl Store {
     /// before it removes its input, so with less than this no space could be freed.
     pub fn working_bytes(&self) -> u64 {
         let level_bytes = (MEMTABLES_PER_LEVEL * self.memtable_bytes) as u64;
-        self.disk_bytes().min(2 * level_bytes)
-            + self.number(rocksdb::properties::CUR_SIZE_ALL_MEM_TABLES)
+        self.disk_bytes().min(2 * level_bytes) + self.number(properties::CUR_SIZE_ALL_MEM_TABLES)
+    }
+
+    /// Whether flushes or compactions are so far behind that RocksDB is about to stall all writers.
+    pub fn is_behind(&self) -> bool {
+        self.number(properties::NUM_IMMUTABLE_MEM_TABLE) >= MEMTABLES_MAX as u64 - 1
+            || self.number(&properties::num_files_at_level(0)) >= BEHIND_FILES
+            || self.number(properties::ESTIMATE_PENDING_COMPACTION_BYTES) >= BEHIND_BYTES
+    }
+
+    /// The number of the last key that was written. Every key gets the next one.
+    pub fn sequence(&self) -> u64 {
+        self.db.latest_sequence_number()
+    }
+
+    /// Reads in an order in which a concurrent write or flush can only make less seem flushed.
+    pub fn flush_state(&self) -> FlushState {
+        let written = self.sequence();
+        let in_memory = self.number(properties::NUM_ENTRIES_ACTIVE_MEM_TABLE)
+            + self.number(properties::NUM_ENTRIES_IMM_MEM_TABLES);
+        let files_version = self.number(properties::CURRENT_SUPER_VERSION_NUMBER);
+        FlushState { flushed_sequence: written.saturating_sub(in_memory), files_version }
     }
 
     /// An estimate of the disk space that the branch's flushed data takes.
@@ -207,12 +265,12 @@ impl Store {
         self.db.get_approximate_sizes(&[rocksdb::Range::new(&first, &end)])[0]
     }
 
-    fn number(&self, property: &rocksdb::properties::PropName) -> u64 {
+    fn number(&self, property: &properties::PropName) -> u64 {
         self.db.property_int_value(property).ok().flatten().expect("RocksDB has this property")
     }
 
     pub fn disk_bytes(&self) -> u64 {
-        self.number(rocksdb::properties::TOTAL_SST_FILES_SIZE)
+        self.number(properties::TOTAL_SST_FILES_SIZE)
     }
 
     pub fn write(&self, branch: BranchId, batch: Batch) -> Result<()> {

@@ -81,7 +81,7 @@ fn a_range_lists_each_of_its_keys_once_and_no_other() {
         store.flush().unwrap();
     }
     let range = relation(0, 5, 0)..=relation(u32::MAX, 5, u32::MAX);
-    assert_eq!(store.view(BRANCH, Lsn::MAX).keys(range).unwrap(), inside);
+    assert!(store.view(BRANCH, Lsn::MAX).keys(range).map(Result::unwrap).eq(inside));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod record;
 mod rmgr;
 mod scanner;
 mod segment;
+mod shorten;
 mod xact;
 
 pub use decoder::WalDecoder;

@@ -45,6 +45,10 @@ impl BlockRef {
     pub fn determines_page(&self) -> bool {
         self.will_init || self.image.as_ref().is_some_and(|image| image.apply)
     }
+
+    pub(super) fn payload_end(&self) -> usize {
+        self.data.end
+    }
 }
 
 impl Record {
@@ -205,7 +209,7 @@ impl Record {
 }
 
 /// The ranges count from the end of the record's headers; this block's begin at `payload`.
-fn parse_block(
+pub(super) fn parse_block(
     reader: &mut Reader,
     id: u8,
     previous: Option<&BlockRef>,

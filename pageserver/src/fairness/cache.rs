@@ -1,0 +1,103 @@
+//! A cache in which room is made at the cost of the tenant that has most.
+
+use std::hash::Hash;
+use std::time::{Duration, Instant};
+
+use flint_proto::TenantId;
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use lru::LruCache;
+
+use crate::branch::AttachmentId;
+use crate::panics::SharedMutex;
+
+/// A tenant that has not used the cache for this long gives up its entries first.
+const IDLE_TIME: Duration = Duration::from_secs(600);
+/// Choosing the tenant looks at all of them, so one choice lasts for this many evictions.
+const EVICTIONS_PER_CHOICE: usize = 32;
+
+pub struct FairCache<K, V> {
+    entries_max: usize,
+    state: SharedMutex<State<K, V>>,
+}
+
+struct State<K, V> {
+    /// Invariant: no part is empty, and their lengths add up to `entries`.
+    parts: HashMap<TenantId, Part<K, V>>,
+    entries: usize,
+    /// The tenant that makes room, and how many more entries it gives up.
+    victim: Option<(TenantId, usize)>,
+}
+
+struct Part<K, V> {
+    entries: LruCache<(u64, K), V, RandomState>,
+    used_at: Instant,
+}
+
+impl<K: Hash + Eq, V: Clone> FairCache<K, V> {
+    pub fn new(entries_max: usize) -> Self {
+        let state = State { parts: HashMap::default(), entries: 0, victim: None };
+        FairCache { entries_max, state: SharedMutex::new(state) }
+    }
+
+    pub fn get(&self, branch: AttachmentId, key: K) -> Option<V> {
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        let part = state.parts.get_mut(&branch.tenant)?;
+        part.used_at = now;
+        part.entries.get(&(branch.number, key)).cloned()
+    }
+
+    /// Adds an entry. One that is there already stays if `is_better` says so.
+    pub fn put(&self, branch: AttachmentId, key: K, value: V, is_better: impl FnOnce(&V) -> bool) {
+        let (mut state, key) = (self.state.lock(), (branch.number, key));
+        let part = state.parts.entry(branch.tenant).or_insert_with(|| Part {
+            entries: LruCache::unbounded_with_hasher(RandomState::default()),
+            used_at: Instant::now(),
+        });
+        if !part.entries.peek(&key).is_some_and(is_better) && part.entries.put(key, value).is_none()
+        {
+            state.entries += 1;
+        }
+        if state.entries > self.entries_max {
+            state.evict();
+        }
+    }
+}
+
+impl<K: Hash + Eq, V> State<K, V> {
+    fn evict(&mut self) {
+        let (tenant, left) = self.victim.take().unwrap_or_else(|| {
+            let now = Instant::now();
+            let rank = |part: &Part<K, V>| (now > part.used_at + IDLE_TIME, part.entries.len());
+            let most = self.parts.iter().max_by_key(|(_, part)| rank(part));
+            (*most.expect("the cache is not empty").0, EVICTIONS_PER_CHOICE)
+        });
+        let entries = &mut self.parts.get_mut(&tenant).expect("a victim has entries").entries;
+        entries.pop_lru();
+        self.entries -= 1;
+        if entries.is_empty() {
+            self.parts.remove(&tenant);
+        } else if left > 1 {
+            self.victim = Some((tenant, left - 1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scan_pushes_out_only_what_exceeds_an_equal_share() {
+        let cache = FairCache::new(1000);
+        let [small, large, scan] = [(); 3].map(|()| AttachmentId::new(TenantId::random()));
+        let fill = |branch, count| (0..count).for_each(|key| cache.put(branch, key, (), |_| false));
+        let kept = |branch| (0..10_000).filter(|key| cache.get(branch, *key).is_some()).count();
+        fill(small, 200);
+        fill(large, 800);
+        fill(scan, 10_000);
+        assert_eq!((kept(small), kept(large) + kept(scan)), (200, 800));
+        assert!(kept(large).abs_diff(400) <= EVICTIONS_PER_CHOICE);
+    }
+}

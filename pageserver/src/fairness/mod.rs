@@ -1,0 +1,120 @@
+//! Each tenant's share of the server's threads, memory and writes.
+//!
+//! Work waits behind its own tenant's work, so a tenant that sends too much slows only itself.
+
+mod cache;
+mod memory;
+mod pace;
+mod turns;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use flint_proto::TenantId;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+pub use self::cache::FairCache;
+use self::memory::{MemoryBudget, MemoryShare};
+pub use self::memory::{MemoryLease, Shortage};
+use self::pace::WritePace;
+use self::turns::{ReadShare, ReadTurns};
+
+/// A read can take this much for its records, its pages and the store's blocks.
+const READ_BYTES: usize = 8 << 20;
+/// Ingest can take this much for a batch without asking the budget.
+pub const INGEST_BYTES: usize = 12 << 20;
+const CALLS_MAX: usize = 32;
+
+pub struct Tenants {
+    memory_bytes: usize,
+    cpus: usize,
+    budget: MemoryBudget,
+    read_turns: Arc<ReadTurns>,
+    known: Mutex<HashMap<TenantId, Weak<Tenant>>>,
+}
+
+/// What the branches of one tenant share.
+pub struct Tenant {
+    pub reads: ReadShare,
+    pub memory: MemoryShare,
+    pub pace: WritePace,
+    /// A branch holds one of these while it applies WAL.
+    pub ingest_turns: Semaphore,
+    /// A branch holds this while it makes images or adds up its relations.
+    pub upkeep_turn: Semaphore,
+    pub collection_turn: Semaphore,
+    /// Each HTTP call that can wait for ingest holds one of these, since it takes a thread.
+    pub calls: Semaphore,
+    /// This lock is held while a bundle or an export has a branch's tables in memory.
+    pub table_reader: Mutex<()>,
+    pub exports: Tally,
+    /// The bytes of replies on the page port that the clients have not yet taken.
+    pub unsent_pages: Tally,
+    /// The same for the files of bundles and exports.
+    pub unsent_files: Tally,
+    pub unsent_bytes_max: usize,
+}
+
+impl Tenants {
+    pub fn new(memory_bytes: usize, cpus: usize) -> Tenants {
+        // A read can wait for the disk, so a tenant that is alone gets more turns than CPUs.
+        let reads_max = (4 * cpus).min(memory_bytes / 8 / READ_BYTES).max(4);
+        Tenants {
+            memory_bytes,
+            cpus,
+            budget: MemoryBudget::new(memory_bytes / 8),
+            read_turns: Arc::new(ReadTurns::new(cpus, reads_max)),
+            known: Mutex::default(),
+        }
+    }
+
+    pub fn get(&self, id: TenantId) -> Arc<Tenant> {
+        let mut known = self.known.lock();
+        if let Some(tenant) = known.get(&id).and_then(Weak::upgrade) {
+            return tenant;
+        }
+        let ingests_max = (self.cpus / 2).min(self.memory_bytes / 16 / INGEST_BYTES).max(2);
+        let tenant = Arc::new(Tenant {
+            reads: ReadShare::new(self.read_turns.clone(), id),
+            memory: self.budget.share(),
+            pace: WritePace::default(),
+            ingest_turns: Semaphore::new(ingests_max),
+            upkeep_turn: Semaphore::new(1),
+            collection_turn: Semaphore::new(1),
+            calls: Semaphore::new(CALLS_MAX),
+            table_reader: Mutex::default(),
+            exports: Tally::default(),
+            unsent_pages: Tally::default(),
+            unsent_files: Tally::default(),
+            unsent_bytes_max: self.memory_bytes / 32,
+        });
+        known.retain(|_, other| other.strong_count() > 0);
+        known.insert(id, Arc::downgrade(&tenant));
+        tenant
+    }
+}
+
+/// A sum of amounts, each of which counts until its [`Counted`] is dropped.
+#[derive(Default)]
+pub struct Tally(Arc<AtomicUsize>);
+
+pub struct Counted(Arc<AtomicUsize>, usize);
+
+impl Tally {
+    pub fn get(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    pub fn add(&self, amount: usize) -> Counted {
+        self.0.fetch_add(amount, Relaxed);
+        Counted(self.0.clone(), amount)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
