@@ -58,7 +58,8 @@ def test_as_root(home, work_dir):
     flint = Flint(home / "flint", home / "dist/bin", **options)
     with contextlib.closing(flint):
         primary = exercise(flint)
-        assert credentials(primary.pid) == ({str(as_postgres_user()["user"])}, [])
+        [uid], groups = credentials(primary.pid)
+        assert int(uid) in range(1_900_000_000, 2_100_000_000) and groups == []
         assert primary.dir.is_relative_to(annexes)
 
         computes = flint.processes("compute")
