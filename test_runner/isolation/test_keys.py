@@ -1,7 +1,29 @@
 """Passwords and keys: what opens one branch or one host opens nothing else."""
 
+import base64
+import os
+import re
+import shutil
+import signal
+import socket
+import ssl
+import struct
+import subprocess
+from pathlib import Path
+
 import psycopg
 import pytest
+
+from fixtures.processes import arguments, children, is_alive, processes_in, send_signal
+from fixtures.wait import wait_until
+
+KEY_KINDS = {
+    "rsa": ["rsa:2048"],
+    "p256": ["ec", "-pkeyopt", "ec_paramgen_curve:P-256"],
+    "p384": ["ec", "-pkeyopt", "ec_paramgen_curve:P-384"],
+    "p521": ["ec", "-pkeyopt", "ec_paramgen_curve:P-521"],
+    "ed25519": ["ed25519"],
+}
 
 
 def give_own_password(endpoint, verifier):
@@ -60,3 +82,142 @@ def test_own_password_takes_the_place_of_the_catalogs(cluster):
     give_own_password(replica, None)
     assert_refused(replica, password="second")
     assert replica.value("select 1", password="parent") == 1
+
+
+def openssl(*args, check=True):
+    command = ["openssl", *map(str, args)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def issue(folder, kind, issuer=None, *extensions):
+    """Writes tls.key, and a tls.crt that ends with the issuer's chain."""
+    folder.mkdir(parents=True, exist_ok=True)
+    flags = ["-CA", issuer / "tls.crt", "-CAkey", issuer / "tls.key"] if issuer else []
+    flags += [word for extension in extensions for word in ("-addext", extension)]
+    flags += ["-subj", f"/CN={folder.name}", "-keyout", folder / "tls.key"]
+    text = openssl("req", "-x509", "-nodes", *flags, "-newkey", *KEY_KINDS[kind])
+    (folder / "tls.crt").write_text(text + ((issuer / "tls.crt").read_text() if issuer else ""))
+    return folder
+
+
+class OperatorsCertificate:
+    """The certificate for SQL, from an intermediate authority that clients do not know."""
+
+    def __init__(self, flint, kind):
+        self.folder = flint.dir / "tls/sql"
+        root = issue(flint.dir.parent / "root", "p256")
+        self.issuer = issue(flint.dir.parent / "intermediate", "p256", root)
+        self.root = root / "tls.crt"
+        self.login = dict(sslmode="verify-full", sslrootcert=self.root, channel_binding="require")
+        self.renew(kind)
+
+    def renew(self, kind):
+        extensions = "subjectAltName=IP:127.0.0.1", "basicConstraints=CA:false"
+        issue(self.folder, kind, self.issuer, *extensions)
+
+    def assert_works(self, server):
+        version = "select version from pg_stat_ssl where pid = pg_backend_pid()"
+        assert server.value(version, **self.login) == "TLSv1.3"
+        assert server.value(version, **self.login, sslnegotiation="direct") == "TLSv1.3"
+        assert server.value(version, **self.login, ssl_max_protocol_version="TLSv1.2") == "TLSv1.2"
+
+    def shakes_hands(self, server, *flags):
+        flags += ("-starttls", "postgres", "-verify_return_error", "-CAfile", self.root)
+        output = openssl("s_client", "-connect", f"127.0.0.1:{server.port}", *flags, check=False)
+        return "Verification: OK" in output and "Cipher is (NONE)" not in output
+
+
+def signers(cluster):
+    return [pid for pid, line in processes_in(cluster.dir).items() if " signer " in line]
+
+
+def memory_of(pid):
+    """Yields the parts of a process's memory that it can write and does not share."""
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            if found := re.match(r"(\w+)-(\w+) rw-p", line):
+                start, end = (int(it, 16) for it in found.groups())
+                yield os.pread(memory.fileno(), end - start, start)
+
+
+def test_no_process_of_a_compute_has_the_key_for_sql(flint):
+    certificate = OperatorsCertificate(flint, "rsa")
+    key, chain = (certificate.folder / name for name in ("tls.key", "tls.crt"))
+    # Some operators keep the key and the chain in one file.
+    chain.write_text(key.read_text() + chain.read_text())
+    primary = flint.up("--tls").primary
+    certificate.assert_works(primary)
+
+    parts = openssl("pkey", "-in", key, "-text", "-noout")
+    prime = bytes.fromhex(re.sub(r"[\s:]", "", parts.split("prime1:")[1].split("prime2")[0]))[-32:]
+    line = key.read_text().splitlines()[-3].encode()
+    traces = [prime, prime[::-1], line, base64.b64decode(line)]
+
+    def has_key(contents):
+        return any(trace in part for part in contents for trace in traces)
+
+    assert not has_key(it.read_bytes() for it in primary.dir.rglob("*") if it.is_file())
+    with primary.connect():
+        [backend] = [it for it in children(primary.pid) if "127.0.0.1(" in arguments(it)]
+        assert not has_key(memory_of(backend)) and not has_key(memory_of(primary.pid))
+    [signer] = signers(flint)
+    assert has_key(memory_of(signer))
+
+    assert certificate.shakes_hands(primary, "-tls1_2", "-sigalgs", "RSA+SHA384")
+    # This key exchange would have the key decrypt.
+    assert not certificate.shakes_hands(primary, "-tls1_2", "-cipher", "AES128-GCM-SHA256")
+    wait_until(lambda: "could not accept SSL connection" in primary.log(), "the server's refusal")
+
+    def ask_signer(scheme, message):
+        folder = os.open(primary.dir, os.O_PATH)
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(f"/proc/self/fd/{folder}/flint_signer")
+            os.close(folder)
+            client.sendall(struct.pack("!H", scheme) + message)
+            client.shutdown(socket.SHUT_WR)
+            return client.recv(2048)
+
+    handshake = b" " * 64 + b"TLS 1.3, server CertificateVerify\0" + bytes(32)
+    reply = ask_signer(0x0804, handshake)
+    assert (reply[0], len(reply)) == (0, 1 + 256)
+    for message in b"", bytes(32), handshake.replace(b"server", b"client"):
+        assert b"not a server's part" in ask_signer(0x0804, message)
+    assert b"at most 256 bytes" in ask_signer(0x0804, bytes(300))
+    assert b"cannot be used with signature scheme 0x0201" in ask_signer(0x0201, handshake)
+    certificate.assert_works(primary)
+
+
+def test_signer_outlives_the_agent_is_replaced_and_ends_with_its_compute(flint):
+    certificate = OperatorsCertificate(flint, "p256")
+    primary = flint.up("--tls").primary
+    [signer], postmaster = signers(flint), primary.pid
+
+    # A running compute keeps the certificate that it started with.
+    certificate.renew("p384")
+    with flint.restarted("agent-1"):
+        loaded = primary.value("select pg_conf_load_time() from pg_reload_conf()")
+        wait_until(lambda: primary.value("select pg_conf_load_time()") > loaded, "the reload")
+        certificate.assert_works(primary)
+    flint.up()
+    assert signers(flint) == [signer]
+
+    flint.allow_log("default/primary lost the process for its TLS key")
+    for replaced, kind in enumerate(["p384", "p521", "ed25519"], 1):
+        certificate.renew(kind)
+        send_signal(signer, signal.SIGKILL)
+        wait_until(
+            lambda n=replaced: flint.service_log("agent-1").count("lost the") == n, "another"
+        )
+        certificate.assert_works(primary)
+        [signer] = signers(flint)
+    assert primary.pid == postmaster and "SSL configuration was not reloaded" not in primary.log()
+
+    primary.stop()
+    wait_until(lambda: not is_alive(signer), "the signer to end")
+    (certificate.folder / "tls.key").write_text((certificate.issuer / "tls.key").read_text())
+    flint.allow_log("cannot use .*tls.key")
+    assert re.search("cannot use .*tls.key", flint.error("endpoint", "start", "primary"))
+    certificate.renew("p256")
+    certificate.assert_works(primary.start())

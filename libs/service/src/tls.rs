@@ -14,6 +14,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, ServerConnection,
     SignatureScheme, StreamOwned,
@@ -37,6 +38,9 @@ pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 /// A server's certificate and key.
 #[derive(Clone)]
 pub struct Identity(Arc<ServerConfig>);
+
+/// The key of a certificate, for a process that signs on behalf of a server.
+pub struct SigningKey(Arc<CertifiedKey>);
 
 pub struct Services {
     pub folder: PathBuf,
@@ -87,6 +91,12 @@ pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
     read().with_context(|| format!("cannot read a certificate from {}", path.display()))
 }
 
+/// The text of a file of certificates, without any private key that the file also has.
+pub fn public_part(path: &Path) -> anyhow::Result<String> {
+    let all = certificates(path)?.into_iter().map(|der| pem::Pem::new("CERTIFICATE", &*der));
+    Ok(pem::encode_many(&Vec::from_iter(all)))
+}
+
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::aws_lc_rs::default_provider().into()
 }
@@ -95,15 +105,30 @@ fn name() -> ServerName<'static> {
     SERVICE_NAME.try_into().expect("it is a valid name")
 }
 
-impl Identity {
-    pub fn load(folder: &Path) -> anyhow::Result<Identity> {
+impl SigningKey {
+    /// Fails if the key is not the one that the folder's certificate is for.
+    pub fn load(folder: &Path) -> anyhow::Result<SigningKey> {
         let (chain, path) = (certificates(&folder.join(CERTIFICATE))?, folder.join(KEY));
         let key = PrivateKeyDer::from_pem_file(&path)
             .with_context(|| format!("cannot read a key from {}", path.display()))?;
+        let key = CertifiedKey::from_der(chain, key, &provider());
+        Ok(SigningKey(key.with_context(|| format!("cannot use {}", path.display()))?.into()))
+    }
+
+    /// `scheme` is the number of a signature scheme in TLS.
+    pub fn sign(&self, scheme: u16, message: &[u8]) -> anyhow::Result<Vec<u8>> {
+        let signer = self.0.key.choose_scheme(&[scheme.into()]);
+        let unfit = || format!("the key cannot be used with signature scheme {scheme:#06x}");
+        Ok(signer.with_context(unfit)?.sign(message)?)
+    }
+}
+
+impl Identity {
+    pub fn load(folder: &Path) -> anyhow::Result<Identity> {
+        let key = SingleCertAndKey::from(SigningKey::load(folder)?.0);
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
-        let config = config.with_no_client_auth().with_single_cert(chain, key);
-        let mut config = config.with_context(|| format!("cannot use {}", path.display()))?;
+        let mut config = config.with_no_client_auth().with_cert_resolver(Arc::new(key));
         // A ticket would make a compute's idle socket readable.
         config.send_tls13_tickets = 0;
         Ok(Identity(config.into()))

@@ -1,6 +1,8 @@
 //! The files that say who may connect to a compute, and its credentials for storage and clients.
 
-use anyhow::Context;
+pub mod signer;
+pub mod signers;
+
 use flint_proto::agent_api::ComputeSpec;
 use flint_proto::bundle::BundleFile;
 use flint_service::{ApiError, ApiResult, tls};
@@ -16,17 +18,12 @@ pub fn files(host: &Host, spec: &ComputeSpec) -> ApiResult<Vec<BundleFile>> {
         BundleFile::whole("pg_ident.conf", ""),
     ];
     files.extend(config::secrets(spec).map(|(name, text)| BundleFile::whole(name, text)));
-    let services = tls::services().map(|services| &services.folder);
-    for (name, folder, source) in [
-        (config::AUTHORITY, services, tls::AUTHORITY),
-        ("server.crt", host.sql_tls.as_ref(), tls::CERTIFICATE),
-        ("server.key", host.sql_tls.as_ref(), tls::KEY),
-    ] {
-        if let Some(path) = folder.map(|folder| folder.join(source)) {
-            let read = std::fs::read(&path);
-            let bytes = read.with_context(|| format!("cannot read {}", path.display()))?;
-            files.push(BundleFile::whole(name, bytes));
-        }
+    if let Some(services) = tls::services() {
+        let authority = tls::public_part(&services.folder.join(tls::AUTHORITY))?;
+        files.push(BundleFile::whole(config::AUTHORITY, authority));
+    }
+    if let Some(folder) = &host.sql_tls {
+        files.push(BundleFile::whole(signers::CERTIFICATE, signers::certificate(folder)?));
     }
     Ok(files)
 }
