@@ -260,6 +260,7 @@ _PG_init(void)
 	throttle_install();
 	full_disk_install();
 	port_guard_install();
+	signer_install();
 	subscriptions_install();
 	alter_system_install();
 	handover_install();

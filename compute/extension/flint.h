@@ -32,6 +32,7 @@ extern void janitor_install(void);
 extern void old_wal_install(void);
 extern void port_guard_install(void);
 extern void replay_install(void);
+extern void signer_install(void);
 extern void slru_install(void);
 extern void storage_install(void);
 

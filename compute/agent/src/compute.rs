@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::launch::{self, START_FAILED};
 use crate::run::{CLEAN_STOP_WAIT, Run};
 use crate::settings_check::BAD_SETTING;
-use crate::{data_dir, delay, log, orders, reload};
+use crate::{access, data_dir, delay, log, orders, reload};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -319,6 +319,7 @@ impl Compute {
 
         let (run, log) = block_in_place(|| host.spawn(&self.key, spec, &branch, bundle, minimums))?;
         let (run, spawned) = (self.run.insert(run), started.elapsed());
+        block_in_place(|| access::signers::start(&host, run))?;
         launch::wait_until_ready(run, &log, how).await?;
         let disabled_subscriptions = launch::finish(&host, run, lsn, how).await?;
         let at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;

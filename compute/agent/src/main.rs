@@ -76,9 +76,10 @@ struct Settings {
 }
 
 fn main() -> ExitCode {
-    match std::env::args_os().nth(1).is_some_and(|first| first == "offline") {
-        true => offline::main(),
-        false => flint_service::main(serve),
+    match std::env::args_os().nth(1).unwrap_or_default().to_str() {
+        Some("offline") => offline::main(),
+        Some(access::signer::SUBCOMMAND) => access::signer::main(),
+        _ => flint_service::main(serve),
     }
 }
 
@@ -103,6 +104,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let survivors = Run::load_survivors(&host.layout, host.postgres.dir()).await?;
     let in_use = Vec::from_iter(survivors.iter().filter_map(|run| run.status().dir));
     leftovers::clear_strays(host.postgres.dir(), &host.data_root, &in_use).await;
+    access::signers::adopt(&host, &survivors);
     let registry = Registry::new(host, survivors);
     watch::start(&registry);
     let routes = routes::router(registry.clone());
