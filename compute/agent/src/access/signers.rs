@@ -7,8 +7,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -32,22 +33,22 @@ pub fn certificate(folder: &Path) -> anyhow::Result<String> {
 }
 
 /// Starts the signer of a postmaster that has just been started.
-pub fn start(host: &Host, run: &Run) -> anyhow::Result<()> {
+pub fn start(host: &Arc<Host>, run: &Run) -> anyhow::Result<()> {
     if let Some(folder) = &host.sql_tls {
-        let signer = spawn(folder, run).context("cannot start the process for the TLS key")?;
-        tokio::spawn(supervise(folder.clone(), run.clone(), signer));
+        let signer =
+            spawn(host, folder, run).context("cannot start the process for the TLS key")?;
+        tokio::spawn(supervise(host.clone(), run.clone(), signer));
     }
     Ok(())
 }
 
 /// Takes over the signers of the computes that an earlier agent left running.
-pub fn adopt(host: &Host, runs: &[Run]) {
-    let Some(folder) = &host.sql_tls else { return };
+pub fn adopt(host: &Arc<Host>, runs: &[Run]) {
     let all = Vec::from_iter(Process::all().map(|process| (process, process.arguments())));
     for run in runs.iter().filter(|run| run.has_sql_tls) {
         let own = identifying_arguments(run);
         let signer = all.iter().find(|(_, arguments)| arguments.get(1..3) == Some(&own));
-        tokio::spawn(supervise(folder.clone(), run.clone(), signer.map(|it| it.0)));
+        tokio::spawn(supervise(host.clone(), run.clone(), signer.map(|it| it.0)));
     }
 }
 
@@ -56,7 +57,8 @@ fn identifying_arguments(run: &Run) -> [String; 2] {
 }
 
 /// Replaces the signer whenever it dies before its compute.
-async fn supervise(folder: PathBuf, run: Run, mut signer: Option<Process>) {
+async fn supervise(host: Arc<Host>, run: Run, mut signer: Option<Process>) {
+    let Some(folder) = &host.sql_tls else { return };
     let mut errors = RepeatedErrorLog::new("replace the process for a compute's TLS key");
     loop {
         if let Some(signer) = signer {
@@ -66,7 +68,7 @@ async fn supervise(folder: PathBuf, run: Run, mut signer: Option<Process>) {
         if !run.is_alive() {
             return;
         }
-        let outcome = tokio::task::block_in_place(|| replace(&folder, &run));
+        let outcome = tokio::task::block_in_place(|| replace(&host, folder, &run));
         signer = errors.note(outcome.with_context(|| run.key.to_string())).flatten();
         if signer.is_some() {
             tracing::warn!("{} lost the process for its TLS key, and has a new one", run.key);
@@ -75,20 +77,22 @@ async fn supervise(folder: PathBuf, run: Run, mut signer: Option<Process>) {
 }
 
 /// The folder may have another key by now, so the compute gets the certificate again.
-fn replace(folder: &Path, run: &Run) -> anyhow::Result<Option<Process>> {
+fn replace(host: &Host, folder: &Path, run: &Run) -> anyhow::Result<Option<Process>> {
     data_dir::put(&run.data_dir, CERTIFICATE, certificate(folder)?.as_bytes())?;
     run.postmaster.signal(Signal::SIGHUP);
-    spawn(folder, run)
+    spawn(host, folder, run)
 }
 
 /// Returns `None` if the signer has exited already.
-fn spawn(folder: &Path, run: &Run) -> anyhow::Result<Option<Process>> {
+fn spawn(host: &Host, folder: &Path, run: &Run) -> anyhow::Result<Option<Process>> {
     // This path works even after an upgrade has replaced the program's file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("flint-agent").args(identifying_arguments(run)).arg(folder);
     let listener = listen(&run.data_dir).context("cannot make its socket")?;
     command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null());
     detach(&mut command);
+    // Signing costs CPU time, which counts against the tenant's limit.
+    host.limiter.confine(&run.key, &run.spec, &run.data_dir, &mut command)?;
     // Tokio reaps a child whose handle was dropped.
     Ok(tokio::process::Command::from(command).spawn()?.id().and_then(Process::find))
 }
