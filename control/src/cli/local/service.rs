@@ -1,6 +1,7 @@
 //! One service on this machine. It is running if, and only if, its folder is locked.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::fs::{self, DirBuilder, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -43,6 +44,20 @@ impl Role {
             Role::Controller | Role::Agent => &["http"],
             Role::Safekeeper => &["http", "push", "replication", "raft"],
             Role::Pageserver => &["http", "pages"],
+        }
+    }
+
+    /// Whether the service inherits this environment variable. An agent gets only its settings and
+    /// what any program needs, because there is no list of the variables that can hold a secret.
+    fn gets(self, variable: &str) -> bool {
+        const BASIC: [&str; 6] =
+            ["PATH", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "RUST_BACKTRACE"];
+        match variable {
+            "FLINT_TOKEN" | "FLINT_CONFIG" => false,
+            _ if self != Role::Agent => true,
+            // This URL can have a password in it.
+            "FLINT_OBJECT_STORE" => false,
+            _ => variable.starts_with("FLINT_") || BASIC.contains(&variable),
         }
     }
 }
@@ -143,7 +158,8 @@ impl Service {
             .and_then(|()| File::options().append(true).create(true).open(&self.log))
             .with_context(|| format!("cannot open {}", self.log.display()))?;
 
-        command.current_dir("/").env_remove("FLINT_TOKEN").env_remove("FLINT_CONFIG");
+        let passed_on = env::vars_os().filter(|(name, _)| self.role.gets(&name.to_string_lossy()));
+        command.current_dir("/").env_clear().envs(passed_on);
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let child = detach(command).spawn();
         child.map(Some).with_context(|| format!("cannot run {}", command.get_program().display()))
