@@ -95,7 +95,9 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     sql_tls.map(tls::Identity::load).transpose()?;
     let data_root = postgres.work_dir(&settings.dir, layout::DATA)?;
     let private = [&*data_root, &settings.dir, &settings.token_file];
-    let sandbox = Sandbox::open(settings.sandbox, &postgres, private).await?;
+    let tls_folders = sql_tls.into_iter().chain(tls::services().map(|it| &*it.folder));
+    let keys = Vec::from_iter(tls_folders.map(|folder| folder.join(tls::KEY)));
+    let sandbox = Sandbox::open(settings.sandbox, &postgres, private, &keys).await?;
     let host = Arc::new(Host {
         layout: Layout(settings.dir.clone()),
         data_root,

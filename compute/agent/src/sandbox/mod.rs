@@ -74,6 +74,7 @@ impl Sandbox {
         mut settings: SandboxSettings,
         postgres: &PgInstall,
         private: [&Path; 3],
+        keys: &[PathBuf],
     ) -> anyhow::Result<Sandbox> {
         let [data_root, agent_dir, _] = private;
         for folder in &mut settings.sandbox_share {
@@ -93,6 +94,7 @@ impl Sandbox {
             });
         }
         private.iter().try_for_each(|path| sandbox.require_hidden(path))?;
+        keys.iter().try_for_each(|path| sandbox.require_hidden(path))?;
         let mut outcome = sandbox.probe(data_root).await;
         if let Some(error) = outcome.as_ref().err().filter(|_| sandbox.has_tenant_uids) {
             // The root of a user namespace may have only a few ids.
