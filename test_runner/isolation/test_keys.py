@@ -1,6 +1,7 @@
 """Passwords and keys: what opens one branch or one host opens nothing else."""
 
 import base64
+import itertools
 import os
 import re
 import shutil
@@ -14,7 +15,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from fixtures.processes import arguments, children, is_alive, processes_in, send_signal
+from fixtures.paths import BIN, PATCHED_PG
+from fixtures.processes import arguments, children, failure_of, is_alive, processes_in, send_signal
 from fixtures.wait import wait_until
 
 KEY_KINDS = {
@@ -84,10 +86,10 @@ def test_own_password_takes_the_place_of_the_catalogs(cluster):
     assert replica.value("select 1", password="parent") == 1
 
 
-def openssl(*args, check=True):
+def openssl(*args):
     command = ["openssl", *map(str, args)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    assert not check or done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr
     return done.stdout
 
 
@@ -123,10 +125,9 @@ class OperatorsCertificate:
         assert server.value(version, **self.login, sslnegotiation="direct") == "TLSv1.3"
         assert server.value(version, **self.login, ssl_max_protocol_version="TLSv1.2") == "TLSv1.2"
 
-    def shakes_hands(self, server, *flags):
+    def shake_hands(self, server, *flags):
         flags += ("-starttls", "postgres", "-verify_return_error", "-CAfile", self.root)
-        output = openssl("s_client", "-connect", f"127.0.0.1:{server.port}", *flags, check=False)
-        return "Verification: OK" in output and "Cipher is (NONE)" not in output
+        return openssl("s_client", "-connect", f"127.0.0.1:{server.port}", "-tls1_2", *flags)
 
 
 def signers(cluster):
@@ -165,9 +166,12 @@ def test_no_process_of_a_compute_has_the_key_for_sql(flint):
     [signer] = signers(flint)
     assert has_key(memory_of(signer))
 
-    assert certificate.shakes_hands(primary, "-tls1_2", "-sigalgs", "RSA+SHA384")
+    assert "Peer signing digest: SHA384" in certificate.shake_hands(
+        primary, "-sigalgs", "RSA+SHA384"
+    )
     # This key exchange would have the key decrypt.
-    assert not certificate.shakes_hands(primary, "-tls1_2", "-cipher", "AES128-GCM-SHA256")
+    with pytest.raises(AssertionError, match="alert"):
+        certificate.shake_hands(primary, "-cipher", "AES128-GCM-SHA256")
     wait_until(lambda: "could not accept SSL connection" in primary.log(), "the server's refusal")
 
     def ask_signer(scheme, message):
@@ -221,3 +225,69 @@ def test_signer_outlives_the_agent_is_replaced_and_ends_with_its_compute(flint):
     assert re.search("cannot use .*tls.key", flint.error("endpoint", "start", "primary"))
     certificate.renew("p256")
     certificate.assert_works(primary.start())
+
+
+def test_agents_have_no_secret_of_the_other_services(flint, work_dir):
+    services = flint.dir / "tls/services"
+    agents = services / "agent"
+    # An earlier release made the services' folder without anything for the agents.
+    flint.up("--tls").down()
+    shutil.rmtree(agents)
+    (services / "agent-ca.crt").unlink()
+    shutil.copytree(services, work_dir / "old")
+    store = f"{flint.dir}/objects"
+    secrets = dict(AWS_SECRET_ACCESS_KEY="a", PGPASSWORD="b", FLINT_OBJECT_STORE=store)
+    flint.popen["env"] = {**os.environ, **secrets}
+    flint.configure(log="info").up()
+    assert flint.primary.value("select 1") == 1
+    assert (services / "tls.key").read_text() == (work_dir / "old/tls.key").read_text()
+
+    def variables(role):
+        text = Path(f"/proc/{flint.process(role)['pid']}/environ").read_text()
+        return {entry.split("=")[0] for entry in text.split("\0")}
+
+    assert variables("agent") & {*secrets, "FLINT_LOG"} == {"FLINT_LOG"}
+    assert variables("safekeeper") >= {*secrets, "FLINT_LOG"}
+
+    def shake_hands(service, authority, name):
+        context = ssl.create_default_context(cafile=services / authority)
+        context.check_hostname = name is not None
+        with socket.create_connection(("127.0.0.1", flint.ports(service)["http"])) as connection:
+            context.wrap_socket(connection, server_hostname=name).close()
+
+    shake_hands("agent-1", "agent-ca.crt", "flint-agent")
+    # A replica checks no name, so the agents' certificate must fail that way too.
+    shake_hands("safekeeper-1", "ca.crt", None)
+    with pytest.raises(ssl.SSLCertVerificationError):
+        shake_hands("agent-1", "ca.crt", None)
+    for service, folder in itertools.product(["agent-1", "safekeeper-1"], [services, agents]):
+        flint.run("health", flint.address(service), "--tls", folder)
+
+    def refusal(role, *flags):
+        own = [
+            f"--dir={work_dir}/{role}",
+            f"--token-file={work_dir}/token",
+            f"--pg-dir={PATCHED_PG}",
+        ]
+        return failure_of([str(BIN / f"flint-{role}"), *own, "--listen-http=127.0.0.1:0", *flags])
+
+    old = work_dir / "old"
+    assert "run `flint certificate` on the services' folder" in refusal("agent", f"--tls={old}")
+    assert "`flint certificate" in flint.error("health", flint.address("agent-1"), "--tls", old)
+    flint.run("certificate", old)
+    assert "has a certificate already" in flint.error("certificate", old)
+    assert "has a certificate already" in flint.error("certificate", flint.dir / "tls/api")
+    assert "certificate" in flint.error("health", flint.address("agent-1"), "--tls", old)
+    storage = f"--object-store={work_dir}/objects", "--listen-pages=127.0.0.1:0"
+    assert "would refuse" in refusal("pageserver", f"--tls={old}/agent", *storage)
+    for flag in "--tls", "--sql-tls":
+        shared = refusal("agent", f"{flag}={old}/agent", f"--sandbox-share={old}")
+        assert re.search("tls.key is in .*, which every compute sees", shared)
+
+    # The operator's own authority must not sign for both.
+    both = issue(work_dir / "authority", "p256")
+    extensions = "subjectAltName=DNS:flint-agent", "basicConstraints=CA:false"
+    own = issue(work_dir / "own", "p256", both, *extensions)
+    for name in "ca.crt", "agent-ca.crt":
+        shutil.copy(both / "tls.crt", own / name)
+    assert "is from the services' authority" in refusal("agent", f"--tls={own}")

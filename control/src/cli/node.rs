@@ -1,6 +1,7 @@
 //! `flint node` and `flint health`
 
-use flint_client::Client;
+use anyhow::Context;
+use flint_client::{Client, ClientError};
 use flint_control::api::AddNode;
 use flint_proto::agent_api::Name;
 use flint_service::{Token, tls};
@@ -56,7 +57,7 @@ pub struct Health {
     /// A service's HTTP address, or the origin of the API
     #[arg(value_name = "HOST:PORT|URL")]
     address: String,
-    /// The folder of the services' certificates, if they use TLS
+    /// The folder of the services' certificates, or of an agent's, if they use TLS
     #[arg(long, value_name = "FOLDER", env = "FLINT_TLS")]
     tls: Option<String>,
     /// The authority that signed the API's certificate
@@ -65,10 +66,22 @@ pub struct Health {
 }
 
 pub async fn health(Health { address, tls, authority }: Health) -> anyhow::Result<()> {
-    tls::chosen(&tls).map(tls::enable).transpose()?;
-    let client = match address.contains("://") {
-        true => Client::for_api(&address, Token::random(), tls::chosen(&authority))?,
-        false => Client::new(Token::random()),
+    let ask = |client: Client| client.server(&address).health().json_answer::<serde_json::Value>();
+    let token = Token::random;
+    let answer = match tls::chosen(&tls) {
+        _ if address.contains("://") => {
+            ask(Client::for_api(&address, token(), tls::chosen(&authority))?).await?
+        }
+        None => ask(Client::new(token())).await?,
+        // An address does not say whether an agent is there. No real token is sent to either kind.
+        Some(folder) => match ask(Client::with_tls(folder, tls::Peer::Service, token())?).await {
+            Err(first @ ClientError::Unreachable { .. }) => {
+                let context = || format!("{first}; and if it is an agent");
+                let client = Client::with_tls(folder, tls::Peer::Agent, token());
+                ask(client.with_context(context)?).await.with_context(context)?
+            }
+            answer => answer?,
+        },
     };
-    output::quietly(&client.server(&address).health().json_answer::<serde_json::Value>().await?)
+    output::quietly(&answer)
 }

@@ -125,6 +125,8 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let storage_token = Token::load_or_create(&settings.storage_token_file)?;
     let keys = Keys::load(settings.password_key_file.as_deref(), &settings.storage_token_file)?;
     let client = Client::new(storage_token.clone());
+    // Each call to an agent carries that agent's own token.
+    let agent_client = Client::for_agents(Token::random())?;
     let shared = (!settings.find_agents.is_empty()).then(|| storage_token.for_agent("*"));
     if let Some((token, file)) = shared.as_ref().zip(settings.agent_token_file) {
         token.save(&file)?;
@@ -147,7 +149,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let agents_expected = agents.len() + settings.find_agents.len();
     let initdb = Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?;
     let fleet = Arc::new(Fleet {
-        agents: Agents::new(client.clone(), tokens, settings.agent, store.nodes()?),
+        agents: Agents::new(agent_client, tokens, settings.agent, store.nodes()?),
         storage: Storage::new(&client, nodes, objects),
         store,
         storage_token,

@@ -63,13 +63,27 @@ fn builder() -> reqwest::ClientBuilder {
 }
 
 impl Client {
-    /// A client of the storage services and the agents. It uses TLS if that is [enabled](tls::enable).
+    /// A client of the storage services. It uses TLS if that is [enabled](tls::enable).
     pub fn new(token: Token) -> Client {
         let (builder, scheme) = match tls::services() {
             Some(tls) => (builder().tls_backend_preconfigured((*tls.client).clone()), "https://"),
             None => (builder().tls_certs_only([]), "http://"),
         };
         Client { http: builder.build().expect("it has nothing to load"), token, scheme }
+    }
+
+    /// A client of the agents. It uses TLS if that is [enabled](tls::enable).
+    pub fn for_agents(token: Token) -> anyhow::Result<Client> {
+        match tls::services() {
+            Some(tls) => Client::with_tls(&tls.folder, tls::Peer::Agent, token),
+            None => Ok(Client::new(token)),
+        }
+    }
+
+    /// A client that accepts only the certificate of `peer`, whose authority is in `folder`.
+    pub fn with_tls(folder: &Path, peer: tls::Peer, token: Token) -> anyhow::Result<Client> {
+        let http = builder().tls_backend_preconfigured(tls::client(folder, peer)?).build()?;
+        Ok(Client { http, token, scheme: "https://" })
     }
 
     /// A client of the management API. Without `authority`, it trusts the machine's authorities.

@@ -10,6 +10,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::MakeWriterExt;
 
+use crate::tls;
+
 /// A token that is cancelled when the service should stop.
 pub type Shutdown = tokio_util::sync::CancellationToken;
 
@@ -62,7 +64,8 @@ pub fn prepare<S: clap::Parser>(default_filter: &str) -> S {
     let parsed = crate::settings::parse_from(std::env::args_os().collect());
     let (settings, common) = parsed.unwrap_or_else(|error| error.exit());
     init_logging(default_filter, common.log_format == "json");
-    if let Some(Err(error)) = crate::tls::chosen(&common.tls).map(crate::tls::enable) {
+    let own = tls::Peer::of_program(S::command().get_name());
+    if let Some(Err(error)) = tls::chosen(&common.tls).map(|folder| tls::enable(folder, own)) {
         tracing::error!("{error:#}");
         std::process::exit(1);
     }

@@ -19,7 +19,7 @@ pub struct Common {
     /// The format of the log
     #[arg(long, default_value = "text", value_parser = ["text", "json"])]
     pub log_format: String,
-    /// Turns on TLS between services: a folder with ca.crt, and tls.crt and tls.key for the name "flint"
+    /// Turns on TLS between services: the folder that `flint certificate` writes, or for an agent its subfolder "agent"
     #[arg(long, value_name = "FOLDER")]
     pub tls: Option<String>,
 }

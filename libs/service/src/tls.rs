@@ -2,13 +2,17 @@
 //!
 //! Between services it is on for a whole process or off. Every service shows a certificate for the
 //! name `flint`, whatever its address, and clients prove who they are by a token, as without TLS.
+//!
+//! Agents show another certificate, so that a compute host cannot pose as storage and be sent its
+//! token. That one also has an authority of its own, because a replica's libpq can check the
+//! safekeeper's authority but not a name that differs from its address.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
@@ -24,16 +28,50 @@ use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tokio_util::either::Either;
 
-pub const SERVICE_NAME: &str = "flint";
 pub const CERTIFICATE: &str = "tls.crt";
 pub const KEY: &str = "tls.key";
 pub const AUTHORITY: &str = "ca.crt";
+/// The subfolder of the services' folder that has all that an agent needs.
+pub const AGENT_FOLDER: &str = "agent";
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
 
 static SERVICES: OnceLock<Services> = OnceLock::new();
 
 /// A connection with or without TLS. What is written to it must be flushed.
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+/// Whose certificate a server shows to the other services.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Service,
+    Agent,
+}
+
+impl Peer {
+    pub fn of_program(name: &str) -> Peer {
+        if name == "flint-agent" { Peer::Agent } else { Peer::Service }
+    }
+
+    /// The name that the certificate is for.
+    pub fn name(self) -> &'static str {
+        match self {
+            Peer::Service => "flint",
+            Peer::Agent => "flint-agent",
+        }
+    }
+
+    /// The file with the certificate's authority.
+    pub fn authority(self) -> &'static str {
+        match self {
+            Peer::Service => AUTHORITY,
+            Peer::Agent => "agent-ca.crt",
+        }
+    }
+
+    fn server_name(self) -> ServerName<'static> {
+        self.name().try_into().expect("it is a valid name")
+    }
+}
 
 /// A server's certificate and key.
 #[derive(Clone)]
@@ -53,25 +91,56 @@ pub fn chosen(flag: &Option<String>) -> Option<&Path> {
     flag.as_deref().filter(|folder| !folder.is_empty()).map(Path::new)
 }
 
-/// Turns TLS between services on. Call it before any connection is made.
-pub fn enable(folder: &Path) -> anyhow::Result<()> {
-    let identity = Identity::load(folder)?;
-    let mut roots = RootCertStore::empty();
-    for authority in certificates(&folder.join(AUTHORITY))? {
-        roots.add(authority)?;
+/// Turns TLS between services on, for a process that shows the certificate of `own`. Call it before
+/// any connection is made.
+pub fn enable(folder: &Path, own: Peer) -> anyhow::Result<()> {
+    let (identity, path) = (Identity::load(folder)?, folder.join(CERTIFICATE));
+    if own == Peer::Agent {
+        ensure!(
+            [Peer::Service, Peer::Agent].iter().all(|it| check(folder, AUTHORITY, *it).is_err()),
+            "{} is from the services' authority, so with its key this host could pose as storage; \
+             run `flint certificate` on the services' folder, and give agents only its subfolder \
+             \"{AGENT_FOLDER}\" as --tls",
+            path.display()
+        );
     }
-    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
-    let path = folder.join(CERTIFICATE);
-    let own = certificates(&path)?;
-    let verdict = verifier.verify_server_cert(&own[0], &own[1..], &name(), &[], UnixTime::now());
+    let verdict = check(folder, own.authority(), own);
     verdict.with_context(|| format!("the other services would refuse {}", path.display()))?;
-    let client = ClientConfig::builder_with_provider(provider())
+    let client = client(folder, Peer::Service)?.into();
+    SERVICES.get_or_init(|| Services { folder: folder.into(), identity, client });
+    Ok(())
+}
+
+/// The settings of a client that accepts only the certificate of `peer`.
+pub fn client(folder: &Path, peer: Peer) -> anyhow::Result<ClientConfig> {
+    let authority = folder.join(peer.authority());
+    ensure!(
+        peer == Peer::Service || authority.exists(),
+        "{} is missing; `flint certificate {}` adds it, with a certificate for the agents",
+        authority.display(),
+        folder.display()
+    );
+    Ok(ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(AnyAddress(verifier)))
-        .with_no_client_auth();
-    SERVICES.get_or_init(|| Services { folder: folder.into(), identity, client: client.into() });
+        .with_custom_certificate_verifier(Arc::new(AnyAddress(verifier(&authority)?, peer)))
+        .with_no_client_auth())
+}
+
+/// Checks the folder's certificate for the name of `peer`, against the folder's file `authority`.
+pub fn check(folder: &Path, authority: &str, peer: Peer) -> anyhow::Result<()> {
+    let (own, verifier) =
+        (certificates(&folder.join(CERTIFICATE))?, verifier(&folder.join(authority))?);
+    verifier.verify_server_cert(&own[0], &own[1..], &peer.server_name(), &[], UnixTime::now())?;
     Ok(())
+}
+
+fn verifier(authority: &Path) -> anyhow::Result<Arc<WebPkiServerVerifier>> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(authority)? {
+        roots.add(certificate)?;
+    }
+    Ok(WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?)
 }
 
 pub fn services() -> Option<&'static Services> {
@@ -99,10 +168,6 @@ pub fn public_part(path: &Path) -> anyhow::Result<String> {
 
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::aws_lc_rs::default_provider().into()
-}
-
-fn name() -> ServerName<'static> {
-    SERVICE_NAME.try_into().expect("it is a valid name")
 }
 
 impl SigningKey {
@@ -160,13 +225,14 @@ pub async fn accept(socket: TcpStream) -> io::Result<Stream> {
 /// Begins a connection to another service.
 pub async fn connect(socket: TcpStream) -> io::Result<Stream> {
     let Some(services) = services() else { return Ok(Either::Left(socket)) };
-    let handshake = TlsConnector::from(services.client.clone()).connect(name(), socket);
+    let handshake =
+        TlsConnector::from(services.client.clone()).connect(Peer::Service.server_name(), socket);
     Ok(Either::Right(Box::new(timeout(HANDSHAKE_WAIT, handshake).await??.into())))
 }
 
-/// Checks a certificate in full, for the services' name in place of the address that was dialled.
+/// Checks a certificate in full, for the peer's name in place of the address that was dialled.
 #[derive(Debug)]
-struct AnyAddress(Arc<WebPkiServerVerifier>);
+struct AnyAddress(Arc<WebPkiServerVerifier>, Peer);
 
 impl ServerCertVerifier for AnyAddress {
     fn verify_server_cert(
@@ -177,7 +243,7 @@ impl ServerCertVerifier for AnyAddress {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        self.0.verify_server_cert(certificate, intermediates, &name(), ocsp, now)
+        self.0.verify_server_cert(certificate, intermediates, &self.1.server_name(), ocsp, now)
     }
 
     fn verify_tls12_signature(

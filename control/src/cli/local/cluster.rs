@@ -79,7 +79,7 @@ impl Cluster {
             ensure!(complete, "{}: {name} needs the ports {:?}", path.display(), role.port_names());
         }
         if cluster.plan.tls {
-            tls::enable(&cluster.tls_dir("services"))?;
+            tls::enable(&cluster.tls_dir("services"), tls::Peer::Service)?;
         }
         Ok(cluster)
     }
@@ -99,19 +99,14 @@ impl Cluster {
         self.make_certificates()?;
         self.plan.tls = true;
         self.save()?;
-        tls::enable(&self.tls_dir("services"))
+        tls::enable(&self.tls_dir("services"), tls::Peer::Service)
     }
 
     /// Makes only the certificates that are missing, so the operator's own can be put there first.
     fn make_certificates(&self) -> anyhow::Result<()> {
-        for name in ["services", "api", "sql"] {
-            let own = (name == "services").then_some(tls::SERVICE_NAME);
-            if !self.tls_dir(name).join(tls::CERTIFICATE).exists() {
-                let hosts = own.into_iter().chain(certificate::LOOPBACK).map(String::from);
-                certificate::write(&self.tls_dir(name), hosts.collect())?;
-            }
-        }
-        Ok(())
+        certificate::complete_for_services(&self.tls_dir("services"))?;
+        let complete = |name| certificate::complete(&self.tls_dir(name), &[], tls::AUTHORITY);
+        ["api", "sql"].into_iter().try_for_each(complete)
     }
 
     /// The plan is saved last, so after an `up` that fails here the next can still choose another.
@@ -164,6 +159,10 @@ impl Cluster {
                 );
             }
         }
+        if cluster.plan.tls {
+            // A folder from an earlier release has none for the agents.
+            cluster.make_certificates()?;
+        }
         Ok(cluster)
     }
 
@@ -213,10 +212,12 @@ impl Cluster {
 
     /// The service's HTTP server, with the token that it takes.
     pub fn server(&self, service: &Service) -> anyhow::Result<Server> {
-        if service.role == Role::Controller {
-            return Ok(self.api()?.0);
-        }
-        Ok(Client::new(Token::load(&self.token_file(service))?).server(&service.http()))
+        let token = Token::load(&self.token_file(service))?;
+        Ok(match service.role {
+            Role::Controller => self.api()?.0,
+            Role::Agent => Client::for_agents(token)?.server(&service.http()),
+            Role::Safekeeper | Role::Pageserver => Client::new(token).server(&service.http()),
+        })
     }
 
     /// Returns every service, with the controller first.
@@ -284,7 +285,8 @@ impl Cluster {
             Role::Agent => {}
         }
         if self.plan.tls {
-            add("tls", &self.tls_dir("services"));
+            let (services, is_agent) = (self.tls_dir("services"), service.role == Role::Agent);
+            add("tls", &if is_agent { services.join(tls::AGENT_FOLDER) } else { services });
             match service.role {
                 Role::Controller => add("api-tls", &self.tls_dir("api")),
                 Role::Agent => add("sql-tls", &self.tls_dir("sql")),
