@@ -266,6 +266,7 @@ _PG_init(void)
 	full_disk_install();
 	disk_share_install();
 	port_guard_install();
+	signer_install();
 	subscriptions_install();
 	alter_system_install();
 	handover_install();

@@ -80,9 +80,10 @@ struct Settings {
 }
 
 fn main() -> ExitCode {
-    match std::env::args_os().nth(1).is_some_and(|first| first == "offline") {
-        true => offline::main(),
-        false => flint_service::main(serve),
+    match std::env::args_os().nth(1).unwrap_or_default().to_str() {
+        Some("offline") => offline::main(),
+        Some(access::signer::SUBCOMMAND) => access::signer::main(),
+        _ => flint_service::main(serve),
     }
 }
 
@@ -94,7 +95,9 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     sql_tls.map(tls::Identity::load).transpose()?;
     let data_root = postgres.work_dir(&settings.dir, layout::DATA)?;
     let private = [&*data_root, &settings.dir, &settings.token_file];
-    let sandbox = Sandbox::open(settings.sandbox, &postgres, private).await?;
+    let tls_folders = sql_tls.into_iter().chain(tls::services().map(|it| &*it.folder));
+    let keys = Vec::from_iter(tls_folders.map(|folder| folder.join(tls::KEY)));
+    let sandbox = Sandbox::open(settings.sandbox, &postgres, private, &keys).await?;
     let host = Arc::new(Host {
         layout: Layout(settings.dir.clone()),
         data_root,
@@ -111,6 +114,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let survivors = Run::load_survivors(&host.layout, host.postgres.dir()).await?;
     let in_use = Vec::from_iter(survivors.iter().filter_map(|run| run.status().dir));
     leftovers::clear_strays(host.postgres.dir(), &host.data_root, &in_use).await;
+    access::signers::adopt(&host, &survivors);
     let registry = Registry::new(host, survivors);
     watch::start(&registry);
     let routes = routes::router(registry.clone());
