@@ -1,6 +1,5 @@
 //! An attached branch: what ingest has reached, and the readers that wait for it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -17,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::changes::ChangeTracker;
 use crate::error::{ReadError, ReadResult};
-use crate::fairness::Tenant;
+use crate::fairness::{AttachmentId, Tenant};
 use crate::panics;
 use crate::store::{Result, Store, StoreView};
 use crate::stored_bytes::StoredBytes;
@@ -49,21 +48,6 @@ pub struct StoredBranch {
     pub idle: bool,
     pub epoch: u64,
     pub retention: Retention,
-}
-
-/// Identifies a branch in the caches. A branch that is deleted and attached again gets a new id,
-/// since its ingest starts over and [`ChangeTracker`] then knows nothing of what was cached.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct AttachmentId {
-    pub tenant: TenantId,
-    pub number: u64,
-}
-
-impl AttachmentId {
-    pub fn new(tenant: TenantId) -> AttachmentId {
-        static ATTACHMENTS: AtomicU64 = AtomicU64::new(0);
-        AttachmentId { tenant, number: ATTACHMENTS.fetch_add(1, Ordering::Relaxed) }
-    }
 }
 
 pub struct Branch {
@@ -166,7 +150,7 @@ impl Branch {
         outcome.unwrap_or_else(|message| Err(ReadError::Panicked(message).into()))
     }
 
-    /// Fails after a deletion or a shutdown. Work whose length depends on WAL calls this as it goes.
+    /// Fails after a deletion or a shutdown. Work whose length WAL decides calls it as it goes.
     pub fn check_open(&self) -> ReadResult<()> {
         if self.deleted.is_cancelled() {
             return Err(ReadError::Deleted);

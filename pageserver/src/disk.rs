@@ -35,9 +35,12 @@ pub struct DiskWatch {
 
 impl DiskWatch {
     pub async fn run(self) {
+        if self.reserve_bytes == 0 {
+            return;
+        }
         // What each tenant took when the disk became tight. It is empty while there is room.
         let mut when_tight = TenantBytes::new();
-        while self.reserve_bytes > 0 {
+        loop {
             if let Some(disk) = DiskUsage::of(&self.dir) {
                 block_in_place(|| self.look(disk, &mut when_tight));
             }

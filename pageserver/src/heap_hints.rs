@@ -7,8 +7,7 @@ use bytes::Bytes;
 use flint_pg::slru::{Slru, XactStatus};
 use flint_pg::{BlockNumber, FullXid, Lsn, Xid, heap, page};
 
-use crate::branch::AttachmentId;
-use crate::fairness::FairCache;
+use crate::fairness::{AttachmentId, FairCache};
 use crate::slru;
 use crate::store::{Result, StoreView};
 

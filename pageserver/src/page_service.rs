@@ -193,7 +193,8 @@ impl PageService {
         let (tenant, is_abandoned) = (&branch.tenant, || connection.is_closed());
         let request = access.check_request(&branch.origin, request)?;
         branch.wait_unless(request.unchanged_since, epoch, is_abandoned)?;
-        let _turn = tenant.reads.take_turn(is_abandoned)?;
+        let busy = || ReadError::Busy("the tenant's earlier reads have not ended".into());
+        let _turn = tenant.reads.take_turn(is_abandoned).ok_or_else(busy)?;
         while tenant.unsent_pages.get() > tenant.unsent_bytes_max && !is_abandoned() {
             self.connections.close_an_unread(branch.origin.tenant);
             std::thread::sleep(UNSENT_PAUSE);

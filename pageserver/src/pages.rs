@@ -200,7 +200,7 @@ impl PageReader<'_> {
         Ok(())
     }
 
-    /// Returns a page's chain. Of one that is too long to hold, the older records are applied first.
+    /// Returns a page's chain. If it is too long to hold, its older records are applied first.
     fn chain(&mut self, tag: BlockTag, known: Option<(Lsn, &Bytes)>) -> ReadResult<Chain> {
         let mut chain = self.view.chain_within(Key::Page(tag), known, CHAIN_BYTES_MAX)?;
         while chain.is_partial {

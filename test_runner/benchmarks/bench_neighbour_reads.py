@@ -26,6 +26,7 @@ PAGES, ROUNDS, SESSIONS = 1000, 3, 16
 PAUSE_SECONDS = 0.001
 # About 600 MB
 BULK = "insert into bulk select k, repeat('x', 550) from generate_series(1, 1000000) k"
+FIGURES: dict[str, Callable[[list[float]], float]] = {"median": statistics.median, "p99": p99}
 Load = Callable[[], AbstractContextManager[object]]
 
 
@@ -74,7 +75,9 @@ def test_cold_page_beside_a_neighbour(flint: Flint, work_dir: Path) -> None:
         "set max_parallel_workers_per_gather = 0; set synchronize_seqscans = off;"
         "select count(*) from scanned"
     )
-    active = "select count(*) from pg_stat_activity where state = 'active' and query like '%scanned'"
+    active = (
+        "select count(*) from pg_stat_activity where state = 'active' and query like '%scanned'"
+    )
 
     @contextmanager
     def bulk_load() -> Iterator[None]:
@@ -117,7 +120,7 @@ def test_cold_page_beside_a_neighbour(flint: Flint, work_dir: Path) -> None:
                 pages[name].append(cold_pages(primary, next(tables)))
                 waits[name].append(max(ingest_wait(next(numbers)) for _ in range(5)))
     for name in list(loads)[:-1]:
-        for title, figure in ("median", statistics.median), ("p99", p99):
-            samples = {side: list(map(figure, pages[side])) for side in (name, "quiet")}
+        for title, figure in FIGURES.items():
+            samples = {side: [figure(it) for it in pages[side]] for side in (name, "quiet")}
             report(f"A cold page: {title}", "microseconds", samples)
     report("The longest wait for ingest after a commit", "ms", waits)

@@ -1,6 +1,7 @@
 //! A cache in which room is made at the cost of the tenant that has most.
 
 use std::hash::Hash;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use flint_proto::TenantId;
@@ -8,13 +9,27 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use lru::LruCache;
 
-use crate::branch::AttachmentId;
 use crate::panics::SharedMutex;
 
 /// A tenant that has not used the cache for this long gives up its entries first.
 const IDLE_TIME: Duration = Duration::from_secs(600);
 /// Choosing the tenant looks at all of them, so one choice lasts for this many evictions.
 const EVICTIONS_PER_CHOICE: usize = 32;
+
+/// Identifies a branch in the caches. A branch that is deleted and attached again gets a new id,
+/// since its ingest starts over and `ChangeTracker` then knows nothing of what was cached.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct AttachmentId {
+    tenant: TenantId,
+    number: u64,
+}
+
+impl AttachmentId {
+    pub fn new(tenant: TenantId) -> AttachmentId {
+        static ATTACHMENTS: AtomicU64 = AtomicU64::new(0);
+        AttachmentId { tenant, number: ATTACHMENTS.fetch_add(1, Ordering::Relaxed) }
+    }
+}
 
 pub struct FairCache<K, V> {
     entries_max: usize,

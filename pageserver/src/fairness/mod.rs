@@ -15,7 +15,7 @@ use flint_proto::TenantId;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-pub use self::cache::FairCache;
+pub use self::cache::{AttachmentId, FairCache};
 use self::memory::{MemoryBudget, MemoryShare};
 pub use self::memory::{MemoryLease, Shortage};
 use self::pace::WritePace;

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use flint_proto::TenantId;
 use parking_lot::Condvar;
 
-use crate::error::{ReadError, ReadResult};
 use crate::panics::SharedMutex;
 
 /// A tenant keeps its claim to a CPU for this long after a read, since the next usually follows.
@@ -56,7 +55,8 @@ impl ReadShare {
         ReadShare { turns, tenant, freed: Condvar::new() }
     }
 
-    pub fn take_turn(&self, is_abandoned: impl Fn() -> bool) -> ReadResult<ReadTurn<'_>> {
+    /// Returns `None` after a long wait, or once nobody wants the read.
+    pub fn take_turn(&self, is_abandoned: impl Fn() -> bool) -> Option<ReadTurn<'_>> {
         let (tenant, asked_at) = (self.tenant, Instant::now());
         let (mut active, mut now) = (self.turns.active.lock(), asked_at);
         loop {
@@ -72,10 +72,10 @@ impl ReadShare {
                     self.freed.notify_one();
                 }
                 active[index].running += 1;
-                return Ok(ReadTurn(self));
+                return Some(ReadTurn(self));
             }
             if now > asked_at + WAIT_MAX || is_abandoned() {
-                return Err(ReadError::Busy("the tenant's earlier reads have not ended".into()));
+                return None;
             }
             active.wait_for(&self.freed, LOOK_INTERVAL);
             now = Instant::now();
@@ -112,8 +112,8 @@ mod tests {
     fn reads_that_never_end_hold_up_only_their_own_tenant() {
         let turns = Arc::new(ReadTurns::new(2, 4));
         let [hog, other] = [(); 2].map(|()| ReadShare::new(turns.clone(), TenantId::random()));
-        let held: Vec<_> = std::iter::from_fn(|| hog.take_turn(|| true).ok()).collect();
+        let held: Vec<_> = std::iter::from_fn(|| hog.take_turn(|| true)).collect();
         assert_eq!(held.len(), 4);
-        assert!(other.take_turn(|| true).is_ok());
+        assert!(other.take_turn(|| true).is_some());
     }
 }

@@ -34,7 +34,7 @@ impl Ingest {
                 let BlockTag { rel, fork, block } = tag;
                 let reader = || self.pages.reader_at(&branch, branch.ingested());
                 let read = || reader()?.read(rel, fork, block..block + 1);
-                // The relation may be gone. Any other failure is reported to whoever needs the page.
+                // The relation may be gone. Whoever needs the page hears of any other failure.
                 if let Err(error) = block_in_place(|| branch.contain("image", read)) {
                     tracing::debug!(branch = %branch.id, "made no image of {tag}: {error}");
                 }

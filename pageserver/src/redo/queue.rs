@@ -85,7 +85,7 @@ impl Queue {
             let holder = &mut self.holders[index];
             holder.is_displaced = true;
             holder.interrupt_if_displaced();
-            // A short batch does not prolong the suspicion, so a tenant that has recovered loses it.
+            // A short batch does not prolong the suspicion, so that it can run out.
             if now > holder.since + SLOW_BATCH {
                 let tenant = holder.tenant;
                 self.note_failure(tenant, now);

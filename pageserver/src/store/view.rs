@@ -92,8 +92,8 @@ impl<'a> StoreView<'a> {
         self.chain_within(key, known, usize::MAX)
     }
 
-    /// Works like [`chain`](Self::chain), but keeps only the oldest changes that fit in `bytes_max`,
-    /// and at least one. The key must have at most one change at each LSN.
+    /// Works like [`chain`](Self::chain), but keeps only the oldest changes that fit in
+    /// `bytes_max`, and at least one. The key must have at most one change at each LSN.
     pub fn chain_within(
         &mut self,
         key: Key,
