@@ -35,6 +35,13 @@
 
 #define APPEND_BYTES_MAX (1 << 20)
 #define UNACKNOWLEDGED_BYTES_MAX (16 << 20)
+
+/*
+ * While writes are refused, the leader may take only a trickle.  With no more
+ * than this on its way, sending never blocks, so we go on hearing from it.
+ */
+#define UNACKNOWLEDGED_BYTES_WHILE_REFUSED (64 << 10)
+
 #define SILENCE_MS_MAX 2500
 #define KEEPALIVE_INTERVAL_MS 400
 #define RETRY_PAUSE_MS_MAX 50
@@ -86,6 +93,7 @@ static char *wal;
 static XLogRecPtr sent;
 static TimestampTz heard_at;
 static TimestampTz keepalive_at;
+static uint64 window;
 
 /* The last member that was tried will not take our WAL, however long we wait. */
 static bool refused;
@@ -201,6 +209,7 @@ receive_progress(void)
 	feedback_apply(progress.xmin, progress.catalog_xmin);
 	throttle_note_ingested(progress.ingested);
 	full_disk_note_storage(progress.full);
+	window = progress.full.role ? UNACKNOWLEDGED_BYTES_WHILE_REFUSED : UNACKNOWLEDGED_BYTES_MAX;
 
 	/* An append from before a reconnection can still have got in. */
 	sent = Max(sent, progress.accepted);
@@ -240,7 +249,7 @@ push(WaitEventSet *events)
 		/* Prepare before reading the flush position, so that no flush is missed. */
 		ConditionVariablePrepareToSleep(&WalSndCtl->wal_flush_cv);
 		end = GetFlushRecPtr(&timeline);
-		end = Min(end, quorum_lsn() + UNACKNOWLEDGED_BYTES_MAX);
+		end = Min(end, quorum_lsn() + window);
 		if (sent < end && !send_wal(Min(end - sent, APPEND_BYTES_MAX), timeline))
 			return;
 
@@ -296,6 +305,7 @@ flint_pusher_main(Datum argument)
 {
 	TimestampTz complained_at[2] = {0};
 	int			pause_ms = 0;
+	unsigned	explained_until = 0;
 
 	pqsignal(SIGTERM, SIG_IGN);
 	pqsignal(SIGUSR2, SignalHandlerForShutdownRequest);
@@ -303,6 +313,8 @@ flint_pusher_main(Datum argument)
 
 	feedback_join();
 	quorum_register_pusher();
+	if (pg_atomic_read_u64(&shared->served_at) == 0)
+		pg_atomic_write_u64(&shared->served_at, GetCurrentTimestamp());
 
 	MemoryContextSwitchTo(TopMemoryContext);
 	wal = palloc(APPEND_BYTES_MAX);
@@ -322,7 +334,12 @@ flint_pusher_main(Datum argument)
 		wire_close(&wire);
 		standbys_set(NULL, 0);
 		snprintf(error, sizeof(error), "safekeeper %s: %s", wire.address, wire.error);
-		shared_text_set(&shared->error, error);
+
+		/* The leader's refusal says more than the other members' answer that they do not lead. */
+		if (refused)
+			explained_until = member + wire_count_addresses(flint_safekeepers);
+		if (refused || member >= explained_until)
+			shared_text_set(&shared->error, error);
 		pause_ms = quorum_lsn() > before ? 0 : Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);
 
 		if (TimestampDifferenceExceeds(complained_at[refused], GetCurrentTimestamp(),

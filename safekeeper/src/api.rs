@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, FromRequest, Path, Query, Request, State};
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use bytes::Bytes;
 use flint_pg::wal::{SEGMENT_SIZE, WAL_PAGE_SIZE};
@@ -14,7 +14,8 @@ use flint_proto::BranchId;
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::push::APPEND_BYTES_MAX;
 use flint_proto::safekeeper_api::{
-    BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, WalRange,
+    BranchStatus, ComputePort, CreateBranch, KeptWal, NewEpoch, Offload, Refusals, StatusQuery,
+    WalRange, WalUsage,
 };
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::Scrape;
@@ -24,6 +25,7 @@ use tokio::time::{Duration, timeout};
 
 use crate::branch::{Action, Command, Rejection, WalOrigin};
 use crate::disk;
+use crate::listen::log_client_event;
 use crate::member::Member;
 use crate::offload::{OffloadScope, SharedOffloader};
 use crate::slots::Slots;
@@ -79,7 +81,7 @@ impl Service for Member {
 
 pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
     Router::new()
-        .route("/v1/branches/{branch}", get(status).put(create).delete(delete))
+        .route("/v1/branches/{branch}", get(status_with_room).put(create).delete(delete))
         .route("/v1/branches/{branch}/wal", get(wal))
         .route("/v1/branches/{branch}/epochs", post(new_epoch))
         .route("/v1/branches/{branch}/restore", post(restore))
@@ -87,6 +89,8 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
         .route("/v1/branches/{branch}/slots", get(slots))
         .route("/v1/offload", post(offload).with_state((member.clone(), offloader)))
         .route("/v1/stock-readers", get(stock_readers))
+        .route("/v1/usage", get(usage))
+        .route("/v1/refusals", put(refuse))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
         .with_state(member)
 }
@@ -106,6 +110,30 @@ async fn status(member: AppState, Path(branch): Path<BranchId>) -> Reply {
     status.map(Json).ok_or_else(|| ApiError::not_found(Rejection::NoBranch(branch)))
 }
 
+async fn status_with_room(
+    member: AppState,
+    Path(branch): Path<BranchId>,
+    Query(StatusQuery { room_on }): Query<StatusQuery>,
+) -> Reply {
+    let status = status(member.clone(), Path(branch)).await?;
+    let seats = match room_on {
+        Some(ComputePort::Push) if !status.has_primary => &member.ports.primaries,
+        Some(ComputePort::Replication) => &member.ports.readers,
+        _ => return Ok(status),
+    };
+    let room = member.handles.get(branch).map_or(Ok(()), |it| seats.check(it.origin.tenant));
+    room.map(|()| status).map_err(|limit| ApiError::new(StatusCode::TOO_MANY_REQUESTS, limit))
+}
+
+async fn usage(member: AppState) -> ApiResult<Json<BTreeMap<BranchId, WalUsage>>> {
+    member.usage().await.map(Json).map_err(ApiError::unavailable)
+}
+
+async fn refuse(member: AppState, Json(refusals): Json<Refusals>) -> StatusCode {
+    member.feedback.set_refusals(refusals);
+    StatusCode::NO_CONTENT
+}
+
 async fn new_epoch(member: AppState, Path(branch): Path<BranchId>, new: Query<NewEpoch>) -> Reply {
     let after = match new.after {
         Some(after) => after,
@@ -113,7 +141,10 @@ async fn new_epoch(member: AppState, Path(branch): Path<BranchId>, new: Query<Ne
     };
     let claim = new.claim.unwrap_or_else(flint_host::random_number);
     let status = propose(&member, branch, Action::NewEpoch { after, claim }).await?;
-    tracing::info!("branch {branch} begins epoch {} at {}", status.epoch, status.end_lsn);
+    log_client_event(format_args!(
+        "branch {branch} begins epoch {} at {}",
+        status.epoch, status.end_lsn
+    ));
     Ok(status)
 }
 
@@ -130,11 +161,16 @@ async fn expire(
     Path(branch): Path<BranchId>,
     Json(kept): Json<KeptWal>,
 ) -> ApiResult<StatusCode> {
-    let end = status(member.clone(), Path(branch)).await?.end_lsn;
+    member.catch_up().await.map_err(ApiError::unavailable)?;
+    let handle =
+        member.handles.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
+    let end = handle.position.borrow().end;
     if kept.from > end.segment_number() {
         return Err(ApiError::conflict(format!("the branch ends at {end}, before that segment")));
     }
-    member.sources.archive(branch).expire(&kept).await.map_err(ApiError::unavailable)?;
+    let expired = member.sources.archive(branch).expire(handle.origin.first, &kept).await;
+    let bytes = expired.map_err(ApiError::unavailable)?;
+    member.note_expired(branch, bytes).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 

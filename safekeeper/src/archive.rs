@@ -44,6 +44,13 @@ fn joined(head: Vec<u8>, wal: Bytes) -> object_store::PutPayload {
     [head.into(), wal].into_iter().collect()
 }
 
+/// The inverse of [`segment_file_name`].
+fn segment_number(name: &str) -> Option<u64> {
+    let part = |range| u32::from_str_radix(name.get(range)?, 16).ok().map(u64::from);
+    let number = Lsn::new(part(8..16)? << 32).segment_number() + part(16..name.len())?;
+    (segment_file_name(number) == name).then_some(number)
+}
+
 pub async fn branches(objects: &Objects) -> anyhow::Result<Vec<BranchId>> {
     Ok(objects.list("v1/wal").await?.iter().filter_map(|name| name.parse().ok()).collect())
 }
@@ -61,16 +68,23 @@ impl Archive<'_> {
         self.objects.delete_folder(&format!("v1/wal/{}", self.branch)).await
     }
 
-    pub async fn expire(&self, kept: &KeptWal) -> anyhow::Result<()> {
+    /// Deletes the segments that are not kept. Returns how many bytes from `first`, where the
+    /// branch's WAL begins, have been deleted so far. The default for `kept` deletes nothing.
+    pub async fn expire(&self, first: Lsn, kept: &KeptWal) -> anyhow::Result<u64> {
+        // The tail is read first, so that the listing misses no segment that was uploaded before it.
+        let tail_segment = self.newest_tail().await?.map_or(0, |tail| tail.end.segment_number());
         let folder = format!("v1/wal/{}/segments", self.branch);
-        let spared: Vec<_> = kept.earlier.iter().copied().map(segment_file_name).collect();
-        let first = segment_file_name(kept.from);
-        for name in self.objects.list(&folder).await?.iter().take_while(|name| **name < first) {
-            if spared.binary_search(name).is_err() {
+        let (mut uploaded_end, mut remaining) = (tail_segment, 0);
+        for name in self.objects.list(&folder).await? {
+            let Some(number) = segment_number(&name) else { continue };
+            uploaded_end = uploaded_end.max(number + 1);
+            if number < kept.from && !kept.earlier.contains(&number) {
                 self.objects.delete(&format!("{folder}/{name}")).await?;
+            } else {
+                remaining += 1;
             }
         }
-        Ok(())
+        Ok(uploaded_end.saturating_sub(first.segment_number() + remaining) * SEGMENT_SIZE as u64)
     }
 
     pub async fn put_segment(&self, start: Lsn, wal: Bytes) -> anyhow::Result<()> {

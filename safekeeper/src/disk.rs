@@ -9,8 +9,9 @@ use std::time::Duration;
 use flint_service::Shutdown;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-/// Up to this many bytes go to or from the page cache faster than another thread wakes up.
-const INLINE_BYTES_MAX: usize = 64 << 10;
+/// Up to this many bytes go to or from the page cache faster than the runtime moves to another
+/// thread and back. That covers the pieces into which bulk WAL is cut beside a neighbour.
+const INLINE_BYTES_MAX: usize = 192 << 10;
 const SPACE_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// A shutdown ends the waits of [`when_space_allows`].

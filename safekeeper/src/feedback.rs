@@ -1,5 +1,5 @@
 //! What a branch's primary must hear: the oldest xids that its standbys need, how far its page
-//! servers are, and whose disk is full.
+//! servers are, and whether its writes are refused.
 //!
 //! Every member tells every other what its own readers say. So a new leader
 //! knows it all at once, and none of it goes through the log.
@@ -8,8 +8,9 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use flint_pg::Lsn;
-use flint_proto::BranchId;
 use flint_proto::push::{Feedback, FeedbackNames, FullDisk};
+use flint_proto::safekeeper_api::Refusals;
+use flint_proto::{BranchId, TenantId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -34,6 +35,8 @@ pub struct ReaderNeeds {
     pub names: FeedbackNames,
     /// Whether any reader is not one of Flint's own.
     pub has_stock_reader: bool,
+    /// Whether a member's disk needs the space of the branch's WAL.
+    pub is_crowded: bool,
 }
 
 impl ReaderNeeds {
@@ -53,9 +56,17 @@ impl ReaderNeeds {
             durable: self.durable.into_iter().chain(other.durable).min(),
             history_start: self.history_start.max(other.history_start),
             has_stock_reader: self.has_stock_reader || other.has_stock_reader,
+            is_crowded: self.is_crowded || other.is_crowded,
             ..self
         }
     }
+}
+
+/// What the state of one member's disk means for all branches, and for those of single tenants.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskReport {
+    pub all: ReaderNeeds,
+    pub tenants: HashMap<TenantId, ReaderNeeds>,
 }
 
 /// The feedback of the readers that are connected to one member.
@@ -64,8 +75,7 @@ pub struct FeedbackReport {
     /// This id is new at each start of a member, so a restart does not replace its last report.
     run: u64,
     branches: HashMap<BranchId, ReaderNeeds>,
-    /// The state of the member's own disk, which applies to every branch.
-    own_disk: ReaderNeeds,
+    own_disk: DiskReport,
     /// The number of replication streams that the member serves, over all branches.
     pub streams: u32,
 }
@@ -81,8 +91,9 @@ impl Default for FeedbackReport {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Reader {
     Standby(u64),
-    /// A standby whose connection has ended. It may soon be back, with its queries still running.
-    LostStandby(u64),
+    /// The standbys whose connections ended in one round of expiry. They may soon be back, with
+    /// their queries still running. They share an entry, so that no client can pile entries up.
+    LostStandbys(u64),
     PageServer(u32),
 }
 
@@ -96,20 +107,23 @@ pub struct FeedbackRegistry {
 #[derive(Default)]
 struct State {
     next_standby: u64,
+    expiry_round: u64,
     readers: HashMap<BranchId, HashMap<Reader, (Instant, ReaderNeeds)>>,
     reports: HashMap<u64, (Instant, FeedbackReport)>,
-    totals: HashMap<BranchId, watch::Sender<ReaderNeeds>>,
+    refusals: Refusals,
+    totals: HashMap<BranchId, (TenantId, watch::Sender<ReaderNeeds>)>,
 }
 
 impl FeedbackRegistry {
     /// The branch's needs over all members.
-    pub fn needs(&self, branch: BranchId) -> ReaderNeeds {
-        self.total(&self.state.lock(), branch)
+    pub fn needs(&self, tenant: TenantId, branch: BranchId) -> ReaderNeeds {
+        self.total(&self.state.lock(), tenant, branch)
     }
 
-    pub fn watch(&self, branch: BranchId) -> watch::Receiver<ReaderNeeds> {
+    pub fn watch(&self, tenant: TenantId, branch: BranchId) -> watch::Receiver<ReaderNeeds> {
         let mut state = self.state.lock();
-        let total = state.totals.entry(branch).or_default().subscribe();
+        let total =
+            state.totals.entry(branch).or_insert((tenant, Default::default())).1.subscribe();
         self.refresh(&state, branch);
         total
     }
@@ -141,11 +155,16 @@ impl FeedbackRegistry {
         self.set(branch, Reader::PageServer(id), Some(needs));
     }
 
-    pub fn set_own_disk(&self, full: Option<FullDisk>, disk_user: String) {
+    pub fn set_own_disk(&self, disk: DiskReport) {
         let state = self.state.lock();
-        let names = FeedbackNames { disk_user, ..FeedbackNames::default() };
-        let own_disk = ReaderNeeds { full, names, ..ReaderNeeds::default() };
-        self.own.send_modify(|report| report.own_disk = own_disk);
+        self.own.send_modify(|report| report.own_disk = disk);
+        self.refresh_all(&state);
+    }
+
+    /// The controller tells every member, so refusals are not in the reports.
+    pub fn set_refusals(&self, refusals: Refusals) {
+        let mut state = self.state.lock();
+        state.refusals = refusals;
         self.refresh_all(&state);
     }
 
@@ -158,13 +177,14 @@ impl FeedbackRegistry {
     pub fn expire_reports(&self) {
         let mut state = self.state.lock();
         state.reports.retain(|_, (received, _)| received.elapsed() < STANDBY_GRACE);
-        state.totals.retain(|_, total| !total.is_closed());
+        state.expiry_round += 1;
+        state.totals.retain(|_, (_, total)| !total.is_closed());
         state.readers.retain(|branch, readers| {
             readers.retain(|reader, (heard, needs)| {
                 needs.full.take_if(|_| heard.elapsed() > 3 * REPORT_INTERVAL);
                 match reader {
                     Reader::Standby(_) => true,
-                    Reader::LostStandby(_) => heard.elapsed() < STANDBY_GRACE,
+                    Reader::LostStandbys(_) => heard.elapsed() < STANDBY_GRACE,
                     Reader::PageServer(_) => heard.elapsed() < PAGE_SERVER_LIFETIME,
                 }
             });
@@ -194,17 +214,22 @@ impl FeedbackRegistry {
         });
     }
 
-    fn total(&self, state: &State, branch: BranchId) -> ReaderNeeds {
+    fn total(&self, state: &State, tenant: TenantId, branch: BranchId) -> ReaderNeeds {
         let own = self.own.borrow();
         let reports = state.reports.values().map(|(_, report)| report).chain([&*own]);
-        let parts =
-            reports.flat_map(|it| it.branches.get(&branch).into_iter().chain([&it.own_disk]));
-        parts.fold(ReaderNeeds::default(), ReaderNeeds::merge)
+        let parts = reports.flat_map(|FeedbackReport { branches, own_disk, .. }| {
+            [branches.get(&branch), own_disk.tenants.get(&tenant), Some(&own_disk.all)]
+        });
+        let mut total = ReaderNeeds::default();
+        if let Some(sentence) = state.refusals.get(&tenant) {
+            (total.full, total.names.disk_user) = (Some(FullDisk::TenantLimit), sentence.clone());
+        }
+        parts.flatten().fold(total, ReaderNeeds::merge)
     }
 
     fn refresh(&self, state: &State, branch: BranchId) {
-        if let Some(total) = state.totals.get(&branch) {
-            let new = self.total(state, branch);
+        if let Some((tenant, total)) = state.totals.get(&branch) {
+            let new = self.total(state, *tenant, branch);
             total.send_if_modified(|old| std::mem::replace(old, new) != *old);
         }
     }
@@ -247,9 +272,30 @@ impl StandbyFeedback<'_> {
 
 impl Drop for StandbyFeedback<'_> {
     fn drop(&mut self) {
-        self.registry.set(self.branch, Reader::LostStandby(self.id), self.share());
+        if let Some(share) = self.share() {
+            let mut state = self.registry.state.lock();
+            let lost = Reader::LostStandbys(state.expiry_round);
+            let readers = state.readers.entry(self.branch).or_default();
+            let together = readers.get(&lost).into_iter().fold(share, |all, it| all.merge(&it.1));
+            readers.insert(lost, (Instant::now(), together));
+        }
         self.registry.set(self.branch, Reader::Standby(self.id), None);
         let _state = self.registry.state.lock();
         self.registry.own.send_modify(|report| report.streams -= 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streams_that_come_and_go_leave_one_entry_with_the_oldest_xmin() {
+        let (registry, branch) = (FeedbackRegistry::default(), BranchId::random());
+        for xmin in 100..200 {
+            registry.add_standby(branch, "standby", false).set(Feedback { xmin, catalog_xmin: 0 });
+        }
+        assert_eq!(registry.state.lock().readers[&branch].len(), 1);
+        assert_eq!(registry.needs(TenantId::random(), branch).xids.xmin, 100);
     }
 }

@@ -28,8 +28,8 @@ pub struct BranchHandle {
 
 impl BranchHandle {
     pub fn bytes_on_disk(&self) -> u64 {
-        let end = self.position.borrow().end;
-        end.saturating_sub(self.sums.lock().first())
+        let accepted = self.position.borrow().accepted;
+        accepted.saturating_sub(self.sums.lock().first())
     }
 }
 

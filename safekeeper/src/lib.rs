@@ -1,6 +1,7 @@
 //! The safekeeper: one member of the Raft group that keeps every branch's WAL.
 
 mod admission;
+mod allowance;
 mod api;
 mod archive;
 mod branch;
@@ -11,6 +12,7 @@ mod feedback;
 mod handle;
 mod joining;
 mod listen;
+mod lobby;
 mod log;
 mod machine;
 mod member;
@@ -22,30 +24,40 @@ mod push;
 mod raft;
 mod reader;
 mod replication;
+mod seats;
 mod segments;
+mod shares;
 mod slots;
 mod snapshot;
+mod space;
 mod standbys;
 #[cfg(test)]
 mod testing;
 mod transfer;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use flint_host::{DirLock, DiskUsage, Space, SpaceSettings};
+use flint_host::DirLock;
 use flint_objects::{ObjectSettings, Objects};
-use flint_proto::push::FullDisk;
 use flint_service::{Token, bind, http};
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinSet;
 
-use crate::member::Member;
+use crate::allowance::Allowances;
+use crate::listen::ClientPorts;
+use crate::member::{Limits, Member};
 use crate::offload::Offloader;
 use crate::raft::MemberId;
+
+/// A refused tenant's allowance takes no more than this part of the disk's reserve.
+const ALLOWANCES_IN_RESERVE: u64 = 8;
+const READERS_STOP_WAIT: Duration = Duration::from_secs(5);
 
 /// Keeps Flint's WAL on a majority of a group's disks, and serves it.
 #[derive(clap::Parser)]
@@ -84,10 +96,17 @@ struct Settings {
     /// The time between uploads of a segment that is not full, which bounds what is lost with every disk
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u8).range(1..=60))]
     offload_seconds: u8,
+    /// Primaries refuse writes while the disk has less than this many megabytes free
+    #[arg(long, default_value_t = 256)]
+    reserve_megabytes: u32,
+    /// Megabytes of WAL that a tenant may still send once its writes are refused, before it gets only a trickle
+    #[arg(long, default_value_t = 160, value_parser = clap::value_parser!(u32).range(1..))]
+    allowance_megabytes: u32,
+    /// The most connections that one tenant may have to the push port, and to the replication port
+    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..))]
+    tenant_connections: u32,
     #[command(flatten)]
     objects: ObjectSettings,
-    #[command(flatten)]
-    space: SpaceSettings,
 }
 
 fn parse_member(text: &str) -> Result<(MemberId, String), &'static str> {
@@ -99,7 +118,8 @@ fn parse_member(text: &str) -> Result<(MemberId, String), &'static str> {
     parse().ok_or("write a member like 2=127.0.0.1:7103")
 }
 
-async fn run(settings: Settings) -> anyhow::Result<()> {
+/// `readers` is the runtime for the work that reads WAL, which no commit waits for.
+async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     let shutdown = flint_service::shutdown_signal()?;
     let Settings { dir, id, .. } = settings;
     let mut others: BTreeMap<_, _> = settings.member.iter().cloned().collect();
@@ -108,26 +128,35 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
     let token = Token::load_or_create(&settings.token_file)?;
     let http_port = bind(&settings.listen_http).await?;
     let push_port = bind(&settings.listen_push).await?;
-    let replication_port = bind(&settings.listen_replication).await?;
+    let replication_port = bind(&settings.listen_replication).await?.into_std()?;
     let raft_port = bind(&settings.listen_raft).await?;
 
     let log_bytes = usize::from(settings.log_megabytes) << 20;
+    let reserve_bytes = u64::from(settings.reserve_megabytes) << 20;
+    let allowance = u64::from(settings.allowance_megabytes) << 20;
+    // Another member may have a reserve although this one has none.
+    let on_own_disk = (reserve_bytes / ALLOWANCES_IN_RESERVE).clamp(1 << 20, allowance);
+    let (ports, allowances) =
+        (ClientPorts::new(settings.tenant_connections), Allowances::new(allowance, on_own_disk));
+    let limits = Limits { log_bytes, ports, allowances };
     let objects = Objects::open(&settings.objects.object_store, !dir.join("log").exists())?;
     disk::SHUTDOWN.get_or_init(|| shutdown.clone());
-    let member =
-        Member::start(&dir, id, others, log_bytes, objects, token, shutdown.clone()).await?;
+    let member = Member::start(&dir, id, others, limits, objects, token, shutdown.clone()).await?;
     let tail_interval = Duration::from_secs(settings.offload_seconds.into());
     let keep_bytes = u64::from(settings.keep_megabytes) << 20;
     let offloader = Offloader::new(member.sources.clone());
     let offloading =
-        tokio::spawn(offload::run(member.clone(), offloader.clone(), keep_bytes, tail_interval));
+        readers.spawn(offload::run(member.clone(), offloader.clone(), keep_bytes, tail_interval));
     let routes = api::routes(member.clone(), offloader.clone());
-    tokio::spawn(report_disk(member.clone(), settings.space.watch(&dir, || 0), dir));
+    readers.spawn(space::watch(member.clone(), dir, reserve_bytes));
 
     let mut servers = JoinSet::new();
     servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));
     servers.spawn(push::serve(member.clone(), push_port));
-    servers.spawn(replication::serve(member.clone(), replication_port));
+    let serving = member.clone();
+    let replication =
+        async { replication::serve(serving, TcpListener::from_std(replication_port)?).await };
+    servers.spawn_on(replication, &readers);
     servers.spawn(peer_port::serve(member.clone(), raft_port));
     let serving = async {
         while let Some(result) = servers.join_next().await {
@@ -145,19 +174,6 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn report_disk(member: Arc<Member>, mut space: Space, dir: PathBuf) {
-    while space.changed().await.is_ok() {
-        let full = space.borrow().then_some(FullDisk::Safekeeper(member.id as u32));
-        let handles = member.handles.all().into_iter();
-        let largest =
-            handles.map(|(id, handle)| (handle.bytes_on_disk(), id, handle.origin.tenant)).max();
-        let user = full.and(largest).zip(DiskUsage::of(&dir)).map(|((bytes, id, tenant), disk)| {
-            disk.blame(format_args!("branch {id} of tenant {tenant}"), bytes) + " of WAL."
-        });
-        member.feedback.set_own_disk(full, user.unwrap_or_default());
-    }
-}
-
 /// Gives the same bytes to every decoder of what arrives on a safekeeper's own ports, for fuzzing.
 #[doc(hidden)]
 pub fn decode_as_every_message(bytes: &[u8]) {
@@ -170,12 +186,17 @@ pub fn main() -> ExitCode {
     let settings: Settings = flint_service::prepare("info,openraft=off");
     // The lock is held until the runtime, and so every writer, has stopped.
     let mut lock = None;
+    let mut readers = Builder::new_multi_thread();
+    let readers = readers.worker_threads(1).thread_name("readers").enable_all().build();
+    let readers = readers.expect("a thread can be started");
     // A commit passes through five tasks, and with one worker none of those steps wakes a
     // thread. The log has a thread of its own, and bulk work leaves the worker.
-    flint_service::run(tokio::runtime::Builder::new_multi_thread().worker_threads(1), async {
+    let code = flint_service::run(Builder::new_multi_thread().worker_threads(1), async {
         lock = Some(DirLock::acquire(&settings.dir)?);
-        run(settings).await
-    })
+        run(settings, readers.handle().clone()).await
+    });
+    readers.shutdown_timeout(READERS_STOP_WAIT);
+    code
 }
 
 #[cfg(test)]

@@ -75,6 +75,7 @@ impl StateMachine {
 
     /// A rejection is an outcome that every member shares. An I/O error stops only this member.
     fn execute(&mut self, command: &Command) -> io::Result<Outcome> {
+        let before = self.state.branches.existing(command.branch).map(|it| it.position().accepted);
         let Accepted { branch, store_at } = match self.state.branches.apply(command) {
             Ok(accepted) => accepted,
             Err(rejection) => {
@@ -89,6 +90,12 @@ impl StateMachine {
         };
         if let Some(start) = store_at {
             self.writer.write(command.branch, start, command.wal())?;
+        }
+        // A partial record can have a gigabyte, which nothing would count once it is cut off.
+        let now = branch.position().accepted;
+        if let Some(before) = before.filter(|before| *before > now) {
+            let discard = || self.segments.discard(command.branch, now..before);
+            disk::run_sized((before - now) as usize, discard);
         }
         if let Action::Trim { .. } = command.action {
             self.snapshot_due.notify_one();

@@ -9,7 +9,7 @@ use anyhow::ensure;
 use flint_host::files::missing_is_fine;
 use flint_objects::Objects;
 use flint_proto::BranchId;
-use flint_proto::safekeeper_api::BranchStatus;
+use flint_proto::safekeeper_api::{BranchStatus, WalUsage};
 use flint_service::{Shutdown, Token};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, RaftError};
@@ -18,9 +18,11 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::admission::{Admission, LogStatus};
+use crate::allowance::Allowances;
 use crate::branch::{Command, Outcome};
 use crate::feedback::{FeedbackRegistry, REPORT_INTERVAL};
 use crate::handle::BranchHandles;
+use crate::listen::ClientPorts;
 use crate::log::{LogReader, LogStore};
 use crate::machine::{Raft, StateMachine};
 use crate::network::Network;
@@ -28,6 +30,7 @@ use crate::peer::{Answer, Call, Peer, Request, Unavailable};
 use crate::raft::{self, MemberId};
 use crate::reader::WalSources;
 use crate::standbys::Standbys;
+use crate::usage::Usage;
 use crate::{compaction, disk};
 
 /// How long a call waits for a leader and its answer. It outlasts an election.
@@ -35,11 +38,20 @@ pub const LEADER_WAIT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// A leader that no quorum has answered for this long sends its primaries away.
 const QUORUM_SILENCE_MAX: Duration = Duration::from_secs(3);
+/// However often a reader changes its feedback, reports are at least this far apart.
+const REPORT_PAUSE: Duration = Duration::from_millis(10);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Two probes of this length outlast an election.
 const PROBE_WAIT: Duration = Duration::from_secs(2);
 /// A primary that is silent for this long counts as gone. A live one speaks twice a second.
 const PRIMARY_SILENCE_MAX: Duration = Duration::from_secs(2);
+
+/// What bounds a member's log and its tenants.
+pub struct Limits {
+    pub log_bytes: usize,
+    pub ports: ClientPorts,
+    pub allowances: Allowances,
+}
 
 pub struct Member {
     pub id: MemberId,
@@ -52,11 +64,14 @@ pub struct Member {
     pub handles: BranchHandles,
     pub feedback: FeedbackRegistry,
     pub standbys: Standbys,
+    pub ports: ClientPorts,
+    pub allowances: parking_lot::Mutex<Allowances>,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
     pub incoming: Arc<Mutex<PathBuf>>,
     /// Whether this member has lately caught up with a leader that has a quorum.
     pub in_touch: watch::Sender<bool>,
     log: LogReader,
+    usage: Usage,
 }
 
 impl Member {
@@ -65,7 +80,7 @@ impl Member {
         dir: &Path,
         id: MemberId,
         others: BTreeMap<MemberId, String>,
-        log_bytes: usize,
+        Limits { log_bytes, ports, allowances }: Limits,
         objects: Objects,
         token: Token,
         shutdown: Shutdown,
@@ -115,9 +130,12 @@ impl Member {
             handles,
             feedback: FeedbackRegistry::default(),
             standbys: Standbys::default(),
+            ports,
+            allowances: allowances.into(),
             incoming: Arc::new(Mutex::new(incoming)),
             in_touch: watch::Sender::new(false),
             log: reader.clone(),
+            usage: Usage::default(),
         });
         tokio::spawn(compaction::run(raft, reader, snapshot_due, keep_bytes));
         tokio::spawn(member.clone().keep_in_touch());
@@ -158,6 +176,7 @@ impl Member {
             let report = own.borrow_and_update().clone();
             // The next report makes up for one that is lost.
             peer.request::<()>(Request::Feedback(report, self.standbys.own())).await.ok();
+            sleep(REPORT_PAUSE).await;
             timeout(REPORT_INTERVAL, own.changed()).await.ok();
         }
     }
@@ -181,8 +200,7 @@ impl Member {
                 Err(error) => Err(Unavailable::NoAnswer(error.to_string())),
             },
             Call::Status(branch) => {
-                let confirmed = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
-                confirmed.map_err(|_| Unavailable::NoLeader)?;
+                self.confirm_term().await?;
                 Ok(Answer::Status(self.handles.get(branch).map(|handle| {
                     let now = *handle.position.borrow();
                     let has_primary = handle.heard.lock().is_some_and(|(epoch, at)| {
@@ -195,7 +213,21 @@ impl Member {
                 let confirmed = self.raft.get_read_log_id(ReadPolicy::ReadIndex).await;
                 Ok(Answer::Index(confirmed.map_err(|_| Unavailable::NoLeader)?.0.index()))
             }
+            Call::Usage => {
+                let all = self.usage.of_all(self.confirm_term().await?, &self.sources).await;
+                Ok(Answer::Usage(all.map_err(|error| format!("{error:#}"))))
+            }
+            Call::Expired(branch, bytes) => {
+                self.usage.note_expired(self.confirm_term().await?, branch, bytes);
+                Ok(Answer::Noted)
+            }
         }
+    }
+
+    /// Returns the term, once this member is sure that it leads and has applied all before the call.
+    async fn confirm_term(&self) -> Result<u64, Unavailable> {
+        let confirmed = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
+        confirmed.map(|_| self.own_log().term).map_err(|_| Unavailable::NoLeader)
     }
 
     /// Sends a call to whichever member leads, until one answers. Every call is safe to repeat.
@@ -245,6 +277,18 @@ impl Member {
             Answer::Status(status) => Ok(status),
             _ => Err(Unavailable::NoAnswer("it answered another call".into())),
         }
+    }
+
+    pub async fn usage(&self) -> Result<BTreeMap<BranchId, WalUsage>, String> {
+        match self.ask_leader(Call::Usage, LEADER_WAIT).await.map_err(|why| why.to_string())? {
+            Answer::Usage(all) => all,
+            _ => Err("the leading safekeeper answered another call".into()),
+        }
+    }
+
+    /// Tells the leader how many bytes of a branch's WAL have left the object store in all.
+    pub async fn note_expired(&self, branch: BranchId, bytes: u64) -> Result<(), Unavailable> {
+        self.ask_leader(Call::Expired(branch, bytes), LEADER_WAIT).await.map(drop)
     }
 
     /// Returns once this member has applied every entry that was acknowledged before the call.

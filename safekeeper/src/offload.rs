@@ -20,6 +20,8 @@ use crate::member::Member;
 use crate::reader::WalSources;
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+/// A round uploads no more of one branch than this, so that a backlog delays no other's tail.
+const ROUND_SEGMENTS_MAX: u64 = 8;
 /// This wait is shorter than the time after which `flint down` and Compose kill a service.
 const LAST_ROUND_WAIT: Duration = Duration::from_secs(20);
 
@@ -30,6 +32,8 @@ struct Uploaded {
     tail: Option<Tail>,
     tail_written: Instant,
     has_older_tails: bool,
+    /// Whether the last round left whole segments for the next.
+    has_backlog: bool,
 }
 
 /// The regular rounds, the API and the last round before a stop take turns with this.
@@ -61,13 +65,17 @@ pub async fn run(
 ) {
     let (mut error_log, mut deletes) =
         (RepeatedErrorLog::new("offload WAL"), RepeatedErrorLog::new("delete old WAL"));
+    let mut has_backlog = false;
     loop {
-        tokio::time::sleep(ROUND_INTERVAL).await;
+        if !std::mem::take(&mut has_backlog) {
+            tokio::time::sleep(ROUND_INTERVAL).await;
+        }
         let mut offloader = offloader.lock().await;
         if member.leads() && *member.in_touch.borrow() {
             let outcome = offloader.offload(OffloadScope::WhatIsDue(tail_interval)).await;
             if error_log.note(outcome).is_some() {
                 deletes.note(offloader.delete_leftovers().await);
+                has_backlog = offloader.stored.iter().flatten().any(|(_, it)| it.has_backlog);
             }
             offloader.trim(&member, keep_bytes).await;
         } else {
@@ -127,8 +135,15 @@ impl Offloader {
                     let tail = archive.newest_tail().await?;
                     let kept = handle.sums.lock().first();
                     let segments_end = tail.map_or(kept, |tail| tail.end.max(kept)).segment_start();
-                    let (tail_written, has_older_tails) = (Instant::now(), true);
-                    unknown.insert(Uploaded { segments_end, tail, tail_written, has_older_tails })
+                    let (tail_written, has_older_tails, has_backlog) =
+                        (Instant::now(), true, false);
+                    unknown.insert(Uploaded {
+                        segments_end,
+                        tail,
+                        tail_written,
+                        has_older_tails,
+                        has_backlog,
+                    })
                 }
             };
             if let Err(error) = stored.extend(&self.sources, id, &handle, scope).await
@@ -144,13 +159,19 @@ impl Offloader {
     }
 
     /// Trims the WAL that both the object store and every page server's disk have. Otherwise a page
-    /// server that restarted during an outage of the object store could not catch up.
+    /// server that restarted during an outage of the object store could not catch up. A disk
+    /// that is crowded comes first, and then the object store alone is enough.
     async fn trim(&self, member: &Member, keep_bytes: u64) {
         for (&branch, stored) in self.stored.iter().flatten() {
             let Some(handle) = member.handles.get(branch) else { continue };
-            let Some(durable) = member.feedback.needs(branch).durable else { continue };
+            let needs = member.feedback.needs(handle.origin.tenant, branch);
             let recent = Lsn::new(handle.position.borrow().end.get().saturating_sub(keep_bytes));
-            let first = stored.segments_end.min(durable).min(recent).segment_start();
+            let wanted = match needs.durable {
+                _ if needs.is_crowded => Lsn::MAX,
+                Some(durable) => durable.min(recent),
+                None => continue,
+            };
+            let first = stored.segments_end.min(wanted).segment_start();
             let (trim, kept) = (Action::Trim { first }, handle.sums.lock().first());
             // Without a quorum the next round, or the next leader, tries again.
             if first > kept && member.propose(Command { branch, action: trim }).await.is_err() {
@@ -172,7 +193,13 @@ impl Uploaded {
         let ended_epoch = handle.ended_epoch.load(Ordering::Acquire);
         let (archive, now) = (sources.archive(id), *handle.position.borrow());
         let reader = || sources.reader(id, handle.clone());
+        let round_end = self.segments_end + ROUND_SEGMENTS_MAX * SEGMENT_SIZE as u64;
+        self.has_backlog = false;
         while self.segments_end < now.end.segment_start() {
+            if self.segments_end == round_end && matches!(scope, OffloadScope::WhatIsDue(_)) {
+                self.has_backlog = true;
+                return Ok(());
+            }
             let segment = self.segments_end..self.segments_end + SEGMENT_SIZE as u64;
             archive.put_segment(segment.start, reader().read_all(segment.clone()).await?).await?;
             self.segments_end = segment.end;

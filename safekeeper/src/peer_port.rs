@@ -10,30 +10,32 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use crate::checksums::CHUNK_BYTES;
-use crate::listen::{HANDSHAKE_WAIT, Port, encode_retry, say_goodbye, secure};
+use crate::listen::{HANDSHAKE_WAIT, Port, log_client_event, say_goodbye, secure};
+use crate::lobby::Visitor;
 use crate::member::{LEADER_WAIT, Member};
 use crate::peer::{
     Connection, IDLE_WAIT, PROTOCOL, PeerError, PeerHello, Purpose, Request, Unavailable, appends,
 };
 use crate::transfer;
 
-const PORT: Port = Port { name: PROTOCOL.name, connections_max: 128, encode_busy: encode_retry };
+const CONNECTIONS_MAX: u32 = 256;
 
 pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
-    PORT.serve(listener, member.shutdown.clone(), |socket| handle(member.clone(), socket)).await
+    let handle = |socket, visitor| handle(member.clone(), socket, visitor);
+    Port::new(PROTOCOL.name, CONNECTIONS_MAX).serve(listener, member.shutdown.clone(), handle).await
 }
 
-async fn handle(member: Arc<Member>, socket: TcpStream) {
+async fn handle(member: Arc<Member>, socket: TcpStream, visitor: Visitor) {
     let Some((socket, client)) = secure(socket).await else { return };
     let mut connection = Connection::new(socket);
-    let session = converse(&member, &mut connection);
+    let session = converse(&member, &mut connection, &visitor);
     let Some(result) = member.shutdown.run_until_cancelled(session).await else { return };
     let mut out: BytesMut = connection.out;
     match result {
         Ok(()) => {}
         Err(PeerError::Closed | PeerError::Silent(_)) => return,
         Err(error) => {
-            tracing::info!("closing the peer connection from {client}: {error}");
+            log_client_event(format_args!("closing the peer connection from {client}: {error}"));
             let refused = matches!(error, PeerError::Refused(_));
             let code = if refused { ErrorCode::Refused } else { ErrorCode::Retry };
             put_error(&mut out, code, &error.to_string());
@@ -42,12 +44,20 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
     say_goodbye(connection.frames.get_mut(), &out).await;
 }
 
-async fn converse(member: &Member, connection: &mut Connection) -> Result<(), PeerError> {
+async fn converse(
+    member: &Member,
+    connection: &mut Connection,
+    visitor: &Visitor,
+) -> Result<(), PeerError> {
     let hello = read_frame(connection.frames.get_mut(), HELLO_BYTES_MAX);
-    let hello = timeout(HANDSHAKE_WAIT, hello).await;
+    let hello = tokio::select! {
+        hello = timeout(HANDSHAKE_WAIT, hello) => hello,
+        limit = visitor.eviction() => return Err(PeerError::Busy(limit)),
+    };
     let hello = hello.map_err(|_| PeerError::Busy("no hello came in time".into()))?;
     let hello = hello.map_err(|error| PeerError::Refused(error.to_string()))?;
     let hello = check_hello(member, hello.ok_or(PeerError::Closed)?).map_err(PeerError::Refused)?;
+    visitor.leave();
     connection.send(&()).await?;
     match hello.purpose {
         Purpose::Appends | Purpose::Snapshot if !is_own(member, hello.group) => Err(not_admitted()),

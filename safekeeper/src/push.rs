@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -14,32 +14,32 @@ use flint_proto::credential::Grant;
 use flint_proto::frame::{ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, put_error, read_frame};
 use flint_proto::push::{
     Append, FRAME_BYTES_MAX, FeedbackNames, PROTOCOL, Push, PushProgress, Standby,
-    UNACKED_BYTES_MAX,
 };
 use flint_service::tls;
-use openraft::impls::ProgressResponder;
 use openraft::raft::ClientWriteResult;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::branch::{Action, Command, Rejection};
 use crate::feedback::ReaderNeeds;
 use crate::handle::BranchHandle;
-use crate::listen::{HANDSHAKE_WAIT, Port, encode_retry, flush, say_goodbye, secure};
+use crate::listen::{HANDSHAKE_WAIT, flush, log_client_event, say_goodbye, secure};
+use crate::lobby::Visitor;
 use crate::member::{LEADER_WAIT, Member};
 use crate::peer::{Answer, Call};
-use crate::raft::{Types, command_weight};
+use crate::raft::{Receipt, Types};
+use crate::seats::Seat;
+use crate::shares::Shares;
 
-const PORT: Port = Port { name: PROTOCOL.name, connections_max: 256, encode_busy: encode_retry };
-/// With this much in flight over all primaries, appends wait in the order in which they came.
-const IN_FLIGHT_BYTES_MAX: usize = 2 * UNACKED_BYTES_MAX;
 const IN_FLIGHT_APPENDS_MAX: usize = 4096;
 /// This interval is half of the silence that the protocol allows.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a primary that has used up its allowance looks whether it may go on.
+const TRICKLE_PAUSE: Duration = Duration::from_millis(20);
 const WRITE_WAIT: Duration = Duration::from_secs(30);
 
 /// Why a connection ends. The client hears of it unless it is gone.
@@ -78,35 +78,43 @@ impl From<Rejection> for Disconnect {
     }
 }
 
-/// An append that is in the log or on its way there.
-struct Proposal<'a> {
-    result: oneshot::Receiver<ClientWriteResult<Types>>,
-    _shares: [SemaphorePermit<'a>; 2],
+/// The outcome of an append that is in the log or on its way there.
+type Proposal = oneshot::Receiver<ClientWriteResult<Types>>;
+
+/// A primary that has been greeted.
+struct Primary<'a> {
+    hello: &'a Hello,
+    handle: &'a BranchHandle,
+    needs: watch::Receiver<ReaderNeeds>,
+    /// Whether an append waits for its turn, so that the keepalives behind it are not read.
+    is_waiting: AtomicBool,
 }
 
 struct Server {
     member: Arc<Member>,
-    in_flight: Semaphore,
+    shares: Shares,
     /// The newest connection of each branch and epoch. Replacing one ends it.
     newest: Mutex<HashMap<(BranchId, u64), (CancellationToken, DropGuard)>>,
 }
 
 pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
-    let shutdown = member.shutdown.clone();
-    let in_flight = Semaphore::new(IN_FLIGHT_BYTES_MAX);
-    let server = Arc::new(Server { member, in_flight, newest: Mutex::default() });
-    PORT.serve(listener, shutdown, |socket| server.clone().handle(socket)).await
+    let (port, shutdown) = (member.ports.push, member.shutdown.clone());
+    let server = Arc::new(Server { member, shares: Shares::default(), newest: Mutex::default() });
+    port.serve(listener, shutdown, |socket, visitor| server.clone().handle(socket, visitor)).await
 }
 
 impl Server {
-    async fn handle(self: Arc<Self>, socket: TcpStream) {
+    async fn handle(self: Arc<Self>, socket: TcpStream, visitor: Visitor) {
         let Some((mut socket, client)) = secure(socket).await else { return };
         let (mut out, ended) = (BytesMut::new(), CancellationToken::new());
+        // The seat is kept until the socket is closed.
+        let mut seat = None;
         let end = tokio::select! {
             biased;
             () = self.member.shutdown.cancelled() => retry("the safekeeper is shutting down"),
             () = ended.cancelled() => retry("a newer connection has taken this one's place"),
-            Err(end) = self.converse(&mut socket, &mut out, &ended) => end,
+            limit = visitor.eviction() => retry(&limit),
+            Err(end) = self.converse(&mut socket, &mut out, &ended, &visitor, &mut seat) => end,
         };
         ended.cancel();
         match end {
@@ -116,7 +124,9 @@ impl Server {
             Disconnect::Error(code, text) => {
                 match code {
                     ErrorCode::Retry => tracing::debug!("sending {client} away: {text}"),
-                    _ => tracing::info!("closing the push connection from {client}: {text}"),
+                    _ => log_client_event(format_args!(
+                        "closing the push connection from {client}: {text}"
+                    )),
                 }
                 put_error(&mut out, code, &text);
                 say_goodbye(&mut socket, &out).await;
@@ -129,29 +139,34 @@ impl Server {
         socket: &mut tls::Stream,
         out: &mut BytesMut,
         ended: &CancellationToken,
+        visitor: &Visitor,
+        seat: &mut Option<Seat>,
     ) -> Result<Infallible, Disconnect> {
         let (reader, writer) = tokio::io::split(socket);
         let mut reader = BufReader::with_capacity(32 << 10, reader);
         let frame = timeout(HANDSHAKE_WAIT, read_frame(&mut reader, HELLO_BYTES_MAX)).await;
         let frame = frame.map_err(|_| retry("no hello came in time"))??;
         let hello = Hello::decode(PROTOCOL, frame.ok_or_else(closed)?)?;
-        let accepted = self.admit(&hello, ended).await?;
-        tracing::info!("epoch {} of branch {} continues at {accepted}", hello.epoch, hello.branch);
+        *seat = Some(self.admit(&hello, ended)?);
+        visitor.leave();
+        let accepted = self.greet(&hello).await?;
+        let Hello { tenant, branch, epoch, .. } = hello;
+        log_client_event(format_args!("epoch {epoch} of branch {branch} continues at {accepted}"));
 
-        let handle =
-            self.member.handles.get(hello.branch).ok_or(Rejection::NoBranch(hello.branch))?;
-        note_heartbeat(&handle, &hello);
-        let window = Semaphore::new(UNACKED_BYTES_MAX);
+        let handle = self.member.handles.get(branch).ok_or(Rejection::NoBranch(branch))?;
+        let needs = self.member.feedback.watch(tenant, branch);
+        let primary = Primary { hello: &hello, handle: &handle, needs, is_waiting: false.into() };
+        primary.note_heartbeat();
         let (proposals, pending) = mpsc::channel(IN_FLIGHT_APPENDS_MAX);
         tokio::select! {
             biased;
-            end = self.acknowledge(&hello, &handle, accepted, pending, writer, out) => end,
-            end = self.propose(&hello, &handle, reader, &window, proposals) => end,
+            end = self.acknowledge(&primary, accepted, pending, writer, out) => end,
+            end = self.propose(&primary, reader, proposals) => end,
         }
     }
 
-    /// Checks the hello, and returns where the primary continues.
-    async fn admit(&self, hello: &Hello, ended: &CancellationToken) -> Result<Lsn, Disconnect> {
+    /// Checks the hello, and ends the primary's earlier connection.
+    fn admit(&self, hello: &Hello, ended: &CancellationToken) -> Result<Seat, Disconnect> {
         let &Hello { tenant, branch, epoch, .. } = hello;
         let refused = |text: String| Disconnect::Error(ErrorCode::Refused, text);
         let claims =
@@ -170,6 +185,11 @@ impl Server {
             newest.retain(|_, (ended, _)| !ended.is_cancelled());
             newest.insert((branch, epoch), (ended.clone(), ended.clone().drop_guard()));
         }
+        self.member.ports.primaries.take(tenant).map_err(refused)
+    }
+
+    /// Returns where the primary continues.
+    async fn greet(&self, &Hello { tenant, branch, epoch, .. }: &Hello) -> Result<Lsn, Disconnect> {
         let greeting = Call::Propose(Command { branch, action: Action::Greet { tenant, epoch } });
         match timeout(LEADER_WAIT, self.member.answer(greeting)).await {
             Ok(Ok(Answer::Outcome(outcome))) => Ok(outcome?.accepted),
@@ -177,18 +197,20 @@ impl Server {
         }
     }
 
-    async fn propose<'a>(
-        &'a self,
-        hello: &Hello,
-        handle: &BranchHandle,
+    async fn propose(
+        &self,
+        primary: &Primary<'_>,
         mut reader: impl AsyncRead + Unpin,
-        window: &'a Semaphore,
-        proposals: mpsc::Sender<Proposal<'a>>,
+        proposals: mpsc::Sender<Proposal>,
     ) -> Result<Infallible, Disconnect> {
+        let Primary { hello, handle, .. } = primary;
+        let share = self.shares.of(hello.tenant);
         loop {
+            // A flood of keepalives must not keep the thread, although it is read from a buffer.
+            tokio::task::consume_budget().await;
             let frame = read_frame(&mut reader, FRAME_BYTES_MAX).await?.ok_or_else(closed)?;
-            note_heartbeat(handle, hello);
-            let Append { start, wal } = match Push::decode(frame)? {
+            primary.note_heartbeat();
+            let Append { mut start, mut wal } = match Push::decode(frame)? {
                 Push::Append(append) => append,
                 Push::Keepalive => continue,
                 Push::Goodbye => {
@@ -196,31 +218,56 @@ impl Server {
                     return Err(closed());
                 }
             };
-            let action = Action::Append { epoch: hello.epoch, start, wal };
-            let command = Command { branch: hello.branch, action };
-            let bytes = command_weight(&command) as u32;
-            let own_share = window.acquire_many(bytes).await.expect("it is never closed");
-            let share = self.in_flight.acquire_many(bytes).await.expect("it is never closed");
-            let (responder, result) = ProgressResponder::complete_only();
-            let proposed = self.member.raft.client_write_ff(command, Some(responder)).await;
-            proposed.map_err(|_| not_leader())?;
-            let proposal = Proposal { result, _shares: [own_share, share] };
-            proposals.send(proposal).await.map_err(|_| closed())?;
+            if start.checked_add(wal.len() as u64).is_none() {
+                return Err(Rejection::InvalidWal(format!("no WAL can start at {start}")).into());
+            }
+            primary.is_waiting.store(true, Ordering::Relaxed);
+            let mut allowed = 0;
+            while !wal.is_empty() {
+                if allowed == 0 {
+                    allowed = self.await_allowance(primary, wal.len()).await;
+                }
+                let room = proposals.reserve().await.map_err(|_| closed())?;
+                let ticket = share.admit(allowed).await;
+                let action =
+                    Action::Append { epoch: hello.epoch, start, wal: wal.split_to(ticket.bytes) };
+                (start, allowed) = (start + ticket.bytes as u64, allowed - ticket.bytes);
+                let (command, (outcome, proposal)) =
+                    (Command { branch: hello.branch, action }, oneshot::channel());
+                let proposed =
+                    self.member.raft.client_write_ff(command, Some(Receipt { outcome, ticket }));
+                proposed.await.map_err(|_| not_leader())?;
+                room.send(proposal);
+            }
+            primary.is_waiting.store(false, Ordering::Relaxed);
+        }
+    }
+
+    /// Returns how many of the `wanted` bytes may be appended: all, unless writes are refused.
+    async fn await_allowance(&self, primary: &Primary<'_>, wanted: usize) -> usize {
+        let tenant = primary.hello.tenant;
+        loop {
+            let Some(why) = primary.needs.borrow().full else { return wanted };
+            let allowed = self.member.allowances.lock().take(tenant, why, wanted, Instant::now());
+            if allowed > 0 {
+                return allowed;
+            }
+            sleep(TRICKLE_PAUSE).await;
         }
     }
 
     async fn acknowledge(
         &self,
-        hello: &Hello,
-        handle: &BranchHandle,
+        primary: &Primary<'_>,
         mut accepted: Lsn,
-        mut pending: mpsc::Receiver<Proposal<'_>>,
+        mut pending: mpsc::Receiver<Proposal>,
         mut writer: impl AsyncWrite + Unpin,
         out: &mut BytesMut,
     ) -> Result<Infallible, Disconnect> {
+        let Primary { hello, handle, .. } = primary;
         let mut epoch = handle.epoch.subscribe();
         epoch.mark_changed();
-        let mut feedback = self.member.feedback.watch(hello.branch);
+        let mut feedback = primary.needs.clone();
         let mut ticks = interval(PROGRESS_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.reset();
@@ -237,7 +284,7 @@ impl Server {
                     }
                 }
                 Some(proposal) = pending.recv(), if oldest.is_none() => oldest = Some(proposal),
-                Some(result) = async { Some((&mut oldest.as_mut()?.result).await) } => {
+                Some(result) = async { Some(oldest.as_mut()?.await) } => {
                     let Ok(Ok(applied)) = result else { return Err(not_leader()) };
                     accepted = applied.data.expect("a command has an outcome")?.accepted;
                     (oldest, news) = (None, true);
@@ -253,8 +300,8 @@ impl Server {
                         return Err(not_leader());
                     }
                     // The primary's keepalives may be stuck behind appends that are waiting.
-                    if oldest.is_some() {
-                        note_heartbeat(handle, hello);
+                    if oldest.is_some() || primary.is_waiting.load(Ordering::Relaxed) {
+                        primary.note_heartbeat();
                     }
                     let now = self.member.standbys.of(hello.branch);
                     if now != standbys {
@@ -277,9 +324,11 @@ fn put_progress(out: &mut BytesMut, accepted: Lsn, needs: &ReaderNeeds, told: &m
         .encode(out);
 }
 
-fn note_heartbeat(handle: &BranchHandle, hello: &Hello) {
-    let mut heard = handle.heard.lock();
-    *heard = (*heard).max(Some((hello.epoch, Instant::now())));
+impl Primary<'_> {
+    fn note_heartbeat(&self) {
+        let mut heard = self.handle.heard.lock();
+        *heard = (*heard).max(Some((self.hello.epoch, Instant::now())));
+    }
 }
 
 fn closed() -> Disconnect {

@@ -1,9 +1,12 @@
 //! Our types for openraft, and its settings.
 
+use openraft::raft::responder::Responder;
 use openraft::type_config::alias;
 use openraft::{Config, SnapshotPolicy};
+use tokio::sync::oneshot;
 
 use crate::branch::{Command, Outcome};
+use crate::shares::Ticket;
 
 openraft::declare_raft_types!(
     pub Types:
@@ -11,6 +14,7 @@ openraft::declare_raft_types!(
         R = Option<Outcome>,
         Node = openraft::EmptyNode,
         LeaderId = openraft::impls::leader_id_std::LeaderId<u64, u64>,
+        Responder<T> = Receipt<T>,
 );
 
 pub type MemberId = u64;
@@ -20,19 +24,31 @@ pub type Flushed = openraft::storage::IOFlushed<Types>;
 pub type Vote = alias::VoteOf<Types>;
 pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 
+/// Where the outcome of a primary's append goes. Raft keeps it for as long as the entry is in flight.
+pub struct Receipt<T> {
+    pub outcome: oneshot::Sender<T>,
+    pub ticket: Ticket,
+}
+
+impl<T: Send + 'static> Responder<Types, T> for Receipt<T> {
+    fn on_commit(&mut self, _: LogId) {
+        self.ticket.note_commit();
+    }
+
+    fn on_complete(self, outcome: T) {
+        self.outcome.send(outcome).ok();
+    }
+}
+
 /// The size that an entry counts for beside its WAL, so that a bound in bytes also bounds memory.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
 
 /// The size of an entry, for every limit that is given in bytes.
 pub fn weight(entry: &Entry) -> usize {
     match &entry.payload {
-        openraft::EntryPayload::Normal(command) => command_weight(command),
+        openraft::EntryPayload::Normal(command) => ENTRY_OVERHEAD_BYTES + command.wal().len(),
         _ => ENTRY_OVERHEAD_BYTES,
     }
-}
-
-pub fn command_weight(command: &Command) -> usize {
-    ENTRY_OVERHEAD_BYTES + command.wal().len()
 }
 
 pub fn config() -> Config {

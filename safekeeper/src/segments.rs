@@ -14,6 +14,7 @@ use flint_host::files::missing_is_fine;
 use flint_pg::Lsn;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_proto::BranchId;
+use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::disk::{self, failed};
 
@@ -93,6 +94,18 @@ impl Segments {
             Ok(())
         };
         missing_is_fine(trim()).map_err(failed("trim", &folder))
+    }
+
+    /// Gives back the space of bytes that an epoch has cut off. The files keep their lengths, which
+    /// a stored snapshot may count on. A file system that cannot do so keeps the bytes.
+    pub fn discard(&self, branch: BranchId, range: Range<Lsn>) {
+        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        for part in by_segment(range) {
+            let (offset, length) = (part.start.segment_offset(), part.end - part.start);
+            if let Ok(file) = File::options().write(true).open(self.path(branch, part.start)) {
+                fallocate(&file, mode, offset as i64, length as i64).ok();
+            }
+        }
     }
 
     pub fn writer(&self) -> SegmentWriter {

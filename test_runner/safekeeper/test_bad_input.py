@@ -50,6 +50,7 @@ def test_garbage_after_the_hello(member, branch, wal):
         (b"A", start, "this one has 0"),
         (b"A", start + bytes(APPEND_BYTES_MAX + 1), "message length"),
         (b"A", start + b"\xff" * 64, "impossible length"),
+        (b"A", b"\xff" * 64, "no WAL can start at"),
     ]:
         _, pusher = other.connect(1)
         with pusher, pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):
@@ -73,10 +74,10 @@ def test_wrong_token_and_newer_version(member, branch):
         Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=3)
 
     for version, sender, receiver, offered, expected in [
-        (2, 2, 1, "wrong", "the token is wrong"),
-        (3, 2, 1, token, "version 3 of the peer protocol.* version 2"),
-        (2, 2, 3, token, "this is member 1, not member 3"),
-        (2, 2, 1, token, "member 2 is not in this group"),
+        (3, 2, 1, "wrong", "the token is wrong"),
+        (4, 2, 1, token, "version 4 of the peer protocol.* version 3"),
+        (3, 2, 3, token, "this is member 1, not member 3"),
+        (3, 2, 1, token, "member 2 is not in this group"),
     ]:
         peer = Frames(member.raft_port)
         with peer, pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):
@@ -86,14 +87,16 @@ def test_wrong_token_and_newer_version(member, branch):
     assert token not in member.log.read_text()
 
 
-def test_silent_clients_are_limited_and_sent_away(member):
+def test_silent_clients_keep_nobody_out_and_are_sent_away(member, branch, wal):
     ports = [member.push_port, member.replication_port, member.raft_port]
     crowds = [[Socket(port) for _ in range(260)] for port in ports]
+    other = branch.create(branch.group, wal)
+    other.push(other.new_primary()[1], wal.ends[10])
+    other.assert_served_by(member, wal.ends[10])
     for crowd in crowds:
         answers = [client.input.read() for client in crowd]
-        assert b"in time" in answers[0]
+        assert b"connections that have not logged in" in answers[0] and b"in time" in answers[-1]
         assert all(b"in time" in answer or b"connections" in answer for answer in answers)
-        assert any(b"connections" in answer for answer in answers)
     for crowd in crowds:
         for client in crowd:
             client.close()

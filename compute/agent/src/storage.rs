@@ -8,8 +8,9 @@ use flint_pg::Lsn;
 use flint_proto::agent_api::{ComputeSpec, Role};
 use flint_proto::bundle::StartBundle;
 use flint_proto::pageserver_api::{BundleQuery, Position, PositionQuery};
-use flint_proto::safekeeper_api::{BranchStatus, NewEpoch};
+use flint_proto::safekeeper_api::{BranchStatus, ComputePort, NewEpoch, StatusQuery};
 use flint_service::{ApiError, ApiResult};
+use futures_util::future::join_all;
 
 use crate::host::Host;
 
@@ -18,6 +19,9 @@ const OUTAGE_WAIT: Duration = Duration::from_secs(10);
 /// A page server that says "not yet" may have a backlog of WAL to ingest.
 const INGEST_WAIT: Duration = Duration::from_secs(120);
 const SAFEKEEPER_CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// By this time a safekeeper has let go of the connection of the branch's last primary.
+const CONNECTION_WAIT: Duration = Duration::from_secs(3);
+const ROOM_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE_MAX: Duration = Duration::from_millis(200);
 
 /// The services that store the branch of one compute.
@@ -34,8 +38,10 @@ impl Host {
 
 impl Storage<'_> {
     /// Returns the branch's epoch, and an end that covers every commit acknowledged so far.
+    /// For a replica it fails if no safekeeper has a connection left, as it could not follow.
     pub async fn branch_status(&self) -> ApiResult<BranchStatus> {
-        self.ask_safekeepers(|it| it.status(self.spec.branch)).await
+        let room_on = (self.spec.role == Role::Replica).then_some(ComputePort::Replication);
+        self.ask_safekeepers(|it| it.status(self.spec.branch).query(&StatusQuery { room_on })).await
     }
 
     /// Fences the branch's earlier primaries.
@@ -51,6 +57,9 @@ impl Storage<'_> {
         let started = Instant::now();
         let mut pause = Duration::from_millis(1);
         while self.branch_status().await?.end_lsn <= start {
+            if started.elapsed() > CONNECTION_WAIT {
+                self.check_room_to_push().await?;
+            }
             if started.elapsed() > OUTAGE_WAIT {
                 let message = "the primary's WAL does not reach the safekeepers";
                 return Err(ApiError::unavailable(message));
@@ -59,6 +68,26 @@ impl Storage<'_> {
             pause = (pause * 2).min(RETRY_PAUSE_MAX);
         }
         Ok(())
+    }
+
+    /// Primaries connect only to the leader, so every member is asked.
+    async fn check_room_to_push(&self) -> ApiResult<()> {
+        let query = StatusQuery { room_on: Some(ComputePort::Push) };
+        let calls = self.safekeepers().into_iter().map(|it| {
+            it.status(self.spec.branch).query(&query).timeout(ROOM_CALL_TIMEOUT).into_future()
+        });
+        let mut errors = join_all(calls).await.into_iter().filter_map(Result::err);
+        match errors.find(|error| error.status() == Some(StatusCode::TOO_MANY_REQUESTS)) {
+            Some(limit) => Err(ApiError::unavailable(format!(
+                "the primary cannot connect to the safekeepers: {limit}"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn safekeepers(&self) -> Vec<Safekeeper> {
+        let addresses = self.spec.storage.safekeepers.iter();
+        addresses.map(|it| Safekeeper(self.client.server(&it.http))).collect()
     }
 
     pub async fn bundle(&self, min_lsn: Lsn, exact: bool) -> ApiResult<StartBundle> {
@@ -98,8 +127,7 @@ impl Storage<'_> {
             Some(_) => Duration::ZERO,
             None => patience(failures, OUTAGE_WAIT),
         };
-        let addresses = self.spec.storage.safekeepers.iter();
-        let all = Vec::from_iter(addresses.map(|it| Safekeeper(self.client.server(&it.http))));
+        let all = self.safekeepers();
         let answer = ask_any(&all, patience, |it| ask(it).timeout(SAFEKEEPER_CALL_TIMEOUT)).await;
         answer.map_err(|causes| match causes.errors().find(is_conflict) {
             Some(conflict) => ApiError::conflict(conflict),

@@ -72,7 +72,7 @@ impl Push {
 pub struct FeedbackNames {
     /// The standby with the oldest xmin.
     pub standby: String,
-    /// A sentence that says who uses most of the full disk.
+    /// A sentence that says who uses most of the full disk, or which limit the tenant is at.
     pub disk_user: String,
 }
 
@@ -148,11 +148,14 @@ impl Feedback {
     }
 }
 
-/// A service whose disk is full, with its id.
+/// Why writes are refused: a service whose disk is full, with its id, or the tenant's own limit.
+/// If there are several causes, the primary hears of the greatest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum FullDisk {
-    Safekeeper(u32),
+    /// The tenant is at its limit of stored bytes.
+    TenantLimit,
     PageServer(u32),
+    Safekeeper(u32),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -176,6 +179,7 @@ impl PushProgress {
                 None => (0, 0),
                 Some(FullDisk::Safekeeper(id)) => (1, id),
                 Some(FullDisk::PageServer(id)) => (2, id),
+                Some(FullDisk::TenantLimit) => (3, 0),
             };
             out.put_u32_le(role);
             out.put_u32_le(id);
@@ -192,6 +196,7 @@ impl PushProgress {
             (0, _) => None,
             (1, id) => Some(FullDisk::Safekeeper(id)),
             (2, id) => Some(FullDisk::PageServer(id)),
+            (3, _) => Some(FullDisk::TenantLimit),
             (role, _) => return Err(FrameError::Malformed(format!("there is no role {role}"))),
         };
         frame.finish()?;

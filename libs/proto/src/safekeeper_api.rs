@@ -3,7 +3,7 @@
 //! | Route | Body | Answer |
 //! |---|---|---|
 //! | `PUT /v1/branches/{branch}?`[`CreateBranch`] | The WAL from the start of a segment to `start_lsn` | [`BranchStatus`] |
-//! | `GET /v1/branches/{branch}` | | [`BranchStatus`], with every commit acknowledged before the call |
+//! | `GET /v1/branches/{branch}?`[`StatusQuery`] | | [`BranchStatus`], with every commit acknowledged before the call |
 //! | `POST /v1/branches/{branch}/epochs?`[`NewEpoch`] | | [`BranchStatus`] of the new epoch |
 //! | `GET /v1/branches/{branch}/wal?`[`WalRange`] | | Those bytes |
 //! | `DELETE /v1/branches/{branch}` | | 204. The id can never be used again. |
@@ -41,6 +41,22 @@ pub struct BranchStatus {
     pub end_lsn: Lsn,
     /// Whether the leader has heard from this epoch's primary in the last two seconds.
     pub has_primary: bool,
+}
+
+/// The port to which a compute connects.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ComputePort {
+    Push,
+    Replication,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StatusQuery {
+    /// The call fails with 429, and names the limit, if this member would refuse the branch's
+    /// compute a connection on this port.
+    pub room_on: Option<ComputePort>,
 }
 
 /// The conditions of a new epoch. With both set, a call that is repeated or arrives late fences

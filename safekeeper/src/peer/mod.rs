@@ -6,6 +6,7 @@
 pub mod appends;
 mod client;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use bytes::{Buf, BufMut, BytesMut};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::frame::{ErrorCode, Protocol, TAG_ERROR, put_frame};
-use flint_proto::safekeeper_api::BranchStatus;
+use flint_proto::safekeeper_api::{BranchStatus, WalUsage};
 use flint_service::tls;
 use futures_util::{FutureExt, StreamExt};
 use openraft::errors::{RPCError, Unreachable};
@@ -31,7 +32,7 @@ use crate::listen::flush;
 use crate::raft::{MemberId, Types};
 use crate::standbys::StandbyReport;
 
-pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 2 };
+pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 3 };
 const TAG_MESSAGE: u8 = b'M';
 /// This limit bounds a snapshot, which has 20 kB of checksums for each untrimmed gigabyte.
 const FRAME_BYTES_MAX: usize = 64 << 20;
@@ -78,6 +79,9 @@ pub enum Call {
     Status(BranchId),
     /// Asks for an index at or after that of every entry acknowledged so far.
     ReadIndex,
+    Usage,
+    /// Says how many bytes of the branch's WAL have left the object store in all.
+    Expired(BranchId, u64),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +89,9 @@ pub enum Answer {
     Outcome(Outcome),
     Status(Option<BranchStatus>),
     Index(u64),
+    /// Every branch's usage, or why the object store could not say what it has.
+    Usage(Result<BTreeMap<BranchId, WalUsage>, String>),
+    Noted,
 }
 
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]

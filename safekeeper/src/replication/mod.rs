@@ -19,31 +19,29 @@ use tokio::time::timeout;
 
 use self::command::{Command, EPOCH, REPORTED};
 use self::session::Session;
-use self::wire::{INT8_OID, Output, Stop, TEXT_OID, Wire, sqlstate, take_string, violation};
-use crate::listen::{HANDSHAKE_WAIT, Port, say_goodbye};
+use self::wire::{INT8_OID, Stop, TEXT_OID, Wire, sqlstate, take_string, violation};
+use crate::listen::{HANDSHAKE_WAIT, log_client_event, say_goodbye};
+use crate::lobby::Visitor;
 use crate::member::Member;
+use crate::seats::Seat;
 
-const PORT: Port = Port { name: "replication", connections_max: 256, encode_busy };
 /// How long a client that is not streaming may say nothing.
 const IDLE_WAIT: Duration = Duration::from_secs(600);
 
-fn encode_busy(text: &str) -> Vec<u8> {
-    let mut out = Output::default();
-    out.error("FATAL", sqlstate::TOO_MANY_CONNECTIONS, text);
-    out.0.into()
-}
-
 pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
-    PORT.serve(listener, member.shutdown.clone(), |socket| handle(member.clone(), socket)).await
+    let handle = |socket, visitor| handle(member.clone(), socket, visitor);
+    member.ports.replication.serve(listener, member.shutdown.clone(), handle).await
 }
 
-async fn handle(member: Arc<Member>, socket: TcpStream) {
+async fn handle(member: Arc<Member>, socket: TcpStream, visitor: Visitor) {
     let Ok(client) = socket.peer_addr() else { return };
     let Ok(Ok((socket, may_go_on))) = timeout(HANDSHAKE_WAIT, login::negotiate(socket)).await
     else {
-        return tracing::info!("no TLS handshake with {client}");
+        return log_client_event(format_args!("no TLS handshake with {client}"));
     };
     let mut wire = Wire::new(socket, client);
+    // The seat is kept until the socket is closed.
+    let mut seat = None;
     let stop = tokio::select! {
         biased;
         () = std::future::ready(()), if !may_go_on => {
@@ -53,16 +51,22 @@ async fn handle(member: Arc<Member>, socket: TcpStream) {
             let text = "terminating connection due to administrator command";
             Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into())
         }
-        Err(stop) = converse(&member, &mut wire) => stop,
+        limit = visitor.eviction() => Stop::Fatal(sqlstate::TOO_MANY_CONNECTIONS, limit),
+        Err(stop) = converse(&member, &mut wire, &visitor, &mut seat) => stop,
     };
     if let Stop::Error(code, text) | Stop::Fatal(code, text) = stop {
-        tracing::info!("closing the replication connection from {client}: {text}");
+        log_client_event(format_args!("closing the replication connection from {client}: {text}"));
         wire.out.error("FATAL", code, &text);
         say_goodbye(&mut wire.socket, &wire.out.0).await;
     }
 }
 
-async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> {
+async fn converse(
+    member: &Member,
+    wire: &mut Wire,
+    visitor: &Visitor,
+    seat: &mut Option<Seat>,
+) -> Result<Infallible, Stop> {
     let login = timeout(HANDSHAKE_WAIT, login::authenticate(wire, &member.token)).await;
     let login = login.map_err(|_| violation("the login did not finish in time"))??;
     let unknown = |text: String| Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text);
@@ -70,17 +74,33 @@ async fn converse(member: &Member, wire: &mut Wire) -> Result<Infallible, Stop> 
     let branch: BranchId = login.user.parse().map_err(|_| {
         unknown("the user name must be a branch's id, of 32 hexadecimal digits".into())
     })?;
+    let missing = || unknown(format!("branch {branch} does not exist"));
+    let find = || {
+        let handle = member.handles.get(branch);
+        handle.filter(|found| login.claims.is_none_or(|it| it.is_for(found.origin.tenant, branch)))
+    };
+    // The seat is taken before the wait for the leader, during which the lobby could turn over.
+    // Only the storage token can ask for a branch whose tenant is not known yet.
+    let (seats, tenant) = match (login.claims, find()) {
+        (Some(claims), _) if claims.branch != branch => return Err(missing()),
+        (Some(claims), _) => (&member.ports.readers, claims.tenant),
+        (None, Some(handle)) => (&member.ports.page_servers, handle.origin.tenant),
+        (None, None) => {
+            catch_up(member).await?;
+            (&member.ports.page_servers, find().ok_or_else(missing)?.origin.tenant)
+        }
+    };
+    let full = |limit| Stop::Fatal(sqlstate::TOO_MANY_CONNECTIONS, limit);
+    let seat = seat.insert(seats.take(tenant).map_err(full)?);
+    visitor.leave();
     catch_up(member).await?;
-    let handle = member.handles.get(branch);
-    let handle = handle
-        .filter(|handle| login.claims.is_none_or(|it| it.is_for(handle.origin.tenant, branch)));
-    let handle = handle.ok_or_else(|| unknown(format!("branch {branch} does not exist")))?;
+    let handle = find().ok_or_else(missing)?;
 
     wire.out.message(b'R', |out| out.put_u32(0));
     for (name, value) in REPORTED {
         wire.out.parameter(name, value);
     }
-    Session { member, wire, branch, handle, login, reported_epoch: None }.run().await
+    Session { member, wire, branch, handle, login, seat, reported_epoch: None }.run().await
 }
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
@@ -110,6 +130,7 @@ impl Session<'_> {
                 let text = format!("no command came for {IDLE_WAIT:?}");
                 Stop::Fatal(sqlstate::IDLE_SESSION_TIMEOUT, text)
             })?;
+            self.seat.wait_for_turn().await;
             match message? {
                 (b'Q', mut body) => return take_string(&mut body),
                 (b'X', _) => return Err(Stop::Gone),

@@ -9,6 +9,7 @@ use super::login::Login;
 use super::wire::Wire;
 use crate::handle::BranchHandle;
 use crate::member::Member;
+use crate::seats::Seat;
 
 pub struct Session<'a> {
     pub member: &'a Member,
@@ -16,6 +17,7 @@ pub struct Session<'a> {
     pub branch: BranchId,
     pub handle: Arc<BranchHandle>,
     pub login: Login,
+    pub seat: &'a Seat,
     pub reported_epoch: Option<u64>,
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use flint_pg::Lsn;
+use flint_proto::credential::Grant;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -27,7 +28,18 @@ impl<'a> Session<'a> {
         Slots::of(&self.member.sources.objects, self.branch)
     }
 
+    /// No compute uses these slots, and one that could would be able to drop a standby's.
+    fn check_may_change_slots(&self) -> Result<(), Stop> {
+        if self.login.claims.is_some_and(|claims| claims.grant != Grant::Wal) {
+            let text = "a compute's credential cannot use replication slots; \
+                        `flint branch url --wal` has a password that can";
+            return Err(Stop::Error(sqlstate::INSUFFICIENT_PRIVILEGE, text.into()));
+        }
+        Ok(())
+    }
+
     pub(super) async fn create_slot(&mut self, name: &str, reserves: bool) -> Result<(), Stop> {
+        self.check_may_change_slots()?;
         let names = self.slots().names().await.map_err(store_failed)?;
         if names.len() >= SLOTS_MAX && !names.iter().any(|other| other == name) {
             let text = format!("a branch can have {SLOTS_MAX} slots on its safekeepers");
@@ -98,6 +110,7 @@ impl<'a> Session<'a> {
     }
 
     async fn acquire(&self, name: &str) -> Result<(SlotInUse<'a>, Slot), Stop> {
+        self.check_may_change_slots()?;
         let started = Instant::now();
         let in_use = loop {
             if let Some(in_use) = self.member.standbys.use_slot(self.branch, name) {

@@ -32,7 +32,7 @@ impl Session<'_> {
         start: Lsn,
         slot: Option<&watch::Sender<Lsn>>,
     ) -> Result<(), Stop> {
-        let branch = self.branch;
+        let (tenant, branch) = (self.handle.origin.tenant, self.branch);
         self.wire.out.message(b'W', |out| out.put_slice(&[0; 3]));
 
         let mut reader = self.member.sources.reader(self.branch, self.handle.clone());
@@ -44,7 +44,7 @@ impl Session<'_> {
         // A replica that has outlasted its lease can read no page, so it needs no row either.
         let has_lapsed = |replayed: Lsn| {
             matches!(grant, Some(Grant::Replica | Grant::Primary))
-                && replayed < registry.needs(branch).history_start
+                && replayed < registry.needs(tenant, branch).history_start
         };
         let (mut may_have_lapsed, mut is_lapsed) = (false, false);
         let mut keepalive = pin!(sleep(KEEPALIVE_INTERVAL));
@@ -72,6 +72,7 @@ impl Session<'_> {
                 biased;
                 message = self.wire.read() => {
                     heard = Instant::now();
+                    self.seat.wait_for_turn().await;
                     match message? {
                         (b'd', body) => match parse_reply(body)? {
                             Reply::Status { positions, time, answer, page_server } => {
@@ -81,7 +82,7 @@ impl Session<'_> {
                                     row.replied_at = time;
                                 }
                                 if let Some(slot) = slot.filter(|_| flushed != Lsn::ZERO) {
-                                    slot.send_replace(flushed);
+                                    slot.send_replace(flushed.clamp(self.handle.origin.first, now.end));
                                 }
                                 replayed = applied;
                                 is_lapsed = may_have_lapsed && has_lapsed(replayed);
@@ -122,9 +123,8 @@ impl Session<'_> {
                     self.put_keepalive(sent, may_have_lapsed || silence > STANDBY_SILENCE_MAX / 2);
                     keepalive.as_mut().reset(Instant::now() + KEEPALIVE_INTERVAL);
                 }
-                () = std::future::ready(()), if sent < now.end => {}
-                // The primary's acknowledgement is due too, and must not wait for the readers.
-                _ = position.changed() => tokio::task::yield_now().await,
+                () = std::future::ready(()), if sent < now.end => self.seat.wait_for_turn().await,
+                _ = position.changed() => self.seat.wait_for_turn().await,
             }
             standby.set(if is_lapsed { Feedback::default() } else { xids });
         }

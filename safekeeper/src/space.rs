@@ -1,0 +1,137 @@
+//! Watches the member's disk, and acts against the tenants that fill it before all have to stop.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flint_host::DiskUsage;
+use flint_proto::push::{FeedbackNames, FullDisk};
+use flint_proto::{BranchId, TenantId};
+
+use crate::feedback::{DiskReport, ReaderNeeds};
+use crate::member::Member;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// A tenant is refused when it holds this many times the space that is left above the reserve.
+/// One that is alone can then use four fifths of the disk, and leaves a fifth to the others.
+const REFUSED_AT_TIMES_SPARE: u64 = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Pressure {
+    None,
+    /// The tenant's WAL is trimmed as soon as the object store has it.
+    Trim,
+    /// Its writes are refused too.
+    Refuse,
+}
+
+/// `spare_bytes` is the free space above the reserve.
+fn pressure(held_bytes: u64, spare_bytes: u64) -> Pressure {
+    if held_bytes > spare_bytes.saturating_mul(REFUSED_AT_TIMES_SPARE) {
+        Pressure::Refuse
+    } else if held_bytes > spare_bytes {
+        Pressure::Trim
+    } else {
+        Pressure::None
+    }
+}
+
+/// `branches` has each branch with its tenant and its bytes of WAL on the disk.
+fn judge(
+    id: u32,
+    disk: DiskUsage,
+    reserve_bytes: u64,
+    branches: &[(u64, BranchId, TenantId)],
+) -> DiskReport {
+    let crowded = ReaderNeeds { is_crowded: true, ..ReaderNeeds::default() };
+    let refused = |disk_user| ReaderNeeds {
+        full: Some(FullDisk::Safekeeper(id)),
+        names: FeedbackNames { disk_user, ..FeedbackNames::default() },
+        ..crowded.clone()
+    };
+    let mut report = DiskReport::default();
+    let Some(spare_bytes) = disk.free_bytes.checked_sub(reserve_bytes) else {
+        let largest = branches.iter().max().map(|(bytes, branch, tenant)| {
+            disk.blame(format_args!("branch {branch} of tenant {tenant}"), *bytes) + " of WAL."
+        });
+        report.all = refused(largest.unwrap_or_default());
+        return report;
+    };
+    let mut held = HashMap::<TenantId, u64>::new();
+    branches.iter().for_each(|(bytes, _, tenant)| *held.entry(*tenant).or_default() += bytes);
+    for (tenant, bytes) in held {
+        let needs = match pressure(bytes, spare_bytes) {
+            Pressure::None => continue,
+            Pressure::Trim => crowded.clone(),
+            Pressure::Refuse => refused(
+                disk.blame("this tenant", bytes)
+                    + " of WAL that the object store has yet to take. The rest of the disk is \
+                       kept for other tenants.",
+            ),
+        };
+        report.tenants.insert(tenant, needs);
+    }
+    report
+}
+
+/// A reserve of 0 turns the disk's refusals off.
+pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
+    let mut before = DiskReport::default();
+    loop {
+        let handles = member.handles.all().into_iter();
+        let branches =
+            Vec::from_iter(handles.map(|(id, it)| (it.bytes_on_disk(), id, it.origin.tenant)));
+        if let Some(disk) = DiskUsage::of(&dir).filter(|_| reserve_bytes > 0) {
+            let now = judge(member.id as u32, disk, reserve_bytes, &branches);
+            if now != before {
+                log_changes(&before, &now, &format!("the disk of {}", dir.display()));
+                member.feedback.set_own_disk(now.clone());
+                before = now;
+            }
+        }
+        let refused = branches.iter().map(|(_, branch, tenant)| (*tenant, *branch));
+        let refused = refused.filter(|&(of, id)| member.feedback.needs(of, id).full.is_some());
+        let refused: HashSet<_> = refused.map(|(tenant, _)| tenant).collect();
+        member.allowances.lock().forgive_unless(|tenant| refused.contains(&tenant));
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+fn log_changes(before: &DiskReport, now: &DiskReport, disk: &str) {
+    match (before.all.full, now.all.full) {
+        (None, Some(_)) => {
+            tracing::warn!("{disk} is full, so writes stop until it has its reserve")
+        }
+        (Some(_), None) => tracing::info!("{disk} has its reserve again, so writes resume"),
+        _ => {}
+    }
+    let refuses =
+        |report: &DiskReport, id| report.tenants.get(id).is_some_and(|it| it.full.is_some());
+    for tenant in now.tenants.keys().filter(|it| refuses(now, *it) && !refuses(before, *it)) {
+        tracing::warn!("{disk} is full for tenant {tenant}, whose WAL takes most of it");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tenant_with_many_branches_is_trimmed_and_then_refused_before_anyone_else() {
+        let (hog, small) = (TenantId::random(), TenantId::random());
+        let mut branches = vec![(30, BranchId::random(), small)];
+        branches.extend([(); 40].map(|()| (10, BranchId::random(), hog)));
+        let verdicts = |free_bytes| {
+            let report = judge(1, DiskUsage { used_bytes: 430, free_bytes }, 256, &branches);
+            [hog, small].map(|tenant| {
+                let needs = report.tenants.get(&tenant).unwrap_or(&report.all);
+                (needs.is_crowded, needs.full.is_some())
+            })
+        };
+        assert_eq!(verdicts(256 + 400), [(false, false); 2]);
+        assert_eq!(verdicts(256 + 100), [(true, false), (false, false)]);
+        assert_eq!(verdicts(256 + 99), [(true, true), (false, false)]);
+        assert_eq!(verdicts(255), [(true, true); 2]);
+    }
+}
