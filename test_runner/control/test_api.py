@@ -66,7 +66,11 @@ def test_sql_needs_the_password_and_no_secret_leaks(cluster):
     for secret in secrets:
         assert not any(secret in text for text in public)
     files = [*cluster.dir.glob("*-token"), *cluster.dir.glob("controller/controller.db*")]
-    files += [replica.dir / "flint_token", replica.dir / "flint_passfile"]
+    files += [
+        cluster.dir / "password-key",
+        replica.dir / "flint_token",
+        replica.dir / "flint_passfile",
+    ]
     assert {file.stat().st_mode & 0o777 for file in files} == {0o600}
 
 

@@ -36,6 +36,7 @@ def test_old_url_does_not_reach_the_branch_that_has_its_port_now(flint):
     first = free_port()
     cluster = flint.configure(endpoint_ports=f"{first}-{first + 2}").up()
     cluster.allow_log("may be that of a deleted endpoint")
+    cluster.primary.sql("create role app login password 'app'")
 
     gone = []
     for branch in "a", "b", "c", "d", "e":
@@ -45,7 +46,7 @@ def test_old_url_does_not_reach_the_branch_that_has_its_port_now(flint):
         assert endpoint.value("select 1") == 1
         for old in gone:
             with pytest.raises(psycopg.OperationalError):
-                old.connect()
+                old.connect(user="app", password="app")
         # While a port has never been used, no other is taken, and the URL is plain.
         assert endpoint.url.endswith("/postgres") == (len(gone) < 2)
         endpoint.delete()

@@ -1,12 +1,27 @@
 """What each release has written opens in this build. record.py made the archives."""
 
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from fixtures.passwords import files_with, password_of
+from fixtures.wait import wait_until
+
 COUNT = "select count(*) from t where word = md5(k::text)"
+
+
+def clear_passwords(folder, scratch):
+    """What a release that did not encrypt passwords has stored. Opening the files changes them."""
+    shutil.copytree(folder / "controller", scratch)
+    with closing(sqlite3.connect(scratch / "controller.db")) as db:
+        is_encrypted = db.execute("pragma user_version").fetchone()[0] >= 4
+        return (
+            [] if is_encrypted else [it for (it,) in db.execute("select password from passwords")]
+        )
 
 
 @pytest.mark.parametrize("kept", ["folder", "object store"])
@@ -16,6 +31,8 @@ COUNT = "select count(*) from t where word = md5(k::text)"
 def test_released_data_opens_whole(flint, work_dir, archive, kept):
     flint.dir.mkdir(mode=0o711)
     subprocess.run(["tar", "-xpf", archive, "--no-same-owner", "-C", flint.dir], check=True)
+    passwords = clear_passwords(flint.dir, work_dir / "controller")
+    backups = (flint.dir if kept == "folder" else work_dir) / "objects/v1/controller"
     if kept == "folder":
         cluster = flint.up()
     else:
@@ -23,9 +40,13 @@ def test_released_data_opens_whole(flint, work_dir, archive, kept):
         shutil.rmtree(flint.dir)
         cluster = flint.up("--object-store", work_dir / "objects")
 
+    wait_until(lambda: not files_with(passwords, backups), "the backups in the clear to go")
+    assert files_with(passwords, cluster.dir / "controller") == []
+
     cluster.start("dormant", "--primary", "--branch", "dormant")
     rows = {"primary": 1000, "replica": 1000, "reader": 2000, "child": 500, "dormant": 2000}
     assert {name: cluster.endpoint(name).value(COUNT) for name in rows} == rows
+    assert not passwords or {password_of(cluster.endpoint(name)) for name in rows} == {*passwords}
     primary = cluster.primary
     assert primary.value("show work_mem") == "7MB"
     primary.sql("commit prepared 'p'", "insert into t (word) values ('new')")

@@ -124,13 +124,14 @@ def test_nested_branches_outlive_their_parents_changes_and_every_disk(flint, pla
 
     crash_page_server(cluster)
     check("--at", "now")
-    stock = export(cluster, plain, main, "--branch", "grandchild").start()
+    # Until a branch has had a primary, its data has the password that it inherited.
+    stock = export(cluster, plain, child, "--branch", "grandchild").start()
     assert contents(stock) == expected["grandchild"]
     grandchild = cluster.start("grandchild", "--branch", "grandchild", "--primary")
     churn(grandchild, 40)
     expected["grandchild"] = contents(grandchild)
     run("pg_amcheck", "--install-missing", "--heapallindexed", grandchild.url)
-    stock = export(cluster, plain, main, "--branch", "grandchild", name="again").start()
+    stock = export(cluster, plain, grandchild, "--branch", "grandchild", name="again").start()
     assert contents(stock) == expected["grandchild"]
 
     cluster.down()
