@@ -98,18 +98,20 @@ def test_computes_credential_reaches_only_its_own_tenant(cluster):
     read_pages(own_tenant, own_branch)
     read_wal(own_branch)
     assert b"never begun" in push(own_tenant, own_branch)
-    claims = {(tenant, branch): "token is wrong", (own_tenant, branch): "not attached"}
-    for claim, cause in claims.items():
-        with pytest.raises(FrameError, match=cause):
+    for claim in (tenant, branch), (own_tenant, branch):
+        with pytest.raises(FrameError, match="not for this branch"):
             read_pages(*claim)
-    for secret, cause in [(token, "does not exist"), (token.replace(own_tenant, tenant), "failed")]:
+        assert b"not that of this branch's primary" in push(*claim)
+    forged = token.replace(own_tenant, tenant).replace(own_branch, branch)
+    for secret, cause in [(token, "does not exist"), (forged, "failed")]:
         with pytest.raises(psycopg.OperationalError, match=cause):
             read_wal(branch, secret)
-    assert b"token is wrong" in push(tenant, branch)
-    assert b"does not belong" in push(own_tenant, branch)
-    assert b"token is wrong" in push(own_tenant, own_branch, urlsplit(wal_url).password)
-    for service in "safekeeper-1", "pageserver-1", "agent-1", "controller":
-        assert cluster.http(service, "GET", "/v1/branches", token=token)[0] == 401
+    assert b"token is wrong" in push(tenant, branch, forged)
+    wal_password = urlsplit(wal_url).password
+    assert b"not that of this branch's primary" in push(own_tenant, own_branch, wal_password)
+    statuses = {"safekeeper-1": 403, "pageserver-1": 403, "agent-1": 401, "controller": 401}
+    for service, status in statuses.items():
+        assert cluster.http(service, "GET", "/v1/branches", token=token)[0] == status
 
 
 def test_host_rules_change_with_a_reload_and_outlive_a_restart(cluster):
