@@ -5,7 +5,7 @@ ALSO_WITH_ASSERTIONS := features primary_pages restart slots
 PREFIX ?= /usr/local
 
 .PHONY: build run stop package install image test test-long test-upstream test-deploy
-.PHONY: test-faults
+.PHONY: test-faults test-isolation
 .PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
 .NOTPARALLEL:
 
@@ -53,6 +53,9 @@ test-deploy: build ## Test Compose, the package, the page in Chromium, and the A
 
 test-faults: build ## Run the fault tests that are too slow for "make test"
 	scripts/pytest -o python_files='long_*.py' test_runner/faults $(PYTEST_ARGS)
+
+test-isolation: build ## Run the tests of tenants' limits that are too slow for "make test"
+	scripts/pytest -o python_files='long_*.py' test_runner/isolation $(PYTEST_ARGS)
 
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz

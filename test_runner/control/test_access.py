@@ -178,7 +178,7 @@ def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
     with pytest.raises(psycopg.OperationalError, match="requires TLS"):
         psycopg.connect(wal, replication="true", sslmode="disable")
 
-    for service in "controller", "safekeeper-1", "pageserver-1", "agent-1":
+    for service in "controller", "safekeeper-1", "pageserver-1":
         folder, name = ("api", "localhost") if service == "controller" else ("services", "flint")
         context = ssl.create_default_context(cafile=cluster.dir / f"tls/{folder}/ca.crt")
         for kind, port in cluster.ports(service).items():

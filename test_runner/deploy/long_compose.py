@@ -196,18 +196,13 @@ def test_a_hostile_superuser_in_compose(compose, work_dir, is_sandboxed):
 
 
 def test_compose_with_tls(compose):
-    for name, *hosts in [["services"], ["sql", "--host=db"], ["api", "--host=controller"]]:
-        compose(
-            "run",
-            "--rm",
-            "--no-deps",
-            "-T",
-            "controller",
-            "flint",
-            "certificate",
-            f"/secrets/{name}",
-            *hosts,
-        )
+    for command in (
+        "flint certificate /secrets/services",
+        "cp -r /secrets/services/agent /agent-secrets/services",
+        "flint certificate /agent-secrets/sql --host=db",
+        "flint certificate /secrets/api --host=controller",
+    ):
+        compose("run", "--rm", "--no-deps", "-T", "controller", *command.split())
     example = (ROOT / ".env.example").read_text().split("# TLS")[1].split("\n\n")[0]
     compose.configure(**dict(line[1:].split("=") for line in example.splitlines()[1:]))
     compose.up()
