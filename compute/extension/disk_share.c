@@ -26,7 +26,6 @@
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "postmaster/bgwriter.h"
-#include "replication/slot.h"
 #include "replication/walreceiver.h"
 #include "storage/fd.h"
 #include "utils/timestamp.h"
@@ -97,27 +96,6 @@ allowance(void)
 	return result;
 }
 
-/*
- * The WAL that slots or "wal_keep_size" would keep through a checkpoint.  The
- * slots are read without a lock, since the caller may hold any.
- */
-static int64
-pinned_wal(void)
-{
-	XLogRecPtr	redo = GetRedoRecPtr();
-	int64		bytes = wal_keep_size_mb * MB;
-
-	for (int i = 0; i < max_replication_slots; i++)
-	{
-		volatile ReplicationSlot *slot = &ReplicationSlotCtl->replication_slots[i];
-		XLogRecPtr	needed = slot->data.restart_lsn;
-
-		if (slot->in_use && slot->data.invalidated == RS_INVAL_NONE && needed != InvalidXLogRecPtr)
-			bytes = Max(bytes, (int64) (redo - needed));
-	}
-	return bytes;
-}
-
 /* Walks the data directory.  Files that go meanwhile are left out. */
 static Allowance
 measure(void)
@@ -128,7 +106,7 @@ measure(void)
 	int64		firm = 0;
 	int64		wal = 0;
 	int64		cache = 0;
-	int64		pinned = pinned_wal();
+	int64		pinned;
 	Allowance	result;
 
 	if (walk == NULL)
@@ -143,7 +121,8 @@ measure(void)
 	}
 	fts_close(walk);
 
-	pinned = Min(pinned, wal);
+	/* A checkpoint frees all other WAL.  Slots read theirs from the safekeepers. */
+	pinned = Min(wal_keep_size_mb * MB, wal);
 	pg_atomic_write_u64(&usage->firm, firm + pinned);
 	pg_atomic_write_u64(&usage->loose_wal, wal - pinned);
 	pg_atomic_write_u64(&usage->cache, cache);
@@ -166,7 +145,7 @@ refuse(Allowance allowed)
 	ereport(ERROR,
 			errcode(ERRCODE_DISK_FULL),
 			errmsg("cannot write because %s", name_of(allowed)),
-			errdetail("Its temporary files and tables, unlogged tables, open transactions, replication slots and logs take " INT64_FORMAT " MB on this host.",
+			errdetail("Its temporary files and tables, unlogged tables, open transactions, kept WAL and logs take " INT64_FORMAT " MB on this host.",
 					  (allowed.bytes - allowed.room) / MB),
 			errhint("Free some of that space.  DROP and TRUNCATE still work."));
 }
@@ -313,7 +292,7 @@ disk_share_trim_wal(void)
 	if (excess <= 0 || excess <= remove_spare_segments())
 		return;
 
-	/* An idle server skips a checkpoint, and then keeps the WAL of a slot that was dropped. */
+	/* An idle server skips a checkpoint, and then frees no WAL after "wal_keep_size" was lowered. */
 	if (TimestampDifferenceExceeds(forced_at, now, FORCED_CHECKPOINT_INTERVAL_MS))
 	{
 		flags |= CHECKPOINT_FORCE;

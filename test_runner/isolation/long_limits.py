@@ -8,7 +8,15 @@ import psycopg
 import pytest
 
 from faults.disks import on_small_disk, refusal
-from fixtures.limits import cgroup_of, hoard_memory, killed_for, rows, run_program, set_limits, status
+from fixtures.limits import (
+    cgroup_of,
+    hoard_memory,
+    killed_for,
+    rows,
+    run_program,
+    set_limits,
+    status,
+)
 from fixtures.postgres import value
 from fixtures.transfer import start_tenant
 from fixtures.wait import wait_until
@@ -25,7 +33,7 @@ def megabytes(folder):
 def test_limit_below_what_runs_leaves_a_way_back(flint, flags):
     cluster = flint.configure(**flags).up()
     primary = cluster.primary.start(shared_buffers="1GB")
-    primary.sql(f"create unlogged table t as {rows(300)}", "update t set repeat = 'y' where false")
+    primary.sql(f"create unlogged table t as {rows(300)}")
     primary.sql("create extension pg_prewarm", "select pg_prewarm('t')")
     with killed_for(primary, "memory limit of 256 MB"):
         cluster.run("tenant", "set", "default", "--memory=256MB")
@@ -93,28 +101,27 @@ def test_cache_and_wal_give_way_so_that_ordinary_writes_go_on(cluster):
         session.execute("drop table big")
 
         with pytest.raises(psycopg.errors.DiskFull, match="disk limit of 200 MB"):
-            session.execute(f"insert into t {rows(600)}")
+            session.execute(f"insert into t values (''); insert into t {rows(600)}")
         wait_until(lambda: not refusal(session), "the held pages to go")
         fits()
     assert primary.pid == pid
     assert cluster.start("replica").value("select count(*) from t") == 490 * 512
 
 
-def test_slot_that_keeps_wal_stops_writes_until_it_is_dropped(cluster):
+def test_wal_that_a_setting_keeps_stops_writes_until_it_is_reset(cluster):
     cluster.allow_log("disk limit")
     primary = cluster.primary
     set_limits(cluster, disk=64)
     with primary.connect() as session:
-        session.execute("select pg_create_physical_replication_slot('s', true)")
+        primary.sql("alter system set wal_keep_size = '1GB'", "select pg_reload_conf()")
 
         def is_refused():
             session.execute("select pg_logical_emit_message(false, '', repeat('x', 4 << 20), true)")
-            session.execute("checkpoint")
             return "disk limit" in refusal(session)
 
         wait_until(is_refused, "a refusal")
-        session.execute("select pg_drop_replication_slot('s')")
-        assert not refusal(session)
+        primary.sql("alter system reset wal_keep_size", "select pg_reload_conf()")
+        wait_until(lambda: not refusal(session), "writes to resume")
         wait_until(lambda: megabytes(primary.dir) <= 64, "WAL to go", despite=(FileNotFoundError,))
 
 

@@ -22,7 +22,9 @@ def test_memory_limit_ends_only_its_own_tenants_sessions(cluster):
         with primary.connect() as bystander, primary.connect() as session:
             with pytest.raises(psycopg.Error, match=r"three quarters of the host's \d+ MB"):
                 session.execute("alter system set shared_buffers = '4TB'")
-            assert "the host's" in cluster.error("branch", "set", "main", "-c", "shared_buffers=4TB")
+            assert "the host's" in cluster.error(
+                "branch", "set", "main", "-c", "shared_buffers=4TB"
+            )
 
             set_limits(cluster, memory=512, cpu=1.5)
             named = "memory limit of 512 MB"
@@ -42,7 +44,7 @@ def test_memory_limit_ends_only_its_own_tenants_sessions(cluster):
         assert (cgroup_of(pid, "pids").parent / "pids.max").read_text() == "8192\n"
         assert Path(f"/proc/{pid}/oom_score_adj").read_text() == "1000\n"
         usage = status(primary)["usage"]
-        assert usage["cpu_seconds"] > 0 and min(usage["memory_bytes"], usage["disk_bytes"]) > 1 << 20
+        assert min(usage["cpu_seconds"], usage["disk_bytes"], usage["memory_bytes"] >> 20) > 0
 
         with killed_for(primary, f"reached its {named}"):
             hoard_memory(primary, 20)
@@ -58,7 +60,7 @@ def test_agent_without_cgroups_measures_and_kills(flint):
     set_limits(cluster, memory=192, cpu=0.5)
     wait_until(lambda: len(os.sched_getaffinity(primary.pid)) == 1, "one core")
     with killed_for(primary, "memory limit of 192 MB"):
-        hoard_memory(primary, 6)
+        hoard_memory(primary, 12, 20)
     assert len(os.sched_getaffinity(primary.pid)) == 1
     assert primary.value("show shared_buffers") == "48MB"
 

@@ -21,6 +21,8 @@ use nix::unistd::{Pid, setfsgid, setfsuid};
 const TICKS_PER_SECOND: f64 = 100.0;
 /// The highest `oom_score_adj`. With it, the kernel kills any compute before any service.
 const KILL_FIRST: &str = "1000";
+/// About this much of a compute's shared memory is only reserved, mostly for a larger local cache.
+const UNTOUCHED_SHARED_BYTES: u64 = 96 << 20;
 
 /// Finds the number after `name` in text that has one name and value on each line.
 pub fn number_after(text: &str, name: &str) -> Option<u64> {
@@ -94,7 +96,17 @@ fn inspect<T>(pid: u32, look: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> 
     }
 }
 
-/// The memory of a compute's processes, without the page cache. A shared page counts once.
+fn shared_mappings(pid: u32) -> u64 {
+    let maps = inspect(pid, |folder| fs::read(folder.join("maps"))).unwrap_or_default();
+    let size = |line: &str| {
+        let (start, end) = line.split_once(" rw-s ")?.0.split_once('-')?;
+        u64::from_str_radix(end, 16).ok()?.checked_sub(u64::from_str_radix(start, 16).ok()?)
+    };
+    String::from_utf8_lossy(&maps).lines().filter_map(size).sum()
+}
+
+/// The memory of a compute's processes, without the page cache. A shared page counts once, and
+/// shared buffers count in full from the start.
 pub fn memory_bytes(postmaster: Process, pids: &[u32]) -> u64 {
     let (mut private, mut shared) = (0, 0);
     for &pid in pids {
@@ -107,6 +119,8 @@ pub fn memory_bytes(postmaster: Process, pids: &[u32]) -> u64 {
         private += number_after(&text, anonymous).unwrap_or(0) << 10;
         shared += number_after(&text, shmem).unwrap_or(0) << 10;
     }
+    // A shared buffer is in no process's figures once the sessions that used it have ended.
+    shared = shared.max(shared_mappings(postmaster.pid()).saturating_sub(UNTOUCHED_SHARED_BYTES));
     let is_sandboxed = sandbox_of(postmaster).is_some();
     let tmpfs = |path: &str| {
         let used = inspect(postmaster.pid(), |folder| {
