@@ -56,6 +56,8 @@ impl Acceptor {
                 tracing::warn!("cannot take a connection on the {} port: {error}", self.name);
                 sleep(RETRY_PAUSE).await;
             }
+            // In a rush of clients, those that are already in get on with their logins first.
+            tokio::task::yield_now().await;
         }
     }
 
