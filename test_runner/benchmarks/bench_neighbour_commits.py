@@ -18,7 +18,7 @@ from fixtures.transfer import start_tenant
 pytestmark = pytest.mark.timeout(1800)
 MEGABYTES = int(os.environ.get("FLINT_BULK_MEGABYTES", 600))
 ROUNDS = int(os.environ.get("FLINT_BULK_ROUNDS", 3))
-QUIET_SECONDS = 1.5
+QUIET_SECONDS = 4
 # Without a pause, a run of quick commits in a lull would outvote the long waits.
 PAUSE_SECONDS = 0.002
 # After this much silence, a neighbour no longer narrows a tenant's share of the safekeepers' log.
@@ -52,8 +52,7 @@ def measure(title: str, small: Sql, bulk: Sql, settle: Callable[[], None]) -> No
     quiet, busy, beside = [], [], []
     with small.connect() as session, ThreadPoolExecutor() as threads:
         for _ in range(ROUNDS):
-            deadline = time.monotonic() + QUIET_SECONDS
-            quiet += commit_until(session, lambda end=deadline: time.monotonic() > end)
+            quiet += commit_until(session, threads.submit(time.sleep, QUIET_SECONDS).done)
             loading = threads.submit(load)
             busy += commit_until(session, loading.done)
             beside.append(loading.result())
