@@ -36,10 +36,10 @@ def test_space_that_a_tenant_has_filled_comes_back(flint, way_out):
                     while True:
                         session.execute(LOAD)
                 cluster.http("pageserver-1", "POST", "/v1/upload")
-                return cluster.metric("pageserver-1", "flint_pageserver_disk_full")
+                return refusal(session)
 
             wait_until(stays_full, "the disk to fill")
-            wait_until(lambda: 'tenant "hog" holds' in refusal(neighbour), "its name", 10)
+            assert not refusal(neighbour)
             if way_out == "drop table":
                 session.execute("drop table big")
                 cluster.run("tenant", "set", "hog", "--history", "0s")

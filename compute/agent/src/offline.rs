@@ -11,8 +11,8 @@ use flint_proto::agent_api::{ComputeKey, Name};
 use futures_util::future::try_join_all;
 
 use crate::layout::Layout;
-use crate::leftovers;
 use crate::run::{CLEAN_STOP_WAIT, Run};
+use crate::{leftovers, limits};
 
 #[derive(Parser)]
 #[command(bin_name = "flint-agent offline")]
@@ -58,5 +58,6 @@ async fn stop_computes(dir: &Path, pg_dir: &Path, patience: Duration) -> anyhow:
     if let Some(data_root) = layout.find_data_root() {
         leftovers::clear_strays(pg_dir, &data_root, &[]).await;
     }
+    limits::remove_cgroups(dir);
     Ok(())
 }

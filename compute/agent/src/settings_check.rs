@@ -113,7 +113,7 @@ fn version_file() -> BundleFile {
     BundleFile::whole("PG_VERSION", format!("{}\n", flint_pg::MAJOR_VERSION))
 }
 
-/// Runs `postgres` with the settings, in a folder of their own.
+/// Runs `postgres` with the settings, in a sandbox of their own.
 async fn ask(
     host: &Host,
     settings: &Settings,
@@ -126,8 +126,9 @@ async fn ask(
         BundleFile::whole(config::MAIN_FILE, ""),
         BundleFile::whole(config::USERS_FILE, setting_rules::render(settings)),
     ]);
-    block_in_place(|| data_dir::write(&host.postgres, &dir, &["global".into()], &files))?;
-    let mut command = host.postgres.command("postgres");
+    // Some values name files, which Postgres then reads.
+    let prepare = || host.sandbox.prepare(None, &dir, "bin/postgres", &["global".into()], &files);
+    let mut command = block_in_place(prepare)?;
     // The flag overrides the user's lc_messages, whose value is still checked.
     command.args(arguments).args(["--lc_messages=C", "-D"]).arg(&dir);
     let output = output_within(command, CHECK_WAIT).await;

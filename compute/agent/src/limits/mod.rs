@@ -91,6 +91,12 @@ impl Confined {
     }
 }
 
+/// Removes the empty cgroups of an agent that is not running, if they are in the default place.
+pub fn remove_cgroups(agent_dir: &Path) {
+    // Opening them removes those that are empty.
+    Cgroups::open(None, agent_dir).ok();
+}
+
 impl Limiter {
     /// `agent_dir` tells this agent from others on the machine.
     pub fn open(settings: LimitSettings, agent_dir: &Path) -> anyhow::Result<Limiter> {

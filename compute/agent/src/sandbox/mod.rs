@@ -181,6 +181,8 @@ impl Sandbox {
         let directories = [directories, &[view::FOLDER.into()]].concat();
         data_dir::write(&user, dir, &directories, files.iter().chain(&own))?;
         let mut command = user.host_command(OsStr::new("bwrap"));
+        // A check that takes too long is ended by killing bubblewrap. A compute outlives the agent.
+        command.args(compute.is_none().then_some("--die-with-parent"));
         command.args(view::arguments(install, &self.settings.sandbox_share, dir));
         command.arg(install.join(program));
         Ok(command)

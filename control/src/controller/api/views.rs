@@ -166,6 +166,6 @@ fn state_of(row: &EndpointRow, compute: &ComputeStatus) -> (EndpointState, Optio
         _ if compute.spec.role != row.role => (EndpointState::Starting, None),
         _ if row.has_lapsed(compute) => (EndpointState::Unready, Some(LAPSED.into())),
         (_, Some(outage)) => (EndpointState::Unready, Some(outage.cause.clone())),
-        (_, None) => (EndpointState::Running, None),
+        (_, None) => (EndpointState::Running, compute.error.clone()),
     }
 }
