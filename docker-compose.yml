@@ -84,6 +84,7 @@ x-compute: &compute
     FLINT_TOKEN_FILE: /secrets/agent-token
     FLINT_SQL_TLS: ${FLINT_SQL_TLS:-}
     FLINT_SANDBOX:
+    FLINT_SANDBOX_SHARE:
     FLINT_TRUSTED_TENANTS:
     FLINT_ALLOW_OUTBOUND:
   volumes: [/data, "agent-secrets:/secrets"]

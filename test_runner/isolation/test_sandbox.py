@@ -11,7 +11,7 @@ import pytest
 from fixtures.flint import Endpoint, Flint
 from fixtures.hostile import ELSEWHERE, EXPECTED_IN_LOGS, LINK_LOCAL, Superuser, listeners, shell
 from fixtures.paths import DIST, as_postgres_user, give_to_postgres_user
-from fixtures.processes import children, is_alive, stat_fields
+from fixtures.processes import arguments, children, is_alive, stat_fields
 from fixtures.wait import wait_until
 
 
@@ -59,7 +59,12 @@ def test_the_operator_opens_destinations_and_the_tenant_cannot(network, flint, w
         assert superuser.reaches("tcp", "127.0.0.1", primary.port)
         assert open_addresses("0.0.0.0/0") == [ELSEWHERE]
         assert open_addresses(f"{ELSEWHERE}:{port - 1}", f"localhost:{port}") == ["127.0.0.1"]
-        assert open_addresses("none") == []
+        # This keeps the agent from replacing the credential, which comes with every change.
+        assert shell(session, "mkdir flint_token.draft")
+        flint.run("tenant", "set", "default", "--allow-outbound=none", check=False)
+        assert not superuser.reaches("tcp", "127.0.0.1", port)
+        assert shell(session, "rmdir flint_token.draft")
+        assert not superuser.reaches("allocate")
         assert f"refused a connection to {ELSEWHERE}:{port}" in primary.log()
         assert "link-local" in flint.error(
             "tenant", "set", "default", "--allow-outbound", LINK_LOCAL
@@ -88,11 +93,16 @@ def test_a_superuser_leaves_nothing_behind_and_cannot_hang_the_agent(cluster):
         assert shell(session, "mkdir -p locked/in && chmod 0 locked")
         assert shell(session, "mkfifo pipe && mv pipe postmaster.pid")
         assert shell(session, "mv flint_settings old && ln -s /etc flint_settings")
-    [daemon] = set(children(guard)) - {primary.pid}
+        assert shell(session, f"setsid perl -e sleep x/postgres -D {folder.parent}/.. &")
+    daemons = set(children(guard)) - {primary.pid}
+    wait_until(lambda: any("x/postgres" in arguments(it) for it in daemons), "the impostor")
+    with cluster.restarted("agent-1"):
+        pass
+    wait_until(lambda: primary.describe()["state"] == "running", "the next agent")
+    assert primary.dir == folder and (folder / "PG_VERSION").exists()
     cluster.allow_log("exited unexpectedly", "could not (open|remove) file", "postmaster exit")
-    assert primary.describe()["state"] == "running"
     primary.stop()
-    assert not is_alive(daemon)
+    assert not any(map(is_alive, daemons))
     wait_until(lambda: not folder.exists(), "the data directory to go")
 
 
@@ -110,6 +120,15 @@ def test_a_host_without_a_sandbox_takes_one_tenant(flint, work_dir):
     assert "cannot make a sandbox" in flint.configure(sandbox="on").error("up")
     flint.allow_log("cannot make a sandbox")
     flint.configure(sandbox="auto", trusted_tenants="true").up().run(*start)
+
+
+def test_a_host_that_has_had_sandboxes_never_falls_back(flint, work_dir):
+    skip = shutil.ignore_patterns("include")
+    flint.bin = shutil.copytree(DIST, work_dir / "dist", symlinks=True, ignore=skip) / "bin"
+    flint.up().primary.stop()
+    flint.down()
+    (work_dir / "dist/pgsql/bin/flint-guard").unlink()
+    assert "flint-guard" in flint.up().error("endpoint", "start", "primary")
 
 
 def test_an_agent_refuses_a_folder_that_computes_would_see(flint):

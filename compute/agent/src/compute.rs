@@ -70,7 +70,7 @@ impl Compute {
 
     /// Returns when the compute takes queries with this spec.
     pub async fn start(&mut self, spec: ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
-        self.renew_credential(&spec);
+        self.take_terms(&spec);
         match self.status() {
             Some(status) if status.spec == spec => {
                 if status.state == ComputeState::Running {
@@ -126,19 +126,30 @@ impl Compute {
         result
     }
 
-    /// Every order brings a new credential, which alone is no reason to restart or to reload.
-    fn renew_credential(&mut self, order: &ComputeSpec) {
+    /// Takes the parts of an order that need no reload. They come first, so that nothing that a
+    /// tenant does to its data directory can keep a lower limit or a closed destination away.
+    fn take_terms(&mut self, order: &ComputeSpec) {
         let is_running = self.is_running();
         let Some(run) = self.run.as_mut().filter(|_| is_running) else { return };
-        let spec = ComputeSpec { credential: order.credential.clone(), ..run.spec.clone() };
-        // If the files cannot be written, the specs differ, and the start deals with the compute.
-        if (spec.branch, spec.grant()) == (order.branch, order.grant())
-            && reload::put_secrets(run, &spec).is_ok()
-        {
-            run.spec = spec;
-            run.save(&self.host.layout).unwrap_or_else(|error| tracing::warn!("{error:#}"));
-            self.status.send_replace(Some(run.status()));
+        if (run.spec.branch, run.spec.grant()) != (order.branch, order.grant()) {
+            return;
         }
+        if let Some(guard) = run.guard.filter(|_| run.spec.outbound != order.outbound)
+            && let Err(error) = self.host.sandbox.update(order, run.address, &run.data_dir)
+        {
+            tracing::warn!("{} is restarted to change its destinations: {error:#}", self.key);
+            guard.kill();
+        }
+        (run.spec.limits, run.spec.outbound) = (order.limits, order.outbound.clone());
+        let renewed = ComputeSpec { credential: order.credential.clone(), ..run.spec.clone() };
+        // If the files cannot be written, the specs differ, and the start deals with the compute.
+        if reload::put_secrets(run, &renewed).is_ok() {
+            run.spec = renewed;
+        }
+        if let Err(error) = run.save(&self.host.layout) {
+            tracing::info!("{error:#}");
+        }
+        self.status.send_replace(Some(run.status()));
     }
 
     /// Returns when the compute takes writes. If it cannot be promoted as it runs, it is restarted.

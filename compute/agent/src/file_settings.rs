@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::{AsyncMessage, Client, NoTls};
 
-use crate::run::Run;
+use crate::run::{Run, bounded};
 
 const VERDICT_WAIT: Duration = Duration::from_secs(10);
 /// Any database will do, and either of these may be gone or closed.
@@ -69,7 +69,7 @@ async fn ask(run: &Run, database: &str, names: &[String]) -> anyhow::Result<Verd
     login.user("postgres").dbname(database).application_name("flint-agent");
     let socket = open_socket(run).await.context("cannot connect to its socket")?;
     let (client, mut connection) =
-        login.options(SESSION_OPTIONS).connect_raw(socket, NoTls).await?;
+        login.options(SESSION_OPTIONS).connect_raw(bounded(socket), NoTls).await?;
 
     // Once the queries have dropped the client, the connection says goodbye and ends.
     let collect_notices = async {

@@ -60,6 +60,8 @@ impl Host {
         mut bundle: StartBundle,
         primary_settings: control::Settings,
     ) -> ApiResult<(Run, RunLog)> {
+        // A restart after a crash has not passed `check_spec`.
+        self.sandbox.admit(spec.tenant)?;
         let dir = data_dir::fresh_path(&self.data_root, key.endpoint.as_str());
         let epoch = (spec.role == Role::Primary).then_some((branch.epoch, branch.end_lsn));
         let fixed = config::fixed(self, key, spec, &dir, epoch);

@@ -33,7 +33,9 @@ fn data_dir_of(process: Process) -> Option<PathBuf> {
 
 /// Stops and removes everything under `data_root`, except the data directories to `keep`.
 pub async fn clear_strays(pg_dir: &Path, data_root: &Path, keep: &[PathBuf]) {
-    let is_stray = |dir: &Path| dir.parent() == Some(data_root) && keep.iter().all(|it| it != dir);
+    // A tenant's program can have any arguments, such as a path that ends in "..".
+    let is_inside = |dir: &Path| dir.parent() == Some(data_root) && dir.file_name().is_some();
+    let is_stray = |dir: &Path| is_inside(dir) && keep.iter().all(|it| it != dir);
     let entries = fs::read_dir(data_root).into_iter().flatten().flatten();
     let mut dirs: HashSet<_> = entries.map(|entry| entry.path()).collect();
     let mut postmasters = Vec::new();

@@ -18,6 +18,8 @@ use flint_proto::kept;
 use flint_proto::safekeeper_api::BranchStatus;
 use flint_proto::settings::{BranchSettings, Settings};
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::net::TcpStream;
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
 
@@ -34,6 +36,8 @@ const KILL_WAIT: Duration = Duration::from_secs(30);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A replica that is further behind than this is better started afresh than promoted.
 const REPLAY_WAIT: Duration = Duration::from_secs(30);
+
+const SESSION_BYTES_MAX: u64 = 4 << 20;
 
 const RECORD_VERSION: u32 = 2;
 
@@ -71,6 +75,12 @@ struct Record<R> {
     /// After a reboot, another process can have the postmaster's pid and even its start time.
     boot_id: String,
     run: R,
+}
+
+/// Ends a connection to a compute after a few megabytes, because a tenant decides what it sends.
+pub fn bounded(socket: impl AsyncRead + AsyncWrite) -> impl AsyncRead + AsyncWrite + Unpin {
+    let (reader, writer) = tokio::io::split(socket);
+    tokio::io::join(reader.take(SESSION_BYTES_MAX), writer)
 }
 
 fn boot_id() -> String {
@@ -180,8 +190,9 @@ impl Run {
     /// is given up there, and Postgres logs nothing of that. The caller limits the wait.
     pub async fn answers(&self) -> bool {
         let mut login = tokio_postgres::Config::new();
-        login.hostaddr(self.address.ip()).port(self.address.port()).user(config::PROBE_NAME);
-        let Err(error) = login.connect(NoTls).await else { return true };
+        login.user(config::PROBE_NAME);
+        let Ok(socket) = TcpStream::connect(self.address).await else { return false };
+        let Err(error) = login.connect_raw(bounded(socket), NoTls).await else { return true };
         match error.code() {
             Some(code) => *code == SqlState::TOO_MANY_CONNECTIONS,
             // Of the client's own errors, only a missing password has a cause other than I/O.

@@ -45,13 +45,16 @@ const REFUSED: &[&str] = &[
 /// A filter cannot read the memory in which these have their arguments, or name a set of values.
 const GUARDED: &[&str] = &["socket", "socketpair", "connect", "bind", "listen", "io_uring_setup"];
 
+/// The requests `FS_IOC_RESVSP`, `FS_IOC_RESVSP64` and `FS_IOC_ZERO_RANGE` allocate as `fallocate` does.
+const ALLOCATING_IOCTLS: [i32; 3] = [0x4030_5828, 0x4030_582a, 0x4030_5839];
+
 fn compile() -> anyhow::Result<Vec<u8>> {
     let mut filter = ScmpFilterContext::new(ScmpAction::Allow)?;
     let mut add = |action, name: &str, conditions: &[ScmpArgCompare]| {
         filter.add_rule_conditional(action, ScmpSyscall::from_name(name)?, conditions).map(drop)
     };
     let bits = |argument, mask: i32, value: i32| {
-        [ScmpArgCompare::new(argument, ScmpCompareOp::MaskedEqual(mask as u64), value as u64)]
+        [ScmpArgCompare::new(argument, ScmpCompareOp::MaskedEqual((mask as u32).into()), value as u64)]
     };
     let refuse = ScmpAction::Errno(libc::EPERM);
     REFUSED.iter().try_for_each(|name| add(refuse, name, &[]))?;
@@ -60,6 +63,11 @@ fn compile() -> anyhow::Result<Vec<u8>> {
     add(refuse, "clone", &bits(0, libc::CLONE_NEWUSER, libc::CLONE_NEWUSER))?;
     // Its flags are in memory. The C library then uses clone.
     add(ScmpAction::Errno(libc::ENOSYS), "clone3", &[])?;
+    ALLOCATING_IOCTLS.iter().try_for_each(|it| add(refuse, "ioctl", &bits(1, !0, *it)))?;
+    // A lease on a file of the install would make other tenants wait to open it.
+    add(refuse, "fcntl", &bits(1, !0, libc::F_SETLEASE))?;
+    // That would hide the process's open files from the agent, which counts their space.
+    add(refuse, "prctl", &bits(0, !0, libc::PR_SET_DUMPABLE))?;
     // With this flag, sending also connects.
     for (name, flags) in [("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)] {
         add(refuse, name, &bits(flags, libc::MSG_FASTOPEN, libc::MSG_FASTOPEN))?;

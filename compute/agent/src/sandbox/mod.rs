@@ -25,6 +25,8 @@ const SETUP_WAIT: Duration = Duration::from_secs(30);
 const SETUP_POLL_INTERVAL: Duration = Duration::from_micros(250);
 /// On a host without a sandbox, this file in the agent's folder has the id of its one tenant.
 const ONLY_TENANT: &str = "only-tenant";
+/// This file says that the agent has made a sandbox here, and whether it could set a user id.
+const HAS_WORKED: &str = "sandbox-works";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Mode {
@@ -95,6 +97,12 @@ impl Sandbox {
         }
         private.iter().try_for_each(|path| sandbox.require_hidden(path))?;
         keys.iter().try_for_each(|path| sandbox.require_hidden(path))?;
+        // A tenant can make a probe fail, as by filling the disk. That must not end the sandboxes.
+        let note = agent_dir.join(HAS_WORKED);
+        if let Some(had_uids) = files::if_found(std::fs::read_to_string(&note))? {
+            sandbox.has_tenant_uids &= had_uids == "true";
+            return Ok(sandbox);
+        }
         let mut outcome = sandbox.probe(data_root).await;
         if let Some(error) = outcome.as_ref().err().filter(|_| sandbox.has_tenant_uids) {
             // The root of a user namespace may have only a few ids.
@@ -103,7 +111,11 @@ impl Sandbox {
             outcome = sandbox.probe(data_root).await;
         }
         match outcome {
-            Ok(()) => tracing::info!("computes run in sandboxes"),
+            Ok(()) => {
+                tracing::info!("computes run in sandboxes");
+                files::write_durably(&note, sandbox.has_tenant_uids.to_string().as_bytes())
+                    .with_context(|| format!("cannot write {}", note.display()))?;
+            }
             Err(error) if sandbox.settings.sandbox == Mode::On => {
                 return Err(error.context("cannot make a sandbox"));
             }
