@@ -153,6 +153,8 @@ impl Limiter {
     pub fn annotate(&self, status: &mut ComputeStatus) {
         let connections = status.report.as_ref().map_or(0, |report| report.connections);
         let usage = status.dir.as_ref().and_then(|dir| Some(self.runs.lock().get(dir)?.usage));
+        // An adopted run has no figures until it is measured, or its CPU time would seem to fall.
+        let usage = usage.filter(|usage| usage.memory_bytes > 0);
         status.usage = usage.map(|usage| ComputeUsage { connections, ..usage });
 
         let Some((at, cause)) = self.kills.lock().get(&status.key).cloned() else { return };
