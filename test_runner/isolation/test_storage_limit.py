@@ -8,9 +8,9 @@ from fixtures.wait import wait_until
 
 MB = 1 << 20
 COUNTERS = "wal_written_bytes", "compute_seconds", "cpu_seconds"
-# Two megabytes that do not compress.
-INSERT = """insert into {} select (select string_agg(md5(random()::text || k), '')
-            from generate_series(1, 50)) from generate_series(1, 1250) k"""
+# A little over two megabytes that do not compress.
+INSERT = """insert into {} select (select string_agg(md5(random()::text || k || g), '')
+            from generate_series(1, 50) g) from generate_series(1, 1400) k"""
 
 
 def usage(cluster):
