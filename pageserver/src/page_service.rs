@@ -29,7 +29,7 @@ use crate::branch::Branch;
 use crate::branches::Branches;
 use crate::connections::{Connection, Connections, NoRoom, Phase};
 use crate::error::{ReadError, ReadResult};
-use crate::fairness::Counted;
+use crate::fairness::{Counted, set_short_time_slice};
 use crate::health::Health;
 use crate::heap_hints::HeapHints;
 use crate::pages::Pages;
@@ -192,6 +192,8 @@ impl PageService {
         let Session { connection, branch, access, epoch } = *session;
         let (tenant, is_abandoned) = (&branch.tenant, || connection.is_closed());
         let request = access.check_request(&branch.origin, request)?;
+        // A backend waits for each single page, while a scan asks ahead.
+        set_short_time_slice(!matches!(request.query, Query::Read { count: 2.., .. }));
         branch.wait_unless(request.unchanged_since, epoch, is_abandoned)?;
         let busy = || ReadError::Busy("the tenant's earlier reads have not ended".into());
         let _turn = tenant.reads.take_turn(is_abandoned).ok_or_else(busy)?;

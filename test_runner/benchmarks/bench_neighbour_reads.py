@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+from psycopg.errors import QueryCanceled
 
 from benchmarks.peers import ingest_all, quiesce
 from fixtures.computes import NO_CACHES, main_branch, restart_primary, running
@@ -60,6 +61,7 @@ def test_cold_page_beside_a_neighbour(flint: Flint, work_dir: Path) -> None:
     """The page server's cache is 112 MB, and the table that the neighbour scans is 180 MB."""
     cluster = flint.configure(memory_mb=256).up()
     cluster.allow_log("connection to client lost|could not send data to client|Connection reset")
+    cluster.allow_log("canceling statement due to user request")
     primary = restart_primary(cluster, **{"flint.local_cache_size": 0})
     cluster.run("tenant", "create", "hog")
     flags = [word for name, it in NO_CACHES.items() for word in ("-c", f"{name}={it}")]
@@ -81,12 +83,13 @@ def test_cold_page_beside_a_neighbour(flint: Flint, work_dir: Path) -> None:
 
     @contextmanager
     def bulk_load() -> Iterator[None]:
-        with ThreadPoolExecutor() as threads:
-            start, load = hogs.ingested(), threads.submit(hog.sql, BULK)
-            wait_until(lambda: hogs.ingested() > start + 50e6, "the load to get going")
+        with hog.connect() as session, ThreadPoolExecutor() as threads:
+            # The insert is repeated, so that it outlasts the measurement.
+            start, load = hogs.ingested(), threads.submit(session.execute, ";".join([BULK] * 5))
+            wait_until(lambda: hogs.ingested() > start + 150e6, "the load to get going")
             yield
-            assert not load.done(), "the load ended before the measurement"
-            load.result()
+            session.cancel()
+            assert isinstance(load.exception(), QueryCanceled), "the load ended too early"
         hog.sql("truncate bulk")
 
     @contextmanager
@@ -104,7 +107,7 @@ def test_cold_page_beside_a_neighbour(flint: Flint, work_dir: Path) -> None:
             return 1000 * seconds(partial(client.csn, 0, lsn))
 
     loads: dict[str, Load] = {
-        "beside a 600 MB insert": bulk_load,
+        "beside inserts of 600 MB": bulk_load,
         f"beside {SESSIONS} sessions' cold scans": cold_scans,
         "quiet": nullcontext,
     }

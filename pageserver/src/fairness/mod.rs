@@ -5,6 +5,7 @@
 mod cache;
 mod memory;
 mod pace;
+mod time_slice;
 mod turns;
 
 use std::collections::HashMap;
@@ -19,6 +20,7 @@ pub use self::cache::{AttachmentId, FairCache};
 use self::memory::{MemoryBudget, MemoryShare};
 pub use self::memory::{MemoryLease, Shortage};
 use self::pace::WritePace;
+pub use self::time_slice::set_short_time_slice;
 use self::turns::{ReadShare, ReadTurns};
 
 /// A read can take this much for its records, its pages and the store's blocks.

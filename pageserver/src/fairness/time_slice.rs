@@ -1,0 +1,33 @@
+//! Getting a CPU at once for a read that a backend is waiting for.
+//!
+//! From version 6.12 on, Linux lets a thread with a short time slice interrupt one with a longer
+//! slice when it wakes. The thread gets no more CPU time that way, and needs no privilege. Earlier
+//! versions ignore the setting.
+
+use std::cell::Cell;
+
+use nix::libc::{self, SYS_sched_getattr, SYS_sched_setattr, sched_attr};
+
+/// This is the least that Linux allows.
+const SHORT_NANOSECONDS: u64 = 100_000;
+
+thread_local! {
+    static IS_SHORT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Gives this thread a short time slice, or the usual one. A failure costs only latency.
+pub fn set_short_time_slice(is_short: bool) {
+    if IS_SHORT.replace(is_short) == is_short {
+        return;
+    }
+    // SAFETY: the struct has only numbers, and both calls are told its size.
+    unsafe {
+        let mut settings: sched_attr = std::mem::zeroed();
+        if libc::syscall(SYS_sched_getattr, 0, &raw mut settings, size_of::<sched_attr>(), 0) == 0
+            && settings.sched_policy == libc::SCHED_OTHER as u32
+        {
+            settings.sched_runtime = if is_short { SHORT_NANOSECONDS } else { 0 };
+            libc::syscall(SYS_sched_setattr, 0, &raw const settings, 0);
+        }
+    }
+}
