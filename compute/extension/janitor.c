@@ -20,6 +20,7 @@
 #include "utils/wait_event.h"
 
 #include "disk_share.h"
+#include "epoch.h"
 #include "flint.h"
 #include "full_disk.h"
 #include "held.h"
@@ -107,6 +108,15 @@ keep_reporting(void)
 		report();
 }
 
+/* The first primary of a branch is given its password as soon as it has started. */
+static bool
+expects_order(void)
+{
+	return orders_are_waiting() ||
+		(epoch_current() != 0 &&
+		 !TimestampDifferenceExceeds(PgStartTime, GetCurrentTimestamp(), 2 * ROUND_MS));
+}
+
 /* Sleeps for one round, but polls quickly for a pending order, since a start waits for that. */
 static void
 rest(void)
@@ -116,7 +126,7 @@ rest(void)
 	while (!ShutdownRequestPending && GetCurrentTimestamp() < end)
 	{
 		int			events = WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-									   orders_are_waiting() ? ORDER_POLL_MS : ROUND_MS,
+									   expects_order() ? ORDER_POLL_MS : ROUND_MS,
 									   PG_WAIT_EXTENSION);
 
 		orders_carry_out();

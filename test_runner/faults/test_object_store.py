@@ -53,7 +53,7 @@ def test_the_object_store_alone_brings_back_every_tenant(network, work_dir, stor
         old.run("tenant", "delete", "deleted")
         load(old.primary, 20)
         old.start("replica", work_mem="7MB")
-        digest, url = old.primary.sql(DIGEST), old.primary.url
+        digest, port = old.primary.sql(DIGEST), old.primary.port
         old.down()
         old.check_logs()
         shutil.rmtree(old.dir)
@@ -62,7 +62,7 @@ def test_the_object_store_alone_brings_back_every_tenant(network, work_dir, stor
         new.up("--object-store", location)
         assert "restored" in new.service_log("pageserver-1")
         assert len(new.http("pageserver-1", "GET", "/v1/branches")[1]) == 3
-        assert new.primary.url == url and new.primary.sql(DIGEST) == digest
+        assert new.primary.port == port and new.primary.sql(DIGEST) == digest
         replica = new.endpoint("replica")
         assert (replica.sql(DIGEST), replica.value("show work_mem")) == (digest, "7MB")
         assert new.start("other", "--tenant", "second").value("table u") == 7

@@ -101,6 +101,7 @@ impl Host {
                 .ok_or_else(|| start_failed("did not start", &log))
         });
         let (postmaster, guard) = postmaster.inspect_err(|_| data_dir::discard(dir.clone()))?;
+        self.limiter.note_postmaster(&dir, postmaster);
         let run = Run {
             key: key.clone(),
             spec: spec.clone(),

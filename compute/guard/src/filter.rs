@@ -54,7 +54,11 @@ fn compile() -> anyhow::Result<Vec<u8>> {
         filter.add_rule_conditional(action, ScmpSyscall::from_name(name)?, conditions).map(drop)
     };
     let bits = |argument, mask: i32, value: i32| {
-        [ScmpArgCompare::new(argument, ScmpCompareOp::MaskedEqual((mask as u32).into()), value as u64)]
+        [ScmpArgCompare::new(
+            argument,
+            ScmpCompareOp::MaskedEqual((mask as u32).into()),
+            value as u64,
+        )]
     };
     let refuse = ScmpAction::Errno(libc::EPERM);
     REFUSED.iter().try_for_each(|name| add(refuse, name, &[]))?;

@@ -92,7 +92,7 @@ fn spawn(host: &Host, folder: &Path, run: &Run) -> anyhow::Result<Option<Process
     command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null());
     detach(&mut command);
     // Signing costs CPU time, which counts against the tenant's limit.
-    host.limiter.confine(&run.key, &run.spec, &run.data_dir, &mut command)?;
+    host.limiter.join(&run.key, &run.data_dir, &mut command)?;
     // Tokio reaps a child whose handle was dropped.
     Ok(tokio::process::Command::from(command).spawn()?.id().and_then(Process::find))
 }

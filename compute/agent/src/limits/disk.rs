@@ -22,6 +22,8 @@ const USAGE_INTERVAL: Duration = Duration::from_secs(10);
 const REST_FACTOR: u32 = 10;
 /// Less change than this in the disk's used space is no reason for a walk.
 const MOVED_BYTES_MIN: u64 = 1 << 20;
+/// More growth than this ends the rest after a walk.
+const GROWN_BYTES_MAX: u64 = 64 << 20;
 /// A tenant cannot remove its logs, so each file of them may take only this part of its limit.
 const LOG_PARTS: u64 = 32;
 /// The extension's error for a full disk quotes this file, which is written from twice the reserve.
@@ -86,9 +88,10 @@ impl DiskWatch {
                 let moved = walk.disk_used_bytes.abs_diff(disk.used_bytes) >= MOVED_BYTES_MIN;
                 has_moved |= is_bounded && moved;
                 let interval = if is_bounded && moved { Duration::ZERO } else { USAGE_INTERVAL };
-                if watched.was_killed
-                    || walk.ended.elapsed() < interval.max(walk.took * REST_FACTOR)
-                {
+                // A tenant can make its walk slow, and must not gain time to write by that.
+                let has_grown = disk.used_bytes > walk.disk_used_bytes + GROWN_BYTES_MAX;
+                let rest = walk.took * if is_bounded && has_grown { 0 } else { REST_FACTOR };
+                if watched.was_killed || walk.ended.elapsed() < interval.max(rest) {
                     continue;
                 }
             }
@@ -192,7 +195,6 @@ impl DiskWatch {
 
 impl Watched {
     fn kill(&mut self, limiter: &Limiter, run: &Confined, cause: &str) {
-        // Without a cgroup, the processes of a run that is still starting are not known.
         if limiter.pids_of(run).is_empty() {
             return;
         }

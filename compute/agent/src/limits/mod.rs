@@ -70,7 +70,7 @@ struct Confined {
     dir: PathBuf,
     limits: HostLimits,
     limits_since: Instant,
-    /// This is `None` until the compute has started.
+    /// This is `None` until the postmaster exists.
     postmaster: Option<Process>,
     usage: ComputeUsage,
 }
@@ -137,17 +137,37 @@ impl Limiter {
         // The run is recorded first, so that its cgroup is removed even if the start fails.
         self.runs.lock().insert(data_dir.to_owned(), run.clone());
         data_dir::put(data_dir, LIMITS_FILE, self.limits_text(spec.limits, 0, 1).as_bytes())?;
+        if let Some(cgroups) = &self.cgroups {
+            let group = cgroups.of_run(&key.tenant, data_dir);
+            group.create().context("cannot make the compute's cgroup")?;
+            // If the tenant's other computes use more than a lowered limit, `memory.rs` sees to it.
+            let tenant = cgroups.of_tenant(&key.tenant);
+            tenant.set_limits(spec.limits, self.processes_max).context("cannot set its limits")?;
+        }
+        self.join(key, data_dir, command)
+    }
+
+    /// Makes `command` run under the limits that the compute in `data_dir` has now.
+    pub fn join(
+        &self,
+        key: &ComputeKey,
+        data_dir: &Path,
+        command: &mut Command,
+    ) -> anyhow::Result<()> {
         let Some(cgroups) = &self.cgroups else {
-            let cores = processes::cores_for(&key.tenant, spec.limits.millicores)?;
-            processes::restrict_at_start(command, cores, self.processes_max)?;
-            return Ok(());
+            let millicores = self.runs.lock().get(data_dir).and_then(|run| run.limits.millicores);
+            let cores = processes::cores_for(&key.tenant, millicores)?;
+            return Ok(processes::restrict_at_start(command, cores, self.processes_max)?);
         };
         let group = cgroups.of_run(&key.tenant, data_dir);
-        group.create().context("cannot make the compute's cgroup")?;
-        // If the tenant's other computes use more than a lowered limit, `memory.rs` sees to it.
-        let tenant = cgroups.of_tenant(&key.tenant);
-        tenant.set_limits(spec.limits, self.processes_max).context("cannot set its limits")?;
         group.join_at_start(command).context("cannot open the compute's cgroup")
+    }
+
+    /// A tenant's code can run before its compute is ready, so it is measured from here on.
+    pub fn note_postmaster(&self, data_dir: &Path, postmaster: Process) {
+        if let Some(run) = self.runs.lock().get_mut(data_dir) {
+            run.postmaster = Some(postmaster);
+        }
     }
 
     /// The memory that a tenant with these limits can have here.

@@ -109,7 +109,8 @@ fn shared_mappings(pid: u32) -> u64 {
 /// shared buffers count in full from the start.
 pub fn memory_bytes(postmaster: Process, pids: &[u32]) -> u64 {
     let (mut private, mut shared) = (0, 0);
-    for &pid in pids {
+    // The first thread shows no memory once it has exited, although others may go on.
+    for pid in pids.iter().filter_map(|pid| threads(*pid).last()) {
         let rollup = inspect(pid, |folder| fs::read_to_string(folder.join("smaps_rollup")));
         // A process can hide that file. Its shared pages then count in full.
         let (text, [anonymous, shmem]) = match rollup {
@@ -149,7 +150,9 @@ pub fn deleted_bytes(pids: &[u32], device: u64) -> u64 {
         }
         Ok(files)
     };
-    let files = pids.iter().flat_map(|pid| inspect(*pid, deleted).unwrap_or_default());
+    // A thread can have files of its own, and can outlive the first.
+    let files = pids.iter().flat_map(|pid| threads(*pid));
+    let files = files.flat_map(|thread| inspect(thread, deleted).unwrap_or_default());
     files.collect::<std::collections::BTreeMap<_, _>>().values().sum()
 }
 

@@ -10,7 +10,7 @@ use flint_control::api::{
 use flint_proto::agent_api::Name;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Done, Paged, Shared, page};
+use super::extract::{Answer, Body, Caller, Done, Paged, Shared, page};
 use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
 use crate::loops::reconcile;
@@ -30,10 +30,12 @@ pub fn routes(routes: Routes) -> Routes {
 
 /// Show the services, every endpoint, and what holds history back
 #[utoipa::path(get, tag = "admin", path = "/v1/status", responses((status = 200, description = "The status", body = Status)))]
-async fn status(api: Shared) -> Answer<Status> {
+async fn status(api: Shared, caller: Caller) -> Answer<Status> {
     let rows = api.fleet.store.all_endpoints()?;
-    let (services, endpoints) =
-        tokio::join!(nodes::list(&api.fleet, |_| true), views::endpoints(&api.fleet, &rows));
+    let (services, endpoints) = tokio::join!(
+        nodes::list(&api.fleet, |_| true),
+        views::endpoints(&api.fleet, &caller, &rows)
+    );
     Ok(Json(Status { services, endpoints, held_history: api.holds.all() }))
 }
 

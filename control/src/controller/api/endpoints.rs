@@ -54,7 +54,7 @@ async fn list_endpoints(
     api.fleet.store.find_tenant(&path.tenant)?;
     let fetch = |window: Window| api.fleet.store.endpoints(&path.tenant, window.seen_by(&caller));
     let Page { items, next } = page(&query, |row: &EndpointRow| &row.name, fetch)?;
-    Ok(Json(Page { items: views::endpoints(&api.fleet, &items).await, next }))
+    Ok(Json(Page { items: views::endpoints(&api.fleet, &caller, &items).await, next }))
 }
 
 /// Show an endpoint, with its URL

@@ -49,7 +49,7 @@ async fn tenant_status(api: Shared, caller: Caller, path: TenantPath) -> Answer<
     let rows = api.fleet.store.endpoints(&path.tenant, Window::ALL.seen_by(&caller))?;
     let mut held_history = api.holds.all();
     held_history.retain(|it| it.tenant == path.tenant && caller.has_branch(&it.branch));
-    let endpoints = views::endpoints(&api.fleet, &rows).await;
+    let endpoints = views::endpoints(&api.fleet, &caller, &rows).await;
     Ok(Json(Status { services: Vec::new(), endpoints, held_history }))
 }
 

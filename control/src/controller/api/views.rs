@@ -89,7 +89,7 @@ pub fn endpoint(
     seen: Option<Option<&ComputeStatus>>,
 ) -> ApiResult<Endpoint> {
     let password = fleet.store.password(row.branch.id, row.password_lsn())?;
-    let endpoint = without_url(fleet, row, seen);
+    let endpoint = without_url(fleet, access, row, seen);
     let mut url = format!("{}/postgres", url(access, SUPERUSER, &password, &endpoint.address));
     if row.port_is_reused {
         url += &format!("?{}", branch_option(row.stored_branch()));
@@ -111,14 +111,19 @@ pub fn started(
     Ok(Endpoint { disabled_subscriptions, ..endpoint(fleet, access, &row, Some(Some(&status)))? })
 }
 
-pub async fn endpoints(fleet: &Fleet, rows: &[EndpointRow]) -> Vec<Endpoint> {
+pub async fn endpoints(fleet: &Fleet, access: &Access, rows: &[EndpointRow]) -> Vec<Endpoint> {
     let survey = fleet.agents.survey().await;
     let seen =
         |row: &EndpointRow| survey.has_answer_from(&row.agent).then(|| survey.compute_of(row));
-    rows.iter().map(|row| without_url(fleet, row, seen(row))).collect()
+    rows.iter().map(|row| without_url(fleet, access, row, seen(row))).collect()
 }
 
-fn without_url(fleet: &Fleet, row: &EndpointRow, seen: Option<Option<&ComputeStatus>>) -> Endpoint {
+fn without_url(
+    fleet: &Fleet,
+    access: &Access,
+    row: &EndpointRow,
+    seen: Option<Option<&ComputeStatus>>,
+) -> Endpoint {
     let compute = seen.flatten();
     let (report, started) =
         (compute.and_then(|it| it.report.as_ref()), compute.and_then(|it| it.started));
@@ -129,6 +134,10 @@ fn without_url(fleet: &Fleet, row: &EndpointRow, seen: Option<Option<&ComputeSta
         _ if row.should_run => (EndpointState::Starting, fleet.retries.last_error(&row.key())),
         _ => (EndpointState::Stopped, row.stop_cause.clone()),
     };
+    // After its first colon, the error of a start quotes Postgres's log, which can have passwords.
+    let hides_log = access.read_only && state == EndpointState::Starting;
+    let error =
+        error.map(|all| all.split_once(':').filter(|_| hides_log).map_or(&*all, |it| it.0).into());
     let scheme = if tls::services().is_some() { "https" } else { "http" };
     let agent_address = fleet.agents.address(&row.agent).unwrap_or(row.agent.to_string());
     Endpoint {

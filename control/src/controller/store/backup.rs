@@ -92,7 +92,7 @@ async fn restore(
         missing_is_fine(std::fs::remove_file(format!("{}{suffix}", file.display())))?;
     }
     write_durably(&draft, &database)?;
-    let store = Store::open(&draft, keys)?;
+    let store = Store::open_restored(&draft, keys)?;
     adapt(&store, agents)?;
     // A branch that was woken after the backup must not be begun a second time.
     for branch in store.with(|db| branches::load(db, "b.stage < ?", [Stage::Awake as u8]))? {

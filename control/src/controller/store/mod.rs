@@ -69,6 +69,15 @@ pub struct Store {
 
 impl Store {
     pub fn open(path: &Path, keys: &Keys) -> Result<Store> {
+        Store::open_with(path, keys, false)
+    }
+
+    /// A backup must be of use without any key, so passwords that none opens are replaced.
+    fn open_restored(path: &Path, keys: &Keys) -> Result<Store> {
+        Store::open_with(path, keys, true)
+    }
+
+    fn open_with(path: &Path, keys: &Keys, may_replace_passwords: bool) -> Result<Store> {
         let open = || {
             // SQLite gives its other files the mode of this one.
             std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
@@ -93,7 +102,7 @@ impl Store {
                 has_deferred_changes: false.into(),
                 active: Mutex::default(),
             };
-            store.reseal_passwords().map(|()| store)
+            store.reseal_passwords(may_replace_passwords).map(|()| store)
         };
         open().with_context(|| format!("cannot open {}", path.display()))
     }

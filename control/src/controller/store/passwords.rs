@@ -105,9 +105,9 @@ impl Store {
         Ok(sealed.map(open).transpose()?.map(|(password, _)| password))
     }
 
-    /// Encrypts every password with the present keys. A branch with a password that no key opens
-    /// gets a new one, which its computes then check logins against.
-    pub(super) fn reseal_passwords(&self) -> Result<()> {
+    /// Encrypts every password with the present keys. With `may_replace`, a branch with a password
+    /// that no key opens gets a new one, which its computes then check logins against.
+    pub(super) fn reseal_passwords(&self, may_replace: bool) -> Result<()> {
         let lost = self.transaction(|db| {
             let read = |row: &Row| Ok((parsed(row, 0)?, row.get(1)?, row.get(2)?));
             let all: Vec<(BranchId, String, String)> =
@@ -124,6 +124,11 @@ impl Store {
                     None => drop(lost.insert(branch)),
                 }
             }
+            anyhow::ensure!(
+                may_replace || lost.is_empty(),
+                "neither the password key nor the storage token decrypts its passwords; put one of \
+                 them back, or remove the database to restore it with new superuser passwords"
+            );
             for &branch in &lost {
                 let password = Token::random();
                 db.execute("DELETE FROM passwords WHERE branch = ?", [branch.to_string()])?;
@@ -160,7 +165,10 @@ mod tests {
         let (dir, branch) = (tempfile::tempdir().unwrap(), root_branch());
         let open = |secrets: [&str; 2]| {
             let keys = Keys::new(&secrets.map(|it| Token::new(it).unwrap()).each_ref());
-            Store::open(&dir.path().join("controller.db"), &keys).unwrap()
+            let path = dir.path().join("controller.db");
+            let is_refused = Store::open(&path, &keys).is_err();
+            assert_eq!(is_refused, secrets == ["e", "f"]);
+            Store::open_restored(&path, &keys).unwrap()
         };
         let state = |store: Store| {
             let own = store.branch_by_id(branch.id).unwrap().unwrap().own_password;
@@ -168,7 +176,7 @@ mod tests {
         };
         open(["a", "b"]).add_tenant(&tenant(), &branch, "secret").unwrap();
         assert_eq!([state(open(["a", "c"])), state(open(["d", "c"]))], [(true, None); 2]);
-        assert_eq!(state(open(["a", "b"])), (false, Some(None)));
+        assert_eq!(state(open(["e", "f"])), (false, Some(None)));
     }
 
     #[test]
