@@ -32,7 +32,13 @@ struct Hold {
 }
 
 #[derive(Default)]
-pub struct Pins(Mutex<(Vec<Weak<Pin>>, HashMap<Name, Hold>)>);
+struct State {
+    pins: Vec<Weak<Pin>>,
+    holds: HashMap<Name, Hold>,
+}
+
+#[derive(Default)]
+pub struct Pins(Mutex<State>);
 
 impl Pins {
     /// The pin lasts until the result is dropped. Take it before reading the branch's row.
@@ -45,7 +51,7 @@ impl Pins {
     }
 
     fn add(&self, tenant: &Name, access: &Access, can_yield: bool) -> ApiResult<Arc<Pin>> {
-        let (pins, holds) = &mut *self.0.lock();
+        let State { pins, holds } = &mut *self.0.lock();
         let hold = holds.get(tenant).filter(|it| it.last.elapsed() < RETRY_TIME);
         if !access.is_admin() && hold.is_some_and(|it| it.is_overdue) {
             return Err(ApiError::unavailable(
@@ -66,7 +72,7 @@ impl Pins {
         age_max: Duration,
         work: impl FnOnce() -> T,
     ) -> Option<T> {
-        let ((pins, holds), now) = (&mut *self.0.lock(), Instant::now());
+        let (State { pins, holds }, now) = (&mut *self.0.lock(), Instant::now());
         holds.retain(|_, hold| now - hold.last < RETRY_TIME);
         let since = holds.remove(tenant).map_or(now, |hold| hold.since);
         let is_overdue = now - since > age_max;
@@ -93,7 +99,7 @@ mod tests {
         let (_export, start) = (pins.pin_for_export(&tenant, &own), pins.pin(&tenant, &own));
         assert!(!moves() && pins.pin(&tenant, &own).is_ok());
 
-        pins.0.lock().1.values_mut().for_each(|hold| hold.since -= lease * 2);
+        pins.0.lock().holds.values_mut().for_each(|hold| hold.since -= lease * 2);
         assert!(!moves() && pins.pin(&tenant, &own).is_err() && pins.pin(&tenant, &ADMIN).is_ok());
         drop(start);
         assert!(moves() && pins.pin(&tenant, &own).is_ok());
