@@ -8,6 +8,11 @@
  */
 #include "postgres.h"
 
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include "access/transam.h"
 #include "access/xlog.h"
 #include "access/xlogreader.h"
@@ -17,6 +22,7 @@
 #include "postmaster/interrupt.h"
 #include "replication/walsender.h"
 #include "replication/walsender_private.h"
+#include "storage/fd.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "utils/memutils.h"
@@ -46,7 +52,13 @@
 #define KEEPALIVE_INTERVAL_MS 400
 #define RETRY_PAUSE_MS_MAX 50
 #define COMPLAINT_INTERVAL_MS 10000
+
+/* A stop gives up on the safekeepers when they have taken no WAL for this long. */
 #define SHUTDOWN_WAIT_MS 10000
+
+/* The agent waits for a stop for as long as this file keeps changing. */
+#define PROGRESS_FILE "flint_stop_progress"
+#define PROGRESS_INTERVAL_MS 200
 
 /* WAL that waits this long, which is longer than an election, counts as an outage. */
 #define OUTAGE_MS 3000
@@ -109,11 +121,45 @@ pusher_outage(void)
 	return shared_text_get(&shared->error);
 }
 
+/* Tells the agent that a stop, if there is one, is getting on.  This needs no disk block. */
+void
+pusher_show_progress(void)
+{
+	static TimestampTz shown_at;
+	TimestampTz now = GetCurrentTimestamp();
+	int			fd;
+
+	if (!TimestampDifferenceExceeds(shown_at, now, PROGRESS_INTERVAL_MS))
+		return;
+	shown_at = now;
+	if ((fd = BasicOpenFile(PROGRESS_FILE, O_WRONLY | O_CREAT)) >= 0)
+	{
+		(void) futimens(fd, NULL);
+		close(fd);
+	}
+}
+
+/*
+ * The safekeepers cannot store the record in progress, so no commit behind it
+ * can ever finish.  The agent starts the server again in a new epoch, which
+ * cuts that record off.
+ */
+static void
+stop_for_new_epoch(void)
+{
+	ereport(LOG,
+			errmsg("restarting because %s", wire.error),
+			errdetail("The transaction that wrote the record is rolled back, as after a crash."));
+	kill(PostmasterPid, SIGQUIT);
+	_exit(2);
+}
+
 /* After the shutdown checkpoint there is no more WAL to come. */
 static void
 exit_if_done(void)
 {
-	static TimestampTz requested_at;
+	static TimestampTz advanced_at;
+	static XLogRecPtr reached;
 
 	if (!ShutdownRequestPending)
 		return;
@@ -126,14 +172,17 @@ exit_if_done(void)
 		proc_exit(0);
 	}
 
-	if (requested_at == 0)
-		requested_at = GetCurrentTimestamp();
-	if (TimestampDifferenceExceeds(requested_at, GetCurrentTimestamp(), SHUTDOWN_WAIT_MS))
+	if (advanced_at == 0 || quorum_lsn() > reached)
+	{
+		advanced_at = GetCurrentTimestamp();
+		reached = quorum_lsn();
+	}
+	if (TimestampDifferenceExceeds(advanced_at, GetCurrentTimestamp(), SHUTDOWN_WAIT_MS))
 	{
 		ereport(WARNING,
 				errmsg("stopping although the safekeepers have WAL only up to %X/%X",
 					   LSN_FORMAT_ARGS(quorum_lsn())),
-				errdetail("Only commits made with \"synchronous_commit\" off can be lost."));
+				errdetail("Only unlogged tables, and commits made with \"synchronous_commit\" off, can be lost."));
 		proc_exit(0);
 	}
 }
@@ -177,7 +226,11 @@ receive_progress(void)
 		return false;
 	if (tag == WIRE_TAG_ERROR)
 	{
-		refused = wire_receive_error(&wire, bytes) != WIRE_RETRY;
+		WireErrorCode code = wire_receive_error(&wire, bytes);
+
+		if (code == WIRE_FAILED)
+			stop_for_new_epoch();
+		refused = code != WIRE_RETRY;
 		return false;
 	}
 	if (tag == TAG_NAMES && bytes == sizeof(Names))
@@ -203,6 +256,10 @@ receive_progress(void)
 		quorum_advance(progress.accepted);
 		if (XLogLogicalInfoActive())
 			WalSndWakeup(false, true);
+
+		/* Any step of a stop can be waiting for the trickle, long before we hear of that stop. */
+		if (progress.full.role || ShutdownRequestPending)
+			pusher_show_progress();
 	}
 	if (sent == InvalidXLogRecPtr)
 		feedback_note_connection();

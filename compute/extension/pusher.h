@@ -5,6 +5,7 @@
 #ifndef FLINT_PUSHER_H
 #define FLINT_PUSHER_H
 
+extern void pusher_show_progress(void);
 extern void pusher_install(void);
 extern char *pusher_outage(void);
 

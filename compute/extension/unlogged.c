@@ -29,6 +29,7 @@
 #include "full_disk.h"
 #include "kept.h"
 #include "page_client.h"
+#include "pusher.h"
 #include "quorum.h"
 #include "relations.h"
 #include "shared.h"
@@ -38,14 +39,12 @@
 #define CHUNK_BYTES (CHUNK_BLOCKS * BLCKSZ)
 #define LOCKS 16
 
-/* The agent waits for a stop for as long as this file keeps changing. */
-#define PROGRESS_FILE "flint_stop_progress"
-
 /* The agent creates this file when a replica is to be promoted, which has no use for the rows. */
 #define SUCCESSOR_FILE "flint_has_successor"
 
-/* How far a stop may get ahead of the safekeepers, or go on while their disk is full */
+/* How far a stop may get ahead of the safekeepers */
 #define SLACK_BYTES (16 << 20)
+#define SLACK_BYTES_WHILE_REFUSED (256 << 10)
 
 StaticAssertDecl(RELSEG_SIZE % CHUNK_BLOCKS == 0, "no chunk spans two files");
 
@@ -272,25 +271,21 @@ unlogged_bytes_to_fetch(Oid database, Oid tablespace)
 }
 
 /*
- * Waits for the safekeepers to keep up, because the pusher gives them only a
- * few seconds after the shutdown checkpoint.  If the safekeepers stay away, the
- * agent ends this wait with an immediate shutdown.
+ * Waits for the safekeepers to keep up, so that WAL does not pile up on this
+ * host's disk.  If the safekeepers stay away, the agent ends this wait with an
+ * immediate shutdown.
  */
 static void
 keep_pace(XLogRecPtr end)
 {
-	static XLogRecPtr first;
-
-	if (first == InvalidXLogRecPtr)
-		first = end;
 	XLogFlush(end);
 	quorum_wake_pusher();
-	while (end > quorum_lsn() + SLACK_BYTES || (end > first + SLACK_BYTES && full_disk_is_safekeepers()))
+	while (end > quorum_lsn() + (full_disk_exists() ? SLACK_BYTES_WHILE_REFUSED : SLACK_BYTES))
 	{
 		shared_exit_if_postmaster_died();
 		pg_usleep(1000);
 	}
-	kept_write_file(PROGRESS_FILE, &(StringInfoData) {.data = "\n", .len = 1});
+	pusher_show_progress();
 }
 
 static void

@@ -21,6 +21,8 @@ pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const STANDBY_GRACE: Duration = Duration::from_secs(10);
 /// A silent page server's feedback counts for long enough to let it restart.
 const PAGE_SERVER_LIFETIME: Duration = Duration::from_secs(60);
+/// A silent page server's refusal ends after this long even on an open stream: its host may be dead.
+const OPEN_REFUSAL_LIFETIME: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReaderNeeds {
@@ -62,11 +64,22 @@ impl ReaderNeeds {
     }
 }
 
+/// How much more a disk can take.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskRoom {
+    /// The free space above the reserve, which is negative once the reserve is in use.
+    pub spare_bytes: i64,
+    /// Whether so little of the reserve is left that trickles must end.
+    pub is_exhausted: bool,
+}
+
 /// What the state of one member's disk means for all branches, and for those of single tenants.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskReport {
     pub all: ReaderNeeds,
     pub tenants: HashMap<TenantId, ReaderNeeds>,
+    /// A member without a reserve reports none.
+    pub room: Option<DiskRoom>,
 }
 
 /// The feedback of the readers that are connected to one member.
@@ -109,6 +122,8 @@ struct State {
     next_standby: u64,
     expiry_round: u64,
     readers: HashMap<BranchId, HashMap<Reader, (Instant, ReaderNeeds)>>,
+    /// The open streams of page servers, by the ids that they have as standbys.
+    page_servers: HashMap<u64, (BranchId, Reader)>,
     reports: HashMap<u64, (Instant, FeedbackReport)>,
     refusals: Refusals,
     totals: HashMap<BranchId, (TenantId, watch::Sender<ReaderNeeds>)>,
@@ -150,9 +165,15 @@ impl FeedbackRegistry {
         standby
     }
 
-    /// A page server's needs outlive its connection, so a crash keeps the WAL that a restart needs.
-    pub fn set_page_server(&self, branch: BranchId, id: u32, needs: ReaderNeeds) {
-        self.set(branch, Reader::PageServer(id), Some(needs));
+    /// The least room that any member's disk has.
+    pub fn room(&self) -> DiskRoom {
+        let (state, own) = (self.state.lock(), self.own.borrow());
+        let reports = state.reports.values().map(|(_, report)| report).chain([&*own]);
+        let rooms = Vec::from_iter(reports.filter_map(|report| report.own_disk.room));
+        DiskRoom {
+            spare_bytes: rooms.iter().map(|it| it.spare_bytes).min().unwrap_or(i64::MAX),
+            is_exhausted: rooms.iter().any(|it| it.is_exhausted),
+        }
     }
 
     pub fn set_own_disk(&self, disk: DiskReport) {
@@ -179,8 +200,13 @@ impl FeedbackRegistry {
         state.reports.retain(|_, (received, _)| received.elapsed() < STANDBY_GRACE);
         state.expiry_round += 1;
         state.totals.retain(|_, (_, total)| !total.is_closed());
+        let open: HashSet<_> = state.page_servers.values().copied().collect();
         state.readers.retain(|branch, readers| {
             readers.retain(|reader, (heard, needs)| {
+                // A page server is silent while it slows a tenant that it has refused.
+                if needs.full.is_some() && open.contains(&(*branch, *reader)) {
+                    return heard.elapsed() < OPEN_REFUSAL_LIFETIME;
+                }
                 needs.full.take_if(|_| heard.elapsed() > 3 * REPORT_INTERVAL);
                 match reader {
                     Reader::Standby(_) => true,
@@ -259,6 +285,13 @@ impl StandbyFeedback<'_> {
         }
     }
 
+    /// A page server's needs outlive its connection, so a crash keeps the WAL that a restart needs.
+    pub fn set_page_server(&self, id: u32, needs: ReaderNeeds) {
+        let reader = Reader::PageServer(id);
+        self.registry.state.lock().page_servers.insert(self.id, (self.branch, reader));
+        self.registry.set(self.branch, reader, Some(needs));
+    }
+
     fn share(&self) -> Option<ReaderNeeds> {
         match self.holds() {
             true => Some(self.needs.clone()),
@@ -280,7 +313,8 @@ impl Drop for StandbyFeedback<'_> {
             readers.insert(lost, (Instant::now(), together));
         }
         self.registry.set(self.branch, Reader::Standby(self.id), None);
-        let _state = self.registry.state.lock();
+        let mut state = self.registry.state.lock();
+        state.page_servers.remove(&self.id);
         self.registry.own.send_modify(|report| report.streams -= 1);
     }
 }
@@ -297,5 +331,22 @@ mod tests {
         }
         assert_eq!(registry.state.lock().readers[&branch].len(), 1);
         assert_eq!(registry.needs(TenantId::random(), branch).xids.xmin, 100);
+    }
+
+    #[test]
+    fn a_silent_page_servers_refusal_lasts_as_long_as_its_stream() {
+        let (registry, branch) = (FeedbackRegistry::default(), BranchId::random());
+        let (stream, full) = (registry.add_standby(branch, "", false), FullDisk::PageServer(1));
+        stream.set_page_server(1, ReaderNeeds { full: Some(full), ..ReaderNeeds::default() });
+        let refusal_after = |seconds| {
+            for (heard, _) in registry.state.lock().readers.get_mut(&branch).unwrap().values_mut() {
+                *heard -= Duration::from_secs(seconds);
+            }
+            registry.expire_reports();
+            registry.needs(TenantId::random(), branch).full
+        };
+        assert_eq!(refusal_after(4), Some(full));
+        drop(stream);
+        assert_eq!(refusal_after(0), None);
     }
 }

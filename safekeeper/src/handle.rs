@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
-use flint_proto::BranchId;
+use flint_proto::{BranchId, TenantId};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -31,6 +31,12 @@ impl BranchHandle {
         let accepted = self.position.borrow().accepted;
         accepted.saturating_sub(self.sums.lock().first())
     }
+
+    /// The whole segments on the disk that hold no part of an unfinished record.
+    pub fn trimmable_bytes(&self) -> u64 {
+        let end = self.position.borrow().end;
+        end.segment_start().saturating_sub(self.sums.lock().first())
+    }
 }
 
 #[derive(Default)]
@@ -49,6 +55,12 @@ impl BranchHandles {
 
     pub fn all(&self) -> Vec<(BranchId, Arc<BranchHandle>)> {
         self.0.lock().live.iter().map(|(id, handle)| (*id, handle.clone())).collect()
+    }
+
+    pub fn trimmable_bytes(&self, tenant: TenantId) -> u64 {
+        let state = self.0.lock();
+        let own = state.live.values().filter(|handle| handle.origin.tenant == tenant);
+        own.map(|handle| handle.trimmable_bytes()).sum()
     }
 
     pub fn is_deleted(&self, id: BranchId) -> bool {

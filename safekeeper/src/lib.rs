@@ -99,7 +99,7 @@ struct Settings {
     /// Primaries refuse writes while the disk has less than this many megabytes free
     #[arg(long, default_value_t = 256)]
     reserve_megabytes: u32,
-    /// Megabytes of WAL that a tenant may still send once its writes are refused, before it gets only a trickle
+    /// Megabytes of WAL that each of a tenant's primaries, up to eight, may still send once writes are refused, before they get only a trickle
     #[arg(long, default_value_t = 160, value_parser = clap::value_parser!(u32).range(1..))]
     allowance_megabytes: u32,
     /// The most connections that one tenant may have to the push port, and to the replication port

@@ -24,7 +24,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::branch::{Action, Command, Rejection};
+use crate::allowance::{RecordTooLarge, Request, record_rest};
+use crate::branch::{Action, Command, Rejection, WalPosition};
 use crate::feedback::ReaderNeeds;
 use crate::handle::BranchHandle;
 use crate::listen::{HANDSHAKE_WAIT, flush, log_client_event, say_goodbye, secure};
@@ -85,6 +86,7 @@ type Proposal = oneshot::Receiver<ClientWriteResult<Types>>;
 struct Primary<'a> {
     hello: &'a Hello,
     handle: &'a BranchHandle,
+    seat: &'a Seat,
     needs: watch::Receiver<ReaderNeeds>,
     /// Whether an append waits for its turn, so that the keepalives behind it are not read.
     is_waiting: AtomicBool,
@@ -147,7 +149,7 @@ impl Server {
         let frame = timeout(HANDSHAKE_WAIT, read_frame(&mut reader, HELLO_BYTES_MAX)).await;
         let frame = frame.map_err(|_| retry("no hello came in time"))??;
         let hello = Hello::decode(PROTOCOL, frame.ok_or_else(closed)?)?;
-        *seat = Some(self.admit(&hello, ended)?);
+        let seat = &*seat.insert(self.admit(&hello, ended)?);
         visitor.leave();
         let accepted = self.greet(&hello).await?;
         let Hello { tenant, branch, epoch, .. } = hello;
@@ -155,7 +157,8 @@ impl Server {
 
         let handle = self.member.handles.get(branch).ok_or(Rejection::NoBranch(branch))?;
         let needs = self.member.feedback.watch(tenant, branch);
-        let primary = Primary { hello: &hello, handle: &handle, needs, is_waiting: false.into() };
+        let primary =
+            Primary { hello: &hello, handle: &handle, seat, needs, is_waiting: false.into() };
         primary.note_heartbeat();
         let (proposals, pending) = mpsc::channel(IN_FLIGHT_APPENDS_MAX);
         tokio::select! {
@@ -225,7 +228,7 @@ impl Server {
             let mut allowed = 0;
             while !wal.is_empty() {
                 if allowed == 0 {
-                    allowed = self.await_allowance(primary, wal.len()).await;
+                    allowed = self.await_allowance(primary, start, &wal).await?;
                 }
                 let room = proposals.reserve().await.map_err(|_| closed())?;
                 let ticket = share.admit(allowed).await;
@@ -243,16 +246,40 @@ impl Server {
         }
     }
 
-    /// Returns how many of the `wanted` bytes may be appended: all, unless writes are refused.
-    async fn await_allowance(&self, primary: &Primary<'_>, wanted: usize) -> usize {
-        let tenant = primary.hello.tenant;
+    /// Returns how many bytes of `wal` may be appended: all, unless writes are refused.
+    async fn await_allowance(
+        &self,
+        primary: &Primary<'_>,
+        start: Lsn,
+        wal: &[u8],
+    ) -> Result<usize, Disconnect> {
+        let &Hello { tenant, branch, .. } = primary.hello;
         loop {
-            let Some(why) = primary.needs.borrow().full else { return wanted };
-            let allowed = self.member.allowances.lock().take(tenant, why, wanted, Instant::now());
-            if allowed > 0 {
-                return allowed;
+            let Some(why) = primary.needs.borrow().full else { return Ok(wal.len()) };
+            let WalPosition { end, accepted, .. } = *primary.handle.position.borrow();
+            let request = Request {
+                tenant,
+                branch,
+                why,
+                primaries: primary.seat.tenant_count(),
+                wanted: wal.len(),
+                record_stored: accepted - end,
+                record_rest: record_rest(start, wal),
+                room: self.member.feedback.room(),
+                trimmable_bytes: self.member.handles.trimmable_bytes(tenant),
+            };
+            let allowed = self.member.allowances.lock().take(request, Instant::now());
+            match allowed {
+                Ok(0) => sleep(TRICKLE_PAUSE).await,
+                Ok(bytes) => return Ok(bytes),
+                Err(RecordTooLarge) => {
+                    let megabytes = (request.record_stored + request.record_rest) >> 20;
+                    let text = format!(
+                        "a safekeeper's disk has no room for a WAL record of {megabytes} MB"
+                    );
+                    return Err(Disconnect::Error(ErrorCode::Failed, text));
+                }
             }
-            sleep(TRICKLE_PAUSE).await;
         }
     }
 

@@ -92,6 +92,11 @@ pub struct Seat {
 }
 
 impl Seat {
+    /// How many connections the tenant has, including this one.
+    pub fn tenant_count(&self) -> u32 {
+        self.state.lock().count(self.tenant)
+    }
+
     /// Lets every other tenant do a piece of work before this tenant does its next.
     pub async fn wait_for_turn(&self) {
         let _turn = self.turn.lock().await;

@@ -9,13 +9,16 @@ use flint_host::DiskUsage;
 use flint_proto::push::{FeedbackNames, FullDisk};
 use flint_proto::{BranchId, TenantId};
 
-use crate::feedback::{DiskReport, ReaderNeeds};
+use crate::feedback::{DiskReport, DiskRoom, ReaderNeeds};
 use crate::member::Member;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A tenant is refused when it holds this many times the space that is left above the reserve.
 /// One that is alone can then use four fifths of the disk, and leaves a fifth to the others.
 const REFUSED_AT_TIMES_SPARE: u64 = 4;
+/// Trickles end when only this part of the reserve is left. What lies above it holds a primary's
+/// backlog, which a `DROP` has to wait for.
+const EXHAUSTED_AT_PART_OF_RESERVE: u64 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Pressure {
@@ -50,7 +53,12 @@ fn judge(
         names: FeedbackNames { disk_user, ..FeedbackNames::default() },
         ..crowded.clone()
     };
-    let mut report = DiskReport::default();
+    let room = DiskRoom {
+        // It is rounded, so that the report does not change with every commit.
+        spare_bytes: (disk.free_bytes as i64 - reserve_bytes as i64) >> 20 << 20,
+        is_exhausted: disk.free_bytes < reserve_bytes / EXHAUSTED_AT_PART_OF_RESERVE,
+    };
+    let mut report = DiskReport { room: Some(room), ..DiskReport::default() };
     let Some(spare_bytes) = disk.free_bytes.checked_sub(reserve_bytes) else {
         let largest = branches.iter().max().map(|(bytes, branch, tenant)| {
             disk.blame(format_args!("branch {branch} of tenant {tenant}"), *bytes) + " of WAL."

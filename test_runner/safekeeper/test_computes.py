@@ -1,6 +1,7 @@
 """Real computes at the safekeepers: their credentials, and what their users hear of a limit."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import psycopg
@@ -90,16 +91,27 @@ def test_users_hear_of_a_limit_and_can_still_free_space(flint):
         assert "the tenant has 1" in error and "--tenant-connections" in error
         cluster.run("endpoint", "delete", "extra", check=False)
 
-    primary.sql("create table a as select 1", "create table b as select 1")
+    primary.sql(*(f"create table {name} as select 1" for name in "abc"))
     tenant, log = cluster.json("tenant", "set", "default")["id"], primary.log()
     # The controller would replace the refusal with its own.
-    with primary.connect() as session, cluster.frozen("controller"):
+    with (
+        primary.connect() as session,
+        cluster.frozen("controller"),
+        ThreadPoolExecutor() as threads,
+    ):
         assert cluster.http("safekeeper-1", "PUT", "/v1/refusals", {tenant: "Too much."})[0] == 204
         wait_until(lambda: "Too much." in refusal(session), "a refusal")
-        # A compute does not refuse a message outside any transaction. This one is larger than the
-        # allowance, so the statements behind it depend on the trickle.
+        # A compute does not refuse a message outside any transaction. The first is a large record
+        # that the trickle would take four minutes for. The others use up the allowance, so the
+        # statements behind them depend on the trickle.
+        message = "select pg_logical_emit_message(false, '', repeat('x', {}), true)"
+        session.execute(message.format(30_000_000))
+        drop = threads.submit(session.execute, "drop table c")
+        wait_until(drop.done, "the drop behind a large record")
+        drop.result()
         began = time.monotonic()
-        session.execute("select pg_logical_emit_message(false, '', repeat('x', 1150000), true)")
+        for _ in range(2):
+            session.execute(message.format(650_000))
         for statement in "truncate a", "drop table b", "checkpoint":
             session.execute(statement)
         assert time.monotonic() - began > 0.5

@@ -58,7 +58,10 @@ def test_a_primary_that_ignores_a_refusal_gets_only_a_trickle(new_group, wal, ca
     refused = Branch.create(group, wal)
     other = Branch.create(group, wal) if cause == ROLE_LIMIT else sibling(refused)
     member, pusher = refused.new_primary()
-    page_server = Reader(member, refused.id).stream(wal.start)
+    # One large record would pass at full speed, so the refusal begins after it.
+    _, first = wal.record_longer_than(3000000)
+    refused.push(pusher, first)
+    page_server = Reader(member, refused.id).stream(first)
 
     def refuse(sentence):
         if cause == ROLE_LIMIT:
@@ -71,14 +74,14 @@ def test_a_primary_that_ignores_a_refusal_gets_only_a_trickle(new_group, wal, ca
     wait_until(lambda: role(pusher) == cause, "the refusal")
     assert pusher.sentence == "It has too much."
     began = time.monotonic()
-    for start in wal.start, wal.start + MB:
+    for start in first, first + MB:
         pusher.append(start, wal.between(start, start + MB))
-    pusher.wait_for(wal.start + MB + (32 << 10))
+    pusher.wait_for(first + MB + (32 << 10))
     # A new connection brings no new allowance.
     _, pusher = refused.connect(1)
     pusher.append(pusher.accepted, wal.between(pusher.accepted, pusher.accepted + MB))
     pusher.wait_for(pusher.accepted + (32 << 10))
-    assert pusher.accepted - wal.start <= MB + (time.monotonic() - began) * TRICKLE_BYTES_PER_SECOND
+    assert pusher.accepted - first <= MB + (time.monotonic() - began) * TRICKLE_BYTES_PER_SECOND
 
     refuse("It still has.")
     _, neighbour = other.new_primary()

@@ -87,7 +87,7 @@ impl Session<'_> {
                                 replayed = applied;
                                 is_lapsed = may_have_lapsed && has_lapsed(replayed);
                                 if let Some((id, needs)) = page_server.filter(|_| grant.is_none()) {
-                                    self.member.feedback.set_page_server(self.branch, id, needs);
+                                    standby.set_page_server(id, needs);
                                 }
                                 if answer {
                                     self.put_keepalive(sent, false);

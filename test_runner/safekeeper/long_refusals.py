@@ -1,0 +1,41 @@
+"""Real computes whose WAL the safekeepers take only slowly, or not at all."""
+
+import os
+import signal
+
+import psycopg
+import pytest
+
+from faults.disks import on_small_disk, refusal
+from fixtures.wait import wait_until
+
+
+def test_a_stop_that_depends_on_the_trickle_keeps_unlogged_tables(flint):
+    cluster = flint.configure(allowance_megabytes=1).up()
+    cluster.allow_log("ERROR:  cannot write", "exited unexpectedly")
+    primary, tenant = cluster.primary, cluster.json("tenant", "set", "default")["id"]
+    primary.sql("create unlogged table u as select generate_series(1, 1000) k")
+    with primary.connect() as session, cluster.frozen("controller"):
+        assert cluster.http("safekeeper-1", "PUT", "/v1/refusals", {tenant: "Too much."})[0] == 204
+        wait_until(lambda: "Too much." in refusal(session), "a refusal")
+        # The trickle needs 15 s for what the allowance leaves of these.
+        for _ in range(6):
+            session.execute("select pg_logical_emit_message(false, '', repeat('x', 500000))")
+        log = primary.log()
+        os.kill(primary.pid, signal.SIGINT)
+        wait_until(lambda: "is shut down" in primary.log().removeprefix(log), "the stop")
+    wait_until(lambda: primary.value("select 1"), "a restart", despite=(psycopg.OperationalError,))
+    assert primary.value("select count(*) from u") == 1000
+
+
+def test_a_record_that_no_disk_can_hold_is_cut_off(flint):
+    flint.allow_log("is full", "exited unexpectedly", "no room for a WAL record")
+    with on_small_disk(flint, "safekeeper-1", 160):
+        primary = flint.configure(reserve_megabytes=64, log_megabytes=2).up().primary
+        primary.sql("create table t as select 1 k")
+        with pytest.raises(psycopg.OperationalError):
+            primary.sql("select pg_logical_emit_message(true, '', repeat('x', 200000000))")
+        insert = "insert into t values (2) returning k"
+        wait_until(lambda: primary.value(insert), "a commit", despite=(psycopg.OperationalError,))
+        assert primary.value("select min(k) from t") == 1
+        assert "restarting because a safekeeper's disk has no room" in primary.log()
