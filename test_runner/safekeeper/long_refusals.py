@@ -14,18 +14,16 @@ def test_a_stop_that_depends_on_the_trickle_keeps_unlogged_tables(flint):
     cluster = flint.configure(allowance_megabytes=1).up()
     cluster.allow_log("ERROR:  cannot write", "exited unexpectedly")
     primary, tenant = cluster.primary, cluster.json("tenant", "set", "default")["id"]
-    primary.sql("create unlogged table u as select generate_series(1, 1000) k")
+    # The trickle needs about 20 s for what the allowance leaves of these rows.
+    primary.sql("create unlogged table u as select uuidv4() from generate_series(1, 200000)")
     with primary.connect() as session, cluster.frozen("controller"):
         assert cluster.http("safekeeper-1", "PUT", "/v1/refusals", {tenant: "Too much."})[0] == 204
         wait_until(lambda: "Too much." in refusal(session), "a refusal")
-        # The trickle needs 15 s for what the allowance leaves of these.
-        for _ in range(6):
-            session.execute("select pg_logical_emit_message(false, '', repeat('x', 500000))")
         log = primary.log()
         os.kill(primary.pid, signal.SIGINT)
         wait_until(lambda: "is shut down" in primary.log().removeprefix(log), "the stop")
     wait_until(lambda: primary.value("select 1"), "a restart", despite=(psycopg.OperationalError,))
-    assert primary.value("select count(*) from u") == 1000
+    assert primary.value("select count(*) from u") == 200000
 
 
 def test_a_record_that_no_disk_can_hold_is_cut_off(flint):
