@@ -55,7 +55,7 @@ test-faults: build ## Run the fault tests that are too slow for "make test"
 	scripts/pytest -o python_files='long_*.py' test_runner/faults $(PYTEST_ARGS)
 
 test-isolation: build ## Run the tests of tenants' limits that are too slow for "make test"
-	scripts/pytest -o python_files='long_*.py' test_runner/isolation $(PYTEST_ARGS)
+	scripts/pytest -o python_files='long_*.py' test_runner/isolation test_runner/safekeeper $(PYTEST_ARGS)
 
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz

@@ -90,12 +90,6 @@ full_disk_is_own(void)
 }
 
 bool
-full_disk_is_safekeepers(void)
-{
-	return pg_atomic_read_u64(&disks->full_storage) >> 32 == ROLE_SAFEKEEPER;
-}
-
-bool
 full_disk_exists(void)
 {
 	return pg_atomic_read_u64(&disks->full_storage) != 0 || full_disk_is_own() ||

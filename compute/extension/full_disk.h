@@ -19,7 +19,6 @@ extern void full_disk_note_storage(FullDisk full);
 extern void full_disk_note_storage_user(const char *user);
 extern void full_disk_check_own(void);
 extern bool full_disk_is_own(void);
-extern bool full_disk_is_safekeepers(void);
 extern bool full_disk_exists(void);
 extern char *full_disk_describe(void);
 extern void full_disk_refuse(void);
