@@ -11,6 +11,7 @@ use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -52,6 +53,8 @@ fn guard(policy: &Path, program: &mut Command) -> anyhow::Result<u8> {
     });
     sender.send(filter::load().context("cannot load the seccomp filter")?)?;
 
+    // SAFETY: the closure makes one system call, which is allowed between fork and exec.
+    unsafe { program.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
     let child = program.spawn().context("cannot run the program")?.id() as i32;
     loop {
         match wait() {
