@@ -238,7 +238,7 @@ def test_agents_have_no_secret_of_the_other_services(flint, work_dir):
     store = f"{flint.dir}/objects"
     secrets = dict(AWS_SECRET_ACCESS_KEY="a", PGPASSWORD="b", FLINT_OBJECT_STORE=store)
     flint.popen["env"] = {**os.environ, **secrets}
-    flint.configure(log="info").up()
+    flint.configure(log="info,openraft=off").up()
     assert flint.primary.value("select 1") == 1
     assert (services / "tls.key").read_text() == (work_dir / "old/tls.key").read_text()
 

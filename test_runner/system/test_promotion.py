@@ -70,13 +70,14 @@ def test_replica_that_is_behind_replays_every_commit_first(cluster, delayed):
     pid = heir.pid
     if not delayed:
         heir.sql("select pg_wal_replay_pause()")
-    receiver = wait_until(lambda: heir.sql("select pid from pg_stat_wal_receiver"), "streaming")
+    rows = wait_until(lambda: heir.sql("select pid from pg_stat_wal_receiver"), "streaming")
+    receiver = heir.host_pid(rows[0][0])
     # It has not even received the last commit when it is asked to promote.
-    with frozen(heir.host_pid(receiver[0][0])):
+    with frozen(receiver):
         cluster.primary.sql("insert into t select generate_series(1, 1000)")
         with cluster.background("endpoint", "promote", "heir") as promotion:
             wait_until(lambda: "received promote request" in heir.log(), "the request")
-            os.kill(receiver[0][0], signal.SIGCONT)
+            os.kill(receiver, signal.SIGCONT)
             assert promotion.wait() == 0
     assert heir.pid == pid
     assert heir.sql("insert into t values (0)", COUNT) == [(1001,)]
