@@ -102,3 +102,18 @@ pub fn remove(dir: &Path) {
 pub fn discard(path: PathBuf) {
     tokio::task::spawn_blocking(move || remove(&path));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_follows_no_link_and_waits_for_no_pipe() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = |name| dir.path().join(name);
+        std::os::unix::fs::symlink("/etc", path("global")).unwrap();
+        nix::unistd::mkfifo(&path("postmaster.pid"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        assert!(path("global/passwd").exists() && get(dir.path(), "global/passwd", 9).is_err());
+        assert_eq!(pid_file(dir.path()), "");
+    }
+}
