@@ -14,11 +14,11 @@ use crate::call::{Call, Outcome};
 
 const SOCKET_TYPE_BITS: i32 = 0xf;
 
-/// Allows only TCP and Unix streams. The other kinds can send to an address without connecting.
+/// Allows only TCP, and Unix sockets that must connect. The others can send to any address.
 pub fn socket(call: &Call) -> io::Result<Outcome> {
     let [family, kind, protocol, ..] = call.arguments().map(|it| it as i32);
     match (family, kind & SOCKET_TYPE_BITS, protocol) {
-        (libc::AF_UNIX, libc::SOCK_STREAM, 0)
+        (libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_SEQPACKET, 0)
         | (libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => {
             Ok(Outcome::Proceed)
         }
