@@ -179,8 +179,9 @@ def test_a_hostile_superuser_in_compose(compose, work_dir, is_sandboxed):
     compose.flint("tenant", "create", "other")
     attacker = compose.flint("--tenant", "other", "endpoint", "start", "db", "--primary")
     [victim] = [it for it in compose.flint("endpoint", "list") if it["agent"] == attacker["agent"]]
-    if victim["role"] != "primary":
-        victim = compose.flint("endpoint", "promote", victim["name"])
+    victim = compose.flint(
+        "endpoint", "url" if victim["role"] == "primary" else "promote", victim["name"]
+    )
     [host] = [it for it in compose.containers() if it["Name"] == f"/{victim['agent']}"]
     assert output("docker", "exec", host["Id"], "ls", "/secrets") == "agent-token"
 

@@ -85,10 +85,10 @@ def test_the_page_shows_a_flint_and_adds_and_promotes_a_replica(flint, browser):
     cluster.up()
 
 
-def test_markup_stays_text_and_a_tenants_token_sees_its_own(cluster, browser, work_dir):
+def test_markup_stays_text_and_a_tenants_token_sees_its_own(cluster, browser, shared):
     markup = "<img src=x><b>bold</b>"
     cluster.allow_log("could not open", "FATAL", "WARNING")
-    link = work_dir / markup.replace("/", "")
+    link = shared / markup.replace("/", "")
     link.symlink_to(cluster.bin.parent / "pgsql/lib/auto_explain.so")
     cluster.start("replica", shared_preload_libraries=f'"{link}"')
     link.unlink()

@@ -53,6 +53,8 @@ fn guard(policy: &Path, program: &mut Command) -> anyhow::Result<u8> {
     });
     sender.send(filter::load().context("cannot load the seccomp filter")?)?;
 
+    // The program gets no datagram sockets, so it looks names up over TCP.
+    program.env("RES_OPTIONS", "use-vc");
     // SAFETY: the closure makes one system call, which is allowed between fork and exec.
     unsafe { program.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
     let child = program.spawn().context("cannot run the program")?.id() as i32;

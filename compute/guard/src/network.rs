@@ -1,9 +1,11 @@
 //! The calls that make and name sockets. The guard copies the address, judges its copy, and makes
 //! the call itself on the caller's socket. Data then flows without it.
 
-use std::io;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{io, thread};
 
 use flint_proto::outbound::NetworkPolicy;
 use nix::errno::Errno;
@@ -12,6 +14,7 @@ use socket2::{SockAddr, SockAddrStorage, Socket};
 
 use crate::call::{Call, Outcome};
 
+const NAME_SERVER_WAIT: Duration = Duration::from_secs(5);
 const SOCKET_TYPE_BITS: i32 = 0xf;
 
 /// Allows only TCP, and Unix sockets that must connect. The others can send to any address.
@@ -27,17 +30,34 @@ pub fn socket(call: &Call) -> io::Result<Outcome> {
 }
 
 pub fn connect(call: &Call, policy: &Path) -> io::Result<Outcome> {
-    let address = address_of(call)?;
-    if let Some(peer) = address.as_socket()
-        && !load(policy)?.may_connect(peer, resolve)
-    {
-        eprintln!(
-            "LOG:  the sandbox refused a connection to {peer}; an operator can allow a destination \
-             with \"flint tenant set --allow-outbound\""
-        );
-        return Err(Errno::EACCES.into());
+    let (address, socket) = (address_of(call)?, Socket::from(call.descriptor()?));
+    if let Some(peer) = address.as_socket() {
+        let policy = load(policy)?;
+        if policy.is_name_server(peer) {
+            // Over TCP, the C library would wait for a silent name server without end.
+            socket.set_write_timeout(Some(NAME_SERVER_WAIT))?;
+            socket.set_read_timeout(Some(NAME_SERVER_WAIT))?;
+        } else if !policy.opens(peer) && !is_named(&policy, peer) {
+            eprintln!(
+                "LOG:  the sandbox refused a connection to {peer}; an operator can allow a \
+                 destination with \"flint tenant set --allow-outbound\""
+            );
+            return Err(Errno::EACCES.into());
+        }
     }
-    Socket::from(call.descriptor()?).connect(&address).map(|()| Outcome::Done)
+    socket.connect(&address).map(|()| Outcome::Done)
+}
+
+/// The names are looked up side by side. That of a service which is down can take seconds to fail,
+/// and must not delay a connection to another.
+fn is_named(policy: &NetworkPolicy, peer: SocketAddr) -> bool {
+    let (sender, verdicts) = mpsc::sync_channel(0);
+    for rule in policy.names_for(peer).cloned() {
+        let sender = sender.clone();
+        thread::Builder::new().spawn(move || sender.send(rule.allows(peer, resolve))).ok();
+    }
+    drop(sender);
+    verdicts.iter().any(|is_allowed| is_allowed)
 }
 
 pub fn bind(call: &Call, policy: &Path) -> io::Result<Outcome> {

@@ -92,9 +92,18 @@ impl NetworkPolicy {
         }
     }
 
-    pub fn may_connect(&self, peer: SocketAddr, resolve: impl Fn(&str) -> Vec<IpAddr>) -> bool {
-        (peer.port() == DNS_PORT && self.name_servers.contains(&peer.ip()))
-            || self.rules.iter().any(|rule| rule.allows(peer, &resolve))
+    pub fn is_name_server(&self, peer: SocketAddr) -> bool {
+        peer.port() == DNS_PORT && self.name_servers.contains(&peer.ip())
+    }
+
+    /// Whether a rule for a network allows the connection.
+    pub fn opens(&self, peer: SocketAddr) -> bool {
+        self.rules.iter().any(|rule| rule.allows(peer, |_| Vec::new()))
+    }
+
+    /// The rules that allow the connection if their name has that address.
+    pub fn names_for(&self, peer: SocketAddr) -> impl Iterator<Item = &OutboundRule> {
+        self.rules.iter().filter(move |rule| rule.allows(peer, |_| vec![peer.ip().to_canonical()]))
     }
 }
 

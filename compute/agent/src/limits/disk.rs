@@ -1,6 +1,6 @@
 //! The loop that measures the computes' disk space, and kills those that take far too much.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -78,7 +78,9 @@ impl DiskWatch {
     /// Walks those of the tenant's directories that are due. Returns whether to look again soon.
     fn measure(&mut self, limiter: &Limiter, tenant: &Tenant, disk: DiskUsage) -> bool {
         let limit = tenant.limits.disk_bytes;
-        let log_bytes_max = limit.map(|limit| limit / LOG_PARTS / tenant.runs.len() as u64);
+        // During a restart two runs share a log, whose last lines say why the first was killed.
+        let logs = BTreeSet::from_iter(tenant.runs.iter().map(|run| &run.key)).len() as u64;
+        let log_bytes_max = limit.map(|limit| limit / LOG_PARTS / logs);
         let is_bounded = is_bounded(limiter, tenant, disk);
         let mut has_moved = false;
         for run in &tenant.runs {

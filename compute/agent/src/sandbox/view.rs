@@ -48,8 +48,6 @@ pub fn arguments(pg_dir: &Path, shared: &[PathBuf], data_dir: &Path) -> Vec<OsSt
     // A mount point cannot be renamed or removed from inside.
     add(&[&"--ro-bind", &data_dir.join(FOLDER), &data_dir.join(FOLDER)]);
     add(&[&"--remount-ro", &"/", &"--chdir", &data_dir]);
-    // The guard allows no datagrams, so names are looked up over TCP.
-    add(&[&"--setenv", &"RES_OPTIONS", &"use-vc"]);
     // Without /proc, the loader needs this to find libpq for Postgres's client programs.
     add(&[&"--setenv", &"LD_ORIGIN_PATH", &pg_dir.join("bin")]);
     // The path is relative, because a tenant can rename the data directory's parents in its /tmp.
