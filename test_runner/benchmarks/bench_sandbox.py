@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.peers import FIRST_ROW, ingest_all, load, quiesce
+from fixtures.computes import run
 from fixtures.flint import Flint
-from fixtures.measure import alternate, pgbench_rate, report, seconds
+from fixtures.measure import alternate, report, seconds
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -35,9 +36,14 @@ def test_replica_start(sides: dict[str, Flint]) -> None:
     report("A new replica's first row", "ms", starts)
 
 
+def rate(url: str, *flags: str) -> float:
+    output = run("pgbench", "-n", "-M", "prepared", "-c4", *flags, url)
+    return float(output.split("tps = ")[1].split()[0])
+
+
 def test_pgbench(sides: dict[str, Flint]) -> None:
-    for title, flags in ("Reads", ["-S"]), ("Writes", []):
-        urls = {name: flint.primary.url for name, flint in sides.items()}
-        runs = {name: partial(pgbench_rate, url, "-c4", *flags) for name, url in urls.items()}
-        alternate(runs, 3)
-        report(f"{title}, 4 clients", "transactions a second", alternate(runs, 41))
+    """The rounds are many and short, because the machine's speed drifts by more than the cost."""
+    for title, flags in ("Reads", ["-S", "-t1500"]), ("Writes", ["-t100"]):
+        runs = {name: partial(rate, flint.primary.url, *flags) for name, flint in sides.items()}
+        alternate(runs, 15)
+        report(f"{title}, 4 clients", "transactions a second", alternate(runs, 121))
