@@ -10,9 +10,10 @@ import pytest
 from benchmarks.peers import FIRST_ROW, ingest_all, load, quiesce
 from fixtures.computes import run
 from fixtures.flint import Flint
-from fixtures.measure import alternate, report, seconds
+from fixtures.measure import Samples, alternate, report, seconds
 
 pytestmark = pytest.mark.timeout(900)
+PREWARM = "select pg_prewarm(oid) from pg_class where relname like 'pgbench%'"
 
 
 @pytest.fixture
@@ -41,9 +42,17 @@ def rate(url: str, *flags: str) -> float:
     return float(output.split("tps = ")[1].split()[0])
 
 
-def test_pgbench(sides: dict[str, Flint]) -> None:
-    """The rounds are many and short, because the machine's speed drifts by more than the cost."""
-    for title, flags in ("Reads", ["-S", "-t1500"]), ("Writes", ["-t100"]):
-        runs = {name: partial(rate, flint.primary.url, *flags) for name, flint in sides.items()}
-        alternate(runs, 15)
-        report(f"{title}, 4 clients", "transactions a second", alternate(runs, 121))
+@pytest.mark.parametrize("flags", [["-S", "-t1000"], ["-t100"]], ids=["reads", "writes"])
+def test_pgbench(sides: dict[str, Flint], flags: list[str]) -> None:
+    """Many short rounds over several starts, because time and each start change the speed more."""
+    rates: Samples = {name: [] for name in sides}
+    for _ in range(8):
+        primaries = {
+            name: flint.primary.restart(shared_buffers="256MB") for name, flint in sides.items()
+        }
+        for primary in primaries.values():
+            primary.sql("create extension if not exists pg_prewarm", PREWARM)
+        runs = {name: partial(rate, primary.url, *flags) for name, primary in primaries.items()}
+        for name, values in alternate(runs, 24).items():
+            rates[name] += values
+    report(f"pgbench {flags}, 4 clients", "transactions a second", rates)
