@@ -52,8 +52,8 @@ pub fn connect(call: &Call, policy: &Path) -> io::Result<Outcome> {
 /// and must not delay a connection to another.
 fn is_named(policy: &NetworkPolicy, peer: SocketAddr) -> bool {
     let (sender, verdicts) = mpsc::sync_channel(0);
-    for rule in policy.names_for(peer).cloned() {
-        let sender = sender.clone();
+    for rule in policy.names_for(peer) {
+        let (rule, sender) = (rule.clone(), sender.clone());
         thread::Builder::new().spawn(move || sender.send(rule.allows(peer, resolve))).ok();
     }
     drop(sender);
