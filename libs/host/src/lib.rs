@@ -14,5 +14,5 @@ pub use lock::DirLock;
 pub use needs::unmet_needs;
 pub use postgres::{PgInstall, PgSettings};
 pub use random::{random_hex, random_number};
-pub use space::{DiskUsage, Space, SpaceSettings};
+pub use space::{DiskUsage, SpaceSettings};
 pub use staging::StagingDir;
