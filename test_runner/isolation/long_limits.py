@@ -1,13 +1,17 @@
 """The slower cases of a tenant's limits on a host."""
 
+import contextlib
+import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psycopg
 import pytest
 
 from faults.disks import on_small_disk, refusal
+from fixtures.hostile import USERS, installation, upload
 from fixtures.limits import (
     cgroup_of,
     hoard_memory,
@@ -17,6 +21,7 @@ from fixtures.limits import (
     set_limits,
     status,
 )
+from fixtures.paths import give_to_postgres_user
 from fixtures.postgres import value
 from fixtures.transfer import start_tenant
 from fixtures.wait import wait_until
@@ -116,7 +121,8 @@ def test_wal_that_a_setting_keeps_stops_writes_until_it_is_reset(cluster):
         primary.sql("alter system set wal_keep_size = '1GB'", "select pg_reload_conf()")
 
         def is_refused():
-            session.execute("select pg_logical_emit_message(false, '', repeat('x', 4 << 20), true)")
+            with contextlib.suppress(psycopg.errors.DiskFull):
+                session.execute("select pg_logical_emit_message(true, '', repeat('x', 4 << 20))")
             return "disk limit" in refusal(session)
 
         wait_until(is_refused, "a refusal")
@@ -137,6 +143,45 @@ def test_program_cannot_hide_its_files_or_flood_the_log(flint, flags):
     script = "exec 3>file; rm file; head -c 600M /dev/zero >&3; sleep 60"
     with killed_for(primary, "deleted but open files"), primary.connect() as session:
         run_program(session, script)
+
+
+# Each command, with the cause for which its compute is killed.
+HOARDERS = {
+    "./hoard mapped": "has mapped a deleted file",
+    "./hoard 'in a socket'": "has left an open file in a socket",
+    "chmod a-r hoard; ./hoard open": "the agent may not see|deleted but open files",
+    "./hoard shuffled": "deleted but open files",
+    "./hoard restless": "does not stop",
+}
+
+
+@pytest.mark.parametrize("user", USERS)
+@pytest.mark.parametrize("command", HOARDERS)
+def test_program_cannot_hide_a_deleted_file(work_dir, user, command):
+    with (
+        contextlib.closing(installation(work_dir, user)) as flint,
+        on_small_disk(flint, "agent-1", 1500) as disk,
+    ):
+        if user == "ordinary":
+            give_to_postgres_user(flint.dir), give_to_postgres_user(disk)
+        primary, bystander = flint.up().primary, flint.start("replica")
+        set_limits(flint, disk=64)
+        flint.allow_log("disk limit", "could not receive data")
+        with bystander.connect() as other:
+            with killed_for(primary, HOARDERS[command]), primary.connect() as session:
+                upload(session, Path(__file__).with_name("hoard.c"), work_dir)
+                run_program(session, command)
+            assert value(other, "select 1") == 1
+        assert shutil.disk_usage(disk).used < 200 << 20
+
+
+def test_agent_that_is_not_root_enforces_memory_and_cpu_limits(work_dir):
+    with contextlib.closing(installation(work_dir, "ordinary")) as flint:
+        primary = flint.up().primary
+        set_limits(flint, memory=192, cpu=0.5)
+        wait_until(lambda: len(os.sched_getaffinity(primary.pid)) == 1, "one core")
+        with killed_for(primary, "memory limit of 192 MB"):
+            hoard_memory(primary, 12, 20)
 
 
 def test_tenant_without_a_limit_cannot_take_the_disk_from_the_others(flint):

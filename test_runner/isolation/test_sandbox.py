@@ -2,15 +2,23 @@
 
 import contextlib
 import json
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from fixtures.flint import Endpoint, Flint
-from fixtures.hostile import ELSEWHERE, EXPECTED_IN_LOGS, LINK_LOCAL, Superuser, listeners, shell
-from fixtures.paths import DIST, as_postgres_user, give_to_postgres_user
+from fixtures.flint import Endpoint
+from fixtures.hostile import (
+    ELSEWHERE,
+    EXPECTED_IN_LOGS,
+    LINK_LOCAL,
+    USERS,
+    Superuser,
+    installation,
+    listeners,
+    shell,
+)
+from fixtures.paths import DIST
 from fixtures.processes import arguments, children, is_alive, stat_fields
 from fixtures.wait import wait_until
 
@@ -21,17 +29,8 @@ def second_tenant(flint):
     return Endpoint(flint, "db", url.strip())
 
 
-def installation(work_dir, user):
-    if user == "root":
-        return Flint(work_dir / "flint")
-    home = work_dir / "home"
-    shutil.copytree(DIST, home / "dist", symlinks=True, ignore=shutil.ignore_patterns("include"))
-    give_to_postgres_user(home)
-    return Flint(home / "flint", home / "dist/bin", **as_postgres_user())
-
-
 @pytest.mark.parametrize("is_sandboxed", [True, False], ids=["default", "off"])
-@pytest.mark.parametrize("user", ["root", "ordinary"] if os.geteuid() == 0 else ["ordinary"])
+@pytest.mark.parametrize("user", USERS)
 def test_a_hostile_superuser(network, work_dir, user, is_sandboxed):
     with contextlib.closing(installation(work_dir, user)) as flint, listeners() as port:
         if not is_sandboxed:

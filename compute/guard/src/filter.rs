@@ -35,6 +35,8 @@ const REFUSED: &[&str] = &[
     "inotify_init",
     "inotify_init1",
     "sched_setaffinity",
+    // A rule would keep a deleted file's space where the agent cannot see it.
+    "landlock_create_ruleset",
     // Postgres needs none of these, and each opens a large part of the kernel.
     "bpf",
     "perf_event_open",

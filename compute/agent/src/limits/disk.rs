@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use flint_host::DiskUsage;
 use flint_proto::agent_api::Name;
 
-use super::disk_rules::{self, Allowance, Tolerance, Used};
-use super::{Confined, LIMITS_FILE, Limiter, Tenant, processes};
+use super::disk_rules::{self, Allowance, Tolerance, Unexplained, Used};
+use super::{Confined, LIMITS_FILE, Limiter, Tenant, pause, processes};
 use crate::disk_users::{self, Kind, Space};
 use crate::{data_dir, log};
 
@@ -33,6 +33,7 @@ const SENTENCE_FILE: &str = "flint_disk_user";
 pub struct DiskWatch {
     runs: BTreeMap<PathBuf, Watched>,
     tolerances: BTreeMap<Name, Tolerance>,
+    unexplained: Unexplained,
     /// The tenant that the operator was last told of.
     reported: Option<Name>,
 }
@@ -41,6 +42,10 @@ pub struct DiskWatch {
 struct Watched {
     space: Space,
     walk: Option<Walk>,
+    /// What it took when it was last measured without a pause.
+    apparent_bytes: u64,
+    /// Whether it is paused for each measurement, because it may be hiding something.
+    is_suspect: bool,
     was_killed: bool,
     /// The files that the compute has been given, by their names.
     told: BTreeMap<&'static str, String>,
@@ -58,11 +63,18 @@ impl DiskWatch {
         let tenants = limiter.tenants();
         self.tolerances.retain(|name, _| tenants.iter().any(|it| it.name == *name));
         self.runs.retain(|dir, _| limiter.runs.lock().contains_key(dir));
-        let (mut pause, mut largest) = (ROUND, None);
+        let (mut wait, mut largest) = (ROUND, None);
+        let apparent: u64 = self.runs.values().map(|it| it.apparent_bytes).sum();
+        if let Some(DiskUsage { used_bytes, free_bytes }) = DiskUsage::of(data_root) {
+            let unexplained = used_bytes.saturating_sub(apparent);
+            if self.unexplained.is_alarming(unexplained, free_bytes, limiter.reserve_bytes) {
+                self.runs.values_mut().for_each(|it| (it.is_suspect, it.walk) = (true, None));
+            }
+        }
         for tenant in &tenants {
             let Some(disk) = DiskUsage::of(data_root) else { break };
             if self.measure(limiter, tenant, disk) {
-                pause = QUICK_ROUND;
+                wait = QUICK_ROUND;
             }
             let is_short = self.judge(limiter, tenant, disk);
             let bytes = self.used(tenant).total;
@@ -72,7 +84,7 @@ impl DiskWatch {
             data_root,
             largest.and_then(|it| tenants.iter().find(|t| t.name == *it.1)),
         );
-        pause
+        wait
     }
 
     /// Walks those of the tenant's directories that are due. Returns whether to look again soon.
@@ -86,32 +98,37 @@ impl DiskWatch {
         for run in &tenant.runs {
             let log_bytes = log::rotate(&limiter.layout.log(&run.key), log_bytes_max);
             let watched = self.runs.entry(run.dir.clone()).or_default();
+            if watched.was_killed {
+                continue;
+            }
             if let Some(walk) = &watched.walk {
                 let moved = walk.disk_used_bytes.abs_diff(disk.used_bytes) >= MOVED_BYTES_MIN;
                 has_moved |= is_bounded && moved;
-                let interval = if is_bounded && moved { Duration::ZERO } else { USAGE_INTERVAL };
+                let is_due = watched.is_suspect || (is_bounded && moved);
+                let interval = if is_due { Duration::ZERO } else { USAGE_INTERVAL };
                 // A tenant can make its walk slow, and must not gain time to write by that.
                 let has_grown = disk.used_bytes > walk.disk_used_bytes + GROWN_BYTES_MAX;
                 let rest = walk.took * if is_bounded && has_grown { 0 } else { REST_FACTOR };
-                if watched.was_killed || walk.ended.elapsed() < interval.max(rest) {
+                if walk.ended.elapsed() < interval.max(rest) {
                     continue;
                 }
             }
             let began = Instant::now();
-            match disk_users::walk(&run.dir) {
+            let measure = || space_of(limiter, run, log_bytes);
+            let outcome = match run.postmaster.filter(|_| watched.is_suspect) {
+                Some(postmaster) => pause::measure_paused(postmaster, &run.dir, measure),
+                None => measure().inspect(|space| watched.apparent_bytes = space.total()),
+            };
+            match outcome {
                 Ok(space) => watched.space = space,
-                Err(obstacle) => {
-                    watched.kill(limiter, run, &format!("its data directory {obstacle}"))
-                }
+                Err(obstacle) => watched.kill(limiter, run, &obstacle),
             }
-            if let Ok(folder) = run.dir.metadata() {
-                let deleted = processes::deleted_bytes(&limiter.pids_of(run), folder.dev());
-                watched.space.add(Kind::Deleted, deleted);
-            }
-            watched.space.add(Kind::Log, log_bytes);
             let (took, disk_used_bytes) = (began.elapsed(), disk.used_bytes);
             watched.walk = Some(Walk { ended: Instant::now(), took, disk_used_bytes });
-            limiter.update_usage(run, |usage| usage.disk_bytes = watched.space.total());
+            limiter.update_usage(run, |usage| {
+                usage.disk_bytes = watched.space.total();
+                usage.unlogged_bytes = watched.space.of(Kind::UnloggedTables);
+            });
         }
         has_moved
     }
@@ -140,6 +157,7 @@ impl DiskWatch {
         let tolerance = tolerance.or_insert_with(|| Tolerance::new(limit));
         let is_urgent = disk.free_bytes < reserve + reserve / 8;
         let is_exceeded = tolerance.is_exceeded(used, allowance.bytes(), is_urgent, Instant::now());
+        let is_over = tolerance.is_over();
         let alive =
             self.spaces(tenant).filter(|(run, _)| is_exceeded && !limiter.pids_of(run).is_empty());
         if let Some(run) = alive.max_by_key(|(_, space)| space.total()).map(|(run, _)| run.clone())
@@ -159,6 +177,7 @@ impl DiskWatch {
         });
         for run in &tenant.runs {
             let watched = self.runs.entry(run.dir.clone()).or_default();
+            watched.is_suspect &= is_over;
             // The extension measures its own directory, but cannot see the log.
             let inside = watched.space.firm() - watched.space.of(Kind::Log);
             let elsewhere = if is_bounded { used.firm.saturating_sub(inside) } else { 0 };
@@ -214,6 +233,16 @@ impl Watched {
             self.told.insert(name, text);
         }
     }
+}
+
+/// Fails if the run could hide something, with the end of a sentence that says how.
+fn space_of(limiter: &Limiter, run: &Confined, log_bytes: u64) -> Result<Space, String> {
+    let mut space = disk_users::walk(&run.dir).map_err(|it| format!("its data directory {it}"))?;
+    if let Ok(folder) = run.dir.metadata() {
+        space.add(Kind::Deleted, processes::deleted_bytes(&limiter.pids_of(run), folder.dev()));
+    }
+    space.add(Kind::Log, log_bytes);
+    Ok(space)
 }
 
 fn is_bounded(limiter: &Limiter, tenant: &Tenant, disk: DiskUsage) -> bool {

@@ -47,6 +47,25 @@ pub fn is_tight(free: u64, reserve: u64) -> bool {
     free < reserve + 2 * LEFT_FOR_OTHERS_BYTES_MAX
 }
 
+/// The space on the disk that no compute is seen to take. Another service may have it, or a tenant
+/// may be hiding it.
+#[derive(Default)]
+pub struct Unexplained {
+    /// The least that it has been since the last alarm.
+    least: Option<u64>,
+}
+
+impl Unexplained {
+    /// Whether it has grown by an eighth of the space above the reserve. So alarms are rare on a
+    /// roomy disk, and several come before the reserve is reached.
+    pub fn is_alarming(&mut self, bytes: u64, free: u64, reserve: u64) -> bool {
+        let least = self.least.unwrap_or(bytes).min(bytes);
+        let is_alarming = bytes - least > (free.saturating_sub(reserve) / 8).max(SHARE_BYTES_MIN);
+        self.least = Some(if is_alarming { bytes } else { least });
+        is_alarming
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Used {
     pub total: u64,
@@ -68,6 +87,11 @@ impl Tolerance {
     pub fn new(limit: Option<u64>) -> Tolerance {
         let bytes = limit.unwrap_or(u64::MAX);
         Tolerance { total: bytes, firm: bytes, over_since: None }
+    }
+
+    /// Whether the tenant will be killed unless it shrinks.
+    pub fn is_over(&self) -> bool {
+        self.over_since.is_some()
     }
 
     /// Whether the tenant has gone so far past its allowance that a compute must be killed.
@@ -109,6 +133,14 @@ mod tests {
         assert_eq!((taken, free / MB), ([95_648, 3072, 768, 192], 256 + 64));
         assert_eq!(Allowance::of(Some(MB), 0, free, reserve), Allowance::Limit(MB));
         assert_eq!(Allowance::of(Some(u64::MAX), 0, 0, reserve), Allowance::Share(32 * MB));
+    }
+
+    #[test]
+    fn only_growth_that_is_large_for_the_disk_raises_an_alarm() {
+        let mut unexplained = Unexplained::default();
+        let steps = [(5000, 900), (5090, 900), (4000, 900), (4101, 900), (4130, 50), (4140, 50)];
+        let alarms = steps.map(|(it, free)| unexplained.is_alarming(it * MB, free * MB, 100 * MB));
+        assert_eq!(alarms, [false, false, false, true, false, true]);
     }
 
     /// Takes one step a second, each with the firm and total megabytes and the allowance.

@@ -11,6 +11,7 @@ mod cgroup;
 mod disk;
 mod disk_rules;
 mod memory;
+mod pause;
 mod processes;
 
 use std::collections::BTreeMap;

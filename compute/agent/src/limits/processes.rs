@@ -29,7 +29,7 @@ pub fn number_after(text: &str, name: &str) -> Option<u64> {
     words_after(text, name).next()?.parse().ok()
 }
 
-fn words_after<'a>(text: &'a str, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+pub fn words_after<'a>(text: &'a str, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
     let line = text.lines().find(|line| line.split_whitespace().next() == Some(name));
     line.unwrap_or_default().split_whitespace().skip(1)
 }
@@ -39,17 +39,17 @@ pub fn installed_memory() -> Option<u64> {
 }
 
 /// A process chooses its own name, which need not be UTF-8.
-fn read(pid: u32, name: &str) -> String {
+pub fn read(pid: u32, name: &str) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()).into()
 }
 
-fn threads(pid: u32) -> impl Iterator<Item = u32> {
+pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
     let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// The first process of the postmaster's sandbox, which inherits the orphans in it.
-fn sandbox_of(postmaster: Process) -> Option<u32> {
+pub fn sandbox_of(postmaster: Process) -> Option<u32> {
     let parent = number_after(&read(postmaster.pid(), "status"), "PPid:")? as u32;
     // This lists a process's pid in our namespace, and then in each one nested in it.
     let inner_pid = words_after(&read(parent, "status"), "NSpid:").skip(1).last()?.to_owned();
@@ -81,7 +81,7 @@ pub fn cpu_seconds(pids: &[u32]) -> f64 {
 
 /// Looks into a process's folder in `/proc`. In a container, even root may do that only with the
 /// identity of the folder's owner, which this thread then takes for the moment.
-fn inspect<T>(pid: u32, look: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
+pub fn inspect<T>(pid: u32, look: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = PathBuf::from(format!("/proc/{pid}"));
     match look(&folder) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
@@ -139,8 +139,9 @@ pub fn memory_bytes(postmaster: Process, pids: &[u32]) -> u64 {
 pub fn deleted_bytes(pids: &[u32], device: u64) -> u64 {
     let deleted = |folder: &Path| {
         let mut files = Vec::new();
-        for descriptor in fs::read_dir(folder.join("fd"))? {
-            match descriptor?.path().metadata() {
+        let descriptors = fs::read_dir(folder.join("fd"))?.flatten().map(|it| it.path());
+        for link in descriptors.chain([folder.join("exe"), folder.join("cwd")]) {
+            match link.metadata() {
                 Ok(it) if it.nlink() == 0 && it.dev() == device => {
                     files.push((it.ino(), it.blocks() * 512))
                 }
