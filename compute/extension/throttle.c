@@ -13,12 +13,14 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xloginsert.h"
+#include "catalog/objectaccess.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/pmsignal.h"
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 #include "utils/backend_status.h"
+#include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
@@ -42,10 +44,14 @@ static int	lag_mb_max;
 
 static Throttle *throttle;
 static uint32 wait_event;
+static object_access_hook_type next_object_access_hook;
 
 static uint64 debt;
 static XLogRecPtr last_end;
 static bool due;
+
+/* This transaction emits logical messages, for which it needs no xid. */
+static bool emits_messages;
 
 void
 throttle_start(void)
@@ -73,7 +79,7 @@ is_behind(void)
 static bool
 is_writer(void)
 {
-	return TransactionIdIsValid(GetTopTransactionIdIfAny()) ||
+	return TransactionIdIsValid(GetTopTransactionIdIfAny()) || emits_messages ||
 		(MyProc->statusFlags & PROC_IN_VACUUM) != 0 ||
 		(MyBEEntry && MyBEEntry->st_progress_command == PROGRESS_COMMAND_CREATE_INDEX);
 }
@@ -93,6 +99,21 @@ note_record(XLogRecPtr end)
 			due = true;
 			InterruptPending = true;
 		}
+	}
+}
+
+/* One message can have a gigabyte, so it is refused before it is written. */
+static void
+note_access(ObjectAccessType access, Oid class, Oid object, int part, void *argument)
+{
+	if (next_object_access_hook)
+		next_object_access_hook(access, class, object, part, argument);
+	if (access == OAT_FUNCTION_EXECUTE &&
+		(object == F_PG_LOGICAL_EMIT_MESSAGE_BOOL_TEXT_TEXT_BOOL ||
+		 object == F_PG_LOGICAL_EMIT_MESSAGE_BOOL_TEXT_BYTEA_BOOL))
+	{
+		emits_messages = true;
+		full_disk_refuse();
 	}
 }
 
@@ -146,7 +167,7 @@ end_transaction(XactEvent event, void *argument)
 	if ((event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) &&
 		TransactionIdIsValid(GetTopTransactionIdIfAny()))
 		pay(full_disk_refuse_commit);
-	due = false;
+	due = emits_messages = false;
 }
 
 void
@@ -159,5 +180,7 @@ throttle_install(void)
 	shared_request("flint throttle", sizeof(Throttle), &throttle);
 	wal_inserted_hook = note_record;
 	query_interrupt_hook = pay_if_due;
+	next_object_access_hook = object_access_hook;
+	object_access_hook = note_access;
 	RegisterXactCallback(end_transaction, NULL);
 }

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from faults.disks import refusal
+from fixtures.computes import waits_for
 from fixtures.safekeeper import Pusher
 from fixtures.wait import wait_until
 from fixtures.wire import FrameError
@@ -92,6 +93,10 @@ def test_users_hear_of_a_limit_and_can_still_free_space(flint):
         cluster.run("endpoint", "delete", "extra", check=False)
 
     primary.sql(*(f"create table {name} as select 1" for name in "abc"))
+    primary.sql(
+        """create function unrefused(bool, text, text, bool) returns pg_lsn
+           language internal as 'pg_logical_emit_message_text'"""
+    )
     tenant, log = cluster.json("tenant", "set", "default")["id"], primary.log()
     # The controller would replace the refusal with its own.
     with (
@@ -99,12 +104,18 @@ def test_users_hear_of_a_limit_and_can_still_free_space(flint):
         cluster.frozen("controller"),
         ThreadPoolExecutor() as threads,
     ):
-        assert cluster.http("safekeeper-1", "PUT", "/v1/refusals", {tenant: "Too much."})[0] == 204
+        refusals = {tenant: {"sentence": "Too much."}}
+        slowly = "select pg_logical_emit_message(false, '', repeat('x', 200)), pg_sleep(0.005)"
+        endless = threads.submit(primary.sql, f"{slowly} from generate_series(1, 4000)")
+        wait_until(lambda: waits_for(primary, "PgSleep"), "the messages to begin")
+        assert cluster.http("safekeeper-1", "PUT", "/v1/refusals", refusals)[0] == 204
         wait_until(lambda: "Too much." in refusal(session), "a refusal")
-        # A compute does not refuse a message outside any transaction. The first is a large record
-        # that the trickle would take four minutes for. The others use up the allowance, so the
-        # statements behind them depend on the trickle.
-        message = "select pg_logical_emit_message(false, '', repeat('x', {}), true)"
+        assert isinstance(endless.exception(30), psycopg.errors.DiskFull)
+        with pytest.raises(psycopg.errors.DiskFull):
+            session.execute("select pg_logical_emit_message(false, '', '')")
+        # The first message is a large record that the trickle would take four minutes for. The
+        # others use up the allowance, so the statements behind them depend on the trickle.
+        message = "select unrefused(false, '', repeat('x', {}), true)"
         session.execute(message.format(30_000_000))
         drop = threads.submit(session.execute, "drop table c")
         wait_until(drop.done, "the drop behind a large record")
