@@ -15,7 +15,7 @@ use crate::compute::Compute;
 use crate::host::Host;
 use crate::outage::{self, Evidence};
 use crate::run::Run;
-use crate::{page_servers, report};
+use crate::{altered, page_servers, report};
 
 const ORDERS_WAITING_MAX: usize = 16;
 
@@ -133,7 +133,7 @@ impl Registry {
         let Some(dir) = &status.dir.clone() else { return status };
         let (report, age) = report::read(dir).unzip();
         let page_servers = &self.page_servers.of(dir);
-        let noted = status.spec.branch_settings.news_in(&report::notes(dir));
+        let noted = status.spec.branch_settings.news_in(&altered::read(dir));
         let status = ComputeStatus { report, altered: status.altered.merged(&noted), ..status };
         let start = status.started.map(|it| UNIX_EPOCH + Duration::from_micros(it.at as u64));
         let outage = outage::find(&Evidence {

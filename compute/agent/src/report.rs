@@ -7,9 +7,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use flint_proto::agent_api::{Health, Report};
-use flint_proto::settings::BranchSettings;
 
-use crate::{altered, data_dir, log};
+use crate::{data_dir, log};
 
 const CRC_DIGITS: usize = 8;
 const BYTES_MAX: u64 = 4096;
@@ -19,9 +18,6 @@ const RETRY_PAUSE: Duration = Duration::from_micros(100);
 const STALE_AFTER: Duration = Duration::from_secs(3);
 const TEXT_CHARS_MAX: usize = 320;
 const NAME_CHARS_MAX: usize = 63;
-/// `ALTER SYSTEM` lets a branch's settings have 64 kB, and each note adds an LSN.
-const NOTES_BYTES_MAX: u64 = 128 << 10;
-const NOTES_MAX: usize = 1000;
 /// The counters' names become labels of metrics, so only those in this source file are taken.
 const COUNTERS_SOURCE: &str = include_str!("../../extension/counters.c");
 
@@ -55,16 +51,6 @@ fn bounded(mut report: Report) -> Report {
     report
 }
 
-/// The notes of `ALTER SYSTEM` for the controller, unless there are more than it could have written.
-pub fn notes(dir: &Path) -> BranchSettings {
-    let entries = std::fs::read_dir(dir.join(altered::NOTES)).into_iter().flatten().flatten();
-    let sizes = entries.take(NOTES_MAX).filter_map(|entry| Some(entry.metadata().ok()?.len()));
-    match sizes.fold(0, u64::saturating_add) {
-        1..=NOTES_BYTES_MAX => altered::read(dir),
-        _ => BranchSettings::default(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -82,17 +68,5 @@ mod tests {
         assert_eq!(Vec::from_iter(report.counters.into_values()), [1, 2]);
         let text = report.health.push_error.unwrap();
         assert!(text.starts_with("a  [2Ja") && text.len() == TEXT_CHARS_MAX);
-    }
-
-    #[test]
-    fn notes_that_are_too_large_are_not_passed_on() {
-        let dir = tempfile::tempdir().unwrap();
-        let folder = dir.path().join(altered::NOTES);
-        std::fs::create_dir(&folder).unwrap();
-        let counts = ["a", "b", "c"].map(|name| {
-            std::fs::write(folder.join(name), format!("0/8={}", "x".repeat(60_000))).unwrap();
-            notes(dir.path()).0.len()
-        });
-        assert_eq!(counts, [1, 2, 0]);
     }
 }

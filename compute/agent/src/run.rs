@@ -293,3 +293,16 @@ impl Run {
         true
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_endless_reply_is_cut_off() {
+        let endless = tokio::io::join(tokio::io::repeat(b'x'), tokio::io::sink());
+        let mut reply = bounded(endless).take(2 * SESSION_BYTES_MAX);
+        let length = tokio::io::copy(&mut reply, &mut tokio::io::sink()).await.unwrap();
+        assert_eq!(length, SESSION_BYTES_MAX);
+    }
+}

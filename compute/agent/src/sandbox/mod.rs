@@ -157,9 +157,10 @@ impl Sandbox {
         else {
             return Ok(());
         };
-        let first = files::create_durably(&self.only_tenant, tenant.to_string().as_bytes())
-            .and_then(|()| std::fs::read_to_string(&self.only_tenant))
-            .context("cannot record the host's tenant")?;
+        let read = || std::fs::read_to_string(&self.only_tenant);
+        let create = || files::create_durably(&self.only_tenant, tenant.to_string().as_bytes());
+        let first = read().or_else(|_| create().and_then(|()| read()));
+        let first = first.context("cannot record the host's tenant")?;
         if first == tenant.to_string() {
             return Ok(());
         }
