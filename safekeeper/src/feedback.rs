@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use flint_pg::Lsn;
 use flint_proto::push::{Feedback, FeedbackNames, FullDisk};
-use flint_proto::safekeeper_api::Refusals;
+use flint_proto::safekeeper_api::{Refusal, Refusals};
 use flint_proto::{BranchId, TenantId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -189,6 +189,11 @@ impl FeedbackRegistry {
         self.refresh_all(&state);
     }
 
+    /// See [`Refusal::unlogged_bytes`].
+    pub fn unlogged_bytes(&self, tenant: TenantId) -> u64 {
+        self.state.lock().refusals.get(&tenant).map_or(0, |it| it.unlogged_bytes)
+    }
+
     pub fn receive(&self, report: FeedbackReport) {
         let mut state = self.state.lock();
         state.reports.insert(report.run, (Instant::now(), report));
@@ -247,7 +252,7 @@ impl FeedbackRegistry {
             [branches.get(&branch), own_disk.tenants.get(&tenant), Some(&own_disk.all)]
         });
         let mut total = ReaderNeeds::default();
-        if let Some(sentence) = state.refusals.get(&tenant) {
+        if let Some(Refusal { sentence, .. }) = state.refusals.get(&tenant) {
             (total.full, total.names.disk_user) = (Some(FullDisk::TenantLimit), sentence.clone());
         }
         parts.flatten().fold(total, ReaderNeeds::merge)

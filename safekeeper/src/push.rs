@@ -262,6 +262,7 @@ impl Server {
                 branch,
                 why,
                 primaries: primary.seat.tenant_count(),
+                unlogged_bytes: self.member.feedback.unlogged_bytes(tenant),
                 wanted: wal.len(),
                 record_stored: accepted - end,
                 record_rest: record_rest(start, wal),

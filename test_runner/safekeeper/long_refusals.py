@@ -17,13 +17,30 @@ def test_a_stop_that_depends_on_the_trickle_keeps_unlogged_tables(flint):
     # The trickle needs about 20 s for what the allowance leaves of these rows.
     primary.sql("create unlogged table u as select uuidv4() from generate_series(1, 200000)")
     with primary.connect() as session, cluster.frozen("controller"):
-        assert cluster.http("safekeeper-1", "PUT", "/v1/refusals", {tenant: "Too much."})[0] == 204
+        refusals = {tenant: {"sentence": "Too much."}}
+        assert cluster.http("safekeeper-1", "PUT", "/v1/refusals", refusals)[0] == 204
         wait_until(lambda: "Too much." in refusal(session), "a refusal")
         log = primary.log()
         os.kill(primary.pid, signal.SIGINT)
         wait_until(lambda: "is shut down" in primary.log().removeprefix(log), "the stop")
     wait_until(lambda: primary.value("select 1"), "a restart", despite=(psycopg.OperationalError,))
     assert primary.value("select count(*) from u") == 200000
+
+
+def test_a_stop_at_the_storage_limit_saves_unlogged_tables_without_the_trickle(flint):
+    cluster = flint.configure(allowance_megabytes=1).up()
+    cluster.allow_log("storage limit")
+    primary = cluster.primary
+    # These do not compress, so the trickle would need longer for them than a test may take.
+    primary.sql(
+        """create unlogged table u as select string_agg(sha512(random()::text::bytea), '')
+           from generate_series(1, 50000) k, generate_series(1, 28) part group by k"""
+    )
+    primary.sql("create table logged as table u limit 20000")
+    cluster.run("tenant", "set", "default", "--storage=32MB")
+    with primary.connect() as session:
+        wait_until(lambda: "storage limit" in refusal(session), "a refusal")
+    assert primary.restart().value("select count(*) from u") == 50000
 
 
 def test_a_record_that_no_disk_can_hold_is_cut_off(flint):

@@ -65,7 +65,8 @@ def test_a_primary_that_ignores_a_refusal_gets_only_a_trickle(new_group, wal, ca
 
     def refuse(sentence):
         if cause == ROLE_LIMIT:
-            member.call("PUT", "/v1/refusals", {refused.tenant: sentence} if sentence else {})
+            refusals = {refused.tenant: {"sentence": sentence}} if sentence else {}
+            member.call("PUT", "/v1/refusals", refusals)
         else:
             status = struct.pack(">cQQQQ?IQ?", b"r", 0, 0, 0, 0, False, 1, 0, bool(sentence))
             page_server.send(b"d", status + sentence.encode())

@@ -130,5 +130,14 @@ pub struct WalUsage {
     pub written_bytes: u64,
 }
 
-/// The tenants that are at their limit of stored bytes, each with a sentence for its users.
-pub type Refusals = BTreeMap<TenantId, String>;
+/// The tenants that are at their limit of stored bytes.
+pub type Refusals = BTreeMap<TenantId, Refusal>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    /// What the tenant's users are told.
+    pub sentence: String,
+    /// The size of its primaries' unlogged tables, which their clean stops may still save.
+    #[serde(default)]
+    pub unlogged_bytes: u64,
+}

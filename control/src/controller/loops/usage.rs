@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use flint_client::{Pageserver, Safekeeper, first_answer};
 use flint_proto::agent_api::{ComputeKey, Name, Role};
 use flint_proto::pageserver_api::PageUsage;
-use flint_proto::safekeeper_api::Refusals;
+use flint_proto::safekeeper_api::{Refusal, Refusals};
 use flint_service::RepeatedErrorLog;
 use futures_util::future::join_all;
 
@@ -78,11 +78,17 @@ async fn round(fleet: &Fleet, is_full: bool) -> anyhow::Result<Option<Refusals>>
     }
     count_storage(fleet, &active, &due).await?;
 
-    let mut refusals = Refusals::new();
+    let (mut refusals, survey) = (Refusals::new(), fleet.agents.last_survey());
     for tenant in active.0.values().filter(|tenant| limit(tenant).is_some()) {
         let accounts = fleet.store.accounts(&tenant.row.name)?;
         let (_, refusal) = plan::against_limit(accounts.iter().map(|it| &it.1), limit(tenant));
-        refusals.extend(refusal.map(|sentence| (tenant.row.id, sentence)));
+        let Some(sentence) = refusal else { continue };
+        // A primary that is stopping is still in the survey.
+        let computes = survey.computes().map(|(_, compute)| compute);
+        let primaries =
+            computes.filter(|it| it.spec.tenant == tenant.row.id && it.spec.role == Role::Primary);
+        let unlogged_bytes = primaries.filter_map(|it| Some(it.usage?.unlogged_bytes)).sum();
+        refusals.insert(tenant.row.id, Refusal { sentence, unlogged_bytes });
     }
     Ok(Some(refusals))
 }
