@@ -15,7 +15,7 @@ use bytes::Bytes;
 use flint_objects::Objects;
 use flint_objects::stamp::Format;
 use flint_pg::Lsn;
-use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
+use flint_pg::wal::{SEGMENT_SIZE, parse_segment_file_name, segment_file_name};
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::{KeptWal, Tail};
 
@@ -44,13 +44,6 @@ fn joined(head: Vec<u8>, wal: Bytes) -> object_store::PutPayload {
     [head.into(), wal].into_iter().collect()
 }
 
-/// The inverse of [`segment_file_name`].
-fn segment_number(name: &str) -> Option<u64> {
-    let part = |range| u32::from_str_radix(name.get(range)?, 16).ok().map(u64::from);
-    let number = Lsn::new(part(8..16)? << 32).segment_number() + part(16..name.len())?;
-    (segment_file_name(number) == name).then_some(number)
-}
-
 pub async fn branches(objects: &Objects) -> anyhow::Result<Vec<BranchId>> {
     Ok(objects.list("v1/wal").await?.iter().filter_map(|name| name.parse().ok()).collect())
 }
@@ -76,7 +69,7 @@ impl Archive<'_> {
         let folder = format!("v1/wal/{}/segments", self.branch);
         let (mut uploaded_end, mut remaining) = (tail_segment, 0);
         for name in self.objects.list(&folder).await? {
-            let Some(number) = segment_number(&name) else { continue };
+            let Some(number) = parse_segment_file_name(&name) else { continue };
             uploaded_end = uploaded_end.max(number + 1);
             if number < kept.from && !kept.earlier.contains(&number) {
                 self.objects.delete(&format!("{folder}/{name}")).await?;

@@ -42,7 +42,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::ensure;
-use flint_host::DirLock;
+use flint_host::{DirLock, SpaceSettings};
 use flint_objects::{ObjectSettings, Objects};
 use flint_service::{Token, bind, http};
 use tokio::net::TcpListener;
@@ -96,9 +96,8 @@ struct Settings {
     /// The time between uploads of a segment that is not full, which bounds what is lost with every disk
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u8).range(1..=60))]
     offload_seconds: u8,
-    /// Primaries refuse writes while the disk has less than this many megabytes free
-    #[arg(long, default_value_t = 256)]
-    reserve_megabytes: u32,
+    #[command(flatten)]
+    space: SpaceSettings,
     /// Megabytes of WAL that each of a tenant's primaries, up to eight, may still send once writes are refused, before they get only a trickle
     #[arg(long, default_value_t = 160, value_parser = clap::value_parser!(u32).range(1..))]
     allowance_megabytes: u32,
@@ -132,7 +131,7 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     let raft_port = bind(&settings.listen_raft).await?;
 
     let log_bytes = usize::from(settings.log_megabytes) << 20;
-    let reserve_bytes = u64::from(settings.reserve_megabytes) << 20;
+    let reserve_bytes = settings.space.reserve_bytes();
     let allowance = u64::from(settings.allowance_megabytes) << 20;
     // Another member may have a reserve although this one has none.
     let on_own_disk = (reserve_bytes / ALLOWANCES_IN_RESERVE).clamp(1 << 20, allowance);
