@@ -14,7 +14,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use crate::lobby::{Lobby, Visitor};
-use crate::seats::{SeatLimits, Seats};
+use crate::seats::Seats;
 
 /// How long a client has to show its token.
 pub const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
@@ -97,16 +97,13 @@ pub struct ClientPorts {
 impl ClientPorts {
     pub fn new(tenant_max: u32) -> ClientPorts {
         let (push, replication) = (Port::new("push", 4096), Port::new("replication", 8192));
-        let seats = |name, total, tenant_max, per_free| {
-            Seats::new(SeatLimits { name, total, tenant_max, per_free })
-        };
         let half = replication.seats() / 2;
         ClientPorts {
             push,
             replication,
-            primaries: seats("connections of primaries", push.seats(), tenant_max, 1),
-            readers: seats("replication connections", half, tenant_max, 1),
-            page_servers: seats("connections of page servers", half, u32::MAX, 7),
+            primaries: Seats::new("connections of primaries", push.seats(), tenant_max, 1),
+            readers: Seats::new("replication connections", half, tenant_max, 1),
+            page_servers: Seats::new("connections of page servers", half, u32::MAX, 7),
         }
     }
 }
