@@ -4,77 +4,61 @@
 //! A new connection is therefore always let in, and takes the place of the oldest one from the
 //! address that has the most. A client that logs in promptly is gone before its turn comes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-#[derive(Default)]
-struct State {
-    next_id: u64,
-    /// Each address's connections, oldest first. None of the lists is empty.
-    waiting: HashMap<IpAddr, VecDeque<(u64, CancellationToken)>>,
-}
-
-impl State {
-    fn remove(&mut self, address: IpAddr, id: u64) {
-        if let Some(list) = self.waiting.get_mut(&address) {
-            list.retain(|(other, _)| *other != id);
-            if list.is_empty() {
-                self.waiting.remove(&address);
-            }
-        }
-    }
-}
-
+#[derive(Clone)]
 pub struct Lobby {
     size: u32,
-    state: Arc<Mutex<State>>,
+    /// Each connection's address and the token that evicts it, oldest first.
+    waiting: Arc<Mutex<Vec<(IpAddr, CancellationToken)>>>,
 }
 
 impl Lobby {
     pub fn new(size: u32) -> Lobby {
-        Lobby { size, state: Arc::default() }
+        Lobby { size, waiting: Arc::default() }
     }
 
     pub fn enter(&self, address: IpAddr) -> Visitor {
-        let mut state = self.state.lock();
-        if state.waiting.values().map(VecDeque::len).sum::<usize>() >= self.size as usize
-            && let Some((&busiest, list)) =
-                state.waiting.iter().max_by_key(|(_, list)| (list.len(), u64::MAX - list[0].0))
-        {
-            let (oldest, evicted) = list[0].clone();
-            evicted.cancel();
-            state.remove(busiest, oldest);
+        let mut waiting = self.waiting.lock();
+        if waiting.len() >= self.size as usize {
+            let mut counts = HashMap::<IpAddr, usize>::new();
+            for (from, _) in waiting.iter() {
+                *counts.entry(*from).or_default() += 1;
+            }
+            let most = counts.values().max();
+            if let Some(oldest) = waiting.iter().position(|(from, _)| counts.get(from) == most) {
+                let (_, evicted) = waiting.remove(oldest);
+                evicted.cancel();
+            }
         }
-        state.next_id += 1;
-        let (id, evicted) = (state.next_id, CancellationToken::new());
-        state.waiting.entry(address).or_default().push_back((id, evicted.clone()));
-        Visitor { state: self.state.clone(), lobby_size: self.size, address, id, evicted }
+        let evicted = CancellationToken::new();
+        waiting.push((address, evicted.clone()));
+        Visitor { lobby: self.clone(), evicted }
     }
 }
 
 /// A connection's place in the lobby.
 pub struct Visitor {
-    state: Arc<Mutex<State>>,
-    lobby_size: u32,
-    address: IpAddr,
-    id: u64,
+    lobby: Lobby,
     pub evicted: CancellationToken,
 }
 
 impl Visitor {
     /// Notes that the client has logged in, and counts towards another limit from now on.
     pub fn leave(&self) {
-        self.state.lock().remove(self.address, self.id);
+        // A token is equal only to its own clones.
+        self.lobby.waiting.lock().retain(|(_, token)| *token != self.evicted);
     }
 
     /// Returns the client's error, once a newer connection has taken this one's place.
     pub async fn eviction(&self) -> String {
         self.evicted.cancelled().await;
-        format!("the port has its limit of {} connections that have not logged in", self.lobby_size)
+        format!("the port has its limit of {} connections that have not logged in", self.lobby.size)
     }
 }
 
