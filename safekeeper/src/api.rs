@@ -25,6 +25,7 @@ use tokio::time::{Duration, timeout};
 
 use crate::branch::{Action, Command, Rejection, WalOrigin};
 use crate::disk;
+use crate::handle::BranchHandle;
 use crate::listen::log_client_event;
 use crate::member::Member;
 use crate::offload::{OffloadScope, SharedOffloader};
@@ -105,6 +106,12 @@ async fn propose(member: &Member, branch: BranchId, action: Action) -> Reply {
     }
 }
 
+/// The branch on this member, with all that was acknowledged before the call.
+async fn current_handle(member: &Member, branch: BranchId) -> ApiResult<Arc<BranchHandle>> {
+    member.catch_up().await.map_err(ApiError::unavailable)?;
+    member.handles.get(branch).ok_or_else(|| ApiError::not_found(Rejection::NoBranch(branch)))
+}
+
 async fn status(member: AppState, Path(branch): Path<BranchId>) -> Reply {
     let status = member.status(branch).await.map_err(ApiError::unavailable)?;
     status.map(Json).ok_or_else(|| ApiError::not_found(Rejection::NoBranch(branch)))
@@ -161,9 +168,7 @@ async fn expire(
     Path(branch): Path<BranchId>,
     Json(kept): Json<KeptWal>,
 ) -> ApiResult<StatusCode> {
-    member.catch_up().await.map_err(ApiError::unavailable)?;
-    let handle =
-        member.handles.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
+    let handle = current_handle(&member, branch).await?;
     let end = handle.position.borrow().end;
     if kept.from > end.segment_number() {
         return Err(ApiError::conflict(format!("the branch ends at {end}, before that segment")));
@@ -216,9 +221,7 @@ async fn wal(
     Path(branch): Path<BranchId>,
     Query(WalRange { start, end }): Query<WalRange>,
 ) -> ApiResult<Bytes> {
-    member.catch_up().await.map_err(ApiError::unavailable)?;
-    let handle =
-        member.handles.get(branch).ok_or(ApiError::not_found(Rejection::NoBranch(branch)))?;
+    let handle = current_handle(&member, branch).await?;
     let (first, last) = (handle.origin.first, handle.position.borrow().end);
     if start < first || end < start || last < end || end - start > SEGMENT_SIZE as u64 {
         return Err(ApiError::bad_request(format!(

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use flint_host::files::missing_is_fine;
 use flint_objects::Objects;
 use flint_proto::BranchId;
@@ -45,6 +45,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_WAIT: Duration = Duration::from_secs(2);
 /// A primary that is silent for this long counts as gone. A live one speaks twice a second.
 const PRIMARY_SILENCE_MAX: Duration = Duration::from_secs(2);
+const WRONG_ANSWER: &str = "the leading safekeeper answered another call";
 
 /// What bounds a member's log and its tenants.
 pub struct Limits {
@@ -236,26 +237,24 @@ impl Member {
         let attempts = async {
             loop {
                 let leader = metrics.borrow_watched().current_leader;
-                let result = match leader.and_then(|id| self.peers.get(&id)) {
+                let answer = match leader.and_then(|id| self.peers.get(&id)) {
                     // A leader that is frozen or cut off leaves its connections open.
                     Some(peer) => tokio::select! {
-                        result = peer.call(call.clone()) => result,
-                        () = self.another_leader(peer.id) => {
-                            Err(Unavailable::NoAnswer("another member has taken its place".into()))
-                        }
+                        answer = peer.call(call.clone()) => answer,
+                        () = self.another_leader(peer.id) => None,
                     },
-                    None => self.answer(call.clone()).await,
+                    None => self.answer(call.clone()).await.ok(),
                 };
-                if result.is_ok() {
-                    return result;
+                if let Some(answer) = answer {
+                    return answer;
                 }
                 if let Ok(Err(_stopped)) = timeout(RETRY_PAUSE, metrics.changed()).await {
                     sleep(RETRY_PAUSE).await;
                 }
             }
         };
-        let late = || Unavailable::NoAnswer(format!("no quorum within {wait:?}"));
-        timeout(wait, attempts).await.unwrap_or_else(|_| Err(late()))
+        let late = |_| Unavailable::NoAnswer(format!("no quorum within {wait:?}"));
+        timeout(wait, attempts).await.map_err(late)
     }
 
     async fn another_leader(&self, old: MemberId) {
@@ -264,25 +263,25 @@ impl Member {
     }
 
     /// Has the leader commit a command.
-    pub async fn propose(&self, command: Command) -> Result<Outcome, Unavailable> {
+    pub async fn propose(&self, command: Command) -> anyhow::Result<Outcome> {
         match self.ask_leader(Call::Propose(command), LEADER_WAIT).await? {
             Answer::Outcome(outcome) => Ok(outcome),
-            _ => Err(Unavailable::NoAnswer("it answered another call".into())),
+            _ => bail!(WRONG_ANSWER),
         }
     }
 
     /// Asks the leader for a branch's status. Returns `None` if the branch does not exist.
-    pub async fn status(&self, branch: BranchId) -> Result<Option<BranchStatus>, Unavailable> {
+    pub async fn status(&self, branch: BranchId) -> anyhow::Result<Option<BranchStatus>> {
         match self.ask_leader(Call::Status(branch), LEADER_WAIT).await? {
             Answer::Status(status) => Ok(status),
-            _ => Err(Unavailable::NoAnswer("it answered another call".into())),
+            _ => bail!(WRONG_ANSWER),
         }
     }
 
-    pub async fn usage(&self) -> Result<BTreeMap<BranchId, WalUsage>, String> {
-        match self.ask_leader(Call::Usage, LEADER_WAIT).await.map_err(|why| why.to_string())? {
-            Answer::Usage(all) => all,
-            _ => Err("the leading safekeeper answered another call".into()),
+    pub async fn usage(&self) -> anyhow::Result<BTreeMap<BranchId, WalUsage>> {
+        match self.ask_leader(Call::Usage, LEADER_WAIT).await? {
+            Answer::Usage(all) => all.map_err(anyhow::Error::msg),
+            _ => bail!(WRONG_ANSWER),
         }
     }
 
@@ -292,17 +291,17 @@ impl Member {
     }
 
     /// Returns once this member has applied every entry that was acknowledged before the call.
-    pub async fn catch_up(&self) -> Result<(), String> {
+    pub async fn catch_up(&self) -> anyhow::Result<()> {
         self.catch_up_within(LEADER_WAIT).await
     }
 
-    async fn catch_up_within(&self, wait: Duration) -> Result<(), String> {
-        let answer = self.ask_leader(Call::ReadIndex, wait).await.map_err(|why| why.to_string())?;
-        let Answer::Index(index) = answer else {
-            return Err("the leading safekeeper answered another call".into());
+    async fn catch_up_within(&self, wait: Duration) -> anyhow::Result<()> {
+        let Answer::Index(index) = self.ask_leader(Call::ReadIndex, wait).await? else {
+            bail!(WRONG_ANSWER);
         };
         let wait = self.raft.wait(Some(LEADER_WAIT));
         let applied = wait.applied_index_at_least(Some(index), "catching up").await;
-        applied.map(drop).map_err(|_| "this safekeeper is still catching up with the leader".into())
+        ensure!(applied.is_ok(), "this safekeeper is still catching up with the leader");
+        Ok(())
     }
 }

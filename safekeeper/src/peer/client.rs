@@ -88,11 +88,8 @@ impl Peer {
         self.connect(Purpose::Requests).await
     }
 
-    async fn exchange<T: DeserializeOwned>(
-        &self,
-        mut connection: Connection,
-        request: Request,
-    ) -> Result<T, PeerError> {
+    pub async fn request<T: DeserializeOwned>(&self, request: Request) -> Result<T, PeerError> {
+        let mut connection = self.borrow_connection().await?;
         connection.send(&request).await?;
         let answer = connection.receive(ANSWER_WAIT).await?;
         let mut idle = self.idle.lock();
@@ -102,14 +99,9 @@ impl Peer {
         Ok(answer)
     }
 
-    pub async fn request<T: DeserializeOwned>(&self, request: Request) -> Result<T, PeerError> {
-        self.exchange(self.borrow_connection().await?, request).await
-    }
-
-    pub async fn call(&self, call: Call) -> Result<Answer, Unavailable> {
-        let connection = self.borrow_connection().await.map_err(|_| Unavailable::NoLeader)?;
-        let answer = self.exchange(connection, Request::Call(call)).await;
-        answer.unwrap_or_else(|error| Err(Unavailable::NoAnswer(error.to_string())))
+    /// Returns `None` if the member cannot be reached, or does not answer as the leader.
+    pub async fn call(&self, call: Call) -> Option<Answer> {
+        self.request::<Result<Answer, Unavailable>>(Request::Call(call)).await.ok()?.ok()
     }
 
     pub async fn log_status(&self) -> Result<LogStatus, PeerError> {

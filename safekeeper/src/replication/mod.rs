@@ -105,7 +105,10 @@ async fn converse(
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
 async fn catch_up(member: &Member) -> Result<(), Stop> {
-    member.catch_up().await.map_err(|why| Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, why))
+    member
+        .catch_up()
+        .await
+        .map_err(|why| Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, why.to_string()))
 }
 
 impl Session<'_> {
