@@ -8,6 +8,7 @@ use flint_service::{Token, tls};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::{
@@ -18,7 +19,11 @@ use crate::admission::{Admission, LogStatus};
 use crate::listen::HANDSHAKE_WAIT;
 use crate::raft::MemberId;
 
-const IDLE_CONNECTIONS_MAX: usize = 4;
+/// Each call takes a connection, and a tenant's readers can cause calls at will. Further calls
+/// wait, so that they cannot fill the leader's peer port, which votes need too.
+const CALLS_MAX: usize = 16;
+/// With fewer, a rush of calls would keep opening and closing connections.
+const IDLE_CONNECTIONS_MAX: usize = CALLS_MAX;
 
 pub struct Peer {
     pub id: MemberId,
@@ -28,6 +33,7 @@ pub struct Peer {
     own_id: MemberId,
     token: Token,
     admission: Arc<Admission>,
+    calls: Semaphore,
     /// The open connections that wait for the next request.
     idle: Mutex<Vec<Connection>>,
     /// Why the last attempt to connect failed, so that the log has only changes.
@@ -42,8 +48,9 @@ impl Peer {
         token: Token,
         admission: Arc<Admission>,
     ) -> Peer {
+        let (has_readers, calls) = (true.into(), Semaphore::new(CALLS_MAX));
         let (idle, last_error) = Default::default();
-        Peer { id, has_readers: true.into(), address, own_id, token, admission, idle, last_error }
+        Peer { id, has_readers, address, own_id, token, admission, calls, idle, last_error }
     }
 
     pub async fn connect(&self, purpose: Purpose) -> Result<Connection, PeerError> {
@@ -101,6 +108,7 @@ impl Peer {
 
     /// Returns `None` if the member cannot be reached, or does not answer as the leader.
     pub async fn call(&self, call: Call) -> Option<Answer> {
+        let _permit = self.calls.acquire().await.expect("it is never closed");
         self.request::<Result<Answer, Unavailable>>(Request::Call(call)).await.ok()?.ok()
     }
 
