@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::credential::Grant;
@@ -225,15 +225,19 @@ impl Server {
                 return Err(Rejection::InvalidWal(format!("no WAL can start at {start}")).into());
             }
             primary.is_waiting.store(true, Ordering::Relaxed);
-            let mut allowed = 0;
+            let (sent_bytes, mut allowed) = (wal.len(), 0);
             while !wal.is_empty() {
                 if allowed == 0 {
                     allowed = self.await_allowance(primary, start, &wal).await?;
                 }
                 let room = proposals.reserve().await.map_err(|_| closed())?;
                 let ticket = share.admit(allowed).await;
-                let action =
-                    Action::Append { epoch: hello.epoch, start, wal: wal.split_to(ticket.bytes) };
+                let mut piece = wal.split_to(ticket.bytes);
+                // The log's bound on memory counts only the piece, so it must not keep the frame.
+                if piece.len() < sent_bytes {
+                    piece = Bytes::copy_from_slice(&piece);
+                }
+                let action = Action::Append { epoch: hello.epoch, start, wal: piece };
                 (start, allowed) = (start + ticket.bytes as u64, allowed - ticket.bytes);
                 let (command, (outcome, proposal)) =
                     (Command { branch: hello.branch, action }, oneshot::channel());
