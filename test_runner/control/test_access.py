@@ -58,7 +58,14 @@ def test_tokens_rotate_without_a_restart(cluster):
     assert not opens(first) and opens(second)
     assert cluster.json("token", "list") == [{"name": "ops", "tenant": None}]
     assert "another scope" in cluster.error("token", "create", "ops", "--tenant", "default")
-    cluster.run("token", "delete", "ops")
+    # The token also ends for a request that was let in, and has held its body back.
+    with socket.create_connection(("127.0.0.1", cluster.ports("controller")["http"]), 30) as raw:
+        head = f"PATCH /v1/tenants/default HTTP/1.1\r\nAuthorization: Bearer {second}\r\n"
+        raw.sendall(f"{head}Host: x\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n".encode())
+        assert raw.recv(4096).startswith(b"HTTP/1.1 100")
+        cluster.run("token", "delete", "ops")
+        raw.sendall(b"{}")
+        assert raw.recv(4096).startswith(b"HTTP/1.1 401")
     assert not opens(second)
 
     old = cluster.api_token

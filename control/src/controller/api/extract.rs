@@ -8,6 +8,7 @@ use axum::http::{StatusCode, header};
 use axum::{Extension, Json};
 use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
 use flint_proto::agent_api::Name;
+use flint_service::http::bearer_token;
 use flint_service::{ApiError, ApiResult};
 use serde::de::DeserializeOwned;
 
@@ -34,10 +35,10 @@ pub struct TenantParams {
 /// A body that is read as JSON, whatever its content type says. An empty body is an empty object.
 pub struct Body<T>(pub T);
 
-impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
+    async fn from_request(request: Request, api: &Arc<Api>) -> ApiResult<Self> {
         let too_long = || {
             let message = format!("a body has up to {BODY_BYTES_MAX} bytes");
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
@@ -46,11 +47,14 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
         if announced.and_then(|length| length.to_str().ok()?.parse().ok()) > Some(BODY_BYTES_MAX) {
             return Err(too_long());
         }
+        let token = bearer_token(&request).unwrap_or_default().to_owned();
         let bytes =
-            Bytes::from_request(request, state).await.map_err(|error| match error.status() {
+            Bytes::from_request(request, api).await.map_err(|error| match error.status() {
                 StatusCode::PAYLOAD_TOO_LARGE => too_long(),
                 _ => ApiError::bad_request(error.body_text()),
             })?;
+        // A client can hold its body back for any time, and its token may have ended meanwhile.
+        api.access(&token)?;
         let text = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
             b"" => b"{}",
             // Serde would also take an array for the fields in their order.
