@@ -143,6 +143,11 @@ def check_read_only_token(cluster):
         len(list((cluster.dir / "safekeeper-1/wal").glob(reader.get("/branches/a-first")["id"])))
         == 0
     )
+    # The audit log is bounded for each tenant's name, so a name that is made up gets no share.
+    auditor = TokenUser(cluster, "auditor", "--admin", "--read-only")
+    for name, recorded in ("other", "other"), ("made-up", None):
+        assert auditor.http("DELETE", f"/v1/tenants/{name}").status == 403
+        assert cluster.api("GET", "/audit?limit=1")["items"][0]["tenant"] == recorded
 
 
 def check_audit_log(cluster):

@@ -41,6 +41,9 @@ pub async fn record(
         let name = percent_encoding::percent_decode_str(rest.split('/').next()?);
         name.decode_utf8_lossy().parse().ok()
     });
+    // The log is bounded for each name, so a read-only token must not be able to make names up.
+    let exists = |name: &Name| matches!(api.fleet.store.tenant(name), Ok(Some(_)));
+    let named = named.filter(|name| !access.read_only || exists(name));
     // What a tenant's token tries on another tenant is in the log of its own.
     let (token, tenant, time) = (access.token, access.tenant.or(named), chrono::Utc::now());
     let mut entry = AuditEntry { id: 0, time, token, tenant, method, path, status: None };
