@@ -160,6 +160,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         retries: Default::default(),
         meter: Default::default(),
         new_endpoints: Default::default(),
+        page_lists: Default::default(),
     });
     let api = Arc::new(Api {
         fleet: fleet.clone(),

@@ -39,4 +39,6 @@ pub struct Fleet {
     pub meter: Meter,
     /// The endpoints that each tenant's tokens are making, and that are not recorded yet.
     pub new_endpoints: Shares<{ u16::MAX as usize }>,
+    /// Each tenant's lists of cached pages that are on their way from one compute to another.
+    pub page_lists: Shares<8>,
 }

@@ -11,7 +11,7 @@ use flint_service::{ApiError, ApiResult};
 use super::{points, quotas};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes, rollout, stored_branches};
-use crate::clients::{Agents, Storage};
+use crate::clients::Storage;
 use crate::model::settings::{self, Change};
 use crate::model::{ADMIN, Access, BranchRow, EndpointRow, main_branch};
 use crate::plan::endpoint::with_password_seen;
@@ -80,7 +80,7 @@ pub async fn start(
     let change = settings_change(storage, &row.branch, for_branch).await?;
     let outcome = run_or_go_back(fleet, old.as_ref(), &mut row, change.as_ref()).await?;
     if let Some(source) = warm_from {
-        warm(&fleet.agents, &source, &row);
+        warm(fleet, &source, &row);
     }
 
     drop((primary_lock, pin, lock));
@@ -228,11 +228,17 @@ async fn lock_if_primary<'a>(fleet: &'a Fleet, row: &EndpointRow) -> ApiResult<O
 }
 
 /// Takes one compute's list of cached pages to another. Nothing depends on its success.
-fn warm(agents: &Agents, from: &EndpointRow, to: &EndpointRow) {
+fn warm(Fleet { agents, page_lists, .. }: &Fleet, from: &EndpointRow, to: &EndpointRow) {
     let [source, target] = [from, to]
         .map(|row| agents.at(&row.agent, &agents.address(&row.agent).unwrap_or_default()));
     let (from, to) = (from.key(), to.key());
+    // The task outlives its request, so the limit on requests does not bound these lists.
+    let Ok(permit) = page_lists.of(&to.tenant).try_acquire_owned() else {
+        tracing::info!("{to} is not warmed, because too many of its tenant's endpoints are");
+        return;
+    };
     tokio::spawn(async move {
+        let _permit = permit;
         let copy = async { target.warm(&to, source.cached_pages(&from).await?).await };
         if let Err(error) = copy.await {
             tracing::info!("{to} is not warmed from {from}: {error}");
