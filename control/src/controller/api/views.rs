@@ -128,16 +128,7 @@ fn without_url(
     let (report, started) =
         (compute.and_then(|it| it.report.as_ref()), compute.and_then(|it| it.started));
     let replica = report.filter(|_| compute.is_some_and(|it| it.spec.role == Role::Replica));
-    let (state, error) = match (seen, compute) {
-        (_, Some(compute)) => state_of(row, compute),
-        (None, _) => (EndpointState::Unknown, Some(format!("{} does not answer", row.agent))),
-        _ if row.should_run => (EndpointState::Starting, fleet.retries.last_error(&row.key())),
-        _ => (EndpointState::Stopped, row.stop_cause.clone()),
-    };
-    // After its first colon, the error of a start quotes Postgres's log, which can have passwords.
-    let hides_log = access.read_only && state == EndpointState::Starting;
-    let error =
-        error.map(|all| all.split_once(':').filter(|_| hides_log).map_or(&*all, |it| it.0).into());
+    let (state, error) = state_and_error(access, row, seen, fleet.retries.last_error(&row.key()));
     let scheme = if tls::services().is_some() { "https" } else { "http" };
     let agent_address = fleet.agents.address(&row.agent).unwrap_or(row.agent.to_string());
     Endpoint {
@@ -167,6 +158,28 @@ fn without_url(
     }
 }
 
+/// `failed_start` is the error of the controller's last attempt to start the endpoint.
+fn state_and_error(
+    access: &Access,
+    row: &EndpointRow,
+    seen: Option<Option<&ComputeStatus>>,
+    failed_start: Option<String>,
+) -> (EndpointState, Option<String>) {
+    let (state, error) = match seen {
+        Some(Some(compute)) => state_of(row, compute),
+        Some(None) if row.should_run => (EndpointState::Starting, failed_start),
+        Some(None) => (EndpointState::Stopped, row.stop_cause.clone()),
+        None => (EndpointState::Unknown, Some(format!("{} does not answer", row.agent))),
+    };
+    // After its first colon, the error of a start quotes Postgres's log, which can have passwords.
+    match error.as_ref().and_then(|all| all.split_once(':')) {
+        Some((headline, _)) if access.read_only && state == EndpointState::Starting => {
+            (state, Some(headline.into()))
+        }
+        _ => (state, error),
+    }
+}
+
 fn state_of(row: &EndpointRow, compute: &ComputeStatus) -> (EndpointState, Option<String>) {
     match (compute.state, &compute.outage) {
         (ComputeState::Starting, _) => (EndpointState::Starting, compute.error.clone()),
@@ -176,5 +189,34 @@ fn state_of(row: &EndpointRow, compute: &ComputeStatus) -> (EndpointState, Optio
         _ if row.has_lapsed(compute) => (EndpointState::Unready, Some(LAPSED.into())),
         (_, Some(outage)) => (EndpointState::Unready, Some(outage.cause.clone())),
         (_, None) => (EndpointState::Running, compute.error.clone()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flint_proto::agent_api::Storage;
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::model::{ADMIN, samples};
+
+    #[test]
+    fn a_read_only_token_gets_no_quote_from_the_log() {
+        let error = "Postgres did not start: FATAL:  password=swordfish";
+        let row = samples::endpoint("e", samples::root_branch(), "a");
+        let restarting = json!({
+            "tenant": "t", "endpoint": "e", "spec": row.spec(&Storage::default()),
+            "state": "starting", "altered": {}, "error": error,
+        });
+        let restarting: ComputeStatus = from_value(restarting).unwrap();
+        let read_only = Access { read_only: true, ..ADMIN.clone() };
+        // The failed start is the agent's own, or one that the controller ordered.
+        for (compute, failed_start) in [(Some(&restarting), None), (None, Some(error.to_owned()))] {
+            let shown = |access: &Access| {
+                state_and_error(access, &row, Some(compute), failed_start.clone()).1
+            };
+            assert_eq!(shown(&ADMIN).as_deref(), Some(error));
+            assert_eq!(shown(&read_only).as_deref(), Some("Postgres did not start"));
+        }
     }
 }
