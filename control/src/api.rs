@@ -130,8 +130,9 @@ pub struct Moment {
     pub time: DateTime<Utc>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Display, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
 pub enum Holder {
     /// A child branch keeps the state at one LSN
     Branch,
@@ -145,12 +146,6 @@ pub enum Holder {
     Pageserver,
     /// An export or a start in progress keeps all history, for as long as a replica could
     Request,
-}
-
-impl Holder {
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -353,15 +348,9 @@ pub struct ApiToken {
     pub secret: Option<String>,
 }
 
+/// A token that Flint derives, and does not store.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
-pub struct NodeToken {
-    /// The contents of the agent's token file. It opens that agent, and `/metrics`.
-    pub secret: String,
-}
-
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
-pub struct MetricsToken {
-    /// This token opens `/metrics` on every service, and nothing else
+pub struct Secret {
     pub secret: String,
 }
 

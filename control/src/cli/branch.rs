@@ -124,7 +124,7 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
 }
 
 pub fn list_holds(holds: &[Hold]) -> String {
-    let each = holds.iter().map(|it| format!("{} {} at {}", it.kind.name(), it.name, it.lsn));
+    let each = holds.iter().map(|it| format!("{} {} at {}", it.kind, it.name, it.lsn));
     each.collect::<Vec<_>>().join(", ")
 }
 

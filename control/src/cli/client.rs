@@ -8,8 +8,8 @@ use bytes::Bytes;
 use flint_client::{Call, ClientError, Server};
 use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, BranchUrls, ChangeBranch, ChangeTenant, CreateBranch,
-    CreateToken, Drain, Endpoint, ExportQuery, MetricsToken, Node, NodeToken, PAGE_ITEMS_MAX, Page,
-    PageQuery, Password, Reconcile, Replicas, StartEndpoint, Status, Tenant,
+    CreateToken, Drain, Endpoint, ExportQuery, Node, PAGE_ITEMS_MAX, Page, PageQuery, Password,
+    Reconcile, Replicas, Secret, StartEndpoint, Status, Tenant,
 };
 use flint_control::usage::Usage;
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
@@ -67,7 +67,7 @@ impl Api {
         self.call(Method::PUT, &format!("/nodes/{name}")).json(node).json_answer()
     }
 
-    pub fn node_token(&self, name: &Name) -> Call<NodeToken> {
+    pub fn node_token(&self, name: &Name) -> Call<Secret> {
         self.call(Method::GET, &format!("/nodes/{name}/token")).json_answer()
     }
 
@@ -91,7 +91,7 @@ impl Api {
         pages(|| self.call(Method::GET, "/audit"), count).await
     }
 
-    pub fn metrics_token(&self) -> Call<MetricsToken> {
+    pub fn metrics_token(&self) -> Call<Secret> {
         self.call(Method::GET, "/metrics-token").json_answer()
     }
 }

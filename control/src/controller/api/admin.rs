@@ -4,8 +4,7 @@ use axum::Json;
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use flint_control::api::{
-    AddNode, ApiToken, CreateToken, MetricsToken, Node, NodeToken, Page, PageQuery, Reconcile,
-    Status,
+    AddNode, ApiToken, CreateToken, Node, Page, PageQuery, Reconcile, Secret, Status,
 };
 use flint_proto::agent_api::Name;
 use utoipa_axum::routes;
@@ -52,7 +51,7 @@ async fn reconcile_now(api: Shared, query: Query<Reconcile>) -> Done {
 async fn list_nodes(api: Shared, query: Query<PageQuery>) -> Paged<Node> {
     let mut nodes = nodes::list(&api.fleet, |name| Some(name) > query.after.as_ref()).await;
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
-    page(&query, |node: &Node| &node.name, |_| Ok(nodes)).map(Json)
+    page(&query, |node: &Node| node.name.clone(), |_| Ok(nodes)).map(Json)
 }
 
 /// Show a node
@@ -78,16 +77,16 @@ async fn remove_node(api: Shared, node: Path<Name>) -> Done {
 
 /// Show the token for the agent that has, or will have, this name
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes/{node}/token", params(("node" = Name, Path)),
-    responses((status = 200, description = "The token", body = NodeToken)))]
-async fn node_token(api: Shared, node: Path<Name>) -> Json<NodeToken> {
-    Json(NodeToken { secret: api.fleet.agents.token(&node).expose().into() })
+    responses((status = 200, description = "The contents of its token file, which open that agent, and `/metrics`", body = Secret)))]
+async fn node_token(api: Shared, node: Path<Name>) -> Json<Secret> {
+    Json(Secret { secret: api.fleet.agents.token(&node).expose().into() })
 }
 
 /// List the tokens, without their secrets
 #[utoipa::path(get, tag = "tokens", path = "/v1/tokens", params(PageQuery),
     responses((status = 200, description = "A page of tokens", body = Page<ApiToken>)))]
 async fn list_tokens(api: Shared, query: Query<PageQuery>) -> Paged<ApiToken> {
-    page(&query, |token: &ApiToken| &token.name, |window| api.fleet.store.tokens(window)).map(Json)
+    page(&query, |it: &ApiToken| it.name.clone(), |window| api.fleet.store.tokens(window)).map(Json)
 }
 
 /// Make a token, or replace its secret
@@ -106,7 +105,7 @@ async fn delete_token(api: Shared, token: Path<Name>) -> Done {
 
 /// Show the token for Prometheus
 #[utoipa::path(get, tag = "tokens", path = "/v1/metrics-token",
-    responses((status = 200, description = "The token", body = MetricsToken)))]
-async fn metrics_token(api: Shared) -> Json<MetricsToken> {
-    Json(MetricsToken { secret: api.fleet.storage_token.for_metrics().expose().into() })
+    responses((status = 200, description = "It opens `/metrics` on every service, and nothing else", body = Secret)))]
+async fn metrics_token(api: Shared) -> Json<Secret> {
+    Json(Secret { secret: api.fleet.storage_token.for_metrics().expose().into() })
 }

@@ -74,13 +74,6 @@ async fn tenant_audit(api: Shared, path: TenantPath, query: Query<PageQuery>) ->
 fn entries(api: &Shared, tenant: Option<TenantId>, query: &PageQuery) -> Paged<AuditEntry> {
     let before = query.after.as_ref().map_or(Ok(i64::MAX), |id| id.as_str().parse());
     let before = before.map_err(|_| ApiError::bad_request("`after` takes the id of an entry"))?;
-    let Page { items, next } = page(
-        query,
-        |(id, _): &(Name, _)| id,
-        |window| {
-            let entries = api.fleet.store.audit(tenant, before, window.count)?.into_iter();
-            entries.map(|entry| Ok((entry.id.to_string().parse()?, entry))).collect()
-        },
-    )?;
-    Ok(Json(Page { items: items.into_iter().map(|(_, entry)| entry).collect(), next }))
+    let name = |entry: &AuditEntry| entry.id.to_string().parse().expect("a number is a name");
+    page(query, name, |window| api.fleet.store.audit(tenant, before, window.count)).map(Json)
 }

@@ -61,7 +61,7 @@ async fn list_branches(
 ) -> Paged<Branch> {
     api.fleet.store.find_tenant(&path.tenant)?;
     let fetch = |window: Window| api.fleet.store.branches(&path.tenant, window.seen_by(&caller));
-    let Page { items, next } = page(&query, |row: &BranchRow| &row.name, fetch)?;
+    let Page { items, next } = page(&query, |row: &BranchRow| row.name.clone(), fetch)?;
     Ok(Json(Page { items: items.into_iter().map(|row| views::branch(&api, row)).collect(), next }))
 }
 

@@ -17,20 +17,7 @@ use crate::ops::endpoints::{self, Owner};
 use crate::ops::promotion;
 use crate::store::Window;
 
-type EndpointPath = Path<EndpointParams>;
-
-#[derive(serde::Deserialize, utoipa::IntoParams)]
-#[into_params(parameter_in = Path)]
-struct EndpointParams {
-    tenant: Name,
-    endpoint: Name,
-}
-
-impl EndpointParams {
-    fn key(&self) -> ComputeKey {
-        ComputeKey { tenant: self.tenant.clone(), endpoint: self.endpoint.clone() }
-    }
-}
+type EndpointPath = Path<ComputeKey>;
 
 pub fn routes(routes: Routes) -> Routes {
     routes
@@ -53,73 +40,73 @@ async fn list_endpoints(
 ) -> Paged<Endpoint> {
     api.fleet.store.find_tenant(&path.tenant)?;
     let fetch = |window: Window| api.fleet.store.endpoints(&path.tenant, window.seen_by(&caller));
-    let Page { items, next } = page(&query, |row: &EndpointRow| &row.name, fetch)?;
+    let Page { items, next } = page(&query, |row: &EndpointRow| row.name.clone(), fetch)?;
     Ok(Json(Page { items: views::endpoints(&api.fleet, &caller, &items).await, next }))
 }
 
 /// Show an endpoint, with its URL
-#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointParams),
+#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(TenantParams, ("endpoint" = Name, Path)),
     responses((status = 200, description = "The endpoint", body = Endpoint)))]
-async fn get_endpoint(api: Shared, caller: Caller, path: EndpointPath) -> Answer<Endpoint> {
-    let row = caller.endpoint(api.fleet.store.find_endpoint(&path.key())?)?;
+async fn get_endpoint(api: Shared, caller: Caller, key: EndpointPath) -> Answer<Endpoint> {
+    let row = caller.endpoint(api.fleet.store.find_endpoint(&key)?)?;
     let seen = api.fleet.agents.status(&row).await.ok();
     views::endpoint(&api.fleet, &caller, &row, seen.as_ref().map(Option::as_ref)).map(Json)
 }
 
 /// Stop an endpoint, and free its name
-#[utoipa::path(delete, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(EndpointParams, Drain),
+#[utoipa::path(delete, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}", params(TenantParams, ("endpoint" = Name, Path), Drain),
     responses((status = 204, description = "It is gone, and its branch keeps the data")))]
 async fn delete_endpoint(
     api: Shared,
     caller: Caller,
-    path: EndpointPath,
+    key: EndpointPath,
     drain: Query<Drain>,
 ) -> Done {
-    endpoints::delete(&api.fleet, &path.key(), drain.0, Owner::User(&caller)).await?;
+    endpoints::delete(&api.fleet, &key, drain.0, Owner::User(&caller)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Make, start or change an endpoint
 ///
 /// A running one reloads its settings, and is restarted only if Postgres cannot change one without.
-#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/start", params(EndpointParams), request_body = StartEndpoint,
+#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/start", params(TenantParams, ("endpoint" = Name, Path)), request_body = StartEndpoint,
     responses((status = 200, description = "It takes queries", body = Endpoint)))]
 async fn start_endpoint(
     api: Shared,
     caller: Caller,
-    path: EndpointPath,
+    key: EndpointPath,
     body: Body<StartEndpoint>,
 ) -> Answer<Endpoint> {
-    let started = endpoints::start(&api.fleet, &path.key(), body.0, Owner::User(&caller)).await?;
+    let started = endpoints::start(&api.fleet, &key, body.0, Owner::User(&caller)).await?;
     views::started(&api.fleet, &caller, started).map(Json)
 }
 
 /// Stop the branch's primary, and make this replica the next
-#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/promote", params(EndpointParams),
+#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/promote", params(TenantParams, ("endpoint" = Name, Path)),
     responses((status = 200, description = "It takes writes", body = Endpoint)))]
-async fn promote_endpoint(api: Shared, caller: Caller, path: EndpointPath) -> Answer<Endpoint> {
-    let promoted = promotion::promote(&api.fleet, &caller, &path.key(), None).await?;
+async fn promote_endpoint(api: Shared, caller: Caller, key: EndpointPath) -> Answer<Endpoint> {
+    let promoted = promotion::promote(&api.fleet, &caller, &key, None).await?;
     views::started(&api.fleet, &caller, promoted).map(Json)
 }
 
 /// Stop an endpoint, which keeps its URL and its settings
-#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/stop", params(EndpointParams, Drain),
+#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/stop", params(TenantParams, ("endpoint" = Name, Path), Drain),
     responses((status = 200, description = "It has stopped", body = Endpoint)))]
 async fn stop_endpoint(
     api: Shared,
     caller: Caller,
-    path: EndpointPath,
+    key: EndpointPath,
     drain: Query<Drain>,
 ) -> Answer<Endpoint> {
-    let row = endpoints::stop(&api.fleet, &caller, &path.key(), drain.0).await?;
+    let row = endpoints::stop(&api.fleet, &caller, &key, drain.0).await?;
     views::endpoint(&api.fleet, &caller, &row, Some(None)).map(Json)
 }
 
 /// Show the last 4 MB of an endpoint's log
-#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/log", params(EndpointParams),
+#[utoipa::path(get, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/log", params(TenantParams, ("endpoint" = Name, Path)),
     responses((status = 200, description = "Postgres's log", body = String, content_type = "text/plain")))]
-async fn endpoint_log(api: Shared, caller: Caller, path: EndpointPath) -> ApiResult<Response> {
-    let row = caller.endpoint(api.fleet.store.find_endpoint(&path.key())?)?;
+async fn endpoint_log(api: Shared, caller: Caller, key: EndpointPath) -> ApiResult<Response> {
+    let row = caller.endpoint(api.fleet.store.find_endpoint(&key)?)?;
     let log = api.fleet.agents.ask(&row.agent, |agent| agent.log(&row.key())).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], log).into_response())
 }

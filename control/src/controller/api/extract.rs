@@ -69,7 +69,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
 /// `fetch` gives the rows in the order of their names.
 pub fn page<T>(
     query: &PageQuery,
-    name: impl Fn(&T) -> &Name,
+    name: impl Fn(&T) -> Name,
     fetch: impl FnOnce(Window) -> anyhow::Result<Vec<T>>,
 ) -> ApiResult<Page<T>> {
     let limit = query.limit.unwrap_or(PAGE_ITEMS_DEFAULT);
@@ -80,5 +80,5 @@ pub fn page<T>(
     let mut items = fetch(Window { after, count: limit + 1, ..Window::ALL })?;
     let has_more = items.len() > limit as usize;
     items.truncate(limit as usize);
-    Ok(Page { next: items.last().filter(|_| has_more).map(|last| name(last).clone()), items })
+    Ok(Page { next: items.last().filter(|_| has_more).map(name), items })
 }

@@ -69,8 +69,8 @@ fn measure(Api { fleet, holds, .. }: &Api, scrape: &mut Scrape) -> anyhow::Resul
         let help = "What keeps more than the window";
         scrape.gauge("flint_controller_history_holds", help, labels, held.held_by.len() as f64);
         for hold in &held.held_by {
-            let (kind, help) = (hold.kind.name(), "The LSN that one of those keeps");
-            let labels = [labels, &[("kind", &kind), ("holder", &hold.name)]].concat();
+            let help = "The LSN that one of those keeps";
+            let labels = [labels, &[("kind", &hold.kind), ("holder", &hold.name)]].concat();
             scrape.gauge("flint_controller_history_hold_lsn", help, &labels, hold.lsn.get() as f64);
         }
     }

@@ -30,7 +30,7 @@ pub fn routes(routes: Routes) -> Routes {
     responses((status = 200, description = "A page of tenants", body = Page<Tenant>)))]
 async fn list_tenants(api: Shared, query: Query<PageQuery>) -> Paged<Tenant> {
     let fetch = |window: Window| api.fleet.store.tenants(window);
-    let Page { items, next } = page(&query, |row| &row.name, fetch)?;
+    let Page { items, next } = page(&query, |row| row.name.clone(), fetch)?;
     Ok(Json(Page { items: items.into_iter().map(views::tenant).collect(), next }))
 }
 
