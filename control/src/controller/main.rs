@@ -147,10 +147,10 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let Some(()) = shutdown.run_until_cancelled(prepare).await.transpose()? else { return Ok(()) };
     let store = Store::open(&database, &keys)?;
     let agents_expected = agents.len() + settings.find_agents.len();
-    let initdb = Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?;
     let fleet = Arc::new(Fleet {
         agents: Agents::new(agent_client, tokens, settings.agent, store.nodes()?),
         storage: Storage::new(&client, nodes, objects),
+        initdb: Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?,
         store,
         storage_token,
         credential_life: Duration::from_secs(settings.credential_seconds.into()),
@@ -165,7 +165,6 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let api = Arc::new(Api {
         fleet: fleet.clone(),
         holds: Arc::default(),
-        initdb: initdb.clone(),
         token_file: settings.token_file,
         identity,
         makes_first_tenant: settings.first_tenant,
@@ -191,7 +190,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         spawn(loops::discovery::forever(fleet.clone(), service).boxed());
     }
     if settings.first_tenant {
-        spawn(loops::first_tenant::make(fleet.clone(), initdb, agents_expected).boxed());
+        spawn(loops::first_tenant::make(fleet.clone(), agents_expected).boxed());
     }
     let stopped = Shutdown::new();
     let serve = async {

@@ -21,7 +21,7 @@ use self::meter::Meter;
 use self::pins::Pins;
 use self::retries::Retries;
 use self::shares::Shares;
-use crate::clients::{Agents, Storage};
+use crate::clients::{Agents, Initdb, Storage};
 use crate::store::Store;
 
 /// The database, the services that it describes, and what keeps concurrent changes apart.
@@ -29,6 +29,7 @@ pub struct Fleet {
     pub store: Store,
     pub agents: Agents,
     pub storage: Storage,
+    pub initdb: Initdb,
     /// Signs the credentials for storage.
     pub storage_token: Token,
     pub credential_life: Duration,

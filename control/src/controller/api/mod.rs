@@ -22,7 +22,6 @@ use sha2::{Digest, Sha256};
 pub use self::router::router;
 use crate::actuate::Fleet;
 use crate::actuate::shares::Shares;
-use crate::clients::Initdb;
 use crate::loops::retention::Holds;
 use crate::model::{ADMIN, Access};
 
@@ -33,7 +32,6 @@ const REQUESTS_MAX: usize = 64;
 pub struct Api {
     pub fleet: Arc<Fleet>,
     pub holds: Arc<Holds>,
-    pub initdb: Initdb,
     /// The file with the admin token. It is read for each request, so the token can be replaced.
     pub token_file: PathBuf,
     pub identity: Option<tls::Identity>,

@@ -57,7 +57,7 @@ async fn tenant_status(api: Shared, caller: Caller, path: TenantPath) -> Answer<
 #[utoipa::path(put, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
     responses((status = 200, description = "The tenant", body = Tenant)))]
 async fn create_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
-    tenants::create(&api.fleet, api.initdb.clone(), &path.tenant).await.map(views::tenant).map(Json)
+    tenants::create(&api.fleet, &path.tenant).await.map(views::tenant).map(Json)
 }
 
 /// Change a tenant's history window, host rules or limits

@@ -8,7 +8,6 @@ use flint_proto::agent_api::{ComputeKey, Name, Role};
 use flint_service::{ApiError, ApiResult};
 
 use crate::actuate::Fleet;
-use crate::clients::Initdb;
 use crate::model::{ADMIN, main_branch};
 use crate::ops::endpoints::{self, Owner};
 use crate::ops::{replicas, tenants};
@@ -17,14 +16,14 @@ pub const STEP: &str = "first tenant";
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Waits for that many `agents` first, so that the primary and the replica can be apart.
-pub async fn make(fleet: Arc<Fleet>, initdb: Initdb, agents: usize) {
-    while let Err(error) = attempt(&fleet, initdb.clone(), agents).await {
+pub async fn make(fleet: Arc<Fleet>, agents: usize) {
+    while let Err(error) = attempt(&fleet, agents).await {
         tracing::info!("no first tenant yet: {error}");
         tokio::time::sleep(RETRY_PAUSE).await;
     }
 }
 
-async fn attempt(fleet: &Fleet, initdb: Initdb, agents: usize) -> ApiResult<()> {
+async fn attempt(fleet: &Fleet, agents: usize) -> ApiResult<()> {
     if fleet.store.is_done(STEP)? {
         return Ok(());
     }
@@ -33,7 +32,7 @@ async fn attempt(fleet: &Fleet, initdb: Initdb, agents: usize) -> ApiResult<()> 
     }
     let [tenant, endpoint] =
         [FIRST_TENANT, FIRST_ENDPOINT].map(|it| it.parse::<Name>().expect("a valid name"));
-    tenants::create(fleet, initdb, &tenant).await?;
+    tenants::create(fleet, &tenant).await?;
     let main = fleet.store.find_branch(&tenant, &main_branch())?;
     let request = StartEndpoint { role: Some(Role::Primary), ..StartEndpoint::default() };
     endpoints::start(fleet, &ComputeKey { tenant, endpoint }, request, Owner::User(&ADMIN)).await?;

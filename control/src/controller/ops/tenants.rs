@@ -16,17 +16,17 @@ use tokio_util::sync::CancellationToken;
 use super::endpoints::{self, Owner};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, stored_branches};
-use crate::clients::{Initdb, first_state};
+use crate::clients::first_state;
 use crate::model::{ADMIN, Access, BranchRow, Policy, TenantRow, settings};
 use crate::store::Window;
 
 /// Returns when the tenant exists. Safe to repeat.
-pub async fn create(fleet: &Fleet, initdb: Initdb, name: &Name) -> ApiResult<TenantRow> {
+pub async fn create(fleet: &Fleet, name: &Name) -> ApiResult<TenantRow> {
     let _lock = fleet.locks.lock(Lock::Tenant(name.clone())).await?;
     if let Some(tenant) = fleet.store.tenant(name)? {
         return Ok(tenant);
     }
-    let password = Token::random();
+    let (initdb, password) = (fleet.initdb.clone(), Token::random());
     let import = Import { password: password.expose().into(), settings: Settings::new() };
     let tar = tokio::task::spawn_blocking(move || initdb.run(password.expose()));
     let tar = tar.await.context("initdb was interrupted")??;
