@@ -1,11 +1,10 @@
 //! The typed client of the management API. No other part of the command names a path.
 
-use std::io;
 use std::time::Duration;
 
 use axum::http::Method;
 use bytes::Bytes;
-use flint_client::{Call, ClientError, Server};
+use flint_client::{Call, Chunks, ClientError, Server};
 use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, BranchUrls, ChangeBranch, ChangeTenant, CreateBranch,
     CreateToken, Drain, Endpoint, ExportQuery, Node, PAGE_ITEMS_MAX, Page, PageQuery, Password,
@@ -14,7 +13,6 @@ use flint_control::api::{
 use flint_control::usage::Usage;
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
 use flint_proto::host_needs::{HostCheck, Needs};
-use futures_util::stream::BoxStream;
 use serde::de::DeserializeOwned;
 
 /// The controller limits each step of a change itself, and says which one failed. This limit is
@@ -106,7 +104,7 @@ impl TenantApi {
     }
 
     /// `body` is a line with an [`Import`](flint_control::api::Import), and then a tar.
-    pub fn import(&self, body: BoxStream<'static, io::Result<Bytes>>) -> Call<()> {
+    pub fn import(&self, body: Chunks) -> Call<()> {
         self.call(Method::POST, "/import").upload(body)
     }
 

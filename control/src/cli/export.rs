@@ -1,13 +1,14 @@
 //! `flint export`
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use flint_control::api::{ExportQuery, MAIN_BRANCH};
 use flint_control::data_dir;
+use flint_host::files::{create_private_dir, if_found, missing_is_fine};
 use flint_proto::agent_api::Name;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
@@ -29,14 +30,10 @@ pub struct Arguments {
 }
 
 pub async fn run(api: &TenantApi, Arguments { dir, branch, at }: Arguments) -> anyhow::Result<()> {
-    let existed = match fs::read_dir(&dir) {
-        Err(error) if error.kind() == ErrorKind::NotFound => false,
-        entries => {
-            let mut entries = entries.with_context(|| format!("cannot use {}", dir.display()))?;
-            ensure!(entries.next().is_none(), "{} is not empty", dir.display());
-            true
-        }
-    };
+    let entries = if_found(fs::read_dir(&dir));
+    let entries = entries.with_context(|| format!("cannot use {}", dir.display()))?;
+    let existed = entries.is_some();
+    ensure!(entries.into_iter().flatten().next().is_none(), "{} is not empty", dir.display());
     let tar = api.export(&branch, &ExportQuery { at }).download().await?;
 
     let interrupted = flint_service::shutdown_signal()?;
@@ -62,7 +59,7 @@ pub async fn run(api: &TenantApi, Arguments { dir, branch, at }: Arguments) -> a
 }
 
 fn unpack(tar: impl io::Read, dir: &Path) -> anyhow::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    create_private_dir(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o700))?;
     tar::Archive::new(tar).unpack(dir)?;
     // The control file comes last in the tar, so it shows that nothing was cut off.
@@ -72,7 +69,7 @@ fn unpack(tar: impl io::Read, dir: &Path) -> anyhow::Result<()> {
 
 fn remove(dir: &Path, keep_folder: bool) -> io::Result<()> {
     if !keep_folder {
-        return flint_host::files::missing_is_fine(fs::remove_dir_all(dir));
+        return missing_is_fine(fs::remove_dir_all(dir));
     }
     fs::read_dir(dir)?.try_for_each(|entry| {
         let path = entry?.path();

@@ -18,13 +18,13 @@ pub struct Flags {
     #[arg(long, value_name = "CORES", value_parser = or_none(cores))]
     cpu: Option<Value>,
     /// The memory that its endpoints on one host share
-    #[arg(long, value_name = "SIZE", value_parser = or_none(bytes))]
+    #[arg(long, value_name = "SIZE", value_parser = or_none(size::parse))]
     memory: Option<Value>,
     /// The local disk space that its endpoints on one host share
-    #[arg(long, value_name = "SIZE", value_parser = or_none(bytes))]
+    #[arg(long, value_name = "SIZE", value_parser = or_none(size::parse))]
     disk: Option<Value>,
     /// The pages and the WAL of all its branches, with their history
-    #[arg(long, value_name = "SIZE", value_parser = or_none(bytes))]
+    #[arg(long, value_name = "SIZE", value_parser = or_none(size::parse))]
     storage: Option<Value>,
     /// The longest history and replica lease that its tokens can set; 7 days without a limit
     #[arg(long, value_name = "TIME", value_parser = or_none(seconds))]
@@ -33,7 +33,7 @@ pub struct Flags {
     #[arg(long, value_name = "TIME", value_parser = or_none(seconds))]
     history_min: Option<Value>,
     /// The WAL that a replication slot can hold; 32GB without a limit
-    #[arg(long, value_name = "SIZE", value_parser = or_none(bytes))]
+    #[arg(long, value_name = "SIZE", value_parser = or_none(size::parse))]
     slot_wal: Option<Value>,
     /// The number of branches beyond which its tokens make none; 1000 without a limit
     #[arg(long, value_name = "COUNT", value_parser = or_none(count))]
@@ -42,13 +42,13 @@ pub struct Flags {
     #[arg(long, value_name = "COUNT", value_parser = or_none(count))]
     endpoints_max: Option<Value>,
     /// Replaces the places that its endpoints may connect to, like db.example.com:5432 or 10.0.0.0/8
-    #[arg(long, value_name = "DESTINATION", value_parser = or_none(destination))]
+    #[arg(long, value_name = "DESTINATION", value_parser = or_none(str::parse::<OutboundRule>))]
     allow_outbound: Vec<Value>,
 }
 
-fn or_none<T: serde::Serialize>(
-    parse: fn(&str) -> anyhow::Result<T>,
-) -> impl Fn(&str) -> anyhow::Result<Value> + Clone {
+fn or_none<T: serde::Serialize, E>(
+    parse: fn(&str) -> Result<T, E>,
+) -> impl Fn(&str) -> Result<Value, E> + Clone {
     move |text| match text.trim().eq_ignore_ascii_case("none") {
         true => Ok(Value::Null),
         false => Ok(json!(parse(text)?)),
@@ -65,16 +65,8 @@ fn cores(text: &str) -> anyhow::Result<f64> {
     cores.context("write a number of cores, like 2 or 0.5")
 }
 
-fn bytes(text: &str) -> anyhow::Result<u64> {
-    size::parse(text).map_err(anyhow::Error::msg)
-}
-
 fn count(text: &str) -> anyhow::Result<u32> {
     text.trim().parse().ok().context("write a whole number")
-}
-
-fn destination(text: &str) -> anyhow::Result<OutboundRule> {
-    text.parse().map_err(anyhow::Error::msg)
 }
 
 impl Flags {

@@ -10,7 +10,7 @@ mod retry;
 mod safekeeper;
 
 pub use agent::Agent;
-pub use call::{Call, Client, ClientError, Server, TRANSFER_TIMEOUT};
+pub use call::{Call, Chunks, Client, ClientError, Server, TRANSFER_TIMEOUT};
 pub use pageserver::Pageserver;
 pub use retry::{Failures, ask_any, first_answer};
 pub use safekeeper::Safekeeper;

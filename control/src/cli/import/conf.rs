@@ -5,11 +5,11 @@
 //! that runs our Postgres may have no right to read them.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
+use flint_host::files::if_found;
 use flint_proto::agent_api::Settings;
 
 use super::offline::{FIRST_DATABASE, OfflineCluster, in_hex};
@@ -41,10 +41,7 @@ async fn read_file(path: &Path, parser: &OfflineCluster, depth: usize) -> anyhow
     ensure!(depth <= DEPTH_MAX, "{} is included too deeply", path.display());
     let failed = || format!("cannot read {}", path.display());
     let mut settings = Settings::new();
-    let text = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(settings),
-        text => text.with_context(failed)?,
-    };
+    let Some(text) = if_found(fs::read(path)).with_context(failed)? else { return Ok(settings) };
     let entries = parse(&String::from_utf8_lossy(&text), parser).await.with_context(failed)?;
     for (name, value) in entries {
         let included = path.parent().unwrap_or(path).join(&value);

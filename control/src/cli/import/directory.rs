@@ -4,11 +4,12 @@
 //! cleanly is taken only if something says how far its WAL must reach.
 
 use std::fs::{self, File};
-use std::io::{BufReader, ErrorKind};
+use std::io::BufReader;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use flint_control::export_label::ExportLabel;
+use flint_host::files::if_found;
 use flint_pg::control::DbState;
 use flint_pg::wal::segment_file_name;
 use flint_pg::{ControlFile, Lsn, WalScanner};
@@ -150,12 +151,10 @@ fn check_backup(dir: &Path, data: &Path) -> anyhow::Result<()> {
          it has one"
     );
 
-    let manifest = match File::open(dir.join("backup_manifest")) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        file => BufReader::new(file.context("cannot open backup_manifest")?),
-    };
+    let file = if_found(File::open(dir.join("backup_manifest")));
+    let Some(file) = file.context("cannot open backup_manifest")? else { return Ok(()) };
     let manifest: Manifest =
-        serde_json::from_reader(manifest).context("cannot read backup_manifest")?;
+        serde_json::from_reader(BufReader::new(file)).context("cannot read backup_manifest")?;
     // A server that was itself restored keeps that older backup's manifest.
     if !manifest.wal_ranges.iter().any(|range| start.parse() == Ok(range.start)) {
         return Ok(());

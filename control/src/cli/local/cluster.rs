@@ -188,8 +188,8 @@ impl Cluster {
     pub fn create_tokens(&self) -> anyhow::Result<()> {
         Token::load_or_create(&self.dir.join(API_TOKEN))?;
         let storage = Token::load_or_create(&self.dir.join(STORAGE_TOKEN))?;
-        for agent in self.services().iter().filter(|it| it.role == Role::Agent) {
-            storage.for_agent(&agent.name).save(&self.token_file(agent))?;
+        for agent in self.agents() {
+            storage.for_agent(&agent.name).save(&self.token_file(&agent))?;
         }
         Ok(())
     }

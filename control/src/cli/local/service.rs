@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -154,7 +154,7 @@ impl Service {
         if self.log.metadata().is_ok_and(|log| log.len() > LOG_BYTES_MAX) {
             fs::rename(&self.log, self.log.with_extension("log.1"))?;
         }
-        let log = (DirBuilder::new().recursive(true).mode(0o700).create(logs))
+        let log = flint_host::files::create_private_dir(logs)
             .and_then(|()| File::options().append(true).create(true).open(&self.log))
             .with_context(|| format!("cannot open {}", self.log.display()))?;
 
