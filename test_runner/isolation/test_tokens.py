@@ -147,7 +147,7 @@ def check_read_only_token(cluster):
     auditor = TokenUser(cluster, "auditor", "--admin", "--read-only")
     for name, recorded in ("other", "other"), ("made-up", None):
         assert auditor.http("DELETE", f"/v1/tenants/{name}").status == 403
-        assert cluster.api("GET", "/audit?limit=1")["items"][0]["tenant"] == recorded
+        assert auditor.http("GET", "/v1/audit?limit=1").json()["items"][0]["tenant"] == recorded
 
 
 def check_audit_log(cluster):
