@@ -36,10 +36,39 @@ pub async fn prepare(
     agents: &[Name],
     shape: Shape,
 ) -> Result<()> {
-    if !path.try_exists()? {
-        until_it_answers(|| objects.probe()).await?;
-        return restore(objects, (path, keys), agents, shape).await;
+    if path.try_exists()? {
+        return probe_now_or_later(objects).await;
     }
+    until_it_answers(|| objects.probe()).await?;
+    let Some(object) = until_it_answers(|| backups::newest(objects)).await else {
+        return Ok(());
+    };
+    let Backup { shape: earlier, database } = Backup::decode(&object)?;
+    if let Some(earlier) = earlier.filter(|earlier| shape.is_weaker_than(earlier)) {
+        tracing::warn!("this Flint had {earlier}; its settings now give it {shape}");
+    }
+    let with_wal = until_it_answers(|| objects.list("v1/wal")).await;
+    let draft = path.with_extension("restoring");
+    for (file, suffix) in [path, &draft].into_iter().flat_map(|it| [(it, "-wal"), (it, "-shm")]) {
+        missing_is_fine(std::fs::remove_file(format!("{}{suffix}", file.display())))?;
+    }
+    write_durably(&draft, &database)?;
+    let store = Store::open_restored(&draft, keys)?;
+    adapt(&store, agents)?;
+    // A branch that was woken after the backup must not be begun a second time.
+    for branch in store.with(|db| branches::load(db, "b.stage < ?", [Stage::Awake as u8]))? {
+        if with_wal.contains(&branch.id.to_string()) {
+            store.raise_stage(branch.id, Stage::Awake)?;
+        }
+    }
+    write_durably(path, &store.serialize()?)?;
+    drop(store);
+    std::fs::remove_file(draft)?;
+    tracing::info!("restored the database from the object store");
+    Ok(())
+}
+
+async fn probe_now_or_later(objects: &Objects) -> Result<()> {
     let look = tokio::time::timeout(ANSWER_WAIT, backups::numbers(objects)).await;
     if matches!(look, Ok(Ok(_)))
         && let Ok(verdict) = objects.probe().await
@@ -71,40 +100,6 @@ async fn until_it_answers<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -
             None => tokio::time::sleep(RETRY_PAUSE).await,
         }
     }
-}
-
-async fn restore(
-    objects: &Objects,
-    (path, keys): (&Path, &Keys),
-    agents: &[Name],
-    shape: Shape,
-) -> Result<()> {
-    let Some(object) = until_it_answers(|| backups::newest(objects)).await else {
-        return Ok(());
-    };
-    let Backup { shape: earlier, database } = Backup::decode(&object)?;
-    if let Some(earlier) = earlier.filter(|earlier| shape.is_weaker_than(earlier)) {
-        tracing::warn!("this Flint had {earlier}; its settings now give it {shape}");
-    }
-    let with_wal = until_it_answers(|| objects.list("v1/wal")).await;
-    let draft = path.with_extension("restoring");
-    for (file, suffix) in [path, &draft].into_iter().flat_map(|it| [(it, "-wal"), (it, "-shm")]) {
-        missing_is_fine(std::fs::remove_file(format!("{}{suffix}", file.display())))?;
-    }
-    write_durably(&draft, &database)?;
-    let store = Store::open_restored(&draft, keys)?;
-    adapt(&store, agents)?;
-    // A branch that was woken after the backup must not be begun a second time.
-    for branch in store.with(|db| branches::load(db, "b.stage < ?", [Stage::Awake as u8]))? {
-        if with_wal.contains(&branch.id.to_string()) {
-            store.raise_stage(branch.id, Stage::Awake)?;
-        }
-    }
-    write_durably(path, &store.serialize()?)?;
-    drop(store);
-    std::fs::remove_file(draft)?;
-    tracing::info!("restored the database from the object store");
-    Ok(())
 }
 
 /// Makes a database that came from a backup fit for use with the agents in the settings.
