@@ -41,6 +41,9 @@ pub async fn record(
         let name = percent_encoding::percent_decode_str(rest.split('/').next()?);
         name.decode_utf8_lossy().parse().ok()
     });
+    // The log is bounded for each name, so a read-only token must not be able to make names up.
+    let exists = |name: &Name| matches!(api.fleet.store.tenant(name), Ok(Some(_)));
+    let named = named.filter(|name| !access.read_only || exists(name));
     // What a tenant's token tries on another tenant is in the log of its own.
     let (token, tenant, time) = (access.token, access.tenant.or(named), chrono::Utc::now());
     let mut entry = AuditEntry { id: 0, time, token, tenant, method, path, status: None };
@@ -71,13 +74,6 @@ async fn tenant_audit(api: Shared, path: TenantPath, query: Query<PageQuery>) ->
 fn entries(api: &Shared, tenant: Option<TenantId>, query: &PageQuery) -> Paged<AuditEntry> {
     let before = query.after.as_ref().map_or(Ok(i64::MAX), |id| id.as_str().parse());
     let before = before.map_err(|_| ApiError::bad_request("`after` takes the id of an entry"))?;
-    let Page { items, next } = page(
-        query,
-        |(id, _): &(Name, _)| id,
-        |window| {
-            let entries = api.fleet.store.audit(tenant, before, window.count)?.into_iter();
-            entries.map(|entry| Ok((entry.id.to_string().parse()?, entry))).collect()
-        },
-    )?;
-    Ok(Json(Page { items: items.into_iter().map(|(_, entry)| entry).collect(), next }))
+    let name = |entry: &AuditEntry| entry.id.to_string().parse().expect("a number is a name");
+    page(query, name, |window| api.fleet.store.audit(tenant, before, window.count)).map(Json)
 }

@@ -30,7 +30,7 @@ pub fn routes(routes: Routes) -> Routes {
     responses((status = 200, description = "A page of tenants", body = Page<Tenant>)))]
 async fn list_tenants(api: Shared, query: Query<PageQuery>) -> Paged<Tenant> {
     let fetch = |window: Window| api.fleet.store.tenants(window);
-    let Page { items, next } = page(&query, |row| &row.name, fetch)?;
+    let Page { items, next } = page(&query, |row| row.name.clone(), fetch)?;
     Ok(Json(Page { items: items.into_iter().map(views::tenant).collect(), next }))
 }
 
@@ -57,7 +57,7 @@ async fn tenant_status(api: Shared, caller: Caller, path: TenantPath) -> Answer<
 #[utoipa::path(put, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
     responses((status = 200, description = "The tenant", body = Tenant)))]
 async fn create_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
-    tenants::create(&api.fleet, api.initdb.clone(), &path.tenant).await.map(views::tenant).map(Json)
+    tenants::create(&api.fleet, &path.tenant).await.map(views::tenant).map(Json)
 }
 
 /// Change a tenant's history window, host rules or limits
