@@ -1,5 +1,6 @@
 """What the sandbox costs, beside a second Flint whose agent has it off."""
 
+import statistics
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -12,7 +13,8 @@ from fixtures.computes import run
 from fixtures.flint import Flint
 from fixtures.measure import Samples, alternate, report, seconds
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1800)
+STARTS, ROUNDS = 60, 8
 PREWARM = "select pg_prewarm(oid) from pg_class where relname like 'pgbench%'"
 
 
@@ -46,13 +48,19 @@ def rate(url: str, *flags: str) -> float:
 def test_pgbench(sides: dict[str, Flint], flags: list[str]) -> None:
     """Many short rounds over several starts, because time and each start change the speed more."""
     rates: Samples = {name: [] for name in sides}
-    for _ in range(8):
+    ratios = []
+    for _ in range(STARTS):
         primaries = {
             name: flint.primary.restart(shared_buffers="256MB") for name, flint in sides.items()
         }
         for primary in primaries.values():
             primary.sql("create extension if not exists pg_prewarm", PREWARM)
         runs = {name: partial(rate, primary.url, *flags) for name, primary in primaries.items()}
-        for name, values in alternate(runs, 24).items():
+        turns = alternate(runs, ROUNDS)
+        for name, values in turns.items():
             rates[name] += values
+        sandboxed, plain = map(statistics.geometric_mean, turns.values())
+        ratios.append(sandboxed / plain)
     report(f"pgbench {flags}, 4 clients", "transactions a second", rates)
+    mean, margin = statistics.mean(ratios), 2 * statistics.stdev(ratios) / STARTS**0.5
+    print(f"  mean of the starts' ratios: {mean:.3f}, with 95% confidence within {margin:.3f}")
