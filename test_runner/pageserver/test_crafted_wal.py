@@ -154,6 +154,18 @@ def test_old_pages_never_resurface(craft):
             assert served[-1] == client.read(TABLE, Fork.VM, 0, 1, lsn)[0] == ZEROS
 
 
+def test_a_write_right_after_a_database_copy_finds_the_copied_relation(craft):
+    crafted, source, copy = craft(), Rel(1663, 9, 1), Rel(1663, 10, 1)
+    for block in range(3):
+        crafted.wal.image(source, block, filled(1))
+    crafted.wal.copy_database(9, 10)
+    crafted.wal.image(copy, 0, filled(2))
+    lsn = crafted.push()
+    with crafted.branch.connect() as client:
+        assert client.sizes(copy, lsn) == {Fork.MAIN: 3}
+        assert [page[-1] for page in client.read(copy, Fork.MAIN, 0, 3, lsn)] == [2, 1, 1]
+
+
 def test_truncation_clears_the_tails_of_both_maps(craft):
     crafted = craft()
     crafted.wal.image(TABLE, 40000, filled(1))

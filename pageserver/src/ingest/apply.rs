@@ -46,7 +46,8 @@ impl Writer<'_> {
             }
             _ => None,
         };
-        if reads_the_store(&effect) {
+        let goes_alone = reads_the_store(&effect);
+        if goes_alone {
             self.commit()?;
         }
 
@@ -67,6 +68,11 @@ impl Writer<'_> {
         // This version comes last, and so marks the record as whole in the batch.
         self.batch.put(Key::Progress, lsn, &self.progress);
         self.blocks_added += std::mem::take(&mut self.blocks_added_by_record);
+        // A relation that was written ahead is in neither the writer's cache nor its view of the
+        // store. The next record would find the relation as it was before this one.
+        if goes_alone {
+            self.commit()?;
+        }
         Ok(())
     }
 
