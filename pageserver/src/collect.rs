@@ -64,7 +64,8 @@ pub async fn regularly(collector: Collector) {
         for branch in branches.all() {
             let retention = branch.retention();
             let is_due = done.get(&branch.id).is_none_or(|last| {
-                let expired = retention.from - last.retention.from;
+                // A branch that is deleted and attached again retains everything once more.
+                let expired = retention.from.saturating_sub(last.retention.from);
                 last.retention != retention
                     && (expired > last.kept_bytes / EXPIRED_SHARE
                         || Instant::now() > last.rested_at
