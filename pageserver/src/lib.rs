@@ -37,7 +37,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_host::{DirLock, PgSettings};
+use flint_host::{DirLock, PgSettings, SpaceSettings};
 use flint_objects::{ObjectSettings, Objects};
 use flint_service::{Shutdown, Token, bind};
 
@@ -82,10 +82,8 @@ pub struct Settings {
     /// The time between uploads to the object store
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     upload_seconds: u32,
-    /// Primaries refuse writes while the disk has less than this many megabytes free; those of the
-    /// largest tenants stop earlier
-    #[arg(long, default_value_t = 256)]
-    reserve_megabytes: u32,
+    #[command(flatten)]
+    space: SpaceSettings,
     /// The memory to stay within, in megabytes
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(64..))]
     memory_mb: u32,
@@ -159,7 +157,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     };
     let disk = DiskWatch {
         dir: settings.dir.clone(),
-        reserve_bytes: u64::from(settings.reserve_megabytes) << 20,
+        reserve_bytes: settings.space.reserve_bytes(),
         store: store.clone(),
         branches: branches.clone(),
         health: health.clone(),
