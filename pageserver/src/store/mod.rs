@@ -33,13 +33,7 @@ pub use self::version::Version;
 pub use self::view::{Chain, StoreView};
 
 /// The version of the keys and of everything in the values.
-const FORMAT_VERSION: u32 = UPGRADES.len() as u32 + 1;
-/// The first upgrade turns version 1 into version 2. A crash can make an upgrade run again.
-const UPGRADES: &[Upgrade] = &[
-    // Version 2 only adds kinds of keys.
-    |_| Ok(()),
-];
-type Upgrade = fn(&Store) -> Result<()>;
+const FORMAT_VERSION: u32 = 2;
 const BLOCK_BYTES: usize = 16 << 10;
 const MEMTABLES_MAX: usize = 3;
 const MEMTABLE_BYTES_MAX: usize = 64 << 20;
@@ -150,16 +144,11 @@ impl Store {
         let memtable_bytes = (memory_bytes / 2 / MEMTABLES_MAX).min(MEMTABLE_BYTES_MAX);
         let db = DB::open(&options(memory_bytes, memtable_bytes), path)?;
         let store = Store { db, memtable_bytes, parents: RwLock::default() };
-        let Some(stored) = store.db.get(key::FORMAT)? else {
-            return store.set_format(FORMAT_VERSION).map(|()| store);
-        };
-        let found: u32 = decode(&stored)?;
-        if !(1..=FORMAT_VERSION).contains(&found) {
-            return Err(StoreError::Format { found, ours: FORMAT_VERSION });
-        }
-        for (next, upgrade) in (2..).zip(UPGRADES).skip(found as usize - 1) {
-            upgrade(&store)?;
-            store.set_format(next)?;
+        match store.db.get(key::FORMAT)?.map(|stored| decode(&stored)).transpose()? {
+            Some(FORMAT_VERSION) => {}
+            // Version 2 only adds kinds of keys to version 1.
+            None | Some(1) => store.set_format(FORMAT_VERSION)?,
+            Some(found) => return Err(StoreError::Format { found, ours: FORMAT_VERSION }),
         }
         Ok(store)
     }
