@@ -181,7 +181,6 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         ingest,
         uploader: Arc::new(uploader.into()),
         first_states: FirstStates::new(objects, memory_bytes / 8, shutdown.clone()),
-        tenant_locks: Default::default(),
         tasks: Default::default(),
     });
     server.resume_all()?;

@@ -1,14 +1,13 @@
 //! Attaching and deleting branches, and the other state that the HTTP API works on.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use flint_pg::{Lsn, PAGE_SIZE};
 use flint_proto::pageserver_api::{AttachBranch, BranchPoint, PageUsage, Retention};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult, RepeatedErrorLog, Shutdown, Token};
-use parking_lot::Mutex;
 use tokio::task::block_in_place;
 use tokio_util::task::TaskTracker;
 
@@ -38,8 +37,6 @@ pub struct Server {
     pub ingest: Arc<Ingest>,
     pub uploader: Arc<tokio::sync::Mutex<Uploader>>,
     pub first_states: FirstStates,
-    /// These locks let one call at a time change a tenant's branches.
-    pub tenant_locks: Mutex<HashMap<TenantId, Weak<tokio::sync::Mutex<()>>>>,
     /// The work that must end before the store's last flush.
     pub tasks: TaskTracker,
 }
@@ -67,7 +64,8 @@ impl Server {
         id: BranchId,
         request: AttachBranch,
     ) -> ApiResult<Arc<Branch>> {
-        let _lock = self.tenant_lock(tenant).lock_owned().await;
+        let shares = self.tenants.get(tenant);
+        let _lock = shares.changing.lock().await;
         if let Some(branch) = self.attached(tenant, id)? {
             if branch.origin.branch_point() != request.parent {
                 return Err(ApiError::conflict(format!("branch {id} has another origin")));
@@ -77,9 +75,7 @@ impl Server {
         }
         let origin = match request.parent {
             Some(point) => block_in_place(|| self.origin_at(tenant, point))?,
-            None => {
-                self.first_states.load(tenant, &self.tenants.get(tenant), &self.store, id).await?
-            }
+            None => self.first_states.load(&shares, &self.store, id).await?,
         };
         let AttachBranch { safekeepers, idle, .. } = request.clone();
         let retention = Retention { from: origin.start_lsn, ..Retention::default() };
@@ -107,7 +103,7 @@ impl Server {
 
     /// Narrows a branch's history. Its attached children keep their LSNs, whatever `order` says.
     pub async fn retain(&self, branch: &Branch, mut order: Retention) -> ApiResult<()> {
-        let _lock = self.tenant_lock(branch.origin.tenant).lock_owned().await;
+        let _lock = branch.tenant.changing.lock().await;
         order.points.extend(self.branches.forks(branch.id));
         order.points.retain(|point| *point < order.from);
         block_in_place(|| {
@@ -118,7 +114,8 @@ impl Server {
 
     /// Deletes a branch, or what a failed load has left of one. The call is safe to repeat.
     pub async fn delete(self: Arc<Self>, tenant: TenantId, id: BranchId) -> ApiResult<()> {
-        let _lock = self.tenant_lock(tenant).lock_owned().await;
+        let shares = self.tenants.get(tenant);
+        let _lock = shares.changing.lock().await;
         if let Some(branch) = self.attached(tenant, id)? {
             if !self.branches.forks(id).is_empty() {
                 return Err(ApiError::conflict(format!("branch {id} has branches of its own")));
@@ -140,14 +137,6 @@ impl Server {
             }
             found => Ok(found),
         }
-    }
-
-    fn tenant_lock(&self, id: TenantId) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = self.tenant_locks.lock();
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(&id).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(id, Arc::downgrade(&lock));
-        lock
     }
 
     fn resume(&self, id: BranchId, stored: StoredBranch) -> Result<Arc<Branch>, StoreError> {

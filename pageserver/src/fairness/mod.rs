@@ -39,6 +39,9 @@ pub struct Tenants {
 
 /// What the branches of one tenant share.
 pub struct Tenant {
+    pub id: TenantId,
+    /// This lock lets one call at a time change the tenant's branches.
+    pub changing: tokio::sync::Mutex<()>,
     pub reads: ReadShare,
     pub memory: MemoryShare,
     pub pace: WritePace,
@@ -79,6 +82,8 @@ impl Tenants {
         }
         let ingests_max = (self.cpus / 2).min(self.memory_bytes / 16 / INGEST_BYTES).max(2);
         let tenant = Arc::new(Tenant {
+            id,
+            changing: Default::default(),
             reads: ReadShare::new(self.read_turns.clone(), id),
             memory: self.budget.share(),
             pace: WritePace::default(),

@@ -132,11 +132,11 @@ impl FirstStates {
     /// Writes the tenant's first state to the store as the start of `branch`.
     pub async fn load(
         &self,
-        tenant: TenantId,
         shares: &Tenant,
         store: &Store,
         branch: BranchId,
     ) -> Result<BranchOrigin> {
+        let tenant = shares.id;
         let manifest = self.manifest(tenant).await?;
         let control = ControlFile::parse(&manifest.control_file)
             .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
