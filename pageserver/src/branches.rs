@@ -40,12 +40,11 @@ impl Branches {
         self.0.write().remove(&id);
     }
 
-    /// Flushes the store, and notes for each branch how much of it is now durable.
-    pub fn flush(&self, store: &Store) -> Result<(), StoreError> {
-        let branches = self.all();
-        let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
+    /// Flushes the store. Notes and returns for each branch how much of it is now durable.
+    pub fn flush(&self, store: &Store) -> Result<Vec<(Lsn, Arc<Branch>)>, StoreError> {
+        let ingested: Vec<_> = self.all().into_iter().map(|it| (it.ingested(), it)).collect();
         store.flush()?;
-        branches.iter().zip(ingested).for_each(|(branch, lsn)| branch.note_durable(lsn));
-        Ok(())
+        ingested.iter().for_each(|(lsn, branch)| branch.note_durable(*lsn));
+        Ok(ingested)
     }
 }

@@ -17,7 +17,7 @@ use crate::branches::Branches;
 use crate::fairness::Tenants;
 use crate::first_state::FirstStates;
 use crate::health::Health;
-use crate::ingest::{IMAGES_WANTED_MAX, Ingest};
+use crate::ingest::Ingest;
 use crate::pages::Pages;
 use crate::state::IngestProgress;
 use crate::store::{Key, Store, StoreError};
@@ -149,11 +149,7 @@ impl Server {
         let tenant = self.tenants.get(stored.origin.tenant);
         let branch = Arc::new(Branch::new(id, stored, parent, tenant, progress.end));
         self.branches.insert(branch.clone());
-        let (images_wanted, image_queue) = tokio::sync::mpsc::channel(IMAGES_WANTED_MAX);
-        let ingest = self.ingest.clone().follow(branch.clone(), images_wanted);
-        let upkeep = self.ingest.clone().keep_up(branch.clone(), image_queue);
-        self.tasks.spawn(branch.tasks.track_future(ingest));
-        self.tasks.spawn(branch.tasks.track_future(upkeep));
+        self.ingest.start(&branch, &self.tasks);
         Ok(branch)
     }
 

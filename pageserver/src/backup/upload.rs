@@ -85,10 +85,9 @@ impl Uploader {
 
     /// Returns once the object store has all that was ingested before the call.
     pub async fn upload(&mut self) -> Result<()> {
-        let branches = self.branches.all();
-        let ingested: Vec<_> = branches.iter().map(|branch| branch.ingested()).collect();
+        let flushed = block_in_place(|| self.branches.flush(&self.store))?;
         self.publish().await?;
-        branches.iter().zip(ingested).for_each(|(branch, lsn)| branch.note_uploaded(lsn));
+        flushed.iter().for_each(|(lsn, branch)| branch.note_uploaded(*lsn));
         // Deletes come last, so that one which fails neither repeats an upload nor holds history.
         if let Some((generation, name)) = self.replaced_by.clone() {
             self.delete_the_rest(generation, &name).await?;
@@ -97,8 +96,8 @@ impl Uploader {
         Ok(())
     }
 
+    /// The store must have been flushed.
     async fn publish(&mut self) -> Result<()> {
-        block_in_place(|| self.branches.flush(&self.store))?;
         let fingerprint = Some(self.store.fingerprint()?);
         if fingerprint == self.published {
             return Ok(());

@@ -14,8 +14,10 @@ use std::time::Duration;
 
 use flint_pg::{BlockTag, WalDecoder};
 use flint_service::{RepeatedErrorLog, Shutdown, Token};
+use futures_util::FutureExt;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::block_in_place;
+use tokio_util::task::TaskTracker;
 
 use self::replication::{Event, Replication, Status};
 use self::writer::Writer;
@@ -44,7 +46,7 @@ const IDLE_START_TIME: Duration = Duration::from_secs(QUIET_KEEPALIVES as u64);
 
 /// Each branch queues this many pages whose chains of records have probably grown long. A request
 /// that does not fit is dropped: a busy page soon makes another.
-pub const IMAGES_WANTED_MAX: usize = 1024;
+const IMAGES_WANTED_MAX: usize = 1024;
 
 /// What the ingest tasks of all branches share.
 pub struct Ingest {
@@ -56,55 +58,61 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Ingests until shutdown or deletion, or until it meets WAL that this build cannot use.
-    pub async fn follow(self: Arc<Self>, branch: Arc<Branch>, images: mpsc::Sender<BlockTag>) {
+    /// Runs the branch's ingest and its upkeep until shutdown or deletion.
+    pub fn start(self: &Arc<Self>, branch: &Arc<Branch>, tasks: &TaskTracker) {
+        let (images_wanted, image_queue) = mpsc::channel(IMAGES_WANTED_MAX);
+        let ingest = self.clone().follow(branch.clone(), images_wanted).boxed();
+        let upkeep = self.clone().keep_up(branch.clone(), image_queue).boxed();
+        for work in [ingest, upkeep] {
+            // Ingest can only be dropped between batches, since nothing in a batch awaits.
+            let work = branch.deleted.clone().run_until_cancelled_owned(work);
+            let work = self.shutdown.clone().run_until_cancelled_owned(work);
+            tasks.spawn(branch.tasks.track_future(work));
+        }
+    }
+
+    /// Ingests until it meets WAL that this build cannot use.
+    async fn follow(self: Arc<Self>, branch: Arc<Branch>, images: mpsc::Sender<BlockTag>) {
         let mut error_log = RepeatedErrorLog::new("ingest");
-        let work = async {
-            tokio::select! {
-                biased;
-                () = branch.rest() => {}
-                turn = IDLE_STARTS.acquire() => drop(tokio::spawn(async move {
-                    tokio::time::sleep(IDLE_START_TIME).await;
-                    drop(turn);
-                })),
+        tokio::select! {
+            biased;
+            () = branch.rest() => {}
+            turn = IDLE_STARTS.acquire() => drop(tokio::spawn(async move {
+                tokio::time::sleep(IDLE_START_TIME).await;
+                drop(turn);
+            })),
+        }
+        let mut memory_wanted = None;
+        loop {
+            let mut memory = branch.tenant.memory.lease();
+            if let Some(bytes) = memory_wanted.take() {
+                memory.wait_for(bytes).await;
             }
-            let mut memory_wanted = None;
-            loop {
-                let mut memory = branch.tenant.memory.lease();
-                if let Some(bytes) = memory_wanted.take() {
-                    memory.wait_for(bytes).await;
-                }
-                let Err(error) = self.follow_any(&branch, memory, &images).await else {
-                    tracing::info!(branch = %branch.id, "rests until more of its WAL is wanted");
-                    branch.rest().await;
+            let Err(error) = self.follow_any(&branch, memory, &images).await else {
+                tracing::info!(branch = %branch.id, "rests until more of its WAL is wanted");
+                branch.rest().await;
+                continue;
+            };
+            let halt = |cause: String| {
+                tracing::error!(branch = %branch.id, "ingest has halted: {cause}");
+                branch.halt(cause)
+            };
+            match error {
+                IngestError::Wal(error) => return halt(error.to_string()),
+                IngestError::Memory(Shortage::InUse(bytes)) => {
+                    tracing::info!(branch = %branch.id, "ingest pauses: {error}");
+                    memory_wanted = Some(bytes);
                     continue;
-                };
-                let halt = |cause: String| {
-                    tracing::error!(branch = %branch.id, "ingest has halted: {cause}");
-                    branch.halt(cause)
-                };
-                match error {
-                    IngestError::Wal(error) => return halt(error.to_string()),
-                    IngestError::Memory(Shortage::InUse(bytes)) => {
-                        tracing::info!(branch = %branch.id, "ingest pauses: {error}");
-                        memory_wanted = Some(bytes);
-                        continue;
-                    }
-                    IngestError::Memory(_) | IngestError::Fault(ReadError::Panicked(_)) => {
-                        return halt(format!(
-                            "cannot apply the WAL at {}: {error}",
-                            branch.ingested()
-                        ));
-                    }
-                    _ if branch.check_open().is_err() || self.shutdown.is_cancelled() => return,
-                    error => error_log.failed(format_args!("branch {}: {error}", branch.id)),
                 }
-                branch.note_ingest(false);
-                tokio::time::sleep(FAULT_PAUSE).await;
+                IngestError::Memory(_) | IngestError::Fault(ReadError::Panicked(_)) => {
+                    return halt(format!("cannot apply the WAL at {}: {error}", branch.ingested()));
+                }
+                _ if branch.check_open().is_err() || self.shutdown.is_cancelled() => return,
+                error => error_log.failed(format_args!("branch {}: {error}", branch.id)),
             }
-        };
-        // The work can only be dropped between batches, since nothing in a batch awaits.
-        self.shutdown.run_until_cancelled(branch.deleted.run_until_cancelled(work)).await;
+            branch.note_ingest(false);
+            tokio::time::sleep(FAULT_PAUSE).await;
+        }
     }
 
     /// Goes round the safekeepers, pausing after each round in which none gave any WAL.

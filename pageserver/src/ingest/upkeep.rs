@@ -24,26 +24,23 @@ impl Ingest {
         branch: Arc<Branch>,
         mut images: mpsc::Receiver<BlockTag>,
     ) {
-        let work = async {
-            while let Err(error) = self.add_up_relations(&branch).await {
-                tracing::debug!(branch = %branch.id, "cannot add up the relations yet: {error}");
-                tokio::time::sleep(RETRY_PAUSE).await;
+        while let Err(error) = self.add_up_relations(&branch).await {
+            tracing::debug!(branch = %branch.id, "cannot add up the relations yet: {error}");
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+        while let Some(tag) = images.recv().await {
+            let _turn = branch.tenant.upkeep_turn.acquire().await;
+            let BlockTag { rel, fork, block } = tag;
+            let reader = || self.pages.reader_at(&branch, branch.ingested());
+            let read = || reader()?.read(rel, fork, block..block + 1);
+            // The relation may be gone. Whoever needs the page hears of any other failure.
+            if let Err(error) = block_in_place(|| branch.contain("image", read)) {
+                tracing::debug!(branch = %branch.id, "made no image of {tag}: {error}");
             }
-            while let Some(tag) = images.recv().await {
-                let _turn = branch.tenant.upkeep_turn.acquire().await;
-                let BlockTag { rel, fork, block } = tag;
-                let reader = || self.pages.reader_at(&branch, branch.ingested());
-                let read = || reader()?.read(rel, fork, block..block + 1);
-                // The relation may be gone. Whoever needs the page hears of any other failure.
-                if let Err(error) = block_in_place(|| branch.contain("image", read)) {
-                    tracing::debug!(branch = %branch.id, "made no image of {tag}: {error}");
-                }
-                if self.shutdown.is_cancelled() || branch.deleted.is_cancelled() {
-                    return;
-                }
+            if self.shutdown.is_cancelled() || branch.deleted.is_cancelled() {
+                return;
             }
-        };
-        self.shutdown.run_until_cancelled(branch.deleted.run_until_cancelled(work)).await;
+        }
     }
 
     /// Ingest keeps the sum current from then on.
