@@ -51,7 +51,7 @@ pub fn within_share<T, E: From<ReadError>>(
 ) -> Result<(T, Counted), E> {
     let tenant = &branch.tenant;
     let _one_at_a_time = tenant.table_reader.lock();
-    if tenant.unsent_files.get() > tenant.unsent_bytes_max {
+    if tenant.unsent_files.is_full() {
         let cause = "the tenant's earlier bundles and exports have not been read";
         return Err(ReadError::Busy(cause.into()).into());
     }

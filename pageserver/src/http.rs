@@ -18,7 +18,6 @@ use flint_proto::{BranchId, TenantId};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, ApiResult, Token, tar};
-use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
 use crate::access::Access;
@@ -28,10 +27,6 @@ use crate::export::Export;
 use crate::fairness::Counted;
 use crate::server::Server;
 use crate::{bundle, kept, position, store};
-
-/// Bounds the exports in progress, each of which takes a thread and a few megabytes. A tenant
-/// that has none gets one beyond the bound.
-static EXPORTS: Semaphore = Semaphore::const_new(8);
 
 type Shared = State<Arc<Server>>;
 type BranchIds = Path<(TenantId, BranchId)>;
@@ -157,13 +152,14 @@ async fn put_first_state(
     Path(tenant): Path<TenantId>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    let tar = tar::received(body);
-    to_the_end(server, async move |server| Ok(server.first_states.put(tenant, tar).await?)).await?;
+    let (tenant, tar) = (server.tenants.get(tenant), tar::received(body));
+    to_the_end(server, async move |server| Ok(server.first_states.put(&tenant, tar).await?))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn delete_first_state(server: Shared, Path(tenant): Path<TenantId>) -> ApiResult<StatusCode> {
-    server.first_states.delete(tenant).await?;
+    server.first_states.delete(&server.tenants.get(tenant)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -238,11 +234,10 @@ async fn export_plan(
 
 async fn export(server: Shared, ids: BranchIds, query: Query<ExportQuery>) -> ApiResult<Body> {
     let branch = attached(&server, ids)?;
-    let turn = EXPORTS.try_acquire().ok();
-    if turn.is_none() && branch.tenant.exports.get() > 0 {
+    if branch.tenant.exports.is_full() {
         return Err(ApiError::unavailable("too many exports are under way"));
     }
-    let turn = (turn, branch.tenant.exports.add(1));
+    let turn = branch.tenant.exports.add(1);
     Ok(Body::from_stream(tar::written_by(move |out| {
         let _turn = turn;
         let write = || Export::plan(&server.pages, &branch, query.lsn)?.write(out);

@@ -197,7 +197,7 @@ impl PageService {
         branch.wait_unless(request.unchanged_since, epoch, is_abandoned)?;
         let busy = || ReadError::Busy("the tenant's earlier reads have not ended".into());
         let _turn = tenant.reads.take_turn(is_abandoned).ok_or_else(busy)?;
-        while tenant.unsent_pages.get() > tenant.unsent_bytes_max && !is_abandoned() {
+        while tenant.unsent_pages.is_full() && !is_abandoned() {
             self.connections.close_an_unread(branch.origin.tenant);
             std::thread::sleep(UNSENT_PAUSE);
         }

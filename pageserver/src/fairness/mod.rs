@@ -5,11 +5,11 @@
 mod cache;
 mod memory;
 mod pace;
+mod quota;
 mod time_slice;
 mod turns;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use flint_proto::TenantId;
@@ -20,6 +20,8 @@ pub use self::cache::{AttachmentId, FairCache};
 use self::memory::{MemoryBudget, MemoryShare};
 pub use self::memory::{MemoryLease, Shortage};
 use self::pace::WritePace;
+use self::quota::Quota;
+pub use self::quota::{Counted, Tally};
 pub use self::time_slice::set_short_time_slice;
 use self::turns::{ReadShare, ReadTurns};
 
@@ -28,12 +30,22 @@ const READ_BYTES: usize = 8 << 20;
 /// Ingest can take this much for a batch without asking the budget.
 pub const INGEST_BYTES: usize = 12 << 20;
 const CALLS_MAX: usize = 32;
+/// Each export takes a thread and a few megabytes.
+const EXPORTS_MAX: usize = 8;
+/// A tenant can have this much unsent, and this much in an upload, whatever the others have.
+const UNSENT_BYTES_MIN: usize = 1 << 20;
+const UPLOAD_BYTES_MIN: usize = 4 << 20;
 
 pub struct Tenants {
     memory_bytes: usize,
     cpus: usize,
     budget: MemoryBudget,
     read_turns: Arc<ReadTurns>,
+    batches: Quota,
+    exports: Quota,
+    uploads: Quota,
+    unsent_pages: Quota,
+    unsent_files: Quota,
     known: Mutex<HashMap<TenantId, Weak<Tenant>>>,
 }
 
@@ -54,23 +66,32 @@ pub struct Tenant {
     pub calls: Semaphore,
     /// This lock is held while a bundle or an export has a branch's tables in memory.
     pub table_reader: Mutex<()>,
+    /// The number of branches that are applying WAL.
+    pub batches: Tally,
     pub exports: Tally,
+    /// The bytes that first states hold while they are uploaded.
+    pub uploads: Tally,
     /// The bytes of replies on the page port that the clients have not yet taken.
     pub unsent_pages: Tally,
     /// The same for the files of bundles and exports.
     pub unsent_files: Tally,
-    pub unsent_bytes_max: usize,
 }
 
 impl Tenants {
     pub fn new(memory_bytes: usize, cpus: usize) -> Tenants {
         // A read can wait for the disk, so a tenant that is alone gets more turns than CPUs.
         let reads_max = (4 * cpus).min(memory_bytes / 8 / READ_BYTES).max(4);
+        let unsent = || Quota::new(UNSENT_BYTES_MIN, memory_bytes / 32, memory_bytes / 16);
         Tenants {
             memory_bytes,
             cpus,
             budget: MemoryBudget::new(memory_bytes / 8),
             read_turns: Arc::new(ReadTurns::new(cpus, reads_max)),
+            batches: Quota::new(0, usize::MAX, (memory_bytes / 8 / INGEST_BYTES).max(4)),
+            exports: Quota::new(0, usize::MAX, EXPORTS_MAX),
+            uploads: Quota::new(UPLOAD_BYTES_MIN, usize::MAX, memory_bytes / 8),
+            unsent_pages: unsent(),
+            unsent_files: unsent(),
             known: Mutex::default(),
         }
     }
@@ -92,36 +113,14 @@ impl Tenants {
             collection_turn: Semaphore::new(1),
             calls: Semaphore::new(CALLS_MAX),
             table_reader: Mutex::default(),
-            exports: Tally::default(),
-            unsent_pages: Tally::default(),
-            unsent_files: Tally::default(),
-            unsent_bytes_max: self.memory_bytes / 32,
+            batches: self.batches.tally(),
+            exports: self.exports.tally(),
+            uploads: self.uploads.tally(),
+            unsent_pages: self.unsent_pages.tally(),
+            unsent_files: self.unsent_files.tally(),
         });
         known.retain(|_, other| other.strong_count() > 0);
         known.insert(id, Arc::downgrade(&tenant));
         tenant
-    }
-}
-
-/// A sum of amounts, each of which counts until its [`Counted`] is dropped.
-#[derive(Default)]
-pub struct Tally(Arc<AtomicUsize>);
-
-pub struct Counted(Arc<AtomicUsize>, usize);
-
-impl Tally {
-    pub fn get(&self) -> usize {
-        self.0.load(Relaxed)
-    }
-
-    pub fn add(&self, amount: usize) -> Counted {
-        self.0.fetch_add(amount, Relaxed);
-        Counted(self.0.clone(), amount)
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
     }
 }

@@ -64,11 +64,13 @@ enum Item {
 }
 
 /// Reads the tar to its end and checks it. `on_page` gets each page of a relation
-/// or an SLRU. With `checkpoint`, the WAL at that LSN is kept.
+/// or an SLRU, and `on_hold` the memory that each file adds. With `checkpoint`,
+/// the WAL at that LSN is kept.
 pub fn read(
     tar: impl Read,
     checkpoint: Option<Lsn>,
     held_bytes_max: usize,
+    mut on_hold: impl FnMut(usize) -> Result<(), FirstStateError>,
     mut on_page: impl FnMut(Key, Bytes) -> Result<(), StoreError>,
 ) -> Result<(ControlFile, Contents), FirstStateError> {
     let mut contents = Contents::default();
@@ -91,6 +93,7 @@ pub fn read(
                 held_bytes_max >> 20
             )));
         }
+        on_hold((whole_bytes + ITEM_BYTES) as usize)?;
         let kind = entry.header().entry_type();
         let right_kind = match item {
             Item::Tablespace(_) | Item::Folder(_) => kind.is_dir(),
@@ -336,7 +339,10 @@ mod tests {
                 tar.append_data(&mut header, path, &vec![0; length][..]).unwrap();
             }
             let tar = tar.into_inner().unwrap();
-            read(&tar[..], None, 100_000, |_, _| Ok(())).map(drop).unwrap_err().to_string()
+            read(&tar[..], None, 100_000, |_| Ok(()), |_, _| Ok(()))
+                .map(drop)
+                .unwrap_err()
+                .to_string()
         };
         let many = |name: &'static str, count, length| {
             (1..=count).map(move |number| (format!("base/{number}/{name}"), length))

@@ -21,6 +21,8 @@ pub enum FirstStateError {
     Damaged(String),
     #[error("the first state of tenant {0} is still being stored")]
     Uploading(TenantId),
+    #[error("the first states that are being stored take too much memory together; try again")]
+    Crowded,
     #[error("the page server is shutting down")]
     Closing,
     #[error("the page server met a bug of its own: {0}")]
@@ -33,12 +35,12 @@ pub enum FirstStateError {
 
 impl From<FirstStateError> for ApiError {
     fn from(error: FirstStateError) -> ApiError {
-        use FirstStateError::{Closing, Exists, Invalid, Missing, ObjectStore, Uploading, Version};
+        use FirstStateError::*;
         match error {
             Invalid(_) => ApiError::bad_request(error),
             Missing(_) => ApiError::not_found(error),
             Exists(_) | Version { .. } => ApiError::conflict(error),
-            Closing | Uploading(_) | ObjectStore(_) => ApiError::unavailable(error),
+            Closing | Crowded | Uploading(_) | ObjectStore(_) => ApiError::unavailable(error),
             _ => ApiError::internal(error),
         }
     }

@@ -39,7 +39,8 @@ pub fn load(
     // The decoder starts at the end of the record before, which can be ahead of a page header.
     let wal_from = control.checkpoint_lsn().canonical();
     // What the tar has besides pages was bounded when it was stored.
-    let (_, contents) = archive::read(tar, Some(wal_from), usize::MAX, |key, page| {
+    let hold = |_| Ok(());
+    let (_, contents) = archive::read(tar, Some(wal_from), usize::MAX, hold, |key, page| {
         let version =
             if matches!(key, Key::Page(_)) { version_of(page) } else { Version::Whole(page) };
         loader.batch.push(key, LSN, version);

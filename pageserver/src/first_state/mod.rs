@@ -12,7 +12,6 @@ mod load;
 mod pieces;
 
 use std::io::{self, Read, Write};
-use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use flint_host::random_hex;
@@ -21,7 +20,6 @@ use flint_pg::ControlFile;
 use flint_proto::{BranchId, TenantId};
 use flint_service::Shutdown;
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 use tokio::task::block_in_place;
@@ -30,7 +28,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use self::error::{FirstStateError, Result};
 use self::pieces::{MissingPiece, PieceWriter};
 use crate::branch::BranchOrigin;
-use crate::fairness::Tenant;
+use crate::fairness::{Tally, Tenant};
 use crate::panics;
 use crate::store::{Store, encode};
 
@@ -67,8 +65,6 @@ pub struct FirstStates {
     objects: Objects,
     /// This client retries for longer, because one failed request would end a whole import.
     patient: Objects,
-    /// The tenants of the uploads in progress.
-    uploads: Mutex<Vec<Weak<TenantId>>>,
     /// The most that one first state may have in memory, which is all but its pages.
     held_bytes_max: usize,
     shutdown: Shutdown,
@@ -84,25 +80,23 @@ fn upload_failed(error: io::Error) -> FirstStateError {
 
 impl FirstStates {
     pub fn new(objects: Objects, held_bytes_max: usize, shutdown: Shutdown) -> FirstStates {
-        let (patient, uploads) = (objects.patient(), Mutex::default());
-        FirstStates { objects, patient, uploads, held_bytes_max, shutdown }
+        FirstStates { patient: objects.patient(), objects, held_bytes_max, shutdown }
     }
 
     /// Checks the tar on its way into the object store. Repeating it changes nothing.
     pub async fn put(
         &self,
-        tenant: TenantId,
+        shares: &Tenant,
         tar: impl Stream<Item = io::Result<Bytes>>,
     ) -> Result<()> {
-        let upload = Arc::new(tenant);
-        self.uploads.lock().retain(|other| other.strong_count() > 0);
-        self.uploads.lock().push(Arc::downgrade(&upload));
+        let (tenant, _refuses_deletion) = (shares.id, shares.uploads.add(READ_BUFFER_BYTES));
         let tar = StreamReader::new(Box::pin(tar.take_until(self.shutdown.cancelled())));
         let tar_name = format!("{}.tar", random_hex(8));
         let mut pieces = PieceWriter::new(&self.patient, &self.shutdown, path(tenant, &tar_name));
         let copy = async {
-            let (control, tar_crc) =
-                contained(|| check_and_copy(tar, self.held_bytes_max, &mut pieces))?;
+            let (control, tar_crc) = contained(|| {
+                check_and_copy(tar, self.held_bytes_max, &shares.uploads, &mut pieces)
+            })?;
             let tar_pieces = pieces.finish().await.map_err(upload_failed)?;
             let (version, control_file) = (MANIFEST_VERSION, Bytes::from(control.encode()));
             Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces })
@@ -171,8 +165,9 @@ impl FirstStates {
     }
 
     /// Deletes the manifest first, so that what a crash leaves does not count as a first state.
-    pub async fn delete(&self, tenant: TenantId) -> Result<()> {
-        if self.uploads.lock().iter().filter_map(Weak::upgrade).any(|other| *other == tenant) {
+    pub async fn delete(&self, shares: &Tenant) -> Result<()> {
+        let tenant = shares.id;
+        if shares.uploads.get() > 0 {
             return Err(FirstStateError::Uploading(tenant));
         }
         self.objects.delete(&path(tenant, "manifest")).await?;
@@ -200,10 +195,16 @@ fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 fn check_and_copy(
     tar: impl AsyncRead + Unpin,
     held_bytes_max: usize,
+    uploads: &Tally,
     pieces: &mut PieceWriter,
 ) -> Result<(ControlFile, u32)> {
     let mut tar = Tee::new(SyncIoBridge::new(tar), pieces);
-    let contents = archive::read(&mut tar, None, held_bytes_max, |_, _| Ok(()));
+    let mut held = Vec::new();
+    let hold = move |bytes| {
+        held.push(uploads.add(bytes));
+        if uploads.is_full() { Err(FirstStateError::Crowded) } else { Ok(()) }
+    };
+    let contents = archive::read(&mut tar, None, held_bytes_max, hold, |_, _| Ok(()));
     if let Some(error) = tar.copy_error.take() {
         return Err(upload_failed(error));
     }

@@ -9,7 +9,7 @@ use flint_proto::kept::{self as messages, Message};
 
 use super::orphans;
 use super::transactions::EDITS_HELD_MAX;
-use super::writer::{BATCH_BYTES_MAX, Writer};
+use super::writer::Writer;
 use crate::error::IngestResult;
 use crate::slru;
 use crate::state::Folder;
@@ -25,7 +25,7 @@ impl Writer<'_> {
         self.record_bytes = record.bytes().len();
         // A record that is large enough to write ahead needs the store to have all before it.
         if self.record_bytes > EDITS_HELD_MAX * size_of::<Xid>()
-            || self.batch.memory_bytes() >= BATCH_BYTES_MAX
+            || self.batch.memory_bytes() >= self.batch_bytes_max()
         {
             self.commit()?;
         }

@@ -237,5 +237,6 @@ impl Ingest {
 /// Runs work that blocks, once the branch's tenant has a thread to spare.
 async fn in_turn<T>(branch: &Branch, work: impl FnOnce() -> T) -> T {
     let _turn = branch.tenant.ingest_turns.acquire().await;
+    let _counted = branch.tenant.batches.add(1);
     block_in_place(work)
 }

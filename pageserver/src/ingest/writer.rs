@@ -14,8 +14,9 @@ use crate::state::{Clock, Cluster, IngestProgress, Relation, Tables};
 use crate::store::{Batch, Key, Result, Store, StoreView, TableId};
 
 /// A batch is written once it takes this much memory.
-pub const BATCH_BYTES_MAX: usize = INGEST_BYTES / 3 * 2;
-const AHEAD_BYTES_MAX: usize = INGEST_BYTES / 3;
+const BATCH_BYTES_MAX: usize = INGEST_BYTES / 3 * 2;
+/// The same, while so many branches apply WAL that full batches would take too much together.
+const CROWDED_BATCH_BYTES_MAX: usize = 1 << 20;
 /// Between its turns a branch can hold this much without asking the budget.
 const RESTING_BYTES: usize = 2 << 20;
 /// A record is in memory up to this many times while it is decoded and applied.
@@ -113,9 +114,13 @@ impl<'a> Writer<'a> {
         Ok(if ahead.bytes() > 0 { self.write(ahead) } else { Ok(()) }?)
     }
 
+    pub fn batch_bytes_max(&self) -> usize {
+        if self.branch.tenant.batches.is_full() { CROWDED_BATCH_BYTES_MAX } else { BATCH_BYTES_MAX }
+    }
+
     /// Every loop whose length a record decides calls this in each round.
     pub fn check_growth(&mut self) -> IngestResult<()> {
-        if self.ahead.memory_bytes() >= AHEAD_BYTES_MAX {
+        if self.ahead.memory_bytes() >= self.batch_bytes_max() / 2 {
             self.branch.check_open()?;
             self.write_ahead()?;
         }
