@@ -14,6 +14,7 @@ use flint_proto::TenantId;
 use tokio::task::block_in_place;
 
 use crate::branches::Branches;
+use crate::fairness::Tenants;
 use crate::health::Health;
 use crate::store::Store;
 
@@ -30,6 +31,7 @@ pub struct DiskWatch {
     pub reserve_bytes: u64,
     pub store: Arc<Store>,
     pub branches: Arc<Branches>,
+    pub tenants: Arc<Tenants>,
     pub health: Arc<Health>,
 }
 
@@ -68,22 +70,26 @@ impl DiskWatch {
             return;
         }
 
-        let (branches, flush) = (self.branches.all(), self.store.flush_state());
-        let (mut sizes, mut tenants) = (TenantBytes::new(), HashMap::new());
-        for branch in &branches {
+        let (tenants, flush) = (self.tenants.all(), self.store.flush_state());
+        let (mut sizes, mut names) = (TenantBytes::new(), HashMap::new());
+        for tenant in &tenants {
+            let loading = *tenant.loading.lock();
+            sizes.extend(loading.map(|branch| (tenant.id, self.store.branch_bytes(branch))));
+        }
+        for branch in self.branches.all() {
             let bytes = branch.stored_bytes.measure(&self.store, flush, branch.id);
             *sizes.entry(branch.origin.tenant).or_default() += bytes;
-            tenants.insert(branch.origin.tenant, branch);
+            names.insert(branch.origin.tenant, branch.attachment().tenant_name);
         }
         when_tight.retain(|id, _| is_tight && sizes.contains_key(id));
         let largest = if is_tight { largest_users(&sizes, when_tight, margin) } else { Vec::new() };
-        for (id, branch) in tenants {
-            let name = branch.attachment().tenant_name;
+        for tenant in tenants {
+            let (id, name) = (tenant.id, names.remove(&tenant.id).flatten());
             let name = name.map_or_else(|| format!("tenant {id}"), |it| format!("tenant \"{it}\""));
             // A tenant is told only of its own use.
-            let cause = (is_full || largest.contains(&id))
-                .then(|| disk.blame(&name, sizes[&id]) + " of pages and their history.");
-            match (branch.tenant.pace.stop_writes(cause.as_deref()), cause.is_some()) {
+            let bytes = sizes.get(&id).filter(|_| is_full || largest.contains(&id));
+            let cause = bytes.map(|it| disk.blame(&name, *it) + " of pages and their history.");
+            match (tenant.pace.stop_writes(cause.as_deref()), cause.is_some()) {
                 (false, true) if !is_full => tracing::warn!(
                     "the disk of {dir} is full for {name}, which holds {} MB of it, so its writes \
                      stop until the disk has {} MB free",

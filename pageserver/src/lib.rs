@@ -141,6 +141,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let pages = Arc::new(Pages::new(store.clone(), redo, cache_bytes));
     let health = Arc::new(Health::default());
     let branches = Arc::new(Branches::default());
+    let tenants = Arc::new(Tenants::new(memory_bytes, cpus));
 
     let ingest = Arc::new(Ingest {
         server_id: id,
@@ -160,6 +161,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         reserve_bytes: settings.space.reserve_bytes(),
         store: store.clone(),
         branches: branches.clone(),
+        tenants: tenants.clone(),
         health: health.clone(),
     };
     let page_service = Arc::new(PageService {
@@ -176,11 +178,11 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         store: store.clone(),
         pages,
         branches,
-        tenants: Tenants::new(memory_bytes, cpus),
+        tenants,
         health: health.clone(),
         ingest,
         uploader: Arc::new(uploader.into()),
-        first_states: FirstStates::new(objects, memory_bytes / 8, shutdown.clone()),
+        first_states: FirstStates::new(objects, memory_bytes / 8, health.clone(), shutdown.clone()),
         tasks: Default::default(),
     });
     server.resume_all()?;

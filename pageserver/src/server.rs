@@ -32,7 +32,7 @@ pub struct Server {
     pub store: Arc<Store>,
     pub pages: Arc<Pages>,
     pub branches: Arc<Branches>,
-    pub tenants: Tenants,
+    pub tenants: Arc<Tenants>,
     pub health: Arc<Health>,
     pub ingest: Arc<Ingest>,
     pub uploader: Arc<tokio::sync::Mutex<Uploader>>,
@@ -112,7 +112,7 @@ impl Server {
         })
     }
 
-    /// Deletes a branch, or what a failed load has left of one. The call is safe to repeat.
+    /// Deletes a branch, or what an interrupted load has left of one. The call is safe to repeat.
     pub async fn delete(self: Arc<Self>, tenant: TenantId, id: BranchId) -> ApiResult<()> {
         let shares = self.tenants.get(tenant);
         let _lock = shares.changing.lock().await;

@@ -12,6 +12,7 @@ from fixtures.pageserver import NEWEST, Fork, PageClient, Rel, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.processes import failure_of
+from fixtures.wait import wait_until
 from fixtures.wire import FrameError, new_id
 
 PG_PROC = Rel(1663, 5, 1255)
@@ -84,6 +85,9 @@ def test_a_bad_first_state_is_refused_and_leaves_nothing(plain, pageserver):
     pageserver.allow_log("first state in the object store is damaged")
     with replaced(stored, good[:-1] + b"?"), pytest.raises(HttpError, match="500: .* checksum"):
         pageserver.attach(tenant, branch, nowhere)
+    pageserver.stop()
+    assert sum(file.stat().st_size for file in pageserver.dir.rglob("*.sst")) < 100_000
+    pageserver.start()
     manifest = stored.with_name("manifest")
     newer = replaced(manifest, b"\3" + manifest.read_bytes()[1:])
     with newer, pytest.raises(HttpError, match="has version 3, and this build reads version 2"):
@@ -96,6 +100,25 @@ def test_a_bad_first_state_is_refused_and_leaves_nothing(plain, pageserver):
     with attached.connect() as client:
         [page] = client.read(PG_PROC, Fork.MAIN, 0, 1, attached.ingested())
     assert page in good
+
+
+def test_a_first_state_is_not_loaded_while_the_disk_is_full(plain, pageserver):
+    tenant, branch, nowhere = new_id(), new_id(), [f"127.0.0.1:{free_port()}"]
+    pageserver.put_first_state(tenant, tar_of(plain.initdb("first", stock_pg()).dir))
+    pageserver.allow_log("is full")
+    pageserver.stop()
+    # No disk has this much free.
+    pageserver.flags = ("--reserve-megabytes=4000000000",)
+    pageserver.start()
+    wait_until(lambda: "so writes stop" in pageserver.log.read_text(), "a look at the disk")
+    with pytest.raises(HttpError, match="503: .* disk is full"):
+        pageserver.attach(tenant, branch, nowhere)
+
+    pageserver.stop()
+    pageserver.flags = ()
+    attached = pageserver.start().attach(tenant, branch, nowhere)
+    with attached.connect() as client:
+        assert client.sizes(PG_PROC, attached.ingested())
 
 
 def test_garbage_on_both_ports(plain, pageserver):

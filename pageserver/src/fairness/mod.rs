@@ -12,7 +12,7 @@ mod turns;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use flint_proto::TenantId;
+use flint_proto::{BranchId, TenantId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -54,6 +54,8 @@ pub struct Tenant {
     pub id: TenantId,
     /// This lock lets one call at a time change the tenant's branches.
     pub changing: tokio::sync::Mutex<()>,
+    /// The branch that the tenant's first state is being loaded into.
+    pub loading: Mutex<Option<BranchId>>,
     pub reads: ReadShare,
     pub memory: MemoryShare,
     pub pace: WritePace,
@@ -96,6 +98,10 @@ impl Tenants {
         }
     }
 
+    pub fn all(&self) -> Vec<Arc<Tenant>> {
+        self.known.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn get(&self, id: TenantId) -> Arc<Tenant> {
         let mut known = self.known.lock();
         if let Some(tenant) = known.get(&id).and_then(Weak::upgrade) {
@@ -105,6 +111,7 @@ impl Tenants {
         let tenant = Arc::new(Tenant {
             id,
             changing: Default::default(),
+            loading: Mutex::default(),
             reads: ReadShare::new(self.read_turns.clone(), id),
             memory: self.budget.share(),
             pace: WritePace::default(),

@@ -18,7 +18,7 @@ use flint_pg::{
 use super::error::FirstStateError::{self, Invalid};
 use crate::slru::kind_of;
 use crate::state::{Folder, FolderFiles, Relation};
-use crate::store::{Key, StoreError};
+use crate::store::Key;
 
 /// This length exceeds that of a checkpoint record with a page header.
 const CHECKPOINT_BYTES_MAX: u64 = 512;
@@ -71,7 +71,7 @@ pub fn read(
     checkpoint: Option<Lsn>,
     held_bytes_max: usize,
     mut on_hold: impl FnMut(usize) -> Result<(), FirstStateError>,
-    mut on_page: impl FnMut(Key, Bytes) -> Result<(), StoreError>,
+    mut on_page: impl FnMut(Key, Bytes) -> Result<(), FirstStateError>,
 ) -> Result<(ControlFile, Contents), FirstStateError> {
     let mut contents = Contents::default();
     let (allowance, mut held) = (Cell::new(HEADER_BYTES_MAX), 0u64);
@@ -166,7 +166,7 @@ impl Contents {
         length: u64,
         file: &mut impl Read,
         checkpoint: Option<Lsn>,
-        on_page: &mut impl FnMut(Key, Bytes) -> Result<(), StoreError>,
+        on_page: &mut impl FnMut(Key, Bytes) -> Result<(), FirstStateError>,
     ) -> Result<(), FirstStateError> {
         let mut whole = || read_bytes(file, length);
         match item {

@@ -14,7 +14,7 @@ use super::error::{FirstStateError, Result};
 use crate::pages::version_of;
 use crate::slru::{Edit, Page, csn_key_of, key_of};
 use crate::state::{Clock, Cluster, IngestProgress, Lock, Tables};
-use crate::store::{Batch, Key, Store, StoreError, Version};
+use crate::store::{Batch, Key, Store, Version};
 
 const BATCH_BYTES_MAX: usize = 12 << 20;
 const LSN: Lsn = Lsn::ZERO;
@@ -23,8 +23,8 @@ struct Loader<'a> {
     store: &'a Store,
     branch: BranchId,
     batch: Batch,
-    /// Waits until this many bytes may be written.
-    pace: &'a dyn Fn(usize),
+    /// Waits until this many bytes may be written, and fails if the disk has no room for them.
+    pace: &'a dyn Fn(usize) -> Result<()>,
 }
 
 /// Returns the end of the first state's last record.
@@ -33,7 +33,7 @@ pub fn load(
     control: &ControlFile,
     store: &Store,
     branch: BranchId,
-    pace: &dyn Fn(usize),
+    pace: &dyn Fn(usize) -> Result<()>,
 ) -> Result<Lsn> {
     let mut loader = Loader { store, branch, batch: Batch::default(), pace };
     // The decoder starts at the end of the record before, which can be ahead of a page header.
@@ -93,18 +93,18 @@ fn checkpoint_record(control: &ControlFile, contents: &Contents) -> Result<Recor
 }
 
 impl Loader<'_> {
-    fn write(&mut self) -> Result<(), StoreError> {
-        (self.pace)(self.batch.bytes());
-        self.store.write(self.branch, std::mem::take(&mut self.batch))
+    fn write(&mut self) -> Result<()> {
+        (self.pace)(self.batch.bytes())?;
+        Ok(self.store.write(self.branch, std::mem::take(&mut self.batch))?)
     }
 
-    fn write_if_full(&mut self) -> Result<(), StoreError> {
+    fn write_if_full(&mut self) -> Result<()> {
         if self.batch.memory_bytes() >= BATCH_BYTES_MAX { self.write() } else { Ok(()) }
     }
 
     /// A replica asks the CSN log about every xid from the oldest running one, so
     /// those that committed before the first state need an entry that all snapshots see.
-    fn write_csns(&mut self, progress: &IngestProgress) -> Result<(), StoreError> {
+    fn write_csns(&mut self, progress: &IngestProgress) -> Result<()> {
         let view = &mut self.store.view(self.branch, LSN);
         let mut xid = progress.oldest_running_xid;
         while xid < progress.next_xid {
@@ -127,7 +127,7 @@ impl Loader<'_> {
 
     /// The last multixact's members end at the next one's offset, which earlier
     /// minor releases did not set. Postgres sets it at start, without a record.
-    fn write_next_offset(&mut self, cluster: &Cluster) -> Result<(), StoreError> {
+    fn write_next_offset(&mut self, cluster: &Cluster) -> Result<()> {
         let (id, offset) = (cluster.counters.next_multi, cluster.counters.next_multi_offset);
         let key = key_of(Slru::MultiXactOffsets, id.get());
         let mut page = Page::load(&mut self.store.view(self.branch, LSN), key)?;
@@ -136,7 +136,7 @@ impl Loader<'_> {
         Ok(())
     }
 
-    fn write_contents(&mut self, contents: Contents, next_xid: FullXid) -> Result<(), StoreError> {
+    fn write_contents(&mut self, contents: Contents, next_xid: FullXid) -> Result<()> {
         for (rel, mut relation) in contents.relations {
             // A first state keeps only the init fork of an unlogged relation.
             if let Some(blocks) = relation.size(Fork::Init) {

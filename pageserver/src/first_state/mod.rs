@@ -12,6 +12,7 @@ mod load;
 mod pieces;
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use flint_host::random_hex;
@@ -29,8 +30,9 @@ use self::error::{FirstStateError, Result};
 use self::pieces::{MissingPiece, PieceWriter};
 use crate::branch::BranchOrigin;
 use crate::fairness::{Tally, Tenant};
+use crate::health::Health;
 use crate::panics;
-use crate::store::{Store, encode};
+use crate::store::{Key, Store, encode};
 
 const MANIFEST_VERSION: u32 = 2;
 const READ_BUFFER_BYTES: usize = 256 << 10;
@@ -67,6 +69,7 @@ pub struct FirstStates {
     patient: Objects,
     /// The most that one first state may have in memory, which is all but its pages.
     held_bytes_max: usize,
+    health: Arc<Health>,
     shutdown: Shutdown,
 }
 
@@ -79,8 +82,13 @@ fn upload_failed(error: io::Error) -> FirstStateError {
 }
 
 impl FirstStates {
-    pub fn new(objects: Objects, held_bytes_max: usize, shutdown: Shutdown) -> FirstStates {
-        FirstStates { patient: objects.patient(), objects, held_bytes_max, shutdown }
+    pub fn new(
+        objects: Objects,
+        held_bytes_max: usize,
+        health: Arc<Health>,
+        shutdown: Shutdown,
+    ) -> FirstStates {
+        FirstStates { patient: objects.patient(), objects, held_bytes_max, health, shutdown }
     }
 
     /// Checks the tar on its way into the object store. Repeating it changes nothing.
@@ -123,8 +131,37 @@ impl FirstStates {
         if same { Ok(()) } else { Err(FirstStateError::Exists(tenant)) }
     }
 
-    /// Writes the tenant's first state to the store as the start of `branch`.
+    /// Writes the tenant's first state to the store as the start of `branch`, which must not be
+    /// attached. A failure removes what this load has written, or one that a restart cut off.
     pub async fn load(
+        &self,
+        shares: &Tenant,
+        store: &Store,
+        branch: BranchId,
+    ) -> Result<BranchOrigin> {
+        *shares.loading.lock() = Some(branch);
+        let loaded = self.download(shares, store, branch).await;
+        if loaded.is_err() && !self.shutdown.is_cancelled() {
+            let remove = || match store.own_keys(branch, Key::FIRST..=Key::LAST, 1)?.is_empty() {
+                true => Ok(()),
+                false => store.delete_branch(branch),
+            };
+            if let Err(error) = block_in_place(remove) {
+                tracing::info!(%branch, "part of its first state stays in the store: {error}");
+            }
+        }
+        *shares.loading.lock() = None;
+        loaded
+    }
+
+    fn check_space(&self, shares: &Tenant) -> Result<()> {
+        if self.health.is_disk_full() {
+            return Err(FirstStateError::DiskFull);
+        }
+        shares.pace.stop_cause().map_or(Ok(()), |cause| Err(FirstStateError::DiskTight(cause)))
+    }
+
+    async fn download(
         &self,
         shares: &Tenant,
         store: &Store,
@@ -132,6 +169,7 @@ impl FirstStates {
     ) -> Result<BranchOrigin> {
         let tenant = shares.id;
         let manifest = self.manifest(tenant).await?;
+        self.check_space(shares)?;
         let control = ControlFile::parse(&manifest.control_file)
             .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
         let tar_path = path(tenant, &manifest.tar_name);
@@ -144,7 +182,10 @@ impl FirstStates {
         });
         let stream = stream.take_until(self.shutdown.cancelled());
         let tar = StreamReader::new(Box::pin(stream));
-        let pace = |bytes| shares.pace.before_write(store, bytes, || self.shutdown.is_cancelled());
+        let pace = |bytes| {
+            shares.pace.before_write(store, bytes, || self.shutdown.is_cancelled());
+            self.check_space(shares)
+        };
         let loaded = contained(|| {
             let mut tar = Tee::new(SyncIoBridge::new(tar), io::sink());
             let start_lsn = load::load(&mut tar, &control, store, branch, &pace)?;
