@@ -46,8 +46,9 @@ impl Writer<'_> {
             }
             _ => None,
         };
-        let goes_alone = reads_the_store(&effect);
-        if goes_alone {
+        let writes_relations_ahead =
+            matches!(effect, Effect::CopyDatabase { .. } | Effect::DropDatabase { .. });
+        if reads_the_store(&effect) {
             self.commit()?;
         }
 
@@ -70,7 +71,7 @@ impl Writer<'_> {
         self.blocks_added += std::mem::take(&mut self.blocks_added_by_record);
         // A relation that was written ahead is in neither the writer's cache nor its view of the
         // store. The next record would find the relation as it was before this one.
-        if goes_alone {
+        if writes_relations_ahead {
             self.commit()?;
         }
         Ok(())
