@@ -91,7 +91,8 @@ impl Tenants {
             read_turns: Arc::new(ReadTurns::new(cpus, reads_max)),
             batches: Quota::new(0, usize::MAX, (memory_bytes / 8 / INGEST_BYTES).max(4)),
             exports: Quota::new(0, usize::MAX, EXPORTS_MAX),
-            uploads: Quota::new(UPLOAD_BYTES_MIN, usize::MAX, memory_bytes / 8),
+            // A lone upload must meet its own bound first, whose error names the remedy.
+            uploads: Quota::new(UPLOAD_BYTES_MIN, usize::MAX, memory_bytes / 8 + UPLOAD_BYTES_MIN),
             unsent_pages: unsent(),
             unsent_files: unsent(),
             known: Mutex::default(),
