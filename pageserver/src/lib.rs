@@ -37,7 +37,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_host::{DirLock, PgSettings};
+use flint_host::{DirLock, PgSettings, SpaceSettings};
 use flint_objects::{ObjectSettings, Objects};
 use flint_service::{Shutdown, Token, bind};
 
@@ -82,10 +82,8 @@ pub struct Settings {
     /// The time between uploads to the object store
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     upload_seconds: u32,
-    /// Primaries refuse writes while the disk has less than this many megabytes free; those of the
-    /// largest tenants stop earlier
-    #[arg(long, default_value_t = 256)]
-    reserve_megabytes: u32,
+    #[command(flatten)]
+    space: SpaceSettings,
     /// The memory to stay within, in megabytes
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(64..))]
     memory_mb: u32,
@@ -143,6 +141,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let pages = Arc::new(Pages::new(store.clone(), redo, cache_bytes));
     let health = Arc::new(Health::default());
     let branches = Arc::new(Branches::default());
+    let tenants = Arc::new(Tenants::new(memory_bytes, cpus));
 
     let ingest = Arc::new(Ingest {
         server_id: id,
@@ -159,9 +158,10 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     };
     let disk = DiskWatch {
         dir: settings.dir.clone(),
-        reserve_bytes: u64::from(settings.reserve_megabytes) << 20,
+        reserve_bytes: settings.space.reserve_bytes(),
         store: store.clone(),
         branches: branches.clone(),
+        tenants: tenants.clone(),
         health: health.clone(),
     };
     let page_service = Arc::new(PageService {
@@ -178,12 +178,11 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         store: store.clone(),
         pages,
         branches,
-        tenants: Tenants::new(memory_bytes, cpus),
+        tenants,
         health: health.clone(),
         ingest,
         uploader: Arc::new(uploader.into()),
-        first_states: FirstStates::new(objects, memory_bytes / 8, shutdown.clone()),
-        tenant_locks: Default::default(),
+        first_states: FirstStates::new(objects, memory_bytes / 8, health.clone(), shutdown.clone()),
         tasks: Default::default(),
     });
     server.resume_all()?;

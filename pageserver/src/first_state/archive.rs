@@ -18,7 +18,7 @@ use flint_pg::{
 use super::error::FirstStateError::{self, Invalid};
 use crate::slru::kind_of;
 use crate::state::{Folder, FolderFiles, Relation};
-use crate::store::{Key, StoreError};
+use crate::store::Key;
 
 /// This length exceeds that of a checkpoint record with a page header.
 const CHECKPOINT_BYTES_MAX: u64 = 512;
@@ -64,12 +64,14 @@ enum Item {
 }
 
 /// Reads the tar to its end and checks it. `on_page` gets each page of a relation
-/// or an SLRU. With `checkpoint`, the WAL at that LSN is kept.
+/// or an SLRU, and `on_hold` the memory that each file adds. With `checkpoint`,
+/// the WAL at that LSN is kept.
 pub fn read(
     tar: impl Read,
     checkpoint: Option<Lsn>,
     held_bytes_max: usize,
-    mut on_page: impl FnMut(Key, Bytes) -> Result<(), StoreError>,
+    mut on_hold: impl FnMut(usize) -> Result<(), FirstStateError>,
+    mut on_page: impl FnMut(Key, Bytes) -> Result<(), FirstStateError>,
 ) -> Result<(ControlFile, Contents), FirstStateError> {
     let mut contents = Contents::default();
     let (allowance, mut held) = (Cell::new(HEADER_BYTES_MAX), 0u64);
@@ -91,6 +93,7 @@ pub fn read(
                 held_bytes_max >> 20
             )));
         }
+        on_hold((whole_bytes + ITEM_BYTES) as usize)?;
         let kind = entry.header().entry_type();
         let right_kind = match item {
             Item::Tablespace(_) | Item::Folder(_) => kind.is_dir(),
@@ -163,7 +166,7 @@ impl Contents {
         length: u64,
         file: &mut impl Read,
         checkpoint: Option<Lsn>,
-        on_page: &mut impl FnMut(Key, Bytes) -> Result<(), StoreError>,
+        on_page: &mut impl FnMut(Key, Bytes) -> Result<(), FirstStateError>,
     ) -> Result<(), FirstStateError> {
         let mut whole = || read_bytes(file, length);
         match item {
@@ -336,7 +339,10 @@ mod tests {
                 tar.append_data(&mut header, path, &vec![0; length][..]).unwrap();
             }
             let tar = tar.into_inner().unwrap();
-            read(&tar[..], None, 100_000, |_, _| Ok(())).map(drop).unwrap_err().to_string()
+            read(&tar[..], None, 100_000, |_| Ok(()), |_, _| Ok(()))
+                .map(drop)
+                .unwrap_err()
+                .to_string()
         };
         let many = |name: &'static str, count, length| {
             (1..=count).map(move |number| (format!("base/{number}/{name}"), length))

@@ -1,5 +1,7 @@
 //! Why a first state cannot be stored or loaded.
 
+use std::sync::Arc;
+
 use flint_proto::TenantId;
 use flint_service::ApiError;
 
@@ -21,6 +23,12 @@ pub enum FirstStateError {
     Damaged(String),
     #[error("the first state of tenant {0} is still being stored")]
     Uploading(TenantId),
+    #[error("the first states that are being stored take too much memory together; try again")]
+    Crowded,
+    #[error("cannot load the first state while the page server's disk is full")]
+    DiskFull,
+    #[error("cannot load the first state while the page server's disk is nearly full. {0}")]
+    DiskTight(Arc<str>),
     #[error("the page server is shutting down")]
     Closing,
     #[error("the page server met a bug of its own: {0}")]
@@ -33,12 +41,14 @@ pub enum FirstStateError {
 
 impl From<FirstStateError> for ApiError {
     fn from(error: FirstStateError) -> ApiError {
-        use FirstStateError::{Closing, Exists, Invalid, Missing, ObjectStore, Uploading, Version};
+        use FirstStateError::*;
         match error {
             Invalid(_) => ApiError::bad_request(error),
             Missing(_) => ApiError::not_found(error),
             Exists(_) | Version { .. } => ApiError::conflict(error),
-            Closing | Uploading(_) | ObjectStore(_) => ApiError::unavailable(error),
+            Closing | Crowded | DiskFull | DiskTight(_) | Uploading(_) | ObjectStore(_) => {
+                ApiError::unavailable(error)
+            }
             _ => ApiError::internal(error),
         }
     }

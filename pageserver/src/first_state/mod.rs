@@ -12,7 +12,7 @@ mod load;
 mod pieces;
 
 use std::io::{self, Read, Write};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use flint_host::random_hex;
@@ -21,7 +21,6 @@ use flint_pg::ControlFile;
 use flint_proto::{BranchId, TenantId};
 use flint_service::Shutdown;
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 use tokio::task::block_in_place;
@@ -30,9 +29,10 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use self::error::{FirstStateError, Result};
 use self::pieces::{MissingPiece, PieceWriter};
 use crate::branch::BranchOrigin;
-use crate::fairness::Tenant;
+use crate::fairness::{Tally, Tenant};
+use crate::health::Health;
 use crate::panics;
-use crate::store::{Store, encode};
+use crate::store::{Key, Store, encode};
 
 const MANIFEST_VERSION: u32 = 2;
 const READ_BUFFER_BYTES: usize = 256 << 10;
@@ -67,10 +67,9 @@ pub struct FirstStates {
     objects: Objects,
     /// This client retries for longer, because one failed request would end a whole import.
     patient: Objects,
-    /// The tenants of the uploads in progress.
-    uploads: Mutex<Vec<Weak<TenantId>>>,
     /// The most that one first state may have in memory, which is all but its pages.
     held_bytes_max: usize,
+    health: Arc<Health>,
     shutdown: Shutdown,
 }
 
@@ -83,26 +82,29 @@ fn upload_failed(error: io::Error) -> FirstStateError {
 }
 
 impl FirstStates {
-    pub fn new(objects: Objects, held_bytes_max: usize, shutdown: Shutdown) -> FirstStates {
-        let (patient, uploads) = (objects.patient(), Mutex::default());
-        FirstStates { objects, patient, uploads, held_bytes_max, shutdown }
+    pub fn new(
+        objects: Objects,
+        held_bytes_max: usize,
+        health: Arc<Health>,
+        shutdown: Shutdown,
+    ) -> FirstStates {
+        FirstStates { patient: objects.patient(), objects, held_bytes_max, health, shutdown }
     }
 
     /// Checks the tar on its way into the object store. Repeating it changes nothing.
     pub async fn put(
         &self,
-        tenant: TenantId,
+        shares: &Tenant,
         tar: impl Stream<Item = io::Result<Bytes>>,
     ) -> Result<()> {
-        let upload = Arc::new(tenant);
-        self.uploads.lock().retain(|other| other.strong_count() > 0);
-        self.uploads.lock().push(Arc::downgrade(&upload));
+        let (tenant, _refuses_deletion) = (shares.id, shares.uploads.add(READ_BUFFER_BYTES));
         let tar = StreamReader::new(Box::pin(tar.take_until(self.shutdown.cancelled())));
         let tar_name = format!("{}.tar", random_hex(8));
         let mut pieces = PieceWriter::new(&self.patient, &self.shutdown, path(tenant, &tar_name));
         let copy = async {
-            let (control, tar_crc) =
-                contained(|| check_and_copy(tar, self.held_bytes_max, &mut pieces))?;
+            let (control, tar_crc) = contained(|| {
+                check_and_copy(tar, self.held_bytes_max, &shares.uploads, &mut pieces)
+            })?;
             let tar_pieces = pieces.finish().await.map_err(upload_failed)?;
             let (version, control_file) = (MANIFEST_VERSION, Bytes::from(control.encode()));
             Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces })
@@ -129,15 +131,45 @@ impl FirstStates {
         if same { Ok(()) } else { Err(FirstStateError::Exists(tenant)) }
     }
 
-    /// Writes the tenant's first state to the store as the start of `branch`.
+    /// Writes the tenant's first state to the store as the start of `branch`, which must not be
+    /// attached. A failure removes what this load has written, or one that a restart cut off.
     pub async fn load(
         &self,
-        tenant: TenantId,
         shares: &Tenant,
         store: &Store,
         branch: BranchId,
     ) -> Result<BranchOrigin> {
+        *shares.loading.lock() = Some(branch);
+        let loaded = self.download(shares, store, branch).await;
+        if loaded.is_err() && !self.shutdown.is_cancelled() {
+            let remove = || match store.own_keys(branch, Key::FIRST..=Key::LAST, 1)?.is_empty() {
+                true => Ok(()),
+                false => store.delete_branch(branch),
+            };
+            if let Err(error) = block_in_place(remove) {
+                tracing::info!(%branch, "part of its first state stays in the store: {error}");
+            }
+        }
+        *shares.loading.lock() = None;
+        loaded
+    }
+
+    fn check_space(&self, shares: &Tenant) -> Result<()> {
+        if self.health.is_disk_full() {
+            return Err(FirstStateError::DiskFull);
+        }
+        shares.pace.stop_cause().map_or(Ok(()), |cause| Err(FirstStateError::DiskTight(cause)))
+    }
+
+    async fn download(
+        &self,
+        shares: &Tenant,
+        store: &Store,
+        branch: BranchId,
+    ) -> Result<BranchOrigin> {
+        let tenant = shares.id;
         let manifest = self.manifest(tenant).await?;
+        self.check_space(shares)?;
         let control = ControlFile::parse(&manifest.control_file)
             .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
         let tar_path = path(tenant, &manifest.tar_name);
@@ -150,7 +182,10 @@ impl FirstStates {
         });
         let stream = stream.take_until(self.shutdown.cancelled());
         let tar = StreamReader::new(Box::pin(stream));
-        let pace = |bytes| shares.pace.before_write(store, bytes, || self.shutdown.is_cancelled());
+        let pace = |bytes| {
+            shares.pace.before_write(store, bytes, || self.shutdown.is_cancelled());
+            self.check_space(shares)
+        };
         let loaded = contained(|| {
             let mut tar = Tee::new(SyncIoBridge::new(tar), io::sink());
             let start_lsn = load::load(&mut tar, &control, store, branch, &pace)?;
@@ -171,8 +206,9 @@ impl FirstStates {
     }
 
     /// Deletes the manifest first, so that what a crash leaves does not count as a first state.
-    pub async fn delete(&self, tenant: TenantId) -> Result<()> {
-        if self.uploads.lock().iter().filter_map(Weak::upgrade).any(|other| *other == tenant) {
+    pub async fn delete(&self, shares: &Tenant) -> Result<()> {
+        let tenant = shares.id;
+        if shares.uploads.get() > 0 {
             return Err(FirstStateError::Uploading(tenant));
         }
         self.objects.delete(&path(tenant, "manifest")).await?;
@@ -200,10 +236,16 @@ fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 fn check_and_copy(
     tar: impl AsyncRead + Unpin,
     held_bytes_max: usize,
+    uploads: &Tally,
     pieces: &mut PieceWriter,
 ) -> Result<(ControlFile, u32)> {
     let mut tar = Tee::new(SyncIoBridge::new(tar), pieces);
-    let contents = archive::read(&mut tar, None, held_bytes_max, |_, _| Ok(()));
+    let mut held = Vec::new();
+    let hold = move |bytes| {
+        held.push(uploads.add(bytes));
+        if uploads.is_full() { Err(FirstStateError::Crowded) } else { Ok(()) }
+    };
+    let contents = archive::read(&mut tar, None, held_bytes_max, hold, |_, _| Ok(()));
     if let Some(error) = tar.copy_error.take() {
         return Err(upload_failed(error));
     }

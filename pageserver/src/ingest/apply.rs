@@ -9,7 +9,7 @@ use flint_proto::kept::{self as messages, Message};
 
 use super::orphans;
 use super::transactions::EDITS_HELD_MAX;
-use super::writer::{BATCH_BYTES_MAX, Writer};
+use super::writer::Writer;
 use crate::error::IngestResult;
 use crate::slru;
 use crate::state::Folder;
@@ -25,7 +25,7 @@ impl Writer<'_> {
         self.record_bytes = record.bytes().len();
         // A record that is large enough to write ahead needs the store to have all before it.
         if self.record_bytes > EDITS_HELD_MAX * size_of::<Xid>()
-            || self.batch.memory_bytes() >= BATCH_BYTES_MAX
+            || self.batch.memory_bytes() >= self.batch_bytes_max()
         {
             self.commit()?;
         }
@@ -46,6 +46,8 @@ impl Writer<'_> {
             }
             _ => None,
         };
+        let writes_relations_ahead =
+            matches!(effect, Effect::CopyDatabase { .. } | Effect::DropDatabase { .. });
         if reads_the_store(&effect) {
             self.commit()?;
         }
@@ -67,6 +69,11 @@ impl Writer<'_> {
         // This version comes last, and so marks the record as whole in the batch.
         self.batch.put(Key::Progress, lsn, &self.progress);
         self.blocks_added += std::mem::take(&mut self.blocks_added_by_record);
+        // A relation that was written ahead is in neither the writer's cache nor its view of the
+        // store. The next record would find the relation as it was before this one.
+        if writes_relations_ahead {
+            self.commit()?;
+        }
         Ok(())
     }
 
