@@ -32,8 +32,6 @@ pub struct Request {
     pub why: FullDisk,
     /// How many of the tenant's primaries are connected.
     pub primaries: u32,
-    /// The size of their unlogged tables, as the compute hosts have measured it.
-    pub unlogged_bytes: u64,
     pub wanted: usize,
     /// The bytes of the record in progress that have been accepted, and those still to come.
     pub record_stored: u64,
@@ -55,8 +53,6 @@ struct Balance {
     at: Instant,
     /// What the trickle may still add in all, even if a disk is exhausted.
     to_come: u64,
-    /// The part of `whole` that is for saving unlogged tables.
-    for_unlogged: u64,
     /// How many more records may pass that are larger than `bytes`.
     large_records: u32,
     /// What is left of each such record that is under way.
@@ -88,26 +84,9 @@ impl Allowances {
                 true => (self.own_disk_bytes, self.own_disk_bytes),
                 false => (self.usual_bytes * u64::from(large_records), u64::MAX),
             };
-            let (for_unlogged, finishing) = Default::default();
-            Balance {
-                whole,
-                bytes: whole,
-                at: now,
-                to_come,
-                for_unlogged,
-                large_records,
-                finishing,
-            }
+            let finishing = HashMap::new();
+            Balance { whole, bytes: whole, at: now, to_come, large_records, finishing }
         });
-        // A stop must not lose tables to a limit. They cannot change during a refusal, so their
-        // largest size is granted once, with a little more for the records' headers.
-        if request.why == FullDisk::TenantLimit {
-            let needed = request.unlogged_bytes + request.unlogged_bytes / 64;
-            let more = needed.saturating_sub(balance.for_unlogged);
-            balance.for_unlogged += more;
-            balance.whole += more;
-            balance.bytes += more;
-        }
 
         let fits = |bytes, more| room.spare_bytes.saturating_add_unsigned(more) >= bytes as i64;
         let is_large = record_rest > balance.bytes.max(LARGE_RECORD_BYTES);
@@ -187,7 +166,6 @@ mod tests {
             branch: BranchId::random(),
             why,
             primaries: 1,
-            unlogged_bytes: 0,
             wanted: MB,
             record_stored: 0,
             record_rest: 0,
@@ -239,19 +217,6 @@ mod tests {
             let first = Request { primaries, ..request(why, 100) };
             assert_eq!(greedy(&mut all, first, now, 0), megabytes);
             assert_eq!(greedy(&mut all, Request { primaries: 8, ..first }, now, 0), 0);
-        }
-    }
-
-    #[test]
-    fn unlogged_tables_add_to_the_allowance_once_and_only_at_a_limit() {
-        let (mut all, now) = (allowances(), Instant::now());
-        for (why, expected) in [(FullDisk::TenantLimit, [69, 0, 0, 65]), (OWN_DISK, [2, 0, 0, 0])] {
-            let request = request(why, 100);
-            let granted = [64, 0, 64, 128].map(|megabytes| {
-                let request = Request { unlogged_bytes: megabytes << 20, ..request };
-                (0..3).map(|_| greedy(&mut all, request, now, 0)).sum::<usize>()
-            });
-            assert_eq!(granted, expected);
         }
     }
 

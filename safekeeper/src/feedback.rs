@@ -189,9 +189,9 @@ impl FeedbackRegistry {
         self.refresh_all(&state);
     }
 
-    /// See [`Refusal::unlogged_bytes`].
-    pub fn unlogged_bytes(&self, tenant: TenantId) -> u64 {
-        self.state.lock().refusals.get(&tenant).map_or(0, |it| it.unlogged_bytes)
+    /// See [`Refusal::is_lenient`].
+    pub fn is_lenient(&self, tenant: TenantId) -> bool {
+        self.state.lock().refusals.get(&tenant).is_some_and(|it| it.is_lenient)
     }
 
     pub fn receive(&self, report: FeedbackReport) {

@@ -13,7 +13,7 @@ use flint_proto::BranchId;
 use flint_proto::credential::Grant;
 use flint_proto::frame::{ErrorCode, FrameError, HELLO_BYTES_MAX, Hello, put_error, read_frame};
 use flint_proto::push::{
-    Append, FRAME_BYTES_MAX, FeedbackNames, PROTOCOL, Push, PushProgress, Standby,
+    Append, FRAME_BYTES_MAX, FeedbackNames, FullDisk, PROTOCOL, Push, PushProgress, Standby,
 };
 use flint_service::tls;
 use openraft::raft::ClientWriteResult;
@@ -260,13 +260,15 @@ impl Server {
         let &Hello { tenant, branch, .. } = primary.hello;
         loop {
             let Some(why) = primary.needs.borrow().full else { return Ok(wal.len()) };
+            if why == FullDisk::TenantLimit && self.member.feedback.is_lenient(tenant) {
+                return Ok(wal.len());
+            }
             let WalPosition { end, accepted, .. } = *primary.handle.position.borrow();
             let request = Request {
                 tenant,
                 branch,
                 why,
                 primaries: primary.seat.tenant_count(),
-                unlogged_bytes: self.member.feedback.unlogged_bytes(tenant),
                 wanted: wal.len(),
                 record_stored: accepted - end,
                 record_rest: record_rest(start, wal),

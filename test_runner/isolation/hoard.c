@@ -56,6 +56,12 @@ shuffle(void)
 	}
 }
 
+static void
+resumed(int number)
+{
+	(void) number;
+}
+
 int
 main(int count, char **words)
 {
@@ -66,7 +72,8 @@ main(int count, char **words)
 
 #define IS(way) (count == 2 && strcmp(words[1], way) == 0)
 	if (IS("restless"))
-		assert(timer_create(CLOCK_MONOTONIC, &resume, &timer) == 0 &&
+		assert(signal(SIGCONT, resumed) != SIG_ERR &&
+			   timer_create(CLOCK_MONOTONIC, &resume, &timer) == 0 &&
 			   timer_settime(timer, 0, &often, NULL) == 0);
 	if (IS("shuffled") || IS("restless"))
 		shuffle();

@@ -158,12 +158,12 @@ HOARDERS = {
 @pytest.mark.parametrize("user", USERS)
 @pytest.mark.parametrize("command", HOARDERS)
 def test_program_cannot_hide_a_deleted_file(work_dir, user, command):
-    with (
-        contextlib.closing(installation(work_dir, user)) as flint,
-        on_small_disk(flint, "agent-1", 1500) as disk,
-    ):
-        if user == "ordinary":
-            give_to_postgres_user(flint.dir), give_to_postgres_user(disk)
+    flint = installation(work_dir, user)
+    (flint.dir / "agent-1").mkdir(parents=True)
+    if user == "ordinary":
+        give_to_postgres_user(flint.dir)
+    with contextlib.closing(flint), on_small_disk(flint, "agent-1", 1500) as disk:
+        os.chown(disk, flint.dir.stat().st_uid, -1)
         primary, bystander = flint.up().primary, flint.start("replica")
         set_limits(flint, disk=64)
         flint.allow_log("disk limit", "could not receive data")

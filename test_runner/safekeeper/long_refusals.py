@@ -41,6 +41,10 @@ def test_a_stop_at_the_storage_limit_saves_unlogged_tables_without_the_trickle(f
     with primary.connect() as session:
         wait_until(lambda: "storage limit" in refusal(session), "a refusal")
     assert primary.restart().value("select count(*) from u") == 50000
+    # That read has set hint bits, so this stop saves the table again.
+    cluster.run("branch", "set", "main", "-c", "shared_buffers=64MB")
+    assert primary.value("show shared_buffers") == "64MB"
+    assert primary.value("select count(*) from u") == 50000
 
 
 def test_a_record_that_no_disk_can_hold_is_cut_off(flint):

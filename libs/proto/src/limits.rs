@@ -20,7 +20,7 @@ pub struct ComputeUsage {
     pub memory_bytes: u64,
     /// The data directory, the log, and files that are deleted but still open.
     pub disk_bytes: u64,
-    /// The part of that which a primary's clean stop may have to write to the WAL.
+    /// The most that its unlogged tables have taken, which a clean stop may write to the WAL.
     #[serde(default)]
     pub unlogged_bytes: u64,
     /// The clients that are connected.

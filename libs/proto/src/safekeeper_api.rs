@@ -137,7 +137,7 @@ pub type Refusals = BTreeMap<TenantId, Refusal>;
 pub struct Refusal {
     /// What the tenant's users are told.
     pub sentence: String,
-    /// The size of its primaries' unlogged tables, which their clean stops may still save.
+    /// Whether the safekeepers still take all its WAL, so that a stop can save unlogged tables.
     #[serde(default)]
-    pub unlogged_bytes: u64,
+    pub is_lenient: bool,
 }

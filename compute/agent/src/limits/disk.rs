@@ -127,7 +127,8 @@ impl DiskWatch {
             watched.walk = Some(Walk { ended: Instant::now(), took, disk_used_bytes });
             limiter.update_usage(run, |usage| {
                 usage.disk_bytes = watched.space.total();
-                usage.unlogged_bytes = watched.space.of(Kind::UnloggedTables);
+                let unlogged = watched.space.of(Kind::UnloggedTables);
+                usage.unlogged_bytes = usage.unlogged_bytes.max(unlogged);
             });
         }
         has_moved

@@ -179,7 +179,11 @@ impl Limiter {
     /// Adds what the compute uses to its status, and why it was killed if that was lately.
     pub fn annotate(&self, status: &mut ComputeStatus) {
         let connections = status.report.as_ref().map_or(0, |report| report.connections);
-        let usage = status.dir.as_ref().and_then(|dir| Some(self.runs.lock().get(dir)?.usage));
+        let usage = match &status.dir {
+            Some(dir) => self.runs.lock().get(dir).map(|run| run.usage),
+            // During a restart, this is the run that is stopping.
+            None => self.runs.lock().values().find(|run| run.key == status.key).map(|it| it.usage),
+        };
         // An adopted run has no figures until it is measured, or its CPU time would seem to fall.
         let usage = usage.filter(|usage| usage.memory_bytes > 0);
         status.usage = usage.map(|usage| ComputeUsage { connections, ..usage });

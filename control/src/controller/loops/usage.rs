@@ -81,14 +81,16 @@ async fn round(fleet: &Fleet, is_full: bool) -> anyhow::Result<Option<Refusals>>
     let (mut refusals, survey) = (Refusals::new(), fleet.agents.last_survey());
     for tenant in active.0.values().filter(|tenant| limit(tenant).is_some()) {
         let accounts = fleet.store.accounts(&tenant.row.name)?;
-        let (_, refusal) = plan::against_limit(accounts.iter().map(|it| &it.1), limit(tenant));
-        let Some(sentence) = refusal else { continue };
+        let (counted, refusal) =
+            plan::against_limit(accounts.iter().map(|it| &it.1), limit(tenant));
+        let Some((sentence, limit)) = refusal.zip(limit(tenant)) else { continue };
         // A primary that is stopping is still in the survey.
         let computes = survey.computes().map(|(_, compute)| compute);
         let primaries =
             computes.filter(|it| it.spec.tenant == tenant.row.id && it.spec.role == Role::Primary);
         let unlogged_bytes = primaries.filter_map(|it| Some(it.usage?.unlogged_bytes)).sum();
-        refusals.insert(tenant.row.id, Refusal { sentence, unlogged_bytes });
+        let is_lenient = plan::has_room_for_stops(counted, limit, unlogged_bytes);
+        refusals.insert(tenant.row.id, Refusal { sentence, is_lenient });
     }
     Ok(Some(refusals))
 }

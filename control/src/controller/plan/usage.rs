@@ -19,6 +19,8 @@ const REMOVAL_TIME: Micros = 600 * SECOND;
 const FALLS_PER_WINDOW: Micros = 16;
 /// A run is remembered for this long after it was last seen, so that a late report of it is known.
 const RUN_MEMORY: Micros = 600 * SECOND;
+/// A stop stores unlogged tables twice, as WAL and as pages, so this is room for three stops.
+const TIMES_UNLOGGED: u64 = 6;
 
 /// Notes what storage says of the branch. A service that did not answer gives `None`.
 pub fn note_storage(
@@ -98,6 +100,12 @@ pub fn against_limit<'a>(
     (counted, refusal)
 }
 
+/// Whether a tenant at its limit may still save its unlogged tables. Even a read can change their
+/// files, by setting hint bits, so one stop is not enough.
+pub fn has_room_for_stops(counted: u64, limit: u64, unlogged_bytes: u64) -> bool {
+    counted.saturating_sub(limit) < unlogged_bytes.saturating_mul(TIMES_UNLOGGED)
+}
+
 #[cfg(test)]
 mod tests {
     use flint_proto::agent_api::Storage;
@@ -165,5 +173,12 @@ mod tests {
         assert_eq!(report(10, 19, 2.5), (14.0, 4.0, 2));
         // The controller has been away for long.
         assert_eq!(report(21, 1021, 7.0), (1010.0, 10.0, 1));
+    }
+
+    #[test]
+    fn only_unlogged_tables_let_a_tenant_past_its_limit_and_not_without_end() {
+        let cases = [(100, 0), (100, 10), (159, 10), (160, 10)];
+        let verdicts = cases.map(|(counted, unlogged)| has_room_for_stops(counted, 100, unlogged));
+        assert_eq!(verdicts, [false, true, true, false]);
     }
 }
