@@ -151,7 +151,7 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
 
     let mut servers = JoinSet::new();
     servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));
-    servers.spawn(push::serve(member.clone(), push_port));
+    servers.spawn(push::serve(member.clone(), push_port, readers.clone()));
     let serving = member.clone();
     let replication =
         async { replication::serve(serving, TcpListener::from_std(replication_port)?).await };

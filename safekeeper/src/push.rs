@@ -20,9 +20,11 @@ use openraft::raft::ClientWriteResult;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::allowance::{RecordTooLarge, Request, record_rest};
 use crate::branch::{Action, Command, Rejection, WalPosition};
@@ -95,19 +97,27 @@ struct Primary<'a> {
 struct Server {
     member: Arc<Member>,
     shares: Shares,
+    /// TLS handshakes run here, so that a flood of them delays no commit.
+    readers: Handle,
     /// The newest connection of each branch and epoch. Replacing one ends it.
     newest: Mutex<HashMap<(BranchId, u64), (CancellationToken, DropGuard)>>,
 }
 
-pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
+pub async fn serve(
+    member: Arc<Member>,
+    listener: TcpListener,
+    readers: Handle,
+) -> anyhow::Result<()> {
     let (port, shutdown) = (member.ports.push, member.shutdown.clone());
-    let server = Arc::new(Server { member, shares: Shares::default(), newest: Mutex::default() });
+    let server =
+        Arc::new(Server { member, shares: Shares::default(), readers, newest: Mutex::default() });
     port.serve(listener, shutdown, |socket, visitor| server.clone().handle(socket, visitor)).await
 }
 
 impl Server {
     async fn handle(self: Arc<Self>, socket: TcpStream, visitor: Visitor) {
-        let Some((mut socket, client)) = secure(socket).await else { return };
+        let handshake = AbortOnDropHandle::new(self.readers.spawn(secure(socket)));
+        let Ok(Some((mut socket, client))) = handshake.await else { return };
         let (mut out, ended) = (BytesMut::new(), CancellationToken::new());
         // The seat is kept until the socket is closed.
         let mut seat = None;
