@@ -228,9 +228,11 @@ impl Uploader {
     fn reach(&self) -> Result<Vec<(Arc<Branch>, Tail)>> {
         let mut reach = Vec::new();
         for (id, stored) in self.store.branches::<StoredBranch>()? {
-            let progress = self.store.view(id, Lsn::MAX).get(Key::Progress)?;
+            let view = &mut self.store.view(id, Lsn::MAX);
+            let (progress, ahead) = (view.get(Key::Progress)?, view.get(Key::Ahead)?);
             let branch = self.branches.get(id);
             if let Some((branch, IngestProgress { end, .. })) = branch.zip(progress) {
+                let end = end.max(ahead.unwrap_or(end));
                 reach.push((branch, Tail { epoch: stored.epoch, end, at_rest: false }));
             }
         }

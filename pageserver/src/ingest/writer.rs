@@ -110,8 +110,13 @@ impl<'a> Writer<'a> {
     }
 
     pub fn write_ahead(&mut self) -> IngestResult<()> {
-        let ahead = std::mem::take(&mut self.ahead);
-        Ok(if ahead.bytes() > 0 { self.write(ahead) } else { Ok(()) }?)
+        if self.ahead.bytes() == 0 {
+            return Ok(());
+        }
+        let mut ahead = std::mem::take(&mut self.ahead);
+        // This keeps an upload from having these versions before the object store has their record.
+        ahead.put(Key::Ahead, self.progress.end, &self.progress.end);
+        Ok(self.write(ahead)?)
     }
 
     pub fn batch_bytes_max(&self) -> usize {

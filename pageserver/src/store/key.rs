@@ -40,6 +40,8 @@ pub enum Key {
     CleanStop,
     /// A chunk of an unlogged relation. The tag's block is the chunk's number.
     Unlogged(BlockTag),
+    /// The end of the last record that has had versions written ahead of its batch.
+    Ahead,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -74,11 +76,7 @@ pub enum Layer {
 
 impl Key {
     pub const FIRST: Key = Key::Progress;
-    pub const LAST: Key = Key::Unlogged(BlockTag {
-        rel: RelFileLocator::new(u32::MAX, u32::MAX, u32::MAX),
-        fork: Fork::Init,
-        block: u32::MAX,
-    });
+    pub const LAST: Key = Key::Ahead;
 
     /// Seeking here lands on the newest image or run that begins at or before `lsn`.
     pub(super) fn at(&self, branch: BranchId, lsn: Lsn, layer: Layer) -> [u8; KEY_BYTES] {
@@ -100,6 +98,7 @@ impl Key {
             Key::Statistics => prefix.put_u8(7),
             Key::CleanStop => prefix.put_u8(8),
             Key::Unlogged(tag) => put_tag(&mut prefix, 9, tag),
+            Key::Ahead => prefix.put_u8(10),
         }
         suffix.put_u64(!lsn.get());
         suffix.put_u8(layer as u8);
@@ -151,6 +150,7 @@ pub(super) fn parse(stored: &[u8]) -> Result<Key> {
             7 => Some(Key::Statistics),
             8 => Some(Key::CleanStop),
             9 => get_tag(id).map(Key::Unlogged),
+            10 => Some(Key::Ahead),
             _ => None,
         }
     };

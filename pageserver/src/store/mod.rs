@@ -33,7 +33,7 @@ pub use self::version::Version;
 pub use self::view::{Chain, StoreView};
 
 /// The version of the keys and of everything in the values.
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 3;
 const BLOCK_BYTES: usize = 16 << 10;
 const MEMTABLES_MAX: usize = 3;
 const MEMTABLE_BYTES_MAX: usize = 64 << 20;
@@ -146,8 +146,8 @@ impl Store {
         let store = Store { db, memtable_bytes, parents: RwLock::default() };
         match store.db.get(key::FORMAT)?.map(|stored| decode(&stored)).transpose()? {
             Some(FORMAT_VERSION) => {}
-            // Version 2 only adds kinds of keys to version 1.
-            None | Some(1) => store.set_format(FORMAT_VERSION)?,
+            // Each version only adds kinds of keys to the one before.
+            None | Some(1 | 2) => store.set_format(FORMAT_VERSION)?,
             Some(found) => return Err(StoreError::Format { found, ours: FORMAT_VERSION }),
         }
         Ok(store)

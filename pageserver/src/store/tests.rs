@@ -166,7 +166,7 @@ fn a_newer_format_is_refused() {
     store.set_format(FORMAT_VERSION + 1).unwrap();
     drop(store);
     let error = Store::open(dir.path(), 1 << 20).err().unwrap().to_string();
-    assert_eq!(error, "the page store has format version 3, and this build reads version 2");
+    assert_eq!(error, "the page store has format version 4, and this build reads version 3");
 }
 
 #[test]
