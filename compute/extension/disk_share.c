@@ -170,6 +170,9 @@ disk_share_refuse_growth(uint64 bytes)
 {
 	Allowance	allowed;
 
+	/* The tenant's other computes can grow by much between two of the janitor's rounds. */
+	if (tenant_limits().computes > 1)
+		tenant_limits_reload();
 	pg_atomic_fetch_add_u64(&usage->firm, bytes);
 	if (allowance().room < 0 && (allowed = measure()).room < 0)
 		refuse(allowed);

@@ -100,12 +100,18 @@ report(void)
 	reported_at = GetCurrentTimestamp();
 }
 
-/* A sweep can take minutes, and silence would make the agent take us for stuck. */
+/*
+ * A sweep can take minutes.  The agent would take silence for being stuck, and
+ * would kill a compute whose cache and WAL do not give way.
+ */
 static void
 keep_reporting(void)
 {
-	if (TimestampDifferenceExceeds(reported_at, GetCurrentTimestamp(), ROUND_MS))
-		report();
+	if (!TimestampDifferenceExceeds(reported_at, GetCurrentTimestamp(), ROUND_MS))
+		return;
+	report();
+	local_cache_resize();
+	disk_share_trim_wal();
 }
 
 /* The first primary of a branch is given its password as soon as it has started. */

@@ -45,10 +45,11 @@ static post_parse_analyze_hook_type next_analyze_hook;
 static ExecutorStart_hook_type next_executor_start_hook;
 static emit_log_hook_type next_log_hook;
 
+/* This can run inside a write to a file, whose descriptor AllocateFile() might close. */
 static bool
 read_file(TenantLimits *limits)
 {
-	FILE	   *file = AllocateFile(LIMITS_FILE, "r");
+	FILE	   *file = fopen(LIMITS_FILE, "r");
 	int			count;
 
 	if (file == NULL)
@@ -56,7 +57,7 @@ read_file(TenantLimits *limits)
 	count = fscanf(file, "%" SCNd64 " %" SCNd64 " %" SCNd64 " %" SCNd64 " %" SCNd64 " %" SCNd64,
 				   &limits->memory_mb, &limits->host_memory_mb, &limits->disk_mb,
 				   &limits->disk_reserve_mb, &limits->disk_elsewhere_mb, &limits->computes);
-	FreeFile(file);
+	fclose(file);
 	return count == 6;
 }
 
