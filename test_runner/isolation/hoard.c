@@ -62,19 +62,31 @@ resumed(int number)
 	(void) number;
 }
 
+/* A timer whose signal is discarded by a stop does not fire again, so there are many. */
+static void
+keep_resuming(void)
+{
+	struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGCONT};
+	timer_t		timer;
+
+	assert(signal(SIGCONT, resumed) != SIG_ERR);
+	for (long i = 1; i <= 1000; i++)
+	{
+		struct itimerspec times = {{0, 50000000}, {0, i * 50000}};
+
+		assert(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
+		assert(timer_settime(timer, 0, &times, NULL) == 0);
+	}
+}
+
 int
 main(int count, char **words)
 {
-	struct sigevent resume = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGCONT};
-	struct itimerspec often = {{0, 50000}, {0, 50000}};
-	timer_t		timer;
 	int			pair[2];
 
 #define IS(way) (count == 2 && strcmp(words[1], way) == 0)
 	if (IS("restless"))
-		assert(signal(SIGCONT, resumed) != SIG_ERR &&
-			   timer_create(CLOCK_MONOTONIC, &resume, &timer) == 0 &&
-			   timer_settime(timer, 0, &often, NULL) == 0);
+		keep_resuming();
 	if (IS("shuffled") || IS("restless"))
 		shuffle();
 	assert(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);

@@ -1,8 +1,10 @@
 """The slower cases of a tenant's limits on a host."""
 
 import contextlib
+import ctypes
 import os
 import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -153,12 +155,16 @@ HOARDERS = {
     "./hoard shuffled": "deleted but open files",
     "./hoard restless": "does not stop",
 }
+PR_CAPBSET_DROP, CAP_SYS_PTRACE = 24, 19
 
 
 @pytest.mark.parametrize("user", USERS)
 @pytest.mark.parametrize("command", HOARDERS)
 def test_program_cannot_hide_a_deleted_file(work_dir, user, command):
     flint = installation(work_dir, user)
+    # Root lacks this capability in a container.
+    prctl = ctypes.CDLL(None).prctl
+    flint.popen["preexec_fn"] = lambda: prctl(PR_CAPBSET_DROP, CAP_SYS_PTRACE)
     (flint.dir / "agent-1").mkdir(parents=True)
     if user == "ordinary":
         give_to_postgres_user(flint.dir)
@@ -173,6 +179,20 @@ def test_program_cannot_hide_a_deleted_file(work_dir, user, command):
                 run_program(session, command)
             assert value(other, "select 1") == 1
         assert shutil.disk_usage(disk).used < 200 << 20
+
+
+def test_next_agent_resumes_a_paused_compute_and_tolerates_what_it_has(cluster):
+    cluster.allow_log("disk limit")
+    primary = cluster.primary
+    primary.sql(f"create unlogged table t as {rows(300)}")
+    wait_until(lambda: status(primary)["usage"]["disk_bytes"] > 300 << 20, "a measurement")
+    set_limits(cluster, disk=64)
+    pid = primary.pid
+    with cluster.restarted("agent-1"):
+        os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: (status(primary).get("usage") or {}).get("disk_bytes"), "another")
+    assert primary.value("select count(*) from t") == 300 * 512
+    primary.sql("drop table t")
 
 
 def test_agent_that_is_not_root_enforces_memory_and_cpu_limits(work_dir):

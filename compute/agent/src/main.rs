@@ -114,11 +114,13 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let survivors = Run::load_survivors(&host.layout, host.postgres.dir()).await?;
     let in_use = Vec::from_iter(survivors.iter().filter_map(|run| run.status().dir));
     leftovers::clear_strays(host.postgres.dir(), &host.data_root, &in_use).await;
+    survivors.iter().for_each(|run| limits::resume(run.postmaster));
     access::signers::adopt(&host, &survivors);
     let registry = Registry::new(host, survivors);
     watch::start(&registry);
     let routes = routes::router(registry.clone());
     flint_service::http::serve(listener, routes, Arc::new(registry.clone()), shutdown).await?;
+    limits::end_pauses();
     if settings.stop_computes {
         let stop = |status: ComputeStatus| registry.stop(status.key, StopQuery::default());
         let outcomes = join_all(registry.list().into_iter().map(stop)).await;

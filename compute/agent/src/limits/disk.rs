@@ -155,7 +155,7 @@ impl DiskWatch {
             (self.used(tenant), tenant.limits.disk_bytes, limiter.reserve_bytes);
         let allowance = Allowance::of(limit, used.total, disk.free_bytes, reserve);
         let tolerance = self.tolerances.entry(tenant.name.clone());
-        let tolerance = tolerance.or_insert_with(|| Tolerance::new(limit));
+        let tolerance = tolerance.or_insert_with(Tolerance::new);
         let is_urgent = disk.free_bytes < reserve + reserve / 8;
         let is_exceeded = tolerance.is_exceeded(used, allowance.bytes(), is_urgent, Instant::now());
         let is_over = tolerance.is_over();

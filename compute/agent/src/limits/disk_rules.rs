@@ -83,10 +83,9 @@ pub struct Tolerance {
 }
 
 impl Tolerance {
-    /// `limit` is the tenant's limit when the agent first sees it.
-    pub fn new(limit: Option<u64>) -> Tolerance {
-        let bytes = limit.unwrap_or(u64::MAX);
-        Tolerance { total: bytes, firm: bytes, over_since: None }
+    /// A tenant may keep what it has at the first look, since an earlier agent may have let it.
+    pub fn new() -> Tolerance {
+        Tolerance { total: u64::MAX, firm: u64::MAX, over_since: None }
     }
 
     /// Whether the tenant will be killed unless it shrinks.
@@ -145,7 +144,7 @@ mod tests {
 
     /// Takes one step a second, each with the firm and total megabytes and the allowance.
     fn first_kill(steps: &[(u64, u64, u64)]) -> Option<usize> {
-        let (mut tolerance, start) = (Tolerance::new(Some(steps[0].2 * MB)), Instant::now());
+        let (mut tolerance, start) = (Tolerance::new(), Instant::now());
         steps.iter().zip(0..).position(|(&(firm, total, allowance), second)| {
             let used = Used { firm: firm * MB, total: total * MB, computes: 1 };
             tolerance.is_exceeded(used, allowance * MB, false, start + Duration::from_secs(second))
@@ -157,12 +156,13 @@ mod tests {
         assert_eq!(first_kill(&[(0, 0, 100), (200, 200, 100), (230, 230, 100)]), Some(2));
         let lowered = [(900, 900, 1000), (900, 900, 100), (500, 500, 100), (700, 700, 100)];
         assert_eq!(first_kill(&lowered), Some(3));
+        assert_eq!(first_kill(&lowered[1..]), Some(2));
     }
 
     #[test]
     fn a_cache_gets_time_to_shrink_but_a_file_that_only_has_its_name_does_not_last() {
-        assert_eq!(first_kill(&[(900, 1800, 1000), (900, 1000, 1000)].repeat(20)), None);
-        assert_eq!(first_kill(&[(0, 1800, 1000); 20]), Some(11));
-        assert_eq!(first_kill(&[(0, 5000, 1000)]), Some(0));
+        assert_eq!(first_kill(&[(900, 1000, 1000), (900, 1800, 1000)].repeat(20)), None);
+        assert_eq!(first_kill(&[&[(0, 0, 1000)][..], &[(0, 1800, 1000); 20]].concat()), Some(12));
+        assert_eq!(first_kill(&[(0, 0, 1000), (0, 5000, 1000)]), Some(1));
     }
 }

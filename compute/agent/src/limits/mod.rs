@@ -29,6 +29,7 @@ use parking_lot::Mutex;
 use self::cgroup::{Cgroup, Cgroups};
 pub use self::disk::DiskWatch;
 pub use self::memory::MemoryWatch;
+pub use self::pause::{end_pauses, resume};
 use crate::layout::Layout;
 use crate::{data_dir, log};
 

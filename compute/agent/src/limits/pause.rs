@@ -10,6 +10,7 @@ use std::{fs, io, thread};
 
 use flint_host::process::{Process, Signal};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 
 use super::processes::{self, inspect, number_after, words_after};
 
@@ -18,6 +19,9 @@ const ATTEMPTS: u32 = 10;
 const ATTEMPT_PAUSE: Duration = Duration::from_millis(20);
 /// The later signals reach new children, and stay pending while a process is stopping.
 const STOP_SIGNALS: u32 = 3;
+
+/// This lock is held while a compute is paused.
+static PAUSE: Mutex<()> = Mutex::new(());
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Motion {
@@ -37,17 +41,17 @@ pub fn measure_paused<T>(
 ) -> Result<T, String> {
     let Some(guard) = processes::sandbox_of(postmaster) else { return measure() };
     let pids = || processes::of_compute(postmaster).into_iter().filter(|pid| *pid != guard);
-    let signal = |pid: u32, signal| nix::sys::signal::kill(Pid::from_raw(pid as i32), signal).ok();
     let attempt = || {
+        let _pause = PAUSE.lock();
         for _ in 0..STOP_SIGNALS {
-            pids().for_each(|pid| _ = signal(pid, Signal::SIGSTOP));
+            pids().for_each(|pid| signal(pid, Signal::SIGSTOP));
         }
         let stopped = Vec::from_iter(pids());
         let before = motions(stopped.iter().copied());
         let outcome = before.keys().try_for_each(|it| require_visible(*it, data_dir));
         let outcome = outcome.and_then(|()| measure());
         let was_still = is_unmoved(&before, &motions(pids()));
-        pids().chain(stopped).for_each(|pid| _ = signal(pid, Signal::SIGCONT));
+        pids().chain(stopped).for_each(|pid| signal(pid, Signal::SIGCONT));
         if was_still {
             outcome
         } else {
@@ -60,6 +64,21 @@ pub fn measure_paused<T>(
             attempt()
         })
     })
+}
+
+/// Waits until no compute is paused, and lets none be paused again. Call this before exiting.
+pub fn end_pauses() {
+    std::mem::forget(PAUSE.lock());
+}
+
+/// Ends a pause during which an earlier agent was killed.
+pub fn resume(postmaster: Process) {
+    processes::of_compute(postmaster).into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
+}
+
+/// `Process` would pass over one whose first thread has exited.
+fn signal(pid: u32, signal: Signal) {
+    nix::sys::signal::kill(Pid::from_raw(pid as i32), signal).ok();
 }
 
 fn motions(pids: impl Iterator<Item = u32>) -> BTreeMap<u32, Motion> {

@@ -12,10 +12,11 @@ use std::{fs, io};
 use flint_host::DiskUsage;
 use flint_host::process::Process;
 use flint_proto::agent_api::Name;
+use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
-use nix::unistd::{Pid, setfsgid, setfsuid};
+use nix::unistd::{Pid, geteuid, setfsgid};
 
 /// Linux reports CPU time in these units on every architecture that Flint runs on.
 const TICKS_PER_SECOND: f64 = 100.0;
@@ -80,15 +81,19 @@ pub fn cpu_seconds(pids: &[u32]) -> f64 {
 }
 
 /// Looks into a process's folder in `/proc`. In a container, even root may do that only with the
-/// identity of the folder's owner, which this thread then takes for the moment.
+/// identity of the folder's owner, which this thread then takes for the moment. Only the effective
+/// user id makes it the owner of a sandbox's namespace.
 pub fn inspect<T>(pid: u32, look: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = PathBuf::from(format!("/proc/{pid}"));
     match look(&folder) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             let owner = folder.metadata()?;
-            let (group, user) = (setfsgid(owner.gid().into()), setfsuid(owner.uid().into()));
+            // SAFETY: the call takes only integers. The C library's would change every thread.
+            let set_user = |uid: u32| unsafe { libc::syscall(libc::SYS_setresuid, -1, uid, -1) };
+            let (group, user) = (setfsgid(owner.gid().into()), geteuid());
+            set_user(owner.uid());
             let outcome = look(&folder);
-            setfsuid(user);
+            set_user(user.as_raw());
             setfsgid(group);
             outcome
         }
