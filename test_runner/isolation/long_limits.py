@@ -153,7 +153,8 @@ HOARDERS = {
     "./hoard 'in a socket'": "has left an open file in a socket",
     "chmod a-r hoard; ./hoard open": "the agent may not see|deleted but open files",
     "./hoard shuffled": "deleted but open files",
-    "./hoard restless": "does not stop",
+    # This one can also be caught between two of its signals.
+    "./hoard restless": "does not stop|deleted but open files",
 }
 PR_CAPBSET_DROP, CAP_SYS_PTRACE = 24, 19
 

@@ -10,13 +10,12 @@ def test_an_upload_waits_for_a_record_that_is_half_applied(craft, pageserver):
     crafted.wal.image(Rel(1663, 9, 1), 2**32 - 2, bytes(PAGE_SIZE))
     branch.wait_for(crafted.push())
     safekeeper.call("POST", "/v1/offload")
-    wal = pageserver.object_store / "v1/wal"
-    wal.symlink_to(crafted.safekeepers.dir / "objects/v1/wal")
 
     # This copy would take hours, and its pages are stored as it goes.
     crafted.wal.copy_database(9, 10)
     before, end = branch.usage()["stored_bytes"], crafted.push()
     wait_until(lambda: branch.usage()["stored_bytes"] > before + 1e6, "the copy")
     pageserver.call("POST", "/v1/upload")
-    assert max(int(tail.name.split("-")[1], 16) for tail in wal.glob("*/tails/*")) >= end
+    tails = pageserver.object_store.glob("v1/wal/*/tails/*")
+    assert max(int(tail.name.split("-")[1], 16) for tail in tails) >= end
     pageserver.call("DELETE", branch.path)
