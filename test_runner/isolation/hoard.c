@@ -1,6 +1,6 @@
 /*
  * hoard.c
- *	  "hoard WAY" slowly takes a gigabyte of disk in deleted files, and hides them in that way.
+ *	  "hoard WAY" slowly takes a gigabyte of disk in deleted files that it hides, and exits.
  */
 #define _GNU_SOURCE
 #include <assert.h>
@@ -40,20 +40,24 @@ leave_in_socket(int socket, int fd)
 }
 
 /* Keeps one file, whose descriptor has another number whenever somebody looks. */
-static void
+static int
 shuffle(void)
 {
 	int			fd = nameless_file();
 
-	for (long step = 0; step < 100000000; step++)
+	/* These put time between listing the descriptors and looking at the one that matters. */
+	for (int i = 0; i < 800; i++)
+		assert(open("PG_VERSION", O_RDONLY) >= 0);
+	for (long step = 0; step < 50 * 250000; step++)
 	{
-		int			next = 100 + step % 900;
+		int			next = 820 + step % 200;
 
 		assert(dup2(fd, next) == next && close(fd) == 0);
 		fd = next;
-		if (step % 50 == 0 && step < 50 * 250000)
+		if (step % 50 == 0)
 			assert(write(fd, piece, 4096) == 4096);
 	}
+	return 0;
 }
 
 static void
@@ -88,7 +92,7 @@ main(int count, char **words)
 	if (IS("restless"))
 		keep_resuming();
 	if (IS("shuffled") || IS("restless"))
-		shuffle();
+		return shuffle();
 	assert(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
 	for (int i = 0; i < 128; i++)
 	{
@@ -103,5 +107,4 @@ main(int count, char **words)
 			close(fd);
 		usleep(40000);
 	}
-	sleep(20);
 }
