@@ -5,7 +5,7 @@ ALSO_WITH_ASSERTIONS := features primary_pages restart slots
 PREFIX ?= /usr/local
 
 .PHONY: build run stop package install image test test-long test-upstream test-deploy
-.PHONY: test-faults test-isolation
+.PHONY: test-faults test-isolation test-load
 .PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
 .NOTPARALLEL:
 
@@ -56,6 +56,9 @@ test-faults: build ## Run the fault tests that are too slow for "make test"
 
 test-isolation: build ## Run the tests of tenants' limits that are too slow for "make test"
 	scripts/pytest -o python_files='long_*.py' test_runner/isolation test_runner/safekeeper $(PYTEST_ARGS)
+
+test-load: build ## Run the tests that keep up a load for over a minute
+	scripts/pytest -o python_files='long_*.py' test_runner/system $(PYTEST_ARGS)
 
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz
