@@ -14,6 +14,7 @@
 
 #include "access/xlog.h"
 #include "access/xlogrecovery.h"
+#include "catalog/catalog.h"
 #include "lib/stringinfo.h"
 #include "port/pg_crc32c.h"
 #include "postmaster/postmaster.h"
@@ -184,6 +185,20 @@ is_held_back(void)
 		GetWalRcvFlushRecPtr(NULL, NULL) > versions_replayed_lsn();
 }
 
+/* Does replay hold an exclusive lock on a catalog?  New sessions would then wait. */
+static bool
+has_locked_catalog(void)
+{
+	LockData   *all = GetLockStatusData();
+
+	for (LockInstanceData *lock = all->locks; lock < all->locks + all->nelements; lock++)
+		if (lock->locktag.locktag_type == LOCKTAG_RELATION &&
+			(lock->holdMask & LOCKBIT_ON(AccessExclusiveLock)) != 0 &&
+			IsCatalogRelationOid(lock->locktag.locktag_field2))
+			return true;
+	return false;
+}
+
 static void
 append_health(StringInfo json, Lag lag)
 {
@@ -201,7 +216,10 @@ append_health(StringInfo json, Lag lag)
 	append_text(json, "full_disk", full_disk_describe());
 	append_text(json, "push_error", pusher_outage());
 	if (RecoveryInProgress() && lag.is_stale && !is_held_back())
+	{
 		appendStringInfo(json, "\"starved_at\":\"%X/%X\",", LSN_FORMAT_ARGS(starved_at));
+		append_flag(json, "has_locked_catalog", has_locked_catalog());
+	}
 	appendStringInfo(json, "\"has_streamed\":%s},", shared->has_streamed ? "true" : "false");
 }
 

@@ -36,6 +36,20 @@ def test_without_storage(cluster):
     replica.await_readiness()
 
 
+def test_replica_whose_wal_stops_while_a_catalog_is_locked(cluster):
+    primary, replica = cluster.primary, cluster.start("replica")
+    with primary.connect() as session, replica.connect() as watcher:
+        locked = "select 1 from pg_locks where mode = 'AccessExclusiveLock' and relation = 2609"
+        watcher.execute(locked)
+        session.execute("begin; lock pg_description")
+        primary.flush_wal()
+        wait_until(lambda: watcher.execute(locked).fetchall(), "the lock to be replayed")
+        cluster.kill("safekeeper")
+        replica.await_readiness("has locked a system catalog")
+        cluster.up()
+    replica.await_readiness()
+
+
 def test_primary_whose_commits_get_no_answer(flint):
     """The safekeeper goes on leading and sending keepalives."""
     flint.allow_log("is full")

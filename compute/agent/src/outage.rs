@@ -60,6 +60,10 @@ pub fn find(evidence: &Evidence) -> Option<Outage> {
     {
         return outage(OutageScope::Host, "it gets no WAL from the safekeepers; see its log");
     }
+    if health.has_locked_catalog && evidence.role == Role::Replica {
+        let cause = "its WAL has stopped in a transaction that has locked a system catalog";
+        return outage(OutageScope::Branch, cause);
+    }
     if !health.has_free_connection {
         return outage(OutageScope::Branch, "all of its max_connections are in use");
     }

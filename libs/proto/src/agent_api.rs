@@ -193,6 +193,9 @@ pub struct Health {
     pub push_error: Option<String>,
     /// How far a replica has replayed, if it wants WAL and hears from no safekeeper.
     pub starved_at: Option<Lsn>,
+    /// Such a replica has stopped in a transaction that has an exclusive lock on a system catalog.
+    #[serde(default)]
+    pub has_locked_catalog: bool,
     /// A replica has heard from a safekeeper since it started.
     pub has_streamed: bool,
 }
