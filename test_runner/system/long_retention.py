@@ -3,8 +3,8 @@
 import statistics
 
 from fixtures.history import await_collection, mark, megabytes, up_with_quick_uploads
+from fixtures.padded import STATE, create
 from fixtures.wait import parse_lsn
-from system.test_retention import STATE, create
 
 
 def test_disk_use_levels_off(flint):

@@ -19,23 +19,11 @@ from fixtures.history import (
     megabytes,
     up_with_quick_uploads,
 )
+from fixtures.padded import ROWS, STATE, create
 from fixtures.pageserver import Fork, Rel
 from fixtures.seeds import SEED
 from fixtures.wait import format_lsn, parse_lsn, wait_until
 from fixtures.wire import FrameError
-
-STATE = "select count(*), min(v), max(v) from t"
-ROWS = 20_000
-
-
-def create(primary, rows=ROWS):
-    """The padding does not compress."""
-    primary.sql(
-        "create table t (k int primary key, v int, pad bytea) with (autovacuum_enabled = off)",
-        f"""insert into t select k, 0, (select string_agg(sha512((k * 4 + n)::text::bytea), '')
-                                        from generate_series(0, 3) n)
-            from generate_series(1, {rows}) k""",
-    )
 
 
 def rewrite(primary):
