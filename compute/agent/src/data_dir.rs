@@ -2,9 +2,7 @@
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{
-    DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown,
-};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -20,7 +18,8 @@ pub fn fresh_path(data_root: &Path, purpose: &str) -> PathBuf {
     data_root.join(format!("{purpose:.40}-{}", flint_host::random_hex(6)))
 }
 
-/// Creates `path` with these contents, for the Postgres user. A failure leaves nothing.
+/// Puts these contents in `path`, for the Postgres user. Nothing may be running in it, and a
+/// failure removes it.
 pub fn write<'a>(
     postgres: &PgInstall,
     path: &Path,
@@ -34,7 +33,7 @@ pub fn write<'a>(
             DirBuilder::new().create(parent)?;
             std::fs::set_permissions(parent, PermissionsExt::from_mode(0o711))?;
         }
-        DirBuilder::new().mode(0o700).create(path)?;
+        create_private_dir(path)?;
         for directory in directories {
             create_private_dir(&path.join(directory))?;
         }

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use flint_host::process::{Process, detach};
 use flint_pg::{ControlFile, Lsn, control};
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, PORT_TAKEN, Role, StartQuery};
 use flint_proto::bundle::{BundleFile, StartBundle};
@@ -15,7 +13,6 @@ use flint_proto::safekeeper_api::BranchStatus;
 use flint_proto::settings::BranchSettings;
 use flint_proto::{kept, setting_rules};
 use flint_service::{ApiError, ApiResult};
-use tokio::process::Command;
 
 use crate::file_settings::{self, Verdict};
 use crate::host::Host;
@@ -86,20 +83,12 @@ impl Host {
         let (log, log_file) = RunLog::open(self.layout.log(key)).context("cannot open the log")?;
         let stdout = log_file.try_clone().context("cannot open the log")?;
         let address = SocketAddr::new(self.listen_sql, spec.port);
-        let compute = Some((spec, address));
-        let mut command =
-            self.sandbox.prepare(compute, &dir, "bin/postgres", &bundle.directories, &files)?;
-        command.arg("-D").arg(&dir).stdin(Stdio::null()).stdout(stdout).stderr(log_file);
-        detach(&mut command);
-        (self.limiter.confine(key, spec, &dir, &mut command))
-            .inspect_err(|_| data_dir::discard(dir.clone()))?;
-        // Tokio reaps a child whose handle was dropped.
-        let child = Command::from(command).spawn().context("cannot run postgres");
-        let postmaster = child.map_err(ApiError::from).and_then(|child| {
-            let started = child.id().and_then(Process::find);
-            (started.and_then(|it| self.sandbox.find_postmaster(it)))
-                .ok_or_else(|| start_failed("did not start", &log))
+        let contents = (&bundle.directories[..], &files[..]);
+        let started = self.sandbox.start((spec, address), &dir, contents, |command| {
+            self.limiter.confine(key, spec, &dir, command.stdout(stdout).stderr(log_file))
         });
+        let postmaster = (started.map_err(ApiError::from))
+            .and_then(|it| it.ok_or_else(|| start_failed("did not start", &log)));
         let (postmaster, guard) = postmaster.inspect_err(|_| data_dir::discard(dir.clone()))?;
         self.limiter.note_postmaster(&dir, postmaster);
         let run = Run {

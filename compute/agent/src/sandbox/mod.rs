@@ -7,11 +7,11 @@ use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use flint_host::process::{Process, output_within};
+use flint_host::process::{Process, detach, output_within};
 use flint_host::{PgInstall, files};
 use flint_proto::TenantId;
 use flint_proto::agent_api::ComputeSpec;
@@ -195,10 +195,40 @@ impl Sandbox {
         data_dir::write(&user, dir, &directories, files.iter().chain(&own))?;
         let mut command = user.host_command(OsStr::new("bwrap"));
         // A check that takes too long is ended by killing bubblewrap. A compute outlives the agent.
-        command.args(compute.is_none().then_some("--die-with-parent"));
+        match compute {
+            None => command.arg("--die-with-parent"),
+            Some(_) => command.args(["--block-fd", "0"]),
+        };
         command.args(view::arguments(install, &self.settings.sandbox_share, dir));
         command.arg(install.join(program));
         Ok(command)
+    }
+
+    /// Writes a compute's data directory and starts Postgres in it, once `configure` has had the
+    /// command. Returns what [`find_postmaster`](Self::find_postmaster) does. This call blocks.
+    pub fn start(
+        &self,
+        compute: (&ComputeSpec, SocketAddr),
+        dir: &Path,
+        (directories, files): (&[String], &[BundleFile]),
+        configure: impl FnOnce(&mut Command) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Option<(Process, Option<Process>)>> {
+        // Bubblewrap makes its mounts while the files are written, and then waits for its input to end.
+        let is_sandboxed = self.off_because.is_none();
+        let first = if is_sandboxed { Default::default() } else { (directories, files) };
+        let mut command = self.prepare(Some(compute), dir, "bin/postgres", first.0, first.1)?;
+        command.arg("-D").arg(dir).stdin(if is_sandboxed { Stdio::piped() } else { Stdio::null() });
+        configure(detach(&mut command))?;
+        // Tokio reaps a child whose handle was dropped.
+        let child =
+            tokio::process::Command::from(command).spawn().context("cannot run postgres")?;
+        let started = child.id().and_then(Process::find);
+        if is_sandboxed {
+            // A failure removes the directory, so Postgres does not start either.
+            data_dir::write(&self.user_of(Some(compute.0.tenant)), dir, directories, files)?;
+        }
+        drop(child);
+        Ok(started.and_then(|it| self.find_postmaster(it)))
     }
 
     /// Gives a running sandbox the spec's destinations. Connections that are open stay so.
@@ -214,7 +244,7 @@ impl Sandbox {
 
     /// Waits until the process that [`prepare`](Self::prepare)'s command started has a postmaster.
     /// Returns that with its guard, or `None` if either has ended. This call blocks.
-    pub fn find_postmaster(&self, started: Process) -> Option<(Process, Option<Process>)> {
+    fn find_postmaster(&self, started: Process) -> Option<(Process, Option<Process>)> {
         if self.off_because.is_some() {
             return Some((started, None));
         }
