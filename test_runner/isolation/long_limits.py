@@ -78,6 +78,7 @@ def test_cpu_limit_holds_and_processes_are_bounded(flint):
     cluster.allow_log("statement timeout", "program .* failed")
     primary = cluster.primary
     set_limits(cluster, cpu=0.2)
+    wait_until(lambda: status(primary)["usage"], "the first measurement")
     began, before = time.monotonic(), status(primary)["usage"]["cpu_seconds"]
     with pytest.raises(psycopg.errors.QueryCanceled):
         primary.sql("set statement_timeout = '8s'", "do $$ begin loop end loop; end $$")
