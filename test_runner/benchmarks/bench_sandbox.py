@@ -35,8 +35,10 @@ def test_replica_start(sides: dict[str, Flint]) -> None:
         flint.run("endpoint", "delete", "replica", "--drain=0s")
         return taken * 1000
 
-    starts = alternate({name: partial(start, flint) for name, flint in sides.items()}, 41)
+    starts = alternate({name: partial(start, flint) for name, flint in sides.items()}, 101)
     report("A new replica's first row", "ms", starts)
+    added = (one - other for one, other in zip(*starts.values(), strict=True))
+    print(f"  median of the rounds' differences: {statistics.median(added):.1f} ms")
 
 
 def rate(url: str, *flags: str) -> float:
