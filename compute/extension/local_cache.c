@@ -37,7 +37,7 @@
 #define SIZE_MB_MAX (8 * 1024 * 1024)
 #define SLOTS_PER_BUCKET 4
 #define LOCKS 128
-#define WRITE_BLOCKS_MAX 16
+#define STRETCH_BLOCKS_MAX 16
 #define CLAIM_STEPS_MAX 4096
 #define COMPLAINT_INTERVAL_MS 60000
 
@@ -252,44 +252,71 @@ local_cache_contains(const BufferTag *tag)
 	return found;
 }
 
-bool
-local_cache_read(const BufferTag *tag, void *page)
+/* Returns the page's slot or NO_SLOT, and gives its CRC. */
+static SlotNumber
+find(const BufferTag *tag, pg_crc32c *crc)
 {
 	LWLock	   *lock;
-	SlotNumber	number;
-	pg_crc32c	crc;
-	uint32		cold = SLOT_COLD;
-	bool		intact;
-	bool		still_there;
+	SlotNumber	number = *lock_link(tag, LW_SHARED, &lock);
+
+	*crc = cache->slots[number].crc;
+	LWLockRelease(lock);
+	return number;
+}
+
+/*
+ * Reads the first of these consecutive blocks if it is cached, with those that
+ * follow it in the file too.  Returns how many blocks it has read.
+ */
+int
+local_cache_read(const BufferTag *first, void **pages, int count)
+{
+	struct iovec stretch[STRETCH_BLOCKS_MAX];
+	pg_crc32c	crcs[STRETCH_BLOCKS_MAX];
+	BufferTag	tag = *first;
+	SlotNumber	start;
+	int			length = 0;
+	int			done;
+	ssize_t		bytes;
 	int			error;
 
-	if (is_off())
-		return false;
-	number = *lock_link(tag, LW_SHARED, &lock);
-	crc = cache->slots[number].crc;
-	LWLockRelease(lock);
-	if (number == NO_SLOT)
-		return false;
+	if (is_off() || (start = find(&tag, &crcs[0])) == NO_SLOT)
+		return 0;
+	do
+	{
+		stretch[length] = (struct iovec) {pages[length], BLCKSZ};
+		tag.blockNum++;
+	} while (++length < Min(count, lengthof(stretch)) && find(&tag, &crcs[length]) == start + length);
 
 	errno = EIO;				/* for a short read, or other bytes than ours */
-	intact = pg_pread(fd, page, BLCKSZ, offset_of(number)) == BLCKSZ && crc_of(page) == crc;
+	bytes = pg_preadv(fd, stretch, length, offset_of(start));
 	error = errno;
 
-	/* The slot may have been given to another page during the read. */
-	still_there = *lock_link(tag, LW_SHARED, &lock) == number && cache->slots[number].crc == crc;
-	if (still_there)
-		pg_atomic_compare_exchange_u32(&cache->slots[number].state, &cold, SLOT_WARM);
-	LWLockRelease(lock);
-
-	if (still_there && intact)
-		counter_add(COUNTER_LOCAL_CACHE_HITS, 1);
-	else if (still_there)
+	for (done = 0, tag = *first; done < length; done++, tag.blockNum++)
 	{
-		free_slot(take(tag, number));
-		errno = error;
-		note_failure("read");
+		Slot	   *slot = &cache->slots[start + done];
+		uint32		cold = SLOT_COLD;
+		bool		intact = bytes >= (done + 1) * BLCKSZ && crc_of(pages[done]) == crcs[done];
+		LWLock	   *lock;
+		bool		still_there;
+
+		/* The slot may have been given to another page during the read. */
+		still_there = *lock_link(&tag, LW_SHARED, &lock) == start + done && slot->crc == crcs[done];
+		if (still_there)
+			pg_atomic_compare_exchange_u32(&slot->state, &cold, SLOT_WARM);
+		LWLockRelease(lock);
+
+		if (still_there && !intact)
+		{
+			free_slot(take(&tag, start + done));
+			errno = error;
+			note_failure("read");
+		}
+		if (!still_there || !intact)
+			break;
 	}
-	return still_there && intact;
+	counter_add(COUNTER_LOCAL_CACHE_HITS, done);
+	return done;
 }
 
 /* Claims a slot for a page, or returns NO_SLOT.  Either way, its earlier version is dropped. */
@@ -351,7 +378,7 @@ fill_slots(BufferTag tag, SlotNumber first, const struct iovec *pages, int count
 void
 local_cache_write(const BufferTag *first, const void *const *pages, int count)
 {
-	struct iovec stretch[WRITE_BLOCKS_MAX];
+	struct iovec stretch[STRETCH_BLOCKS_MAX];
 	int			length = 0;
 	SlotNumber	start = NO_SLOT;
 	BufferTag	start_tag = *first;

@@ -46,9 +46,8 @@ typedef struct pg_attribute_packed() ReadRequest
 {
 	RelFileLocator locator;
 	uint8		fork;
-	BlockNumber first;
-	uint16		count;
 	uint64		oldest_running_xid;
+	BlockNumber blocks[REQUEST_BLOCKS_MAX];
 } ReadRequest;
 
 typedef struct pg_attribute_packed() SlruRequest
@@ -86,7 +85,7 @@ typedef enum Outcome
 
 static void handle_interrupts(void);
 
-static Wire wire = {"FLPG", 1, REPLY_TIMEOUT_MS_MAX, handle_interrupts};
+static Wire wire = {"FLPG", 2, REPLY_TIMEOUT_MS_MAX, handle_interrupts};
 static int	server_count;
 static unsigned server_choice;
 static uint32 wait_event;
@@ -351,24 +350,30 @@ oldest_running_xid(void)
 	return FullTransactionIdFromAllowableAt(ReadNextFullTransactionId(), MyProc->xmin).value;
 }
 
-static ReadRequest
-count_read_request(const BufferTag *first, int count)
+/* Fills in all but the blocks' numbers, and returns the request's length. */
+static Size
+begin_read_request(ReadRequest *body, const BufferTag *first, int count)
 {
 	Assert(count >= 1 && count <= REQUEST_BLOCKS_MAX);
 	counter_add(COUNTER_PAGE_REQUESTS, 1);
 	counter_add(COUNTER_PAGES_FETCHED, count);
-	return (ReadRequest) {BufTagGetRelFileLocator(first), BufTagGetForkNum(first),
-	first->blockNum, count, oldest_running_xid()};
+	body->locator = BufTagGetRelFileLocator(first);
+	body->fork = BufTagGetForkNum(first);
+	body->oldest_running_xid = oldest_running_xid();
+	return offsetof(ReadRequest, blocks) + count * sizeof(BlockNumber);
 }
 
 void
 page_client_read(const BufferTag *first, int count, Version version, void **pages)
 {
-	ReadRequest body = count_read_request(first, count);
+	ReadRequest body;
+	Size		bytes = begin_read_request(&body, first, count);
 	XLogRecPtr	lsn;
 	Reply		reply = {'r', &lsn, sizeof(lsn), pages, count};
 
-	request('R', version, &body, sizeof(body), &reply);
+	for (int i = 0; i < count; i++)
+		body.blocks[i] = first->blockNum + i;
+	request('R', version, &body, bytes, &reply);
 	if (lsn < version.unchanged_since || lsn > version.lsn)
 		ereport(ERROR,
 				errcode(ERRCODE_DATA_CORRUPTED),
@@ -433,11 +438,14 @@ page_client_send_run(PageRun *run, Version version)
 	pgstat_report_wait_start(wait_event);
 	if (wire.connected && run_count < RUNS_IN_FLIGHT_MAX)
 	{
-		ReadRequest body = count_read_request(&run->first, run->count);
+		ReadRequest body;
+		Size		bytes = begin_read_request(&body, &run->first, run->count);
 
+		for (int i = 0; i < run->count; i++)
+			body.blocks[i] = run->blocks[i];
 		run->state = RUN_IN_FLIGHT;
 		runs[run_count++] = run;
-		if (!wire_send(&wire, 'R', &version, sizeof(version), &body, sizeof(body)))
+		if (!wire_send(&wire, 'R', &version, sizeof(version), &body, bytes))
 			disconnect();
 	}
 	pgstat_report_wait_end();

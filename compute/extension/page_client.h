@@ -10,7 +10,8 @@
 #include "versions.h"
 
 #define REQUEST_BLOCKS_MAX 128
-#define RUNS_IN_FLIGHT_MAX 64
+#define RUNS_IN_FLIGHT_MAX 32
+#define RUN_BLOCKS 32
 
 typedef enum SlruKind
 {
@@ -27,17 +28,19 @@ typedef struct Usage
 	uint64		relations;
 } Usage;
 
-/* A run of consecutive blocks that is requested for read-ahead */
+/* Blocks of one fork that are requested together for read-ahead */
 typedef struct PageRun
 {
 	enum
 	{
 		RUN_EMPTY,				/* also after any failure */
+		RUN_GATHERING,			/* not yet requested */
 		RUN_IN_FLIGHT,
 		RUN_READY,
 	}			state;
 	BufferTag	first;
 	int			count;
+	BlockNumber blocks[RUN_BLOCKS]; /* ascending */
 	XLogRecPtr	lsn;			/* when ready: the pages are as of this LSN */
 	char	   *pages;
 } PageRun;

@@ -15,18 +15,23 @@
 #include "local_cache.h"
 #include "page_client.h"
 
-#define RUN_BLOCKS 16
+/* Reading this many consecutive blocks makes a scan. */
+#define SCAN_BLOCKS 16
 
 /* Within these limits, we read as far ahead of a scan as it has read so far. */
-#define RUNS_AHEAD_MIN 6
+#define RUNS_AHEAD_MIN 3
 #define RUNS_AHEAD_MAX 16
 
 static PageRun runs[RUNS_IN_FLIGHT_MAX];
 static unsigned next_victim;
 
+/* The run that takes further blocks, if its state says so */
+static PageRun *gathering = runs;
+
 /* The block after the last read, and how many consecutive blocks were read before it */
 static BufferTag expected;
 static BlockNumber streak;
+static BlockNumber hinted_end;	/* of what we have asked for ahead of them */
 static bool interrupted;
 
 static BufferTag
@@ -38,20 +43,27 @@ tag_plus(const BufferTag *tag, int blocks)
 	return result;
 }
 
+static bool
+is_of_fork(const PageRun *run, const BufferTag *tag)
+{
+	BufferTag	first = *tag;
+
+	first.blockNum = run->first.blockNum;
+	return BufferTagsEqual(&first, &run->first);
+}
+
+/* Also gives the block's position in the run. */
 static PageRun *
-find_run(const BufferTag *tag)
+find_run(const BufferTag *tag, int *index)
 {
 	for (PageRun *run = runs; run < runs + lengthof(runs); run++)
 	{
-		BlockNumber offset = tag->blockNum - run->first.blockNum;
-
-		if (run->state != RUN_EMPTY && offset < run->count)
-		{
-			BufferTag	candidate = tag_plus(&run->first, offset);
-
-			if (BufferTagsEqual(&candidate, tag))
+		if (run->state == RUN_EMPTY || tag->blockNum < run->blocks[0] ||
+			tag->blockNum > run->blocks[run->count - 1] || !is_of_fork(run, tag))
+			continue;
+		for (*index = 0; *index < run->count; ++*index)
+			if (run->blocks[*index] == tag->blockNum)
 				return run;
-		}
 	}
 	return NULL;
 }
@@ -69,38 +81,79 @@ spare_run(void)
 	return victim->state == RUN_READY ? victim : NULL;
 }
 
-/* Asks for those of the blocks that we neither have nor have asked for. */
+/* Any version is safe to ask for, since take_from_run() checks it.  This one is likely to fit. */
+static void
+send_gathered(void)
+{
+	PageRun    *run = gathering;
+	Version		version = {PG_UINT64_MAX, 0};
+
+	if (run->state != RUN_GATHERING)
+		return;
+	for (int i = 0; i < run->count; i++)
+	{
+		BufferTag	tag = tag_plus(&run->first, run->blocks[i] - run->blocks[0]);
+		int			count = 1;
+		Version		own;
+
+		while (i + count < run->count && run->blocks[i + count] == tag.blockNum + count)
+			count++;
+		own = version_of_pages(&tag, &count);
+		version.lsn = Min(version.lsn, own.lsn);
+		version.unchanged_since = Max(version.unchanged_since, own.unchanged_since);
+		i += count - 1;
+	}
+	version.unchanged_since = Min(version.unchanged_since, version.lsn);
+	page_client_send_run(run, version);
+}
+
+/* Adds the blocks that we neither have nor have asked for to runs, and returns how far it got. */
+static int
+gather(const BufferTag *first, int count)
+{
+	for (int done = 0, index; done < count; done++)
+	{
+		BufferTag	tag = tag_plus(first, done);
+
+		if (find_run(&tag, &index) != NULL || local_cache_contains(&tag))
+			continue;
+		if (gathering->state == RUN_GATHERING &&
+			(!is_of_fork(gathering, &tag) || tag.blockNum < gathering->blocks[gathering->count - 1]))
+			send_gathered();
+		if (gathering->state != RUN_GATHERING)
+		{
+			PageRun    *run = spare_run();
+
+			if (run == NULL)
+				return done;
+			if (run->pages == NULL)
+				run->pages = MemoryContextAlloc(TopMemoryContext, RUN_BLOCKS * BLCKSZ);
+			run->state = RUN_GATHERING;
+			run->first = tag;
+			run->count = 0;
+			gathering = run;
+		}
+		gathering->blocks[gathering->count++] = tag.blockNum;
+		if (gathering->count == RUN_BLOCKS)
+			send_gathered();
+	}
+	return count;
+}
+
+/*
+ * Postgres announces scattered reads one by one.  They gather while earlier
+ * requests are under way, so that most requests have many blocks.
+ */
 void
 read_ahead_hint(const BufferTag *first, int count)
 {
-	int			done = 0;
+	int			in_flight = 0;
 
-	while (done < count)
-	{
-		BufferTag	tag = tag_plus(first, done);
-		PageRun    *run = find_run(&tag);
-
-		if (run == NULL && local_cache_contains(&tag))
-		{
-			done++;
-			continue;
-		}
-		if (run == NULL)
-		{
-			Version		version;
-
-			if ((run = spare_run()) == NULL)
-				return;
-			if (run->pages == NULL)
-				run->pages = MemoryContextAlloc(TopMemoryContext, RUN_BLOCKS * BLCKSZ);
-			run->state = RUN_EMPTY;
-			run->first = tag;
-			run->count = Min(count - done, RUN_BLOCKS);
-			version = version_of_pages(&tag, &run->count);
-			page_client_send_run(run, version);
-		}
-		done = run->first.blockNum + run->count - first->blockNum;
-	}
+	gather(first, count);
+	for (PageRun *run = runs; run < runs + lengthof(runs); run++)
+		in_flight += run->state == RUN_IN_FLIGHT ? run->count : 0;
+	if (gathering->count > in_flight)
+		send_gathered();
 }
 
 /*
@@ -114,19 +167,25 @@ read_ahead_note_read(const BufferTag *first, int count, BlockNumber fork_size)
 	bool		follows = BufferTagsEqual(first, &expected);
 
 	/* A look-up in the middle of a scan does not end it. */
-	if (!follows && count == 1 && streak >= RUN_BLOCKS && !interrupted)
+	if (!follows && count == 1 && streak >= SCAN_BLOCKS && !interrupted)
 	{
 		interrupted = true;
 		return;
 	}
 	interrupted = false;
 	streak = follows ? streak + count : count;
-	if (follows && streak >= RUN_BLOCKS)
+	if (!follows)
+		hinted_end = 0;
+	else if (streak >= SCAN_BLOCKS)
 	{
 		uint64		end = TYPEALIGN64(RUN_BLOCKS, (uint64) first->blockNum + count) +
 			Min(Max(streak / RUN_BLOCKS, RUNS_AHEAD_MIN), RUNS_AHEAD_MAX) * RUN_BLOCKS;
+		BufferTag	from = *first;
 
-		read_ahead_hint(first, Min(end, fork_size) - first->blockNum);
+		from.blockNum = Max(from.blockNum, hinted_end);
+		if (from.blockNum < Min(end, fork_size))
+			hinted_end = from.blockNum + gather(&from, Min(end, fork_size) - from.blockNum);
+		send_gathered();
 	}
 	expected = tag_plus(first, count);
 }
@@ -135,11 +194,14 @@ read_ahead_note_read(const BufferTag *first, int count, BlockNumber fork_size)
 static int
 take_from_run(const BufferTag *first, int count, Version version, void **pages)
 {
-	PageRun    *run = find_run(first);
-	int			offset;
+	int			index;
+	int			taken = 0;
+	PageRun    *run = find_run(first, &index);
 
 	if (run == NULL)
 		return 0;
+	if (run == gathering)
+		send_gathered();
 	page_client_await_run(run);
 	if (run->state != RUN_READY ||
 		run->lsn < version.unchanged_since || run->lsn > version.lsn)
@@ -148,14 +210,12 @@ take_from_run(const BufferTag *first, int count, Version version, void **pages)
 		return 0;
 	}
 
-	offset = first->blockNum - run->first.blockNum;
-	count = Min(count, run->count - offset);
-	for (int i = 0; i < count; i++)
-		memcpy(pages[i], run->pages + (offset + i) * BLCKSZ, BLCKSZ);
-	if (offset + count == run->count)
+	while (taken < count && index < run->count && run->blocks[index] == first->blockNum + taken)
+		memcpy(pages[taken++], run->pages + index++ * BLCKSZ, BLCKSZ);
+	if (index == run->count)
 		run->state = RUN_EMPTY;
-	counter_add(COUNTER_READ_AHEAD_PAGES_USED, count);
-	return count;
+	counter_add(COUNTER_READ_AHEAD_PAGES_USED, taken);
+	return taken;
 }
 
 void
@@ -171,7 +231,10 @@ read_stored_pages(const BufferTag *first, int count, void **pages)
 		int			taken = take_from_run(&tag, wanted, version, pages + done);
 
 		if (taken == 0)
+		{
 			page_client_read(&tag, wanted, version, pages + done);
+			hinted_end = 0;		/* what was asked for ahead may be lost too */
+		}
 		done += taken ? taken : wanted;
 	}
 }

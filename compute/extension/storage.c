@@ -83,12 +83,13 @@ read_remote(SMgrRelation relation, ForkNumber fork, BlockNumber fork_size,
 					   fork_size == NO_FORK ? 0 : fork_size));
 
 	/* Fetch each stretch of blocks that lies between two that we have. */
-	for (int i = 0; i <= count; i++)
+	for (int i = 0, found; i <= count; i += Max(found, 1))
 	{
 		BufferTag	tag = tag_of(relation, fork, first + i);
 		int			stretch = tag.blockNum - missing.blockNum;
 
-		if (i < count && !local_cache_read(&tag, pages[i]) && !held_read(&tag, pages[i]))
+		found = i < count ? local_cache_read(&tag, pages + i, count - i) : 0;
+		if (i < count && found == 0 && !held_read(&tag, pages[i]))
 			continue;
 
 		if (stretch > 0)
@@ -98,7 +99,7 @@ read_remote(SMgrRelation relation, ForkNumber fork, BlockNumber fork_size,
 			if (owns_buffers && admission_note_fetch(&missing, stretch, fork_size))
 				cache_if_intact(&missing, pages + i - stretch, stretch);
 		}
-		missing.blockNum = tag.blockNum + 1;
+		missing.blockNum = tag.blockNum + Max(found, 1);
 	}
 }
 

@@ -9,8 +9,8 @@ use flint_proto::page::Request;
 use flint_proto::pageserver_api::{BundleQuery, PositionQuery};
 use flint_service::http::Caller;
 
-use crate::branch::BranchOrigin;
 use crate::error::{ReadError, ReadResult};
+use crate::stored_branch::BranchOrigin;
 
 /// A credential's grant, or `None` for the storage token, which allows everything.
 #[derive(Clone, Copy)]

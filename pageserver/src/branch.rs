@@ -1,25 +1,26 @@
 //! An attached branch: what ingest has reached, and the readers that wait for it.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use flint_pg::Lsn;
+use flint_proto::BranchId;
 use flint_proto::agent_api::Name;
-use flint_proto::pageserver_api::{AttachBranch, BranchPoint, BranchStatus, History, Retention};
-use flint_proto::{BranchId, TenantId};
+use flint_proto::pageserver_api::{AttachBranch, BranchStatus, History, Retention};
 use parking_lot::{Condvar, Mutex};
-use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::changes::ChangeTracker;
 use crate::error::{ReadError, ReadResult};
-use crate::fairness::{AttachmentId, Tenant};
-use crate::panics;
-use crate::store::{Result, Store, StoreView};
-use crate::stored_bytes::StoredBytes;
+use crate::fair_cache::AttachmentId;
+use crate::fairness::Tenant;
+use crate::state::Clock;
+use crate::store::{Key, Manifest, Result, Space, StoreView};
+use crate::stored_branch::{BranchOrigin, Facts, StoredBranch, Summary};
+use crate::{kept, panics};
 
 const WAIT_MAX: Duration = Duration::from_secs(10);
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
@@ -27,45 +28,24 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 /// For tests: a list of `WORK:BRANCH`, each of which makes that work panic on that branch.
 static PANIC_IN: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("FLINT_PANIC_IN").ok());
 
-/// What never changes about a branch.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct BranchOrigin {
-    pub tenant: TenantId,
-    pub system_id: u64,
-    /// The end of the first state, or where the branch leaves its parent.
-    pub start_lsn: Lsn,
-    /// The first state's `pg_control`, which supplies the fields that no record changes.
-    pub control_file: Bytes,
-    pub parent: Option<BranchId>,
-}
-
-/// What is stored of a branch besides its history. It is written after the
-/// whole first state, so a branch that has one is complete.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct StoredBranch {
-    pub origin: BranchOrigin,
-    pub safekeepers: Vec<String>,
-    pub idle: bool,
-    pub epoch: u64,
-    pub retention: Retention,
-}
-
 pub struct Branch {
     pub id: BranchId,
     pub attachment: AttachmentId,
     pub origin: BranchOrigin,
     pub tenant: Arc<Tenant>,
     pub attached_at: Instant,
-    pub changes: ChangeTracker,
-    pub stored_bytes: StoredBytes,
     parent: Option<Arc<Branch>>,
-    /// This lock is held while the branch is written to the store. The lock on `state` never is.
+    /// Whether the ancestors are known to have ingested all that this branch inherits.
+    has_ancestors: AtomicBool,
+    /// This lock is held while the branch is written to the catalog. The lock on `state` never is.
     stored: Mutex<StoredBranch>,
     tenant_name: Mutex<Option<Name>>,
     state: Mutex<State>,
     changed: Condvar,
     /// Wakes ingest when an idle branch may have to be followed again, or a reader waits.
     demand: Notify,
+    /// Says that the branch has skipped to another server's upload, so that its size is unknown.
+    pub skipped: Notify,
     /// This token is cancelled when the branch is deleted.
     pub deleted: CancellationToken,
     /// The tasks that write to the branch, which its deletion waits for.
@@ -76,19 +56,26 @@ pub struct Branch {
 struct State {
     /// The store has every record up to here. It never moves backwards.
     ingested: Lsn,
-    /// How much the relations have grown from the branch's attachment up to `ingested`.
+    /// The relations' size at the attachment or the last skip, and their growth up to `ingested`.
+    blocks_before: Option<i64>,
     blocks_added: i64,
-    blocks_at_attach: Option<i64>,
+    skips: u64,
     /// A crash would keep every record up to here. Invariant: `durable <= ingested`.
     durable: Lsn,
     uploaded: Lsn,
+    extent_bytes: u64,
+    facts: Option<Facts>,
+    /// Ingest has hung up.
+    is_resting: bool,
+    /// The LSN and the extents' size in the catalog's summary.
+    saved: Option<(Lsn, u64)>,
     /// History before this LSN has been removed, except for what retention needs.
     collected: Lsn,
     /// The highest LSN that a reader has waited for.
     wanted: Lsn,
     /// Invariant: no WAL up to `ingested` is of a later epoch, in memory or on disk.
     epoch: u64,
-    /// Invariant: the retained history begins at or before `ingested`, and the store has all of it.
+    /// Invariant: the store has all of this up to `ingested`. A crash can leave `ingested` before it.
     retention: Arc<Retention>,
     /// The time since which ingest has had no stream, or has failed to store it.
     failing_since: Option<Instant>,
@@ -96,43 +83,51 @@ struct State {
     closed: bool,
 }
 
-impl BranchOrigin {
-    pub fn branch_point(&self) -> Option<BranchPoint> {
-        self.parent.map(|branch| BranchPoint { branch, lsn: self.start_lsn })
-    }
-}
-
 impl Branch {
+    /// The tenant's store must know the branch. With a summary, the branch begins at rest.
     pub fn new(
         id: BranchId,
         stored: StoredBranch,
         parent: Option<Arc<Branch>>,
         tenant: Arc<Tenant>,
-        ingested: Lsn,
-    ) -> Branch {
-        Branch {
+        summary: Option<Summary>,
+    ) -> Result<Branch> {
+        let ingested = match &summary {
+            Some(summary) => summary.facts.lsn,
+            None => tenant.store.end_of(id)?.unwrap_or_default().max(stored.origin.start_lsn),
+        };
+        let state = State {
+            ingested,
+            durable: ingested,
+            uploaded: summary.as_ref().map_or(stored.origin.start_lsn, |it| it.facts.lsn),
+            extent_bytes: summary.as_ref().map_or(0, |it| it.extent_bytes),
+            blocks_before: summary.as_ref().map(|it| it.blocks as i64),
+            facts: summary.as_ref().map(|it| it.facts.clone()),
+            is_resting: summary.is_some(),
+            saved: summary.map(|it| (it.facts.lsn, it.extent_bytes)),
+            epoch: stored.epoch,
+            retention: stored.retention.clone().into(),
+            ..State::default()
+        };
+        let branch = Branch {
             id,
             attachment: AttachmentId::new(stored.origin.tenant),
             origin: stored.origin.clone(),
             tenant,
             attached_at: Instant::now(),
-            changes: ChangeTracker::new(ingested),
-            stored_bytes: StoredBytes::default(),
+            has_ancestors: parent.is_none().into(),
             parent,
-            state: Mutex::new(State {
-                ingested,
-                durable: ingested,
-                epoch: stored.epoch,
-                retention: stored.retention.clone().into(),
-                ..State::default()
-            }),
+            state: Mutex::new(state),
             stored: Mutex::new(stored),
             tenant_name: Mutex::default(),
             changed: Condvar::new(),
             demand: Notify::new(),
+            skipped: Notify::new(),
             deleted: CancellationToken::new(),
             tasks: TaskTracker::new(),
-        }
+        };
+        branch.tenant.store.if_open().inspect(|snapshot| branch.note_sealed(&snapshot.manifest));
+        Ok(branch)
     }
 
     /// Runs work on this branch's data, and turns a panic in it into an error.
@@ -158,6 +153,22 @@ impl Branch {
         if self.state.lock().closed { Err(ReadError::Closing) } else { Ok(()) }
     }
 
+    /// Lists the branch and then its ancestors.
+    pub fn lineage(&self) -> impl Iterator<Item = &Branch> {
+        std::iter::successors(Some(self), |branch| branch.parent.as_deref())
+    }
+
+    /// After a crash or on an empty disk, an ancestor can be behind the point where its child begins.
+    pub fn wait_for_ancestors(&self) -> ReadResult<()> {
+        if !self.has_ancestors.load(Relaxed) {
+            for (child, parent) in self.lineage().zip(self.lineage().skip(1)) {
+                parent.wait_for(child.origin.start_lsn, 0)?;
+            }
+            self.has_ancestors.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
     /// The branch that keeps the state at `lsn`: this one, an ancestor, or else the root.
     pub fn owner_of(&self, lsn: Lsn) -> &Branch {
         let mut owner = self;
@@ -176,8 +187,9 @@ impl Branch {
 
     /// Opens a view at an LSN that has been ingested. The check comes second: if the LSN is
     /// retained then, nothing that it needs had been removed when the view was made.
-    pub fn view<'a>(&self, store: &'a Store, lsn: Lsn) -> ReadResult<StoreView<'a>> {
-        let view = store.view(self.id, lsn);
+    pub fn view(&self, lsn: Lsn) -> ReadResult<StoreView<'_>> {
+        self.wait_for_ancestors()?;
+        let view = self.tenant.store.view(self.id, lsn)?;
         self.check_retained(lsn).map(|()| view)
     }
 
@@ -185,20 +197,85 @@ impl Branch {
         self.state.lock().retention.clone()
     }
 
-    /// The branch's history without its slots, which are in the store.
-    pub fn history(&self) -> History {
-        let state = self.state.lock();
-        History {
-            ingested_lsn: state.ingested,
-            uploaded_lsn: state.uploaded,
-            retention: (*state.retention).clone(),
-            slots: Default::default(),
-        }
+    pub fn uploaded(&self) -> Lsn {
+        self.state.lock().uploaded
     }
 
-    /// `order` must begin at an LSN that has been ingested.
-    pub fn narrow_retention(&self, store: &Store, order: &Retention) -> Result<()> {
-        self.store(store, |stored| stored.retention = stored.retention.narrowed(order))
+    /// Looks in the store only if there has been more WAL, and never waits for the object store.
+    pub fn facts(&self) -> ReadResult<Facts> {
+        let (lsn, known) = (self.ingested(), self.state.lock().facts.clone());
+        if let Some(facts) = known.filter(|it| it.lsn == lsn) {
+            return Ok(facts);
+        }
+        let is_whole =
+            |(child, parent): (&Branch, &Branch)| parent.ingested() >= child.origin.start_lsn;
+        if !self.has_ancestors.load(Relaxed)
+            && !self.lineage().zip(self.lineage().skip(1)).all(is_whole)
+        {
+            return Err(ReadError::Busy("an ancestor of the branch is catching up".into()));
+        }
+        let view = &mut self.view(lsn)?;
+        view.waits = false;
+        let last_commit = view.require::<Clock>(Key::Clock)?.lsn;
+        let facts = Facts { lsn, last_commit, slots: kept::restart_lsns(&self.origin, view)? };
+        Ok(self.state.lock().facts.insert(facts).clone())
+    }
+
+    pub fn history(&self) -> ReadResult<History> {
+        let Facts { lsn, last_commit, slots } = self.facts()?;
+        let (uploaded_lsn, retention) = (self.uploaded(), (*self.retention()).clone());
+        Ok(History { ingested_lsn: lsn, uploaded_lsn, last_commit, retention, slots })
+    }
+
+    /// Whether the branch has come to rest with all of it uploaded, and the catalog does not say so.
+    pub fn has_new_summary(&self) -> bool {
+        let state = self.state.lock();
+        let is_settled = state.is_resting && state.uploaded == state.ingested;
+        is_settled && state.saved != Some((state.ingested, state.extent_bytes))
+    }
+
+    pub fn save_summary(&self) -> ReadResult<()> {
+        let (facts, blocks, _lock) = (self.facts()?, self.blocks(), self.stored.lock());
+        let (lsn, uploaded, extent_bytes) = {
+            let state = self.state.lock();
+            (state.ingested, state.uploaded, state.extent_bytes)
+        };
+        if let Some(blocks) = blocks.filter(|_| facts.lsn == lsn && uploaded == lsn) {
+            let summary = Summary { facts, blocks, extent_bytes };
+            self.tenant.store.stores.catalog.put(Space::Summaries, self.id, &summary)?;
+            self.state.lock().saved = Some((lsn, extent_bytes));
+        }
+        Ok(())
+    }
+
+    /// What the branch's own versions take in extents and in RocksDB.
+    pub fn stored_bytes(&self) -> u64 {
+        let recent = self.tenant.store.if_open().map_or(0, |it| it.recent_bytes(Some(self.id)));
+        self.state.lock().extent_bytes + recent
+    }
+
+    /// Raises the epoch and narrows the retention. An epoch must be stored before any of its WAL is.
+    pub fn take_over(&self, epoch: u64, retention: &Retention) -> Result<()> {
+        self.store(|it| {
+            (it.epoch, it.retention) = (it.epoch.max(epoch), it.retention.narrowed(retention))
+        })
+    }
+
+    /// Notes what the store's manifest has of the branch. If another server has sealed more than
+    /// this one has ingested, the branch skips to there. No batch may be written meanwhile.
+    pub fn note_sealed(&self, manifest: &Manifest) {
+        let Some(sealed) = manifest.branches.get(&self.id) else { return };
+        let own = sealed.extents.iter().filter(|extent| extent.owner == self.origin.tenant);
+        let bytes = own.map(|extent| extent.bytes).sum();
+        self.change(|state| {
+            (state.uploaded, state.extent_bytes) = (sealed.end, bytes);
+            state.durable = state.durable.max(sealed.end);
+            if state.ingested < sealed.end {
+                (state.ingested, state.skips) = (sealed.end, state.skips + 1);
+                (state.blocks_before, state.blocks_added) = (None, 0);
+                self.skipped.notify_one();
+            }
+        });
     }
 
     pub fn status(&self) -> BranchStatus {
@@ -227,6 +304,7 @@ impl Branch {
         let mut deadline = None;
         let mut state = self.state.lock();
         loop {
+            let lsn = lsn.max(state.retention.from);
             // The epoch is checked under the same lock as `ingested`. Otherwise a fenced primary
             // could be given its successor's pages.
             if epoch != 0 && epoch < state.epoch {
@@ -264,29 +342,26 @@ impl Branch {
         });
     }
 
-    /// The ingested LSN, and how much the relations have grown from the attachment up to there.
-    pub fn blocks_added(&self) -> (Lsn, i64) {
+    /// The ingested LSN, the relations' growth up to there, and the number of skips before it.
+    pub fn blocks_added(&self) -> (Lsn, i64, u64) {
         let state = self.state.lock();
-        (state.ingested, state.blocks_added)
+        (state.ingested, state.blocks_added, state.skips)
     }
 
-    pub fn note_blocks_at_attach(&self, blocks: i64) {
-        self.state.lock().blocks_at_attach = Some(blocks);
+    pub fn note_blocks_before(&self, blocks: i64, skips: u64) {
+        let mut state = self.state.lock();
+        state.blocks_before = Some(blocks).filter(|_| skips == state.skips);
     }
 
     /// The size of all relations, once they have been added up.
     pub fn blocks(&self) -> Option<u64> {
         let state = self.state.lock();
-        Some((state.blocks_at_attach? + state.blocks_added).max(0) as u64)
+        Some((state.blocks_before? + state.blocks_added).max(0) as u64)
     }
 
     pub fn note_durable(&self, lsn: Lsn) {
         let mut state = self.state.lock();
         state.durable = state.durable.max(lsn);
-    }
-
-    pub fn note_uploaded(&self, lsn: Lsn) {
-        self.state.lock().uploaded = lsn;
     }
 
     pub fn collected(&self) -> Lsn {
@@ -304,7 +379,18 @@ impl Branch {
         idle && state.wanted <= state.ingested
     }
 
+    pub fn is_resting(&self) -> bool {
+        self.state.lock().is_resting
+    }
+
+    /// Notes that ingest has hung up, and returns when it must connect again.
     pub async fn rest(&self) {
+        self.state.lock().is_resting = true;
+        self.awaited().await;
+        self.state.lock().is_resting = false;
+    }
+
+    pub async fn awaited(&self) {
         while self.may_rest() {
             self.demand.notified().await;
         }
@@ -342,10 +428,8 @@ impl Branch {
         self.change(|state| state.closed = true);
     }
 
-    /// Stores `epoch`, which must be done before any of its WAL is written. The store keeps writes
-    /// in order across a crash, so the epoch is then never lost while that WAL is kept.
-    pub fn raise_epoch(&self, store: &Store, epoch: u64) -> Result<()> {
-        self.store(store, |stored| stored.epoch = stored.epoch.max(epoch))
+    pub fn stored(&self) -> StoredBranch {
+        self.stored.lock().clone()
     }
 
     pub fn attachment(&self) -> AttachBranch {
@@ -359,25 +443,29 @@ impl Branch {
     }
 
     /// Updates the attachment. New safekeepers count from the next time that ingest connects.
-    pub fn reattach(&self, store: &Store, new: AttachBranch) -> Result<()> {
+    pub fn reattach(&self, new: AttachBranch) -> Result<()> {
         self.tenant_name.lock().clone_from(&new.tenant_name);
-        let old = self.attachment();
-        let has_moved = old.safekeepers != new.safekeepers;
-        if old != new {
+        if self.attachment() != new {
             let AttachBranch { safekeepers, idle, .. } = new;
-            self.store(store, |stored| (stored.safekeepers, stored.idle) = (safekeepers, idle))?;
+            self.store(|stored| (stored.safekeepers, stored.idle) = (safekeepers, idle))?;
             self.demand.notify_one();
         }
-        if has_moved { store.flush() } else { Ok(()) }
+        Ok(())
+    }
+
+    /// Removes the branch from the catalog. It must have been marked as deleted.
+    pub fn forget(&self) -> Result<()> {
+        let _no_other_write = self.stored.lock();
+        self.tenant.store.stores.catalog.forget(self.id)
     }
 
     /// Changes the stored branch. Readers learn of the change only after it is written.
-    fn store(&self, store: &Store, change: impl FnOnce(&mut StoredBranch)) -> Result<()> {
+    fn store(&self, change: impl FnOnce(&mut StoredBranch)) -> Result<()> {
         let mut stored = self.stored.lock();
         let mut new = stored.clone();
         change(&mut new);
-        if new != *stored {
-            store.put_branch(self.id, &new)?;
+        if new != *stored && !self.deleted.is_cancelled() {
+            self.tenant.store.stores.catalog.put(Space::Attachments, self.id, &new)?;
             let retention = new.retention.clone().into();
             self.change(|state| (state.epoch, state.retention) = (new.epoch, retention));
             *stored = new;

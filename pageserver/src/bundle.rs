@@ -10,12 +10,13 @@ use flint_pg::{CheckPoint, ControlFile, Lsn, MAJOR_VERSION, files};
 use flint_proto::bundle::{BundleFile, StartBundle};
 use flint_proto::pageserver_api::BundleQuery;
 
-use crate::branch::{Branch, BranchOrigin};
+use crate::branch::Branch;
 use crate::error::ReadError;
 use crate::fairness::Counted;
 use crate::kept;
 use crate::state::{Cluster, IngestProgress, Lock, Tables};
 use crate::store::{Key, StoreView};
+use crate::stored_branch::BranchOrigin;
 
 const START_LABEL_VERSION: u32 = 1;
 

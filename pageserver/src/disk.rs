@@ -1,8 +1,11 @@
-//! Watching the disk, and choosing whose writes stop while it is short of space.
+//! Watching the disk, sizing the cache on it, and choosing whose writes stop while it is short of
+//! space.
 //!
-//! The disk is *full* when its free space is down to the reserve and to what compaction needs, and
-//! then every primary stops writing. It is *tight* for a margin before that, and then only the
-//! tenants that take most of it stop, so that the others keep the margin.
+//! The cache gives way to everything else, so only versions that are not yet in the object store
+//! can fill the disk. It is *full* when they have reached `--disk-megabytes`, or when its free
+//! space is down to the reserve, and then every primary stops writing. It is *tight* for a margin
+//! before that, and then only the tenants that take most of it stop, so that the others keep the
+//! margin.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -16,7 +19,6 @@ use tokio::task::block_in_place;
 use crate::branches::Branches;
 use crate::fairness::Tenants;
 use crate::health::Health;
-use crate::store::Store;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// The margin is a tenth of the disk within these bounds. The least is more than the WAL that a
@@ -24,12 +26,21 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const MARGIN_BYTES_MIN: u64 = 192 << 20;
 const MARGIN_BYTES_MAX: u64 = 8 << 30;
 
+/// The cache leaves the margin free, or this much, which is room for others on the same disk.
+const SPARE_BYTES_MAX: u64 = 2 << 30;
+/// The cache can have this much however little is free, or a quarter of the limit.
+const CACHE_BYTES_MIN: u64 = 16 << 20;
+/// A compaction writes its output before it removes its input, and can take up to this much.
+const COMPACTION_BYTES_MAX: u64 = 1 << 30;
+/// Changes can take this much under any limit, since they wait for the safekeepers to offload WAL.
+const UNSEALED_BYTES_MIN: u64 = 64 << 20;
+
 type TenantBytes = HashMap<TenantId, u64>;
 
 pub struct DiskWatch {
     pub dir: PathBuf,
     pub reserve_bytes: u64,
-    pub store: Arc<Store>,
+    pub limit_bytes: u64,
     pub branches: Arc<Branches>,
     pub tenants: Arc<Tenants>,
     pub health: Arc<Health>,
@@ -37,9 +48,6 @@ pub struct DiskWatch {
 
 impl DiskWatch {
     pub async fn run(self) {
-        if self.reserve_bytes == 0 {
-            return;
-        }
         // What each tenant took when the disk became tight. It is empty while there is room.
         let mut when_tight = TenantBytes::new();
         loop {
@@ -51,13 +59,33 @@ impl DiskWatch {
     }
 
     fn look(&self, disk: DiskUsage, when_tight: &mut TenantBytes) {
-        let needed = self.reserve_bytes + self.store.working_bytes();
-        let margin = (disk.used_bytes + disk.free_bytes) / 10;
-        let margin = margin.clamp(MARGIN_BYTES_MIN, MARGIN_BYTES_MAX);
-        let (dir, is_full) = (self.dir.display(), disk.free_bytes < needed);
+        let (stores, mut sizes) = (&self.tenants.stores, TenantBytes::new());
+        let (mut stored, mut unflushed) = (stores.catalog.disk_bytes(), 0);
+        for tenant in self.tenants.open() {
+            let (on_disk, in_memory) = tenant.store.local_bytes();
+            (stored, unflushed) = (stored + on_disk, unflushed + in_memory);
+            sizes.insert(tenant.id, on_disk + in_memory);
+        }
+        let size = self.limit_bytes.min(disk.used_bytes + disk.free_bytes);
+        let margin =
+            (size / 10).clamp(MARGIN_BYTES_MIN, MARGIN_BYTES_MAX).min(self.limit_bytes / 4);
+        let compaction =
+            sizes.values().max().map_or(0, |most| COMPACTION_BYTES_MAX.min(stored).min(*most));
+        let (cache, needed) = (&stores.files.disk, self.reserve_bytes + unflushed + compaction);
+        let cache_min = CACHE_BYTES_MIN.min(self.limit_bytes / 4);
+        let on_disk =
+            (disk.free_bytes + cache.bytes().saturating_sub(cache_min)).saturating_sub(needed);
+        let unused = self.limit_bytes.saturating_sub(stored + cache_min);
+        let spare = on_disk.saturating_sub(margin.min(SPARE_BYTES_MAX));
+        cache.resize(cache_min + spare.min(unused));
+        let in_limit = self.limit_bytes.max(UNSEALED_BYTES_MIN).saturating_sub(stored + cache_min);
+        let room = if self.reserve_bytes == 0 { in_limit } else { on_disk.min(in_limit) };
+
+        let (dir, is_full) = (self.dir.display(), room == 0);
         match (self.health.note_disk(is_full), is_full) {
             (false, true) => tracing::warn!(
-                "the disk of {dir} is full, so writes stop until it has {} MB free",
+                "the disk of {dir} is full, so writes stop until it has {} MB free, and less than \
+                 --disk-megabytes waits for the object store",
                 needed >> 20
             ),
             (true, false) => {
@@ -65,20 +93,14 @@ impl DiskWatch {
             }
             _ => {}
         }
-        let is_tight = disk.free_bytes < needed + margin;
+        let is_tight = room < margin;
         if !is_tight && when_tight.is_empty() {
             return;
         }
 
-        let (tenants, flush) = (self.tenants.all(), self.store.flush_state());
-        let (mut sizes, mut names) = (TenantBytes::new(), HashMap::new());
-        for tenant in &tenants {
-            let loading = *tenant.loading.lock();
-            sizes.extend(loading.map(|branch| (tenant.id, self.store.branch_bytes(branch))));
-        }
+        let (tenants, mut names) = (self.tenants.all(), HashMap::new());
         for branch in self.branches.all() {
-            let bytes = branch.stored_bytes.measure(&self.store, flush, branch.id);
-            *sizes.entry(branch.origin.tenant).or_default() += bytes;
+            sizes.entry(branch.origin.tenant).or_default();
             names.insert(branch.origin.tenant, branch.attachment().tenant_name);
         }
         when_tight.retain(|id, _| is_tight && sizes.contains_key(id));
@@ -88,7 +110,9 @@ impl DiskWatch {
             let name = name.map_or_else(|| format!("tenant {id}"), |it| format!("tenant \"{it}\""));
             // A tenant is told only of its own use.
             let bytes = sizes.get(&id).filter(|_| is_full || largest.contains(&id));
-            let cause = bytes.map(|it| disk.blame(&name, *it) + " of pages and their history.");
+            let cause = bytes.map(|it| {
+                disk.blame(&name, *it) + " of changes that are not yet in the object store."
+            });
             match (tenant.pace.stop_writes(cause.as_deref()), cause.is_some()) {
                 (false, true) if !is_full => tracing::warn!(
                     "the disk of {dir} is full for {name}, which holds {} MB of it, so its writes \

@@ -42,6 +42,7 @@ impl ReadError {
     pub fn code(&self) -> ErrorCode {
         match self {
             ReadError::Behind { .. } | ReadError::Closing | ReadError::Busy(_) => ErrorCode::Retry,
+            ReadError::Store(error) if error.is_transient() => ErrorCode::Retry,
             ReadError::Fenced { .. } => ErrorCode::Fenced,
             ReadError::Denied(_) => ErrorCode::Refused,
             _ => ErrorCode::Failed,
@@ -51,6 +52,11 @@ impl ReadError {
     /// Whether this server is at fault, so that an operator should hear of it.
     pub fn is_fault(&self) -> bool {
         matches!(self, ReadError::Rebuild { .. } | ReadError::Panicked(_) | ReadError::Store(_))
+            && self.code() != ErrorCode::Retry
+    }
+
+    pub fn is_rocksdb_damaged(&self) -> bool {
+        matches!(self, ReadError::Store(error) if error.is_rocksdb_damaged())
     }
 }
 
@@ -79,6 +85,9 @@ pub enum IngestError {
     /// Ingest waits for the memory and starts again, or halts if no tenant may have that much.
     #[error(transparent)]
     Memory(#[from] Shortage),
+    /// The branch has skipped to another server's upload, so ingest starts again from there.
+    #[error("another page server is ahead")]
+    Overtaken,
     /// This server has failed, so ingest starts again from what the store has.
     #[error(transparent)]
     Fault(#[from] ReadError),

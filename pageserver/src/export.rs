@@ -19,7 +19,7 @@ use flint_service::tar;
 use crate::branch::Branch;
 use crate::error::ReadResult;
 use crate::pages::{Pages, zero_page};
-use crate::state::{Cluster, IngestProgress, Relation, Tables};
+use crate::state::{Cluster, IngestProgress, Relation, Tables, relation_keys};
 use crate::store::{Key, StoreView};
 use crate::{bundle, position, slru};
 
@@ -82,15 +82,17 @@ impl<'a> Export<'a> {
         for kind in Slru::ALL {
             self.write_slru(kind, out)?;
         }
-        let all = Key::Relation(RelFileLocator::new(0, 0, 0))
-            ..=Key::Relation(RelFileLocator::new(u32::MAX, u32::MAX, u32::MAX));
-        let keys = self.view()?.keys(all);
-        for key in keys {
-            let Key::Relation(rel) = key? else { continue };
-            let relation = Relation::load(&mut self.view()?, rel)?;
-            for fork in Fork::ALL {
-                if let Some(size) = relation.size(fork) {
-                    self.write_fork(rel, fork, size, out)?;
+        let mut next = Some(relation_keys(None, None));
+        while let Some(range) = next {
+            let (keys, rest) = self.view()?.first_keys(range.clone())?;
+            next = rest.map(|first| first..=*range.end());
+            for key in keys {
+                let Key::Relation(rel) = key else { continue };
+                let relation = Relation::load(&mut self.view()?, rel)?;
+                for fork in Fork::ALL {
+                    if let Some(size) = relation.size(fork) {
+                        self.write_fork(rel, fork, size, out)?;
+                    }
                 }
             }
         }
@@ -103,11 +105,11 @@ impl<'a> Export<'a> {
     }
 
     fn write_slru(&self, slru: Slru, out: &mut impl Write) -> Result<()> {
-        let (kind, view) = (slru::kind_of(slru), &mut self.view()?);
+        let (kind, mut view) = (slru::kind_of(slru), self.view()?);
         // Each segment has a bit for each of its pages.
         let mut segments = BTreeMap::<u64, u64>::new();
         let stored = view.keys(Key::Slru(kind, 0)..=Key::Slru(kind, u64::MAX));
-        for key in stored.chain(slru::next_pages(view)?.into_iter().map(Ok)) {
+        for key in stored.chain(slru::next_pages(&mut view)?.into_iter().map(Ok)) {
             if let Key::Slru(found, page) = key?
                 && found == kind
             {
@@ -115,6 +117,7 @@ impl<'a> Export<'a> {
                     1 << (page % PAGES_PER_SEGMENT);
             }
         }
+        drop(view);
         for (segment, bits) in segments {
             let (view, mut pages) = (&mut self.view()?, Vec::<Bytes>::new());
             for index in (0..PAGES_PER_SEGMENT).filter(|index| bits >> index & 1 == 1) {
@@ -146,8 +149,8 @@ impl<'a> Export<'a> {
             out.write_all(&tar::header(&path, u64::from(end - first) * PAGE_SIZE as u64))?;
             for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
                 let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
-                let pages = self.pages.reader_at(self.branch, self.at)?.read(rel, fork, blocks);
-                pages?.iter().try_for_each(|page| out.write_all(page))?;
+                let mut reader = self.pages.reader_at(self.branch, self.at)?;
+                out.write_all(&reader.read_to_send(rel, fork, &Vec::from_iter(blocks), None)?)?;
             }
         }
         Ok(())

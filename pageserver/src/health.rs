@@ -1,8 +1,8 @@
-//! Tracks whether this server can serve, and opens its store again when that has failed.
+//! Tracks whether this server can serve, and opens its catalog again when that has failed.
 //!
-//! After most failures of a flush or a compaction, RocksDB refuses writes until it is opened again.
-//! Every task holds the store, so the whole program is run again, in the same process. That loses
-//! only what was not flushed, and ingest gets that from the safekeepers once more.
+//! After most failures RocksDB refuses writes until it is opened again. Every task holds the
+//! catalog, so the whole program is run again, in the same process. That loses only what was not
+//! flushed, and ingest gets that from the safekeepers once more.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -13,18 +13,16 @@ use flint_host::DiskUsage;
 use flint_proto::TenantId;
 use flint_proto::pageserver_api::{ReadPoint, Readable};
 use parking_lot::Mutex;
-use tokio::task::spawn_blocking;
+use tokio::task::block_in_place;
 
 use crate::branches::Branches;
-use crate::store::Store;
+use crate::store::Catalog;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// RocksDB recovers from a full disk by itself if there is plenty of space, and looks every 5 s.
 const FAILURE_WAIT: Duration = Duration::from_secs(7);
 /// Ingest counts as stalled after this, which outlasts an election or a safekeeper's restart.
 const STALL_WAIT: Duration = Duration::from_secs(5);
-/// The probe is bounded because it flushes, and so waits for compactions that may never succeed.
-const PROBE_WAIT: Duration = Duration::from_secs(2);
 /// With less free space the store might not open again, while the open one can still be read.
 const REOPEN_BYTES_MIN: u64 = 16 << 20;
 /// A refused connection counts as an outage for this long, in which its client retries often.
@@ -41,6 +39,7 @@ struct State {
     /// The last refused connection of each tenant. `None` stands for one that any tenant could get.
     refusals: HashMap<Option<TenantId>, (Instant, String)>,
     disk_is_full: bool,
+    restart_cause: Option<String>,
 }
 
 impl Health {
@@ -51,6 +50,10 @@ impl Health {
     /// Returns whether the disk was full before.
     pub fn note_disk(&self, is_full: bool) -> bool {
         std::mem::replace(&mut self.state.lock().disk_is_full, is_full)
+    }
+
+    pub fn ask_for_restart(&self, cause: String) {
+        self.state.lock().restart_cause = Some(cause);
     }
 
     pub fn note_refusal(&self, tenant: Option<TenantId>, cause: &str) {
@@ -85,26 +88,16 @@ impl Health {
     }
 
     /// Returns when the store must be opened again.
-    pub async fn watch(self: Arc<Self>, store: Arc<Store>, dir: PathBuf) {
-        let (mut failures_seen, mut probe) = (0, None);
+    pub async fn watch(self: Arc<Self>, catalog: Arc<Catalog>, dir: PathBuf) {
         loop {
             tokio::time::sleep(LOOK_INTERVAL).await;
             let Some(disk) = DiskUsage::of(&dir) else { continue };
-            let failures = store.background_failures();
-            let mut failure = None;
-            if std::mem::replace(&mut failures_seen, failures) < failures
-                || self.state.lock().store_failure.is_some()
-            {
-                let store = store.clone();
-                let running =
-                    probe.get_or_insert_with(|| spawn_blocking(move || store.check_writable()));
-                failure = Some("RocksDB has failed, and does not finish a flush".to_owned());
-                if let Ok(Ok(outcome)) = tokio::time::timeout(PROBE_WAIT, running).await {
-                    (failure, probe) = (outcome.err().map(|error| error.to_string()), None);
-                }
-            }
-
+            let failure =
+                block_in_place(|| catalog.check_writable()).err().map(|it| it.to_string());
             let mut state = self.state.lock();
+            if let Some(cause) = &state.restart_cause {
+                return tracing::warn!("starting again, to ingest some WAL anew: {cause}");
+            }
             let since = state.store_failure.take().map_or_else(Instant::now, |(since, _)| since);
             let Some(failure) = failure else { continue };
             state.store_failure = Some((since, failure.clone()));

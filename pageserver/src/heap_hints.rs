@@ -3,11 +3,10 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use flint_pg::slru::{Slru, XactStatus};
-use flint_pg::{BlockNumber, FullXid, Lsn, Xid, heap, page};
+use flint_pg::{FullXid, Lsn, Xid, heap};
 
-use crate::fairness::{AttachmentId, FairCache};
+use crate::fair_cache::{AttachmentId, FairCache};
 use crate::slru;
 use crate::store::{Result, StoreView};
 
@@ -22,7 +21,7 @@ const XIDS_PER_PAGE: u64 = Slru::Xact.entries_per_page() as u64;
 pub struct HeapHints(FairCache<u64, Arc<slru::Page>>);
 
 /// The state of one request's look-ups in the commit log.
-struct Reader<'a, 'view> {
+pub struct Hinter<'a, 'view> {
     hints: &'a HeapHints,
     branch: AttachmentId,
     view: &'a mut StoreView<'view>,
@@ -33,29 +32,20 @@ struct Reader<'a, 'view> {
 
 impl Default for HeapHints {
     fn default() -> HeapHints {
-        HeapHints(FairCache::new(PAGES_MAX))
+        HeapHints(FairCache::new(PAGES_MAX, |_| 1))
     }
 }
 
 impl HeapHints {
-    /// Hints consecutive blocks of a heap, for the transactions before `oldest_running`
-    /// that have a commit or an abort record as of the view.
-    pub fn set(
-        &self,
+    /// Hints are for the transactions before `oldest_running` that have a commit or an abort record
+    /// as of the view.
+    pub fn hinter<'a, 'view>(
+        &'a self,
         branch: AttachmentId,
-        view: &mut StoreView<'_>,
+        view: &'a mut StoreView<'view>,
         oldest_running: FullXid,
-        first: BlockNumber,
-        pages: &mut [Bytes],
-    ) -> Result<()> {
-        let mut reader = Reader { hints: self, branch, view, oldest_running, used: Vec::new() };
-        for (block, page) in (first..).zip(pages) {
-            if let Some(mut hinted) = heap::with_hints(page, |xid| reader.status(xid))? {
-                page::set_checksum(&mut hinted, block);
-                *page = hinted.into();
-            }
-        }
-        Ok(())
+    ) -> Hinter<'a, 'view> {
+        Hinter { hints: self, branch, view, oldest_running, used: Vec::new() }
     }
 
     fn cached(&self, branch: AttachmentId, number: u64, lsn: Lsn) -> Option<Arc<slru::Page>> {
@@ -63,8 +53,12 @@ impl HeapHints {
     }
 }
 
-impl Reader<'_, '_> {
+impl Hinter<'_, '_> {
     const USED_MAX: usize = 16;
+
+    pub fn set(&mut self, page: &mut [u8]) -> Result<()> {
+        heap::set_hints(page, |xid| self.status(xid))
+    }
 
     fn status(&mut self, xid: Xid) -> Result<XactStatus> {
         let full = self.oldest_running.widen(xid);

@@ -12,7 +12,7 @@ use axum::{Extension, Json, Router};
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::pageserver_api::{
     AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, PageUsage, Position,
-    PositionQuery, ReadPoint, Readable, Retention,
+    PositionQuery, ReadPoint, Readable, Retention, Scrubbed,
 };
 use flint_proto::{BranchId, TenantId};
 use flint_service::http::{Caller, Service};
@@ -26,7 +26,8 @@ use crate::error::ReadError;
 use crate::export::Export;
 use crate::fairness::Counted;
 use crate::server::Server;
-use crate::{bundle, kept, position, store};
+use crate::store::StoreError;
+use crate::{bundle, position};
 
 type Shared = State<Arc<Server>>;
 type BranchIds = Path<(TenantId, BranchId)>;
@@ -34,6 +35,7 @@ type BranchIds = Path<(TenantId, BranchId)>;
 pub fn routes(server: Arc<Server>) -> Router {
     Router::new()
         .route("/v1/tenants/{tenant}/first-state", put(put_first_state).delete(delete_first_state))
+        .route("/v1/tenants/{tenant}/first-state/like/{template}", put(put_first_state_like))
         .route(
             "/v1/tenants/{tenant}/branches/{branch}",
             put(attach).get(status).delete(delete_branch),
@@ -48,6 +50,7 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/v1/usage", get(usage))
         .route("/v1/readable", post(readable))
         .route("/v1/upload", post(upload))
+        .route("/v1/scrub", post(scrub))
         .with_state(server)
 }
 
@@ -76,20 +79,51 @@ impl Service for Server {
     fn measure(&self, scrape: &mut Scrape) {
         let is_full = self.health.is_disk_full();
         scrape.flag("flint_pageserver_disk_full", "Whether its disk stops writes", &[], is_full);
-        let bytes = self.store.disk_bytes() as f64;
-        scrape.gauge("flint_pageserver_store_bytes", "Its tables on disk", &[], bytes);
+        let (stores, open) = (&self.tenants.stores, self.tenants.open());
+        let (files, scrubber) = (&stores.files, &self.scrubber);
+        let recent: u64 = open.iter().map(|tenant| tenant.store.local_bytes().0).sum();
+        let on_disk = recent + stores.catalog.disk_bytes() + files.disk.bytes();
+        let migrating = open.iter().filter(|tenant| tenant.store.is_migrating()).count();
+        for (name, help, value) in [
+            ("flint_pageserver_store_bytes", "What it has on disk", on_disk),
+            ("flint_pageserver_cache_bytes", "The part that is a cache", files.disk.bytes()),
+            ("flint_pageserver_open_tenants", "Tenants whose store is open", open.len() as u64),
+            (
+                "flint_pageserver_migrating_tenants",
+                "Those still in an old format",
+                migrating as u64,
+            ),
+            (
+                "flint_pageserver_lost_extents",
+                "With no good copy",
+                scrubber.lost.load(Ordering::Relaxed),
+            ),
+        ] {
+            scrape.gauge(name, help, &[], value as f64);
+        }
+        for (name, help, count) in [
+            ("flint_pageserver_fetched_bytes_total", "From the object store", &files.fetched_bytes),
+            ("flint_pageserver_uploaded_bytes_total", "To the object store", &files.uploaded_bytes),
+            (
+                "flint_pageserver_repairs_total",
+                "Copies that the scrubber replaced",
+                &scrubber.repaired,
+            ),
+        ] {
+            scrape.counter(name, help, &[], count.load(Ordering::Relaxed));
+        }
         let applied = self.pages.records_applied.load(Ordering::Relaxed);
         scrape.counter("flint_pageserver_redo_records_total", "Applied to pages", &[], applied);
         let sent = self.pages.records_sent_to_postgres.load(Ordering::Relaxed);
         let help = "Those that a redo process applied";
         scrape.counter("flint_pageserver_redo_pool_records_total", help, &[], sent);
         for branch in self.branches.all() {
-            let (status, history) = (branch.status(), branch.history());
+            let (status, retention) = (branch.status(), branch.retention());
             let labels: Labels = &[("branch", &branch.id)];
             for (name, help, lsn) in [
                 ("flint_pageserver_ingested_lsn", "How far it has the WAL", status.ingested_lsn),
-                ("flint_pageserver_uploaded_lsn", "How far its upload has", history.uploaded_lsn),
-                ("flint_pageserver_history_lsn", "Where history begins", history.retention.from),
+                ("flint_pageserver_uploaded_lsn", "How far its upload has", branch.uploaded()),
+                ("flint_pageserver_history_lsn", "Where history begins", retention.from),
                 ("flint_pageserver_collected_lsn", "How far it is removed", branch.collected()),
             ] {
                 scrape.gauge(name, help, labels, lsn.get() as f64);
@@ -107,15 +141,10 @@ async fn list_branches(server: Shared) -> Json<HashMap<BranchId, AttachBranch>> 
     Json(server.branches.all().iter().map(|branch| (branch.id, branch.attachment())).collect())
 }
 
-async fn list_histories(server: Shared) -> ApiResult<Json<HashMap<BranchId, History>>> {
-    let history = |branch: &Arc<Branch>| {
-        let history = branch.history();
-        let view = &mut server.store.view(branch.id, history.ingested_lsn);
-        Ok((branch.id, History { slots: kept::restart_lsns(&branch.origin, view)?, ..history }))
-    };
-    let all: store::Result<_> =
-        block_in_place(|| server.branches.all().iter().map(history).collect());
-    all.map(Json).map_err(ApiError::internal)
+/// Leaves out a branch that cannot be read now. The controller then keeps its history.
+async fn list_histories(server: Shared) -> Json<HashMap<BranchId, History>> {
+    let history = |it: &Arc<Branch>| Some((it.id, it.contain("history", || it.history()).ok()?));
+    Json(block_in_place(|| server.branches.all().iter().filter_map(history).collect()))
 }
 
 async fn usage(server: Shared) -> Json<HashMap<BranchId, PageUsage>> {
@@ -132,19 +161,43 @@ async fn find_position(
     caller: Extension<Caller>,
     Query(query): Query<PositionQuery>,
 ) -> ApiResult<Json<Position>> {
-    let branch = attached(&server, ids)?;
+    let branch = attached(&server, ids).await?;
     Access::of(&caller).check_position(&branch.origin, query)?;
-    let find = || Ok(position::find(&server.store, &branch, query)?);
+    let find = || Ok(position::find(&branch, query)?);
     in_turn(&branch, "position", find).await.map(Json)
 }
 
 async fn retain(server: Shared, ids: BranchIds, order: Json<Retention>) -> ApiResult<StatusCode> {
-    server.retain(&*attached(&server, ids)?, order.0).await.map(|()| StatusCode::NO_CONTENT)
+    server.retain(&*attached(&server, ids).await?, order.0).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn upload(server: Shared) -> ApiResult<StatusCode> {
-    server.uploader.lock().await.upload().await.map_err(ApiError::unavailable)?;
+    server
+        .uploader
+        .upload_all()
+        .await
+        .map_err(|error| ApiError::unavailable(format!("{error:#}")))?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn scrub(server: Shared) -> ApiResult<Json<Scrubbed>> {
+    let pass = async |server: Arc<Server>| {
+        let pass = server.uploader.shutdown.run_until_cancelled(server.scrubber.pass(false)).await;
+        pass.ok_or(ReadError::Closing)?.map_err(|error| ApiError::unavailable(format!("{error:#}")))
+    };
+    to_the_end(server, pass).await.map(Json)
+}
+
+async fn put_first_state_like(
+    server: Shared,
+    Path((tenant, template)): Path<(TenantId, TenantId)>,
+    control_file: Bytes,
+) -> ApiResult<StatusCode> {
+    let template = server.tenants.get(template);
+    let put = async move |it: Arc<Server>| {
+        Ok(it.first_states.put_like(tenant, &template, control_file).await?)
+    };
+    to_the_end(server, put).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn put_first_state(
@@ -184,7 +237,7 @@ async fn attach(
 }
 
 async fn status(server: Shared, ids: BranchIds) -> ApiResult<Json<BranchStatus>> {
-    Ok(Json(attached(&server, ids)?.status()))
+    Ok(Json(attached(&server, ids).await?.status()))
 }
 
 async fn start_bundle(
@@ -193,14 +246,18 @@ async fn start_bundle(
     caller: Extension<Caller>,
     Query(query): Query<BundleQuery>,
 ) -> ApiResult<Bytes> {
-    let branch = attached(&server, ids)?;
+    let branch = attached(&server, ids).await?;
     Access::of(&caller).check_bundle(&branch.origin, &query)?;
     let build = || {
         let ingested = branch.wait_for(query.min_lsn, 0)?;
         let lsn = if query.pinned || query.exact { query.min_lsn } else { ingested };
-        let view = &mut branch.view(&server.store, lsn)?;
+        let view = &mut branch.view(lsn)?;
         bundle::within_share(&branch, || {
-            let bundle = bundle::build(&branch.origin, view, &query).map_err(ApiError::internal)?;
+            let bundle = bundle::build(&branch.origin, view, &query).map_err(|error| {
+                error
+                    .downcast::<StoreError>()
+                    .map_or_else(ApiError::internal, |it| ReadError::from(it).into())
+            })?;
             let encoded = bundle.encode();
             let bytes = encoded.len();
             Ok((encoded, bytes))
@@ -227,13 +284,13 @@ async fn export_plan(
     ids: BranchIds,
     query: Query<ExportQuery>,
 ) -> ApiResult<Json<ExportPlan>> {
-    let branch = attached(&server, ids)?;
+    let branch = attached(&server, ids).await?;
     let plan = || Ok(Export::plan(&server.pages, &branch, query.lsn)?.plan);
     in_turn(&branch, "export", plan).await.map(Json)
 }
 
 async fn export(server: Shared, ids: BranchIds, query: Query<ExportQuery>) -> ApiResult<Body> {
-    let branch = attached(&server, ids)?;
+    let branch = attached(&server, ids).await?;
     if branch.tenant.exports.is_full() {
         return Err(ApiError::unavailable("too many exports are under way"));
     }
@@ -249,10 +306,11 @@ async fn export(server: Shared, ids: BranchIds, query: Query<ExportQuery>) -> Ap
     })))
 }
 
-fn attached(server: &Server, Path((tenant, branch)): BranchIds) -> ApiResult<Arc<Branch>> {
-    server.branches.of_tenant(tenant, branch).ok_or_else(|| {
-        ApiError::not_found(format!("branch {branch} of tenant {tenant} is not attached"))
-    })
+async fn attached(server: &Shared, Path((tenant, branch)): BranchIds) -> ApiResult<Arc<Branch>> {
+    match server.branches.of_tenant(tenant, branch) {
+        Some(branch) => Ok(branch),
+        None => to_the_end(server.clone(), async move |it| it.find(tenant, branch).await).await,
+    }
 }
 
 /// Runs work that blocks, and that a compute can ask for, within its tenant's share of the threads.
@@ -270,5 +328,11 @@ async fn to_the_end<T: Send + 'static, F: Future<Output = ApiResult<T>> + Send +
     State(server): Shared,
     work: impl FnOnce(Arc<Server>) -> F,
 ) -> ApiResult<T> {
-    server.tasks.spawn(work(server.clone())).await.map_err(ApiError::unavailable)?
+    server
+        .uploader
+        .attachments
+        .tasks
+        .spawn(work(server.clone()))
+        .await
+        .map_err(ApiError::unavailable)?
 }

@@ -11,9 +11,9 @@ use flint_proto::bundle::BundleFile;
 use flint_proto::kept::{FILE_PREFIX, SETTINGS_FILE, Slot};
 use flint_proto::settings::{BranchSetting, BranchSettings};
 
-use crate::branch::BranchOrigin;
 use crate::state::IngestProgress;
 use crate::store::{Key, Result, StoreView, TableId};
+use crate::stored_branch::BranchOrigin;
 use crate::table::Table;
 
 /// A primary logs all its statistics again once the changes add up to as much. Changes beyond this
@@ -63,7 +63,7 @@ pub fn primary_files(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<
     let slots = slots.rows().values().filter(|(_, slot)| slot.is_persistent);
     let rewrites = Rewrites::load(view, TableId::Rewrites)?;
     let range = |(start, end): (&Lsn, &Lsn)| [start, end].map(|it| it.get().to_le_bytes()).concat();
-    let statistics = view.chain_within(Key::Statistics, None, STATISTICS_CHANGES_BYTES_MAX)?;
+    let statistics = view.chain_within((Key::Statistics, None), STATISTICS_CHANGES_BYTES_MAX)?;
     let changes = statistics.changes.into_iter().map(|(_, change)| change);
 
     let mut files = vec![
@@ -81,7 +81,7 @@ pub fn primary_files(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<
 /// checkpoint. More WAL means that a later primary has run, and has not stopped cleanly.
 fn clean_stop(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Option<Bytes>> {
     let progress: IngestProgress = view.require(Key::Progress)?;
-    let stop = view.chain(Key::CleanStop, None)?;
+    let stop = view.chain(Key::CleanStop)?;
     let is_last = stop.newest >= progress.last_record.canonical();
     Ok(stop.base.filter(|_| is_last && stop.newest > origin.start_lsn))
 }

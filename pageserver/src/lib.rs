@@ -1,16 +1,15 @@
 //! The page server: turns WAL into pages. `README.md` has the design.
 
 mod access;
-mod backup;
+mod attachments;
 mod branch;
 mod branches;
 mod bundle;
-mod changes;
-mod collect;
 mod connections;
 mod disk;
 mod error;
 mod export;
+mod fair_cache;
 mod fairness;
 mod first_state;
 mod health;
@@ -18,32 +17,35 @@ mod heap_hints;
 mod http;
 mod ingest;
 mod kept;
+mod migration;
 mod page_service;
 mod pages;
 mod panics;
 mod position;
 pub mod redo;
+mod scrub;
 mod server;
 mod slru;
 mod state;
 mod store;
-mod stored_bytes;
+mod stored_branch;
 mod table;
+mod upload;
+mod upload_state;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use flint_host::{DirLock, PgSettings, SpaceSettings};
 use flint_objects::{ObjectSettings, Objects};
-use flint_service::{Shutdown, Token, bind};
+use flint_service::{RepeatedErrorLog, Shutdown, Token, bind};
 
-use crate::backup::Uploader;
+use crate::attachments::Attachments;
 use crate::branches::Branches;
-use crate::collect::Collector;
 use crate::connections::Connections;
 use crate::disk::DiskWatch;
 use crate::fairness::Tenants;
@@ -53,8 +55,10 @@ use crate::ingest::Ingest;
 use crate::page_service::PageService;
 use crate::pages::Pages;
 use crate::redo::RedoPool;
+use crate::scrub::Scrubber;
 use crate::server::Server;
-use crate::store::Store;
+use crate::store::Stores;
+use crate::upload::Uploader;
 
 /// Turns WAL into pages, and serves them to computes.
 #[derive(Debug, clap::Parser)]
@@ -79,9 +83,15 @@ pub struct Settings {
     id: u32,
     #[command(flatten)]
     objects: ObjectSettings,
-    /// The time between uploads to the object store
+    /// The longest time for which a tenant's changes stay on this server alone
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     upload_seconds: u32,
+    /// The time between the scrubber's passes
+    #[arg(long, default_value_t = 86_400, value_parser = clap::value_parser!(u32).range(1..))]
+    scrub_seconds: u32,
+    /// The disk space for recent changes and for the cache of the object store [default: what is free]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(8..))]
+    disk_megabytes: Option<u32>,
     #[command(flatten)]
     space: SpaceSettings,
     /// The memory to stay within, in megabytes
@@ -120,78 +130,82 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
 
     // `fairness` shares out the rest of the memory.
     let memory_bytes = (settings.memory_mb as usize) << 20;
-    let (store_bytes, cache_bytes) = (memory_bytes / 4, memory_bytes / 16 * 7);
-    let path = settings.dir.join("store");
-    let id = settings.id;
+    let limit_bytes = settings.disk_megabytes.map_or(u64::MAX, |it| u64::from(it) << 20);
+    let (path, id) = (settings.dir.join("store"), settings.id);
     let objects = Objects::open(&settings.objects.object_store, !path.exists())?;
-    let restore = shutdown.run_until_cancelled(backup::restore_if_empty(&objects, id, &path));
+    let restore = shutdown.run_until_cancelled(migration::restore_if_empty(&objects, id, &path));
     let Some(()) = restore.await.transpose()? else { return Ok(End::Stopped) };
-    let store = Store::open(&path, store_bytes)
-        .with_context(|| format!("cannot open {}", path.display()))?;
-    // RocksDB syncs what is in its folder, but not the folder's own name.
-    for folder in [&settings.dir, &settings.dir.join("..")] {
-        std::fs::File::open(folder)?.sync_all()?;
-    }
-    backup::drop_deleted_branches(&objects, &store, &path).await?;
-    let store = Arc::new(store);
+    let stores = Stores::open(&settings.dir, objects.clone(), memory_bytes, limit_bytes);
+    let stores = Arc::new(stores.with_context(|| format!("cannot open {}", path.display()))?);
+    migration::drop_deleted_branches(&objects, &stores.catalog, &path).await?;
 
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let install = Arc::new(settings.postgres.open(&settings.dir)?);
     let redo = RedoPool::new(install, settings.redo_processes_max.map_or(cpus, usize::from));
-    let pages = Arc::new(Pages::new(store.clone(), redo, cache_bytes));
+    let pages = Arc::new(Pages::new(redo, memory_bytes / 4));
     let health = Arc::new(Health::default());
     let branches = Arc::new(Branches::default());
-    let tenants = Arc::new(Tenants::new(memory_bytes, cpus));
+    let tenants = Arc::new(Tenants::new(stores.clone(), memory_bytes, cpus));
 
-    let ingest = Arc::new(Ingest {
+    let ingest = Ingest {
         server_id: id,
         token: token.clone(),
-        store: store.clone(),
         pages: pages.clone(),
-        shutdown: shutdown.clone(),
-    });
-    let collector = Collector {
-        store: store.clone(),
-        pages: pages.clone(),
-        branches: branches.clone(),
         shutdown: shutdown.clone(),
     };
+    let attachments = Arc::new(Attachments {
+        branches: branches.clone(),
+        tenants: tenants.clone(),
+        ingest: ingest.into(),
+        tasks: Default::default(),
+    });
+    let uploader = Arc::new(Uploader {
+        server_id: id,
+        interval: Duration::from_secs(settings.upload_seconds.into()),
+        attachments: attachments.clone(),
+        pages: pages.clone(),
+        health: health.clone(),
+        shutdown: shutdown.clone(),
+        error_log: RepeatedErrorLog::new("upload pages").into(),
+    });
+    let first_states = Arc::new(FirstStates::new(objects, memory_bytes / 8, shutdown.clone()));
+    let scrubber = Arc::new(Scrubber {
+        uploader: uploader.clone(),
+        first_states: first_states.clone(),
+        repaired: 0.into(),
+        lost: 0.into(),
+    });
     let disk = DiskWatch {
         dir: settings.dir.clone(),
         reserve_bytes: settings.space.reserve_bytes(),
-        store: store.clone(),
+        limit_bytes,
         branches: branches.clone(),
         tenants: tenants.clone(),
         health: health.clone(),
     };
-    let page_service = Arc::new(PageService {
-        token: token.clone(),
-        pages: pages.clone(),
-        branches: branches.clone(),
-        health: health.clone(),
-        connections: Connections::new(settings.connections_max),
-        heap_hints: Default::default(),
-    });
-    let uploader = Uploader::new(store.clone(), branches.clone(), objects.clone(), id, &path);
     let server = Arc::new(Server {
         token,
-        store: store.clone(),
         pages,
         branches,
-        tenants,
+        tenants: tenants.clone(),
         health: health.clone(),
-        ingest,
-        uploader: Arc::new(uploader.into()),
-        first_states: FirstStates::new(objects, memory_bytes / 8, health.clone(), shutdown.clone()),
-        tasks: Default::default(),
+        uploader: uploader.clone(),
+        scrubber: scrubber.clone(),
+        first_states,
     });
-    server.resume_all()?;
-    let (tasks, interval) = (&server.tasks, Duration::from_secs(settings.upload_seconds.into()));
-    tasks.spawn(collect::regularly(collector));
-    tasks.spawn(server.clone().flush_regularly(shutdown.clone()));
+    let connections = Connections::new(settings.connections_max);
+    let page_service = Arc::new(PageService { server: server.clone(), connections });
+
+    let (files, started) = (stores.files.clone(), SystemTime::now());
+    tokio::task::spawn_blocking(move || files.disk.take_stock(started, |_| true));
+    attachments.resume_all()?;
+    let (tasks, scrub_interval) =
+        (&attachments.tasks, Duration::from_secs(settings.scrub_seconds.into()));
+    tasks.spawn(uploader.clone().run());
+    tasks.spawn(uploader.clone().flush_regularly());
     tasks.spawn(shutdown.clone().run_until_cancelled_owned(disk.run()));
-    let uploads = backup::upload_regularly(server.uploader.clone(), interval);
-    tasks.spawn(shutdown.clone().run_until_cancelled_owned(uploads));
+    tasks.spawn(shutdown.clone().run_until_cancelled_owned(scrubber.run(scrub_interval)));
+    tasks.spawn(shutdown.clone().run_until_cancelled_owned(migration::finish(tenants, id)));
 
     tracing::info!("serving pages on {}", page_listener.local_addr()?);
     let routes = http::routes(server.clone());
@@ -199,7 +213,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let (store_failure, served, ()) = tokio::join!(
         async {
             let _stop_the_rest = shutdown.drop_guard_ref();
-            let watch = health.clone().watch(store, settings.dir.clone());
+            let watch = health.clone().watch(stores.catalog.clone(), settings.dir.clone());
             tokio::spawn(shutdown.clone().run_until_cancelled_owned(watch)).await.ok().flatten()
         },
         async {
@@ -209,9 +223,10 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         page_service.serve(page_listener, &shutdown),
     );
     if store_failure.is_some() {
-        // A task can be stuck in a write that RocksDB will never take.
         return Ok(End::StoreFailed);
     }
-    server.stop().await.context("cannot flush the page store")?;
+    tasks.close();
+    tasks.wait().await;
+    uploader.flush_all(Duration::ZERO).context("cannot flush the page store")?;
     served.map(|()| End::Stopped)
 }

@@ -10,8 +10,8 @@ use std::net::Shutdown as Direction;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::{Bytes, BytesMut};
-use flint_pg::{Fork, Lsn};
+use bytes::BytesMut;
+use flint_pg::Lsn;
 use flint_proto::TenantId;
 use flint_proto::credential::Grant;
 use flint_proto::frame::{
@@ -20,22 +20,19 @@ use flint_proto::frame::{
 use flint_proto::page::{PROTOCOL, Query, REQUEST_BYTES_MAX, Reply, Request};
 use flint_service::accept::{Acceptor, AtLimit};
 use flint_service::metrics::{self, Timings};
-use flint_service::{Shutdown, Token, tls};
+use flint_service::{Shutdown, tls};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 
 use crate::access::Access;
 use crate::branch::Branch;
-use crate::branches::Branches;
 use crate::connections::{Connection, Connections, NoRoom, Phase};
 use crate::error::{ReadError, ReadResult};
 use crate::fairness::{Counted, set_short_time_slice};
-use crate::health::Health;
-use crate::heap_hints::HeapHints;
-use crate::pages::Pages;
+use crate::server::Server;
 use crate::slru;
 use crate::state::relations_in;
-use crate::store::Key;
+use crate::store::{Key, StoreError};
 
 /// Keepalives find clients whose host has gone, which would otherwise stay connected for ever.
 const KEEPALIVE: TcpKeepalive =
@@ -50,12 +47,8 @@ static PAGE_REQUESTS: Timings = Timings::new(|| {
 });
 
 pub struct PageService {
-    pub token: Token,
-    pub pages: Arc<Pages>,
-    pub branches: Arc<Branches>,
-    pub health: Arc<Health>,
+    pub server: Arc<Server>,
     pub connections: Connections,
-    pub heap_hints: HeapHints,
 }
 
 /// A connection that has said hello.
@@ -86,7 +79,7 @@ impl PageService {
             thread.spawn(work).map(drop)
         };
         acceptor.run(listener, shutdown, AtLimit::Refuse { evict, refusal }, start).await;
-        self.branches.all().iter().for_each(|branch| branch.close());
+        self.server.branches.all().iter().for_each(|branch| branch.close());
         self.connections.close_all();
         acceptor.drained().await;
     }
@@ -96,7 +89,7 @@ impl PageService {
         let limit = self.connections.admitted_max;
         let text = format!("the page server is at its limit of {limit} connections{detail}");
         tracing::info!("{text}");
-        self.health.note_refusal(tenant, &text);
+        self.server.health.note_refusal(tenant, &text);
         encode_error(ErrorCode::Retry, &text)
     }
 
@@ -133,21 +126,28 @@ impl PageService {
         let Some(frame) = read_frame_blocking(stream, HELLO_BYTES_MAX)? else { return Ok(()) };
         let Hello { tenant, branch: id, epoch, token, .. } = Hello::decode(PROTOCOL, frame)?;
         let claims =
-            self.token.verify(&token).map_err(|it| FrameError::Malformed(it.to_string()))?;
+            self.server.token.verify(&token).map_err(|it| FrameError::Malformed(it.to_string()))?;
         if claims.is_some_and(|it| !it.is_for(tenant, id) || it.grant == Grant::Wal) {
             return Err(FrameError::Malformed(
                 "the credential is not for this branch's pages".into(),
             ));
         }
-        let Some(branch) = self.branches.of_tenant(tenant, id) else {
-            let text = format!("branch {id} of tenant {tenant} is not attached");
-            return Ok(send(stream.get_mut(), &encode_error(ErrorCode::Retry, &text), &[])?);
-        };
         if let Err(NoRoom { own }) = self.connections.admit(connection, tenant) {
             let detail = format!(", and this tenant has {own} of them");
             let refusal = self.refusal(Some(tenant).filter(|_| own > 0), &detail);
             return Ok(send(stream.get_mut(), &refusal, &[])?);
         }
+        let branch =
+            match self.server.tenants.stores.files.runtime.block_on(self.server.find(tenant, id)) {
+                Ok(branch) => branch,
+                Err(error) => {
+                    return Ok(send(
+                        stream.get_mut(),
+                        &encode_error(ErrorCode::Retry, &error.message),
+                        &[],
+                    )?);
+                }
+            };
         connection.socket.set_read_timeout(None)?;
         let access = Access(claims.map(|it| it.grant));
         let session = Session { connection, branch: &branch, access, epoch };
@@ -193,43 +193,53 @@ impl PageService {
         let (tenant, is_abandoned) = (&branch.tenant, || connection.is_closed());
         let request = access.check_request(&branch.origin, request)?;
         // A backend waits for each single page, while a scan asks ahead.
-        set_short_time_slice(!matches!(request.query, Query::Read { count: 2.., .. }));
+        set_short_time_slice(
+            !matches!(request.query, Query::Read { ref blocks, .. } if blocks.len() > 1),
+        );
         branch.wait_unless(request.unchanged_since, epoch, is_abandoned)?;
-        let busy = || ReadError::Busy("the tenant's earlier reads have not ended".into());
-        let _turn = tenant.reads.take_turn(is_abandoned).ok_or_else(busy)?;
-        while tenant.unsent_pages.is_full() && !is_abandoned() {
-            self.connections.close_an_unread(branch.origin.tenant);
-            std::thread::sleep(UNSENT_PAUSE);
-        }
-        // The position is looked up after the waits, during which retention may have passed it.
-        let lsn = branch.wait_for(request.unchanged_since, epoch)?.min(request.lsn);
-        let reply = branch.contain("read", || self.read(branch, lsn, request.query))?;
+        let attempt = || {
+            let busy = || ReadError::Busy("the tenant's earlier reads have not ended".into());
+            let turn = tenant
+                .reads
+                .take_turn(is_abandoned)
+                .filter(|_| !is_abandoned())
+                .ok_or_else(busy)?;
+            while tenant.unsent_pages.is_full() && !is_abandoned() {
+                self.connections.close_an_unread(branch.origin.tenant);
+                std::thread::sleep(UNSENT_PAUSE);
+            }
+            // The position is looked up after the waits, during which retention may have passed it.
+            let lsn = branch.wait_for(request.unchanged_since, epoch)?.min(request.lsn);
+            branch.contain("read", || self.read(branch, lsn, &request.query)).map(|it| (it, turn))
+        };
+        // A read that waits for the object store has no turn, so that cached pages are served.
+        let awaited = |error: &_| match error {
+            ReadError::Store(StoreError::Fetching(chunk)) => Some(*chunk),
+            _ => None,
+        };
+        let (reply, _turn) = tenant.store.files.shared.patiently(awaited, attempt)?;
         let counted = tenant.unsent_pages.add(match &reply {
-            Reply::Pages { pages, .. } => pages.iter().map(Bytes::len).sum(),
+            Reply::Pages { pages, .. } => pages.len(),
             Reply::UnloggedChunk(chunk) => chunk.len(),
             _ => 0,
         });
         Ok((reply, counted))
     }
 
-    fn read(&self, branch: &Branch, lsn: Lsn, query: Query) -> ReadResult<Reply> {
-        let mut reader = self.pages.reader_at(branch, lsn)?;
+    fn read(&self, branch: &Branch, lsn: Lsn, query: &Query) -> ReadResult<Reply> {
+        let mut reader = self.server.pages.reader_at(branch, lsn)?;
         let view = &mut reader.view;
-        let reply = match query {
+        // A sum over many relations cannot start again at each miss.
+        view.waits = matches!(query, Query::DatabaseSize { .. });
+        let reply = match *query {
             Query::Sizes(rel) => Reply::Sizes(reader.relation(rel)?.sizes),
-            Query::Read { rel, fork, first, count, oldest_running_xid: oldest } => {
-                let relation = reader.relation(rel)?;
-                let blocks = first..first + u32::from(count);
-                let mut pages = reader.read_of((rel, relation), fork, blocks)?;
-                if fork == Fork::Main && relation.is_heap() && oldest.get() != 0 {
-                    let view = &mut reader.view;
-                    self.heap_hints.set(branch.attachment, view, oldest, first, &mut pages)?;
-                }
-                Reply::Pages { lsn, pages }
+            Query::Read { rel, fork, ref blocks, oldest_running_xid } => {
+                let oldest = Some(oldest_running_xid).filter(|xid| xid.get() != 0);
+                Reply::Pages { lsn, pages: reader.read_to_send(rel, fork, blocks, oldest)? }
             }
             Query::SlruPage { kind, page } => Reply::SlruPage(slru::serve(view, kind, page)?),
             Query::UnloggedChunk(tag) => {
-                Reply::UnloggedChunk(view.chain(Key::Unlogged(tag), None)?.base.unwrap_or_default())
+                Reply::UnloggedChunk(view.chain(Key::Unlogged(tag))?.base.unwrap_or_default())
             }
             Query::DatabaseSize { database, tablespace } => {
                 let (mut blocks, mut relations) = (0, 0);
@@ -245,9 +255,8 @@ impl PageService {
     }
 }
 
-fn send(stream: &mut impl Write, head: &[u8], pages: &[Bytes]) -> io::Result<()> {
-    let parts = std::iter::once(head).chain(pages.iter().map(|page| &page[..]));
-    let mut parts = &mut parts.map(IoSlice::new).collect::<Vec<_>>()[..];
+fn send(stream: &mut impl Write, head: &[u8], pages: &[u8]) -> io::Result<()> {
+    let mut parts = &mut [head, pages].map(IoSlice::new)[..1 + usize::from(!pages.is_empty())];
     while !parts.is_empty() {
         match stream.write_vectored(parts) {
             Ok(0) => return Err(io::ErrorKind::WriteZero.into()),

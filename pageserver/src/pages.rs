@@ -1,23 +1,29 @@
 //! Rebuilding the pages of relations.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Bytes, BytesMut};
-use flint_pg::{BlockNumber, BlockTag, Fork, Lsn, PAGE_SIZE, RelFileLocator, page};
+use flint_pg::{BlockNumber, BlockTag, Fork, FullXid, Lsn, PAGE_SIZE, RelFileLocator, page};
 
 use crate::branch::Branch;
 use crate::error::{ReadError, ReadResult};
-use crate::fairness::FairCache;
+use crate::fair_cache::FairCache;
+use crate::heap_hints::HeapHints;
 use crate::redo::{RedoError, RedoJob, RedoPool};
 use crate::state::Relation;
-use crate::store::{Chain, Key, Store, StoreView, Version};
+use crate::store::{Chain, Key, StoreError, StoreView, Version, Wanted};
 
 /// A page is stored whole once it costs this much to rebuild it from the store. A record that
 /// is applied natively costs 1. A page that was filled row by row usually stays below this, or
 /// the first scan after a load would write the table a second time.
 const IMAGE_COST_MIN: usize = 96;
+/// A read of several pages caches only those that cost this much. It can get the others again as
+/// fast as a compute can take them, and they would push out the pages that are in use.
+const SCAN_COST_MIN: usize = 16;
+/// A scan has this many blocks ahead of it fetched from the object store, anew at every step.
+const AHEAD_BLOCKS: BlockNumber = 16_384;
+const AHEAD_STEP: BlockNumber = 512;
 /// The cost of each run of versions, and of each record that goes to Postgres.
 const STEP_COST: usize = 3;
 const RELATIONS_MAX: usize = 16_384;
@@ -40,7 +46,7 @@ struct CachedPage {
     lsn: Lsn,
     /// The page has no later version up to this LSN.
     through: Lsn,
-    /// The page, ready to send.
+    /// The page, without hint bits or a checksum.
     page: Bytes,
     /// The cost of rebuilding the page from its newest whole version in the store.
     cost: usize,
@@ -56,11 +62,11 @@ struct Pending {
 }
 
 pub struct Pages {
-    store: Arc<Store>,
     redo: RedoPool,
     cache: FairCache<BlockTag, CachedPage>,
     /// The relations that were recently looked up, each as of an LSN.
     relations: FairCache<RelFileLocator, (Lsn, Relation)>,
+    heap_hints: HeapHints,
     pub records_applied: AtomicU64,
     pub records_sent_to_postgres: AtomicU64,
 }
@@ -68,16 +74,16 @@ pub struct Pages {
 /// Reads one branch's pages through one view of the store.
 pub struct PageReader<'a> {
     pages: &'a Pages,
-    branch: &'a Branch,
+    pub branch: &'a Branch,
     pub view: StoreView<'a>,
 }
 
 impl Pages {
-    pub fn new(store: Arc<Store>, redo: RedoPool, cache_bytes: usize) -> Pages {
+    pub fn new(redo: RedoPool, cache_bytes: usize) -> Pages {
         let (records_applied, records_sent_to_postgres) = Default::default();
-        let cache = FairCache::new(cache_bytes / CACHE_ENTRY_BYTES);
-        let relations = FairCache::new(RELATIONS_MAX);
-        Pages { store, redo, cache, relations, records_applied, records_sent_to_postgres }
+        let cache = FairCache::new(cache_bytes, |_| CACHE_ENTRY_BYTES);
+        let (relations, heap_hints) = (FairCache::new(RELATIONS_MAX, |_| 1), HeapHints::default());
+        Pages { redo, cache, relations, heap_hints, records_applied, records_sent_to_postgres }
     }
 
     pub fn reader<'a>(&'a self, branch: &'a Branch, view: StoreView<'a>) -> PageReader<'a> {
@@ -86,7 +92,7 @@ impl Pages {
 
     /// Opens a reader at an LSN that has been ingested, if that LSN is retained.
     pub fn reader_at<'a>(&'a self, branch: &'a Branch, lsn: Lsn) -> ReadResult<PageReader<'a>> {
-        Ok(self.reader(branch, branch.view(&self.store, lsn)?))
+        Ok(self.reader(branch, branch.view(lsn)?))
     }
 }
 
@@ -94,7 +100,7 @@ impl PageReader<'_> {
     pub fn relation(&mut self, rel: RelFileLocator) -> ReadResult<Relation> {
         let branch = self.branch.attachment;
         if let Some((lsn, relation)) = self.pages.relations.get(branch, rel)
-            && self.branch.changes.is_same(Key::Relation(rel), lsn, self.view.lsn())
+            && self.view.is_same_at(Key::Relation(rel), lsn)
         {
             return Ok(relation);
         }
@@ -103,7 +109,39 @@ impl PageReader<'_> {
         Ok(relation)
     }
 
-    /// Returns the blocks as of the view, ready to send.
+    /// Returns blocks, which must ascend, one after the other and as a compute takes them. A heap's
+    /// pages get hint bits for the transactions before `oldest_running`.
+    pub fn read_to_send(
+        &mut self,
+        rel: RelFileLocator,
+        fork: Fork,
+        blocks: &[BlockNumber],
+        oldest_running: Option<FullXid>,
+    ) -> ReadResult<Bytes> {
+        let relation = self.relation(rel)?;
+        let pages = self.read_of((rel, relation), fork, blocks);
+        if let [first, _, .., last] = *blocks
+            && (first / AHEAD_STEP != last.saturating_add(1) / AHEAD_STEP
+                || matches!(pages, Err(ReadError::Store(StoreError::Fetching(_)))))
+        {
+            let key = |block| Key::Page(BlockTag { rel, fork, block });
+            self.view.read_ahead(key(first)..=key(last.saturating_add(AHEAD_BLOCKS)));
+        }
+        let oldest_running = oldest_running.filter(|_| fork == Fork::Main && relation.is_heap());
+        let hints = &self.pages.heap_hints;
+        let mut hinter =
+            oldest_running.map(|it| hints.hinter(self.branch.attachment, &mut self.view, it));
+        let mut out = BytesMut::with_capacity(blocks.len() * PAGE_SIZE);
+        for (page, block) in pages?.into_iter().zip(blocks) {
+            let start = out.len();
+            out.extend_from_slice(&page);
+            hinter.as_mut().map(|hinter| hinter.set(&mut out[start..])).transpose()?;
+            page::set_checksum(&mut out[start..], *block);
+        }
+        Ok(out.freeze())
+    }
+
+    /// Returns the blocks as of the view, without checksums.
     pub fn read(
         &mut self,
         rel: RelFileLocator,
@@ -111,60 +149,83 @@ impl PageReader<'_> {
         blocks: Range<BlockNumber>,
     ) -> ReadResult<Vec<Bytes>> {
         let relation = self.relation(rel)?;
-        self.read_of((rel, relation), fork, blocks)
+        self.read_of((rel, relation), fork, &Vec::from_iter(blocks))
     }
 
-    /// Works like [`read`](Self::read), for a caller that has loaded the relation from the view.
-    pub fn read_of(
+    fn read_of(
         &mut self,
         (rel, relation): (RelFileLocator, Relation),
         fork: Fork,
-        blocks: Range<BlockNumber>,
+        blocks: &[BlockNumber],
     ) -> ReadResult<Vec<Bytes>> {
         if !relation.exists() {
             return Err(ReadError::NoRelation { rel, lsn: self.view.lsn() });
         }
-        let mut pages = vec![zero_page(); blocks.len()];
-        let (mut jobs, mut pending, mut job_bytes) = (Vec::new(), Vec::new(), 0);
-        let end = blocks.end.min(relation.size(fork).unwrap_or(0));
-        let at = self.view.lsn();
-        for (index, block) in (blocks.start..end).enumerate() {
-            let tag = BlockTag { rel, fork, block };
-            let cached = self.pages.cache.get(self.branch.attachment, tag);
-            let is_current = |it: &CachedPage| {
-                (it.lsn..=it.through).contains(&at)
-                    || self.branch.changes.is_same(Key::Page(tag), it.through, at)
-            };
+        let (at, mut pages, mut missing) =
+            (self.view.lsn(), vec![zero_page(); blocks.len()], Vec::new());
+        let existing = blocks.iter().take_while(|block| Some(**block) < relation.size(fork));
+        let tags = existing.map(|&block| BlockTag { rel, fork, block });
+        let cached = self.pages.cache.get_all(self.branch.attachment, tags.clone());
+        for (index, (tag, cached)) in tags.zip(cached).enumerate() {
             match cached {
-                Some(cached) if is_current(&cached) => pages[index] = cached.page,
-                _ => {
-                    let known = cached.as_ref().map(|it| (it.lsn, &it.page));
-                    let chain = self.chain(tag, known)?;
-                    let earlier = cached.filter(|_| chain.from_known).map_or(0, |it| it.cost);
-                    let (lsn, cost) = (chain.newest, earlier + STEP_COST * chain.runs);
-                    if !chain.changes.is_empty() {
-                        pending.push(Pending { index, lsn, cost, may_store: !chain.inside_run });
-                        let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
-                        job_bytes += job.bytes();
-                        jobs.push(job);
-                    } else if let Some(mut page) = chain.base {
-                        if !chain.from_known {
-                            page = self.finish(tag, page.into())?;
-                        }
-                        pages[index] = page.clone();
-                        self.keep(tag, CachedPage { lsn, through: at, page, cost }, false);
-                    }
+                Some(it)
+                    if (it.lsn..=it.through).contains(&at)
+                        || self.view.is_same_at(Key::Page(tag), it.through) =>
+                {
+                    pages[index] = it.page
+                }
+                _ => missing.push((index, tag, cached)),
+            }
+        }
+        if missing.is_empty() {
+            return Ok(pages);
+        }
+
+        let wanted = missing.iter().map(|(_, tag, cached)| -> Wanted {
+            (Key::Page(*tag), cached.as_ref().map(|it| (it.lsn, &it.page)))
+        });
+        let chains = self.view.chains(&Vec::from_iter(wanted), CHAIN_BYTES_MAX / missing.len())?;
+        let (cost_min, last) =
+            (if blocks.len() > 1 { SCAN_COST_MIN } else { 0 }, missing[missing.len() - 1].0);
+        let (mut jobs, mut pending, mut job_bytes) = (Vec::new(), Vec::new(), 0);
+        for ((index, tag, cached), chain) in missing.into_iter().zip(chains) {
+            let known = cached.as_ref().map(|it| (it.lsn, &it.page));
+            let alone = || self.view.chain_within((Key::Page(tag), known), CHAIN_BYTES_MAX);
+            let chain = chain.map_or_else(alone, Ok)?;
+            let earlier = cached.filter(|_| chain.from_known).map_or(0, |it| it.cost);
+            let chain = self.complete(tag, chain)?;
+            let (lsn, cost) = (chain.newest, earlier + STEP_COST * chain.runs);
+            if !chain.changes.is_empty() {
+                pending.push(Pending { index, lsn, cost, may_store: chain.ends_run });
+                let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
+                job_bytes += job.bytes();
+                jobs.push(job);
+            } else if let Some(page) = chain.base {
+                pages[index] = if chain.from_known { page } else { self.finish(tag, page.into())? };
+                if cost >= cost_min {
+                    self.keep(
+                        tag,
+                        CachedPage { lsn, through: at, page: pages[index].clone(), cost },
+                        false,
+                    );
                 }
             }
-            if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || block + 1 == end) {
-                let what = || format!("blocks {blocks:?} of fork {fork} of relation {rel}");
+            if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || index == last) {
+                let what = || {
+                    format!(
+                        "blocks {} to {} of fork {fork} of relation {rel}",
+                        blocks[0], tag.block
+                    )
+                };
                 let rebuilt = self.apply(&jobs, at, what)?.into_iter().zip(pending.drain(..));
                 for (job, ((page, cost), pending)) in jobs.drain(..).zip(rebuilt) {
-                    let page = self.finish(job.block, page)?;
-                    pages[pending.index] = page.clone();
-                    let (lsn, cost) = (pending.lsn, pending.cost + cost);
-                    let cached = CachedPage { lsn, through: at, page, cost };
-                    self.keep(job.block, cached, pending.may_store);
+                    let (page, cost) = (self.finish(job.block, page)?, pending.cost + cost);
+                    if cost >= cost_min {
+                        let cached =
+                            CachedPage { lsn: pending.lsn, through: at, page: page.clone(), cost };
+                        self.keep(job.block, cached, pending.may_store);
+                    }
+                    pages[pending.index] = page;
                 }
                 job_bytes = 0;
             }
@@ -172,47 +233,30 @@ impl PageReader<'_> {
         Ok(pages)
     }
 
-    /// Stores each page as of its LSN, which is the end of one of the branch's own runs.
-    pub fn store_images(&mut self, pages: &[(BlockTag, Lsn)]) -> ReadResult<()> {
-        let id = self.branch.id;
-        let store = |tag, lsn, page| self.pages.store.write_image(id, Key::Page(tag), lsn, page);
-        let (mut jobs, mut lsns, mut job_bytes) = (Vec::new(), Vec::new(), 0);
-        for (index, &(tag, lsn)) in pages.iter().enumerate() {
-            self.view.move_to(lsn);
-            let chain = self.chain(tag, None)?;
-            assert!(chain.newest == lsn && !chain.inside_run, "a run of {tag} ends at {lsn}");
-            if chain.changes.is_empty() {
-                store(tag, lsn, chain.base.unwrap_or_else(zero_page))?;
-            } else {
-                let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
-                job_bytes += job.bytes();
-                jobs.push(job);
-                lsns.push(lsn);
-            }
-            if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || index + 1 == pages.len()) {
-                let rebuilt = self.apply(&jobs, lsn, || format!("the pages up to {tag}"))?;
-                for ((job, lsn), (page, _)) in jobs.drain(..).zip(lsns.drain(..)).zip(rebuilt) {
-                    store(job.block, lsn, page.freeze())?;
-                }
-                job_bytes = 0;
-            }
-        }
-        Ok(())
+    /// Rebuilds a page for an extent, and returns it with the LSN of its newest version.
+    pub fn rebuild(&mut self, tag: BlockTag, chain: Option<Chain>) -> ReadResult<(Lsn, Bytes)> {
+        let read = || self.view.chain_within((Key::Page(tag), None), CHAIN_BYTES_MAX);
+        let chain = chain.map_or_else(read, Ok)?;
+        let chain = self.complete(tag, chain)?;
+        Ok((chain.newest, self.apply_chain(tag, chain)?))
     }
 
-    /// Returns a page's chain. If it is too long to hold, its older records are applied first.
-    fn chain(&mut self, tag: BlockTag, known: Option<(Lsn, &Bytes)>) -> ReadResult<Chain> {
-        let mut chain = self.view.chain_within(Key::Page(tag), known, CHAIN_BYTES_MAX)?;
+    /// Applies the records of a chain that was too long to hold, until the rest of it fits.
+    fn complete(&mut self, tag: BlockTag, mut chain: Chain) -> ReadResult<Chain> {
         while chain.is_partial {
             self.branch.check_open()?;
-            let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
-            let (page, _) = self.apply(&[job], chain.newest, || tag.to_string())?.remove(0);
-            let known = Some((chain.newest, &page.freeze()));
-            chain = self.view.chain_within(Key::Page(tag), known, CHAIN_BYTES_MAX)?;
+            let (lsn, page) = (chain.newest, self.apply_chain(tag, chain)?);
+            chain =
+                self.view.chain_within((Key::Page(tag), Some((lsn, &page))), CHAIN_BYTES_MAX)?;
             // The result is worth an image, whatever the last step costs.
             (chain.from_known, chain.runs) = (false, IMAGE_COST_MIN);
         }
         Ok(chain)
+    }
+
+    fn apply_chain(&self, tag: BlockTag, chain: Chain) -> ReadResult<Bytes> {
+        let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
+        Ok(self.apply(&[job], chain.newest, || tag.to_string())?.remove(0).0.freeze())
     }
 
     /// Runs the jobs, and returns each page with the cost of its records.
@@ -242,19 +286,17 @@ impl PageReader<'_> {
         Ok(pages.collect::<Option<_>>().expect("the pool answers every job"))
     }
 
-    /// Clears the standby-safe flag and sets the checksum, as the last step of every rebuild.
+    /// Clears the standby-safe flag, as the last step of every rebuild.
     fn finish(&mut self, tag: BlockTag, mut page: BytesMut) -> ReadResult<Bytes> {
         page::clear_standby_safe_flag(&mut page, tag.block, || {
             self.read(tag.rel, tag.fork, 0..1).map(|mut first| first.remove(0))
         })?;
-        page::set_checksum(&mut page, tag.block);
         Ok(page.freeze())
     }
 
     fn keep(&self, tag: BlockTag, mut new: CachedPage, may_store: bool) {
-        let (store, id) = (&self.pages.store, self.branch.id);
         let is_due = may_store && new.cost >= IMAGE_COST_MIN;
-        if is_due && store.offer_image(id, Key::Page(tag), new.lsn, new.page.clone()) {
+        if is_due && self.view.offer_image(Key::Page(tag), new.lsn, new.page.clone()) {
             new.cost = 0;
         }
         let through = new.through;

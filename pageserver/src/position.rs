@@ -6,11 +6,11 @@ use flint_proto::pageserver_api::{Position, PositionQuery};
 use crate::branch::Branch;
 use crate::error::ReadResult;
 use crate::state::{Clock, Cluster, IngestProgress};
-use crate::store::{Key, Store};
+use crate::store::Key;
 
-pub fn find(store: &Store, branch: &Branch, query: PositionQuery) -> ReadResult<Position> {
+pub fn find(branch: &Branch, query: PositionQuery) -> ReadResult<Position> {
     branch.wait_for(query.lsn, 0)?;
-    let view = &mut branch.view(store, query.lsn)?;
+    let view = &mut branch.view(query.lsn)?;
     if let Some(time) = query.time {
         // The retention is looked up after the view was made, so the view has all that it names.
         let first = branch.retention().from.min(query.lsn);

@@ -7,12 +7,11 @@
 use bytes::Bytes;
 use flint_pg::slru::{self, MultiXactMember, Slru, XactStatus};
 use flint_pg::{FullXid, Lsn, MultiXactId, PAGE_SIZE, Timestamp, Xid};
-use flint_proto::BranchId;
 use flint_proto::page::SlruKind;
 use serde::{Deserialize, Serialize};
 
 use crate::state::{Cluster, IngestProgress};
-use crate::store::{Batch, Key, Result, Store, StoreView, Version, decode, encode};
+use crate::store::{Batch, Key, Result, StoreView, Version, decode, encode};
 
 const CSNS_PER_PAGE: u64 = (PAGE_SIZE / size_of::<u64>()) as u64;
 /// The most entries that a reader sets on top of a whole page.
@@ -64,7 +63,7 @@ impl Page {
     pub const ABSENT: Page = Page { bytes: None, edited_entries: 0, lsn: Lsn::ZERO };
 
     pub fn load(view: &mut StoreView<'_>, key: Key) -> Result<Page> {
-        let chain = view.chain(key, None)?;
+        let chain = view.chain(key)?;
         let mut page =
             Page { bytes: chain.base.map(Vec::from), edited_entries: 0, lsn: chain.newest };
         for (_, edit) in &chain.changes {
@@ -81,11 +80,6 @@ impl Page {
 
     pub fn lsn(&self) -> Lsn {
         self.lsn
-    }
-
-    /// Stores the page as an image. It must have been loaded at the end of a run.
-    pub fn store_image(self, store: &Store, branch: BranchId, key: Key) -> Result<()> {
-        self.bytes.map_or(Ok(()), |page| store.write_image(branch, key, self.lsn, page.into()))
     }
 
     pub fn exists(&self) -> bool {
@@ -108,12 +102,6 @@ impl Page {
             _ => Version::Change(encode(edit)),
         };
         batch.push(key, lsn, version);
-    }
-
-    /// Works like [`edit`](Self::edit), but always stores the whole page.
-    pub fn edit_whole(&mut self, batch: &mut Batch, key: Key, lsn: Lsn, edit: &Edit) {
-        self.edited_entries = EDITED_ENTRIES_MAX + 1;
-        self.edit(batch, key, lsn, edit);
     }
 
     fn apply(&mut self, edit: &Edit) {

@@ -1,6 +1,8 @@
 //! The values that describe a cluster at an LSN, pages aside. They are stored
 //! with postcard, so changing one changes the store's format.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 use flint_pg::control::Settings;
 use flint_pg::{BlockNumber, CheckPoint, Fork, FullXid, Lsn, Oid, RelFileLocator};
@@ -95,17 +97,22 @@ impl Relation {
     }
 }
 
+/// A range with the keys of the relations in a database and a tablespace. `None` stands for all.
+pub fn relation_keys(database: Option<Oid>, tablespace: Option<Oid>) -> RangeInclusive<Key> {
+    let bound = |end: u32| {
+        let or_end = |oid: Option<Oid>| oid.map_or(end, Oid::get);
+        Key::Relation(RelFileLocator::new(or_end(tablespace), or_end(database), end))
+    };
+    bound(0)..=bound(u32::MAX)
+}
+
 /// The relations that exist in a database and a tablespace. `None` stands for all.
 pub fn relations_in(
     mut view: StoreView<'_>,
     database: Option<Oid>,
     tablespace: Option<Oid>,
 ) -> impl Iterator<Item = Result<(RelFileLocator, Relation)>> {
-    let bound = |end: u32| {
-        let or_end = |oid: Option<Oid>| oid.map_or(end, Oid::get);
-        Key::Relation(RelFileLocator::new(or_end(tablespace), or_end(database), end))
-    };
-    let keys = view.keys(bound(0)..=bound(u32::MAX));
+    let keys = view.keys(relation_keys(database, tablespace));
     let mut load = move |key: Result<Key>| match key? {
         Key::Relation(rel) if tablespace.is_none_or(|it| it == rel.tablespace) => {
             let relation = Relation::load(&mut view, rel)?;

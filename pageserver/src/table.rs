@@ -41,7 +41,7 @@ where
     }
 
     pub fn load(view: &mut StoreView<'_>, id: TableId) -> Result<Self> {
-        let chain = view.chain(Key::Table(id), None)?;
+        let chain = view.chain(Key::Table(id))?;
         let mut rows: BTreeMap<K, V> =
             chain.base.map(|base| decode(&base)).transpose()?.unwrap_or_default();
         for (_, change) in &chain.changes {

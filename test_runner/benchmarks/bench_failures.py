@@ -81,10 +81,11 @@ def test_page_server_is_lost(cluster: Flint) -> None:
         cluster.up()
         cluster.start("replica").value(ONE_ROW)
 
+    tenant = cluster.api("GET", "")["id"]
     losses = {
         "a restart": [],
         "losing its disk": ["pageserver-1"],
-        "losing its uploads too": ["pageserver-1", "objects/v1/pageservers"],
+        "losing its uploads too": ["pageserver-1", f"objects/v1/tenants/{tenant}/manifests"],
     }
     samples: Samples = {name: [] for name in losses}
     for _ in range(3):

@@ -54,20 +54,25 @@ def _relay(client: socket.socket, server: socket.socket, seconds: float) -> None
 
 
 @contextlib.contextmanager
-def distant_page_server(cluster: Flint, seconds: float) -> Iterator[None]:
-    """Moves the page server to another port, and makes each round trip to it longer."""
-    usual, moved = (
-        ("127.0.0.1", it) for it in (cluster.ports("pageserver-1")["pages"], free_port())
-    )
-    with cluster.restarted("pageserver-1") as command:
-        command[command.index("--listen-pages") + 1] = "{}:{}".format(*moved)
-    wait_until(lambda: f":{moved[1]}" in cluster.service_log("pageserver-1"), "it to listen")
+def delayed_link(port: int, target: int, seconds: float) -> Iterator[None]:
+    """Relays connections from one port of loopback to another, with a longer round trip."""
 
     def accept() -> None:
         while True:
-            _relay(listener.accept()[0], socket.create_connection(moved), seconds)
+            _relay(listener.accept()[0], socket.create_connection(("127.0.0.1", target)), seconds)
 
-    with socket.create_server(usual) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         _background(accept)
         yield
         listener.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def distant_page_server(cluster: Flint, seconds: float) -> Iterator[None]:
+    """Moves the page server to another port, and makes each round trip to it longer."""
+    usual, moved = cluster.ports("pageserver-1")["pages"], free_port()
+    with cluster.restarted("pageserver-1") as command:
+        command[command.index("--listen-pages") + 1] = f"127.0.0.1:{moved}"
+    wait_until(lambda: f":{moved}" in cluster.service_log("pageserver-1"), "it to listen")
+    with delayed_link(usual, moved, seconds):
+        yield

@@ -51,8 +51,6 @@ def test_full_disk_stops_writes_until_there_is_space(flint, service, name, left)
                     with pytest.raises(psycopg.errors.DiskFull):
                         other.execute(statement)
                 rows = value(session, "select count(*) from t")
-                if service == "pageserver-1" and left == 0:
-                    assert "No space" in cluster.http(service, "POST", "/v1/upload")[1]["message"]
             wait_until(lambda: can_write(session) is True, "writes to resume")
         assert cluster.start("replica").value("select count(*) from t") == rows + 100
         assert all(process in cluster.processes() for process in pids)

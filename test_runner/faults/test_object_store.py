@@ -4,12 +4,14 @@ import contextlib
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 from fixtures import seaweedfs
-from fixtures.computes import evict, main_branch, restart_primary, upload, with_offloading
+from fixtures.computes import evict, main_branch, restart_primary, upload
+from fixtures.history import up_with_quick_uploads
 from fixtures.flint import Flint
 from fixtures.hosts import unreachable
 from fixtures.http import request
@@ -49,7 +51,7 @@ def test_the_object_store_alone_brings_back_every_tenant(network, work_dir, stor
         old.start("other", "--primary", "--tenant", "second").sql("create table u as select 7")
         load(old.primary, 40)
         assert upload(old) == (204, None)
-        wait_until(lambda: not local_segments(old)[0].endswith("01"), "the first segment to go")
+        wait_until(lambda: not local_segments(old)[0].endswith("02"), "the first segment to go")
         old.run("tenant", "delete", "deleted")
         load(old.primary, 20)
         old.start("replica", work_mem="7MB")
@@ -60,7 +62,6 @@ def test_the_object_store_alone_brings_back_every_tenant(network, work_dir, stor
 
         new = stack.enter_context(contextlib.closing(Flint(work_dir / "new", **options)))
         new.up("--object-store", location)
-        assert "restored" in new.service_log("pageserver-1")
         assert len(new.http("pageserver-1", "GET", "/v1/branches")[1]) == 3
         assert new.primary.port == port and new.primary.sql(DIGEST) == digest
         replica = new.endpoint("replica")
@@ -115,70 +116,50 @@ def test_a_controller_that_lost_its_disk_disturbs_nothing(cluster):
     assert cluster.up().processes("compute") == computes
 
 
-@pytest.mark.parametrize("flaw", [None, "damaged"])
-def test_page_server_uploads_only_what_is_new_and_rebuilds_itself(cluster, primary, flaw):
-    files = cluster.dir / "objects/v1/pageservers/1/files"
+@pytest.mark.parametrize("loses_uploads", [False, True])
+def test_page_server_uploads_only_what_is_new_and_rebuilds_itself(cluster, primary, loses_uploads):
+    folder = cluster.dir / "objects/v1/tenants" / main_branch(cluster).tenant
     load(primary, 30)
     assert upload(cluster) == (204, None)
-    first = {path: path.stat().st_mtime_ns for path in files.glob("*.sst")}
-    largest = max(first, key=lambda path: path.stat().st_size)
     # The second upload is by another process, which must know what the first one sent.
     cluster.kill("pageserver")
     cluster.up()
     load(primary, 1)
     assert upload(cluster) == (204, None)
-    assert largest.stat().st_mtime_ns == first[largest]
-    assert sum(it.stat().st_size for it in files.iterdir() if it not in first) < 5 << 20
+    assert 0 < cluster.metric("pageserver-1", "flint_pageserver_uploaded_bytes_total") < 1 << 20
 
     load(primary, 1)
     digest = primary.sql(DIGEST)
     with cluster.restarted("pageserver-1"):
         cluster.wipe("pageserver-1")
-        if flaw:
-            cluster.allow_log("is of no use")
-            largest.write_bytes(largest.read_bytes().replace(b"0", b"1", 1))
+        if loses_uploads:
+            cluster.wipe(folder / "manifests", folder / "extents")
     evict(primary)
     assert primary.sql(DIGEST) == digest
-    assert ("is of no use" if flaw else "restored") in cluster.service_log("pageserver-1")
 
 
 def test_two_uploaders_with_one_id_do_not_damage_each_other(flint, work_dir):
-    cluster = flint.configure(upload_seconds=3600).up()
-    primary = restart_primary(cluster, autovacuum="off")
-    load(primary, 5)
-    assert upload(cluster) == (204, None)
-    folder = cluster.dir / "objects/v1/pageservers/1"
-
-    def assert_newest_is_whole():
-        manifest = max((folder / "manifests").iterdir()).read_bytes()
-        assert manifest.count(b"/files/") == sum(
-            f"/files/{file.name}".encode() in manifest for file in (folder / "files").iterdir()
-        )
-
-    # The twin starts from the first one's upload, and goes on counting on its files.
+    cluster = up_with_quick_uploads(flint)
+    cluster.run("tenant", "set", "default", "--history", "0s")
+    primary, branch = restart_primary(cluster, autovacuum="off"), main_branch(cluster)
     http, pages = (f"127.0.0.1:{free_port()}" for _ in range(2))
     command = arguments(cluster.process("pageserver")["pid"]).split()
     for flag, value in ("dir", work_dir / "twin"), ("listen-http", http), ("listen-pages", pages):
         command[command.index(f"--{flag}") + 1] = str(value)
-    process = subprocess.Popen(command)
-
-    def twin_uploads():
-        with contextlib.suppress(ConnectionError):
-            call = partial(request, http, "POST", "/v1/upload", token=cluster.storage_token)
-            return with_offloading(cluster, call).status == 204
-
+    process = subprocess.Popen(command, **cluster.popen)
+    twin = partial(request, http, token=cluster.storage_token)
+    calls = [
+        partial(server, "POST", route)
+        for server in (twin, partial(cluster.http, "pageserver-1"))
+        for route in ("/v1/upload", "/v1/scrub")
+    ]
     try:
-        wait_until(twin_uploads, "the twin's upload")
-        # This compacts the first one's store, so that it wants to delete its old files.
-        cluster.run("tenant", "create", "other")
-        cluster.run("tenant", "delete", "other")
-        for _ in range(5):
-            load(primary, 1)
-            status, answer = upload(cluster)
-            assert status == 204 or "another page server uploads" in answer["message"]
-            assert_newest_is_whole()
-            twin_uploads()
-            assert_newest_is_whole()
+        wait_until(lambda: twin("GET", branch.path), "the twin", despite=(ConnectionError,))
+        with ThreadPoolExecutor() as threads:
+            for _ in range(8):
+                load(primary, 1)
+                answers = [it.result() for it in map(threads.submit, calls)]
+                assert [it[0] for it in answers] == [204, 200] * 2
     finally:
         kill_trees([process.pid])
         process.wait()
@@ -186,6 +167,7 @@ def test_two_uploaders_with_one_id_do_not_damage_each_other(flint, work_dir):
     cluster.kill("pageserver")
     cluster.wipe("pageserver-1")
     assert cluster.up().primary.restart().sql(DIGEST) == digest
+    assert cluster.http("pageserver-1", "POST", "/v1/scrub")[1]["lost"] == 0
 
 
 def test_wal_is_trimmed_only_when_it_is_offloaded_and_durable_as_pages(flint):
@@ -218,7 +200,7 @@ def test_wal_is_trimmed_only_when_it_is_offloaded_and_durable_as_pages(flint):
     wait_until(lambda: len(local_segments(cluster)) <= 2, "the rest to be trimmed")
     assert oldest < local_segments(cluster)[0]
 
-    # With no upload to start from, a page server needs all of it again.
+    # A page server with an empty disk gets the WAL since its upload from the object store.
     cluster.kill("pageserver")
     cluster.wipe("pageserver-1")
     assert cluster.up().primary.restart().sql(DIGEST) == digest

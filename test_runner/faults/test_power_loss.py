@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -23,9 +24,9 @@ POINTS = {
         "a snapshot is in place and the log not purged": "after 3 */safekeeper-1",
     },
     "pageserver": {
-        "a table file is not synced": "before 2 *.sst",
-        "a table file is not in the manifest": "before 2 */MANIFEST-*",
-        "a flush is complete": "after 2 */MANIFEST-*",
+        "a generation has no name yet": "before 2 */recent",
+        "a manifest is published and not in the catalog": "before 2 */store/*.log",
+        "a generation is sealed and not removed": "after 2 */store/*.log",
     },
 }
 CASES = [
@@ -68,11 +69,11 @@ def test_no_acknowledged_commit_is_lost(flint, work_dir, role, point, torn):
         writer.result()
     disk.drop_unsynced(random.Random(SEED) if torn else None)
 
-    flint.popen["env"] = dict(os.environ)
+    flint.popen["env"], logged = dict(os.environ), len(flint.service_log("pageserver-1"))
     flint.up()
     whole = f"select k from t where md5(filler) = md5(repeat('x', {row_bytes}))"
     assert acknowledged and set(acknowledged) <= {key for (key,) in primary.sql(whole)}
     run("pg_amcheck", "--install-missing", "--heapallindexed", "-t", "t", primary.url)
     log = flint.service_log("pageserver-1")
-    assert "restored" not in log
-    assert parse_lsn(log.rsplit("attached at ", 1)[1].split()[0]) >= durable
+    assert log.count("attached at") == 1
+    assert parse_lsn(re.findall(r"following \S+ from (\S+)", log[logged:])[0]) >= durable

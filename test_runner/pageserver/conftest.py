@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.crafted_wal import CraftedWal
-from fixtures.pageserver import AttachedBranch, PageServer, tar_of
+from fixtures.pageserver import NEWEST, AttachedBranch, PageServer, tar_of
 from fixtures.paths import stock_pg
 from fixtures.ports import free_port
 from fixtures.postgres import PlainDisk, Postgres
@@ -42,6 +42,9 @@ def follow(pageserver: PageServer, plain: PlainDisk) -> Callable[..., AttachedBr
         shutil.copytree(server.dir, plain.dir / "first-state")
         pageserver.put_first_state(tenant, tar_of(server.dir, reverse))
         server.start()
+        # An upload waits until a safekeeper has offloaded its WAL, and this branch has none.
+        (tails := pageserver.object_store / f"v1/wal/{branch}/tails").mkdir(parents=True)
+        (tails / f"{NEWEST:X}-{NEWEST:X}-0").touch()
         # The first member of this group is down.
         members = [f"127.0.0.1:{port}" for port in [free_port(), server.port]]
         return pageserver.attach(tenant, branch, members)

@@ -85,12 +85,10 @@ def test_a_bad_first_state_is_refused_and_leaves_nothing(plain, pageserver):
     pageserver.allow_log("first state in the object store is damaged")
     with replaced(stored, good[:-1] + b"?"), pytest.raises(HttpError, match="500: .* checksum"):
         pageserver.attach(tenant, branch, nowhere)
-    pageserver.stop()
-    assert sum(file.stat().st_size for file in pageserver.dir.rglob("*.sst")) < 100_000
-    pageserver.start()
+    assert not list(pageserver.object_store.glob("v1/tenants/*/manifests/*"))
     manifest = stored.with_name("manifest")
-    newer = replaced(manifest, b"\3" + manifest.read_bytes()[1:])
-    with newer, pytest.raises(HttpError, match="has version 3, and this build reads version 2"):
+    newer = replaced(manifest, b"\4" + manifest.read_bytes()[1:])
+    with newer, pytest.raises(HttpError, match="has version 4, and this build reads version 3"):
         pageserver.attach(tenant, branch, nowhere)
     pageserver.stop()
     with pytest.raises(HttpError, match="404: .* not attached"):
@@ -102,21 +100,14 @@ def test_a_bad_first_state_is_refused_and_leaves_nothing(plain, pageserver):
     assert page in good
 
 
-def test_a_first_state_is_not_loaded_while_the_disk_is_full(plain, pageserver):
-    tenant, branch, nowhere = new_id(), new_id(), [f"127.0.0.1:{free_port()}"]
-    pageserver.put_first_state(tenant, tar_of(plain.initdb("first", stock_pg()).dir))
+def test_a_first_state_needs_no_room_on_the_disk(plain, pageserver):
     pageserver.allow_log("is full")
     pageserver.stop()
     # No disk has this much free.
     pageserver.flags = ("--reserve-megabytes=4000000000",)
     pageserver.start()
     wait_until(lambda: "so writes stop" in pageserver.log.read_text(), "a look at the disk")
-    with pytest.raises(HttpError, match="503: .* disk is full"):
-        pageserver.attach(tenant, branch, nowhere)
-
-    pageserver.stop()
-    pageserver.flags = ()
-    attached = pageserver.start().attach(tenant, branch, nowhere)
+    attached = unfollowed_branch(plain, pageserver)
     with attached.connect() as client:
         assert client.sizes(PG_PROC, attached.ingested())
 
@@ -130,8 +121,8 @@ def test_garbage_on_both_ports(plain, pageserver):
 
     with pytest.raises(FrameError, match="REFUSED: the token is wrong"):
         hello(new_id(), new_id(), "guess")
-    with pytest.raises(FrameError, match="REFUSED: .* version 2 .* version 1"):
-        hello(tenant, branch.id, token, version=2)
+    with pytest.raises(FrameError, match="REFUSED: .* version 1 .* version 2"):
+        hello(tenant, branch.id, token, version=1)
     with pytest.raises(FrameError, match="RETRY: .* not attached"):
         hello(new_id(), branch.id, token)
     for garbage in [b"GET / HTTP/1.1\r\n\r\n", bytes(4), struct.pack("<I", 3) + b"abc"]:
@@ -145,13 +136,13 @@ def test_garbage_on_both_ports(plain, pageserver):
             (b"?", b"", "no request with the tag"),
             (b"S", b"short", "too short"),
             (b"L", struct.pack("<BQ", 9, 0), "no SLRU of kind 9"),
-            (b"R", struct.pack("<IIIBIHQ", *PG_PROC, 0, 0, 129, 0), "not 129"),
+            (b"R", struct.pack("<IIIBQ129I", *PG_PROC, 0, 0, *range(129)), "not 129"),
         ]:
             client.ask(tag, lsn, rest)
             with pytest.raises(FrameError, match=f"REFUSED: .*{cause}"):
                 client.receive(b"")
         chance = random.Random(1)
-        for tag, length in [(b"S", 12), (b"R", 19), (b"L", 9), (b"D", 8)] * 200:
+        for tag, length in [(b"S", 12), (b"R", 29), (b"L", 9), (b"D", 8)] * 200:
             rest = bytes(chance.choice([0, 1, 4, 255]) for _ in range(length))
             client.ask(tag, chance.choice([0, lsn, NEWEST]), rest, since=0)
             with contextlib.suppress(FrameError):

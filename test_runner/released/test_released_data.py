@@ -1,13 +1,19 @@
 """What each release has written opens in this build. record.py made the archives."""
 
+import random
+import secrets
 import shutil
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from fixtures.history import megabytes
+from fixtures.pageserver import PageServer
+from fixtures.seeds import SEED
 from fixtures.passwords import files_with, password_of
 from fixtures.wait import wait_until
 
@@ -54,3 +60,34 @@ def test_released_data_opens_whole(flint, work_dir, archive, kept):
     cluster.down()
     [(key, word)] = cluster.up().endpoint("replica").sql("table t")
     assert key > 2000 and word == "new"
+
+
+@pytest.mark.parametrize("kept", ["folder", "object store"])
+def test_a_migration_that_is_killed_again_and_again_loses_nothing(flint, work_dir, kept):
+    flint.dir.mkdir(mode=0o711)
+    archive = Path(__file__).with_name("bd87a87.tar.xz")
+    subprocess.run(["tar", "-xpf", archive, "--no-same-owner", "-C", flint.dir], check=True)
+    server = PageServer(work_dir, secrets.token_hex(24))
+    server.dir, server.object_store = flint.dir / "pageserver-1", flint.dir / "objects"
+    if kept == "object store":
+        flint.wipe("pageserver-1")
+    # Only the old versions can then bring the tenant back.
+    for tar in server.object_store.glob("v1/tenants/*/first-state/*.tar"):
+        tar.unlink()
+
+    # Each run is killed a little later than the last, from before it serves until it is done.
+    dice, life = random.Random(SEED), 0.01
+    while (server.object_store / "v1/pageservers").exists():
+        assert life < 30, server.log.read_text()
+        server.spawn(server.command())
+        time.sleep(life)
+        server.kill()
+        life *= dice.uniform(1.1, 1.4)
+    server.start().call("POST", "/v1/upload")
+    wait_until(lambda: megabytes(server.dir / "store") < 1, "the old versions to go")
+    server.close()
+
+    flint.wipe("pageserver-1")
+    rows = {"primary": 1000, "replica": 1000, "reader": 2000, "child": 500}
+    flint.up()
+    assert {name: flint.endpoint(name).value(COUNT) for name in rows} == rows

@@ -30,6 +30,16 @@ impl Pageserver {
         self.first_state(Method::PUT, tenant).upload(tar)
     }
 
+    pub fn put_first_state_like(
+        &self,
+        tenant: TenantId,
+        template: TenantId,
+        control_file: Bytes,
+    ) -> Call<()> {
+        let path = format!("/v1/tenants/{tenant}/first-state/like/{template}");
+        self.0.call(Method::PUT, &path).body(control_file)
+    }
+
     pub fn delete_first_state(&self, tenant: TenantId) -> Call<()> {
         self.first_state(Method::DELETE, tenant)
     }

@@ -218,6 +218,13 @@ impl Objects {
         if_found(self.store()?.delete(&path.into()).await).map(drop)
     }
 
+    /// Deletes several objects in as few requests as it can.
+    pub async fn delete_all(&self, paths: Vec<String>) -> Result<()> {
+        let paths = stream::iter(paths).map(|path| Ok(Path::from(path)));
+        let outcomes = self.store()?.delete_stream(paths.boxed());
+        outcomes.map(|outcome| if_found(outcome).map(drop)).try_collect().await
+    }
+
     pub async fn delete_folder(&self, folder: &str) -> Result<()> {
         let store = self.store()?;
         // A folder is removed whole, because a listing hides the pieces of an interrupted upload.

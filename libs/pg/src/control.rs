@@ -179,6 +179,13 @@ impl ControlFile {
         get!(self.bytes, ControlFileData.system_identifier)
     }
 
+    /// Makes this the control file of another cluster, with a nonce of its own for mock logins.
+    pub fn set_identity(&mut self, system_id: u64, nonce: &[u8; 32]) {
+        set!(self.bytes, ControlFileData.system_identifier, system_id);
+        let at = offset!(ControlFileData.mock_authentication_nonce);
+        self.bytes[at..at + nonce.len()].copy_from_slice(nonce);
+    }
+
     pub fn has_checksums(&self) -> bool {
         get!(self.bytes, ControlFileData.data_checksum_version) != 0
     }

@@ -9,14 +9,13 @@ const TUPLE_HEADER: usize = sys::FLINT_TUPLE_HEADER as usize;
 const XMIN: usize = sys::FLINT_TUPLE_XMIN as usize;
 const XMAX: usize = sys::FLINT_TUPLE_XMAX as usize;
 
-/// Returns a copy of a heap page with the hint bits that a scan would set, or `None` if
-/// there are none to set. The checksum is left stale.
+/// Sets the hint bits on a heap page that a scan would set. The checksum is left stale.
 ///
 /// `status` must say "in progress" of a transaction that any reader might see as running.
-pub fn with_hints<E>(
-    page: &[u8],
+pub fn set_hints<E>(
+    page: &mut [u8],
     mut status: impl FnMut(Xid) -> Result<XactStatus, E>,
-) -> Result<Option<Vec<u8>>, E> {
+) -> Result<(), E> {
     let mut last = (Xid::INVALID, XactStatus::InProgress);
     let mut hint = |xid: &[u8], committed: u32, aborted: u32| {
         let xid = Xid::new(u32::read(xid));
@@ -29,9 +28,9 @@ pub fn with_hints<E>(
             _ => 0,
         })
     };
-    let mut copy = None;
-    for at in tuples(page) {
-        let tuple = &page[at..];
+    for pointer in line_pointers(page) {
+        let Some(at) = tuple_of(page, pointer) else { continue };
+        let tuple = &mut page[at..];
         let mask = u32::from(get!(tuple, HeapTupleHeaderData.t_infomask));
         // The xids of a tuple that an ancient VACUUM FULL moved mean something else.
         if mask & sys::HEAP_MOVED != 0 {
@@ -44,12 +43,9 @@ pub fn with_hints<E>(
         if has_unhinted_deleter(mask) {
             hints |= hint(&tuple[XMAX..], sys::HEAP_XMAX_COMMITTED, sys::HEAP_XMAX_INVALID)?;
         }
-        if hints != 0 {
-            let copy: &mut Vec<u8> = copy.get_or_insert_with(|| page.to_vec());
-            set!(copy[at..], HeapTupleHeaderData.t_infomask, (mask | hints) as u16);
-        }
+        set!(tuple, HeapTupleHeaderData.t_infomask, (mask | hints) as u16);
     }
-    Ok(copy)
+    Ok(())
 }
 
 /// Whether xmax is one transaction that did more than lock the tuple.
@@ -62,17 +58,18 @@ fn has_unhinted_deleter(mask: u32) -> bool {
     mask & OTHER == 0 && mask & sys::HEAP_LOCK_MASK != sys::HEAP_XMAX_EXCL_LOCK
 }
 
-/// Lists the offsets of the page's tuples. A page that is not laid out as a heap page has none.
-fn tuples(page: &[u8]) -> impl Iterator<Item = usize> {
+/// Lists the offsets of the line pointers. A page that is not laid out as a heap page has none.
+fn line_pointers(page: &[u8]) -> impl Iterator<Item = usize> + use<> {
     let is_heap = usize::from(get!(page, PageHeaderData.pd_special)) == PAGE_SIZE
         && page::is_well_formed(page);
     let end = if is_heap { usize::from(get!(page, PageHeaderData.pd_lower)) } else { 0 };
+    (LINE_POINTERS..end.saturating_sub(size_of::<u32>() - 1)).step_by(size_of::<u32>())
+}
+
+fn tuple_of(page: &[u8], pointer_at: usize) -> Option<usize> {
+    // A line pointer has bit fields of 15, 2 and 15 bits.
+    let pointer = u32::read(&page[pointer_at..]);
+    let (at, flags) = (pointer as usize & 0x7FFF, pointer >> 15 & 3);
     let upper = usize::from(get!(page, PageHeaderData.pd_upper));
-    let (pointers, _) = page.get(LINE_POINTERS..end).unwrap_or_default().as_chunks();
-    pointers.iter().filter_map(move |pointer| {
-        // A line pointer has bit fields of 15, 2 and 15 bits.
-        let pointer = u32::from_le_bytes(*pointer);
-        let (at, flags) = (pointer as usize & 0x7FFF, pointer >> 15 & 3);
-        (flags == sys::LP_NORMAL && at >= upper && at + TUPLE_HEADER <= PAGE_SIZE).then_some(at)
-    })
+    (flags == sys::LP_NORMAL && at >= upper && at + TUPLE_HEADER <= PAGE_SIZE).then_some(at)
 }

@@ -72,8 +72,8 @@ proptest::proptest! {
         let mut page = index_page(0, 0, 0);
         page[12..16].copy_from_slice([lower, 3000].map(u16::to_ne_bytes).as_flattened());
         page[24..].copy_from_slice(&contents);
-        let hinted = heap::with_hints(&page, |_| Ok::<_, ()>(slru::XactStatus::Committed));
-        let hinted = hinted.unwrap().unwrap_or(page.clone());
+        let mut hinted = page.clone();
+        heap::set_hints(&mut hinted, |_| Ok::<_, ()>(slru::XactStatus::Committed)).unwrap();
         assert!(hinted[..3000] == page[..3000]);
         assert!(page.iter().zip(&hinted).all(|(old, new)| old & new == *old));
     }

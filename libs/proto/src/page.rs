@@ -1,16 +1,16 @@
 //! The page protocol, as the server speaks it. The client is in the extension.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use flint_pg::{BlockNumber, BlockTag, Fork, FullXid, Lsn, Oid, RelFileLocator};
+use flint_pg::{BlockNumber, BlockTag, Fork, FullXid, Lsn, Oid, PAGE_SIZE, RelFileLocator};
 
 use crate::frame::{Frame, FrameError, Protocol, put_frame};
 use crate::kept::get_relation;
 
-pub const PROTOCOL: Protocol = Protocol { name: "page", magic: *b"FLPG", version: 1 };
+pub const PROTOCOL: Protocol = Protocol { name: "page", magic: *b"FLPG", version: 2 };
 
 pub const READ_BLOCKS_MAX: u16 = 128;
 /// The longest frame that the server reads after the hello. Every request is shorter.
-pub const REQUEST_BYTES_MAX: usize = 64;
+pub const REQUEST_BYTES_MAX: usize = 64 + 4 * READ_BLOCKS_MAX as usize;
 const FORK_MISSING: u32 = u32::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,7 +30,7 @@ impl SlruKind {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
     pub lsn: Lsn,
     /// The client's promise: the answer is the same at every LSN from here to `lsn`.
@@ -38,16 +38,15 @@ pub struct Request {
     pub query: Query,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Query {
     /// Asks for the size of each fork.
     Sizes(RelFileLocator),
-    /// `count` is 1 to [`READ_BLOCKS_MAX`], and `first + count` does not overflow.
+    /// There are 1 to [`READ_BLOCKS_MAX`] blocks, in ascending order.
     Read {
         rel: RelFileLocator,
         fork: Fork,
-        first: BlockNumber,
-        count: u16,
+        blocks: Vec<BlockNumber>,
         /// The reader sees no older transaction as running. 0 asks for no heap hints.
         oldest_running_xid: FullXid,
     },
@@ -69,17 +68,18 @@ impl Request {
             b'S' => Query::Sizes(get_relation(body)?),
             b'R' => {
                 let (rel, fork) = (get_relation(body)?, get_fork(body)?);
-                let (first, count) = (body.try_get_u32_le()?, body.try_get_u16_le()?);
-                if !(1..=READ_BLOCKS_MAX).contains(&count) {
+                let oldest_running_xid = FullXid::new(body.try_get_u64_le()?);
+                let blocks = Vec::from_iter(std::iter::from_fn(|| body.try_get_u32_le().ok()));
+                let count = blocks.len();
+                if !(1..=READ_BLOCKS_MAX.into()).contains(&count) {
                     return malformed(format!(
                         "a read is 1 to {READ_BLOCKS_MAX} blocks, not {count}"
                     ));
                 }
-                if first.checked_add(count.into()).is_none() {
-                    return malformed("the read goes past the highest block number".into());
+                if !blocks.is_sorted_by(|earlier, later| earlier < later) {
+                    return malformed("the blocks of a read must ascend".into());
                 }
-                let oldest_running_xid = FullXid::new(body.try_get_u64_le()?);
-                Query::Read { rel, fork, first, count, oldest_running_xid }
+                Query::Read { rel, fork, blocks, oldest_running_xid }
             }
             b'L' => {
                 let kind = body.try_get_u8()?;
@@ -115,8 +115,8 @@ pub enum Reply {
     Ready,
     /// The size of each fork, by fork number, or `None` where the fork does not exist.
     Sizes([Option<BlockNumber>; 4]),
-    /// Every page is its version at `lsn`, perhaps with more hint bits.
-    Pages { lsn: Lsn, pages: Vec<Bytes> },
+    /// The pages one after the other. Each is its version at `lsn`, perhaps with more hint bits.
+    Pages { lsn: Lsn, pages: Bytes },
     /// The page, or `None` if it does not exist.
     SlruPage(Option<Bytes>),
     /// `blocks` counts all forks.
@@ -127,20 +127,22 @@ pub enum Reply {
 
 impl Reply {
     /// Returns the pages that must be sent after `out`, if it did not copy them there.
-    pub fn encode(self, out: &mut BytesMut) -> Vec<Bytes> {
+    pub fn encode(self, out: &mut BytesMut) -> Bytes {
         match self {
             Reply::Ready => put_frame(out, b'K', |_| {}),
             Reply::Sizes(sizes) => put_frame(out, b's', |out| {
                 sizes.iter().for_each(|size| out.put_u32_le(size.unwrap_or(FORK_MISSING)));
             }),
             Reply::Pages { lsn, pages } => {
-                let body_bytes = size_of::<u64>() + pages.iter().map(Bytes::len).sum::<usize>();
+                let body_bytes = size_of::<u64>() + pages.len();
                 out.put_u32_le(1 + body_bytes as u32);
                 out.put_u8(b'r');
                 out.put_u64_le(lsn.get());
                 // A single page is copied, because under TLS each part that is written is a packet.
-                let [page] = &pages[..] else { return pages };
-                out.put_slice(page);
+                if pages.len() > PAGE_SIZE {
+                    return pages;
+                }
+                out.put_slice(&pages);
             }
             Reply::SlruPage(page) => {
                 put_frame(out, b'l', |out| out.put_slice(page.as_deref().unwrap_or_default()));
@@ -151,7 +153,7 @@ impl Reply {
             }),
             Reply::UnloggedChunk(chunk) => put_frame(out, b'u', |out| out.put_slice(&chunk)),
         }
-        Vec::new()
+        Bytes::new()
     }
 }
 
@@ -159,14 +161,13 @@ impl Reply {
 mod tests {
     use super::*;
 
-    fn read(fork: u8, first: u32, count: u16, extra: &[u8]) -> Result<Request, String> {
+    fn read(fork: u8, blocks: &[u32], extra: &[u8]) -> Result<Request, String> {
         let mut body = BytesMut::new();
         [9, 8].into_iter().for_each(|lsn| body.put_u64_le(lsn));
         [1663, 5, 16384].into_iter().for_each(|oid| body.put_u32_le(oid));
         body.put_u8(fork);
-        body.put_u32_le(first);
-        body.put_u16_le(count);
         body.put_u64_le(700);
+        blocks.iter().for_each(|block| body.put_u32_le(*block));
         body.put_slice(extra);
         Request::decode(Frame { tag: b'R', body: body.freeze() }).map_err(|error| error.to_string())
     }
@@ -175,13 +176,13 @@ mod tests {
     fn a_read_is_checked_once_at_the_entrance() {
         let rel = RelFileLocator::new(1663, 5, 16384);
         let oldest_running_xid = FullXid::new(700);
-        let query = Query::Read { rel, fork: Fork::Vm, first: 7, count: 128, oldest_running_xid };
+        let query = Query::Read { rel, fork: Fork::Vm, blocks: vec![7, 9], oldest_running_xid };
         let expected = Request { lsn: Lsn::new(9), unchanged_since: Lsn::new(8), query };
-        assert_eq!(read(2, 7, 128, &[]), Ok(expected));
-        assert!(read(4, 7, 1, &[]).unwrap_err().contains("no fork 4"));
-        assert!(read(0, 7, 0, &[]).unwrap_err().contains("not 0"));
-        assert!(read(0, 7, 129, &[]).unwrap_err().contains("not 129"));
-        assert!(read(0, u32::MAX, 1, &[]).unwrap_err().contains("highest block"));
-        assert!(read(0, 7, 1, &[0]).unwrap_err().contains("1 bytes too many"));
+        assert_eq!(read(2, &[7, 9], &[]), Ok(expected));
+        assert!(read(4, &[7], &[]).unwrap_err().contains("no fork 4"));
+        assert!(read(0, &[], &[]).unwrap_err().contains("not 0"));
+        assert!(read(0, &Vec::from_iter(0..129), &[]).unwrap_err().contains("not 129"));
+        assert!(read(0, &[7, 7], &[]).unwrap_err().contains("must ascend"));
+        assert!(read(0, &[7], &[0]).unwrap_err().contains("1 bytes too many"));
     }
 }

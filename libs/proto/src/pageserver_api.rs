@@ -3,6 +3,7 @@
 //! | Route | Body | Answer |
 //! |---|---|---|
 //! | `PUT /v1/tenants/{tenant}/first-state` | A tar of a cleanly stopped data directory | 204, once it is in the object store |
+//! | `PUT /v1/tenants/{tenant}/first-state/like/{template}` | The tenant's own `pg_control` | 204. The tenant shares the pages of `template`, whose first state was stored for that purpose; 404 if it was not. |
 //! | `PUT /v1/tenants/{tenant}/branches/{branch}` | [`AttachBranch`] | [`BranchStatus`], once the branch can be read |
 //! | `GET /v1/tenants/{tenant}/branches/{branch}` | | [`BranchStatus`] |
 //! | `GET /v1/tenants/{tenant}/branches/{branch}/bundle?`[`BundleQuery`] | | An encoded [`StartBundle`](crate::bundle::StartBundle) |
@@ -10,13 +11,14 @@
 //! | `PUT /v1/tenants/{tenant}/branches/{branch}/retention` | [`Retention`] | 204. The rest of its history goes in the background. |
 //! | `GET /v1/tenants/{tenant}/branches/{branch}/export-plan?`[`ExportQuery`] | | [`ExportPlan`] |
 //! | `GET /v1/tenants/{tenant}/branches/{branch}/export?`[`ExportQuery`] | | A tar of a data directory as of the plan's `redo`, without WAL or configuration, and with `pg_control` last |
-//! | `DELETE /v1/tenants/{tenant}/branches/{branch}` | | 204, once this server has nothing of the branch |
+//! | `DELETE /v1/tenants/{tenant}/branches/{branch}` | | 204, once this server and the object store have none of its pages |
 //! | `DELETE /v1/tenants/{tenant}/first-state` | | 204, once the object store has nothing of the tenant |
 //! | `GET /v1/branches` | | Each attached branch's [`AttachBranch`], by its id |
 //! | `GET /v1/histories` | | Each attached branch's [`History`], by its id |
 //! | `GET /v1/usage` | | Each attached branch's [`PageUsage`], by its id. A branch is missing until its relations have been added up, which follows its attachment or a restart. |
 //! | `POST /v1/readable` | A list of [`ReadPoint`] | For each, a [`Readable`] |
 //! | `POST /v1/upload` | | 204, once the object store has a copy of all that was ingested before the call |
+//! | `POST /v1/scrub` | | [`Scrubbed`], after a pass of the scrubber at full speed |
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -108,6 +110,8 @@ pub struct History {
     pub ingested_lsn: Lsn,
     /// After the loss of the server's disk, ingest would resume at this LSN or a later one.
     pub uploaded_lsn: Lsn,
+    /// The end of the last commit or abort.
+    pub last_commit: Lsn,
     pub retention: Retention,
     /// The oldest LSN that each of the primary's replication slots needs, by the slot's name.
     pub slots: BTreeMap<String, Lsn>,
@@ -178,9 +182,20 @@ pub struct ExportPlan {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageUsage {
-    /// What the branch's own versions take on this server, without those of its ancestors. Those
-    /// that are still in memory count with their size before compression.
+    /// What the branch's own versions take, without those of its ancestors. Those that are not yet
+    /// in the object store count with their size before compression.
     pub stored_bytes: u64,
     /// The size of all its logged relations, as far as the server has ingested.
     pub logical_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Scrubbed {
+    pub checked_bytes: u64,
+    /// Damaged or missing copies that were replaced from a good one.
+    pub repaired: u64,
+    /// Extents of which neither this server nor the object store has a good copy.
+    pub lost: u64,
+    /// Objects that nothing referred to.
+    pub removed: u64,
 }

@@ -78,13 +78,13 @@ proptest! {
     #[test]
     fn a_page_request_is_refused_or_within_its_bounds(
         tag in prop::sample::select(&b"SRLDUx"[..]),
-        body in prop::sample::select(vec![24, 25, 28, 33, 43, 44])
+        body in prop::sample::select(vec![24, 25, 28, 33, 37, 41, 44, 45])
             .prop_flat_map(|length| vec(prop_oneof![0..3u8, Just(255)], length)),
     ) {
         let request = page::Request::decode(Frame { tag, body: body.into() });
-        if let Ok(page::Request { query: page::Query::Read { first, count, .. }, .. }) = request {
-            prop_assert!((1..=page::READ_BLOCKS_MAX).contains(&count));
-            prop_assert!(first.checked_add(count.into()).is_some());
+        if let Ok(page::Request { query: page::Query::Read { blocks, .. }, .. }) = request {
+            prop_assert!((1..=page::READ_BLOCKS_MAX).contains(&(blocks.len() as u16)));
+            prop_assert!(blocks.windows(2).all(|pair| pair[0] < pair[1]));
         }
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! Work waits behind its own tenant's work, so a tenant that sends too much slows only itself.
 
-mod cache;
 mod memory;
 mod pace;
 mod quota;
@@ -10,13 +9,13 @@ mod time_slice;
 mod turns;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
-use flint_proto::{BranchId, TenantId};
-use parking_lot::Mutex;
+use flint_proto::TenantId;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 
-pub use self::cache::{AttachmentId, FairCache};
 use self::memory::{MemoryBudget, MemoryShare};
 pub use self::memory::{MemoryLease, Shortage};
 use self::pace::WritePace;
@@ -24,6 +23,8 @@ use self::quota::Quota;
 pub use self::quota::{Counted, Tally};
 pub use self::time_slice::set_short_time_slice;
 use self::turns::{ReadShare, ReadTurns};
+use crate::store::{Store, Stores};
+use crate::upload_state::UploadState;
 
 /// A read can take this much for its records, its pages and the store's blocks.
 const READ_BYTES: usize = 8 << 20;
@@ -37,6 +38,7 @@ const UNSENT_BYTES_MIN: usize = 1 << 20;
 const UPLOAD_BYTES_MIN: usize = 4 << 20;
 
 pub struct Tenants {
+    pub stores: Arc<Stores>,
     memory_bytes: usize,
     cpus: usize,
     budget: MemoryBudget,
@@ -54,8 +56,15 @@ pub struct Tenant {
     pub id: TenantId,
     /// This lock lets one call at a time change the tenant's branches.
     pub changing: tokio::sync::Mutex<()>,
-    /// The branch that the tenant's first state is being loaded into.
-    pub loading: Mutex<Option<BranchId>>,
+    pub store: Store,
+    /// Ingest shares this lock while it writes a batch, and a new manifest takes it alone.
+    pub ingest_gate: RwLock<()>,
+    /// Whoever changes the store's manifest holds this lock.
+    pub uploading: Arc<tokio::sync::Mutex<UploadState>>,
+    /// Extents may have to be merged or removed.
+    pub wants_merging: AtomicBool,
+    /// An upload gives way while any deletion waits for its lock.
+    pub deletions: AtomicUsize,
     pub reads: ReadShare,
     pub memory: MemoryShare,
     pub pace: WritePace,
@@ -63,7 +72,6 @@ pub struct Tenant {
     pub ingest_turns: Semaphore,
     /// A branch holds this while it makes images or adds up its relations.
     pub upkeep_turn: Semaphore,
-    pub collection_turn: Semaphore,
     /// Each HTTP call that can wait for ingest holds one of these, since it takes a thread.
     pub calls: Semaphore,
     /// This lock is held while a bundle or an export has a branch's tables in memory.
@@ -80,11 +88,12 @@ pub struct Tenant {
 }
 
 impl Tenants {
-    pub fn new(memory_bytes: usize, cpus: usize) -> Tenants {
+    pub fn new(stores: Arc<Stores>, memory_bytes: usize, cpus: usize) -> Tenants {
         // A read can wait for the disk, so a tenant that is alone gets more turns than CPUs.
         let reads_max = (4 * cpus).min(memory_bytes / 8 / READ_BYTES).max(4);
         let unsent = || Quota::new(UNSENT_BYTES_MIN, memory_bytes / 32, memory_bytes / 16);
         Tenants {
+            stores,
             memory_bytes,
             cpus,
             budget: MemoryBudget::new(memory_bytes / 8),
@@ -103,6 +112,12 @@ impl Tenants {
         self.known.lock().values().filter_map(Weak::upgrade).collect()
     }
 
+    /// The tenants whose stores are open.
+    pub fn open(&self) -> Vec<Arc<Tenant>> {
+        let open = self.stores.open.lock().clone();
+        open.iter().filter_map(|store| self.known.lock().get(&store.tenant)?.upgrade()).collect()
+    }
+
     pub fn get(&self, id: TenantId) -> Arc<Tenant> {
         let mut known = self.known.lock();
         if let Some(tenant) = known.get(&id).and_then(Weak::upgrade) {
@@ -112,13 +127,16 @@ impl Tenants {
         let tenant = Arc::new(Tenant {
             id,
             changing: Default::default(),
-            loading: Mutex::default(),
+            store: Store::new(self.stores.clone(), id),
+            ingest_gate: RwLock::default(),
+            uploading: Arc::default(),
+            wants_merging: AtomicBool::default(),
+            deletions: AtomicUsize::default(),
             reads: ReadShare::new(self.read_turns.clone(), id),
             memory: self.budget.share(),
             pace: WritePace::default(),
             ingest_turns: Semaphore::new(ingests_max),
             upkeep_turn: Semaphore::new(1),
-            collection_turn: Semaphore::new(1),
             calls: Semaphore::new(CALLS_MAX),
             table_reader: Mutex::default(),
             batches: self.batches.tally(),
@@ -127,7 +145,9 @@ impl Tenants {
             unsent_pages: self.unsent_pages.tally(),
             unsent_files: self.unsent_files.tally(),
         });
-        known.retain(|_, other| other.strong_count() > 0);
+        if known.len() == known.capacity() {
+            known.retain(|_, other| other.strong_count() > 0);
+        }
         known.insert(id, Arc::downgrade(&tenant));
         tenant
     }

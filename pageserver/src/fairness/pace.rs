@@ -1,13 +1,14 @@
 //! Slowing one tenant's writes to the store, before the store or the disk would stop everyone's.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::store::Store;
 
-/// A tenant that writes more than this within a second waits while the store is behind.
+/// A tenant that writes more than this within a second waits while flushes are behind.
 const LIGHT_BYTES_PER_SECOND: usize = 4 << 20;
 /// The wait is bounded so that a store which has failed gets to report it.
 const BEHIND_WAIT_MAX: Duration = Duration::from_secs(2);
@@ -72,7 +73,8 @@ impl WritePace {
         let now = Instant::now();
         let waits = self.0.lock().note_write(now, bytes);
         let must_wait = || {
-            (now.elapsed() < waits.while_behind && store.is_behind())
+            (now.elapsed() < waits.while_behind && store.stores.is_short_of_memory.load(Relaxed))
+                || (now.elapsed() < BEHIND_WAIT_MAX && store.is_behind())
                 || (now.elapsed() < waits.while_stopped && self.stop_cause().is_some())
         };
         while must_wait() && !is_abandoned() {

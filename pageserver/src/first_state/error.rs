@@ -1,7 +1,5 @@
 //! Why a first state cannot be stored or loaded.
 
-use std::sync::Arc;
-
 use flint_proto::TenantId;
 use flint_service::ApiError;
 
@@ -25,10 +23,6 @@ pub enum FirstStateError {
     Uploading(TenantId),
     #[error("the first states that are being stored take too much memory together; try again")]
     Crowded,
-    #[error("cannot load the first state while the page server's disk is full")]
-    DiskFull,
-    #[error("cannot load the first state while the page server's disk is nearly full. {0}")]
-    DiskTight(Arc<str>),
     #[error("the page server is shutting down")]
     Closing,
     #[error("the page server met a bug of its own: {0}")]
@@ -46,9 +40,8 @@ impl From<FirstStateError> for ApiError {
             Invalid(_) => ApiError::bad_request(error),
             Missing(_) => ApiError::not_found(error),
             Exists(_) | Version { .. } => ApiError::conflict(error),
-            Closing | Crowded | DiskFull | DiskTight(_) | Uploading(_) | ObjectStore(_) => {
-                ApiError::unavailable(error)
-            }
+            Closing | Crowded | Uploading(_) | ObjectStore(_) => ApiError::unavailable(error),
+            Store(cause) if cause.is_transient() => ApiError::unavailable(cause),
             _ => ApiError::internal(error),
         }
     }

@@ -1,41 +1,46 @@
-//! Writing a first state to the store.
+//! Turning a first state into extents.
 //!
-//! Its versions are at LSN 0, below every LSN that can be read. A load that is
-//! cut off leaves keys that the next one writes again with the same values.
+//! Its versions are at the first LSNs, below every LSN that can be read.
 
 use std::io::Read;
 
 use flint_pg::slru::{Slru, XactStatus};
-use flint_pg::{ControlFile, Effect, Fork, FullXid, Lsn, Record, WalDecoder, Xid};
-use flint_proto::BranchId;
+use flint_pg::{BlockTag, ControlFile, Effect, Fork, FullXid, Lsn, Record, WalDecoder, Xid};
 
 use super::archive::{self, Contents};
 use super::error::{FirstStateError, Result};
 use crate::pages::version_of;
 use crate::slru::{Edit, Page, csn_key_of, key_of};
 use crate::state::{Clock, Cluster, IngestProgress, Lock, Tables};
-use crate::store::{Batch, Key, Store, Version};
+use crate::store::{Batch, Extent, ExtentWriter, Key, Store, Version};
 
 const BATCH_BYTES_MAX: usize = 12 << 20;
 const LSN: Lsn = Lsn::ZERO;
+/// A version at this LSN replaces one that the tar or a template has.
+const CORRECTION_LSN: Lsn = Lsn::new(1);
+/// The extents are for the tenant's first manifest.
+const NUMBER: u64 = 1;
 
 struct Loader<'a> {
     store: &'a Store,
-    branch: BranchId,
     batch: Batch,
-    /// Waits until this many bytes may be written, and fails if the disk has no room for them.
-    pace: &'a dyn Fn(usize) -> Result<()>,
+    extents: Vec<Extent>,
 }
 
-/// Returns the end of the first state's last record.
-pub fn load(
-    tar: impl Read,
-    control: &ControlFile,
-    store: &Store,
-    branch: BranchId,
-    pace: &dyn Fn(usize) -> Result<()>,
-) -> Result<Lsn> {
-    let mut loader = Loader { store, branch, batch: Batch::default(), pace };
+fn writer(store: &Store) -> Result<ExtentWriter<'_>> {
+    Ok(ExtentWriter::new(&store.files, NUMBER, Lsn::ZERO..Lsn::MAX)?)
+}
+
+/// Makes the extents that give a tenant its own time of creation, in place of its template's.
+pub fn set_clock(store: &Store, clock: Clock) -> Result<Vec<Extent>> {
+    let mut loader = Loader { store, batch: Batch::default(), extents: Vec::new() };
+    loader.batch.put(Key::Clock, CORRECTION_LSN, &clock);
+    loader.write().map(|()| loader.extents)
+}
+
+/// Returns the end of the first state's last record, and the extents.
+pub fn load(tar: impl Read, control: &ControlFile, store: &Store) -> Result<(Lsn, Vec<Extent>)> {
+    let (mut pages, mut expected) = (writer(store)?, None);
     // The decoder starts at the end of the record before, which can be ahead of a page header.
     let wal_from = control.checkpoint_lsn().canonical();
     // What the tar has besides pages was bounded when it was stored.
@@ -43,10 +48,18 @@ pub fn load(
     let (_, contents) = archive::read(tar, Some(wal_from), usize::MAX, hold, |key, page| {
         let version =
             if matches!(key, Key::Page(_)) { version_of(page) } else { Version::Whole(page) };
-        loader.batch.push(key, LSN, version);
-        loader.write_if_full()
+        let next = match key {
+            Key::Page(tag) => Key::Page(BlockTag { block: tag.block.wrapping_add(1), ..tag }),
+            Key::Slru(kind, number) => Key::Slru(kind, number.wrapping_add(1)),
+            other => other,
+        };
+        // Files come in any order.
+        if expected.replace(next) != Some(key) {
+            pages.end_block()?;
+        }
+        Ok(pages.push(key.id(), LSN, &version)?)
     })?;
-    loader.write()?;
+    let mut loader = Loader { store, batch: Batch::default(), extents: pages.finish()? };
     let checkpoint = checkpoint_record(control, &contents).map_err(|reason| {
         FirstStateError::Invalid(format!("cannot read its shutdown checkpoint: {reason}"))
     })?;
@@ -75,7 +88,7 @@ pub fn load(
     loader.batch.put(Key::Clock, LSN, &clock);
     loader.batch.put(Key::Progress, LSN, &progress);
     loader.write()?;
-    Ok(progress.end)
+    Ok((progress.end, loader.extents))
 }
 
 fn checkpoint_record(control: &ControlFile, contents: &Contents) -> Result<Record, String> {
@@ -94,8 +107,10 @@ fn checkpoint_record(control: &ControlFile, contents: &Contents) -> Result<Recor
 
 impl Loader<'_> {
     fn write(&mut self) -> Result<()> {
-        (self.pace)(self.batch.bytes())?;
-        Ok(self.store.write(self.branch, std::mem::take(&mut self.batch))?)
+        let mut writer = writer(self.store)?;
+        writer.push_batch(&std::mem::take(&mut self.batch))?;
+        self.extents.extend(writer.finish()?);
+        Ok(())
     }
 
     fn write_if_full(&mut self) -> Result<()> {
@@ -105,7 +120,7 @@ impl Loader<'_> {
     /// A replica asks the CSN log about every xid from the oldest running one, so
     /// those that committed before the first state need an entry that all snapshots see.
     fn write_csns(&mut self, progress: &IngestProgress) -> Result<()> {
-        let view = &mut self.store.view(self.branch, LSN);
+        let view = &mut self.store.view_of(self.extents.clone());
         let mut xid = progress.oldest_running_xid;
         while xid < progress.next_xid {
             // A page of the CSN log lies within one page of the commit log.
@@ -130,9 +145,8 @@ impl Loader<'_> {
     fn write_next_offset(&mut self, cluster: &Cluster) -> Result<()> {
         let (id, offset) = (cluster.counters.next_multi, cluster.counters.next_multi_offset);
         let key = key_of(Slru::MultiXactOffsets, id.get());
-        let mut page = Page::load(&mut self.store.view(self.branch, LSN), key)?;
-        // The page is stored whole, because this run replaces the one that has the file's page.
-        page.edit_whole(&mut self.batch, key, LSN, &Edit::Offset(id, offset));
+        let mut page = Page::load(&mut self.store.view_of(self.extents.clone()), key)?;
+        page.edit(&mut self.batch, key, CORRECTION_LSN, &Edit::Offset(id, offset));
         Ok(())
     }
 

@@ -3,8 +3,11 @@
 //! ```text
 //! v1/tenants/TENANT/first-state/RANDOM.tar      the first piece of the tar that was uploaded
 //! v1/tenants/TENANT/first-state/RANDOM.tar.N    its further pieces, from 1
-//! v1/tenants/TENANT/first-state/manifest        names the tar; created last, and only once
+//! v1/tenants/TENANT/first-state/manifest        names the tar or a template; created last, and once
 //! ```
+//!
+//! A template is a first state that belongs to no tenant. It is turned into extents once, and
+//! every tenant that is made like it reads those.
 
 mod archive;
 mod error;
@@ -12,12 +15,12 @@ mod load;
 mod pieces;
 
 use std::io::{self, Read, Write};
-use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use flint_host::random_hex;
 use flint_objects::Objects;
-use flint_pg::ControlFile;
+use flint_pg::{ControlFile, Lsn};
 use flint_proto::{BranchId, TenantId};
 use flint_service::Shutdown;
 use futures_util::{Stream, StreamExt, TryStreamExt};
@@ -28,13 +31,13 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use self::error::{FirstStateError, Result};
 use self::pieces::{MissingPiece, PieceWriter};
-use crate::branch::BranchOrigin;
 use crate::fairness::{Tally, Tenant};
-use crate::health::Health;
 use crate::panics;
-use crate::store::{Key, Store, encode};
+use crate::state::Clock;
+use crate::store::{self, Extent, SealedBranch, encode};
+use crate::stored_branch::BranchOrigin;
 
-const MANIFEST_VERSION: u32 = 2;
+const MANIFEST_VERSION: u32 = 3;
 const READ_BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -46,17 +49,22 @@ struct Manifest {
     /// With this copy a load can find the checkpoint record, wherever the tar has `pg_control`.
     control_file: Bytes,
     tar_pieces: u32,
+    /// A first state that has a template has no tar.
+    template: Option<TenantId>,
 }
 
 impl Manifest {
+    fn control(&self) -> Result<ControlFile> {
+        ControlFile::parse(&self.control_file)
+            .map_err(|it| FirstStateError::Damaged(it.to_string()))
+    }
+
     fn decode(bytes: &[u8]) -> Result<Manifest> {
         let damaged = |error| FirstStateError::Damaged(format!("the manifest: {error}"));
         match postcard::from_bytes(bytes).map_err(damaged)? {
-            1 => {
-                let (version, tar_name, tar_crc, control_file) =
-                    postcard::from_bytes(bytes).map_err(damaged)?;
-                Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces: 1 })
-            }
+            // Each version adds a field: one piece, and then no template.
+            1 => postcard::from_bytes(&[bytes, &[1, 0]].concat()).map_err(damaged),
+            2 => postcard::from_bytes(&[bytes, &[0]].concat()).map_err(damaged),
             MANIFEST_VERSION => postcard::from_bytes(bytes).map_err(damaged),
             found => Err(FirstStateError::Version { found, ours: MANIFEST_VERSION }),
         }
@@ -69,7 +77,6 @@ pub struct FirstStates {
     patient: Objects,
     /// The most that one first state may have in memory, which is all but its pages.
     held_bytes_max: usize,
-    health: Arc<Health>,
     shutdown: Shutdown,
 }
 
@@ -82,13 +89,8 @@ fn upload_failed(error: io::Error) -> FirstStateError {
 }
 
 impl FirstStates {
-    pub fn new(
-        objects: Objects,
-        held_bytes_max: usize,
-        health: Arc<Health>,
-        shutdown: Shutdown,
-    ) -> FirstStates {
-        FirstStates { patient: objects.patient(), objects, held_bytes_max, health, shutdown }
+    pub fn new(objects: Objects, held_bytes_max: usize, shutdown: Shutdown) -> FirstStates {
+        FirstStates { patient: objects.patient(), objects, held_bytes_max, shutdown }
     }
 
     /// Checks the tar on its way into the object store. Repeating it changes nothing.
@@ -107,7 +109,7 @@ impl FirstStates {
             })?;
             let tar_pieces = pieces.finish().await.map_err(upload_failed)?;
             let (version, control_file) = (MANIFEST_VERSION, Bytes::from(control.encode()));
-            Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces })
+            Ok(Manifest { version, tar_name, tar_crc, control_file, tar_pieces, template: None })
         };
         let manifest = match self.unless_closing(copy).await {
             Ok(manifest) => manifest,
@@ -117,61 +119,78 @@ impl FirstStates {
             }
         };
 
-        let manifest_path = path(tenant, "manifest");
-        let create = async { Ok(self.patient.create(&manifest_path, encode(&manifest)).await?) };
-        if self.unless_closing(create).await? {
-            return Ok(());
-        }
-        let existing = self.manifest(tenant).await?;
+        let existing = self.create(tenant, &manifest).await?;
         // The store's client may have repeated a request that had succeeded.
-        if existing.tar_name != manifest.tar_name {
+        if existing.as_ref().is_some_and(|it| it.tar_name != manifest.tar_name) {
             pieces.discard().await;
         }
-        let same = existing.control_file == manifest.control_file;
-        if same { Ok(()) } else { Err(FirstStateError::Exists(tenant)) }
+        check_same(tenant, existing, &manifest)
     }
 
-    /// Writes the tenant's first state to the store as the start of `branch`, which must not be
-    /// attached. A failure removes what this load has written, or one that a restart cut off.
-    pub async fn load(
+    /// Gives a tenant the template's pages. Repeating it changes nothing.
+    pub async fn put_like(
         &self,
-        shares: &Tenant,
-        store: &Store,
-        branch: BranchId,
-    ) -> Result<BranchOrigin> {
-        *shares.loading.lock() = Some(branch);
-        let loaded = self.download(shares, store, branch).await;
-        if loaded.is_err() && !self.shutdown.is_cancelled() {
-            let remove = || match store.own_keys(branch, Key::FIRST..=Key::LAST, 1)?.is_empty() {
-                true => Ok(()),
-                false => store.delete_branch(branch),
-            };
-            if let Err(error) = block_in_place(remove) {
-                tracing::info!(%branch, "part of its first state stays in the store: {error}");
+        tenant: TenantId,
+        template: &Tenant,
+        control_file: Bytes,
+    ) -> Result<()> {
+        ControlFile::parse(&control_file).map_err(|it| FirstStateError::Invalid(it.to_string()))?;
+        let _one_conversion = template.changing.lock().await;
+        if self.objects.list(&store::Manifest::folder(template.id)).await?.is_empty() {
+            let (end, extents) = self.convert(template, &self.manifest(template.id).await?).await?;
+            let sealed = SealedBranch { end, extents, ..SealedBranch::default() };
+            let branches = [(BranchId::from_bytes(*template.id.as_bytes()), sealed)].into();
+            store::Manifest { number: 1, writer: 0, branches }
+                .publish(&self.objects, template.id)
+                .await?;
+            self.objects.delete_folder(&path(template.id, "")).await?;
+        }
+        drop(_one_conversion);
+        let (version, template, (tar_name, tar_crc, tar_pieces)) =
+            (MANIFEST_VERSION, Some(template.id), Default::default());
+        let manifest = Manifest { version, tar_name, tar_crc, control_file, tar_pieces, template };
+        check_same(tenant, self.create(tenant, &manifest).await?, &manifest)
+    }
+
+    /// Returns the manifest that the tenant had already, if it had one.
+    async fn create(&self, tenant: TenantId, manifest: &Manifest) -> Result<Option<Manifest>> {
+        let create =
+            async { Ok(self.patient.create(&path(tenant, "manifest"), encode(manifest)).await?) };
+        if self.unless_closing(create).await? {
+            Ok(None)
+        } else {
+            self.manifest(tenant).await.map(Some)
+        }
+    }
+
+    /// Returns the start of the tenant's first branch, with extents for its first manifest.
+    pub async fn load(&self, tenant: &Tenant) -> Result<(BranchOrigin, Vec<Extent>)> {
+        let manifest = self.manifest(tenant.id).await?;
+        let (start_lsn, extents) = match manifest.template {
+            None => self.convert(tenant, &manifest).await?,
+            Some(template) => {
+                let shared = store::Manifest::newest(&self.objects, template, 0).await?;
+                let shared = shared.and_then(|it| it.branches.into_values().next());
+                let missing =
+                    || FirstStateError::Damaged(format!("template {template} is missing"));
+                let SealedBranch { end, mut extents, .. } = shared.ok_or_else(missing)?;
+                let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64
+                    * 1_000_000;
+                extents.extend(block_in_place(|| {
+                    load::set_clock(&tenant.store, Clock { lsn: end, time })
+                })?);
+                (end, extents)
             }
-        }
-        *shares.loading.lock() = None;
-        loaded
+        };
+        let (system_id, control_file) = (manifest.control()?.system_id(), manifest.control_file);
+        Ok((
+            BranchOrigin { tenant: tenant.id, system_id, start_lsn, control_file, parent: None },
+            extents,
+        ))
     }
 
-    fn check_space(&self, shares: &Tenant) -> Result<()> {
-        if self.health.is_disk_full() {
-            return Err(FirstStateError::DiskFull);
-        }
-        shares.pace.stop_cause().map_or(Ok(()), |cause| Err(FirstStateError::DiskTight(cause)))
-    }
-
-    async fn download(
-        &self,
-        shares: &Tenant,
-        store: &Store,
-        branch: BranchId,
-    ) -> Result<BranchOrigin> {
-        let tenant = shares.id;
-        let manifest = self.manifest(tenant).await?;
-        self.check_space(shares)?;
-        let control = ControlFile::parse(&manifest.control_file)
-            .map_err(|error| FirstStateError::Damaged(error.to_string()))?;
+    async fn convert(&self, shares: &Tenant, manifest: &Manifest) -> Result<(Lsn, Vec<Extent>)> {
+        let (tenant, control) = (shares.id, manifest.control()?);
         let tar_path = path(tenant, &manifest.tar_name);
         // The tar's reader takes every failure for a flaw in the tar.
         let mut outage = None;
@@ -182,27 +201,39 @@ impl FirstStates {
         });
         let stream = stream.take_until(self.shutdown.cancelled());
         let tar = StreamReader::new(Box::pin(stream));
-        let pace = |bytes| {
-            shares.pace.before_write(store, bytes, || self.shutdown.is_cancelled());
-            self.check_space(shares)
-        };
         let loaded = contained(|| {
             let mut tar = Tee::new(SyncIoBridge::new(tar), io::sink());
-            let start_lsn = load::load(&mut tar, &control, store, branch, &pace)?;
+            let loaded = load::load(&mut tar, &control, &shares.store)?;
             if tar.crc != manifest.tar_crc {
                 return Err(FirstStateError::Damaged("the tar fails its checksum".into()));
             }
-            Ok(start_lsn)
+            Ok(loaded)
         });
-        let (system_id, control_file) = (control.system_id(), manifest.control_file);
-        let start_lsn = loaded.map_err(|error| match error {
+        loaded.map_err(|error| match error {
             _ if self.shutdown.is_cancelled() => FirstStateError::Closing,
             FirstStateError::Invalid(cause) => {
                 outage.map_or(FirstStateError::Damaged(cause), FirstStateError::ObjectStore)
             }
             error => error,
-        })?;
-        Ok(BranchOrigin { tenant, system_id, start_lsn, control_file, parent: None })
+        })
+    }
+
+    pub async fn exists(&self, tenant: TenantId) -> anyhow::Result<bool> {
+        Ok(self.objects.get(&path(tenant, "manifest")).await?.is_some())
+    }
+
+    /// Removes the tars of interrupted uploads, and the tenant's own unless it `keeps_tar`. Returns
+    /// how many objects those were.
+    pub async fn tidy(&self, tenant: TenantId, keeps_tar: bool) -> anyhow::Result<u64> {
+        let Some(stored) = self.objects.get(&path(tenant, "manifest")).await? else { return Ok(0) };
+        let own =
+            Some(Manifest::decode(&stored)?.tar_name).filter(|it| keeps_tar && !it.is_empty());
+        let mut names = self.objects.list(&path(tenant, "")).await?;
+        names.retain(|name| {
+            name != "manifest" && own.as_ref().is_none_or(|it| !name.starts_with(it))
+        });
+        self.objects.delete_all(names.iter().map(|name| path(tenant, name)).collect()).await?;
+        Ok(names.len() as u64)
     }
 
     /// Deletes the manifest first, so that what a crash leaves does not count as a first state.
@@ -226,6 +257,11 @@ impl FirstStates {
         let outcome = outcome.filter(|outcome| outcome.is_ok() || !self.shutdown.is_cancelled());
         outcome.unwrap_or(Err(FirstStateError::Closing))
     }
+}
+
+fn check_same(tenant: TenantId, existing: Option<Manifest>, new: &Manifest) -> Result<()> {
+    let is_same = existing.is_none_or(|it| it.control_file == new.control_file);
+    if is_same { Ok(()) } else { Err(FirstStateError::Exists(tenant)) }
 }
 
 /// Runs work that blocks and that parses a tenant's files.

@@ -10,9 +10,11 @@ mod upkeep;
 mod writer;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use flint_pg::{BlockTag, WalDecoder};
+use flint_proto::pageserver_api::Retention;
 use flint_service::{RepeatedErrorLog, Shutdown, Token};
 use futures_util::FutureExt;
 use tokio::sync::{Semaphore, mpsc};
@@ -25,12 +27,13 @@ use crate::branch::Branch;
 use crate::error::{IngestError, IngestResult, ReadError};
 use crate::fairness::{MemoryLease, Shortage};
 use crate::pages::Pages;
-use crate::store::Store;
 
 const RECONNECT_PAUSE_MIN: Duration = Duration::from_millis(10);
 const RECONNECT_PAUSE_MAX: Duration = Duration::from_millis(250);
 /// Ingest pauses for this long after a failure of this server, such as a full disk.
 const FAULT_PAUSE: Duration = Duration::from_secs(1);
+/// While ingest gets no WAL, the server looks this often for a later manifest to go on from.
+const MANIFEST_INTERVAL: Duration = Duration::from_secs(10);
 /// The safekeepers hear of our progress after this much, and at each of their keepalives.
 const REPORT_BYTES: u64 = 1 << 20;
 /// After a small batch, ingest waits this long, or for a reader. A batch for each commit
@@ -40,7 +43,7 @@ const LINGER_BYTES_MAX: usize = 128 << 10;
 
 /// An idle branch disconnects once it has received this many keepalives and nothing else.
 const QUIET_KEEPALIVES: u32 = 3;
-/// After a start, idle branches catch up a few at a time, to leave the others their connections.
+/// After a start, idle branches that had not come to rest catch up a few at a time, to leave the others their connections.
 static IDLE_STARTS: Semaphore = Semaphore::const_new(32);
 const IDLE_START_TIME: Duration = Duration::from_secs(QUIET_KEEPALIVES as u64);
 
@@ -52,7 +55,6 @@ const IMAGES_WANTED_MAX: usize = 1024;
 pub struct Ingest {
     pub server_id: u32,
     pub token: Token,
-    pub store: Arc<Store>,
     pub pages: Arc<Pages>,
     pub shutdown: Shutdown,
 }
@@ -74,9 +76,12 @@ impl Ingest {
     /// Ingests until it meets WAL that this build cannot use.
     async fn follow(self: Arc<Self>, branch: Arc<Branch>, images: mpsc::Sender<BlockTag>) {
         let mut error_log = RepeatedErrorLog::new("ingest");
+        if branch.is_resting() {
+            branch.rest().await;
+        }
         tokio::select! {
             biased;
-            () = branch.rest() => {}
+            () = branch.awaited() => {}
             turn = IDLE_STARTS.acquire() => drop(tokio::spawn(async move {
                 tokio::time::sleep(IDLE_START_TIME).await;
                 drop(turn);
@@ -88,8 +93,10 @@ impl Ingest {
             if let Some(bytes) = memory_wanted.take() {
                 memory.wait_for(bytes).await;
             }
-            let Err(error) = self.follow_any(&branch, memory, &images).await else {
+            let Err(error) = Box::pin(self.follow_any(&branch, memory, &images)).await else {
                 tracing::info!(branch = %branch.id, "rests until more of its WAL is wanted");
+                // The safekeepers soon keep none of an idle branch's WAL on their disks.
+                error_log.note(block_in_place(|| branch.tenant.store.flush()));
                 branch.rest().await;
                 continue;
             };
@@ -98,6 +105,7 @@ impl Ingest {
                 branch.halt(cause)
             };
             match error {
+                IngestError::Overtaken => continue,
                 IngestError::Wal(error) => return halt(error.to_string()),
                 IngestError::Memory(Shortage::InUse(bytes)) => {
                     tracing::info!(branch = %branch.id, "ingest pauses: {error}");
@@ -124,12 +132,12 @@ impl Ingest {
         images: &mpsc::Sender<BlockTag>,
     ) -> IngestResult<()> {
         let load = || {
-            let mut writer = Writer::load(&self.store, &self.pages, branch, memory)?;
+            let mut writer = Writer::load(&self.pages, branch, memory)?;
             writer.end_turn().map(|()| writer)
         };
         let mut writer = in_turn(branch, || branch.contain("load", load)).await?;
         let mut pause = RECONNECT_PAUSE_MIN;
-        let mut quiet = false;
+        let (mut quiet, mut looked_at) = (false, Instant::now());
         loop {
             let before = branch.ingested();
             for address in branch.attachment().safekeepers {
@@ -147,6 +155,12 @@ impl Ingest {
                 }
             }
             quiet = branch.ingested() == before;
+            // The WAL may be gone, if this server was away while another went on uploading.
+            if quiet && looked_at.elapsed() > MANIFEST_INTERVAL {
+                looked_at = Instant::now();
+                branch.tenant.store.files.is_stale.store(true, Relaxed);
+                block_in_place(|| branch.tenant.store.snapshot())?;
+            }
             pause = if quiet { (2 * pause).min(RECONNECT_PAUSE_MAX) } else { RECONNECT_PAUSE_MIN };
             tokio::time::sleep(pause).await;
         }
@@ -171,7 +185,9 @@ impl Ingest {
             history_start: branch.retention().from,
             full_disk: branch.tenant.pace.stop_cause(),
         };
-        assert_eq!(branch.ingested(), from.end, "the writer has no batch between connections");
+        if branch.ingested() != from.end {
+            return Err(IngestError::Overtaken);
+        }
         let connected = Replication::start(address, &user, password, status()).await;
         let mut replication = connected.map_err(IngestError::Connection)?;
         tracing::info!(branch = %branch.id, "following {address} from {}", from.end);
@@ -214,7 +230,7 @@ impl Ingest {
         let applied = branch.contain("ingest", || {
             for event in events {
                 match event {
-                    Event::Epoch(epoch) => branch.raise_epoch(&self.store, *epoch)?,
+                    Event::Epoch(epoch) => branch.take_over(*epoch, &Retention::default())?,
                     Event::Keepalive => {}
                     Event::Wal(wal) => {
                         let mut wal = &wal[..];
@@ -225,7 +241,7 @@ impl Ingest {
                 }
             }
             writer.record_bytes = decoder.record_bytes();
-            Ok(writer.commit()?)
+            writer.commit()
         });
         if applied.is_err() {
             writer.salvage()?;

@@ -97,8 +97,11 @@ impl Writer<'_> {
         }
         if cut.clear_tail {
             let block = cut.blocks - 1;
-            let old =
-                self.pages.reader(self.branch, self.stored()).read(rel, fork, block..cut.blocks)?;
+            let old = self.pages.reader(self.branch, self.stored()?).read(
+                rel,
+                fork,
+                block..cut.blocks,
+            )?;
             let mut page = BytesMut::from(&old[0][..]);
             clear_tail(&mut page, blocks);
             if page != old[0] {
@@ -121,12 +124,25 @@ impl Writer<'_> {
     }
 
     pub fn drop_folder(&mut self, folder: Folder) -> IngestResult<()> {
+        self.empty_folder(folder, None)
+    }
+
+    /// A key must get only one version ahead, so those that `source` will replace get none here.
+    fn empty_folder(&mut self, folder: Folder, source: Option<Folder>) -> IngestResult<()> {
         let Folder { database, tablespace } = folder;
-        for found in relations_in(self.stored(), Some(database), Some(tablespace)) {
+        for found in relations_in(self.stored()?, Some(database), Some(tablespace)) {
             let (rel, relation) = found?;
             self.orphans.forget(&mut self.batch, self.progress.end, rel);
             self.blocks_added_by_record -= relation.blocks();
-            self.set_relation_ahead(rel, relation.dropped())?;
+            let twin = source.map(|it| RelFileLocator {
+                tablespace: it.tablespace,
+                database: it.database,
+                ..rel
+            });
+            let twin = twin.map(|twin| Relation::load(&mut self.stored()?, twin)).transpose()?;
+            if !twin.is_some_and(|twin| twin.exists()) {
+                self.set_relation_ahead(rel, relation.dropped())?;
+            }
         }
         self.tables.folders.remove(&mut self.batch, self.progress.end, &folder);
         self.orphans.forget(&mut self.batch, self.progress.end, orphans::of_folder(folder));
@@ -135,12 +151,12 @@ impl Writer<'_> {
 
     /// Copies every fork. The pages may not fit in memory, so they are written ahead.
     pub fn copy_folder(&mut self, source: Folder, target: Folder) -> IngestResult<()> {
-        self.drop_folder(target)?;
+        self.empty_folder(target, Some(source))?;
         let (lsn, Folder { database, tablespace }) = (self.progress.end, target);
-        for found in relations_in(self.stored(), Some(source.database), Some(source.tablespace)) {
+        for found in relations_in(self.stored()?, Some(source.database), Some(source.tablespace)) {
             let (from, relation) = found?;
             let rel = RelFileLocator { tablespace, database, ..from };
-            let mut copy = Relation::load(&mut self.stored(), rel)?.dropped();
+            let mut copy = Relation::load(&mut self.stored()?, rel)?.dropped();
             copy.has_heap_records = relation.has_heap_records;
             for fork in Fork::ALL {
                 let Some(size) = relation.size(fork) else { continue };
@@ -148,7 +164,7 @@ impl Writer<'_> {
                 for first in (0..size).step_by(READ_BLOCKS_MAX.into()) {
                     let blocks = first..size.min(first.saturating_add(READ_BLOCKS_MAX.into()));
                     let pages =
-                        self.pages.reader(self.branch, self.stored()).read(from, fork, blocks)?;
+                        self.pages.reader(self.branch, self.stored()?).read(from, fork, blocks)?;
                     for (block, page) in (first..).zip(pages) {
                         let key = Key::Page(BlockTag { rel, fork, block });
                         self.ahead.push(key, lsn, version_of(page));
@@ -181,7 +197,7 @@ impl Writer<'_> {
         if let Some(relation) = self.relations.get(&rel) {
             return Ok(*relation);
         }
-        let relation = Relation::load(&mut self.stored(), rel)?;
+        let relation = Relation::load(&mut self.stored()?, rel)?;
         self.relations.insert(rel, relation);
         Ok(relation)
     }

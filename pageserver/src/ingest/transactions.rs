@@ -230,7 +230,7 @@ impl Writer<'_> {
         range: RangeInclusive<Key>,
         goes: impl Fn(Key) -> bool,
     ) -> IngestResult<()> {
-        let mut stored = self.stored();
+        let mut stored = self.stored()?;
         for key in stored.keys(range) {
             let key = key?;
             if goes(key) && Page::load(&mut stored, key)?.exists() {
@@ -275,7 +275,7 @@ impl Writer<'_> {
         }
         // This view has what the current record has written ahead. If that is from before a crash,
         // making the same edit again changes nothing.
-        let page = Page::load(&mut self.store.view(self.branch.id, self.progress.end), key)?;
+        let page = Page::load(self.stored()?.move_to(self.progress.end), key)?;
         self.slru_pages.insert(key, page);
         Ok(())
     }

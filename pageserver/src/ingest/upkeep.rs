@@ -18,17 +18,23 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 impl Ingest {
     /// Adds up the relations, and then reads the pages that ingest picks, which leaves an image
-    /// where the chain was long. It ends with the branch's ingest.
+    /// where the chain was long.
     pub async fn keep_up(
         self: Arc<Self>,
         branch: Arc<Branch>,
         mut images: mpsc::Receiver<BlockTag>,
     ) {
-        while let Err(error) = self.add_up_relations(&branch).await {
-            tracing::debug!(branch = %branch.id, "cannot add up the relations yet: {error}");
-            tokio::time::sleep(RETRY_PAUSE).await;
-        }
-        while let Some(tag) = images.recv().await {
+        loop {
+            while branch.blocks().is_none()
+                && let Err(error) = self.add_up_relations(&branch).await
+            {
+                tracing::debug!(branch = %branch.id, "cannot add up the relations yet: {error}");
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+            let tag = tokio::select! {
+                () = branch.skipped.notified() => continue,
+                Some(tag) = images.recv() => tag,
+            };
             let _turn = branch.tenant.upkeep_turn.acquire().await;
             let BlockTag { rel, fork, block } = tag;
             let reader = || self.pages.reader_at(&branch, branch.ingested());
@@ -47,12 +53,12 @@ impl Ingest {
     async fn add_up_relations(&self, branch: &Branch) -> ReadResult<()> {
         let _turns = (branch.tenant.upkeep_turn.acquire().await, SUMS.acquire().await);
         let add_up = || {
-            let ((lsn, added), mut blocks) = (branch.blocks_added(), 0);
-            for found in relations_in(branch.view(&self.store, lsn)?, None, None) {
+            let ((lsn, added, skips), mut blocks) = (branch.blocks_added(), 0);
+            for found in relations_in(branch.view(lsn)?, None, None) {
                 branch.check_open()?;
                 blocks += found?.1.blocks();
             }
-            branch.note_blocks_at_attach(blocks - added);
+            branch.note_blocks_before(blocks - added, skips);
             Ok(())
         };
         block_in_place(|| branch.contain("sum", add_up))

@@ -5,13 +5,13 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::orphans::Orphans;
 use crate::branch::Branch;
-use crate::error::IngestResult;
+use crate::error::{IngestError, IngestResult};
 use crate::fairness::{INGEST_BYTES, MemoryLease, Shortage};
 use crate::kept::{self, AlteredSettings, Chunks, Rewrites, Slots};
 use crate::pages::Pages;
 use crate::slru;
 use crate::state::{Clock, Cluster, IngestProgress, Relation, Tables};
-use crate::store::{Batch, Key, Result, Store, StoreView, TableId};
+use crate::store::{Batch, Key, Result, StoreView, TableId};
 
 /// A batch is written once it takes this much memory.
 const BATCH_BYTES_MAX: usize = INGEST_BYTES / 3 * 2;
@@ -29,7 +29,6 @@ const SLRU_PAGES_KEPT_MAX: usize = 16;
 /// exactly `batch`, so whatever is not in `relations` or `slru_pages` can be read
 /// from the store. After an error it is good only for [`salvage`](Self::salvage).
 pub struct Writer<'a> {
-    pub(super) store: &'a Store,
     pub(super) pages: &'a Pages,
     pub(super) branch: &'a Branch,
     pub(super) batch: Batch,
@@ -40,6 +39,8 @@ pub struct Writer<'a> {
     pub(super) memory: MemoryLease<'a>,
     /// Memory that ingest has waited for is kept until it has passed the record at this LSN.
     loaded_at: Lsn,
+    /// The end of the last batch that was written.
+    pub(super) committed: Lsn,
     /// The length of the record that is being received or applied.
     pub(super) record_bytes: usize,
     /// The relations' growth since the branch was attached, up to the last whole record.
@@ -62,21 +63,25 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub fn load(
-        store: &'a Store,
         pages: &'a Pages,
         branch: &'a Branch,
         memory: MemoryLease<'a>,
-    ) -> Result<Writer<'a>> {
-        let (loaded_at, blocks_added) = branch.blocks_added();
-        let view = &mut store.view(branch.id, loaded_at);
+    ) -> IngestResult<Writer<'a>> {
+        branch.wait_for_ancestors()?;
+        // A summary that the branch began with can be older than the store's manifest.
+        let (store, gate) = (&branch.tenant.store, branch.tenant.ingest_gate.write());
+        branch.note_sealed(&store.snapshot()?.manifest);
+        let (loaded_at, blocks_added, _) = branch.blocks_added();
+        let view = &mut store.view(branch.id, loaded_at)?;
+        drop(gate);
         Ok(Writer {
-            store,
             pages,
             branch,
             batch: Batch::default(),
             ahead: Batch::default(),
             memory,
             loaded_at,
+            committed: loaded_at,
             record_bytes: 0,
             blocks_added,
             blocks_added_by_record: 0,
@@ -96,17 +101,27 @@ impl<'a> Writer<'a> {
     }
 
     /// Opens a view of the branch as the store has it, without the batch.
-    pub fn stored(&self) -> StoreView<'a> {
-        self.store.view(self.branch.id, self.branch.ingested())
+    pub fn stored(&self) -> Result<StoreView<'a>> {
+        self.branch.tenant.store.view(self.branch.id, self.committed)
     }
 
-    fn write(&self, batch: Batch) -> Result<()> {
-        let (branch, bytes) = (self.branch, batch.bytes());
-        branch.tenant.pace.before_write(self.store, bytes, || branch.check_open().is_err());
-        batch.newest().for_each(|(key, lsn)| branch.changes.note(key, lsn));
-        self.store.write(branch.id, batch)?;
-        branch.stored_bytes.note_write(self.store.sequence(), bytes as u64);
+    /// Writes a batch, and only then lets readers see the branch up to `end`.
+    fn write(&mut self, batch: &Batch, end: Option<Lsn>) -> IngestResult<()> {
+        let (branch, tenant) = (self.branch, &self.branch.tenant);
+        tenant.pace.before_write(&tenant.store, batch.bytes(), || branch.check_open().is_err());
+        let _no_new_manifest = tenant.ingest_gate.read();
+        self.check_position()?;
+        tenant.store.write(branch.id, batch)?;
+        if let Some(end) = end {
+            branch.advance(end, self.blocks_added);
+            self.committed = end;
+        }
         Ok(())
+    }
+
+    /// After a skip, the store may no longer have the state that this writer has been reading.
+    fn check_position(&self) -> IngestResult<()> {
+        if self.branch.ingested() == self.committed { Ok(()) } else { Err(IngestError::Overtaken) }
     }
 
     pub fn write_ahead(&mut self) -> IngestResult<()> {
@@ -116,7 +131,7 @@ impl<'a> Writer<'a> {
         let mut ahead = std::mem::take(&mut self.ahead);
         // This keeps an upload from having these versions before the object store has their record.
         ahead.put(Key::Ahead, self.progress.end, &self.progress.end);
-        Ok(self.write(ahead)?)
+        self.write(&ahead, None)
     }
 
     pub fn batch_bytes_max(&self) -> usize {
@@ -166,22 +181,20 @@ impl<'a> Writer<'a> {
     }
 
     /// Stores the whole records in the batch, after the next one has failed.
-    pub fn salvage(&mut self) -> Result<()> {
+    pub fn salvage(&mut self) -> IngestResult<()> {
+        drop(self.branch.tenant.ingest_gate.read());
+        self.check_position()?;
         let Some(end) = self.batch.newest_of(Key::Progress) else { return Ok(()) };
         let batch = std::mem::take(&mut self.batch).up_to(end);
-        self.write(batch)?;
-        self.branch.advance(end, self.blocks_added);
-        Ok(())
+        self.write(&batch, Some(end))
     }
 
-    /// Writes the batch, and only then lets readers see it.
-    pub fn commit(&mut self) -> Result<()> {
+    pub fn commit(&mut self) -> IngestResult<()> {
         if self.batch.bytes() == 0 {
             return Ok(());
         }
         let batch = std::mem::take(&mut self.batch);
-        self.write(batch)?;
-        self.branch.advance(self.progress.end, self.blocks_added);
+        self.write(&batch, Some(self.progress.end))?;
         if self.relations.len() > RELATIONS_KEPT_MAX {
             self.relations = HashMap::new();
         }

@@ -1,9 +1,8 @@
-//! The whole keyspace. Integers are big-endian, so that keys sort as numbers do.
+//! The keys that have versions. Integers are big-endian, so that keys sort as numbers do.
 //!
 //! ```text
-//! 0                                           the format version
-//! 1 branch[16]                                what is known of a branch
-//! 2 branch[16] kind id[17] !lsn[8] layer      versions of one key, newest first
+//! kind id[17]                                 a key, as an extent has it
+//! 2 branch[16] kind id[17] !lsn[8] layer      its versions in RocksDB, newest first
 //! ```
 
 use bytes::{Buf, BufMut};
@@ -11,15 +10,19 @@ use flint_pg::{BlockTag, Fork, Lsn, RelFileLocator};
 use flint_proto::BranchId;
 use flint_proto::page::SlruKind;
 
-use super::{Result, StoreError};
+use super::error::{Result, StoreError};
 
-pub const FORMAT: &[u8] = &[0];
-const SPACE_BRANCH: u8 = 1;
-const SPACE_VERSIONS: u8 = 2;
-
-/// All of one key's versions share this much, which is what the Bloom filters see.
-pub const PREFIX_BYTES: usize = 1 + 16 + 1 + 17;
+pub const SPACE_VERSIONS: u8 = 2;
+pub const ID_BYTES: usize = 18;
+/// All of one key's versions in RocksDB share this much.
+pub const PREFIX_BYTES: usize = 1 + 16 + ID_BYTES;
 pub const KEY_BYTES: usize = PREFIX_BYTES + 8 + 1;
+/// A segment is this many neighbouring pages, which is 128 MB.
+const SEGMENT_PAGES: u16 = 1 << 14;
+
+/// A key in the form that sorts.
+pub type KeyId = [u8; ID_BYTES];
+pub const FIRST: KeyId = [0; ID_BYTES];
 
 /// Something on a branch that has versions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -75,42 +78,82 @@ pub enum Layer {
 }
 
 impl Key {
-    pub const FIRST: Key = Key::Progress;
-    pub const LAST: Key = Key::Ahead;
-
-    /// Seeking here lands on the newest image or run that begins at or before `lsn`.
-    pub(super) fn at(&self, branch: BranchId, lsn: Lsn, layer: Layer) -> [u8; KEY_BYTES] {
-        let mut key = [0; KEY_BYTES];
-        let (mut prefix, mut suffix) = key.split_at_mut(PREFIX_BYTES);
-        prefix.put_u8(SPACE_VERSIONS);
-        prefix.put_slice(branch.as_bytes());
+    pub fn id(&self) -> KeyId {
+        let mut id = FIRST;
+        let mut out = &mut id[..];
         match *self {
-            Key::Progress => prefix.put_u8(0),
-            Key::Cluster => prefix.put_u8(1),
-            Key::Table(table) => prefix.put_slice(&[2, table as u8]),
+            Key::Progress => out.put_u8(0),
+            Key::Cluster => out.put_u8(1),
+            Key::Table(table) => out.put_slice(&[2, table as u8]),
             Key::Slru(kind, page) => {
-                prefix.put_slice(&[3, kind as u8]);
-                prefix.put_u64(page);
+                out.put_slice(&[3, kind as u8]);
+                out.put_u64(page);
             }
-            Key::Relation(rel) => put_relation(&mut prefix, 4, rel),
-            Key::Page(tag) => put_tag(&mut prefix, 5, tag),
-            Key::Clock => prefix.put_u8(6),
-            Key::Statistics => prefix.put_u8(7),
-            Key::CleanStop => prefix.put_u8(8),
-            Key::Unlogged(tag) => put_tag(&mut prefix, 9, tag),
-            Key::Ahead => prefix.put_u8(10),
+            Key::Relation(rel) => put_relation(&mut out, 4, rel),
+            Key::Page(tag) => put_tag(&mut out, 5, tag),
+            Key::Clock => out.put_u8(6),
+            Key::Statistics => out.put_u8(7),
+            Key::CleanStop => out.put_u8(8),
+            Key::Unlogged(tag) => put_tag(&mut out, 9, tag),
+            Key::Ahead => out.put_u8(10),
         }
-        suffix.put_u64(!lsn.get());
-        suffix.put_u8(layer as u8);
-        key
+        id
     }
 
-    /// A key that sorts after all of this key's versions, and before the next key's.
-    pub(super) fn past(&self, branch: BranchId) -> [u8; KEY_BYTES] {
-        let mut key = self.at(branch, Lsn::ZERO, Layer::Run);
-        key[KEY_BYTES - 1] = u8::MAX;
-        key
+    pub fn parse(id: &KeyId) -> Result<Key> {
+        let rest = &mut &id[..];
+        let mut key = || match rest.get_u8() {
+            0 => Some(Key::Progress),
+            1 => Some(Key::Cluster),
+            2 => TABLES.get(usize::from(rest.get_u8())).copied().map(Key::Table),
+            3 => Some(Key::Slru(SlruKind::from_number(rest.get_u8())?, rest.get_u64())),
+            4 => Some(Key::Relation(get_relation(rest))),
+            5 => get_tag(rest).map(Key::Page),
+            6 => Some(Key::Clock),
+            7 => Some(Key::Statistics),
+            8 => Some(Key::CleanStop),
+            9 => get_tag(rest).map(Key::Unlogged),
+            10 => Some(Key::Ahead),
+            _ => None,
+        };
+        key().ok_or_else(|| StoreError::Damaged(format!("unexpected key {id:02x?}")))
     }
+}
+
+/// The first key of the segment that a key is in. Only pages and chunks are in segments.
+pub fn segment_of(mut id: KeyId) -> Option<KeyId> {
+    let number_end = match id[0] {
+        3 => 10,
+        5 | 9 => ID_BYTES,
+        _ => return None,
+    };
+    let low = id[..number_end].last_chunk_mut()?;
+    *low = (u16::from_be_bytes(*low) / SEGMENT_PAGES * SEGMENT_PAGES).to_be_bytes();
+    Some(id)
+}
+
+/// Seeking here lands on the newest image or run that begins at or before `lsn`.
+pub fn at(branch: BranchId, id: &KeyId, lsn: Lsn, layer: Layer) -> [u8; KEY_BYTES] {
+    let mut key = [0; KEY_BYTES];
+    let mut out = &mut key[..];
+    out.put_u8(SPACE_VERSIONS);
+    out.put_slice(branch.as_bytes());
+    out.put_slice(id);
+    out.put_u64(!lsn.get());
+    out.put_u8(layer as u8);
+    key
+}
+
+/// A key of RocksDB's that sorts after all of this key's versions, and before the next key's.
+pub fn past(branch: BranchId, id: &KeyId) -> [u8; KEY_BYTES] {
+    let mut key = at(branch, id, Lsn::ZERO, Layer::Run);
+    key[KEY_BYTES - 1] = u8::MAX;
+    key
+}
+
+pub fn id_in(stored: &[u8]) -> Result<KeyId> {
+    let id = stored.get(..PREFIX_BYTES).and_then(<[u8]>::last_chunk);
+    id.copied().ok_or_else(|| StoreError::Damaged(format!("unexpected key {stored:02x?}")))
 }
 
 fn put_relation(out: &mut &mut [u8], kind: u8, rel: RelFileLocator) {
@@ -136,38 +179,9 @@ fn get_tag(id: &mut &[u8]) -> Option<BlockTag> {
     Some(BlockTag { rel, fork, block: id.get_u32() })
 }
 
-pub(super) fn parse(stored: &[u8]) -> Result<Key> {
-    let key = || {
-        let id = &mut stored.get(1 + 16..PREFIX_BYTES)?;
-        match id.get_u8() {
-            0 => Some(Key::Progress),
-            1 => Some(Key::Cluster),
-            2 => TABLES.get(usize::from(id.get_u8())).copied().map(Key::Table),
-            3 => Some(Key::Slru(SlruKind::from_number(id.get_u8())?, id.get_u64())),
-            4 => Some(Key::Relation(get_relation(id))),
-            5 => get_tag(id).map(Key::Page),
-            6 => Some(Key::Clock),
-            7 => Some(Key::Statistics),
-            8 => Some(Key::CleanStop),
-            9 => get_tag(id).map(Key::Unlogged),
-            10 => Some(Key::Ahead),
-            _ => None,
-        }
-    };
-    key().ok_or_else(|| StoreError::Damaged(format!("unexpected key {stored:02x?}")))
-}
-
-pub(super) fn branch(branch: BranchId) -> Vec<u8> {
-    [&[SPACE_BRANCH][..], branch.as_bytes()].concat()
-}
-
 /// The bounds of all of a branch's versions. No key has the kind 255.
-pub(super) fn versions_of(branch: BranchId) -> (Vec<u8>, Vec<u8>) {
+pub fn versions_of(branch: BranchId) -> (Vec<u8>, Vec<u8>) {
     let first = [&[SPACE_VERSIONS][..], branch.as_bytes()].concat();
     let end = [&first[..], &[u8::MAX]].concat();
     (first, end)
-}
-
-pub(super) fn parse_branch(stored: &[u8]) -> Option<BranchId> {
-    Some(BranchId::from_bytes(stored.strip_prefix(&[SPACE_BRANCH])?.try_into().ok()?))
 }

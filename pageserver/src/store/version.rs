@@ -2,8 +2,10 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use flint_pg::Lsn;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Result, StoreError};
+use super::error::{Result, StoreError};
 
 /// What one record did to one key. A record can do several things in turn.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,28 +27,45 @@ const SHARED_BYTES: usize = 8 << 10;
 /// The size of a version's header, which has an LSN, a tag and a length.
 pub const HEADER_BYTES: usize = 13;
 
+pub fn encode<T: Serialize>(value: &T) -> Bytes {
+    // Most values are this small, and then take one allocation.
+    match postcard::to_slice(value, &mut [0; 64]) {
+        Ok(small) => Bytes::copy_from_slice(small),
+        Err(_) => postcard::to_stdvec(value).expect("writing to memory cannot fail").into(),
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|error| {
+        StoreError::Damaged(format!("cannot decode a {}: {error}", std::any::type_name::<T>()))
+    })
+}
+
 impl Version {
+    /// Whether this version hides everything older.
+    pub fn is_base(&self) -> bool {
+        !matches!(self, Version::Change(_))
+    }
+
+    /// Appends the version to a run, which is stored newest first so that a reader can stop as soon
+    /// as it has a base.
+    pub fn put(&self, lsn: Lsn, run: &mut Vec<u8>) {
+        run.put_u64_le(lsn.get());
+        run.put_u8(match self {
+            Version::Absent => TAG_ABSENT,
+            Version::Whole(_) => TAG_WHOLE,
+            Version::Change(_) => TAG_CHANGE,
+        });
+        let payload = self.payload();
+        run.put_u32_le(u32::try_from(payload.len()).expect("a WAL record is at most 1 GB"));
+        run.put_slice(payload);
+    }
+
     pub fn payload(&self) -> &[u8] {
         match self {
             Version::Absent => &[],
             Version::Whole(bytes) | Version::Change(bytes) => bytes,
         }
-    }
-}
-
-/// Encodes a run, given oldest first. It is stored newest first, so that a
-/// reader can stop as soon as it has a base.
-pub fn encode_run(versions: &[(Lsn, Version)], out: &mut Vec<u8>) {
-    for (lsn, version) in versions.iter().rev() {
-        out.put_u64_le(lsn.get());
-        out.put_u8(match version {
-            Version::Absent => TAG_ABSENT,
-            Version::Whole(_) => TAG_WHOLE,
-            Version::Change(_) => TAG_CHANGE,
-        });
-        let payload = version.payload();
-        out.put_u32_le(u32::try_from(payload.len()).expect("a WAL record is at most 1 GB"));
-        out.put_slice(payload);
     }
 }
 
@@ -67,11 +86,6 @@ impl<'a> StoredVersion<'a> {
         let (lsn, tag, length) = (Lsn::new(run.get_u64_le()), run.get_u8(), run.get_u32_le());
         let payload = run.split_off(..length as usize).ok_or_else(cut_short)?;
         Ok(StoredVersion { lsn, tag, payload })
-    }
-
-    /// The length of this version's value, if it is a base, which hides everything older.
-    pub fn base_bytes(&self) -> Option<usize> {
-        (self.tag != TAG_CHANGE).then_some(self.payload.len())
     }
 
     pub fn to_version(&self, changes: &mut BytesMut) -> Result<Version> {

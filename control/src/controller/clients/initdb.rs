@@ -1,9 +1,10 @@
-//! The first state of a new, empty tenant.
+//! Running initdb, whose result is the template that new tenants share.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use flint_control::data_dir;
@@ -14,6 +15,8 @@ use flint_host::process::die_with_parent;
 pub struct Initdb {
     postgres: PgInstall,
     scratch: PathBuf,
+    /// The file that describes the template.
+    pub note: PathBuf,
 }
 
 impl Initdb {
@@ -23,35 +26,52 @@ impl Initdb {
         for entry in fs::read_dir(&scratch)? {
             discard(&entry?.path());
         }
-        Ok(Initdb { postgres, scratch })
+        Ok(Initdb { postgres, scratch, note: dir.join("template") })
     }
 
-    /// Blocks, and returns the tar of a new cluster whose superuser has this password.
-    pub fn run(&self, password: &str) -> anyhow::Result<Vec<u8>> {
+    /// This changes when initdb's result can: with Postgres, or with the libraries whose collations
+    /// it records.
+    pub fn fingerprint(&self) -> Vec<Option<SystemTime>> {
+        let files = [self.postgres.dir().join("bin/postgres"), "/etc/ld.so.cache".into()];
+        files.map(|path| fs::metadata(path).and_then(|file| file.modified()).ok()).into()
+    }
+
+    /// Blocks, and returns the tar of a new cluster whose superuser has no password.
+    pub fn run(&self) -> anyhow::Result<Vec<u8>> {
         let work = self.scratch.join(flint_host::random_hex(8));
         DirBuilder::new().mode(0o700).create(&work).context("cannot make a folder for initdb")?;
-        let state = self.run_in(&work, password);
+        let state = self.run_in(&work);
         discard(&work);
         state
     }
 
-    fn run_in(&self, work: &Path, password: &str) -> anyhow::Result<Vec<u8>> {
-        let (data, password_file) = (work.join("data"), work.join("password"));
-        fs::write(&password_file, password)?;
+    fn run_in(&self, work: &Path) -> anyhow::Result<Vec<u8>> {
+        let data = work.join("data");
         self.postgres.hand_over(work)?;
         let mut initdb = self.postgres.command("initdb");
-        initdb.args(["--username=postgres", "--auth=scram-sha-256", "--data-checksums"]);
+        initdb.args(["--username=postgres", "--auth=reject", "--data-checksums"]);
         initdb.args(["--encoding=UTF8", "--locale=C.UTF-8", "--no-sync", "--no-instructions"]);
-        initdb.arg("--pwfile").arg(&password_file).arg("--pgdata").arg(&data);
+        initdb.arg("--pgdata").arg(&data);
         // Without TZ, initdb reads every time zone file to guess the machine's.
-        initdb.env("TZ", "UTC").stdin(Stdio::null());
-        let output = die_with_parent(&mut initdb).output().context("cannot run initdb")?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "initdb failed: {complaint}");
+        run(initdb.env("TZ", "UTC").stdin(Stdio::null()))?;
+        // The last checkpoint then begins a segment, so each tenant's WAL starts with it alone.
+        fs::write(work.join("input"), "SELECT pg_switch_wal()\n")?;
+        let mut postgres = self.postgres.command("postgres");
+        postgres
+            .args(["--single", "-F", "-c", "exit_on_error=on", "-D"])
+            .arg(&data)
+            .arg("template1");
+        run(postgres.stdin(File::open(work.join("input"))?))?;
         let mut tar = Vec::new();
         data_dir::write_tar(&data, &mut tar)?;
         Ok(tar)
     }
+}
+
+fn run(command: &mut Command) -> anyhow::Result<()> {
+    let output = die_with_parent(command).output().context("cannot run initdb")?;
+    ensure!(output.status.success(), "initdb failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
 }
 
 fn discard(path: &Path) {

@@ -143,7 +143,9 @@ impl Round<'_> {
             plan::cutoffs(&tenant.row.policy, chrono::Utc::now().timestamp_micros());
         let pageservers = Vec::from_iter(self.histories.iter().map(|it| it.get(&branch.id)));
         let end = pageservers.iter().flatten().map(|it| it.ingested_lsn).max();
-        let target = match end.filter(|end| *end > start.lsn && window > start.time) {
+        // Without a later commit the start cannot move, and asking would open an idle tenant's store.
+        let has_commits = pageservers.iter().flatten().any(|it| it.last_commit > start.lsn);
+        let target = match end.filter(|_| has_commits && window > start.time) {
             Some(end) => storage.position(branch.ids(), end, Some(window)).await?,
             None => start,
         };

@@ -3,21 +3,20 @@
 //! A tenant's row is the commit point. Before it is written and after it is removed, the
 //! tenant's branches are listed as discarded, and whatever storage has of them is purged.
 
-use std::io::Cursor;
-
-use anyhow::Context;
 use flint_control::api::{ChangeTenant, Drain, Import};
 use flint_proto::agent_api::{Name, Settings};
+use flint_proto::pageserver_api::Position;
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult, Token};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 use super::endpoints::{self, Owner};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, stored_branches};
 use crate::clients::first_state;
-use crate::model::{ADMIN, Access, BranchRow, Policy, TenantRow, settings};
+use crate::model::{ADMIN, Access, BranchRow, OwnPassword, Policy, TenantRow, settings};
 use crate::store::Window;
 
 /// Returns when the tenant exists. Safe to repeat.
@@ -26,11 +25,11 @@ pub async fn create(fleet: &Fleet, name: &Name) -> ApiResult<TenantRow> {
     if let Some(tenant) = fleet.store.tenant(name)? {
         return Ok(tenant);
     }
-    let (initdb, password) = (fleet.initdb.clone(), Token::random());
-    let import = Import { password: password.expose().into(), settings: Settings::new() };
-    let tar = tokio::task::spawn_blocking(move || initdb.run(password.expose()));
-    let tar = tar.await.context("initdb was interrupted")??;
-    make(fleet, name, import, Cursor::new(tar), &CancellationToken::new()).await
+    let import = Import { password: Token::random().expose().into(), settings: Settings::new() };
+    // The template has no password, so the branch's first primary stores this one.
+    let own_password = Some(block_in_place(|| OwnPassword::new(&import.password)));
+    let store = |id, main| first_state::create(&fleet.storage, &fleet.initdb, id, main);
+    make(fleet, name, (import, own_password), store, &CancellationToken::new()).await
 }
 
 pub async fn import(
@@ -48,25 +47,26 @@ pub async fn import(
     let import = serde_json::from_slice(&line).map_err(|error| {
         ApiError::bad_request(format!("the JSON on the body's first line is wrong: {error}"))
     })?;
-    make(fleet, name, import, body, client_gone).await
+    let store = |id, main| first_state::import(&fleet.storage, id, main, body);
+    make(fleet, name, (import, None), store, client_gone).await
 }
 
-async fn make(
+async fn make<F: Future<Output = ApiResult<Position>>>(
     fleet: &Fleet,
     name: &Name,
-    Import { password, settings }: Import,
-    tar: impl AsyncRead + Send + Unpin + 'static,
+    (Import { password, settings }, own_password): (Import, Option<OwnPassword>),
+    store: impl FnOnce(TenantId, BranchId) -> F,
     abandoned: &CancellationToken,
 ) -> ApiResult<TenantRow> {
     let (id, main) = (TenantId::random(), BranchId::random());
     let _lock = fleet.locks.lock(Lock::Storage(id)).await?;
     fleet.store.discard_root(id, main)?;
-    let origin = first_state::store(&fleet.storage, id, main, tar).await?;
+    let origin = store(id, main).await?;
     if abandoned.is_cancelled() {
         return Err(ApiError::conflict("the import was interrupted"));
     }
     let tenant = TenantRow { name: name.clone(), id, policy: Policy::default() };
-    let mut branch = BranchRow::root(&tenant, main, origin);
+    let mut branch = BranchRow { own_password, ..BranchRow::root(&tenant, main, origin) };
     let settings = settings.into_iter().map(|(name, value)| (name, Some(value)));
     branch.settings.change(&settings.collect(), origin.lsn);
     fleet.store.add_tenant(&tenant, &branch, &password)?;

@@ -156,6 +156,7 @@ impl World {
         let history = History {
             ingested_lsn: at(5000),
             uploaded_lsn: at(number(args, "uploaded").unwrap_or(5000)),
+            last_commit: at(5000),
             retention: Default::default(),
             slots: slots("logical_slot"),
         };

@@ -14,7 +14,7 @@ pub use effect::{Effect, RunningXacts};
 pub use record::{BlockRef, Image, Record};
 pub use rmgr::RecordType;
 pub use scanner::WalScanner;
-pub use segment::{parse_segment_file_name, segment_file_name, start_headers};
+pub use segment::{parse_segment_file_name, segment_file_name, set_system_id, start_headers};
 pub use xact::{ExclusiveLock, OriginProgress, Prepare, XactEnd};
 
 pub use crate::lsn::{LONG_PAGE_HEADER_SIZE, SEGMENT_SIZE, SHORT_PAGE_HEADER_SIZE, WAL_PAGE_SIZE};

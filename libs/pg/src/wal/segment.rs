@@ -51,3 +51,10 @@ pub fn start_headers(lsn: Lsn, system_id: u64) -> Vec<(usize, Vec<u8>)> {
     }
     headers
 }
+
+/// Gives WAL that begins at a segment's start to another cluster. No record's CRC covers the id.
+pub fn set_system_id(wal: &mut [u8], system_id: u64) {
+    for segment in wal.chunks_mut(SEGMENT_SIZE) {
+        set!(segment, XLogLongPageHeaderData.xlp_sysid, system_id);
+    }
+}

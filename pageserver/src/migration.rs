@@ -1,28 +1,96 @@
-//! Filling an empty disk from the object store.
+//! Opening what format 3 and earlier have stored, on disk or in the object store alone.
+//!
+//! Those kept all tenants' versions in the RocksDB that is now the catalog, and uploaded checkpoints
+//! of it:
+//!
+//! ```text
+//! v1/pageservers/ID/files/NAME         a file of RocksDB's
+//! v1/pageservers/ID/manifests/NAME     the files of one checkpoint; the greatest name counts
+//! ```
+//!
+//! A tenant's part of that RocksDB has the layout of a frozen generation. So it is served at once,
+//! sealed like any other, and removed only after its extents are published. After a kill, the
+//! tenants that were not finished start again.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 use flint_host::files::missing_is_fine;
 use flint_objects::Objects;
-use flint_objects::stamp::OtherVersion;
+use flint_objects::stamp::{Format, OtherVersion};
 use flint_proto::safekeeper_api::Tail;
 use flint_service::RepeatedErrorLog;
 use futures_util::TryStreamExt;
+use serde::Deserialize;
 use tokio::task::block_in_place;
 
-use super::{FORMAT, Manifest, ROOT, UploadedFile, newest_manifest, write_local_manifest};
-use crate::branch::StoredBranch;
-use crate::store::Store;
+use crate::fairness::Tenants;
+use crate::store::{Catalog, Space};
+use crate::stored_branch::StoredBranch;
 
+const FORMAT: Format = Format::new("page server's manifest", *b"FLPM");
+const ROOT: &str = "v1/pageservers";
 /// This file marks a restored store that may still have branches which have been deleted since.
 const UNSWEPT: &str = "flint-unswept";
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-/// Takes this server's own checkpoint, or else another's. With none, the store starts empty, and
-/// its branches are rebuilt from their first states and their WAL.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+struct UploadedFile {
+    object: String,
+    length: u64,
+    crc: u32,
+}
+
+/// The uploaded copy of each of a checkpoint's files, by the file's name.
+type Manifest = BTreeMap<String, UploadedFile>;
+
+/// The name of a server's newest manifest, and its bytes.
+async fn newest_manifest(objects: &Objects, id: &str) -> Result<Option<(String, Bytes)>> {
+    let Some(name) = objects.list(&format!("{ROOT}/{id}/manifests")).await?.pop() else {
+        return Ok(None);
+    };
+    let bytes = objects.get(&format!("{ROOT}/{id}/manifests/{name}")).await?;
+    Ok(Some((name, bytes.context("a newer manifest has just replaced the newest")?)))
+}
+
+/// Once no tenant needs this server's old versions, removes its old uploads and frees the disk.
+pub async fn finish(tenants: Arc<Tenants>, id: u32) {
+    let (stores, mut error_log) = (&tenants.stores, RepeatedErrorLog::new("finish the migration"));
+    let finish = async || {
+        stores.files.objects.delete_folder(&format!("{ROOT}/{id}")).await?;
+        remove_old_uploads(&stores.files.objects).await?;
+        anyhow::Ok(block_in_place(|| stores.catalog.end_migration())?)
+    };
+    while stores.catalog.is_migrating().unwrap_or(true) {
+        tokio::time::sleep(RETRY_PAUSE).await;
+        if !stores.catalog.has_readers_of_versions() && error_log.note(finish().await).is_some() {
+            tracing::info!("every tenant is now in the new format");
+        }
+    }
+}
+
+/// Removes the old uploads of all servers, even of dead ones, if every tenant has a manifest.
+pub async fn remove_old_uploads(objects: &Objects) -> Result<()> {
+    if objects.list(ROOT).await?.is_empty() {
+        return Ok(());
+    }
+    for tenant in objects.list("v1/tenants").await? {
+        let has = async |folder| {
+            anyhow::Ok(!objects.list(&format!("v1/tenants/{tenant}/{folder}")).await?.is_empty())
+        };
+        if !has("manifests").await? && has("first-state").await? {
+            return Ok(());
+        }
+    }
+    objects.delete_folder(ROOT).await
+}
+
+/// Fills an empty disk with this server's old checkpoint, or else another's, if there is any.
 pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> Result<()> {
     if store_dir.join("CURRENT").try_exists()? {
         return Ok(());
@@ -47,8 +115,7 @@ pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> R
         return Ok(std::fs::remove_dir_all(&download.draft)?);
     };
     std::fs::write(download.draft.join(UNSWEPT), "")?;
-    // This also syncs the folder.
-    write_local_manifest(&download.draft, &manifest)?;
+    std::fs::File::open(&download.draft)?.sync_all()?;
     std::fs::rename(&download.draft, store_dir)?;
     std::fs::File::open(store_dir.join(".."))?.sync_all()?;
     let megabytes = manifest.values().map(|copy| copy.length).sum::<u64>() >> 20;
@@ -58,11 +125,11 @@ pub async fn restore_if_empty(objects: &Objects, id: u32, store_dir: &Path) -> R
 
 /// Removes deleted branches from a restored store. A branch that was uploaded had WAL in the object
 /// store, and only its deletion removes that.
-pub async fn drop_deleted_branches(objects: &Objects, store: &Store, dir: &Path) -> Result<()> {
+pub async fn drop_deleted_branches(objects: &Objects, catalog: &Catalog, dir: &Path) -> Result<()> {
     if !dir.join(UNSWEPT).try_exists()? {
         return Ok(());
     }
-    let mut kept = store.branches::<StoredBranch>()?;
+    let mut kept = catalog.list::<StoredBranch>(Space::Attachments)?;
     let mut gone = Vec::new();
     for (id, _) in &kept {
         if objects.list(&Tail::folder(*id)).await?.is_empty() {
@@ -75,7 +142,7 @@ pub async fn drop_deleted_branches(objects: &Objects, store: &Store, dir: &Path)
     };
     while let Some(index) = gone.iter().position(|id| is_leaf(*id, &kept)) {
         let id = gone.swap_remove(index);
-        block_in_place(|| store.delete_branch(id))?;
+        block_in_place(|| catalog.forget(id))?;
         kept.retain(|(other, _)| *other != id);
     }
     Ok(std::fs::remove_file(dir.join(UNSWEPT))?)
