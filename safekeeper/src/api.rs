@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::extract::{DefaultBodyLimit, FromRequest, Path, Query, Request, State};
 use axum::http::StatusCode;
@@ -69,6 +70,8 @@ impl Service for Member {
 
     fn measure(&self, scrape: &mut Scrape) {
         scrape.flag("flint_safekeeper_leader", "Whether it leads a quorum", &[], self.leads());
+        let (help, count) = ("Damage that scrubbing left", self.unrepaired.load(Ordering::Relaxed));
+        scrape.counter("flint_safekeeper_unrepaired_total", help, &[], count);
         for (id, handle) in self.handles.all() {
             let now = *handle.position.borrow();
             let mut gauge =
@@ -89,6 +92,7 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
         .route("/v1/branches/{branch}/expire", post(expire))
         .route("/v1/branches/{branch}/slots", get(slots))
         .route("/v1/offload", post(offload).with_state((member.clone(), offloader)))
+        .route("/v1/scrub", post(scrub))
         .route("/v1/stock-readers", get(stock_readers))
         .route("/v1/usage", get(usage))
         .route("/v1/refusals", put(refuse))
@@ -198,6 +202,11 @@ async fn offload(
     member.catch_up().await.map_err(ApiError::unavailable)?;
     let mut offloader = offloader.lock().await;
     offloader.offload(OffloadScope::Everything { at_rest }).await.map_err(ApiError::unavailable)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn scrub(member: AppState) -> ApiResult<StatusCode> {
+    crate::scrub::pass(&member, Duration::ZERO).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -55,7 +55,8 @@ pub enum Action {
         /// A random number, which tells a repeated request from another primary's.
         claim: u64,
     },
-    /// The object store has the segments before this, so the members can drop theirs.
+    /// The object store has the WAL before this, so the members can drop theirs. They drop only
+    /// whole segments, unless this is all that the branch has accepted.
     #[display("trim to {first}")]
     Trim { first: Lsn },
     /// This action changes nothing. Its outcome reflects every append that was proposed before it.
@@ -147,6 +148,11 @@ impl Branch {
         &self.sums
     }
 
+    /// Whether the members need none of the branch's segment files.
+    pub fn keeps_no_wal(&self) -> bool {
+        self.exists() && self.sums.first() == self.position().accepted
+    }
+
     /// The WAL that a member with the `old` state may lack, from a chunk's start. That goes back
     /// to the old end, not to what was accepted: a new epoch rewrites the rest.
     pub fn since(&self, old: Option<&Branch>) -> Range<Lsn> {
@@ -218,7 +224,12 @@ impl Branches {
             }
             Action::Trim { first } => {
                 let branch = self.existing_mut(id)?;
-                branch.sums.trim(branch.scanner.end().min(*first).segment_start());
+                let WalPosition { end, accepted, .. } = branch.position();
+                if (end, accepted) == (*first, *first) {
+                    branch.sums = Checksums::new(end);
+                } else {
+                    branch.sums.trim(end.min(*first).segment_start());
+                }
                 Ok(Accepted { branch, store_at: None })
             }
             Action::Greet { tenant, epoch } => {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use flint_pg::Lsn;
 use serde::{Deserialize, Serialize};
 
-/// Chunks begin at multiples of this.
+/// Chunks begin at multiples of this, and where the kept WAL begins.
 pub const CHUNK_BYTES: u64 = 256 << 10;
 
 pub fn chunk_start(lsn: Lsn) -> Lsn {
@@ -71,7 +71,8 @@ impl Checksums {
         self.added = self.settled;
     }
 
-    /// Forgets the checksums before `first`, which must be a chunk's start.
+    /// Forgets the checksums before `first`, which must be a chunk's start, or not before
+    /// the end of the settled bytes.
     pub fn trim(&mut self, first: Lsn) {
         if first > self.first {
             self.whole.drain(..self.index(first).min(self.whole.len()));

@@ -1,16 +1,19 @@
 //! What the state machine has applied, published for the connections to wait on.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use flint_proto::{BranchId, TenantId};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::branch::{Branch, WalOrigin, WalPosition};
 use crate::checksums::Checksums;
+
+/// This many cover a backlog of 16 GB.
+const CROSSINGS_MAX: usize = 1024;
 
 pub struct BranchHandle {
     pub origin: WalOrigin,
@@ -24,6 +27,8 @@ pub struct BranchHandle {
     pub heard: Mutex<Option<(u64, Instant)>>,
     /// The last epoch whose primary has told this member that it will write no more.
     pub ended_epoch: AtomicU64,
+    /// The first position in each of the newest kept segments. A backlog's tails end at these.
+    pub crossings: Mutex<VecDeque<WalPosition>>,
 }
 
 impl BranchHandle {
@@ -46,9 +51,14 @@ struct State {
 }
 
 #[derive(Clone, Default)]
-pub struct BranchHandles(Arc<Mutex<State>>);
+pub struct BranchHandles(Arc<Mutex<State>>, Arc<Notify>);
 
 impl BranchHandles {
+    /// Returns once any branch has finished a segment since the last return.
+    pub async fn segment_finished(&self) {
+        self.1.notified().await
+    }
+
     pub fn get(&self, id: BranchId) -> Option<Arc<BranchHandle>> {
         self.0.lock().live.get(&id).cloned()
     }
@@ -82,15 +92,25 @@ impl BranchHandles {
         let handle = state.live.entry(id).or_insert_with(|| {
             let (position, epoch) = (watch::Sender::new(new), watch::Sender::new(new.epoch));
             let (origin, sums) = (branch.origin, Mutex::new(Checksums::new(branch.sums().first())));
-            let (heard, ended_epoch) = Default::default();
-            Arc::new(BranchHandle { origin, position, epoch, sums, heard, ended_epoch })
+            let (heard, ended_epoch, crossings) = Default::default();
+            Arc::new(BranchHandle { origin, position, epoch, sums, heard, ended_epoch, crossings })
         });
         handle.epoch.send_if_modified(|epoch| std::mem::replace(epoch, new.epoch) != new.epoch);
         handle.sums.lock().follow(branch.sums());
+        let has_crossed = handle.position.borrow().end < new.end.segment_start();
         handle.position.send_if_modified(|position| {
             let old = std::mem::replace(position, new);
             assert!(old.epoch <= new.epoch && old.end <= new.end, "history only grows");
             (old.epoch, old.end) != (new.epoch, new.end)
         });
+        if has_crossed {
+            let mut crossings = handle.crossings.lock();
+            let is_old = |it: &WalPosition| it.end < branch.sums().first();
+            while crossings.len() >= CROSSINGS_MAX || crossings.front().is_some_and(is_old) {
+                crossings.pop_front();
+            }
+            crossings.push_back(new);
+            self.1.notify_one();
+        }
     }
 }

@@ -24,6 +24,7 @@ mod push;
 mod raft;
 mod reader;
 mod replication;
+mod scrub;
 mod seats;
 mod segments;
 mod shares;
@@ -52,7 +53,7 @@ use tokio::task::JoinSet;
 use crate::allowance::Allowances;
 use crate::listen::ClientPorts;
 use crate::member::{Limits, Member};
-use crate::offload::Offloader;
+use crate::offload::{OffloadSettings, Offloader};
 use crate::raft::MemberId;
 
 /// A refused tenant's allowance takes no more than this part of the disk's reserve.
@@ -96,6 +97,9 @@ struct Settings {
     /// The time between uploads of a segment that is not full, which bounds what is lost with every disk
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u8).range(1..=60))]
     offload_seconds: u8,
+    /// The time without a primary after which a branch's WAL is kept only in the object store
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    idle_wal_seconds: u32,
     #[command(flatten)]
     space: SpaceSettings,
     /// Megabytes of WAL that each of a tenant's primaries, up to eight, may still send once writes are refused, before they get only a trickle
@@ -141,13 +145,17 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     let objects = Objects::open(&settings.objects.object_store, !dir.join("log").exists())?;
     disk::SHUTDOWN.get_or_init(|| shutdown.clone());
     let member = Member::start(&dir, id, others, limits, objects, token, shutdown.clone()).await?;
-    let tail_interval = Duration::from_secs(settings.offload_seconds.into());
-    let keep_bytes = u64::from(settings.keep_megabytes) << 20;
+    let offload_settings = OffloadSettings {
+        keep_bytes: u64::from(settings.keep_megabytes) << 20,
+        tail_interval: Duration::from_secs(settings.offload_seconds.into()),
+        idle_wait: Duration::from_secs(settings.idle_wal_seconds.into()),
+    };
     let offloader = Offloader::new(member.sources.clone());
     let offloading =
-        readers.spawn(offload::run(member.clone(), offloader.clone(), keep_bytes, tail_interval));
+        readers.spawn(offload::run(member.clone(), offloader.clone(), offload_settings));
     let routes = api::routes(member.clone(), offloader.clone());
     readers.spawn(space::watch(member.clone(), dir, reserve_bytes));
+    readers.spawn(scrub::run(member.clone()));
 
     let mut servers = JoinSet::new();
     servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));

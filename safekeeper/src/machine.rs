@@ -104,6 +104,21 @@ impl StateMachine {
         Ok(Ok(branch.position()))
     }
 
+    /// Removes the last files of the branches that keep no WAL. That takes little time, as their
+    /// blocks are free already. Only the state machine can do it, because a branch may have been
+    /// appended to since the snapshot, and the append is then in that same file.
+    pub fn remove_emptied_files(&mut self) {
+        let emptied = std::mem::take(&mut *self.snapshots.emptied.lock());
+        for (id, stored) in emptied {
+            if self.state.branches.existing(id) == Some(&stored) {
+                self.writer.close(id);
+                self.segments
+                    .remove_files(id, None)
+                    .unwrap_or_else(|error| tracing::warn!("{error}"));
+            }
+        }
+    }
+
     fn install(&mut self, new: Manifest, incoming: Option<IncomingWal>) -> io::Result<()> {
         if let Some(incoming) = incoming {
             for (id, branch) in new.branches.iter() {

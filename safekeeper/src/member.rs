@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -71,6 +72,8 @@ pub struct Member {
     pub incoming: Arc<Mutex<PathBuf>>,
     /// Whether this member has lately caught up with a leader that has a quorum.
     pub in_touch: watch::Sender<bool>,
+    /// How often the scrubber has found damage that it could not repair.
+    pub unrepaired: AtomicU64,
     log: LogReader,
     usage: Usage,
 }
@@ -135,6 +138,7 @@ impl Member {
             allowances: allowances.into(),
             incoming: Arc::new(Mutex::new(incoming)),
             in_touch: watch::Sender::new(false),
+            unrepaired: AtomicU64::new(0),
             log: reader.clone(),
             usage: Usage::default(),
         });

@@ -14,7 +14,7 @@ use flint_service::RepeatedErrorLog;
 use tokio::sync::Mutex;
 
 use crate::archive;
-use crate::branch::{Action, Command, WalOrigin};
+use crate::branch::{Action, Command, WalOrigin, WalPosition};
 use crate::handle::BranchHandle;
 use crate::member::Member;
 use crate::reader::WalSources;
@@ -22,6 +22,10 @@ use crate::reader::WalSources;
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 /// A round uploads no more of one branch than this, so that a backlog delays no other's tail.
 const ROUND_SEGMENTS_MAX: u64 = 8;
+/// A round spends about this long on each kind of work for idle branches, which can be thousands.
+const ROUND_IDLE_WORK_MAX: Duration = Duration::from_millis(200);
+/// A branch that has been quiet for a round gets a tail if it has this much WAL beyond its last.
+const QUIET_TAIL_BYTES_MIN: u64 = 1 << 20;
 /// This wait is shorter than the time after which `flint down` and Compose kill a service.
 const LAST_ROUND_WAIT: Duration = Duration::from_secs(20);
 
@@ -34,6 +38,17 @@ struct Uploaded {
     has_older_tails: bool,
     /// Whether the last round left whole segments for the next.
     has_backlog: bool,
+    /// The branch's position in the last round, and since when the rounds have found it there.
+    seen: (WalPosition, Instant),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct OffloadSettings {
+    /// This much of a branch's newest WAL stays on the disks until the branch is idle.
+    pub keep_bytes: u64,
+    pub tail_interval: Duration,
+    /// A branch is idle once it has had neither a primary nor a change for this long.
+    pub idle_wait: Duration,
 }
 
 /// The regular rounds, the API and the last round before a stop take turns with this.
@@ -49,35 +64,31 @@ pub struct Offloader {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OffloadScope {
-    /// Whole segments, and a tail if this long has passed since the last: each can be 16 MB.
-    WhatIsDue(Duration),
+    /// Whole segments, and the tails that are due. Each tail can be 16 MB, so not all are.
+    WhatIsDue(OffloadSettings),
     Everything {
         at_rest: bool,
     },
 }
 
-/// Offloads and trims every second. Only the leader does, to save the others the traffic.
-pub async fn run(
-    member: Arc<Member>,
-    offloader: SharedOffloader,
-    keep_bytes: u64,
-    tail_interval: Duration,
-) {
+/// Offloads and trims every second, and when a segment is finished. Only the leader does, to save
+/// the others the traffic.
+pub async fn run(member: Arc<Member>, offloader: SharedOffloader, settings: OffloadSettings) {
     let (mut error_log, mut deletes) =
         (RepeatedErrorLog::new("offload WAL"), RepeatedErrorLog::new("delete old WAL"));
-    let mut has_backlog = false;
+    let (mut idle_trims, mut has_backlog) = (RepeatedErrorLog::new("trim idle WAL"), false);
     loop {
         if !std::mem::take(&mut has_backlog) {
-            tokio::time::sleep(ROUND_INTERVAL).await;
+            tokio::time::timeout(ROUND_INTERVAL, member.handles.segment_finished()).await.ok();
         }
         let mut offloader = offloader.lock().await;
         if member.leads() && *member.in_touch.borrow() {
-            let outcome = offloader.offload(OffloadScope::WhatIsDue(tail_interval)).await;
+            let outcome = offloader.offload(OffloadScope::WhatIsDue(settings)).await;
             if error_log.note(outcome).is_some() {
                 deletes.note(offloader.delete_leftovers().await);
                 has_backlog = offloader.stored.iter().flatten().any(|(_, it)| it.has_backlog);
             }
-            offloader.trim(&member, keep_bytes).await;
+            offloader.trim(&member, settings, &mut idle_trims).await;
         } else {
             offloader.stored = None;
         }
@@ -126,23 +137,30 @@ impl Offloader {
         self.gone.extend(known.into_iter().filter(|id| handles.is_deleted(*id)));
         all.retain(|id, _| !self.gone.contains(id));
 
-        let mut outcome = Ok(());
+        let (mut outcome, mut listing_time) = (Ok(()), Duration::ZERO);
         for (id, handle) in handles.all() {
             let archive = self.sources.archive(id);
             let stored = match all.entry(id) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(unknown) => {
+                    // A new leader must not list every idle branch before it serves the busy ones.
+                    let can_wait = matches!(scope, OffloadScope::WhatIsDue(_));
+                    if can_wait && listing_time > ROUND_IDLE_WORK_MAX && handle.bytes_on_disk() == 0
+                    {
+                        continue;
+                    }
+                    let started = Instant::now();
                     let tail = archive.newest_tail().await?;
+                    listing_time += started.elapsed();
                     let kept = handle.sums.lock().first();
                     let segments_end = tail.map_or(kept, |tail| tail.end.max(kept)).segment_start();
-                    let (tail_written, has_older_tails, has_backlog) =
-                        (Instant::now(), true, false);
                     unknown.insert(Uploaded {
                         segments_end,
                         tail,
-                        tail_written,
-                        has_older_tails,
-                        has_backlog,
+                        tail_written: started,
+                        has_older_tails: true,
+                        has_backlog: false,
+                        seen: (*handle.position.borrow(), started),
                     })
                 }
             };
@@ -160,21 +178,43 @@ impl Offloader {
 
     /// Trims the WAL that both the object store and every page server's disk have. Otherwise a page
     /// server that restarted during an outage of the object store could not catch up. A disk
-    /// that is crowded comes first, and then the object store alone is enough.
-    async fn trim(&self, member: &Member, keep_bytes: u64) {
-        for (&branch, stored) in self.stored.iter().flatten() {
-            let Some(handle) = member.handles.get(branch) else { continue };
+    /// that is crowded comes first, and then the object store alone is enough. It is enough for
+    /// an idle branch too, whose page servers have hung up or soon will.
+    async fn trim(
+        &mut self,
+        member: &Member,
+        settings: OffloadSettings,
+        log: &mut RepeatedErrorLog,
+    ) {
+        let started = Instant::now();
+        for (&branch, stored) in self.stored.iter_mut().flatten() {
+            let handle = member.handles.get(branch).filter(|handle| handle.bytes_on_disk() > 0);
+            let Some(handle) = handle else { continue };
             let needs = member.feedback.needs(handle.origin.tenant, branch);
-            let recent = Lsn::new(handle.position.borrow().end.get().saturating_sub(keep_bytes));
+            let (now, kept) = (stored.seen.0, handle.sums.lock().first());
+            let is_idle = stored.is_idle(&handle, settings)
+                && (needs.durable.is_none() || needs.ingested >= now.end);
+            let recent = Lsn::new(now.end.get().saturating_sub(settings.keep_bytes));
             let wanted = match needs.durable {
-                _ if needs.is_crowded => Lsn::MAX,
+                _ if needs.is_crowded || is_idle => Lsn::MAX,
                 Some(durable) => durable.min(recent),
                 None => continue,
             };
-            let first = stored.segments_end.min(wanted).segment_start();
-            let (trim, kept) = (Action::Trim { first }, handle.sums.lock().first());
+            let mut first = stored.segments_end.min(wanted).segment_start();
+            let has_all = |tail: &Tail| (tail.epoch, tail.end) == (now.epoch, now.accepted);
+            if let Some(tail) = stored.tail.filter(has_all).filter(|_| is_idle) {
+                if started.elapsed() > ROUND_IDLE_WORK_MAX {
+                    continue;
+                }
+                // The tail becomes the only copy of its WAL, so it is read back first.
+                match log.note(check_tail(&self.sources, branch, &handle, now, tail).await) {
+                    Some(()) => first = tail.end,
+                    None => stored.seen.1 = Instant::now(),
+                }
+            }
+            let action = Action::Trim { first };
             // Without a quorum the next round, or the next leader, tries again.
-            if first > kept && member.propose(Command { branch, action: trim }).await.is_err() {
+            if first > kept && member.propose(Command { branch, action }).await.is_err() {
                 return;
             }
         }
@@ -182,6 +222,11 @@ impl Offloader {
 }
 
 impl Uploaded {
+    fn is_idle(&self, handle: &BranchHandle, settings: OffloadSettings) -> bool {
+        let heard = handle.heard.lock().map_or(self.seen.1, |(_, at)| at);
+        heard.max(self.seen.1).elapsed() >= settings.idle_wait
+    }
+
     async fn extend(
         &mut self,
         sources: &WalSources,
@@ -191,41 +236,91 @@ impl Uploaded {
     ) -> anyhow::Result<()> {
         // The ended epoch is read first, so that the position is then the last of that epoch.
         let ended_epoch = handle.ended_epoch.load(Ordering::Acquire);
-        let (archive, now) = (sources.archive(id), *handle.position.borrow());
-        let reader = || sources.reader(id, handle.clone());
-        let round_end = self.segments_end + ROUND_SEGMENTS_MAX * SEGMENT_SIZE as u64;
+        let mut now = *handle.position.borrow();
+        if self.seen.0 != now {
+            self.seen = (now, Instant::now());
+        }
+        let mut round_end = now.end.segment_start();
+        if let OffloadScope::WhatIsDue(_) = scope {
+            round_end = round_end.min(self.segments_end + ROUND_SEGMENTS_MAX * SEGMENT_SIZE as u64);
+        }
         self.has_backlog = false;
-        while self.segments_end < now.end.segment_start() {
-            if self.segments_end == round_end && matches!(scope, OffloadScope::WhatIsDue(_)) {
-                self.has_backlog = true;
-                return Ok(());
-            }
+        while self.segments_end < round_end {
             let segment = self.segments_end..self.segments_end + SEGMENT_SIZE as u64;
-            archive.put_segment(segment.start, reader().read_all(segment.clone()).await?).await?;
+            let wal = sources.reader(id, handle.clone()).read_all(segment.clone()).await?;
+            sources.archive(id).put_segment(segment.start, wal).await?;
             self.segments_end = segment.end;
+        }
+        self.has_backlog = round_end < now.end.segment_start();
+        if self.has_backlog {
+            let is_covered = |it: &&WalPosition| it.end.segment_start() <= round_end;
+            let crossing = handle.crossings.lock().iter().rfind(is_covered).copied();
+            let Some(crossing) = crossing else { return Ok(()) };
+            now = crossing;
         }
 
         // No primary has written in a branch's first epoch.
         let at_rest = scope == OffloadScope::Everything { at_rest: true }
-            || [handle.origin.epoch, ended_epoch].contains(&now.epoch);
+            || !self.has_backlog && [handle.origin.epoch, ended_epoch].contains(&now.epoch);
         let tail = Tail { epoch: now.epoch, end: now.end, at_rest };
-        // A tail is due at once when an epoch begins, and when a branch stops or starts resting.
-        let due = !matches!(scope, OffloadScope::WhatIsDue(wait) if self.tail_written.elapsed() < wait)
-            || self.tail.is_none_or(|old| old.epoch < tail.epoch || old.at_rest || at_rest);
-        if due && Some(tail) > self.tail {
-            let wal = reader().read_all(now.end.segment_start()..now.end).await?;
-            let origin = WalOrigin {
-                prefix: now.end.segment_start(),
-                epoch: now.epoch,
-                last_record: now.last_record,
-                start: now.end,
-                prefix_checksum: tokio::task::block_in_place(|| crc32c::crc32c(&wal)),
-                ..handle.origin
-            };
-            archive.put_tail(tail, origin, wal).await?;
+        if Some(tail) > self.tail && self.is_due(tail, handle, scope) {
+            put_tail(sources, id, handle, now, tail).await?;
             (self.tail, self.tail_written, self.has_older_tails) =
                 (Some(tail), Instant::now(), true);
         }
         Ok(())
     }
+
+    fn is_due(&self, new: Tail, handle: &BranchHandle, scope: OffloadScope) -> bool {
+        let (OffloadScope::WhatIsDue(settings), Some(old)) = (scope, self.tail) else {
+            return true;
+        };
+        let is_quiet = self.seen.1.elapsed() >= ROUND_INTERVAL;
+        old.epoch < new.epoch
+            || old.at_rest
+            || new.at_rest
+            || old.end < new.end.segment_start()
+            || is_quiet && old.end + QUIET_TAIL_BYTES_MIN <= new.end
+            || self.is_idle(handle, settings)
+            || self.tail_written.elapsed() >= settings.tail_interval
+    }
+}
+
+async fn put_tail(
+    sources: &WalSources,
+    id: BranchId,
+    handle: &Arc<BranchHandle>,
+    at: WalPosition,
+    tail: Tail,
+) -> anyhow::Result<()> {
+    assert_eq!(tail.end, at.end);
+    let wal = sources.reader(id, handle.clone()).read_all(at.end.segment_start()..at.end).await?;
+    let origin = WalOrigin {
+        prefix: at.end.segment_start(),
+        epoch: tail.epoch,
+        last_record: at.last_record,
+        start: at.end,
+        prefix_checksum: tokio::task::block_in_place(|| crc32c::crc32c(&wal)),
+        ..handle.origin
+    };
+    sources.archive(id).put_tail(tail, origin, wal).await
+}
+
+/// Reads a tail that ends at the position `at`, and uploads it again if that fails.
+pub async fn check_tail(
+    sources: &WalSources,
+    id: BranchId,
+    handle: &Arc<BranchHandle>,
+    at: WalPosition,
+    tail: Tail,
+) -> anyhow::Result<()> {
+    if let Err(error) = sources.archive(id).get_tail(tail).await
+        && !sources.handles.is_deleted(id)
+    {
+        put_tail(sources, id, handle, at, tail).await?;
+        if !error.is::<archive::Removed>() {
+            tracing::warn!("{error:#}; repaired it from another copy");
+        }
+    }
+    Ok(())
 }

@@ -13,7 +13,7 @@ use flint_proto::BranchId;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use crate::archive::{Archive, SegmentHead};
+use crate::archive::{Archive, Head};
 use crate::checksums::PartialChecksum;
 use crate::disk;
 use crate::handle::{BranchHandle, BranchHandles};
@@ -37,9 +37,11 @@ pub struct WalReader {
     branch: BranchId,
     handle: Arc<BranchHandle>,
     files: SegmentReader,
+    /// Where the kept WAL began when `files` was made. A trim can lead to a new file of the same name.
+    first: Lsn,
     /// Where the last read ended. A read that goes on from there need not read its chunk again.
     checked: PartialChecksum,
-    archived_head: Option<SegmentHead>,
+    archived_head: Option<Head>,
 }
 
 impl WalSources {
@@ -49,7 +51,8 @@ impl WalSources {
 
     pub fn reader(&self, branch: BranchId, handle: Arc<BranchHandle>) -> WalReader {
         let (sources, files) = (self.clone(), self.segments.reader(branch));
-        WalReader { sources, branch, handle, files, checked: (Lsn::ZERO, 0), archived_head: None }
+        let (first, checked) = (Lsn::ZERO, (Lsn::ZERO, 0));
+        WalReader { sources, branch, handle, files, first, checked, archived_head: None }
     }
 }
 
@@ -57,8 +60,14 @@ impl WalReader {
     /// Reads from `start` to a chunk's end or the branch's. That may be further than the caller has
     /// seen the branch go, and in a later epoch.
     pub async fn read(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
-        let covering = self.handle.sums.lock().covering(start);
-        let Some((chunk, sum)) = covering else { return self.read_archived(start).await };
+        let (covering, first) = {
+            let sums = self.handle.sums.lock();
+            (sums.covering(start), sums.first())
+        };
+        let Some((chunk, sum)) = covering else { return self.read_trimmed(start).await };
+        if std::mem::replace(&mut self.first, first) != first {
+            self.files = self.sources.segments.reader(self.branch);
+        }
         let (from, seed) = match self.checked {
             (at, seed) if at == start && start > chunk.start => (start, seed),
             _ => (chunk.start, 0),
@@ -74,7 +83,7 @@ impl WalReader {
         let wal = match read {
             Ok(wal) => wal,
             Err(_) if start < self.handle.sums.lock().first() => {
-                return self.read_archived(start).await;
+                return self.read_trimmed(start).await;
             }
             Err(cause) => self.repair(chunk.clone(), sum, &cause).await?,
         };
@@ -92,8 +101,16 @@ impl WalReader {
         Ok(all.into())
     }
 
-    async fn read_archived(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
-        self.sources.archive(self.branch).read(start, &mut self.archived_head).await
+    async fn read_trimmed(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
+        let (archive, first) = (self.sources.archive(self.branch), self.handle.sums.lock().first());
+        let (is_whole, head) = (start < first.segment_start(), &mut self.archived_head);
+        let wal = match archive.read(start, is_whole, head).await {
+            Ok(wal) => wal,
+            // The object may just have been replaced, as a tail is by the next one.
+            Err(_) => archive.read(start, is_whole, head).await?,
+        };
+        // The object store may be ahead of this member, even by an epoch.
+        Ok(wal.slice(..wal.len().min((first - start) as usize)))
     }
 
     async fn repair(&mut self, chunk: Range<Lsn>, sum: u32, cause: &str) -> anyhow::Result<Bytes> {
@@ -112,8 +129,11 @@ impl WalReader {
                 found = copy.and_then(sound);
             }
         }
-        if found.is_none() {
-            found = self.read_archived(chunk.start).await.ok().and_then(sound);
+        for is_whole in [true, false] {
+            if found.is_none() {
+                let archive = self.sources.archive(branch);
+                found = archive.read(chunk.start, is_whole, &mut None).await.ok().and_then(sound);
+            }
         }
         let Some(wal) = found else {
             bail!("{damage}, and no other member, nor the object store, has a sound copy");

@@ -1,7 +1,8 @@
 //! Applied WAL: a folder for each branch, with files named as Postgres names its segments.
 //!
 //! A file may go on past its branch's end, with bytes that an epoch cut off.
-//! They are never served, and later appends overwrite them.
+//! They are never served, and later appends overwrite them. A branch's first file may begin with a
+//! hole, where WAL was trimmed while the branch was idle.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -81,13 +82,19 @@ impl Segments {
         missing_is_fine(fs::remove_dir_all(&folder)).map_err(failed("delete", &folder))
     }
 
-    /// Removes the files that end at or before `first`.
+    /// Removes the files that end at or before `first`, and frees the bytes before it in the next.
     pub fn trim(&self, branch: BranchId, first: Lsn) -> io::Result<()> {
-        let (folder, kept) = (self.folder(branch), segment_file_name(first.segment_number()));
+        self.discard(branch, first.segment_start()..first);
+        self.remove_files(branch, Some(segment_file_name(first.segment_number())))
+    }
+
+    /// Removes the files whose names come before `kept`, or else all of the branch's files.
+    pub fn remove_files(&self, branch: BranchId, kept: Option<String>) -> io::Result<()> {
+        let folder = self.folder(branch);
         let trim = || {
             for entry in fs::read_dir(&folder)? {
                 let entry = entry?;
-                if entry.file_name() < *kept {
+                if kept.as_ref().is_none_or(|kept| entry.file_name() < **kept) {
                     fs::remove_file(entry.path())?;
                 }
             }
@@ -96,7 +103,7 @@ impl Segments {
         missing_is_fine(trim()).map_err(failed("trim", &folder))
     }
 
-    /// Gives back the space of bytes that an epoch has cut off. The files keep their lengths, which
+    /// Gives back the space of bytes that are cut off or trimmed. The files keep their lengths, which
     /// a stored snapshot may count on. A file system that cannot do so keeps the bytes.
     pub fn discard(&self, branch: BranchId, range: Range<Lsn>) {
         let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;

@@ -14,12 +14,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
-use crate::branch::Branches;
+use crate::branch::{Branch, Branches};
 use crate::disk::{self, failed};
 use crate::raft::SnapshotMeta;
 use crate::segments::{Segments, by_segment};
 
-pub const FORMAT: Format = Format::new("safekeeper snapshot", *b"FLSM");
+/// Version 2 is encoded as version 1 is, but a branch's kept WAL may begin inside a segment.
+pub const FORMAT: Format =
+    Format::new("safekeeper snapshot", *b"FLSM").with_upgrades(&[|body| Ok(body.to_vec())]);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -34,6 +36,8 @@ pub struct SnapshotStore {
     /// This lock is held through a whole `save`, so that building and installing take turns.
     saving: Mutex<()>,
     current: Mutex<Option<Manifest>>,
+    /// The branches that a stored snapshot has left without WAL, as that snapshot has them.
+    pub emptied: Mutex<Vec<(BranchId, Branch)>>,
 }
 
 impl SnapshotStore {
@@ -45,14 +49,23 @@ impl SnapshotStore {
         };
         for (id, branch) in current.iter().flat_map(|manifest| manifest.branches.iter()) {
             let named = branch.since(None);
-            segments.trim(id, named.start)?;
+            match branch.keeps_no_wal() {
+                true => segments.remove_files(id, None)?,
+                false => segments.trim(id, named.start)?,
+            }
             segments.check(id, named).context("WAL that the snapshot names is missing")?;
         }
         for id in current.iter().flat_map(|manifest| manifest.branches.deleted()) {
             segments.remove(*id)?;
         }
         let (path, current) = (path.to_owned(), Mutex::new(current));
-        Ok(SnapshotStore { path, segments, saving: Mutex::new(()), current })
+        Ok(SnapshotStore {
+            path,
+            segments,
+            saving: Mutex::new(()),
+            current,
+            emptied: Mutex::default(),
+        })
     }
 
     pub fn current(&self) -> Option<Manifest> {
@@ -80,6 +93,9 @@ impl SnapshotStore {
             let first = branch.sums().first();
             if old.branches.existing(id).is_none_or(|old| old.sums().first() < first) {
                 self.segments.trim(id, first)?;
+            }
+            if branch.keeps_no_wal() && old.branches.existing(id) != Some(branch) {
+                self.emptied.lock().push((id, branch.clone()));
             }
         }
         let mut deleted = new.branches.deleted().difference(old.branches.deleted());

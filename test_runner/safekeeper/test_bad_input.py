@@ -74,10 +74,10 @@ def test_wrong_token_and_newer_version(member, branch):
         Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=3)
 
     for version, sender, receiver, offered, expected in [
-        (3, 2, 1, "wrong", "the token is wrong"),
-        (4, 2, 1, token, "version 4 of the peer protocol.* version 3"),
-        (3, 2, 3, token, "this is member 1, not member 3"),
-        (3, 2, 1, token, "member 2 is not in this group"),
+        (4, 2, 1, "wrong", "the token is wrong"),
+        (5, 2, 1, token, "version 5 of the peer protocol.* version 4"),
+        (4, 2, 3, token, "this is member 1, not member 3"),
+        (4, 2, 1, token, "member 2 is not in this group"),
     ]:
         peer = Frames(member.raft_port)
         with peer, pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):

@@ -78,7 +78,7 @@ def test_damage_to_every_copy_is_an_error(branch, wal):
     branch.assert_served_by(member)
     local = branch.damage(member, 100_000)
     [offloaded] = branch.group.dir.glob(f"objects/v1/wal/*/segments/{local.name}")
-    offloaded.write_bytes(offloaded.read_bytes()[:512] + local.read_bytes())
+    offloaded.write_bytes(offloaded.read_bytes()[:1024] + local.read_bytes())
     with pytest.raises(ServerError, match="is damaged"):
         branch.assert_served_by(member)
 

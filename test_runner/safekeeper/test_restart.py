@@ -100,7 +100,7 @@ def test_damage_and_wrong_settings_are_refused(new_group, wal):
         (log, flip(last_append), "is damaged, and it is not a torn last write"),
         (log, flip(4), "has version 3, and this build reads version 1"),
         (member.dir / "snapshot", flip(20), "its checksum is wrong"),
-        (member.dir / "snapshot", flip(4), "has version 3, and this build reads version 1"),
+        (member.dir / "snapshot", flip(4), "has version 0, and this build reads version 2"),
         (min((member.dir / "wal" / branch.id).iterdir()), lambda data: data[:100], "ends before"),
     ]:
         original = path.read_bytes()

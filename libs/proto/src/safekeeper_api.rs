@@ -14,6 +14,7 @@
 //! | `GET /v1/usage` | | Each branch's [`WalUsage`], by its id |
 //! | `PUT /v1/refusals` | [`Refusals`] | 204, once this member has them in place of its earlier ones |
 //! | `POST /v1/offload?`[`Offload`] | | 204, once the object store has all WAL that was acknowledged before the call |
+//! | `POST /v1/scrub` | | 204, once this member has checked its WAL, and the object store's if it leads |
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -124,7 +125,7 @@ pub struct WalRange {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WalUsage {
-    /// The WAL that the branch still has, in the object store or on its way there.
+    /// The WAL that the branch still has, in the object store or on its way there, before compression.
     pub stored_bytes: u64,
     /// All the WAL that has been written on the branch since it began.
     pub written_bytes: u64,

@@ -22,6 +22,8 @@ const ZEROS_AHEAD_BYTES: usize = 512 << 10;
 const SMALL_GROUP_BYTES_MAX: usize = 64 << 10;
 /// The file leaves the page cache in steps of this size, as the newest entries are in memory.
 const UNCACHE_BYTES: u32 = 2 << 20;
+/// A purge that reaches into the newest file closes it if it has this much, so that it can go too.
+const PURGED_FILE_BYTES_MIN: u32 = 256 << 10;
 
 #[derive(Default)]
 pub struct Journal {
@@ -179,6 +181,17 @@ impl Journal {
         let LogFile { path, handle, .. } = &*self.newest().0;
         when_space_allows(|| handle.write_all_at(&group.bytes, group.offset.into()))
             .map_err(failed("write", path))
+    }
+
+    /// Follows a purge. Without it, a quiet log would keep its newest file until that was full.
+    pub fn close_purged_file(&mut self) -> io::Result<()> {
+        let first_kept = self.header.purged.map_or(0, |purged| purged.index + 1);
+        let mut older = self.files.iter().rev().skip(1);
+        if self.end >= PURGED_FILE_BYTES_MIN && older.all(|(_, next)| *next <= first_kept) {
+            self.trim()?;
+            self.start_file()?;
+        }
+        Ok(())
     }
 
     /// Takes out the files that hold only purged entries. The caller deletes them in this order.

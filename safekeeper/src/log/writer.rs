@@ -45,9 +45,13 @@ pub fn run(journal: Journal, index: Arc<Mutex<Index>>, mut queue: mpsc::Receiver
             jobs.push(job);
         }
         health = health.and_then(|()| writer.commit(&jobs));
+        let has_purged = jobs.iter().any(|job| matches!(job.records[..], [Record::Purge(_)]));
         for job in jobs {
             let result = health.as_ref().map_err(|error| io::Error::other(error.to_string()));
             job.done.io_completed(result.copied());
+        }
+        if has_purged {
+            health = health.and_then(|()| writer.journal.close_purged_file());
         }
         health = health.and_then(|()| writer.delete_purged());
     }

@@ -8,7 +8,6 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::branch::{Action, Rejection, WalOrigin, WalPosition};
-use crate::checksums::CHUNK_BYTES;
 use crate::snapshot::FORMAT;
 use crate::testing::repeatable;
 
@@ -143,16 +142,17 @@ impl Node {
         }
     }
 
-    /// The WAL that a reader would get.
-    fn served(&self) -> Vec<u8> {
+    /// The WAL that a reader would get, given what the object store has.
+    fn served(&self, offloaded: &[u8]) -> Vec<u8> {
         let Some(handle) = self.machine.handles.get(BRANCH) else { return Vec::new() };
-        let end = handle.position.borrow().end;
-        let mut wal = vec![0; (end - FIRST) as usize];
-        self.machine.segments.reader(BRANCH).read(FIRST, &mut wal).unwrap();
-        for (number, chunk) in wal.chunks(CHUNK_BYTES as usize).enumerate() {
-            let (_, sum) =
-                handle.sums.lock().covering(FIRST + number as u64 * CHUNK_BYTES).unwrap();
-            assert_eq!(sum, crc32c::crc32c(chunk));
+        let (end, sums) = (handle.position.borrow().end, handle.sums.lock());
+        let mut wal = offloaded[..(sums.first() - FIRST) as usize].to_vec();
+        while FIRST + (wal.len() as u64) < end {
+            let (range, sum) = sums.covering(FIRST + wal.len() as u64).unwrap();
+            let mut chunk = vec![0; (range.end - range.start) as usize];
+            self.machine.segments.reader(BRANCH).read(range.start, &mut chunk).unwrap();
+            assert_eq!(sum, crc32c::crc32c(&chunk));
+            wal.extend(chunk);
         }
         wal
     }
@@ -165,6 +165,8 @@ enum Step {
     SendFenced,
     SendElsewhere,
     SendDamaged,
+    Trim { ends_record: bool },
+    RemoveFiles(usize),
     Snapshot(usize),
     LosePower(usize),
     FollowerApplies(usize),
@@ -179,7 +181,9 @@ fn step() -> impl Strategy<Value = Step> {
         1 => Just(Step::SendFenced),
         1 => Just(Step::SendElsewhere),
         1 => Just(Step::SendDamaged),
-        2 => (0..2usize).prop_map(Step::Snapshot),
+        3 => any::<bool>().prop_map(|ends_record| Step::Trim { ends_record }),
+        3 => (0..2usize).prop_map(Step::RemoveFiles),
+        4 => (0..2usize).prop_map(Step::Snapshot),
         2 => (0..2usize).prop_map(Step::LosePower),
         2 => (1..6usize).prop_map(Step::FollowerApplies),
         2 => Just(Step::FollowerInstalls),
@@ -219,6 +223,14 @@ fn run(steps: Vec<Step>) {
                 });
                 assert!(nodes[0].apply(&log).unwrap().is_err());
             }
+            Step::Trim { ends_record } => {
+                if ends_record && sent < primary.wal.len() {
+                    log.push(append(epoch, sent, &primary.wal[sent..]));
+                    sent = primary.wal.len();
+                }
+                log.push(command(Action::Trim { first: FIRST + primary.whole(sent) as u64 }));
+            }
+            Step::RemoveFiles(node) => nodes[node].machine.remove_emptied_files(),
             Step::Snapshot(node) if nodes[node].applied() > 0 => {
                 nodes[node].machine.snapshots.save(&nodes[node].machine.state).unwrap();
             }
@@ -243,12 +255,13 @@ fn run(steps: Vec<Step>) {
             last_record: last.map_or(ORIGIN.last_record, |record| record.0),
         };
         assert_eq!(nodes[0].machine.state.branches.existing(BRANCH).unwrap().position(), expected);
-        assert!(nodes[0].served() == primary.wal[..end], "the leader serves other bytes");
-        assert!(primary.wal.starts_with(&nodes[1].served()), "the follower serves other bytes");
+        let [leader, follower] = nodes.each_ref().map(|node| node.served(&primary.wal));
+        assert!(leader == primary.wal[..end], "the leader serves other bytes");
+        assert!(primary.wal.starts_with(&follower), "the follower serves other bytes");
     }
     nodes[1].apply(&log);
     assert_eq!(nodes[1].machine.state, nodes[0].machine.state);
-    assert!(nodes[1].served() == nodes[0].served(), "the members differ");
+    assert!(nodes[1].served(&primary.wal) == nodes[0].served(&primary.wal), "the members differ");
 }
 
 proptest! {
@@ -279,7 +292,7 @@ fn an_interrupted_creation_can_be_repeated_or_replaced() {
     assert_eq!(execute(piece(2, 100, b'c')), Ok(FIRST + 200));
     assert_eq!(execute(piece(2, 0, b'b')), Ok(FIRST + 200));
     assert_eq!(execute(piece(1, 0, b'x')), Err(Rejection::OtherOrigin(BRANCH)));
-    assert_eq!(node.served(), [[b'b'; 100], [b'c'; 100]].concat());
+    assert_eq!(node.served(&[]), [[b'b'; 100], [b'c'; 100]].concat());
 }
 
 /// The encodings follow openraft's and the scanner's types. If this fails, the stored
@@ -297,5 +310,5 @@ fn encodings_have_not_changed() {
         log.map(|each| crate::raft::Entry { log_id, payload: EntryPayload::Normal(each) });
     let entries = postcard::to_stdvec(&(entries, crate::raft::Vote::new(4, 5))).unwrap();
     let snapshot = FORMAT.encode(&node.machine.state);
-    assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 249589310));
+    assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 3083214301));
 }

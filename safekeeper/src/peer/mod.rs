@@ -32,7 +32,7 @@ use crate::listen::flush;
 use crate::raft::{MemberId, Types};
 use crate::standbys::StandbyReport;
 
-pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 3 };
+pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 4 };
 const TAG_MESSAGE: u8 = b'M';
 /// This limit bounds a snapshot, which has 20 kB of checksums for each untrimmed gigabyte.
 const FRAME_BYTES_MAX: usize = 64 << 20;
