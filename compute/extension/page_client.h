@@ -11,7 +11,7 @@
 
 #define REQUEST_BLOCKS_MAX 128
 #define RUNS_IN_FLIGHT_MAX 32
-#define RUN_BLOCKS 32
+#define RUN_BLOCKS 64
 
 typedef enum SlruKind
 {

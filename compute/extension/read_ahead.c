@@ -19,14 +19,15 @@
 #define SCAN_BLOCKS 16
 
 /* Within these limits, we read as far ahead of a scan as it has read so far. */
-#define RUNS_AHEAD_MIN 3
-#define RUNS_AHEAD_MAX 16
+#define RUNS_AHEAD_MIN 2
+#define RUNS_AHEAD_MAX 8
 
 static PageRun runs[RUNS_IN_FLIGHT_MAX];
 static unsigned next_victim;
 
 /* The run that takes further blocks, if its state says so */
 static PageRun *gathering = runs;
+static PageRun *used_last;
 
 /* The block after the last read, and how many consecutive blocks were read before it */
 static BufferTag expected;
@@ -202,6 +203,16 @@ take_from_run(const BufferTag *first, int count, Version version, void **pages)
 		return 0;
 	if (run == gathering)
 		send_gathered();
+
+	/* The memory that was used last is still in the processor's cache. */
+	if (run->state == RUN_IN_FLIGHT && used_last != NULL && used_last->state != RUN_READY)
+	{
+		char	   *own = run->pages;
+
+		run->pages = used_last->pages;
+		used_last->pages = own;
+	}
+	used_last = run;
 	page_client_await_run(run);
 	if (run->state != RUN_READY ||
 		run->lsn < version.unchanged_since || run->lsn > version.lsn)

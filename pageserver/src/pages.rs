@@ -52,11 +52,11 @@ struct CachedPage {
     cost: usize,
 }
 
-/// What to do with the result of a redo job.
+/// A page of a read that is not yet finished.
 struct Pending {
     index: usize,
+    tag: BlockTag,
     lsn: Lsn,
-    /// The cost so far, without the job's own records.
     cost: usize,
     may_store: bool,
 }
@@ -131,14 +131,12 @@ impl PageReader<'_> {
         let hints = &self.pages.heap_hints;
         let mut hinter =
             oldest_running.map(|it| hints.hinter(self.branch.attachment, &mut self.view, it));
-        let mut out = BytesMut::with_capacity(blocks.len() * PAGE_SIZE);
-        for (page, block) in pages?.into_iter().zip(blocks) {
-            let start = out.len();
-            out.extend_from_slice(&page);
-            hinter.as_mut().map(|hinter| hinter.set(&mut out[start..])).transpose()?;
-            page::set_checksum(&mut out[start..], *block);
+        let mut pages = pages?;
+        for (page, block) in pages.chunks_mut(PAGE_SIZE).zip(blocks) {
+            hinter.as_mut().map(|hinter| hinter.set(page)).transpose()?;
+            page::set_checksum(page, *block);
         }
-        Ok(out.freeze())
+        Ok(pages.freeze())
     }
 
     /// Returns the blocks as of the view, without checksums.
@@ -149,88 +147,86 @@ impl PageReader<'_> {
         blocks: Range<BlockNumber>,
     ) -> ReadResult<Vec<Bytes>> {
         let relation = self.relation(rel)?;
-        self.read_of((rel, relation), fork, &Vec::from_iter(blocks))
+        let pages = self.read_of((rel, relation), fork, &Vec::from_iter(blocks))?.freeze();
+        Ok(pages.chunks(PAGE_SIZE).map(|page| pages.slice_ref(page)).collect())
     }
 
+    /// Each page is rebuilt in its place in the result, since copies are most of a scan's work.
     fn read_of(
         &mut self,
         (rel, relation): (RelFileLocator, Relation),
         fork: Fork,
         blocks: &[BlockNumber],
-    ) -> ReadResult<Vec<Bytes>> {
+    ) -> ReadResult<BytesMut> {
+        let at = self.view.lsn();
         if !relation.exists() {
-            return Err(ReadError::NoRelation { rel, lsn: self.view.lsn() });
+            return Err(ReadError::NoRelation { rel, lsn: at });
         }
-        let (at, mut pages, mut missing) =
-            (self.view.lsn(), vec![zero_page(); blocks.len()], Vec::new());
         let existing = blocks.iter().take_while(|block| Some(**block) < relation.size(fork));
         let tags = existing.map(|&block| BlockTag { rel, fork, block });
         let cached = self.pages.cache.get_all(self.branch.attachment, tags.clone());
-        for (index, (tag, cached)) in tags.zip(cached).enumerate() {
-            match cached {
-                Some(it)
-                    if (it.lsn..=it.through).contains(&at)
-                        || self.view.is_same_at(Key::Page(tag), it.through) =>
-                {
-                    pages[index] = it.page
-                }
-                _ => missing.push((index, tag, cached)),
-            }
-        }
-        if missing.is_empty() {
-            return Ok(pages);
-        }
+        let look = |(tag, cached): (_, Option<CachedPage>)| {
+            let is_current = cached.as_ref().is_some_and(|it| {
+                (it.lsn..=it.through).contains(&at)
+                    || self.view.is_same_at(Key::Page(tag), it.through)
+            });
+            (tag, cached, is_current)
+        };
+        let found = Vec::from_iter(tags.zip(cached).map(look));
+        let missing = found.iter().filter(|(.., is_current)| !is_current);
+        let wanted = Vec::from_iter(missing.map(|(tag, cached, _)| wanted(*tag, cached)));
+        let mut chains = match wanted.len() {
+            0 => Vec::new().into_iter(),
+            count => self.view.chains(&wanted, CHAIN_BYTES_MAX / count)?.into_iter(),
+        };
 
-        let wanted = missing.iter().map(|(_, tag, cached)| -> Wanted {
-            (Key::Page(*tag), cached.as_ref().map(|it| (it.lsn, &it.page)))
-        });
-        let chains = self.view.chains(&Vec::from_iter(wanted), CHAIN_BYTES_MAX / missing.len())?;
-        let (cost_min, last) =
-            (if blocks.len() > 1 { SCAN_COST_MIN } else { 0 }, missing[missing.len() - 1].0);
+        let mut out = BytesMut::with_capacity(blocks.len() * PAGE_SIZE);
         let (mut jobs, mut pending, mut job_bytes) = (Vec::new(), Vec::new(), 0);
-        for ((index, tag, cached), chain) in missing.into_iter().zip(chains) {
-            let known = cached.as_ref().map(|it| (it.lsn, &it.page));
-            let alone = || self.view.chain_within((Key::Page(tag), known), CHAIN_BYTES_MAX);
-            let chain = chain.map_or_else(alone, Ok)?;
-            let earlier = cached.filter(|_| chain.from_known).map_or(0, |it| it.cost);
-            let chain = self.complete(tag, chain)?;
-            let (lsn, cost) = (chain.newest, earlier + STEP_COST * chain.runs);
-            if !chain.changes.is_empty() {
-                pending.push(Pending { index, lsn, cost, may_store: chain.ends_run });
-                let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
-                job_bytes += job.bytes();
-                jobs.push(job);
-            } else if let Some(page) = chain.base {
-                pages[index] = if chain.from_known { page } else { self.finish(tag, page.into())? };
-                if cost >= cost_min {
-                    self.keep(
-                        tag,
-                        CachedPage { lsn, through: at, page: pages[index].clone(), cost },
-                        false,
-                    );
+        let cost_min = if blocks.len() > 1 { SCAN_COST_MIN } else { 0 };
+        for (index, (tag, cached, is_current)) in found.iter().enumerate() {
+            if let Some(cached) = cached.as_ref().filter(|_| *is_current) {
+                out.extend_from_slice(&cached.page);
+            } else {
+                let alone = || self.view.chain_within(self::wanted(*tag, cached), CHAIN_BYTES_MAX);
+                let chain = chains.next().flatten().map_or_else(alone, Ok)?;
+                let chain = self.complete(*tag, chain)?;
+                let earlier = cached.as_ref().filter(|_| chain.from_known).map_or(0, |it| it.cost);
+                let cost = earlier + STEP_COST * chain.runs + chain.changes.len();
+                let page = Pending {
+                    index,
+                    tag: *tag,
+                    lsn: chain.newest,
+                    cost,
+                    may_store: chain.ends_run,
+                };
+                let job = RedoJob { block: *tag, base: chain.base, records: chain.changes };
+                if self.apply_natively(&job, &mut out) {
+                    self.finish(page, &mut out, cost_min)?;
+                } else {
+                    pending
+                        .push(Pending { cost: cost + (STEP_COST - 1) * job.records.len(), ..page });
+                    job_bytes += job.bytes();
+                    jobs.push(job);
                 }
             }
-            if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || index == last) {
+            if !jobs.is_empty() && (job_bytes > REDO_BYTES_MAX || index + 1 == found.len()) {
                 let what = || {
                     format!(
                         "blocks {} to {} of fork {fork} of relation {rel}",
                         blocks[0], tag.block
                     )
                 };
-                let rebuilt = self.apply(&jobs, at, what)?.into_iter().zip(pending.drain(..));
-                for (job, ((page, cost), pending)) in jobs.drain(..).zip(rebuilt) {
-                    let (page, cost) = (self.finish(job.block, page)?, pending.cost + cost);
-                    if cost >= cost_min {
-                        let cached =
-                            CachedPage { lsn: pending.lsn, through: at, page: page.clone(), cost };
-                        self.keep(job.block, cached, pending.may_store);
-                    }
-                    pages[pending.index] = page;
+                for (rebuilt, page) in
+                    self.apply_in_pool(&jobs, at, what)?.iter().zip(pending.drain(..))
+                {
+                    out[page.index * PAGE_SIZE..][..PAGE_SIZE].copy_from_slice(rebuilt);
+                    self.finish(page, &mut out, cost_min)?;
                 }
-                job_bytes = 0;
+                (jobs, job_bytes) = (Vec::new(), 0);
             }
         }
-        Ok(pages)
+        out.resize(blocks.len() * PAGE_SIZE, 0);
+        Ok(out)
     }
 
     /// Rebuilds a page for an extent, and returns it with the LSN of its newest version.
@@ -256,52 +252,57 @@ impl PageReader<'_> {
 
     fn apply_chain(&self, tag: BlockTag, chain: Chain) -> ReadResult<Bytes> {
         let job = RedoJob { block: tag, base: chain.base, records: chain.changes };
-        Ok(self.apply(&[job], chain.newest, || tag.to_string())?.remove(0).0.freeze())
+        let mut page = BytesMut::with_capacity(PAGE_SIZE);
+        match self.apply_natively(&job, &mut page) {
+            true => Ok(page.freeze()),
+            false => Ok(self.apply_in_pool(&[job], chain.newest, || tag.to_string())?.remove(0)),
+        }
     }
 
-    /// Runs the jobs, and returns each page with the cost of its records.
-    fn apply(
+    fn apply_natively(&self, job: &RedoJob, out: &mut BytesMut) -> bool {
+        self.pages.records_applied.fetch_add(job.records.len() as u64, Relaxed);
+        job.apply_natively(out)
+    }
+
+    fn apply_in_pool(
         &self,
         jobs: &[RedoJob],
         lsn: Lsn,
         what: impl FnOnce() -> String,
-    ) -> ReadResult<Vec<(BytesMut, usize)>> {
-        let native: Vec<_> = jobs.iter().map(RedoJob::apply_natively).collect();
-        let declined = jobs.iter().zip(&native).filter(|(_, page)| page.is_none());
-        let declined: Vec<_> = declined.map(|(job, _)| job.clone()).collect();
-        let records = |jobs: &[RedoJob]| jobs.iter().map(|it| it.records.len() as u64).sum::<u64>();
-        self.pages.records_applied.fetch_add(records(jobs), Relaxed);
-        self.pages.records_sent_to_postgres.fetch_add(records(&declined), Relaxed);
-
-        let rest = self.pages.redo.apply(self.branch.origin.tenant, &declined);
-        let rest = rest.map_err(|error| match error {
+    ) -> ReadResult<Vec<Bytes>> {
+        let records = jobs.iter().map(|it| it.records.len() as u64).sum();
+        self.pages.records_sent_to_postgres.fetch_add(records, Relaxed);
+        self.pages.redo.apply(self.branch.origin.tenant, jobs).map_err(|error| match error {
             RedoError::Busy(_) | RedoError::Displaced => ReadError::Busy(error.to_string()),
             RedoError::Failed(reason) => ReadError::Rebuild { what: what(), lsn, reason },
-        })?;
-        let mut rest = rest.iter().map(|page| BytesMut::from(&page[..]));
-        let pages = native.into_iter().zip(jobs).map(|(page, job)| match page {
-            Some(page) => Some((page, job.records.len())),
-            None => Some((rest.next()?, STEP_COST * job.records.len())),
-        });
-        Ok(pages.collect::<Option<_>>().expect("the pool answers every job"))
+        })
     }
 
-    /// Clears the standby-safe flag, as the last step of every rebuild.
-    fn finish(&mut self, tag: BlockTag, mut page: BytesMut) -> ReadResult<Bytes> {
-        page::clear_standby_safe_flag(&mut page, tag.block, || {
+    /// Clears the standby-safe flag, as the last step of every rebuild. It then caches the page if
+    /// that has cost at least `cost_min`, and stores an image if it has cost much.
+    fn finish(&mut self, pending: Pending, out: &mut [u8], cost_min: usize) -> ReadResult<()> {
+        let Pending { index, tag, lsn, mut cost, may_store } = pending;
+        let page = &mut out[index * PAGE_SIZE..][..PAGE_SIZE];
+        page::clear_standby_safe_flag(page, tag.block, || {
             self.read(tag.rel, tag.fork, 0..1).map(|mut first| first.remove(0))
         })?;
-        Ok(page.freeze())
-    }
-
-    fn keep(&self, tag: BlockTag, mut new: CachedPage, may_store: bool) {
-        let is_due = may_store && new.cost >= IMAGE_COST_MIN;
-        if is_due && self.view.offer_image(Key::Page(tag), new.lsn, new.page.clone()) {
-            new.cost = 0;
+        if cost >= cost_min && !page::is_new(page) {
+            let (page, through) = (Bytes::copy_from_slice(page), self.view.lsn());
+            if may_store
+                && cost >= IMAGE_COST_MIN
+                && self.view.offer_image(Key::Page(tag), lsn, page.clone())
+            {
+                cost = 0;
+            }
+            let new = CachedPage { lsn, through, page, cost };
+            self.pages.cache.put(self.branch.attachment, tag, new, |old| old.through >= through);
         }
-        let through = new.through;
-        self.pages.cache.put(self.branch.attachment, tag, new, |old| old.through >= through);
+        Ok(())
     }
+}
+
+fn wanted(tag: BlockTag, cached: &Option<CachedPage>) -> Wanted<'_> {
+    (Key::Page(tag), cached.as_ref().map(|it| (it.lsn, &it.page)))
 }
 
 /// Turns a page into a version of its key. A page of zeros takes no room.

@@ -19,13 +19,16 @@ impl RedoJob {
         self.records.iter().map(|record| size_of_val(record) + record.1.len()).sum()
     }
 
-    /// The page as the pool would give it, if every record is one that needs no Postgres.
-    pub fn apply_natively(&self) -> Option<BytesMut> {
-        let mut page = self.base.as_deref().map_or_else(|| BytesMut::zeroed(PAGE_SIZE), From::from);
-        let bytes: &mut [u8; PAGE_SIZE] = (&mut page[..]).try_into().ok()?;
-        for (end, record) in &self.records {
-            flint_pg::redo::apply(bytes, self.block, *end, record)?;
-        }
-        Some(page)
+    /// Appends the page to `out`. Returns whether it is as the pool would give it, which it is if
+    /// every record is one that needs no Postgres.
+    pub fn apply_natively(&self, out: &mut BytesMut) -> bool {
+        let start = out.len();
+        out.extend_from_slice(self.base.as_deref().unwrap_or_default());
+        let fits = self.base.is_none() || out.len() == start + PAGE_SIZE;
+        out.resize(start + PAGE_SIZE, 0);
+        let page = out.last_chunk_mut().expect("it has just been added");
+        let apply =
+            |(end, record): &(Lsn, _)| flint_pg::redo::apply(page, self.block, *end, record);
+        fits && self.records.iter().map(apply).all(|applied| applied.is_some())
     }
 }

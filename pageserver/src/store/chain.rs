@@ -75,8 +75,13 @@ impl Search {
         self.exhausted != Some(source) && self.chain.base_lsn < Some(newest)
     }
 
-    /// Adds a run. One source's runs must come newest first.
-    pub fn add(&mut self, source: &mut Source<'_>, mut run: &[u8]) -> Result<()> {
+    /// Adds a run, which may be a part of `owner`. One source's runs must come newest first.
+    pub fn add(
+        &mut self,
+        source: &mut Source<'_>,
+        mut run: &[u8],
+        owner: Option<&Bytes>,
+    ) -> Result<()> {
         let (mut is_first, mut previous) = (true, None);
         while !run.is_empty() {
             let stored = StoredVersion::take(&mut run)?;
@@ -91,7 +96,7 @@ impl Search {
             if is_end && source.is_own_generation {
                 self.run_end = self.run_end.max(Some(lsn));
             }
-            let base = match stored.to_version(source.buffer)? {
+            let base = match stored.to_version_in(owner, source.buffer)? {
                 Version::Change(change) => {
                     if !source.keeps_oldest && self.bytes + change.len() > source.bytes_max {
                         (self.chain.base_lsn, self.changes) = (Some(Lsn::MAX), Vec::new());

@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 use std::ops::{Range, RangeInclusive};
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use flint_objects::stamp::Format;
 use flint_pg::Lsn;
 use flint_proto::TenantId;
@@ -91,7 +91,7 @@ pub fn seek(index: &[BlockRef], id: &KeyId, lsn: Lsn) -> usize {
 }
 
 pub struct Block {
-    raw: Vec<u8>,
+    pub raw: Bytes,
     /// Each key, and where its run is.
     keys: Vec<(KeyId, Range<usize>)>,
 }
@@ -103,7 +103,7 @@ impl Block {
             return None;
         }
         let raw = match place.is_lz4 {
-            true => lz4_flex::decompress(stored, place.raw_bytes).ok()?,
+            true => lz4::block::decompress(stored, Some(place.raw_bytes.try_into().ok()?)).ok()?,
             false => zstd::bulk::decompress(stored, place.raw_bytes).ok()?,
         };
         let (mut rest, mut keys) = (&raw[..], Vec::new());
@@ -115,7 +115,7 @@ impl Block {
             rest = rest.get(length..)?;
             keys.push((id, start..start + length));
         }
-        Some(Block { raw, keys })
+        Some(Block { raw: raw.into(), keys })
     }
 
     pub fn memory_bytes(&self) -> usize {

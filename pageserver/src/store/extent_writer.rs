@@ -110,7 +110,11 @@ impl<'a> ExtentWriter<'a> {
             return Ok(());
         };
         let (raw_bytes, is_lz4) = (raw.len(), whole_bytes > raw.len() / 2);
-        let data = if is_lz4 { lz4_flex::compress(&raw) } else { self.zstd.compress(&raw)? };
+        let data = if is_lz4 {
+            lz4::block::compress(&raw, None, false)?
+        } else {
+            self.zstd.compress(&raw)?
+        };
         let (stored, crc) = (0..data.len() as u64, crc32c::crc32c(&data));
         let index = vec![BlockRef { first, last, last_lsn, stored, crc, raw_bytes, is_lz4 }];
         self.block.raw = raw;

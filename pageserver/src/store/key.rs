@@ -13,7 +13,7 @@ use flint_proto::page::SlruKind;
 use super::error::{Result, StoreError};
 
 pub const SPACE_VERSIONS: u8 = 2;
-pub const ID_BYTES: usize = 18;
+pub const ID_BYTES: usize = size_of::<KeyId>();
 /// All of one key's versions in RocksDB share this much.
 pub const PREFIX_BYTES: usize = 1 + 16 + ID_BYTES;
 pub const KEY_BYTES: usize = PREFIX_BYTES + 8 + 1;
@@ -21,7 +21,7 @@ pub const KEY_BYTES: usize = PREFIX_BYTES + 8 + 1;
 const SEGMENT_PAGES: u16 = 1 << 14;
 
 /// A key in the form that sorts.
-pub type KeyId = [u8; ID_BYTES];
+pub type KeyId = [u8; 18];
 pub const FIRST: KeyId = [0; ID_BYTES];
 
 /// Something on a branch that has versions.

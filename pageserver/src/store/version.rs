@@ -88,6 +88,14 @@ impl<'a> StoredVersion<'a> {
         Ok(StoredVersion { lsn, tag, payload })
     }
 
+    /// Works like [`to_version`](Self::to_version), but a whole value shares the memory that it is in.
+    pub fn to_version_in(&self, owner: Option<&Bytes>, changes: &mut BytesMut) -> Result<Version> {
+        match owner.filter(|_| self.tag == TAG_WHOLE) {
+            Some(owner) => Ok(Version::Whole(owner.slice_ref(self.payload))),
+            None => self.to_version(changes),
+        }
+    }
+
     pub fn to_version(&self, changes: &mut BytesMut) -> Result<Version> {
         match self.tag {
             TAG_ABSENT => Ok(Version::Absent),

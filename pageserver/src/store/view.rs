@@ -20,6 +20,7 @@ use super::snapshot::{BranchFiles, Snapshot};
 use super::version::decode;
 
 const KEYS_PER_STEP: usize = 1024;
+const SHARED_BLOCK_BYTES_MAX: usize = 48 << 10;
 /// Reading ahead takes at most this many chunks, and an eighth of the disk cache.
 const AHEAD_CHUNKS_MAX: u64 = 32;
 
@@ -159,13 +160,15 @@ impl<'a> StoreView<'a> {
             // A scan passes each block of pages once, unless the block goes on past this read.
             let is_used_up = is_scan && place.is_lz4 && place.last <= rest[rest.len() - 1].id;
             let block = self.files.block(extent, place, open, !is_used_up)?;
+            // A base keeps its block in memory, so only one of the usual size is shared.
+            let shared = Some(&block.raw).filter(|raw| raw.len() <= SHARED_BLOCK_BYTES_MAX);
             let first = rest[0].id;
             for (id, run) in block.runs_from(&first) {
                 let before = rest.iter().take_while(|it| it.id < *id).count();
                 rest = &mut rest[before..];
                 let Some(search) = rest.first_mut() else { break };
                 if search.id == *id && needs(search) {
-                    search.add(source, run)?;
+                    search.add(source, run, shared)?;
                 }
             }
             next += 1;
@@ -279,13 +282,17 @@ fn search_generation(
         if Some(newest) <= files.sealed || !search.needs(source.number, newest) {
             continue;
         }
+        let has_moved = iterator.is_some();
         let iterator = iterator.get_or_insert_with(|| generation.iterator(branch, true));
         let from = key::at(branch, &search.id, source.lsn, Layer::Image);
-        iterator.seek(from);
+        // The keys ascend, so one seek often shows that the next few have nothing here.
+        if !has_moved || iterator.key().is_some_and(|at| at < &from[..]) {
+            iterator.seek(from);
+        }
         while let Some((_, run)) =
             iterator.item().filter(|it| it.0.starts_with(&from[..PREFIX_BYTES]))
         {
-            search.add(source, run)?;
+            search.add(source, run, None)?;
             if !search.needs(source.number, newest) {
                 break;
             }
