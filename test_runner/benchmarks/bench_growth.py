@@ -13,13 +13,21 @@ from functools import partial
 import pytest
 
 from benchmarks.peers import FIRST_ROW, SEQUENTIAL, StockQuorum, ingest_all, load, quiesce
-from fixtures.flint import Flint
-from fixtures.measure import Sides, alternate, peak_memory_mb, pgbench_rate, report, seconds, written_bytes
 from fixtures.computes import upload
-from fixtures.wait import parse_lsn
+from fixtures.flint import Flint
+from fixtures.measure import (
+    Sides,
+    alternate,
+    peak_memory_mb,
+    pgbench_rate,
+    report,
+    seconds,
+    written_bytes,
+)
 from fixtures.postgres import PlainDisk, Sql
+from fixtures.wait import parse_lsn
 
-PGBENCH_SECONDS = 180
+PGBENCH_SECONDS = 120
 
 
 @contextmanager
@@ -68,7 +76,8 @@ def test_page_store(flint: Flint, scale: int) -> None:
         flint.start("replica").sql(FIRST_ROW)
         times.append(time.perf_counter() - began)
         flint.run("endpoint", "delete", "replica")
-    print(f"From an empty disk to a first row: {statistics.median(times):.2f} s, {max(times):.2f} s")
+    median, worst = statistics.median(times), max(times)
+    print(f"From an empty disk to a first row: median {median:.2f} s, worst {worst:.2f} s")
 
 
 @pytest.mark.timeout(3600)

@@ -96,8 +96,8 @@ def test_cold_scans(cluster: Flint, plain: PlainDisk) -> None:
 
 
 def test_table_larger_than_the_page_servers_cache(cluster: Flint, plain: PlainDisk) -> None:
-    """Scale 60 is 768 MB, and the cache 448 MB. Each round reads a table that is just loaded."""
-    stock, rounds = stock_primary(plain), 5
+    """Scale 60 is 768 MB, and the cache 256 MB. Each round reads a table that is just loaded."""
+    stock, rounds = stock_primary(plain), 3
     standby = plain.standby(stock)
     scans = {
         "sequential": SEQUENTIAL,

@@ -2,15 +2,14 @@
 
 import contextlib
 import resource
-import shutil
+from functools import partial
 
-import psycopg
 import pytest
 
-from faults.disks import on_small_disk, refusal
-from fixtures.computes import NO_CACHES, evict, main_branch, restart_primary
-from fixtures.history import up_with_quick_uploads
-from fixtures.hosts import filled
+from faults.disks import on_small_disk
+from fixtures.computes import NO_CACHES, evict, main_branch, restart_primary, upload
+from fixtures.history import megabytes, up_with_quick_uploads
+from fixtures.hosts import filled, unreachable
 from fixtures.postgres import value
 from fixtures.transfer import start_tenant
 from fixtures.wait import parse_lsn, wait_until
@@ -18,57 +17,58 @@ from fixtures.wait import parse_lsn, wait_until
 # 10 MB that do not compress
 LOAD = """insert into big select string_agg(sha512(random()::text::bytea), '')
           from generate_series(1, 5000) k, generate_series(1, 28) part group by k"""
+OUTAGE = "and will keep trying"
 
 
 @pytest.mark.parametrize("way_out", ["drop table", "tenant delete"])
-def test_space_that_a_tenant_has_filled_comes_back(flint, way_out):
-    flint.allow_log("is full")
-    with on_small_disk(flint, "pageserver-1", 800) as disk:
-        cluster = up_with_quick_uploads(flint)
+def test_a_tenant_outgrows_the_disk_and_its_space_comes_back(flint, way_out):
+    with on_small_disk(flint, "pageserver-1", 200) as disk:
+        cluster = up_with_quick_uploads(flint.configure(reserve_megabytes=20))
         cluster.primary.sql("create table t as select generate_series(1, 100000)")
         cluster.run("tenant", "create", "hog")
         hog, pid = start_tenant(cluster, "hog"), cluster.process("pageserver")["pid"]
-        with hog.connect() as session, cluster.primary.connect() as neighbour:
-            session.execute("create table big (filler bytea)")
-
-            def stays_full():
-                with pytest.raises(psycopg.errors.DiskFull):
-                    while True:
-                        session.execute(LOAD)
-                cluster.http("pageserver-1", "POST", "/v1/upload")
-                return refusal(session)
-
-            wait_until(stays_full, "the disk to fill")
-            assert not refusal(neighbour)
-            if way_out == "drop table":
-                session.execute("drop table big")
-                cluster.run("tenant", "set", "hog", "--history", "0s")
-            else:
-                cluster.run("tenant", "delete", "hog")
-            wait_until(lambda: shutil.disk_usage(disk).used < 100 << 20, "the space", 120)
-            wait_until(lambda: not refusal(neighbour), "writes to resume")
+        hog.sql("create table big (filler bytea)", *[LOAD] * 30)
+        assert start_tenant(cluster, "hog", "replica").value("select count(*) from big") == 150000
+        stored = partial(megabytes, cluster.dir / "objects/v1/tenants", disk)
+        assert stored() > 250
+        if way_out == "drop table":
+            hog.sql("drop table big")
+            cluster.run("tenant", "set", "hog", "--history", "0s")
+        else:
+            cluster.run("tenant", "delete", "hog")
+        wait_until(lambda: stored() < 20, "the space")
         assert cluster.process("pageserver")["pid"] == pid
         assert cluster.start("replica").value("select count(*) from t") == 100000
 
 
-def test_tenant_delete_frees_space_after_a_compaction_has_run_out_of_it(flint):
-    flint.allow_log("is full", "No space left|failed to free the space|has failed, and does not")
-    with on_small_disk(flint, "pageserver-1", 1200) as disk:
-        cluster = up_with_quick_uploads(flint)
-        cluster.run("tenant", "create", "hog")
-        hog = start_tenant(cluster, "hog")
-        create = "create table big (filler bytea)"
-        hog.sql(create, *[LOAD] * 10, "drop table big", create, *[LOAD] * 15)
-        main_branch(cluster, "hog").wait_for(parse_lsn(hog.flush_wal()))
-        assert cluster.http("pageserver-1", "POST", "/v1/upload")[0] == 204
-        with filled(disk, 30):
-            cluster.run("tenant", "set", "hog", "--history", "0s")
-            wait_until(lambda: "No space left" in (disk / "store/LOG").read_text(), "a failure")
-            cluster.run("tenant", "delete", "hog")
-            wait_until(lambda: shutil.disk_usage(disk).free > 200 << 20, "the space")
+def test_a_disk_that_fills_while_the_object_store_is_away_loses_nothing(flint):
+    flint.allow_log("is full", OUTAGE, "starting again")
+    with on_small_disk(flint, "pageserver-1", 600) as disk:
+        cluster = flint.configure(memory_mb=64, reserve_megabytes=0).up()
+        cluster.primary.sql("create table big (filler bytea)")
+        with filled(disk, 15), unreachable(cluster.dir / "objects"):
+            cluster.primary.sql(*[LOAD] * 5)
+            log = partial(cluster.service_log, "pageserver-1")
+            wait_until(lambda: "No space left" in log(), "a failure")
         cluster.primary.await_readiness()
-        cluster.primary.sql("create table t as select 1")
-        assert cluster.start("replica").value("table t") == 1
+        assert cluster.start("replica").value("select count(*) from big") == 25000
+
+
+def test_damaged_recent_changes_are_ingested_again(flint):
+    cluster = flint.configure(upload_seconds=3600).up()
+    cluster.allow_log("Corruption", "starting again")
+    primary = restart_primary(cluster, **NO_CACHES)
+    primary.sql("create table big (filler bytea)", LOAD.replace("5000", "1000"))
+    main_branch(cluster).wait_for(parse_lsn(primary.flush_wal()))
+    cluster.down()
+    table = max(cluster.dir.glob("pageserver-1/recent/*/*.sst"), key=lambda it: it.stat().st_size)
+    with table.open("r+b") as file:
+        file.seek(table.stat().st_size // 2)
+        file.write(b"damage")
+    cluster.up()
+    assert upload(cluster)[0] == 503
+    wait_until(lambda: "starting again" in cluster.service_log("pageserver-1"), "a restart")
+    assert primary.value("select count(*) from big") == 1000
 
 
 def test_soft_limit_on_open_files_is_raised(flint):
@@ -97,14 +97,14 @@ def test_idle_sessions_take_neither_the_stores_files_nor_each_others_places(clus
         assert cluster.start("replica").value("select count(*) from u") == 100000
 
 
-def test_store_that_has_failed_is_not_ready_and_is_opened_again(flint):
+def test_ingest_goes_on_after_its_store_has_failed(flint):
     cluster = flint.configure(upload_seconds=3600).up()
-    cluster.allow_log("Too many open files", "cannot take a connection")
+    cluster.allow_log("Too many open files", "cannot take a connection", OUTAGE)
     primary, pid = restart_primary(cluster), cluster.process("pageserver")["pid"]
     primary.sql("create table big (filler bytea)")
     limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
 
-    # A full memtable is flushed without being asked for.
+    # A full generation is followed by a new one, which needs files.
     with primary.connect() as session:
         session.execute(LOAD)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, limits[1]))
@@ -113,7 +113,6 @@ def test_store_that_has_failed_is_not_ready_and_is_opened_again(flint):
         wait_until(lambda: "cannot ingest" in cluster.service_log("pageserver-1"), "a failure")
     resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
 
-    wait_until(lambda: "not ready: RocksDB failed" in cluster.run("status").stdout, "it", 10)
     primary.await_readiness()
     assert cluster.start("replica").value("select count(*) from big") == 35000
     assert cluster.process("pageserver")["pid"] == pid

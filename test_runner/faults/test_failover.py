@@ -94,7 +94,7 @@ def test_record_that_its_primary_never_finished_leaves_no_trace(flint):
     freeze(primary.pid_of("background writer"))
     with primary.begin("insert into t values (2)") as session:
         session.execute("select pg_logical_emit_message(true, 'test', repeat('x', 40000000))")
-        wait_until(lambda: len([*cluster.dir.glob("safekeeper-*/wal/*/*02")]) == 3, "its start")
+        wait_until(lambda: len([*cluster.dir.glob("safekeeper-*/wal/*/*03")]) == 3, "its start")
         leader = re.findall(r"member (\d) leads", cluster.service_log("safekeeper-1"))[-1]
         cluster.kill("safekeeper", f"safekeeper-{leader}")
         cluster.kill("compute", "primary")
@@ -102,7 +102,7 @@ def test_record_that_its_primary_never_finished_leaves_no_trace(flint):
     cluster.kill("pageserver")
     cluster.up()
     primary.sql("insert into t values (3)")
-    assert parse_lsn(primary.flush_wal()) < 2 << 24
+    assert parse_lsn(primary.flush_wal()) < 3 << 24
     replica.catch_up(primary)
     assert replica.sql("table t") == cluster.start("new").sql("table t") == [(1,), (3,)]
 

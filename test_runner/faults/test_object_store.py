@@ -11,8 +11,8 @@ import pytest
 
 from fixtures import seaweedfs
 from fixtures.computes import evict, main_branch, restart_primary, upload
-from fixtures.history import up_with_quick_uploads
 from fixtures.flint import Flint
+from fixtures.history import up_with_quick_uploads
 from fixtures.hosts import unreachable
 from fixtures.http import request
 from fixtures.ports import free_port

@@ -21,6 +21,10 @@ from fixtures.processes import kill_trees
 from fixtures.seeds import LONG, SEED
 from fixtures.wait import wait_until
 
+# These rows do not compress. In the long form they take ten times the page servers' disks.
+BALLAST = f"""create table ballast as select string_agg(sha512(random()::text::bytea), '') as filler
+    from generate_series(1, {45_000 if LONG else 5000}) k, generate_series(1, 28) part group by k"""
+DIGEST = "select count(*), sum(hashtext(filler::text)) from ballast"
 EXPECTED_IN_LOGS = [
     r"exited unexpectedly|fenced|has stayed away|is restarted to promote it",
     r"unexpected postmaster exit|immediate shutdown command|unexpected SIGQUIT",
@@ -182,7 +186,7 @@ def fleet(network, work_dir):
     for node in fleet.safekeepers:
         node.flags += ["--log-megabytes=1", "--keep-megabytes=0"]
     for node in fleet.pageservers:
-        node.flags += ["--upload-seconds=5"]
+        node.flags += ["--upload-seconds=5", "--disk-megabytes=8"]
     fleet.controller.flags += ["--failover-seconds=1"]
     try:
         fleet.start()
@@ -201,7 +205,10 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
         body = {"role": role, "settings": settings}
         servers.append(Server(fleet.api("POST", f"/endpoints/{name}/start", body)))
         if role == "primary":
-            servers[0].sql(SCHEMA)
+            servers[0].sql(SCHEMA, BALLAST)
+    ballast = servers[0].sql(DIGEST)
+    fleet.api("PUT", "/branches/old")
+    fleet.api("PATCH", "", {"history_seconds": 5})
 
     def primary():
         [found] = [it for it in servers if not it.value("select pg_is_in_recovery()")]
@@ -247,6 +254,9 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
         if server is not primary():
             server.catch_up(primary())
         bank.check(server)
+    old = Server(fleet.api("POST", "/endpoints/old/start", {"role": "replica", "branch": "old"}))
+    assert old.sql(DIGEST) == primary().sql(DIGEST) == ballast
+    assert old.value("select count(*) from ledger") == 0
     assert set(done) == set(KINDS) and bank.primaries() > 5 and consumers.rewrites > 10
     print(
         f"{done.total()} faults, {len(bank.commits)} commits on {bank.primaries()} primaries,",

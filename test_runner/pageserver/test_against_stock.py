@@ -10,10 +10,18 @@ from fixtures.oracle import PageOracle, files_in
 from fixtures.pageserver import PAGE_SIZE, Fork, Rel, Slru
 from fixtures.paths import give_to_postgres_user, stock_pg
 from fixtures.postgres import value
-from fixtures.wait import format_lsn, parse_lsn
+from fixtures.wait import format_lsn, parse_lsn, wait_until
 from fixtures.wire import FrameError
 
 STATE_FILE = re.compile(r".*pg_filenode\.map|.*PG_VERSION|pg_twophase/.*")
+
+
+@pytest.fixture
+def pageserver(pageserver):
+    """Its disk holds a small part of the data, so that most reads go to the object store."""
+    pageserver.stop()
+    pageserver.flags = ("--disk-megabytes=8", "--upload-seconds=1")
+    return pageserver.start()
 
 
 class Oracle(PageOracle):
@@ -35,13 +43,17 @@ class Oracle(PageOracle):
         self.bundles.append(self.branch.bundle(parse_lsn(self.primary.flush_wal())))
 
     def compare_all(self):
-        """By now every LSN but the last is in the page server's past."""
+        """By now the page server retains only the chosen LSNs, and every other is a branch's."""
         self.branch.wait_for(parse_lsn(self.primary.flush_wal()))
-        with self.branch.connect() as client:
-            for bundle in self.bundles:
-                assert not self.branch.status()["halted"]
+        lsns = [bundle.lsn for bundle in self.bundles]
+        children = {lsn: self.branch.fork(lsn) for lsn in lsns[1::2]}
+        self.branch.retain(lsns[-1], lsns[::2])
+        self.branch.await_collection(lsns[-1])
+        for bundle in self.bundles:
+            assert not self.branch.status()["halted"]
+            with children.get(bundle.lsn, self.branch).connect() as client:
                 self.compare_at(client, bundle.lsn)
-                self.compare_bundle(bundle)
+            self.compare_bundle(bundle)
 
     def compare_bundle(self, bundle):
         files = files_in(self.server.dir)
@@ -289,29 +301,36 @@ def test_sigkill_and_a_lost_disk_lose_nothing(plain, follow, pageserver):
     primary = plain.initdb("primary", stock_pg(), full_page_writes="off")
     branch = follow(primary)
     oracle = Oracle(plain, primary, branch)
-    # So little memory that RocksDB flushes by itself, in the middle of the load.
     pageserver.stop()
     pageserver.flags = ("--memory-mb=64",)
     pageserver.start()
     start = branch.ingested()
+
+    def resumed_at():
+        def found():
+            run = pageserver.log.read_text().rpartition("stopping\n")[2]
+            starts = run.count("serving pages")
+            return re.findall(r"following \S+ from (\S+)", run)[starts - 1 :]
+
+        return parse_lsn(wait_until(found, "ingest")[-1])
+
     primary.sql("create table t (id int, body text)")
     for step in range(2):
-        primary.sql(
-            "insert into t select i, repeat('x', 1500) from generate_series(1, 4000) i",
-            f"update t set id = id + 1 where id % 10 = {step}",
-        )
+        primary.sql("insert into t select i, repeat('x', 1500) from generate_series(1, 4000) i")
+        branch.wait_for(parse_lsn(primary.flush_wal()))
+        pageserver.call("POST", "/v1/upload")
+        primary.sql(f"update t set id = id + 1 where id % 100 = {step}")
         branch.wait_for(parse_lsn(primary.flush_wal()))
         pageserver.stop(kill=True)
         pageserver.start()
-    resumed = re.findall(r"attached at (\S+)", pageserver.log.read_text())
-    assert start < parse_lsn(resumed[-1]) < parse_lsn(primary.flush_wal())
+    assert start < resumed_at() < parse_lsn(primary.flush_wal())
     oracle.mark()
     oracle.compare_all()
 
     lsn = oracle.bundles[-1].lsn
     pageserver.stop()
     pageserver.start()
-    assert parse_lsn(re.findall(r"attached at (\S+)", pageserver.log.read_text())[-1]) >= lsn
+    assert resumed_at() >= lsn
 
     pageserver.stop()
     shutil.rmtree(pageserver.dir)

@@ -191,7 +191,7 @@ def test_a_record_without_a_base_fails_its_page_and_no_other(craft, pageserver):
     delete = struct.pack("<IHBB", 1000, 1, 0, 0)
     crafted.wal.record(HEAP, 0x10, delete, 1000, [Block(TABLE, 1)])
     lsn = crafted.push()
-    pageserver.allow_log("cannot rebuild blocks 1..2")
+    pageserver.allow_log("cannot rebuild blocks 1 to 1")
     with crafted.branch.connect() as client:
         with pytest.raises(FrameError, match="FAILED: cannot rebuild .* 1663/5/90000"):
             client.read(TABLE, Fork.MAIN, 1, 1, lsn)

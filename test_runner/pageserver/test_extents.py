@@ -56,7 +56,7 @@ def test_a_tenant_is_ten_times_the_disk_and_waits_out_the_object_store(flint):
     with ThreadPoolExecutor() as threads:
         threads.submit(watch)
         try:
-            digest = load(primary, "big", 80)
+            digest = load(primary, "big", 84)
             primary.sql("create table small as select 7")
             assert upload(cluster) == (204, None)
             assert cluster.start("replica").sql(DIGEST.format("big")) == digest
@@ -74,7 +74,7 @@ def test_a_tenant_is_ten_times_the_disk_and_waits_out_the_object_store(flint):
             session.execute(read_small)
         with unreachable(cluster.dir / "objects"):
             scan = threads.submit(cold.execute, DIGEST.format("big"))
-            wait_until(lambda: "waiting for page server" in primary.log, "the scan to wait")
+            wait_until(lambda: "waiting for page server" in primary.log(), "the scan to wait")
             warm.execute(read_small)
             assert value(warm, "table small") == 7 and not scan.done()
             cold.cancel()

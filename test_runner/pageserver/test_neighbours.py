@@ -114,7 +114,7 @@ def test_a_panic_fails_only_its_branch(plain, craft, pageserver, monkeypatch):
     neighbour, crafted = craft(first), craft(first)
     branch, start = crafted.branch, crafted.wal.noop()
     branch.wait_for(crafted.push())
-    works = "ingest", "read", "bundle", "collection"
+    works = "ingest", "read", "bundle", "merge"
     monkeypatch.setenv("FLINT_PANIC_IN", ",".join(f"{work}:{branch.id}" for work in works))
     pageserver.allow_log("panicked at", "FLINT_PANIC_IN")
     restart(pageserver)
@@ -127,7 +127,7 @@ def test_a_panic_fails_only_its_branch(plain, craft, pageserver, monkeypatch):
     with pytest.raises(HttpError, match="500: .* panic in bundle"):
         branch.bundle()
     pageserver.call("PUT", f"{branch.path}/retention", {"from": format_lsn(start), "points": []})
-    wait_until(lambda: "cannot remove old history" in pageserver.log.read_text(), "a pass")
+    wait_until(lambda: "cannot upload pages" in pageserver.log.read_text(), "a merge")
     assert_works(neighbour)
 
 

@@ -13,8 +13,8 @@ import pytest
 
 from fixtures.history import megabytes
 from fixtures.pageserver import PageServer
-from fixtures.seeds import SEED
 from fixtures.passwords import files_with, password_of
+from fixtures.seeds import SEED
 from fixtures.wait import wait_until
 
 COUNT = "select count(*) from t where word = md5(k::text)"
@@ -77,12 +77,12 @@ def test_a_migration_that_is_killed_again_and_again_loses_nothing(flint, work_di
 
     # Each run is killed a little later than the last, from before it serves until it is done.
     dice, life = random.Random(SEED), 0.01
-    while (server.object_store / "v1/pageservers").exists():
-        assert life < 30, server.log.read_text()
+    while any(server.object_store.glob("v1/pageservers/*")):
+        assert life < 10
         server.spawn(server.command())
         time.sleep(life)
         server.kill()
-        life *= dice.uniform(1.1, 1.4)
+        life *= dice.uniform(1.1, 1.5)
     server.start().call("POST", "/v1/upload")
     wait_until(lambda: megabytes(server.dir / "store") < 1, "the old versions to go")
     server.close()

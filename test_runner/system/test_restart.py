@@ -155,7 +155,7 @@ def test_storage_lets_go_of_unlogged_rows_that_are_gone(flint):
     )
     primary.restart()
     forget_the_past(cluster, primary)
-    store = cluster.dir / "pageserver-1"
+    store = cluster.dir / "objects/v1/tenants"
     wait_until(lambda: megabytes(store) > 30, "the page server to store them")
     primary.sql("drop table u")
     forget_the_past(cluster, primary.restart())

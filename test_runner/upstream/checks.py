@@ -97,11 +97,15 @@ def run_watched(
     oracle = PageOracle(standby)
     plain.allow_log("unexpected directory entry .* found in pg_tblspc")
     branch, done = main_branch(cluster), threading.Event()
-    marks = [branch.ingested()]
+    marks, children = [branch.record_end(branch.ingested())], {}
 
     def mark() -> None:
         primary.sql("checkpoint")
-        marks.append(parse_lsn(primary.flush_wal()))
+        marks.append(branch.record_end(parse_lsn(primary.flush_wal())))
+        children[marks[-1]] = branch.fork(marks[-1])
+        # The page server keeps only the branches' points from before the replica's position.
+        replayed = parse_lsn(replica.value("select pg_last_wal_replay_lsn()::text"))
+        branch.retain(max((lsn for lsn in marks[:-1] if lsn <= replayed), default=0), [])
 
     def keep_marking() -> None:
         while not done.wait(1):
@@ -122,8 +126,9 @@ def run_watched(
     mark()
     replica.catch_up(primary)
     assert dump(replica, database) == dump(primary, database)
-    with branch.connect() as client:
-        for lsn in marks[1:]:
+    print(f"\nThe page server has {branch.usage()['stored_bytes'] >> 20} MB in the object store")
+    for lsn, child in children.items():
+        with child.connect() as client:
             oracle.compare_at(client, lsn)
     print(f"\n{oracle.blocks_compared} blocks at {len(marks) - 1} LSNs equal stock's")
 

@@ -55,6 +55,7 @@ def make_variable(makefile, name):
 def test_contrib_suites(cluster, plain, shared):
     """Every module that is built and has a suite, each with the settings that it asks for."""
     cluster.allow_log(EXPECTED_IN_LOGS)
+    cluster.run("tenant", "set", "default", "--history", "5s")
     suites, ran, failed = Suites(plain, shared), [], {}
     for path in sorted(pg_source().glob("contrib/*/Makefile")):
         folder, makefile = path.parent, path.read_text()

@@ -96,7 +96,9 @@ impl Ingest {
             let Err(error) = Box::pin(self.follow_any(&branch, memory, &images)).await else {
                 tracing::info!(branch = %branch.id, "rests until more of its WAL is wanted");
                 // The safekeepers soon keep none of an idle branch's WAL on their disks.
-                error_log.note(block_in_place(|| branch.tenant.store.flush()));
+                // The store must also be open for the branch's summary to be saved.
+                let store = &branch.tenant.store;
+                error_log.note(block_in_place(|| store.snapshot().and_then(|_| store.flush())));
                 branch.rest().await;
                 continue;
             };

@@ -29,9 +29,9 @@ const FOLD_BYTES_ALWAYS: usize = 32 << 10;
 
 /// What the store cannot know of the values.
 pub trait Meaning {
-    /// Whether the key is not read at `lsn`, and gets a new base before it is read again. This is
+    /// No read from `lsn` on needs the key's versions from before the LSN that this returns. It is
     /// called for every key, so it can also end the work with an error.
-    fn is_dropped(&mut self, key: Key, lsn: Lsn) -> Result<bool>;
+    fn needed_from(&mut self, key: Key, lsn: Lsn) -> Result<Lsn>;
 
     /// The key's value at `lsn` with the LSN of its newest version, if it can be made whole.
     /// `chain` is that value's, if the caller has it.
@@ -161,7 +161,8 @@ fn split(
         // A merge writes the base anyway, so an image costs it nothing.
         let is_worth_an_image = is_long || history.is_none() && has_base && changes > 0;
 
-        let mut is_hidden = meaning.is_dropped(key, end)?;
+        let needed_from = meaning.needed_from(key, end)?;
+        let mut is_hidden = held.first().is_some_and(|(newest, _)| *newest < needed_from);
         if !is_hidden && is_worth_an_image {
             let chain = (has_base && history.is_some()).then(|| chain_of(&held));
             if let Some((lsn, image)) = meaning.image(key, end, chain)? {
@@ -244,7 +245,7 @@ impl<M: Meaning> Rewrite<'_, M> {
             let key = Key::parse(&id)?;
             needed.clear();
             for &point in points {
-                if !self.meaning.is_dropped(key, point)? {
+                if self.meaning.needed_from(key, point)? <= point {
                     let chain = view.move_to(point).chain_within((key, None), 0)?;
                     needed.push(chain.base_lsn.unwrap_or(Lsn::ZERO)..=point);
                 }

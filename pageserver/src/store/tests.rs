@@ -66,8 +66,9 @@ fn value(chain: &Chain) -> Vec<u8> {
 struct Appending<'a>(StoreView<'a>);
 
 impl Meaning for Appending<'_> {
-    fn is_dropped(&mut self, _: Key, _: Lsn) -> Result<bool> {
-        Ok(false)
+    fn needed_from(&mut self, key: Key, lsn: Lsn) -> Result<Lsn> {
+        let base_lsn = self.0.move_to(lsn).chain(key)?.base_lsn;
+        Ok(base_lsn.filter(|_| key == page(1)).unwrap_or_default())
     }
 
     fn image(&mut self, key: Key, lsn: Lsn, chain: Option<Chain>) -> Result<Option<(Lsn, Bytes)>> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use flint_pg::{BlockNumber, BlockTag, Fork, Lsn, RelFileLocator};
 use flint_proto::BranchId;
+use flint_proto::page::SlruKind;
 use flint_proto::safekeeper_api::Tail;
 
 use crate::branch::Branch;
@@ -97,8 +98,8 @@ impl<'a> Drafting<'a> {
         Ok(())
     }
 
-    /// Finds the older extents with pages that the generation's records have dropped. One that has
-    /// nothing else ends at the drop, and is not read. The others add up what they have lost.
+    /// Finds the older extents with pages or unlogged chunks that the generation has dropped. One
+    /// with nothing else ends at the drop, and is not read. The others add up what they have lost.
     fn note_drops(
         &self,
         generation: &Generation,
@@ -108,30 +109,49 @@ impl<'a> Drafting<'a> {
         let (id, files) = (meaning.reader.branch.id, &self.tenant.store.files);
         let mut extents =
             HashMap::<_, _>::from_iter(entry.extents.iter_mut().map(|it| (it.id, it)));
-        let all = relation_keys(None, None);
-        for key in generation.keys(id, &(all.start().id()..=all.end().id()), usize::MAX)? {
-            let key @ Key::Relation(rel) = Key::parse(&key)? else { continue };
-            let chain = meaning.reader.view.move_to(entry.end).chain(key)?;
-            let relation: Relation =
-                chain.base.map(|it| decode(&it)).transpose()?.unwrap_or_default();
-            for gone in Fork::ALL.into_iter().filter_map(|fork| dropped_keys(rel, relation, fork)) {
-                for found in self.snapshot.branches[&id].extents_at(entry.end, &gone) {
-                    let extent = extents.get_mut(&found.id).expect("the draft has every extent");
-                    if extent.owner != self.tenant.id || !extent.is_current() {
-                        continue;
+        let mut note = |gone: RangeInclusive<KeyId>, lsn: Lsn| -> Result<()> {
+            for found in self.snapshot.branches[&id].extents_at(entry.end, &gone) {
+                let extent = extents.get_mut(&found.id).expect("the draft has every extent");
+                if extent.owner != self.tenant.id || !extent.is_current() {
+                    continue;
+                }
+                if gone.contains(&extent.first)
+                    && gone.contains(&extent.last)
+                    && extent.newest < lsn
+                {
+                    extent.until = lsn;
+                    continue;
+                }
+                let index = files.patiently(|| files.index(extent))?;
+                let blocks = &index[index.partition_point(|it| it.first < *gone.start())..];
+                let blocks = blocks.iter().take_while(|it| gone.contains(&it.first));
+                extent.dropped_bytes +=
+                    blocks.map(|it| it.stored.end - it.stored.start).sum::<u64>();
+            }
+            Ok(())
+        };
+        let chunk = |end| {
+            Key::Unlogged(BlockTag {
+                rel: RelFileLocator::new(end, end, end),
+                fork: Fork::Main,
+                block: 0,
+            })
+        };
+        let slrus_and_relations = Key::Slru(SlruKind::Xact, 0)..=*relation_keys(None, None).end();
+        for keys in [slrus_and_relations, chunk(0)..=chunk(u32::MAX)] {
+            for key in generation.keys(id, &(keys.start().id()..=keys.end().id()), usize::MAX)? {
+                let key = Key::parse(&key)?;
+                let Chain { base, base_lsn, newest, .. } =
+                    meaning.reader.view.move_to(entry.end).chain(key)?;
+                match key {
+                    Key::Relation(rel) => {
+                        let relation = base.map(|it| decode(&it)).transpose()?.unwrap_or_default();
+                        let mut gone =
+                            Fork::ALL.into_iter().filter_map(|it| dropped_keys(rel, relation, it));
+                        gone.try_for_each(|keys| note(keys, newest))?;
                     }
-                    if gone.contains(&extent.first)
-                        && gone.contains(&extent.last)
-                        && extent.newest <= entry.end
-                    {
-                        extent.until = chain.newest;
-                        continue;
-                    }
-                    let index = files.patiently(|| files.index(extent))?;
-                    let blocks = &index[index.partition_point(|it| it.first < *gone.start())..];
-                    let blocks = blocks.iter().take_while(|it| gone.contains(&it.first));
-                    extent.dropped_bytes +=
-                        blocks.map(|it| it.stored.end - it.stored.start).sum::<u64>();
+                    Key::Slru(..) if base.is_some() => {}
+                    _ => base_lsn.map_or(Ok(()), |lsn| note(key.id()..=key.id(), lsn))?,
                 }
             }
         }
@@ -238,11 +258,18 @@ struct PageMeaning<'a> {
 
 impl Meaning for PageMeaning<'_> {
     /// A block beyond its fork's end is never read, and gets a base when the fork grows.
-    fn is_dropped(&mut self, key: Key, lsn: Lsn) -> Result<bool> {
+    fn needed_from(&mut self, key: Key, lsn: Lsn) -> Result<Lsn> {
         if (self.is_interrupted)() {
             return Err(StoreError::unavailable("a shutdown or a deletion has interrupted it"));
         }
-        let Key::Page(BlockTag { rel, fork, block }) = key else { return Ok(false) };
+        let BlockTag { rel, fork, block } = match key {
+            Key::Page(tag) => tag,
+            // What hides these may never be merged with them, since it takes next to no room.
+            Key::Slru(..) | Key::Unlogged(_) => {
+                return Ok(self.reader.view.move_to(lsn).chain(key)?.base_lsn.unwrap_or_default());
+            }
+            _ => return Ok(Lsn::ZERO),
+        };
         self.relations.retain(|(known, ..)| *known == rel);
         let relation = match self.relations.iter().find(|(_, at, _)| *at == lsn) {
             Some((.., relation)) => *relation,
@@ -252,7 +279,7 @@ impl Meaning for PageMeaning<'_> {
                 relation
             }
         };
-        Ok(Some(block) >= relation.size(fork))
+        Ok(if Some(block) < relation.size(fork) { Lsn::ZERO } else { Lsn::MAX })
     }
 
     fn image(&mut self, key: Key, lsn: Lsn, chain: Option<Chain>) -> Result<Option<(Lsn, Bytes)>> {

@@ -42,7 +42,8 @@ impl Replay {
     pub fn new(base: &Path, dir: PathBuf, pg_dir: &Path) -> Result<Replay> {
         copy_dir(base, &dir).with_context(|| format!("cannot copy to {}", dir.display()))?;
         let control = ControlFile::parse(&fs::read(dir.join("global/pg_control"))?)?;
-        let origins = files::parse_origins_file(&fs::read(dir.join(files::ORIGINS_PATH))?);
+        let origins = flint_host::files::if_found(fs::read(dir.join(files::ORIGINS_PATH)))?;
+        let origins = origins.map_or(Some(Vec::new()), |file| files::parse_origins_file(&file));
         Ok(Replay {
             dir,
             redo: Comparison::new(RedoPool::new(Arc::new(PgInstall::open(pg_dir)?), 1)),
