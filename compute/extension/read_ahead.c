@@ -18,6 +18,9 @@
 /* Reading this many consecutive blocks makes a scan. */
 #define SCAN_BLOCKS 16
 
+/* More scattered blocks in a request would leave too few of those announced in flight. */
+#define GATHERED_BLOCKS_MAX 16
+
 /* Within these limits, we read as far ahead of a scan as it has read so far. */
 #define RUNS_AHEAD_MIN 2
 #define RUNS_AHEAD_MAX 8
@@ -153,7 +156,7 @@ read_ahead_hint(const BufferTag *first, int count)
 	gather(first, count);
 	for (PageRun *run = runs; run < runs + lengthof(runs); run++)
 		in_flight += run->state == RUN_IN_FLIGHT ? run->count : 0;
-	if (gathering->count > in_flight)
+	if (gathering->count > in_flight || gathering->count >= GATHERED_BLOCKS_MAX)
 		send_gathered();
 }
 

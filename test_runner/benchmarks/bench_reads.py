@@ -136,8 +136,9 @@ def test_table_larger_than_the_page_servers_cache(cluster: Flint, plain: PlainDi
 
 
 @pytest.fixture
-def timed(cluster: Flint, work_dir: Path) -> Iterator[Flint]:
-    """With the functions of `timers.c`."""
+def timed(flint: Flint, work_dir: Path) -> Iterator[Flint]:
+    """With the functions of `timers.c`. A sandbox would not let them open a socket."""
+    cluster = flint.configure(sandbox="off").up()
     library, headers = work_dir / "timers.so", run("pg_config", "--includedir-server").strip()
     flags = ["-shared", "-fPIC", "-O2", "-Wall", "-Werror", "-D_GNU_SOURCE", "-I", headers]
     subprocess.run(["cc", *flags, "-o", library, Path(__file__).with_name("timers.c")], check=True)

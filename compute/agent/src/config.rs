@@ -25,8 +25,8 @@ const DEFAULTS: [(&str, &str); 13] = [
     ("shared_preload_libraries", "flint"),
     // Only with this method does a scan announce the scattered blocks that it will read.
     ("io_method", "sync"),
-    ("effective_io_concurrency", "64"),
-    ("maintenance_io_concurrency", "64"),
+    ("effective_io_concurrency", "256"),
+    ("maintenance_io_concurrency", "256"),
     ("fsync", "off"),
     ("full_page_writes", "off"),
     ("hot_standby_feedback", "on"),
