@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 
 /// The backups in this folder are numbered, and the one with the highest number is current.
 const FOLDER: &str = "v1/controller";
-const FORMAT: Format = Format::new("controller's backup", *b"FLCB").with_upgrades(&[add_shape]);
+const FORMAT: Format =
+    Format::new("controller's backup", *b"FLCB").with_upgrades(&[add_shape, compress]);
+const ZSTD_LEVEL: i32 = 1;
 
 /// How many services of each kind the controller's settings list, and where TLS is used. Agents
 /// that were added later are only in its database.
@@ -64,14 +66,25 @@ fn add_shape(body: &[u8]) -> anyhow::Result<Vec<u8>> {
     convert(body, |database: Bytes| (None::<()>, database))
 }
 
+fn compress(body: &[u8]) -> anyhow::Result<Vec<u8>> {
+    convert(body, Backup::compressed)
+}
+
 impl Backup {
-    pub fn encode(&self) -> Vec<u8> {
-        FORMAT.encode(self)
+    fn compressed(self) -> Backup {
+        let database =
+            zstd::bulk::compress(&self.database, ZSTD_LEVEL).expect("the level is valid");
+        Backup { database: database.into(), ..self }
+    }
+
+    pub fn encode(self) -> Vec<u8> {
+        FORMAT.encode(&self.compressed())
     }
 
     pub fn decode(object: &[u8]) -> anyhow::Result<Backup> {
         let failed = || format!("cannot use the newest object in {FOLDER}");
-        Ok(FORMAT.decode(object).with_context(failed)?.0)
+        let (Backup { shape, database }, _) = FORMAT.decode(object).with_context(failed)?;
+        Ok(Backup { shape, database: zstd::decode_all(&database[..]).with_context(failed)?.into() })
     }
 }
 

@@ -18,8 +18,8 @@ use flint_service::tar;
 
 use crate::branch::Branch;
 use crate::error::ReadResult;
-use crate::pages::{Pages, zero_page};
-use crate::state::{Cluster, IngestProgress, Relation, Tables, relation_keys};
+use crate::pages::Pages;
+use crate::state::{Cluster, IngestProgress, Relation, Tables, relation_keys, zero_page};
 use crate::store::{Key, StoreView};
 use crate::{bundle, position, slru};
 

@@ -11,7 +11,7 @@ use crate::error::{ReadError, ReadResult};
 use crate::fair_cache::FairCache;
 use crate::heap_hints::HeapHints;
 use crate::redo::{RedoError, RedoJob, RedoPool};
-use crate::state::Relation;
+use crate::state::{Relation, zero_page};
 use crate::store::{Chain, Key, StoreError, StoreView, Version, Wanted};
 
 /// A page is stored whole once it costs this much to rebuild it from the store. A record that
@@ -32,11 +32,6 @@ const REDO_BYTES_MAX: usize = 2 << 20;
 /// A page with more records than this is rebuilt in several steps.
 const CHAIN_BYTES_MAX: usize = 2 << 20;
 const CACHE_ENTRY_BYTES: usize = PAGE_SIZE + 256;
-
-pub fn zero_page() -> Bytes {
-    static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
-    Bytes::from_static(&ZEROS)
-}
 
 /// A page as it is from `lsn` to `through`. That stays true, so nothing has to invalidate it. A
 /// read beyond `through` still asks for later versions, and a drop or truncation is one.

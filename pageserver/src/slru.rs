@@ -10,7 +10,7 @@ use flint_pg::{FullXid, Lsn, MultiXactId, PAGE_SIZE, Timestamp, Xid};
 use flint_proto::page::SlruKind;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{Cluster, IngestProgress};
+use crate::state::{Cluster, IngestProgress, zero_page};
 use crate::store::{Batch, Key, Result, StoreView, Version, decode, encode};
 
 const CSNS_PER_PAGE: u64 = (PAGE_SIZE / size_of::<u64>()) as u64;
@@ -146,9 +146,7 @@ pub fn serve(view: &mut StoreView<'_>, kind: SlruKind, number: u64) -> Result<Op
     };
     Ok(match Page::load(view, key)?.bytes {
         Some(page) => Some(page.into()),
-        None if kind == SlruKind::Csn || next_pages(view)?.contains(&key) => {
-            Some(crate::pages::zero_page())
-        }
+        None if kind == SlruKind::Csn || next_pages(view)?.contains(&key) => Some(zero_page()),
         None => None,
     })
 }

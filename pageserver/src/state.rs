@@ -5,12 +5,17 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use flint_pg::control::Settings;
-use flint_pg::{BlockNumber, CheckPoint, Fork, FullXid, Lsn, Oid, RelFileLocator};
+use flint_pg::{BlockNumber, CheckPoint, Fork, FullXid, Lsn, Oid, PAGE_SIZE, RelFileLocator};
 use flint_proto::pageserver_api::Micros;
 use serde::{Deserialize, Serialize};
 
 use crate::store::{Key, Result, StoreView, TableId};
 use crate::table::Table;
+
+pub fn zero_page() -> Bytes {
+    static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+    Bytes::from_static(&ZEROS)
+}
 
 /// The ingest position, and the counters that change with nearly every record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -15,6 +15,7 @@ from fixtures.flint import Flint
 from fixtures.history import up_with_quick_uploads
 from fixtures.hosts import unreachable
 from fixtures.http import request
+from fixtures.passwords import contents
 from fixtures.ports import free_port
 from fixtures.processes import arguments, is_alive, kill_trees, send_signal
 from fixtures.wait import parse_lsn, wait_until
@@ -110,7 +111,7 @@ def test_a_controller_that_lost_its_disk_disturbs_nothing(cluster):
     cluster.start("replica")
     computes = cluster.processes("compute")
     backups = cluster.dir / "objects/v1/controller"
-    wait_until(lambda: b"replica" in max(backups.glob("*[0-9A-F]")).read_bytes(), "the backup")
+    wait_until(lambda: b"replica" in contents(max(backups.glob("*[0-9A-F]"))), "the backup")
     cluster.kill("controller")
     cluster.wipe("controller")
     assert cluster.up().processes("compute") == computes

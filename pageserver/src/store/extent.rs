@@ -81,7 +81,7 @@ pub struct BlockRef {
     pub stored: Range<u64>,
     pub crc: u32,
     pub raw_bytes: usize,
-    /// Whole values have LZ4, which a scan can keep up with. Changes have zstd, which is smaller.
+    /// Current pages have LZ4, which a scan can keep up with. The rest has zstd, which is smaller.
     pub is_lz4: bool,
 }
 

@@ -17,7 +17,9 @@ use super::key::{self, ID_BYTES, KeyId};
 use super::version::Version;
 
 const BLOCK_BYTES: usize = 32 << 10;
-const ZSTD_LEVEL: i32 = 1;
+/// History is seldom read, and compresses better in larger blocks.
+const HISTORY_BLOCK_BYTES: usize = 128 << 10;
+const ZSTD_LEVEL: i32 = 3;
 /// Whole values that are smaller than this compress like changes.
 const LARGE_VALUE_BYTES: usize = 1 << 10;
 /// A segment gets an extent of its own for this share of the largest size.
@@ -77,7 +79,8 @@ impl<'a> ExtentWriter<'a> {
 
     /// Keys must ascend, and each key's versions come newest first.
     pub fn push(&mut self, id: KeyId, lsn: Lsn, version: &Version) -> Result<()> {
-        if self.block.raw.len() >= BLOCK_BYTES && self.block.last != Some((id, lsn)) {
+        let full = if self.visible.end == Lsn::MAX { BLOCK_BYTES } else { HISTORY_BLOCK_BYTES };
+        if self.block.raw.len() >= full && self.block.last != Some((id, lsn)) {
             self.end_block()?;
         }
         let block = &mut self.block;
@@ -109,7 +112,8 @@ impl<'a> ExtentWriter<'a> {
         let Some(((last, last_lsn), &first)) = last.zip(raw.first_chunk::<ID_BYTES>()) else {
             return Ok(());
         };
-        let (raw_bytes, is_lz4) = (raw.len(), whole_bytes > raw.len() / 2);
+        let is_current = self.visible.end == Lsn::MAX;
+        let (raw_bytes, is_lz4) = (raw.len(), is_current && whole_bytes > raw.len() / 2);
         let data = if is_lz4 {
             lz4::block::compress(&raw, None, false)?
         } else {
@@ -121,7 +125,6 @@ impl<'a> ExtentWriter<'a> {
         self.block.raw.clear();
 
         // History is not merged, so it stays in as few extents as it can.
-        let is_current = self.visible.end == Lsn::MAX;
         let segment =
             key::segment_of(first).filter(|it| is_current && key::segment_of(last) == Some(*it));
         let bytes_max = self.files.shared.extent_bytes_max;

@@ -34,8 +34,11 @@ const QUIET_TIME: Duration = Duration::from_millis(300);
 const QUIET_SHARE: u64 = 6;
 /// A store is closed, and replaced extents are deleted, after the upload interval or this time.
 const IDLE_TIME_MAX: Duration = Duration::from_secs(60);
-/// With the memtable's size, this bounds the WAL that a restart ingests again.
-const FLUSH_INTERVAL: Duration = Duration::from_secs(30);
+/// A generation is flushed at this age. One that is sealed sooner never has to go to the disk.
+const FLUSH_AGE: Duration = Duration::from_secs(120);
+const FLUSH_INTERVAL: Duration = Duration::from_secs(15);
+/// The safekeepers can take this long to offload the WAL that another server's upload waits for.
+const OFFLOAD_TIME: Duration = Duration::from_secs(30);
 
 pub struct Uploader {
     pub server_id: u32,
@@ -121,9 +124,7 @@ impl Uploader {
         drop(snapshot);
         let follows = !is_urgent
             && count < GENERATIONS_MAX
-            && state
-                .followed_at
-                .is_some_and(|at| at.elapsed() < 2 * self.interval + FLUSH_INTERVAL);
+            && state.followed_at.is_some_and(|at| at.elapsed() < 2 * self.interval + OFFLOAD_TIME);
         let wait_for_other =
             if count > 2 { LOOK_INTERVAL } else { self.interval.min(IDLE_TIME_MAX) / 8 };
         if let Some(generation) = frozen {
@@ -220,14 +221,9 @@ impl Uploader {
     /// Flushes every store now and then, and returns at shutdown.
     pub async fn flush_regularly(self: Arc<Self>) {
         let mut error_log = RepeatedErrorLog::new("flush the page store");
-        while self
-            .shutdown
-            .run_until_cancelled(tokio::time::sleep(FLUSH_INTERVAL / 2))
-            .await
-            .is_some()
+        while self.shutdown.run_until_cancelled(tokio::time::sleep(FLUSH_INTERVAL)).await.is_some()
         {
-            // A generation that is sealed sooner never has to be written to the disk.
-            error_log.note(self.flush_all(FLUSH_INTERVAL / 2));
+            error_log.note(self.flush_all(FLUSH_AGE));
         }
     }
 
