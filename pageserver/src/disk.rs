@@ -10,6 +10,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use flint_host::DiskUsage;
@@ -67,8 +68,7 @@ impl DiskWatch {
             sizes.insert(tenant.id, on_disk + in_memory);
         }
         let size = self.limit_bytes.min(disk.used_bytes + disk.free_bytes);
-        let margin =
-            (size / 10).clamp(MARGIN_BYTES_MIN, MARGIN_BYTES_MAX).min(self.limit_bytes / 4);
+        let margin = (size / 10).clamp(MARGIN_BYTES_MIN, MARGIN_BYTES_MAX).min(size / 4);
         let compaction =
             sizes.values().max().map_or(0, |most| COMPACTION_BYTES_MAX.min(stored).min(*most));
         let (cache, needed) = (&stores.files.disk, self.reserve_bytes + unflushed + compaction);
@@ -109,7 +109,9 @@ impl DiskWatch {
             let (id, name) = (tenant.id, names.remove(&tenant.id).flatten());
             let name = name.map_or_else(|| format!("tenant {id}"), |it| format!("tenant \"{it}\""));
             // A tenant is told only of its own use.
-            let bytes = sizes.get(&id).filter(|_| is_full || largest.contains(&id));
+            // One whose changes go on to the object store is paced, and need not stop early.
+            let stops = is_full || largest.contains(&id) && tenant.store.is_stalled.load(Relaxed);
+            let bytes = sizes.get(&id).filter(|_| stops);
             let cause = bytes.map(|it| {
                 disk.blame(&name, *it) + " of changes that are not yet in the object store."
             });
