@@ -113,6 +113,7 @@ services:
     environment:
       <<: [*common, *objects]
       FLINT_MEMORY_MB: ${FLINT_MEMORY_MB:-1024}
+      FLINT_DISK_MEGABYTES:
     volumes: ["pageserver:/data", "objects:/objects", "secrets:/secrets"]
     depends_on: [safekeeper-1, safekeeper-2, safekeeper-3]
 

@@ -23,7 +23,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 const FAILURE_WAIT: Duration = Duration::from_secs(7);
 /// Ingest counts as stalled after this, which outlasts an election or a safekeeper's restart.
 const STALL_WAIT: Duration = Duration::from_secs(5);
-/// With less free space the store might not open again, while the open one can still be read.
+/// With less free space the catalog might not open again, while the open one can still be read.
 const REOPEN_BYTES_MIN: u64 = 16 << 20;
 /// A refused connection counts as an outage for this long, in which its client retries often.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(1);
@@ -87,7 +87,7 @@ impl Health {
         }
     }
 
-    /// Returns when the store must be opened again.
+    /// Returns when the server must start again: its catalog has failed, or a generation is damaged.
     pub async fn watch(self: Arc<Self>, catalog: Arc<Catalog>, dir: PathBuf) {
         loop {
             tokio::time::sleep(LOOK_INTERVAL).await;

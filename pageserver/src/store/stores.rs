@@ -32,7 +32,7 @@ const BACKLOG_BYTES_MIN: u64 = 32 << 20;
 pub struct Stores {
     pub catalog: Arc<Catalog>,
     pub files: Arc<SharedFiles>,
-    /// A generation is sealed once it has this many bytes.
+    /// A generation is frozen once it has this many bytes.
     pub seal_bytes: u64,
     /// A tenant's ingest waits for sealing once its generations have this many bytes.
     pub(super) backlog_bytes: u64,
