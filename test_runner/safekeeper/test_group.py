@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from fixtures.hosts import unreachable
 from fixtures.http import HttpError
 from fixtures.processes import freeze, send_signal
 from fixtures.replication import Reader, ServerError
@@ -169,15 +170,21 @@ def test_damaged_wal_does_not_spread_by_snapshot(new_group, other_wal, place):
     branch.push(pusher, other_wal.end)
     for member in group.running():
         branch.assert_served_by(member, other_wal.end)
-    for member in group.running():
-        branch.damage(member, -100_000 if place == "prefix" else 100_000)
-
-    late = group.members[2].start(wait=False)
     group.allow_log("is damaged")
     refusal = "cannot send a snapshot to member 3"
     logs = [member.log for member in group.members]
-    wait_until(lambda: any(refusal in log.read_text() for log in logs) or late.is_ready(), "a try")
-    assert not late.is_ready()
+
+    # A tail in the object store would be a sound copy to repair from.
+    offloaded = group.dir / "objects/v1/wal"
+    offloaded.mkdir(parents=True, exist_ok=True)
+    with unreachable(offloaded):
+        for member in group.running():
+            branch.damage(member, -100_000 if place == "prefix" else 100_000)
+        late = group.members[2].start(wait=False)
+        wait_until(
+            lambda: any(refusal in it.read_text() for it in logs) or late.is_ready(), "a try"
+        )
+        assert not late.is_ready()
 
 
 def test_feedback_is_the_oldest_over_all_members(new_group, wal):
