@@ -32,6 +32,8 @@ EXPECTED_IN_LOGS = [
     r"could not (start WAL streaming|receive database system identifier|send end-of-streaming)",
     r"conflict with recovery|in a read-only transaction|connection to client lost",
     r"cannot (offload WAL|trim idle WAL|upload pages|back up the database), and will keep trying",
+    # Applying WAL reads stored values, which may have left the disk.
+    r"cannot ingest, and will keep trying: branch \w+: the object store failed",
     r"cannot read v1/wal/.*Not a directory",
     r"before the object store has the newest WAL|branch \w+ does not exist",
     r"can join only when all the others answer",
