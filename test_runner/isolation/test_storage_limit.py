@@ -37,7 +37,7 @@ def test_usage_is_counted_and_the_storage_limit_holds(cluster):
 
     cluster.run("tenant", "create", "other")
     other = start_tenant(cluster, "other")
-    limit = usage(cluster)["stored_bytes"] // MB + 32
+    limit = usage(cluster)["stored_bytes"] // MB + 64
     cluster.run("tenant", "set", "default", f"--storage={limit}MB")
     with pytest.raises(psycopg.errors.DiskFull):
         for _ in range(limit):
