@@ -17,7 +17,10 @@ use crate::raft::MemberId;
 
 /// A small group that reaches the file's end writes this many zeros after itself. The
 /// next groups then overwrite allocated blocks, and their syncs touch no metadata.
-const ZEROS_AHEAD_BYTES: usize = 512 << 10;
+const ZEROS_AHEAD_BYTES: u32 = 512 << 10;
+/// Linux caches a file in pieces as large as the writes that filled it. A group makes its whole
+/// piece dirty, and is charged for that, so the zeros are written a page at a time.
+const ZEROS: [u8; 4 << 10] = [0; _];
 /// For a larger group, writing the blocks twice would cost more than it saves.
 const SMALL_GROUP_BYTES_MAX: usize = 64 << 10;
 /// The file leaves the page cache in steps of this size, as the newest entries are in memory.
@@ -156,14 +159,17 @@ impl Journal {
                 Record::Truncate(_) => {}
             }
         }
-        let end = group.end();
+        let (end, LogFile { path, handle, .. }) = (group.end(), &*file);
+        let write = |bytes: &[u8], at: u32| {
+            when_space_allows(|| handle.write_all_at(bytes, at.into()))
+                .map_err(failed("write", path))
+        };
+        write(&group.bytes, group.offset)?;
         if end > self.zeroed_end && group.bytes.len() <= SMALL_GROUP_BYTES_MAX {
-            group.bytes.extend_from_slice(&vec![0; ZEROS_AHEAD_BYTES]);
-            self.zeroed_end = group.end();
+            let start = end.next_multiple_of(ZEROS.len() as u32);
+            self.zeroed_end = start + ZEROS_AHEAD_BYTES;
+            (start..self.zeroed_end).step_by(ZEROS.len()).try_for_each(|at| write(&ZEROS, at))?;
         }
-        let LogFile { path, handle, .. } = &*file;
-        when_space_allows(|| handle.write_all_at(&group.bytes, group.offset.into()))
-            .map_err(failed("write", path))?;
         handle.sync_data().map_err(failed("sync", path))?;
         if end / UNCACHE_BYTES > self.synced / UNCACHE_BYTES {
             disk::uncache(handle, (end - end % UNCACHE_BYTES) as usize);
