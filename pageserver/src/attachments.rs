@@ -83,11 +83,16 @@ impl Attachments {
         &self,
         tenant: &Tenant,
         id: BranchId,
-        stored: StoredBranch,
+        mut stored: StoredBranch,
     ) -> Result<Arc<Branch>> {
         let _no_other_attachment = tenant.ingest_gate.write();
         if let Some(branch) = self.branches.get(id) {
             return Ok(branch);
+        }
+        // A manifest is installed before its new branches are attached, and a request can be first.
+        if let Some(sealed) = tenant.store.snapshot()?.manifest.branches.get(&id) {
+            let StoredBranch { epoch, retention, .. } = decode(&sealed.attachment)?;
+            stored.take_over(epoch, &retention);
         }
         tenant.store.stores.catalog.put(Space::Attachments, id, &stored)?;
         tenant.store.add(id, stored.origin.branch_point())?;

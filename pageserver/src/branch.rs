@@ -256,9 +256,7 @@ impl Branch {
 
     /// Raises the epoch and narrows the retention. An epoch must be stored before any of its WAL is.
     pub fn take_over(&self, epoch: u64, retention: &Retention) -> Result<()> {
-        self.store(|it| {
-            (it.epoch, it.retention) = (it.epoch.max(epoch), it.retention.narrowed(retention))
-        })
+        self.store(|it| it.take_over(epoch, retention))
     }
 
     /// Notes what the store's manifest has of the branch. If another server has sealed more than

@@ -119,13 +119,16 @@ impl<'a> Export<'a> {
         }
         drop(view);
         for (segment, bits) in segments {
-            let (view, mut pages) = (&mut self.view()?, Vec::<Bytes>::new());
+            let (mut view, mut pages) = (self.view()?, Vec::<Bytes>::new());
             for index in (0..PAGES_PER_SEGMENT).filter(|index| bits >> index & 1 == 1) {
-                if let Some(page) = slru::serve(view, kind, segment * PAGES_PER_SEGMENT + index)? {
+                if let Some(page) =
+                    slru::serve(&mut view, kind, segment * PAGES_PER_SEGMENT + index)?
+                {
                     pages.resize(index as usize, zero_page());
                     pages.push(page);
                 }
             }
+            drop(view);
             if !pages.is_empty() {
                 let path = format!("{}/{}", slru.folder(), segment_file_name(segment));
                 out.write_all(&tar::file(&path, &pages.concat()))?;
@@ -150,7 +153,9 @@ impl<'a> Export<'a> {
             for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
                 let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
                 let mut reader = self.pages.reader_at(self.branch, self.at)?;
-                out.write_all(&reader.read_to_send(rel, fork, &Vec::from_iter(blocks), None)?)?;
+                let pages = reader.read_to_send(rel, fork, &Vec::from_iter(blocks), None)?;
+                drop(reader);
+                out.write_all(&pages)?;
             }
         }
         Ok(())

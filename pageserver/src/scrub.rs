@@ -45,10 +45,14 @@ struct Pass<'a> {
 impl Scrubber {
     pub async fn run(self: Arc<Self>, interval: Duration) {
         let mut error_log = RepeatedErrorLog::new("scrub the page store");
+        let mut retry = 0;
         tokio::time::sleep(interval / FIRST_SHARE).await;
         loop {
-            let is_whole = error_log.note(self.pass(true).await).is_some();
-            tokio::time::sleep(if is_whole { interval } else { interval / FIRST_SHARE }).await;
+            // A pass that failed is repeated early, but less so each time that it fails again.
+            retry = error_log.note(self.pass(true).await).map_or(2 * retry + 1, |_| 0);
+            retry = retry.min(FIRST_SHARE);
+            let shares = if retry == 0 { FIRST_SHARE } else { retry };
+            tokio::time::sleep(interval / FIRST_SHARE * shares).await;
         }
     }
 
@@ -65,15 +69,20 @@ impl Scrubber {
             }
         }
         for tenant in attachments.tenants.all() {
-            if !attachments.branches.of(tenant.id).is_empty() {
-                outcome = outcome.and(pass.tenant(&tenant).await);
+            if !attachments.branches.of(tenant.id).is_empty()
+                && let Err(error) = pass.tenant(&tenant).await
+            {
+                // Its chunks may be the only good copy.
+                let manifest = block_in_place(|| tenant.store.snapshot())?.manifest.clone();
+                pass.seen.extend(manifest.extents().map(|extent| extent.id));
+                outcome = outcome.and(Err(error));
             }
         }
         self.repaired.fetch_add(pass.found.repaired, Relaxed);
         self.lost.store(pass.found.lost, Relaxed);
+        block_in_place(|| files.disk.take_stock(started, |extent| pass.seen.contains(&extent)))?;
         outcome?;
         migration::remove_old_uploads(&files.objects).await?;
-        block_in_place(|| files.disk.take_stock(started, |extent| pass.seen.contains(&extent)))?;
         Ok(pass.found)
     }
 }
@@ -132,18 +141,18 @@ impl Pass<'_> {
         let (uploader, objects) = (&self.scrubber.uploader, &self.files.objects);
         let state = &mut *tenant.uploading.lock().await;
         let current = || anyhow::Ok(block_in_place(|| tenant.store.snapshot())?.manifest.clone());
-        let stored = objects.get(&Manifest::path(tenant.id, current()?.number)).await?;
+        let known = current()?.number;
+        let path = Manifest::path(tenant.id, known);
+        let is_sound = objects.get(&path).await?.is_some_and(|it| Manifest::decode(&it).is_ok());
+        // A manifest is deleted only after a later one exists, and this then finds that.
         uploader.refresh(tenant, state).await?;
         let mut manifest = current()?;
         if manifest.number == 0 {
             return Ok(Vec::new());
         }
-        if stored.is_none_or(|it| Manifest::decode(&it).is_err()) {
-            let path = Manifest::path(tenant.id, manifest.number);
-            if objects.get(&path).await?.is_none_or(|it| Manifest::decode(&it).is_err()) {
-                objects.put(&path, manifest.encode()).await?;
-                self.note_repair(&path, "the object store's copy");
-            }
+        if !is_sound && manifest.number == known {
+            objects.put(&path, manifest.encode()).await?;
+            self.note_repair(&path, "the object store's copy");
         }
 
         let names = objects.list(&Extent::folder(tenant.id)).await?;
@@ -158,6 +167,7 @@ impl Pass<'_> {
         let is_decided = |name: &&String| number(name).is_some_and(|it| it <= manifest.number);
         self.remove(tenant.id, names.iter().filter(is_decided).filter(|it| !kept.contains(*it)))
             .await?;
+        tenant.store.files.damaged.lock().clear();
         tenant.wants_merging.store(true, Relaxed);
         Ok(manifest.extents().copied().collect())
     }

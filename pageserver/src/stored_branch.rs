@@ -65,4 +65,9 @@ impl StoredBranch {
         let (safekeepers, idle) = (how.safekeepers.clone(), how.idle);
         StoredBranch { origin, safekeepers, idle, epoch: 0, retention }
     }
+
+    /// Raises the epoch and narrows the retention.
+    pub fn take_over(&mut self, epoch: u64, retention: &Retention) {
+        (self.epoch, self.retention) = (self.epoch.max(epoch), self.retention.narrowed(retention));
+    }
 }

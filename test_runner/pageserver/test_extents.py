@@ -3,18 +3,19 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
 import psycopg
 import pytest
 
 from fixtures.computes import NO_CACHES, main_branch, restart_primary, upload
-from fixtures.history import forget_the_past, megabytes, up_with_quick_uploads
+from fixtures.history import forget_the_past, mark, megabytes, up_with_quick_uploads
 from fixtures.hosts import unreachable
 from fixtures.passwords import password_of
 from fixtures.paths import stock_pg
 from fixtures.postgres import value
 from fixtures.transfer import start_tenant
-from fixtures.wait import parse_lsn, wait_until
+from fixtures.wait import format_lsn, parse_lsn, wait_until
 
 OUTAGE = "and will keep trying"
 DIGEST = "select count(*), sum(hashtext(filler::text)) from {}"
@@ -36,6 +37,16 @@ def folder_of(cluster, tenant="default"):
 
 def metric(cluster, name, server="pageserver-1"):
     return cluster.metric(server, f"flint_pageserver_{name}")
+
+
+def damage(path):
+    with path.open("r+b") as file:
+        file.seek(min(600_000, path.stat().st_size // 2))
+        file.write(b"damage")
+
+
+def largest_extent(cluster):
+    return max(folder_of(cluster).glob("extents/*"), key=lambda path: path.stat().st_size)
 
 
 def scrub(cluster):
@@ -102,14 +113,9 @@ def test_the_scrubber_repairs_either_copy_and_removes_what_nothing_names(cluster
     digest = load(primary, "t", 5)
     assert upload(cluster) == (204, None)
     folder, cache = folder_of(cluster), cluster.dir / "pageserver-1/cache"
-    extent = max(folder.glob("extents/*"), key=lambda path: path.stat().st_size)
+    extent = largest_extent(cluster)
     chunk, good = cache / f"{extent.name[17:]}-1", extent.read_bytes()
     assert scrub(cluster) == (0, 0, 0)
-
-    def damage(path):
-        with path.open("r+b") as file:
-            file.seek(min(600_000, path.stat().st_size // 2))
-            file.write(b"damage")
 
     cluster.allow_log("was damaged or missing", "has no good copy")
     for harm in damage, lambda path: path.unlink():
@@ -138,6 +144,40 @@ def test_the_scrubber_repairs_either_copy_and_removes_what_nothing_names(cluster
     extent.write_bytes(good)
     cluster.allow_log("had a damaged copy")
     assert primary.sql(DIGEST.format("t")) == digest
+
+
+def test_a_lost_block_holds_up_neither_seals_nor_merges(flint):
+    cluster = up_with_quick_uploads(flint)
+    primary = restart_primary(cluster, autovacuum="off")
+    load(primary, "t", 0.6)
+    assert upload(cluster) == (204, None)
+    with cluster.restarted("pageserver-1"):
+        damage(largest_extent(cluster))
+        cluster.wipe("pageserver-1")
+    cluster.allow_log("fails its checksum")
+
+    # The primary still has the pages, and each gets enough records for an image.
+    primary.sql(*["select from t for update"] * 20)
+    for _ in range(6):
+        load(primary, "dropped", 0.6)
+        upload(cluster)
+    primary.sql("drop table dropped")
+    forget_the_past(cluster, primary)
+    wait_until(lambda: megabytes(folder_of(cluster)) < 2.5, "the dropped pages to go")
+
+
+def test_a_stalled_export_keeps_no_extent(flint):
+    cluster = up_with_quick_uploads(flint)
+    primary, branch = restart_primary(cluster, autovacuum="off"), main_branch(cluster)
+    load(primary, "dropped", 40)
+    branch.wait_for(end := mark(primary))
+    url = f"http://{branch.server.http}{branch.path}/export?lsn={format_lsn(end)}"
+    with urlopen(Request(url, headers={"Authorization": f"Bearer {branch.server.token}"})) as tar:
+        # This is amid the table, and the rest of it is more than the buffers on the way hold.
+        tar.read(25 << 20)
+        primary.sql("drop table dropped")
+        forget_the_past(cluster, primary)
+        wait_until(lambda: megabytes(folder_of(cluster)) < 5, "the table's extents to go")
 
 
 def test_page_servers_share_one_copy_and_each_can_carry_on_alone(flint):

@@ -35,3 +35,11 @@ impl StoreError {
         matches!(self, StoreError::RocksDb(it) if it.kind() == rocksdb::ErrorKind::Corruption)
     }
 }
+
+/// This is for a read that a seal or a merge can do without. The scrubber reports the damage.
+pub fn unless_damaged<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(StoreError::Damaged(_)) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -14,6 +14,7 @@ use flint_pg::Lsn;
 use flint_proto::TenantId;
 use serde::{Deserialize, Serialize};
 
+use super::columns;
 use super::error::{Result, StoreError};
 use super::key::{self, KeyId};
 
@@ -80,9 +81,19 @@ pub struct BlockRef {
     pub last_lsn: Lsn,
     pub stored: Range<u64>,
     pub crc: u32,
+    /// Its length once it is decompressed.
     pub raw_bytes: usize,
-    /// Current pages have LZ4, which a scan can keep up with. The rest has zstd, which is smaller.
-    pub is_lz4: bool,
+    pub codec: Codec,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Codec {
+    /// This is for the records that current reads need.
+    Zstd,
+    /// This is for current pages, since a scan can keep up with it.
+    Lz4,
+    /// This is zstd after [`columns::encode`]. It is the smallest and slowest, and is for history.
+    Columns,
 }
 
 /// The first block that can have the key's newest version up to `lsn`, or any later key.
@@ -102,9 +113,11 @@ impl Block {
         if crc32c::crc32c(stored) != place.crc {
             return None;
         }
-        let raw = match place.is_lz4 {
-            true => lz4::block::decompress(stored, Some(place.raw_bytes.try_into().ok()?)).ok()?,
-            false => zstd::bulk::decompress(stored, place.raw_bytes).ok()?,
+        let length = place.raw_bytes;
+        let raw = match place.codec {
+            Codec::Zstd => zstd::bulk::decompress(stored, length).ok()?,
+            Codec::Lz4 => lz4::block::decompress(stored, Some(length.try_into().ok()?)).ok()?,
+            Codec::Columns => columns::decode(&zstd::bulk::decompress(stored, length).ok()?)?,
         };
         let (mut rest, mut keys) = (&raw[..], Vec::new());
         while !rest.is_empty() {

@@ -10,11 +10,12 @@ use flint_pg::Lsn;
 use tokio::task::JoinHandle;
 
 use super::batch::Batch;
+use super::columns;
 use super::error::{Result, StoreError};
-use super::extent::{BlockRef, Extent, INDEX};
+use super::extent::{BlockRef, Codec, Extent, INDEX};
 use super::files::Files;
 use super::key::{self, ID_BYTES, KeyId};
-use super::version::Version;
+use super::version::{HEADER_BYTES, Version};
 
 const BLOCK_BYTES: usize = 32 << 10;
 /// History is seldom read, and compresses better in larger blocks.
@@ -50,6 +51,8 @@ impl Draft {
 #[derive(Default)]
 struct OpenBlock {
     raw: Vec<u8>,
+    /// The lengths of the keys' headers and of the versions, in the order that `raw` has them.
+    pieces: Vec<usize>,
     last: Option<(KeyId, Lsn)>,
     /// Where the last key's run begins.
     run_at: usize,
@@ -88,8 +91,10 @@ impl<'a> ExtentWriter<'a> {
             block.raw.put_slice(&id);
             block.raw.put_u32_le(0);
             block.run_at = block.raw.len();
+            block.pieces.push(ID_BYTES + size_of::<u32>());
         }
         version.put(lsn, &mut block.raw);
+        block.pieces.push(HEADER_BYTES + version.payload().len());
         let length = (block.raw.len() - block.run_at) as u32;
         block.raw[block.run_at - 4..block.run_at].copy_from_slice(&length.to_le_bytes());
         if version.is_base() && version.payload().len() >= LARGE_VALUE_BYTES {
@@ -108,19 +113,22 @@ impl<'a> ExtentWriter<'a> {
 
     /// After this call the keys can start again, in a range that no earlier block spans.
     pub fn end_block(&mut self) -> Result<()> {
-        let OpenBlock { raw, last, whole_bytes, newest, .. } = std::mem::take(&mut self.block);
+        let OpenBlock { mut raw, pieces, last, whole_bytes, newest, .. } =
+            std::mem::take(&mut self.block);
         let Some(((last, last_lsn), &first)) = last.zip(raw.first_chunk::<ID_BYTES>()) else {
             return Ok(());
         };
         let is_current = self.visible.end == Lsn::MAX;
-        let (raw_bytes, is_lz4) = (raw.len(), is_current && whole_bytes > raw.len() / 2);
-        let data = if is_lz4 {
-            lz4::block::compress(&raw, None, false)?
+        let (codec, data) = if !is_current {
+            raw = columns::encode(&raw, &pieces);
+            (Codec::Columns, self.zstd.compress(&raw)?)
+        } else if whole_bytes > raw.len() / 2 {
+            (Codec::Lz4, lz4::block::compress(&raw, None, false)?)
         } else {
-            self.zstd.compress(&raw)?
+            (Codec::Zstd, self.zstd.compress(&raw)?)
         };
-        let (stored, crc) = (0..data.len() as u64, crc32c::crc32c(&data));
-        let index = vec![BlockRef { first, last, last_lsn, stored, crc, raw_bytes, is_lz4 }];
+        let (stored, crc, raw_bytes) = (0..data.len() as u64, crc32c::crc32c(&data), raw.len());
+        let index = vec![BlockRef { first, last, last_lsn, stored, crc, raw_bytes, codec }];
         self.block.raw = raw;
         self.block.raw.clear();
 

@@ -3,7 +3,7 @@
 //! No read waits here. One that needs a chunk starts its fetch and fails with
 //! [`StoreError::Fetching`], so that its caller can let go of what it holds before it waits.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use bytes::Bytes;
 use flint_objects::Objects;
 use flint_proto::TenantId;
 use lru::LruCache;
-use parking_lot::Condvar;
+use parking_lot::{Condvar, Mutex};
 use tokio::runtime::Handle;
 use tokio::task::{JoinHandle, block_in_place};
 
@@ -77,6 +77,8 @@ pub struct Files {
     pub owner: AttachmentId,
     /// An extent has turned out to be gone, because another server has published a later manifest.
     pub is_stale: Arc<AtomicBool>,
+    /// The extents that a rewrite could not read since the last scrub. Rewrites leave them out.
+    pub damaged: Arc<Mutex<HashSet<u64>>>,
 }
 
 /// The chunk that a reader has used last, which it probably needs again.

@@ -5,6 +5,7 @@ mod batch;
 mod catalog;
 mod chain;
 mod changes;
+mod columns;
 mod disk_cache;
 mod error;
 mod extent;
@@ -35,7 +36,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 pub use self::batch::Batch;
 pub use self::catalog::{Catalog, Space};
 pub use self::chain::Chain;
-pub use self::error::{Result, StoreError};
+pub use self::error::{Result, StoreError, unless_damaged};
 pub use self::extent::Extent;
 pub use self::extent_writer::ExtentWriter;
 pub use self::files::{Files, SharedFiles, chunks_of, range_of};
@@ -52,6 +53,8 @@ use crate::fair_cache::AttachmentId;
 
 /// With this many generations, the last one grows until the first has been sealed.
 pub const GENERATIONS_MAX: usize = 4;
+/// A server waits for another one until it has the versions for this many seals.
+const WAITING_SEALS: u64 = 20;
 
 type Parents = HashMap<BranchId, Option<BranchPoint>>;
 
@@ -71,7 +74,7 @@ pub struct Store {
 impl Store {
     pub fn new(stores: Arc<Stores>, tenant: TenantId) -> Store {
         let (shared, owner) = (stores.files.clone(), AttachmentId::new(tenant));
-        let files = Files { shared, owner, is_stale: Arc::default() };
+        let files = Files { shared, owner, is_stale: Arc::default(), damaged: Arc::default() };
         let (parents, snapshot, was_used, is_stalled) = Default::default();
         Store { stores, files, parents, snapshot, was_used, is_stalled }
     }
@@ -130,7 +133,9 @@ impl Store {
     pub fn close(&self, has_work: impl FnOnce() -> bool) {
         let (_lock, mut snapshot) = (self.parents.lock(), self.snapshot.write());
         let is_needed = self.files.is_stale.load(Relaxed) || has_work();
-        if snapshot.take_if(|it| it.generations.is_empty() && !is_needed).is_some() {
+        if let Some(last) = snapshot.take_if(|it| it.generations.is_empty() && !is_needed) {
+            // A view can outlive this, and would not hear of the changes after the next opening.
+            last.branches.values().for_each(|files| files.changes.note_all(Lsn::MAX));
             self.stores.open.lock().remove(&self.files.owner);
         }
     }
@@ -215,6 +220,14 @@ impl Store {
     pub fn is_behind(&self) -> bool {
         let unsealed = || self.if_open().map_or(0, |it| it.recent_bytes(None));
         !self.is_stalled.load(Relaxed) && unsealed() > self.stores.backlog_bytes
+    }
+
+    /// Whether the generations can go on growing while another server works on a manifest. To seal
+    /// one meanwhile would waste that work, and a long merge would then never be published.
+    pub fn can_wait(&self) -> bool {
+        let Some(snapshot) = self.if_open() else { return true };
+        let room = self.stores.files.disk.capacity().min(WAITING_SEALS * self.stores.seal_bytes);
+        snapshot.generations.len() < GENERATIONS_MAX || snapshot.recent_bytes(None) < room
     }
 
     /// Reads from a manifest's extents from now on, and removes the generations that it makes

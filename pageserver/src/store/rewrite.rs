@@ -12,7 +12,7 @@ use flint_pg::Lsn;
 use flint_proto::BranchId;
 
 use super::chain::Chain;
-use super::error::Result;
+use super::error::{Result, StoreError, unless_damaged};
 use super::extent::Extent;
 use super::extent_writer::ExtentWriter;
 use super::files::Files;
@@ -82,13 +82,18 @@ fn of_generation(generation: &Generation, branch: BranchId) -> impl Iterator<Ite
 
 fn of_extent(files: &Files, extent: &Extent) -> impl Iterator<Item = Result<Entry>> {
     let (mut next, mut buffer) = (0, BytesMut::new());
-    in_pieces(move |piece| {
+    let entries = in_pieces(move |piece| {
         let index = files.patiently(|| files.index(extent))?;
         let Some(place) = index.get(next) else { return Ok(()) };
         let block = files.patiently(|| files.block(extent, place, &mut None, false))?;
         next += 1;
         let mut runs = block.runs_from(&key::FIRST);
         runs.try_for_each(|(id, run)| decode_run(*id, run, &mut buffer, piece))
+    });
+    entries.inspect(|entry| {
+        if matches!(entry, Err(StoreError::Damaged(_))) {
+            files.damaged.lock().insert(extent.id);
+        }
     })
 }
 
@@ -161,11 +166,11 @@ fn split(
         // A merge writes the base anyway, so an image costs it nothing.
         let is_worth_an_image = is_long || history.is_none() && has_base && changes > 0;
 
-        let needed_from = meaning.needed_from(key, end)?;
+        let needed_from = unless_damaged(meaning.needed_from(key, end))?.unwrap_or(Lsn::ZERO);
         let mut is_hidden = held.first().is_some_and(|(newest, _)| *newest < needed_from);
         if !is_hidden && is_worth_an_image {
             let chain = (has_base && history.is_some()).then(|| chain_of(&held));
-            if let Some((lsn, image)) = meaning.image(key, end, chain)? {
+            if let Some((lsn, image)) = unless_damaged(meaning.image(key, end, chain))?.flatten() {
                 current.push(id, lsn, &Version::Whole(image))?;
                 is_hidden = true;
             }
@@ -245,9 +250,9 @@ impl<M: Meaning> Rewrite<'_, M> {
             let key = Key::parse(&id)?;
             needed.clear();
             for &point in points {
-                if self.meaning.needed_from(key, point)? <= point {
-                    let chain = view.move_to(point).chain_within((key, None), 0)?;
-                    needed.push(chain.base_lsn.unwrap_or(Lsn::ZERO)..=point);
+                if unless_damaged(self.meaning.needed_from(key, point))? <= Some(point) {
+                    let chain = unless_damaged(view.move_to(point).chain_within((key, None), 0))?;
+                    needed.push(chain.and_then(|it| it.base_lsn).unwrap_or(Lsn::ZERO)..=point);
                 }
             }
             while let Some((lsn, version)) = keys.next_of(id, Lsn::ZERO)? {

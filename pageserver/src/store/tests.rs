@@ -215,6 +215,18 @@ fn a_server_reads_on_from_a_manifest_that_ends_inside_its_own_generation() {
 }
 
 #[test]
+fn a_view_from_before_a_closing_does_not_take_a_later_page_for_its_own() {
+    let site = Site::new();
+    let store = site.open("a", &[(BRANCH, None)]);
+    append(&store, 1);
+    seal(&store);
+    let view = store.view(BRANCH, Lsn::new(1)).unwrap();
+    store.close(|| false);
+    append(&store, 2);
+    assert!(!view.is_same_at(page(0), Lsn::new(2)));
+}
+
+#[test]
 fn only_the_next_manifest_can_be_published() {
     let site = Site::new();
     let publish = |number| {

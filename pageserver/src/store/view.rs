@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::chain::{Chain, Search, Source};
 use super::disk_cache::CHUNK_BYTES;
 use super::error::{Result, StoreError};
-use super::extent::{self, Extent};
+use super::extent::{self, Codec, Extent};
 use super::files::{Files, OpenChunk, chunks_of};
 use super::key::{self, Key, KeyId, Layer, PREFIX_BYTES};
 use super::recent::Generation;
@@ -158,7 +158,8 @@ impl<'a> StoreView<'a> {
                 continue;
             }
             // A scan passes each block of pages once, unless the block goes on past this read.
-            let is_used_up = is_scan && place.is_lz4 && place.last <= rest[rest.len() - 1].id;
+            let is_used_up =
+                is_scan && place.codec == Codec::Lz4 && place.last <= rest[rest.len() - 1].id;
             let block = self.files.block(extent, place, open, !is_used_up)?;
             // A base keeps its block in memory, so only one of the usual size is shared.
             let shared = Some(&block.raw).filter(|raw| raw.len() <= SHARED_BLOCK_BYTES_MAX);

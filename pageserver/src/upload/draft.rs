@@ -17,7 +17,7 @@ use crate::pages::{PageReader, Pages};
 use crate::state::{Relation, relation_keys};
 use crate::store::{
     Chain, Extent, Generation, Key, KeyId, Manifest, Meaning, Result, Rewrite, SealedBranch,
-    Snapshot, StoreError, decode, encode, plan,
+    Snapshot, StoreError, decode, encode, plan, unless_damaged,
 };
 use crate::stored_branch::StoredBranch;
 
@@ -122,7 +122,8 @@ impl<'a> Drafting<'a> {
                     extent.until = lsn;
                     continue;
                 }
-                let index = files.patiently(|| files.index(extent))?;
+                let index = unless_damaged(files.patiently(|| files.index(extent)))?;
+                let index = index.unwrap_or_default();
                 let blocks = &index[index.partition_point(|it| it.first < *gone.start())..];
                 let blocks = blocks.iter().take_while(|it| gone.contains(&it.first));
                 extent.dropped_bytes +=
@@ -141,8 +142,8 @@ impl<'a> Drafting<'a> {
         for keys in [slrus_and_relations, chunk(0)..=chunk(u32::MAX)] {
             for key in generation.keys(id, &(keys.start().id()..=keys.end().id()), usize::MAX)? {
                 let key = Key::parse(&key)?;
-                let Chain { base, base_lsn, newest, .. } =
-                    meaning.reader.view.move_to(entry.end).chain(key)?;
+                let chain = unless_damaged(meaning.reader.view.move_to(entry.end).chain(key))?;
+                let Some(Chain { base, base_lsn, newest, .. }) = chain else { continue };
                 match key {
                     Key::Relation(rel) => {
                         let relation = base.map(|it| decode(&it)).transpose()?.unwrap_or_default();
@@ -186,11 +187,13 @@ impl<'a> Drafting<'a> {
             *is_complete
         };
         entry.extents.retain(|extent| plan::is_retained(extent, &retention));
+        let is_sound = |it: &Extent| !self.tenant.store.files.damaged.lock().contains(&it.id);
 
         let is_at_rest = branch.facts().is_ok_and(|it| it.last_commit <= retention.from);
         let mut view = rewrite.meaning.reader.view.clone();
         for extent in &mut entry.extents {
             if let Some((points, cutoff)) = plan::trim(extent, &retention, is_at_rest)
+                && is_sound(extent)
                 && may_read(&[*extent])
             {
                 let trimmed = rewrite.trim(&mut view, extent, (&points, cutoff))?;
@@ -201,7 +204,7 @@ impl<'a> Drafting<'a> {
                 extent.until = extent.from;
             }
         }
-        let own = entry.extents.iter().filter(|extent| extent.owner == self.tenant.id);
+        let own = entry.extents.iter().filter(|it| it.owner == self.tenant.id && is_sound(it));
         for inputs in plan::merges(own).into_iter().filter(|inputs| may_read(inputs)) {
             let merged = rewrite.merge(&inputs, entry.end)?;
             written.extend(&merged);

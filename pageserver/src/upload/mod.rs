@@ -87,7 +87,10 @@ impl Uploader {
     async fn round(&self, tenant: &Tenant, state: &mut UploadState) {
         let outcome = self.shutdown.run_until_cancelled(self.work(tenant, state, false)).await;
         let pause = match outcome {
-            Some(Ok(pause)) => (pause, state.failures = 0).0,
+            Some(Ok(pause)) => {
+                state.failures = 0;
+                pause
+            }
             Some(Err(error))
                 if tenant.deletions.load(Relaxed) == 0 && !self.shutdown.is_cancelled() =>
             {
@@ -123,7 +126,7 @@ impl Uploader {
         let (frozen, count) = (first_frozen(&snapshot), snapshot.generations.len());
         drop(snapshot);
         let follows = !is_urgent
-            && count < GENERATIONS_MAX
+            && store.can_wait()
             && state.followed_at.is_some_and(|at| at.elapsed() < 2 * self.interval + OFFLOAD_TIME);
         let wait_for_other =
             if count > 2 { LOOK_INTERVAL } else { self.interval.min(IDLE_TIME_MAX) / 8 };
