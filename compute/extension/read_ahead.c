@@ -32,11 +32,19 @@ static unsigned next_victim;
 static PageRun *gathering = runs;
 static PageRun *used_last;
 
-/* The block after the last read, and how many consecutive blocks were read before it */
-static BufferTag expected;
-static BlockNumber streak;
-static BlockNumber hinted_end;	/* of what we have asked for ahead of them */
-static bool interrupted;
+/* Consecutive blocks that have been read, perhaps with other reads between them */
+typedef struct Streak
+{
+	BufferTag	next;
+	BlockNumber length;
+	BlockNumber hinted_end;		/* of what we have asked for ahead of them */
+} Streak;
+
+/*
+ * The latest comes first.  An index scan in the table's order has two, which
+ * leaves one for look-ups.  More could push out each other's runs.
+ */
+static Streak streaks[RUNS_IN_FLIGHT_MAX / (RUNS_AHEAD_MAX + 2)];
 
 static BufferTag
 tag_plus(const BufferTag *tag, int blocks)
@@ -161,37 +169,32 @@ read_ahead_hint(const BufferTag *first, int count)
 }
 
 /*
- * Reads of one range right after another are a sequential scan.  Keep several
- * requests ahead of it, so that the page server and this process work at the
- * same time.  With few shared buffers, the ranges are only a block or two.
+ * Reads of one range right after another are a scan.  Keep several requests
+ * ahead of it, so that the page server and this process work at the same time.
+ * In an index scan, or with few shared buffers, a range is only a block or two.
  */
 void
 read_ahead_note_read(const BufferTag *first, int count, BlockNumber fork_size)
 {
-	bool		follows = BufferTagsEqual(first, &expected);
+	int			at = 0;
+	Streak		streak;
 
-	/* A look-up in the middle of a scan does not end it. */
-	if (!follows && count == 1 && streak >= SCAN_BLOCKS && !interrupted)
+	while (at < lengthof(streaks) - 1 && !BufferTagsEqual(first, &streaks[at].next))
+		at++;
+	streak = BufferTagsEqual(first, &streaks[at].next) ? streaks[at] : (Streak) {0};
+	if (streak.length > 0 && streak.length + count >= SCAN_BLOCKS)
 	{
-		interrupted = true;
-		return;
-	}
-	interrupted = false;
-	streak = follows ? streak + count : count;
-	if (!follows)
-		hinted_end = 0;
-	else if (streak >= SCAN_BLOCKS)
-	{
-		uint64		end = TYPEALIGN64(RUN_BLOCKS, (uint64) first->blockNum + count) +
-			Min(Max(streak / RUN_BLOCKS, RUNS_AHEAD_MIN), RUNS_AHEAD_MAX) * RUN_BLOCKS;
+		BlockNumber ahead = Min(Max(streak.length / RUN_BLOCKS, RUNS_AHEAD_MIN), RUNS_AHEAD_MAX);
+		uint64		end = TYPEALIGN64(RUN_BLOCKS, (uint64) first->blockNum + count) + ahead * RUN_BLOCKS;
 		BufferTag	from = *first;
 
-		from.blockNum = Max(from.blockNum, hinted_end);
+		from.blockNum = Max(from.blockNum, streak.hinted_end);
 		if (from.blockNum < Min(end, fork_size))
-			hinted_end = from.blockNum + gather(&from, Min(end, fork_size) - from.blockNum);
+			streak.hinted_end = from.blockNum + gather(&from, Min(end, fork_size) - from.blockNum);
 		send_gathered();
 	}
-	expected = tag_plus(first, count);
+	memmove(streaks + 1, streaks, at * sizeof(Streak));
+	streaks[0] = (Streak) {tag_plus(first, count), streak.length + count, streak.hinted_end};
 }
 
 /* Copies pages out of the run that has the first of them, and returns how many. */
@@ -247,7 +250,7 @@ read_stored_pages(const BufferTag *first, int count, void **pages)
 		if (taken == 0)
 		{
 			page_client_read(&tag, wanted, version, pages + done);
-			hinted_end = 0;		/* what was asked for ahead may be lost too */
+			streaks[0].hinted_end = 0;	/* what was asked for ahead may be lost too */
 		}
 		done += taken ? taken : wanted;
 	}

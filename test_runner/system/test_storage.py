@@ -108,6 +108,18 @@ def test_sequential_scan_is_ranged_and_read_ahead(cluster, io_method):
     assert counter(primary, "read_ahead_pages_used") > pages * 0.9
 
 
+def test_index_scan_in_the_tables_order_is_read_ahead(cluster):
+    cluster.primary.sql(
+        "create table t as select generate_series(1, 400000) k, 1 n", "create index on t (k)"
+    )
+    by_index = {"enable_seqscan": "off", "enable_bitmapscan": "off"}
+    primary = restart_primary(cluster, **by_index, max_parallel_workers_per_gather=0)
+    pages = primary.value("select pg_total_relation_size('t') / 8192")
+    before = counter(primary, "page_requests")
+    assert primary.value("select sum(n) from t where k > 0") == 400000
+    assert counter(primary, "page_requests") - before < pages / 8
+
+
 @pytest.mark.parametrize(
     "statement", ["select sum(k) from t where k % 1000 = 0", "vacuum (index_cleanup on) t"]
 )
