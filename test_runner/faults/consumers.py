@@ -23,6 +23,8 @@ LOST_PRIMARY = [
     "could not (connect to the publisher|receive data from WAL stream|send data to WAL stream)",
     "could not (start WAL streaming|send end-of-streaming|receive database system identifier)",
     "terminating logical replication worker|could not clear search path",
+    # A stock apply worker that exits has its successor started before it lets go of its origin.
+    "replication origin with ID 1 is already active",
 ]
 
 
