@@ -1,4 +1,4 @@
-//! Getting a CPU at once for a read that a backend is waiting for.
+//! Getting a CPU at once for a read that a backend is waiting for, and giving way to such reads.
 //!
 //! From version 6.12 on, Linux lets a thread with a short time slice interrupt one with a longer
 //! slice when it wakes. The thread gets no more CPU time that way, and needs no privilege. Earlier
@@ -30,4 +30,17 @@ pub fn set_short_time_slice(is_short: bool) {
             libc::syscall(SYS_sched_setattr, 0, &raw const settings, 0);
         }
     }
+}
+
+/// Runs work at a low priority. It gets a thread of its own, since none can raise its priority again.
+pub fn in_background<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let runtime = tokio::runtime::Handle::current();
+    let lowered = || {
+        let _inside = runtime.enter();
+        // SAFETY: the call takes only a number. On Linux it applies to this thread alone.
+        unsafe { libc::nice(10) };
+        work()
+    };
+    let outcome = tokio::task::block_in_place(|| std::thread::scope(|it| it.spawn(lowered).join()));
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -19,7 +19,7 @@ use tokio::task::block_in_place;
 
 use self::draft::Draft;
 use crate::attachments::Attachments;
-use crate::fairness::Tenant;
+use crate::fairness::{Tenant, in_background};
 use crate::health::Health;
 use crate::pages::Pages;
 use crate::store::{GENERATIONS_MAX, Generation, Snapshot};
@@ -245,12 +245,12 @@ impl Uploader {
     async fn draft(
         &self,
         tenant: &Tenant,
-        work: impl FnOnce(&mut draft::Drafting<'_>) -> crate::error::ReadResult<()>,
+        work: impl FnOnce(&mut draft::Drafting<'_>) -> crate::error::ReadResult<()> + Send,
     ) -> crate::error::ReadResult<Draft> {
         static WRITERS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(4);
         let _turn = WRITERS.acquire().await;
         let is_interrupted = || self.shutdown.is_cancelled() || tenant.deletions.load(Relaxed) > 0;
         let branches = self.attachments.branches.of(tenant.id);
-        block_in_place(|| draft::make(tenant, branches, &self.pages, &is_interrupted, work))
+        in_background(|| draft::make(tenant, branches, &self.pages, &is_interrupted, work))
     }
 }
