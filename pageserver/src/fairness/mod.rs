@@ -21,7 +21,7 @@ pub use self::memory::{MemoryLease, Shortage};
 use self::pace::WritePace;
 use self::quota::Quota;
 pub use self::quota::{Counted, Tally};
-pub use self::time_slice::{in_background, set_short_time_slice};
+pub use self::time_slice::{in_background, in_foreground, set_short_time_slice};
 use self::turns::{ReadShare, ReadTurns};
 use crate::store::{Store, Stores};
 use crate::upload_state::UploadState;

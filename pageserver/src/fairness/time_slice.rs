@@ -32,6 +32,20 @@ pub fn set_short_time_slice(is_short: bool) {
     }
 }
 
+thread_local! {
+    static IS_LOWERED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs work that starts a process, which would keep the low priority of [`in_background`].
+pub fn in_foreground<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    if !IS_LOWERED.get() {
+        return work();
+    }
+    let runtime = tokio::runtime::Handle::current();
+    let task = runtime.spawn(async { tokio::task::block_in_place(work) });
+    runtime.block_on(task).expect("the runtime outlives its background work")
+}
+
 /// Runs work at a low priority. It gets a thread of its own, since none can raise its priority again.
 pub fn in_background<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let runtime = tokio::runtime::Handle::current();
@@ -39,8 +53,21 @@ pub fn in_background<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         let _inside = runtime.enter();
         // SAFETY: the call takes only a number. On Linux it applies to this thread alone.
         unsafe { libc::nice(10) };
+        IS_LOWERED.set(true);
         work()
     };
     let outcome = tokio::task::block_in_place(|| std::thread::scope(|it| it.spawn(lowered).join()));
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_process_that_background_work_starts_has_the_usual_priority() {
+        let niceness = || std::process::Command::new("nice").output().unwrap().stdout;
+        assert_ne!(in_background(niceness), niceness());
+        assert_eq!(in_background(|| in_foreground(niceness)), niceness());
+    }
 }

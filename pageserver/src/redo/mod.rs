@@ -135,8 +135,11 @@ impl Lease<'_> {
     fn run(&mut self, batch: &[RedoJob]) -> Result<Vec<Bytes>, RedoError> {
         let mut process = match self.process.take() {
             Some(process) => process,
-            None => Process::start(&self.pool.install, self.pool.timeout)
-                .map_err(|error| RedoError::Failed(format!("cannot start Postgres: {error}")))?,
+            None => {
+                let (install, timeout) = (self.pool.install.clone(), self.pool.timeout);
+                crate::fairness::in_foreground(move || Process::start(&install, timeout))
+                    .map_err(|error| RedoError::Failed(format!("cannot start Postgres: {error}")))?
+            }
         };
         self.pool.state.lock().queue.note_socket(self.ticket, process.socket.clone());
         let error = match process.run(batch) {

@@ -207,7 +207,10 @@ impl Files {
             // Only the object store's own copy can show that the data is lost.
             *open = None;
             chunks_of(extent, range.clone()).for_each(|chunk| disk.remove(chunk));
-            let again = runtime.block_on(objects.get_range(&extent.path(), range));
+            // In a task, no thread of tokio's can inherit the low priority of a seal.
+            let (objects, path) = (objects.clone(), extent.path());
+            let again = runtime.spawn(async move { objects.get_range(&path, range).await });
+            let again = runtime.block_on(again).map_err(StoreError::unavailable)?;
             let again = again.map_err(StoreError::unavailable)?;
             let value =
                 decode(&again.ok_or_else(|| StoreError::unavailable("an extent is gone"))?)?;
