@@ -13,6 +13,7 @@
 #include "common/controldata_utils.h"
 #include "common/string.h"
 #include "fmgr.h"
+#include "libpq/auth.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
 #include "storage/ipc.h"
@@ -21,6 +22,7 @@
 #include "utils/guc.h"
 #include "utils/pg_lsn.h"
 
+#include "activity.h"
 #include "counters.h"
 #include "disk_share.h"
 #include "epoch.h"
@@ -37,6 +39,7 @@
 #include "quorum.h"
 #include "relations.h"
 #include "report.h"
+#include "routed.h"
 #include "shared.h"
 #include "standbys.h"
 #include "subscriptions.h"
@@ -63,6 +66,7 @@ static char *epoch_start_setting;
 static shmem_request_hook_type next_shmem_request_hook;
 static shmem_startup_hook_type next_shmem_startup_hook;
 static ProcessUtility_hook_type next_utility_hook;
+static ClientAuthentication_hook_type next_authentication_hook;
 
 #define refuse(...) \
 	ereport(FATAL, errcode(ERRCODE_INVALID_PARAMETER_VALUE), __VA_ARGS__)
@@ -165,6 +169,7 @@ request_shared_memory(void)
 
 	/* These sizes depend on MaxBackends or on the last stop, which _PG_init does not know. */
 	handover_read_clean_stop();
+	activity_request_memory();
 	counters_request_memory();
 	quorum_request_memory();
 	unlogged_request_memory();
@@ -232,6 +237,18 @@ check_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 		 destination, completion);
 }
 
+static void
+begin_session(Port *port, int status)
+{
+	if (next_authentication_hook)
+		next_authentication_hook(port, status);
+	if (status != STATUS_OK)
+		return;
+	activity_note_login();
+	if (routed_is_pooled)
+		pooled_begin();
+}
+
 void
 _PG_init(void)
 {
@@ -248,6 +265,8 @@ _PG_init(void)
 	shmem_startup_hook = start_compute;
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = check_utility;
+	next_authentication_hook = ClientAuthentication_hook;
+	ClientAuthentication_hook = begin_session;
 
 	/* This can lower "shared_buffers", by which other modules size their memory. */
 	tenant_limits_install();
@@ -266,6 +285,8 @@ _PG_init(void)
 	full_disk_install();
 	disk_share_install();
 	port_guard_install();
+	routed_install();
+	activity_install();
 	signer_install();
 	subscriptions_install();
 	alter_system_install();

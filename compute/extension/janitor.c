@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include <fcntl.h>
 #include <signal.h>
 
 #include "access/xlog.h"
@@ -15,10 +16,12 @@
 #include "postmaster/bgwriter.h"
 #include "postmaster/interrupt.h"
 #include "replication/walreceiver.h"
+#include "storage/fd.h"
 #include "storage/latch.h"
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "activity.h"
 #include "disk_share.h"
 #include "epoch.h"
 #include "flint.h"
@@ -34,6 +37,7 @@
 
 #define ROUND_MS 500
 #define ORDER_POLL_MS 2
+#define SAMPLE_MS 25
 #define SWEEP_REST_MS_MIN 2000
 
 /* A safekeeper sends a message every second, so this many silent rounds mean that it is gone. */
@@ -45,6 +49,7 @@
 pg_noreturn PGDLLEXPORT void flint_janitor_main(Datum argument);
 
 static TimestampTz reported_at;
+static volatile sig_atomic_t has_new_file;
 
 /*
  * Restarts a WAL receiver that hears nothing; the next picks a safekeeper at
@@ -123,23 +128,53 @@ expects_order(void)
 		 !TimestampDifferenceExceeds(PgStartTime, GetCurrentTimestamp(), 2 * ROUND_MS));
 }
 
-/* Sleeps for one round, but polls quickly for a pending order, since a start waits for that. */
+static void
+note_new_file(SIGNAL_ARGS)
+{
+	has_new_file = true;
+	SetLatch(MyLatch);
+}
+
+/*
+ * The agent renames its requests into the data directory.  If we are not told
+ * of one, it waits for the round's end.  Unlike inotify, this way of being told
+ * has no limit for each user.
+ */
+static void
+watch_for_requests(void)
+{
+	pqsignal(SIGIO, note_new_file);
+	(void) fcntl(BasicOpenFile(".", O_RDONLY | O_CLOEXEC), F_NOTIFY, DN_RENAME | DN_MULTISHOT);
+}
+
+/*
+ * Sleeps for one round.  It wakes to sample the load, and polls quickly for a
+ * pending order, since a start waits for that.
+ */
 static void
 rest(void)
 {
 	TimestampTz end = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), ROUND_MS);
 
-	while (!ShutdownRequestPending && GetCurrentTimestamp() < end)
+	while (!ShutdownRequestPending && !ConfigReloadPending && GetCurrentTimestamp() < end)
 	{
+		long		pause = expects_order() ? ORDER_POLL_MS : activity_sample() ? SAMPLE_MS : ROUND_MS;
 		int			events = WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-									   expects_order() ? ORDER_POLL_MS : ROUND_MS,
-									   PG_WAIT_EXTENSION);
+									   pause, PG_WAIT_EXTENSION);
+		bool		was_request = has_new_file;
 
+		has_new_file = false;
+		ResetLatch(MyLatch);
 		orders_carry_out();
-		if (events & WL_LATCH_SET)
+		activity_close_if_asked();
+		if (was_request)
+		{
+			warm_write_list_if_asked();
+			warm_continue();
+		}
+		else if (events & WL_LATCH_SET)
 			break;
 	}
-	ResetLatch(MyLatch);
 }
 
 void
@@ -149,6 +184,7 @@ flint_janitor_main(Datum argument)
 
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, SignalHandlerForShutdownRequest);
+	watch_for_requests();
 	BackgroundWorkerUnblockSignals();
 
 	for (;;)

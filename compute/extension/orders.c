@@ -45,6 +45,7 @@ typedef struct Order
 static const Order orders[] = {
 	{ORDER_SUBSCRIPTIONS, ORDER_SUBSCRIPTIONS ".answer", subscriptions_disable},
 	{ORDER_PASSWORD, ORDER_PASSWORD ".answer", password_set},
+	{ORDER_CREATE, ORDER_CREATE ".answer", creation_run},
 	{ORDER_ORPHANS, ORDER_ORPHANS ".answer", orphans_drop},
 };
 
@@ -143,7 +144,8 @@ orders_carry_out(void)
 	pqsignal(SIGTERM, die);
 	for (int i = 0; i < lengthof(settings); i++)
 		SetConfigOption(settings[i][0], settings[i][1], PGC_SUSET, PGC_S_OVERRIDE);
-	full_disk_exempt_process();
+	if (current->run != creation_run)
+		full_disk_exempt_process();
 	initStringInfo(&result);
 	arguments = read_arguments();
 

@@ -8,6 +8,7 @@
 #include "lib/stringinfo.h"
 #include "nodes/pg_list.h"
 
+#define ORDER_CREATE "flint_create"
 #define ORDER_ORPHANS "flint_kept_orphans"
 #define ORDER_PASSWORD "flint_password"
 #define ORDER_SUBSCRIPTIONS "flint_subscriptions"
@@ -18,7 +19,8 @@
 extern bool orders_are_waiting(void);
 extern void orders_carry_out(void);
 
-/* The orders of orphans.c and password.c */
+/* The orders of creation.c, orphans.c and password.c */
+extern void creation_run(List *arguments, StringInfo result);
 extern void orphans_drop(List *arguments, StringInfo result);
 extern void password_set(List *arguments, StringInfo result);
 

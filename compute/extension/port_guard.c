@@ -21,6 +21,7 @@
 
 #include "flint.h"
 #include "orders.h"
+#include "routed.h"
 #include "shared.h"
 
 #define OPTION "flint.expected_branch"
@@ -64,7 +65,7 @@ check_login(Port *port, int status)
 
 	if (next_authentication_hook)
 		next_authentication_hook(port, status);
-	if (status != STATUS_OK || port->raddr.addr.ss_family == AF_UNIX)
+	if (status != STATUS_OK || port->raddr.addr.ss_family == AF_UNIX || routed_is_verified)
 		return;
 
 	/* With this SQLSTATE, libpq goes on to the URL's next host. */

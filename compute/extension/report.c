@@ -25,6 +25,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "activity.h"
 #include "counters.h"
 #include "feedback.h"
 #include "flint.h"
@@ -253,6 +254,7 @@ report_write(bool is_warming)
 	appendStringInfoSpaces(&text, CRC_DIGITS);
 	appendStringInfo(&text, "{\"oldest_read\":\"%X/%X\",", LSN_FORMAT_ARGS(oldest));
 	append_sessions(&text);
+	activity_report(&text);
 	append_flag(&text, "warming", is_warming);
 	if (!lag.is_stale)
 		appendStringInfo(&text, "\"lag\":{\"bytes\":" UINT64_FORMAT ",\"seconds\":%.3f},",

@@ -236,16 +236,27 @@ read_stretch(const Stretch *stretch)
 	relation_close(relation, NoLock);
 }
 
+static void
+keep_out_of_log(ErrorData *error)
+{
+	error->output_to_server = error->elevel >= PANIC;
+}
+
 void
 flint_warmer_main(Datum argument)
 {
 	Part		part;
 	Stretch		stretch;
 	FILE	   *list;
+	emit_log_hook_type log_hook = emit_log_hook;
 
 	pqsignal(SIGTERM, die);
 	BackgroundWorkerUnblockSignals();
+
+	/* The database may be gone, or take no connections, and then needs no warming. */
+	emit_log_hook = keep_out_of_log;
 	BackgroundWorkerInitializeConnectionByOid(DatumGetObjectId(argument), InvalidOid, 0);
+	emit_log_hook = log_hook;
 
 	/* Use fopen(), because AllocateFile()'s files are closed when a transaction ends. */
 	memcpy(&part, MyBgworkerEntry->bgw_extra, sizeof(part));
