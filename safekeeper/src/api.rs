@@ -96,6 +96,7 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
         .route("/v1/stock-readers", get(stock_readers))
         .route("/v1/usage", get(usage))
         .route("/v1/refusals", put(refuse))
+        .route("/router/epochs", post(epochs))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
         .with_state(member)
 }
@@ -134,6 +135,15 @@ async fn status_with_room(
     };
     let room = member.handles.get(branch).map_or(Ok(()), |it| seats.check(it.origin.tenant));
     room.map(|()| status).map_err(|limit| ApiError::new(StatusCode::TOO_MANY_REQUESTS, limit))
+}
+
+async fn epochs(
+    member: AppState,
+    Json(branches): Json<Vec<BranchId>>,
+) -> ApiResult<Json<BTreeMap<BranchId, u64>>> {
+    member.catch_up().await.map_err(ApiError::unavailable)?;
+    let epoch = |id| Some((id, member.handles.get(id)?.position.borrow().epoch));
+    Ok(Json(branches.into_iter().filter_map(epoch).collect()))
 }
 
 async fn usage(member: AppState) -> ApiResult<Json<BTreeMap<BranchId, WalUsage>>> {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Role, StartOutcome, StartQuery, Started,
-    StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, NEEDS_RESTART, NOT_IDLE, Restart, Role,
+    StartOutcome, StartQuery, Started, StopQuery,
 };
 use flint_proto::bundle::BundleFile;
 use flint_proto::safekeeper_api::BranchStatus;
@@ -84,6 +84,7 @@ impl Compute {
                     }
                 }
             }
+            _ if how.restart == Restart::Now => {}
             _ => {
                 self.host.check_spec(&spec, how).await?;
                 if self.is_running()
@@ -97,6 +98,9 @@ impl Compute {
                     run.save(&self.host.layout)?;
                     self.status.send_replace(Some(run.status()));
                     return Ok(unchanged(run.status()));
+                }
+                if self.is_running() && how.restart == Restart::Refuse {
+                    return Err(ApiError::conflict("it needs a restart").with_code(NEEDS_RESTART));
                 }
             }
         }
@@ -141,7 +145,8 @@ impl Compute {
             guard.kill();
         }
         (run.spec.limits, run.spec.outbound) = (order.limits, order.outbound.clone());
-        let renewed = ComputeSpec { credential: order.credential.clone(), ..run.spec.clone() };
+        let (credential, router_keys) = (order.credential.clone(), order.router_keys.clone());
+        let renewed = ComputeSpec { credential, router_keys, ..run.spec.clone() };
         // If the files cannot be written, the specs differ, and the start deals with the compute.
         if reload::put_secrets(run, &renewed).is_ok() {
             run.spec = renewed;
@@ -205,8 +210,14 @@ impl Compute {
     }
 
     pub async fn stop(&mut self, how: StopQuery) -> ApiResult<()> {
-        let StopQuery { force, forget, has_successor, drain_millis } = how;
+        let StopQuery { force, forget, has_successor, drain_millis, if_idle_seconds } = how;
         let was_running = !force && self.is_running();
+        if let Some(seconds) = if_idle_seconds {
+            match self.run.as_ref().filter(|_| was_running) {
+                Some(run) if orders::consents_to_stop(&run.data_dir, seconds).await => {}
+                _ => return Err(ApiError::conflict("it is not idle").with_code(NOT_IDLE)),
+            }
+        }
         if was_running && drain_millis > 0 {
             self.drain(Duration::from_millis(drain_millis.into())).await?;
         }

@@ -40,13 +40,13 @@ const DEFAULTS: [(&str, &str); 13] = [
 ];
 
 /// The text of `pg_hba.conf`. The socket is in the data directory, so only the agent and the host's
-/// operator can reach it.
+/// operator can reach it. The sessions of a router's pool count as local too.
 ///
 /// No rule allows physical replication: a base backup would lack every table, and the WAL here can
 /// be ahead of the quorum's. The safekeepers serve the real stream.
 pub fn hba(rules: &[HostRule], requires_tls: bool) -> Result<String, String> {
     let kind = if requires_tls { "hostssl" } else { "host" };
-    let own = format!("local all postgres trust\nhost \"{PROBE_NAME}\" \"{PROBE_NAME}\" all md5\n");
+    let own = format!("local all all trust\nhost \"{PROBE_NAME}\" \"{PROBE_NAME}\" all md5\n");
     let everyone = [HostRule::default()];
     let mut rules = if rules.is_empty() { &everyone } else { rules }.iter();
     rules.try_fold(own, |text, rule| Ok(format!("{text}{kind} {}\n", rule.line()?)))
@@ -123,11 +123,12 @@ fn conninfo(spec: &ComputeSpec, endpoint: &str) -> String {
 }
 
 /// The files that the extension and libpq read at each use, so that they change without a reload.
-pub fn secrets(spec: &ComputeSpec) -> [(&'static str, String); 3] {
+pub fn secrets(spec: &ComputeSpec) -> [(&'static str, String); 4] {
     let credential = &spec.credential.0;
     [
         ("flint_token", credential.clone()),
         (PASSFILE, format!("*:*:*:*:{credential}\n")),
+        ("flint_router_keys", spec.router_keys.0.clone()),
         ("flint_own_password", spec.own_password.clone().unwrap_or_default()),
     ]
 }

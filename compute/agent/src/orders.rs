@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use flint_host::files::missing_is_fine;
 use flint_pg::Lsn;
-use flint_proto::agent_api::SetPassword;
+use flint_proto::agent_api::{Creation, SetPassword};
 use flint_service::{ApiError, ApiResult};
 
 use crate::data_dir;
@@ -15,6 +15,11 @@ use crate::data_dir;
 /// While this file exists, no subscription starts. It is empty.
 pub const SUBSCRIPTIONS: &str = "flint_subscriptions";
 const PASSWORD: &str = "flint_password";
+const CREATE: &str = "flint_create";
+/// The extension's `activity.c` renames this order to [`CONSENT`], or else removes it.
+const SUSPEND: &str = "flint_suspend";
+const CONSENT: &str = "flint_suspended";
+const CONSENT_WAIT: Duration = Duration::from_secs(2);
 const ANSWER_WAIT: Duration = Duration::from_secs(20);
 const ANSWER_BYTES_MAX: u64 = 1 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -22,22 +27,48 @@ const UNDEFINED_OBJECT: &str = "42704";
 
 /// Returns an LSN just before the change's commit. The controller gives one order at a time.
 pub async fn set_password(dir: &Path, order: &SetPassword) -> ApiResult<Lsn> {
-    let SetPassword { role, verifier } = order;
-    if [role, verifier].iter().any(|text| text.contains(char::is_control)) {
-        return Err(ApiError::bad_request("a role or a verifier has no control character"));
+    let lsn = give(dir, PASSWORD, &[&order.role, &order.verifier], &order.role).await?;
+    Ok(lsn.parse().context("the primary's answer is not an LSN")?)
+}
+
+/// Returns false if the role or the database exists already.
+pub async fn create(dir: &Path, order: &Creation) -> ApiResult<bool> {
+    let (arguments, role) = match order {
+        Creation::Role(SetPassword { role, verifier }) => (["role", role, verifier], role),
+        Creation::Database { name, owner } => (["database", name, owner], owner),
+    };
+    Ok(give(dir, CREATE, &arguments, role).await? == "true")
+}
+
+/// `role` is the one that the order names.
+async fn give(dir: &Path, order: &str, arguments: &[&str], role: &str) -> ApiResult<String> {
+    if arguments.iter().any(|text| text.contains(char::is_control)) {
+        return Err(ApiError::bad_request("a name or a verifier has no control character"));
     }
     let id = flint_host::random_hex(8);
-    data_dir::put(dir, PASSWORD, format!("{id}\n{role}\n{verifier}\n").as_bytes())
+    data_dir::put(dir, order, format!("{id}\n{}\n", arguments.join("\n")).as_bytes())
         .map_err(ApiError::unavailable)?;
-    let outcome = answer(dir, PASSWORD, &id).await;
-    remove(dir, PASSWORD).map_err(ApiError::unavailable)?;
-    match outcome {
-        Err(error) if error.code == UNDEFINED_OBJECT => {
-            Err(ApiError::not_found(format!("there is no role {role:?}")))
-        }
-        Err(error) => Err(ApiError::new(error.status, error.message)),
-        Ok(lsn) => Ok(lsn.parse().context("the primary's answer is not an LSN")?),
+    let outcome = answer(dir, order, &id).await;
+    remove(dir, order).map_err(ApiError::unavailable)?;
+    outcome.map_err(|error| match error.code.as_str() {
+        UNDEFINED_OBJECT => ApiError::not_found(format!("there is no role {role:?}")),
+        _ => ApiError::new(error.status, error.message),
+    })
+}
+
+/// Whether the compute has been idle for that long. If so, it begins no work for some seconds.
+pub async fn consents_to_stop(dir: &Path, seconds: u32) -> bool {
+    let (order, consent, started) = (dir.join(SUSPEND), dir.join(CONSENT), Instant::now());
+    if missing_is_fine(std::fs::remove_file(&consent)).is_err()
+        || data_dir::put(dir, SUSPEND, seconds.to_string().as_bytes()).is_err()
+    {
+        return false;
     }
+    while order.exists() && started.elapsed() < CONSENT_WAIT {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+    std::fs::remove_file(order).ok();
+    consent.exists()
 }
 
 /// Waits for the answer to [`SUBSCRIPTIONS`], and returns the subscriptions that were enabled.

@@ -30,6 +30,7 @@ pub fn is_same_server(one: &ComputeSpec, other: &ComputeSpec) -> bool {
         has_stock_readers,
         delayed_from,
         credential: one.credential.clone(),
+        router_keys: one.router_keys.clone(),
         own_password: one.own_password.clone(),
         limits: one.limits,
         outbound: one.outbound.clone(),
@@ -125,7 +126,11 @@ async fn change(
     match file_settings::verdict(run, &doubtful).await {
         Some(Verdict::InEffect) => Ok(true),
         // Without a verdict, only a restart is sure to bring them into effect.
-        Some(Verdict::NeedsRestart) | None => Ok(false),
+        // The restart may be put off, and until then no part of the change is in effect.
+        Some(Verdict::NeedsRestart) | None => {
+            load(run, old).ok();
+            Ok(false)
+        }
         Some(Verdict::Refused(cause)) => {
             load(run, old)?;
             await_reload().await.ok();

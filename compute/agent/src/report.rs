@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use flint_proto::agent_api::{Health, Report};
 
-use crate::{data_dir, log};
+use crate::{data_dir, log, warm};
 
 const CRC_DIGITS: usize = 8;
 const BYTES_MAX: u64 = 4096;
@@ -29,7 +29,10 @@ pub fn read(dir: &Path) -> Option<(Report, Duration)> {
         let (crc, json) = bytes.split_at_checked(CRC_DIGITS)?;
         let is_whole = crc == format!("{:08x}", crc32c::crc32c(json)).as_bytes();
         let report: Report = serde_json::from_slice(json).ok().filter(|_| is_whole)?;
-        Some((bounded(Report { lag: report.lag.filter(|_| age < STALE_AFTER), ..report }), age))
+        // The compute may not have seen its list of pages yet.
+        let warming = report.warming || dir.join(warm::LIST).exists();
+        let lag = report.lag.filter(|_| age < STALE_AFTER);
+        Some((bounded(Report { lag, warming, ..report }), age))
     })
 }
 

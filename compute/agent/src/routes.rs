@@ -10,8 +10,8 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, SetPassword, SettingsCheck, StartOutcome, StartQuery,
-    StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Creation, Restart, SetPassword, SettingsCheck,
+    StartOutcome, StartQuery, StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
 use flint_proto::setting_rules;
@@ -32,6 +32,7 @@ pub fn router(registry: Registry) -> Router {
         .route("/v1/identity", get(async move || Json(identity)))
         .route("/v1/computes/{tenant}/{endpoint}/pages", pages)
         .route("/v1/computes/{tenant}/{endpoint}/password", put(set_password))
+        .route("/v1/computes/{tenant}/{endpoint}/create", post(create))
         .route("/v1/needs", post(check_needs))
         .route("/v1/settings", post(check_settings))
         .route("/v1/computes", get(list))
@@ -64,7 +65,9 @@ async fn start(
 ) -> ApiResult<Json<StartOutcome>> {
     // Only a change of settings is refused for its size. A lowered limit must reach the compute.
     let own_before = registry.status(&key).map(|it| it.spec.settings).unwrap_or_default();
-    if how.check_branch_settings || (spec.settings != own_before && !spec.settings.is_empty()) {
+    let is_change =
+        how.check_branch_settings || (spec.settings != own_before && !spec.settings.is_empty());
+    if is_change && how.restart != Restart::Now {
         let settings = setting_rules::of_endpoint(spec.role, &spec.branch_settings, &spec.settings);
         settings_check::check_fit(&registry.host, &settings, spec.limits).await?;
     }
@@ -111,6 +114,14 @@ async fn set_password(
     order: Json<SetPassword>,
 ) -> ApiResult<Json<Lsn>> {
     orders::set_password(&running_dir(&registry, &key)?, &order).await.map(Json)
+}
+
+async fn create(
+    registry: Computes,
+    Path(key): Key,
+    order: Json<Creation>,
+) -> ApiResult<Json<bool>> {
+    orders::create(&running_dir(&registry, &key)?, &order).await.map(Json)
 }
 
 async fn check_needs(registry: Computes, needs: Json<Needs>) -> ApiResult<Json<Vec<Unmet>>> {

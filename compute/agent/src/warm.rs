@@ -11,6 +11,8 @@ use tokio::task::block_in_place;
 use crate::data_dir;
 
 pub const LIST_BYTES_MAX: usize = 64 << 20;
+/// The compute removes this file when it has read the pages in it.
+pub const LIST: &str = "flint_warm";
 const REQUEST: &str = "flint_pages_wanted";
 const LIST_WAIT: Duration = Duration::from_secs(10);
 
@@ -27,12 +29,12 @@ pub async fn list(dir: &Path) -> ApiResult<Vec<u8>> {
         if started.elapsed() > LIST_WAIT {
             return Err(failed(&"it does not answer"));
         }
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        tokio::time::sleep(Duration::from_millis(2)).await;
     }
     let list = block_in_place(|| data_dir::get(dir, "flint_pages", LIST_BYTES_MAX as u64));
     list.map(|(list, _)| list).map_err(|error| failed(&error))
 }
 
 pub fn begin(dir: &Path, list: &[u8]) -> ApiResult<()> {
-    block_in_place(|| data_dir::put(dir, "flint_warm", list)).map_err(ApiError::unavailable)
+    block_in_place(|| data_dir::put(dir, LIST, list)).map_err(ApiError::unavailable)
 }

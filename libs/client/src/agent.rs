@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, SetPassword, SettingsCheck, StartOutcome, StartQuery,
-    StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Creation, SetPassword, SettingsCheck, StartOutcome,
+    StartQuery, StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
 use reqwest::Method;
@@ -63,6 +63,10 @@ impl Agent {
 
     pub fn set_password(&self, key: &ComputeKey, order: &SetPassword) -> Call<Lsn> {
         self.compute(Method::PUT, key, "/password").json(order).json_answer()
+    }
+
+    pub fn create(&self, key: &ComputeKey, order: &Creation) -> Call<bool> {
+        self.compute(Method::POST, key, "/create").json(order).json_answer()
     }
 
     pub fn unmet_needs(&self, needs: &Needs) -> Call<Vec<Unmet>> {

@@ -7,10 +7,12 @@ mod agent;
 mod call;
 mod pageserver;
 mod retry;
+mod router;
 mod safekeeper;
 
 pub use agent::Agent;
 pub use call::{Call, Chunks, Client, ClientError, Server, TRANSFER_TIMEOUT};
 pub use pageserver::Pageserver;
 pub use retry::{Failures, ask_any, first_answer};
+pub use router::{Controller, Router};
 pub use safekeeper::Safekeeper;

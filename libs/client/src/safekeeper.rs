@@ -32,6 +32,10 @@ impl Safekeeper {
         self.branch(Method::POST, branch, "/epochs").query(&request).json_answer()
     }
 
+    pub fn epochs(&self, branches: &[BranchId]) -> Call<BTreeMap<BranchId, u64>> {
+        self.0.call(Method::POST, "/router/epochs").json(&branches).json_answer()
+    }
+
     pub fn wal(&self, branch: BranchId, range: &WalRange) -> Call<Bytes> {
         self.branch(Method::GET, branch, "/wal").query(range).raw_answer()
     }

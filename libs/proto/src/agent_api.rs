@@ -11,6 +11,7 @@
 //! | `GET /v1/computes/{tenant}/{endpoint}/pages` | | The list of the pages in its caches |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/pages` | Another's list | 204. It reads them in the background. |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/password` | [`SetPassword`] | An LSN just before the change's commit |
+//! | `POST /v1/computes/{tenant}/{endpoint}/create` | [`Creation`] | Whether it is new |
 //! | `POST /v1/needs` | [`Needs`](crate::host_needs::Needs) | Those that this host does not meet |
 //! | `POST /v1/settings` | [`SettingsCheck`] | 204, if Postgres takes them |
 //! | `GET /v1/identity` | | A number that tells this agent from any other |
@@ -39,6 +40,10 @@ use crate::{BranchId, TenantId};
 
 /// The error code of a start that failed because another program has the compute's port.
 pub const PORT_TAKEN: &str = "port_taken";
+/// The error code of a start that [`Restart::Refuse`] has stopped. Nothing has changed.
+pub const NEEDS_RESTART: &str = "needs_restart";
+/// The error code of a stop that [`StopQuery::if_idle_seconds`] has prevented.
+pub const NOT_IDLE: &str = "not_idle";
 
 /// A key prints as it appears in a route.
 #[derive(Debug, Display, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -112,6 +117,9 @@ pub struct ComputeSpec {
     /// Opens the branch's storage to the compute and its agent. A running compute takes a new one.
     #[serde(default)]
     pub credential: Credential,
+    /// The branch's secret for routers, and the routers' public key. They come with the credential.
+    #[serde(default)]
+    pub router_keys: Credential,
     /// The hash of the password of `postgres`, while the branch's data may still have its parent's.
     pub own_password: Option<String>,
     #[serde(default)]
@@ -169,6 +177,12 @@ pub struct Report {
     /// The number of sessions, without those that stream WAL.
     #[serde(default)]
     pub connections: u32,
+    /// The average number of sessions at work. On a primary, only those that wanted a replica count.
+    #[serde(default)]
+    pub read_load: f64,
+    /// How long ago the last login or statement was, or 0 while something needs the compute.
+    #[serde(default)]
+    pub idle_seconds: u32,
     pub warming: bool,
     /// The lag is `None` unless the compute has just heard from a safekeeper.
     pub lag: Option<Lag>,
@@ -287,6 +301,19 @@ pub struct StartQuery {
     pub disable_subscriptions: bool,
     /// A user is changing the branch's settings, so one that Postgres does not take is an error.
     pub check_branch_settings: bool,
+    pub restart: Restart,
+}
+
+/// What becomes of a running compute whose spec differs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restart {
+    #[default]
+    IfNeeded,
+    /// The caller wants to prepare for a restart.
+    Refuse,
+    /// The same spec has just been refused, so it is not checked again.
+    Now,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -300,6 +327,16 @@ pub struct StopQuery {
     pub has_successor: bool,
     /// How long transactions that are under way get to finish.
     pub drain_millis: u32,
+    /// The compute goes on running unless it has been idle for this long.
+    pub if_idle_seconds: Option<u32>,
+}
+
+/// A role or a database, to be made unless it exists.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Creation {
+    Role(SetPassword),
+    Database { name: String, owner: String },
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ pub mod outbound;
 pub mod page;
 pub mod pageserver_api;
 pub mod push;
+pub mod router_api;
 pub mod safekeeper_api;
 pub mod setting_rules;
 pub mod settings;

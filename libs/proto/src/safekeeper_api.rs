@@ -15,6 +15,8 @@
 //! | `PUT /v1/refusals` | [`Refusals`] | 204, once this member has them in place of its earlier ones |
 //! | `POST /v1/offload?`[`Offload`] | | 204, once the object store has all WAL that was acknowledged before the call |
 //! | `POST /v1/scrub` | | 204, once this member has checked its WAL, and the object store's if it leads |
+//!
+//! It has one more route [for routers](crate::router_api).
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -73,12 +73,15 @@ pub enum Caller {
     Operator,
     Tenant(Name),
     Compute(Claims),
+    /// A router's token opens the routes below `/router/`, and `/metrics`.
+    Router,
 }
 
 impl Caller {
     /// Who `offered` shows the caller of a storage service to be.
     pub fn of_storage(storage_token: &Token, offered: &str) -> ApiResult<Caller> {
         match storage_token.verify(offered.as_bytes()) {
+            Err(_) if storage_token.for_routers().matches(offered.as_bytes()) => Ok(Caller::Router),
             Ok(claims) => Ok(claims.map_or(Caller::Operator, Caller::Compute)),
             Err(BadToken::Wrong) => Err(ApiError::wrong_token()),
             Err(expired) => Err(ApiError::new(StatusCode::UNAUTHORIZED, expired)),
@@ -207,6 +210,13 @@ async fn admit(service: State<Arc<dyn Service>>, mut request: Request, next: Nex
         Some(token) => match service.authenticate(token) {
             Ok(Caller::Compute(claims)) if !service.is_open_to(&claims, &request) => {
                 Err(not_for_computes())
+            }
+            Ok(caller)
+                if (caller == Caller::Router) != request.uri().path().starts_with("/router/") =>
+            {
+                let message =
+                    "the routers' token opens the routes for routers, and no other token does";
+                Err(ApiError::new(StatusCode::FORBIDDEN, message))
             }
             caller => caller.map(|caller| drop(request.extensions_mut().insert(caller))),
         },

@@ -3,7 +3,7 @@
 //! Between services it is on for a whole process or off. Every service shows a certificate for the
 //! name `flint`, whatever its address, and clients prove who they are by a token, as without TLS.
 //!
-//! Agents show another certificate, so that a compute host cannot pose as storage and be sent its
+//! Agents and routers show another certificate, so that they cannot pose as storage and be sent its
 //! token. That one also has an authority of its own, because a replica's libpq can check the
 //! safekeeper's authority but not a name that differs from its address.
 
@@ -49,7 +49,7 @@ pub enum Peer {
 
 impl Peer {
     pub fn of_program(name: &str) -> Peer {
-        if name == "flint-agent" { Peer::Agent } else { Peer::Service }
+        if ["flint-agent", "flint-router"].contains(&name) { Peer::Agent } else { Peer::Service }
     }
 
     /// The name that the certificate is for.
@@ -120,10 +120,20 @@ pub fn client(folder: &Path, peer: Peer) -> anyhow::Result<ClientConfig> {
         authority.display(),
         folder.display()
     );
+    client_with(AnyAddress(Some((verifier(&authority)?, peer))))
+}
+
+/// The settings of a client that accepts any certificate. The server must then prove itself in
+/// another way, which is bound to the connection.
+pub fn client_of_anyone() -> anyhow::Result<ClientConfig> {
+    client_with(AnyAddress(None))
+}
+
+fn client_with(verifier: AnyAddress) -> anyhow::Result<ClientConfig> {
     Ok(ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(AnyAddress(verifier(&authority)?, peer)))
+        .with_custom_certificate_verifier(Arc::new(verifier))
         .with_no_client_auth())
 }
 
@@ -199,6 +209,12 @@ impl Identity {
         Ok(Identity(config.into()))
     }
 
+    /// Offers this protocol by ALPN.
+    pub fn with_protocol(mut self, protocol: &[u8]) -> Identity {
+        Arc::make_mut(&mut self.0).alpn_protocols = vec![protocol.into()];
+        self
+    }
+
     pub async fn accept(&self, socket: TcpStream) -> io::Result<Stream> {
         let handshake = TlsAcceptor::from(self.0.clone()).accept(socket);
         Ok(Either::Right(Box::new(timeout(HANDSHAKE_WAIT, handshake).await??.into())))
@@ -231,8 +247,9 @@ pub async fn connect(socket: TcpStream) -> io::Result<Stream> {
 }
 
 /// Checks a certificate in full, for the peer's name in place of the address that was dialled.
+/// Without a peer, it checks only that the server has the certificate's key.
 #[derive(Debug)]
-struct AnyAddress(Arc<WebPkiServerVerifier>, Peer);
+struct AnyAddress(Option<(Arc<WebPkiServerVerifier>, Peer)>);
 
 impl ServerCertVerifier for AnyAddress {
     fn verify_server_cert(
@@ -243,7 +260,8 @@ impl ServerCertVerifier for AnyAddress {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        self.0.verify_server_cert(certificate, intermediates, &self.1.server_name(), ocsp, now)
+        let Some((verifier, peer)) = &self.0 else { return Ok(ServerCertVerified::assertion()) };
+        verifier.verify_server_cert(certificate, intermediates, &peer.server_name(), ocsp, now)
     }
 
     fn verify_tls12_signature(
@@ -252,7 +270,8 @@ impl ServerCertVerifier for AnyAddress {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
+        let algorithms = provider().signature_verification_algorithms;
+        rustls::crypto::verify_tls12_signature(message, certificate, signature, &algorithms)
     }
 
     fn verify_tls13_signature(
@@ -261,10 +280,11 @@ impl ServerCertVerifier for AnyAddress {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
+        let algorithms = provider().signature_verification_algorithms;
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
+        provider().signature_verification_algorithms.supported_schemes()
     }
 }

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use aws_lc_rs::signature::Ed25519KeyPair;
 use flint_host::{files, random_hex};
+use flint_proto::BranchId;
 use flint_proto::credential::{self, Claims, Credential};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
@@ -68,9 +70,13 @@ impl Token {
         &self.0
     }
 
-    fn sign(&self, claim: &str) -> String {
+    fn mac(&self, claim: &str) -> [u8; 32] {
         let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("any length will do");
-        hex::encode(&mac.chain_update(claim).finalize().into_bytes()[..24])
+        mac.chain_update(claim).finalize().into_bytes().into()
+    }
+
+    fn sign(&self, claim: &str) -> String {
+        hex::encode(&self.mac(claim)[..24])
     }
 
     pub fn for_metrics(&self) -> Token {
@@ -83,7 +89,22 @@ impl Token {
         Token(format!("{}.{}", self.sign(&format!("agent {name}")), self.sign("metrics")).into())
     }
 
-    /// The metrics token that is part of an agent's token.
+    /// Derives the token that all routers share. It ends with the metrics token too.
+    pub fn for_routers(&self) -> Token {
+        Token(format!("{}.{}", self.sign("routers"), self.sign("metrics")).into())
+    }
+
+    /// The key with which the holders of this token introduce clients to computes.
+    pub fn signing_key(&self) -> Ed25519KeyPair {
+        Ed25519KeyPair::from_seed_unchecked(&self.mac("signing key")).expect("it has 32 bytes")
+    }
+
+    /// Derives the secret with which a branch's computes prove themselves to routers, in hex.
+    pub fn route_secret(&self, branch: BranchId) -> String {
+        hex::encode(self.mac(&format!("route {branch}")))
+    }
+
+    /// The metrics token that is part of an agent's or a router's token.
     pub fn metrics_part(&self) -> Option<Token> {
         Token::new(self.0.split_once('.')?.1).ok()
     }

@@ -1,0 +1,197 @@
+//! `flint-router`: the one address of every branch. The README has the rules that it keeps.
+
+mod cancel;
+mod dial;
+mod fence;
+mod follow;
+mod front;
+mod login;
+mod peer;
+mod pool;
+mod quota;
+mod relay;
+mod search;
+mod server;
+mod session;
+mod shared;
+mod sharing;
+mod startup;
+mod table;
+mod wire;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use flint_client::{Client, Controller};
+use flint_host::{DirLock, descriptors};
+use flint_proto::agent_api::Name;
+use flint_service::accept::Acceptor;
+use flint_service::{Token, tls};
+use tokio::net::{TcpSocket, UdpSocket};
+
+use crate::dial::Dialer;
+use crate::quota::Quota;
+use crate::shared::Router;
+use crate::table::Table;
+use crate::wire::sqlstate::{OVER_LIMIT, TOO_MANY_CONNECTIONS};
+
+const ROUTES_FILE: &str = "routes.json";
+const BACKLOG: u32 = 4096;
+/// Room for clients that have not named a branch, so that one past a limit can be told which.
+const STRANGERS_MIN: u32 = 256;
+const MEMORY_KILOBYTES_MAX: usize = 2 << 20;
+
+/// Takes SQL connections for every branch, and passes each to a server that can serve it.
+#[derive(Debug, clap::Parser)]
+#[command(name = "flint-router", version)]
+struct Settings {
+    /// Where the router keeps a copy of its routes, to start while the controller is down
+    #[arg(long)]
+    dir: PathBuf,
+    /// The token that `flint token router` prints
+    #[arg(long)]
+    token_file: PathBuf,
+    /// The origin of the controller, such as http://127.0.0.1:7400
+    #[arg(long, value_name = "URL")]
+    controller: String,
+    /// The authority that signed the controller's certificate [default: the machine's]
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<String>,
+    /// The address for SQL connections
+    #[arg(long, default_value = "127.0.0.1:5432")]
+    listen_sql: SocketAddr,
+    /// Let other routers of this user listen there too; the kernel spreads the clients
+    #[arg(long)]
+    share_port: bool,
+    /// The address of the HTTP API, which the other routers must reach
+    #[arg(long, default_value = "127.0.0.1:7440")]
+    listen_http: String,
+    /// Its name among the nodes, which no other router may have [default: router-HOSTNAME]
+    #[arg(long)]
+    name: Option<Name>,
+    /// Makes SQL connections use TLS, from clients and to computes: a folder with tls.crt and tls.key
+    #[arg(long, value_name = "FOLDER")]
+    sql_tls: Option<String>,
+    /// How many clients it takes in all, if the limit on open files allows
+    #[arg(long, default_value_t = 50_000, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
+    router_connections: u32,
+    /// How many clients it takes for one tenant
+    #[arg(long, default_value_t = 10_000)]
+    router_tenant_connections: u32,
+}
+
+/// With one thread for all connections, no message waits for a second thread to wake. To use more
+/// cores, run more routers.
+fn main() -> ExitCode {
+    let settings = flint_service::prepare("info");
+    flint_service::run(tokio::runtime::Builder::new_multi_thread().worker_threads(1), run(settings))
+}
+
+async fn run(settings: Settings) -> anyhow::Result<()> {
+    let shutdown = flint_service::shutdown_signal()?;
+    let _lock = DirLock::acquire(&settings.dir)?;
+    let http = flint_service::bind(&settings.listen_http).await?;
+    let sql =
+        bind(&settings).with_context(|| format!("cannot listen on {}", settings.listen_sql))?;
+    let token = Token::load(&settings.token_file)?;
+    let (origin, sql_tls) = (&settings.controller, tls::chosen(&settings.sql_tls));
+    let controller = Client::for_api(origin, token.clone(), tls::chosen(&settings.ca_file))?;
+    let chain = sql_tls.map(|it| tls::certificates(&it.join(tls::CERTIFICATE))).transpose()?;
+
+    let for_clients = descriptors::share("clients", settings.router_connections + STRANGERS_MIN, 5);
+    let clients = for_clients
+        .saturating_sub(STRANGERS_MIN)
+        .max(for_clients / 2)
+        .min(settings.router_connections);
+    let servers = descriptors::share("connections to computes", for_clients, 2) as usize;
+    let sockets = Quota::new("connections to computes", TOO_MANY_CONNECTIONS, servers, servers / 2);
+    let tenant_clients = settings.router_tenant_connections as usize;
+    let (file, mut table) = (settings.dir.join(ROUTES_FILE), Table::default());
+    follow::load(&file)?.map(|saved| table.apply(saved));
+    let router = Arc::new(Router {
+        address: reachable(http.local_addr()?, &table, origin).await?.to_string(),
+        controller: Controller(controller.server(origin)),
+        peers: Client::for_agents(token.clone())?,
+        identity: sql_tls
+            .map(tls::Identity::load)
+            .transpose()?
+            .map(|it| it.with_protocol(dial::ALPN)),
+        dialer: Dialer::new(token.signing_key(), chain.map(|it| it[0].to_vec()), sockets)?,
+        token,
+        table: table.into(),
+        is_listening: false.into(),
+        cancels: Default::default(),
+        connections: Quota::new(
+            "connections",
+            TOO_MANY_CONNECTIONS,
+            clients as usize,
+            tenant_clients,
+        ),
+        memory: Quota::new(
+            "kB of statements",
+            OVER_LIMIT,
+            MEMORY_KILOBYTES_MAX,
+            MEMORY_KILOBYTES_MAX / 4,
+        ),
+    });
+
+    let name = settings.name.map_or_else(name_from_host, Ok)?;
+    tokio::spawn(follow::follow_controller(router.clone(), name));
+    tokio::spawn(follow::follow_safekeepers(router.clone()));
+    tokio::spawn(follow::keep_saving(router.clone(), file));
+    tokio::spawn(follow::keep_sweeping(router.clone()));
+    let serve_sql = async {
+        // Until then, clients go to the other routers, and none is told that its branch is unknown.
+        while router.table.lock().version.run == 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        let listener = sql.listen(BACKLOG).context("cannot listen for SQL")?;
+        router.is_listening.store(true, std::sync::atomic::Ordering::SeqCst);
+        tracing::info!("serving SQL on {}", settings.listen_sql);
+        let acceptor = Acceptor::new("SQL", for_clients, 5);
+        tokio::spawn(front::listen(router.clone(), listener, acceptor, shutdown.clone()));
+        anyhow::Ok(())
+    };
+    let serve_sql = async { shutdown.run_until_cancelled(serve_sql).await.unwrap_or(Ok(())) };
+    let serve_http = flint_service::http::serve(
+        http,
+        shared::routes(router.clone()),
+        router.clone(),
+        shutdown.clone(),
+    );
+    tokio::try_join!(serve_sql, serve_http).map(drop)
+}
+
+fn bind(settings: &Settings) -> std::io::Result<TcpSocket> {
+    let address = settings.listen_sql;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_reuseport(settings.share_port)?;
+    socket.bind(address).map(|()| socket)
+}
+
+fn name_from_host() -> anyhow::Result<Name> {
+    let host = dns_lookup::get_hostname()?;
+    format!("router-{:.56}", host.replace('.', "-")).parse().context("give the router a --name")
+}
+
+/// For a wildcard, this is the address from which the host would reach the other services.
+async fn reachable(own: SocketAddr, table: &Table, controller: &str) -> anyhow::Result<SocketAddr> {
+    if !own.ip().is_unspecified() {
+        return Ok(own);
+    }
+    let origin: axum::http::Uri = controller.parse()?;
+    let controller = format!("{}:1", origin.host().unwrap_or_default());
+    // This sends nothing. A controller that is down may have no name in DNS.
+    let socket = UdpSocket::bind((own.ip(), 0)).await?;
+    for other in [&controller].into_iter().chain(&table.safekeepers) {
+        if socket.connect(other).await.is_ok() {
+            return Ok((socket.local_addr()?.ip(), own.port()).into());
+        }
+    }
+    anyhow::bail!("cannot find a route to the controller at {origin}")
+}
