@@ -17,8 +17,8 @@ run: build ## Start Flint with a primary and a replica, and print how to connect
 	@$(FLINT) endpoint start replica --replica >/dev/null
 	@echo
 	@echo "Flint is running. Connect to it with:"
-	@echo "  primary:  dist/pgsql/bin/psql $$($(FLINT) endpoint url primary)"
-	@echo "  replica:  dist/pgsql/bin/psql $$($(FLINT) endpoint url replica)"
+	@echo "  primary:  dist/pgsql/bin/psql '$$($(FLINT) branch url main --write)'"
+	@echo "  replica:  dist/pgsql/bin/psql '$$($(FLINT) branch url main --read)'"
 	@echo "Stop it with 'make stop'."
 
 stop: ## Stop what "make run" started, and keep the data
@@ -34,6 +34,8 @@ image: build ## Build the package, and from it the Docker image for docker-compo
 	@scripts/package image
 
 test: build ## Run the Rust tests and pytest; PYTEST_ARGS chooses among the latter
+	@scripts/deps libpostgresql-jdbc-java postgresql-client \
+		$(if $(shell command -v node),,nodejs) $(if $(shell command -v javac),,default-jdk-headless)
 	scripts/cargo test --locked --workspace
 	scripts/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 

@@ -14,8 +14,8 @@ x-service: &service
   tmpfs: [/tmp, /var/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  # Compose stops a service before those that it depends on: the controller, the computes, the page
-  # server, and last the safekeepers. An agent that has to force its computes can take 100 seconds.
+  # Compose stops a service before those that it depends on: the router, the controller, the computes, the
+  # page server, and last the safekeepers. An agent that has to force its computes can take 100 seconds.
   # Raise this if the primaries need longer to save their unlogged tables.
   stop_grace_period: 2m
   healthcheck: *health
@@ -117,11 +117,8 @@ services:
     volumes: ["pageserver:/data", "objects:/objects", "secrets:/secrets"]
     depends_on: [safekeeper-1, safekeeper-2, safekeeper-3]
 
-  # It gets the first primary, and its endpoints can be reached from this machine.
-  compute-0:
-    <<: *compute
-    ports:
-      - ${FLINT_PUBLISH_ON:-127.0.0.1}:${FLINT_ENDPOINT_PORTS:-25432-25463}:${FLINT_ENDPOINT_PORTS:-25432-25463}
+  # It gets the first primary.
+  compute-0: *compute
 
   # For more: docker compose up -d --scale compute=3
   compute: *compute
@@ -141,7 +138,9 @@ services:
       FLINT_PAGESERVER_HTTP: pageserver:7000
       FLINT_PAGESERVER_PAGES: pageserver:7421
       FLINT_FIND_AGENTS: compute-0:7000,compute:7000
-      FLINT_ENDPOINT_PORTS: ${FLINT_ENDPOINT_PORTS:-25432-25463}
+      FLINT_ROUTER_ADDRESS: ${FLINT_SQL_HOST:-127.0.0.1}:${FLINT_SQL_PORT:-25432}
+      FLINT_ROUTER_SSLMODE: ${FLINT_ROUTER_SSLMODE:-}
+      FLINT_ROUTER_TOKEN_FILE: /router-secrets/router-token
       FLINT_API_TLS: ${FLINT_API_TLS:-}
       # For the flint command in this container
       FLINT_API: ${FLINT_API:-http://localhost:7400}
@@ -157,8 +156,25 @@ services:
       - objects:/objects
       - secrets:/secrets
       - agent-secrets:/agent-secrets
+      - router-secrets:/router-secrets
       - scratch:/var/tmp
     depends_on: [compute-0, compute]
+
+  # Every branch's URL leads here. The controller writes its token.
+  router:
+    <<: *service
+    command: flint-router --name router
+    environment:
+      <<: *common
+      FLINT_TOKEN_FILE: /secrets/router-token
+      FLINT_LISTEN_SQL: 0.0.0.0:${FLINT_SQL_PORT:-25432}
+      FLINT_SQL_TLS: ${FLINT_SQL_TLS:-}
+      FLINT_CONTROLLER: ${FLINT_CONTROLLER:-http://controller:7400}
+      FLINT_CA_FILE: ${FLINT_CA_FILE:-}
+    ports: ["${FLINT_PUBLISH_ON:-127.0.0.1}:${FLINT_SQL_PORT:-25432}:${FLINT_SQL_PORT:-25432}"]
+    volumes: ["router:/data", "router-secrets:/secrets"]
+    depends_on:
+      controller: {condition: service_healthy}
 
 volumes:
   safekeeper-1:
@@ -169,4 +185,6 @@ volumes:
   objects:
   secrets:
   agent-secrets:
+  router:
+  router-secrets:
   scratch:

@@ -9,7 +9,7 @@ use flint_client::ClientError;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{HostRule, Lag, Name, Role, Settings, VacuumHold};
 use flint_proto::{BranchId, TenantId};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::branch_pattern::BranchPattern;
@@ -109,6 +109,8 @@ pub struct Branch {
     /// Up to 16 of the things that keep history from before the tenant's history window
     pub held_by: Vec<Hold>,
     pub replicas: Replicas,
+    /// After being idle for this long, the branch is suspended until a client connects
+    pub suspend_after_seconds: Option<u32>,
     /// The Postgres settings of all the branch's endpoints
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
@@ -120,6 +122,15 @@ pub struct Branch {
 pub struct ChangeBranch {
     /// These are added to the branch's Postgres settings. A null value removes a setting.
     pub settings: BTreeMap<String, Option<String>>,
+    /// How long the branch may be idle before it is suspended. Null means that it never is.
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub suspend_after_seconds: Option<Option<u32>>,
+}
+
+/// Tells a null from a field that is left out.
+fn present<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Option<u32>>, D::Error> {
+    Option::deserialize(value).map(Some)
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -172,30 +183,24 @@ pub struct Replicas {
     /// Replicas that were started by name count too, but the controller never removes them
     #[schema(maximum = 64)]
     pub count: u32,
+    /// With this, the number follows the load, from `count` up to here
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(maximum = 64)]
+    pub max: Option<u32>,
+    /// How many sessions should be at work on a replica, on average. The default is 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 0.1)]
+    pub target_load: Option<f64>,
     /// The Postgres settings of the replicas that the controller makes
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct BranchUrls {
-    /// The URL for stock tools that stream WAL. Its password reads this branch's WAL, and nothing
-    /// else.
-    pub wal: String,
-    /// The URL of whichever endpoint is the primary. It is null if the branch has no endpoint.
-    pub write: Option<String>,
-    /// The URL of any replica, or of the primary if no replica answers
-    pub read: Option<String>,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Password {
-    /// The default role is `postgres`, whose password is in the URLs
-    pub role: Option<String>,
-    /// The default is a random password
-    pub password: Option<String>,
+impl Replicas {
+    pub fn most(&self) -> u32 {
+        self.max.unwrap_or(self.count)
+    }
 }
 
 /// A field that is left out keeps its value. A new endpoint is a replica of `main`.
@@ -234,6 +239,8 @@ pub enum EndpointState {
     Starting,
     Draining,
     Stopped,
+    /// The endpoint's branch is idle, and the next connection to the branch's URL starts it
+    Suspended,
     /// The endpoint's agent does not answer
     Unknown,
 }
@@ -290,7 +297,7 @@ pub struct Endpoint {
 /// One of Flint's services.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Node {
-    /// `safekeeper`, `pageserver` or `agent`
+    /// `safekeeper`, `pageserver`, `agent` or `router`
     pub role: String,
     pub name: Name,
     pub address: String,

@@ -7,6 +7,7 @@ pub mod data_dir;
 pub mod duration;
 pub mod export_label;
 pub mod limits;
+pub mod logins;
 pub mod point;
 pub mod portable;
 pub mod ports;

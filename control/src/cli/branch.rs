@@ -1,18 +1,21 @@
 //! `flint branch`
 
-use anyhow::Context;
-use flint_control::api::{Branch, ChangeBranch, CreateBranch, Hold, Password, Replicas};
+use anyhow::ensure;
+use flint_control::api::{Branch, ChangeBranch, CreateBranch, Hold, Replicas};
+use flint_control::duration;
+use flint_control::logins::Password;
 use flint_proto::agent_api::Name;
 
 use crate::client::TenantApi;
-use crate::{endpoint, output};
+use crate::{endpoint, logins, output};
 
 pub const EXAMPLES: &str = "\
 Examples:
   flint branch create rescue --at '2026-01-31 14:30+01'
   flint endpoint start rescue-primary --branch rescue --primary
   flint branch set main -c timezone=Europe/Berlin
-  flint branch replicas main 3 -c shared_buffers=1GB
+  flint branch set rescue --suspend-after 5m
+  flint branch replicas main 1 --max 8 -c shared_buffers=1GB
   psql \"$(flint branch url main --read)\"";
 
 #[derive(clap::Subcommand)]
@@ -30,12 +33,16 @@ pub enum Command {
     },
     /// List the tenant's branches
     List,
-    /// Change the Postgres settings of a branch, and of all its endpoints
+    /// Change the Postgres settings of a branch and all its endpoints, or when it is suspended
+    #[command(group = clap::ArgGroup::new("change").args(["settings", "suspend_after"]).required(true).multiple(true))]
     Set {
         name: Name,
         /// A Postgres setting; running endpoints reload, or restart in turn if they must
-        #[arg(short = 'c', value_name = "SETTING=VALUE", value_parser = endpoint::setting, required = true)]
+        #[arg(short = 'c', value_name = "SETTING=VALUE", value_parser = endpoint::setting)]
         settings: Vec<(String, String)>,
+        /// Stop its servers once they have been idle for this long; a connection starts them again
+        #[arg(long, value_name = "TIME|never", value_parser = idle_seconds)]
+        suspend_after: Option<std::option::Option<u32>>,
     },
     /// Delete a branch that has no endpoint and no branch of its own, for good
     Delete { name: Name },
@@ -43,6 +50,12 @@ pub enum Command {
     Replicas {
         name: Name,
         count: u32,
+        /// Let the number follow the load, from COUNT up to this
+        #[arg(long, value_name = "N")]
+        max: Option<u32>,
+        /// How many sessions should be at work on a replica, on average [default: 2]
+        #[arg(long, value_name = "SESSIONS", requires = "max")]
+        target_load: Option<f64>,
         /// A Postgres setting for those that the controller makes
         #[arg(short = 'c', value_name = "SETTING=VALUE", value_parser = endpoint::setting)]
         settings: Vec<(String, String)>,
@@ -58,25 +71,16 @@ pub enum Command {
         stdin: bool,
     },
     /// Print a URL of a branch, with its password
-    Url {
-        name: Name,
-        #[command(flatten)]
-        kind: UrlKind,
-    },
+    Url(logins::Url),
 }
 
-#[derive(clap::Args)]
-#[group(required = true, multiple = false)]
-pub struct UrlKind {
-    /// For whichever endpoint is the primary
-    #[arg(long)]
-    write: bool,
-    /// For any replica, or else the primary
-    #[arg(long)]
-    read: bool,
-    /// For pg_receivewal or a stock standby, to stream the branch's WAL
-    #[arg(long)]
-    wal: bool,
+fn idle_seconds(text: &str) -> anyhow::Result<Option<u32>> {
+    if text.trim().eq_ignore_ascii_case("never") {
+        return Ok(None);
+    }
+    let seconds = flint_service::parse_duration(text).map_err(anyhow::Error::msg)?.as_secs();
+    ensure!(seconds > 0, "give at least a second, or \"never\"");
+    Ok(Some(seconds.try_into()?))
 }
 
 pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
@@ -89,37 +93,29 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
             output::show(&branch, |one| print_table(std::slice::from_ref(one)))
         }
         Command::List => output::show(&api.branches().await?, |all| print_table(all)),
-        Command::Set { name, settings } => {
+        Command::Set { name, settings, suspend_after: suspend_after_seconds } => {
             let settings = settings.into_iter().map(|(name, value)| (name, Some(value))).collect();
-            output::quietly(&api.change_branch(&name, &ChangeBranch { settings }).await?)
+            output::quietly(
+                &api.change_branch(&name, &ChangeBranch { settings, suspend_after_seconds })
+                    .await?,
+            )
         }
         Command::Delete { name } => {
             api.delete_branch(&name).await?;
             output::deleted(&name)
         }
-        Command::Replicas { name, count, settings } => {
-            let plan = Replicas { count, settings: settings.into_iter().collect() };
+        Command::Replicas { name, count, max, target_load, settings } => {
+            let plan =
+                Replicas { count, max, target_load, settings: settings.into_iter().collect() };
             output::quietly(&api.set_replicas(&name, &plan).await?)
         }
         Command::Password { name, role, stdin } => {
-            let text = stdin.then(|| std::io::read_to_string(std::io::stdin())).transpose()?;
-            let password = text.map(|it| {
-                it.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()
-            });
+            let password = logins::password_from_stdin(stdin)?;
             output::show(&api.set_password(&name, &Password { role, password }).await?, |set| {
                 set.password.as_ref().filter(|_| !stdin).map_or(Ok(()), output::result)
             })
         }
-        Command::Url { name, kind } => {
-            let urls = api.branch_urls(&name).await?;
-            let url = match kind {
-                UrlKind { write: true, .. } => urls.write,
-                UrlKind { read: true, .. } => urls.read,
-                _ => Some(urls.wal),
-            };
-            let url = url.with_context(|| format!("branch \"{name}\" has no endpoint"))?;
-            output::show(&serde_json::json!({"url": url}), |_| output::result(&url))
-        }
+        Command::Url(arguments) => logins::print_url(api, arguments).await,
     }
 }
 
@@ -135,10 +131,22 @@ fn print_table(branches: &[Branch]) -> anyhow::Result<()> {
             output::or_dash(it.parent.as_ref()),
             it.origin.lsn.to_string(),
             it.history_start.time.to_rfc3339_opts(chrono::SecondsFormat::Secs, true),
-            it.replicas.count.to_string(),
+            match it.replicas.max {
+                Some(max) => format!("{} to {max}", it.replicas.count),
+                None => it.replicas.count.to_string(),
+            },
+            it.suspend_after_seconds.map_or("never".into(), duration::format),
             list_holds(&it.held_by),
         ]
     });
-    let header = ["BRANCH", "PARENT", "BEGINS AT", "HISTORY FROM", "REPLICAS KEPT", "HELD BACK BY"];
+    let header = [
+        "BRANCH",
+        "PARENT",
+        "BEGINS AT",
+        "HISTORY FROM",
+        "REPLICAS KEPT",
+        "SUSPEND AFTER",
+        "HELD BACK BY",
+    ];
     output::table(header, rows)
 }

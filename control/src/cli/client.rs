@@ -6,10 +6,11 @@ use axum::http::Method;
 use bytes::Bytes;
 use flint_client::{Call, Chunks, ClientError, Server};
 use flint_control::api::{
-    AddNode, ApiToken, AuditEntry, Branch, BranchUrls, ChangeBranch, ChangeTenant, CreateBranch,
-    CreateToken, Drain, Endpoint, ExportQuery, Node, PAGE_ITEMS_MAX, Page, PageQuery, Password,
-    Reconcile, Replicas, Secret, StartEndpoint, Status, Tenant,
+    AddNode, ApiToken, AuditEntry, Branch, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
+    Drain, Endpoint, ExportQuery, Node, PAGE_ITEMS_MAX, Page, PageQuery, Reconcile, Replicas,
+    Secret, StartEndpoint, Status, Tenant,
 };
+use flint_control::logins::{BranchUrls, CreateDatabase, CreateRole, Login, Password, UrlQuery};
 use flint_control::usage::Usage;
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
 use flint_proto::host_needs::{HostCheck, Needs};
@@ -29,6 +30,8 @@ pub struct Api(pub Server);
 pub struct TenantApi {
     api: Api,
     pub name: Name,
+    /// The file with the authority of the routers' certificate, if that is on this machine.
+    pub sql_authority: Option<String>,
 }
 
 impl Api {
@@ -38,7 +41,7 @@ impl Api {
     }
 
     pub fn tenant(&self, name: &Name) -> TenantApi {
-        TenantApi { api: self.clone(), name: name.clone() }
+        TenantApi { api: self.clone(), name: name.clone(), sql_authority: None }
     }
 
     pub async fn tenants(&self) -> List<Tenant> {
@@ -91,6 +94,10 @@ impl Api {
 
     pub fn metrics_token(&self) -> Call<Secret> {
         self.call(Method::GET, "/metrics-token").json_answer()
+    }
+
+    pub fn router_token(&self) -> Call<Secret> {
+        self.call(Method::GET, "/router-token").json_answer()
     }
 }
 
@@ -156,8 +163,19 @@ impl TenantApi {
         self.call(Method::PUT, &format!("/branches/{branch}/password")).json(new).json_answer()
     }
 
-    pub fn branch_urls(&self, branch: &Name) -> Call<BranchUrls> {
-        self.call(Method::GET, &format!("/branches/{branch}/urls")).json_answer()
+    pub fn create_role(&self, branch: &Name, role: &CreateRole) -> Call<Login> {
+        self.call(Method::POST, &format!("/branches/{branch}/roles")).json(role).json_answer()
+    }
+
+    pub fn create_database(&self, branch: &Name, database: &CreateDatabase) -> Call<Login> {
+        self.call(Method::POST, &format!("/branches/{branch}/databases"))
+            .json(database)
+            .json_answer()
+    }
+
+    pub fn branch_urls(&self, branch: &Name, mut query: UrlQuery) -> Call<BranchUrls> {
+        query.sslrootcert = query.sslrootcert.or(self.sql_authority.clone());
+        self.call(Method::GET, &format!("/branches/{branch}/urls")).query(&query).json_answer()
     }
 
     /// The answer is a tar, for [`Call::download`].

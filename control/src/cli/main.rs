@@ -9,6 +9,7 @@ mod export;
 mod import;
 mod limits;
 mod local;
+mod logins;
 mod node;
 mod output;
 mod status;
@@ -29,10 +30,11 @@ use crate::target::Target;
 const EXAMPLES: &str = "\
 Examples:
   flint up                                     Run Flint on this machine, with a primary
-  psql \"$(flint endpoint start reports)\"       Start a replica, and connect to it
+  psql \"$(flint branch url main --write)\"      Connect to it
+  psql \"$(flint endpoint start reports)\"       Start a replica, and connect to that
   flint endpoint start before --at '10m ago'   Read the data as it was
   flint branch create staging                  Make a copy that can be written to
-  flint branch replicas main 3                 Keep three replicas running";
+  flint branch replicas main 1 --max 8         Have the replicas follow the load";
 
 /// PostgreSQL with its storage in a separate service, made for read replicas.
 #[derive(Parser)]
@@ -69,6 +71,12 @@ enum Command {
     /// Make branches, keep their replicas, and find their servers
     #[command(subcommand, after_help = branch::EXAMPLES)]
     Branch(branch::Command),
+    /// Make Postgres roles
+    #[command(subcommand, after_help = logins::EXAMPLES)]
+    Role(logins::RoleCommand),
+    /// Make databases
+    #[command(subcommand, after_help = logins::EXAMPLES)]
+    Database(logins::DatabaseCommand),
     /// Create, change and delete tenants, each a Postgres cluster of its own
     #[command(subcommand, after_help = tenant::EXAMPLES)]
     Tenant(tenant::Command),
@@ -102,7 +110,7 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
     output::choose_json(json);
     let tenant = chosen.clone().map_or_else(|| FIRST_TENANT.parse(), Ok)?;
     let target = || Target::choose(&target);
-    let tenant_api = || anyhow::Ok(target()?.api()?.tenant(&tenant));
+    let tenant_api = || target()?.tenant_api(&tenant);
     let summary = async || match json {
         true => status::show(&target()?, &tenant).await,
         false => Ok(()),
@@ -123,6 +131,8 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
         Command::Logs { name } => status::logs(&target()?, tenant.clone(), name).await,
         Command::Endpoint(command) => endpoint::run(&tenant_api()?, command).await,
         Command::Branch(command) => branch::run(&tenant_api()?, command).await,
+        Command::Role(command) => logins::role(&tenant_api()?, command).await,
+        Command::Database(command) => logins::database(&tenant_api()?, command).await,
         Command::Tenant(command) => tenant::run(&target()?.api()?, command).await,
         Command::Node(command) => node::run(&target()?.api()?, command).await,
         Command::Token(command) => token::run(&target()?.api()?, chosen, command).await,

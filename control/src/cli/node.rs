@@ -17,7 +17,7 @@ Examples:
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List the safekeepers, page servers and agents
+    /// List the safekeepers, page servers, agents and routers
     List,
     /// Print the token for the agent that has, or will have, this name
     Token { name: Name },

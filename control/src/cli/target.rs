@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use flint_client::{Client, ClientError};
+use flint_proto::agent_api::Name;
 use flint_service::Token;
 
-use crate::client::Api;
+use crate::client::{Api, TenantApi};
 use crate::local::Cluster;
 
 #[derive(clap::Args)]
@@ -68,6 +69,14 @@ impl Target {
             Target::Local(dir) => Cluster::load(dir)?.api(),
             Target::Remote(api) => Ok(api.clone()),
         }
+    }
+
+    pub fn tenant_api(&self, tenant: &Name) -> anyhow::Result<TenantApi> {
+        let mut api = self.api()?.tenant(tenant);
+        if let Target::Local(dir) = self {
+            api.sql_authority = Cluster::load(dir)?.sql_authority();
+        }
+        Ok(api)
     }
 
     /// Adds what the user can do about an error.

@@ -35,6 +35,8 @@ pub enum Command {
     Delete { name: Name },
     /// Print the token that opens /metrics on every service, and nothing else
     Metrics,
+    /// Print the token that all routers share
+    Router,
 }
 
 pub async fn run(api: &Api, tenant: Option<Name>, command: Command) -> anyhow::Result<()> {
@@ -60,6 +62,9 @@ pub async fn run(api: &Api, tenant: Option<Name>, command: Command) -> anyhow::R
         Command::Delete { name } => {
             api.delete_token(&name).await?;
             output::deleted(&name)
+        }
+        Command::Router => {
+            output::show(&api.router_token().await?, |it| output::result(&it.secret))
         }
         Command::Metrics => {
             output::show(&api.metrics_token().await?, |it| output::result(&it.secret))

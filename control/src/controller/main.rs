@@ -30,6 +30,7 @@ use crate::actuate::Fleet;
 use crate::api::Api;
 use crate::clients::{AgentTokens, Agents, Initdb, Storage};
 use crate::loops::reconcile;
+use crate::model::urls::Front;
 use crate::ops::nodes::check_address as address;
 use crate::store::{Keys, Store, backup};
 
@@ -80,6 +81,18 @@ struct Settings {
     /// Where to write the token that the agents of --find-agents share
     #[arg(long)]
     agent_token_file: Option<PathBuf>,
+    /// Where clients reach the routers, which is the address in every branch's URL
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    router_address: Option<String>,
+    /// The sslmode in those URLs, if the routers use TLS
+    #[arg(long, value_name = "MODE", value_parser = ["", "require", "verify-ca", "verify-full"])]
+    router_sslmode: Option<String>,
+    /// Where to write the token that the routers share
+    #[arg(long)]
+    router_token_file: Option<PathBuf>,
+    /// How long a branch's load must have been low before it loses a replica
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=86_400))]
+    scale_down_seconds: u32,
     /// How long a compute's credential for storage lasts; it is renewed after an eighth of that
     #[arg(long, default_value_t = 8 * 24 * 3600, value_parser = clap::value_parser!(u32).range(8..))]
     credential_seconds: u32,
@@ -131,6 +144,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     if let Some((token, file)) = shared.as_ref().zip(settings.agent_token_file) {
         token.save(&file)?;
     }
+    settings.router_token_file.map(|file| storage_token.for_routers().save(&file)).transpose()?;
     let tokens = AgentTokens { storage_token: storage_token.clone(), shared };
     let listener = flint_service::bind(&settings.listen_http).await?;
     let database = settings.dir.join("controller.db");
@@ -150,6 +164,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let fleet = Arc::new(Fleet {
         agents: Agents::new(agent_client, tokens, settings.agent, store.nodes()?),
         storage: Storage::new(&client, nodes, objects),
+        routers: Default::default(),
         initdb: Initdb::new(settings.postgres.open(&settings.dir)?, &settings.dir)?,
         store,
         storage_token,
@@ -159,14 +174,19 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         pins: Default::default(),
         retries: Default::default(),
         meter: Default::default(),
+        route_sources: Default::default(),
         new_endpoints: Default::default(),
         page_lists: Default::default(),
     });
+    // A router takes its first answer for all the routes that there are.
+    actuate::routing::publish(&fleet)?;
+    let sslmode = settings.router_sslmode.filter(|mode| !mode.is_empty());
     let api = Arc::new(Api {
         fleet: fleet.clone(),
         holds: Arc::default(),
         token_file: settings.token_file,
         identity,
+        front: settings.router_address.map(|address| Front { address, sslmode }),
         makes_first_tenant: settings.first_tenant,
         requests: Default::default(),
     });
@@ -177,6 +197,9 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     spawn(reconcile::keep_restoring(fleet.clone()).boxed());
     spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
     spawn(loops::replicas::forever(fleet.clone()).boxed());
+    spawn(loops::routes::forever(fleet.clone()).boxed());
+    spawn(loops::scaling::forever(fleet.clone(), settings.scale_down_seconds).boxed());
+    spawn(loops::suspension::forever(fleet.clone()).boxed());
     spawn(loops::stock_readers::forever(fleet.clone()).boxed());
     spawn(loops::usage::forever(fleet.clone()).boxed());
     for server in &fleet.storage.pageservers {

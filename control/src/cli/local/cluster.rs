@@ -16,7 +16,7 @@ use flint_service::{Token, http, tls};
 use serde::{Deserialize, Serialize};
 
 use super::install::Install;
-use super::service::{Ports, Role, Service, create_passable_dir};
+use super::service::{Ports, Role, SHARED_PORT, Service, create_passable_dir};
 use super::shape::{self, ShapeFlags};
 use crate::certificate;
 use crate::client::Api;
@@ -25,6 +25,7 @@ const PLAN_FILE: &str = "cluster.json";
 const PLAN_VERSION: u64 = 1;
 const API_TOKEN: &str = "api-token";
 const STORAGE_TOKEN: &str = "storage-token";
+const ROUTER_TOKEN: &str = "router-token";
 
 /// The contents of `cluster.json`. Older versions are read as this type too, so a new field needs a
 /// `serde` default.
@@ -42,6 +43,8 @@ struct Plan {
     safekeepers: Vec<Ports>,
     pageservers: Vec<Ports>,
     agents: Vec<Ports>,
+    #[serde(default)]
+    routers: Vec<Ports>,
 }
 
 pub struct Cluster {
@@ -139,7 +142,7 @@ impl Cluster {
             ensure!(!has_data, "{folder} has lost its {PLAN_FILE}");
             Cluster::create(dir, flags, wanted_store.clone()).await?;
         }
-        let cluster = Cluster::load(dir)?;
+        let mut cluster = Cluster::load(dir)?;
         let (store, drops_tls) = (cluster.object_store(), flags.no_tls && cluster.plan.tls);
         ensure!(
             wanted_store.is_none_or(|wanted| wanted == store),
@@ -147,10 +150,12 @@ impl Cluster {
              or use another --dir"
         );
         ensure!(!drops_tls, "{folder} uses TLS; leave --no-tls out, or use another --dir");
+        let routers = cluster.plan.routers.len();
         for (flag, wanted, found) in [
             ("safekeepers", flags.safekeepers, cluster.plan.safekeepers.len()),
             ("pageservers", flags.pageservers, cluster.plan.pageservers.len()),
             ("agents", flags.agents, cluster.plan.agents.len()),
+            ("routers", flags.routers.filter(|it| usize::from(*it) < routers), routers),
         ] {
             if let Some(wanted) = wanted.filter(|wanted| usize::from(*wanted) != found) {
                 bail!(
@@ -163,7 +168,27 @@ impl Cluster {
             // A folder from an earlier release has none for the agents.
             cluster.make_certificates()?;
         }
+        cluster.add_routers(flags.routers.unwrap_or(1).into())?;
         Ok(cluster)
+    }
+
+    fn add_routers(&mut self, count: usize) -> anyhow::Result<()> {
+        while self.plan.routers.len() < count {
+            let taken =
+                Vec::from_iter(self.services().into_iter().flat_map(|it| it.ports.into_values()));
+            let mut ports =
+                new_ports(Role::Router, &mut free_ports().filter(|it| !taken.contains(it)))?;
+            ports.extend(self.plan.routers.first().map(|it| (SHARED_PORT.into(), it[SHARED_PORT])));
+            self.plan.routers.push(ports);
+            self.save()?;
+        }
+        Ok(())
+    }
+
+    /// The file with which a client on this machine can check the routers' certificate.
+    pub fn sql_authority(&self) -> Option<String> {
+        let file = self.tls_dir("sql").join(tls::AUTHORITY);
+        (self.plan.tls && file.exists()).then(|| file.display().to_string())
     }
 
     fn save(&self) -> anyhow::Result<()> {
@@ -191,7 +216,7 @@ impl Cluster {
         for agent in self.agents() {
             storage.for_agent(&agent.name).save(&self.token_file(&agent))?;
         }
-        Ok(())
+        storage.for_routers().save(&self.dir.join(ROUTER_TOKEN))
     }
 
     fn token_file(&self, service: &Service) -> PathBuf {
@@ -199,12 +224,16 @@ impl Cluster {
             Role::Controller => self.dir.join(API_TOKEN),
             Role::Agent => self.dir.join(format!("{}-token", service.name)),
             Role::Safekeeper | Role::Pageserver => self.dir.join(STORAGE_TOKEN),
+            Role::Router => self.dir.join(ROUTER_TOKEN),
         }
     }
 
+    fn origin(&self) -> String {
+        format!("{}://{}", if self.plan.tls { "https" } else { "http" }, self.services()[0].http())
+    }
+
     pub fn api(&self) -> anyhow::Result<Api> {
-        let scheme = if self.plan.tls { "https" } else { "http" };
-        let origin = format!("{scheme}://{}", self.services()[0].http());
+        let origin = self.origin();
         let authority = self.plan.tls.then(|| self.tls_dir("api").join(tls::AUTHORITY));
         let token = Token::load(&self.dir.join(API_TOKEN))?;
         Ok(Api(Client::for_api(&origin, token, authority.as_deref())?.server(&origin)))
@@ -215,19 +244,20 @@ impl Cluster {
         let token = Token::load(&self.token_file(service))?;
         Ok(match service.role {
             Role::Controller => self.api()?.0,
-            Role::Agent => Client::for_agents(token)?.server(&service.http()),
+            Role::Agent | Role::Router => Client::for_agents(token)?.server(&service.http()),
             Role::Safekeeper | Role::Pageserver => Client::new(token).server(&service.http()),
         })
     }
 
     /// Returns every service, with the controller first.
     pub fn services(&self) -> Vec<Service> {
-        let Plan { controller, safekeepers, pageservers, agents, .. } = &self.plan;
+        let Plan { controller, safekeepers, pageservers, agents, routers, .. } = &self.plan;
         let groups = [
             (Role::Controller, std::slice::from_ref(controller)),
             (Role::Safekeeper, safekeepers),
             (Role::Pageserver, pageservers),
             (Role::Agent, agents),
+            (Role::Router, routers),
         ];
         let services = groups.into_iter().flat_map(|(role, group)| {
             group.iter().zip(1..).map(move |(ports, id)| Service::new(&self.dir, role, id, ports))
@@ -273,23 +303,35 @@ impl Cluster {
         for port in service.ports.keys() {
             add(&format!("listen-{port}"), &service.address(port).to_string());
         }
-        if service.role != Role::Safekeeper {
+        if !matches!(service.role, Role::Safekeeper | Role::Router) {
             add("pg-dir", &install.pg_dir);
         }
-        if service.role != Role::Agent {
+        let has_no_storage = matches!(service.role, Role::Agent | Role::Router);
+        if !has_no_storage {
             add("object-store", &self.object_store());
         }
         match service.role {
             Role::Safekeeper | Role::Pageserver => add("id", &service.number.to_string()),
             Role::Controller => add("storage-token-file", &self.dir.join(STORAGE_TOKEN)),
             Role::Agent => {}
+            Role::Router => {
+                add("name", &service.name);
+                add("controller", &self.origin());
+            }
         }
         if self.plan.tls {
-            let (services, is_agent) = (self.tls_dir("services"), service.role == Role::Agent);
-            add("tls", &if is_agent { services.join(tls::AGENT_FOLDER) } else { services });
+            let services = self.tls_dir("services");
+            add("tls", &if has_no_storage { services.join(tls::AGENT_FOLDER) } else { services });
             match service.role {
-                Role::Controller => add("api-tls", &self.tls_dir("api")),
+                Role::Controller => {
+                    add("api-tls", &self.tls_dir("api"));
+                    add("router-sslmode", &"require");
+                }
                 Role::Agent => add("sql-tls", &self.tls_dir("sql")),
+                Role::Router => {
+                    add("sql-tls", &self.tls_dir("sql"));
+                    add("ca-file", &self.tls_dir("api").join(tls::AUTHORITY));
+                }
                 Role::Safekeeper | Role::Pageserver => {}
             }
         }
@@ -306,23 +348,35 @@ impl Cluster {
                 (Role::Controller, Role::Agent) => {
                     add("agent", &format!("{}={}", peer.name, peer.http()))
                 }
+                (Role::Controller, Role::Router) if peer.number == 1 => {
+                    add("router-address", &peer.address(SHARED_PORT).to_string())
+                }
                 _ => {}
             }
         }
+        command.args((service.role == Role::Router).then_some("--share-port"));
         command
     }
 }
 
+fn free_ports() -> impl Iterator<Item = u16> {
+    let is_free = |port: &u16| http::check_free((Ipv4Addr::LOCALHOST, *port).into()).is_ok();
+    ports::candidates(ports::SERVICE_PORTS).filter(is_free)
+}
+
+fn new_ports(role: Role, free: &mut impl Iterator<Item = u16>) -> anyhow::Result<Ports> {
+    let none = || format!("too few ports are free in {:?}", ports::SERVICE_PORTS);
+    role.port_names()
+        .iter()
+        .map(|name| Ok((name.to_string(), free.next().with_context(none)?)))
+        .collect()
+}
+
 impl Plan {
     fn new(shape: Shape, store: Option<String>, has_first_tenant: bool) -> anyhow::Result<Plan> {
-        let is_free = |port: &u16| http::check_free((Ipv4Addr::LOCALHOST, *port).into()).is_ok();
-        let mut free = ports::candidates(ports::SERVICE_PORTS).filter(is_free);
+        let mut free = free_ports();
         let mut group = |role: Role, count: usize| -> anyhow::Result<Vec<Ports>> {
-            let mut port = |name: &&str| {
-                let none = || format!("too few ports are free in {:?}", ports::SERVICE_PORTS);
-                Ok((name.to_string(), free.next().with_context(none)?))
-            };
-            (0..count).map(|_| role.port_names().iter().map(&mut port).collect()).collect()
+            (0..count).map(|_| new_ports(role, &mut free)).collect()
         };
         Ok(Plan {
             version: PLAN_VERSION,
@@ -333,6 +387,7 @@ impl Plan {
             safekeepers: group(Role::Safekeeper, shape.safekeepers)?,
             pageservers: group(Role::Pageserver, shape.pageservers)?,
             agents: group(Role::Agent, shape.agents)?,
+            routers: Vec::new(),
         })
     }
 }

@@ -21,7 +21,7 @@ use futures_util::future::{join_all, try_join_all};
 
 pub use self::cluster::Cluster;
 pub use self::install::Install;
-use self::service::{Role, Service};
+use self::service::{Role, SHARED_PORT, Service};
 use self::shape::ShapeFlags;
 use crate::output::progress;
 
@@ -51,12 +51,23 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     let api = cluster.api()?;
     let install = install.for_postgres_user(dir)?;
 
-    // The controller goes last, so that its first check finds the others ready.
-    let (controller, others): (Vec<_>, Vec<_>) =
-        cluster.services().into_iter().partition(|service| service.role == Role::Controller);
-    for services in [others, controller] {
-        let starts = services.iter().map(|service| cluster.ensure_ready(service, &install));
-        try_join_all(starts).await?;
+    let all = cluster.services();
+    let routers = Vec::from_iter(all.iter().filter(|service| service.role == Role::Router));
+    if routers.iter().all(|it| matches!(it.pid(), Ok(None))) {
+        // The routers of another Flint would share the port without a word.
+        let free = flint_service::http::wait_until_free(routers[0].address(SHARED_PORT)).await;
+        let has_started = routers.iter().any(|it| matches!(it.pid(), Ok(Some(_))));
+        free.or_else(|error| if has_started { Ok(()) } else { Err(error) })
+            .context("the routers need their sql port")?;
+    }
+    // The controller's first check finds the others ready, and the routers need the controller.
+    for roles in [
+        &[Role::Safekeeper, Role::Pageserver, Role::Agent][..],
+        &[Role::Controller],
+        &[Role::Router],
+    ] {
+        let services = all.iter().filter(|service| roles.contains(&service.role));
+        try_join_all(services.map(|service| cluster.ensure_ready(service, &install))).await?;
     }
 
     let tenant = api.tenant(&FIRST_TENANT.parse()?);
@@ -70,15 +81,16 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     }
     api.reconcile(&Reconcile { accept_loss }).await?;
 
-    // A failover may have made another endpoint the primary, and the user may have deleted the
-    // tenant.
+    // The user may have stopped the primary, or deleted the tenant.
     let primary = tenant.endpoints().await.unwrap_or_default().into_iter().find(|it| {
         it.branch.as_str() == MAIN_BRANCH
             && it.role == EndpointRole::Primary
             && it.state != EndpointState::Stopped
     });
     progress(match primary {
-        Some(it) => format!("Flint is up; `flint endpoint url {}` tells how to connect", it.name),
+        Some(it) => {
+            format!("Flint is up; connect with: psql \"$(flint branch url {} --write)\"", it.branch)
+        }
         None => "Flint is up; `flint status` shows its endpoints".into(),
     });
     Ok(())
@@ -116,9 +128,8 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
         |role| with_role(role).filter(|service| matches!(service.pid(), Ok(Some(_)))).count();
     let mut outcomes = Vec::new();
 
-    // The controller and the agents would start the computes again. Neither is on the path of a
-    // query.
-    for role in [Role::Controller, Role::Agent] {
+    // The controller and the agents would start the computes again.
+    for role in [Role::Router, Role::Controller, Role::Agent] {
         outcomes.extend(join_all(with_role(role).map(Service::stop)).await);
     }
     let has_quorum = running(Role::Safekeeper) * 2 > with_role(Role::Safekeeper).count();

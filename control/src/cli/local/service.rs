@@ -26,6 +26,9 @@ const LOG_BYTES_MAX: u64 = 64 << 20;
 const LOG_TAIL_BYTES: u64 = 8192;
 const LOG_TAIL_LINES: usize = 5;
 
+/// All routers listen for SQL on one port, so a URL works while any of them does.
+pub const SHARED_PORT: &str = "sql";
+
 /// A service's ports, each named by what follows `--listen-` in its flag.
 pub type Ports = BTreeMap<String, u16>;
 
@@ -36,6 +39,7 @@ pub enum Role {
     Safekeeper,
     Pageserver,
     Agent,
+    Router,
 }
 
 impl Role {
@@ -44,17 +48,18 @@ impl Role {
             Role::Controller | Role::Agent => &["http"],
             Role::Safekeeper => &["http", "push", "replication", "raft"],
             Role::Pageserver => &["http", "pages"],
+            Role::Router => &["http", SHARED_PORT],
         }
     }
 
-    /// Whether the service inherits this environment variable. An agent gets only its settings and
-    /// what any program needs, because there is no list of the variables that can hold a secret.
+    /// Whether the service inherits this environment variable. An agent or a router gets only its
+    /// settings and what any program needs, because there is no list of the variables that can hold a secret.
     fn gets(self, variable: &str) -> bool {
         const BASIC: [&str; 6] =
             ["PATH", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "RUST_BACKTRACE"];
         match variable {
             "FLINT_TOKEN" | "FLINT_CONFIG" => false,
-            _ if self != Role::Agent => true,
+            _ if !matches!(self, Role::Agent | Role::Router) => true,
             // This URL can have a password in it.
             "FLINT_OBJECT_STORE" => false,
             _ => variable.starts_with("FLINT_") || BASIC.contains(&variable),
@@ -139,7 +144,7 @@ impl Service {
 
     /// Returns `None` if it turns out that an `up` that was killed has just started the service.
     async fn start(&self, command: &mut Command) -> anyhow::Result<Option<Child>> {
-        for port in self.ports.keys() {
+        for port in self.ports.keys().filter(|port| *port != SHARED_PORT) {
             let free = flint_service::http::wait_until_free(self.address(port)).await;
             if self.pid()?.is_some() {
                 return Ok(None);

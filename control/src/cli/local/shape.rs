@@ -16,7 +16,7 @@ fn count() -> impl clap::builder::TypedValueParser<Value = u8> {
     clap::value_parser!(u8).range(1..=i64::from(COUNT_MAX))
 }
 
-/// The first `up` in a folder sets the counts for good.
+/// The first `up` in a folder sets the counts for good, except that of the routers.
 #[derive(clap::Args)]
 pub struct ShapeFlags {
     /// The number of safekeepers, the first time [default: as the object store records, or 1]
@@ -28,6 +28,9 @@ pub struct ShapeFlags {
     /// The number of agents, the first time [default: as the object store records, or 1]
     #[arg(long, value_name = "N", value_parser = count())]
     pub agents: Option<u8>,
+    /// The number of routers; a higher one than before adds some [default: 1]
+    #[arg(long, value_name = "N", value_parser = count())]
+    pub routers: Option<u8>,
     /// Use TLS from now on, for the API, for SQL and between the services, with the certificates in "tls"
     #[arg(long)]
     pub tls: bool,

@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
+use aws_lc_rs::signature::KeyPair;
 use flint_control::ports;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Name, PORT_TAKEN, Role, StartOutcome, StartQuery,
-    StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, NEEDS_RESTART, Name, PORT_TAKEN, Restart, Role,
+    StartOutcome, StartQuery, StopQuery,
 };
-use flint_proto::credential::{self, Claims};
+use flint_proto::credential::{self, Claims, Credential};
 use flint_service::{ApiError, ApiResult};
 
 use super::locks::Lock;
-use super::{Fleet, own_password};
+use super::{Fleet, own_password, routing, succession, warming};
 use crate::model::settings::Change;
 use crate::model::{BranchRow, EndpointRow, FENCED, branch_is_gone};
 use crate::plan::endpoint::{
@@ -93,7 +94,34 @@ pub async fn run(
     row: &EndpointRow,
     check_branch_settings: bool,
 ) -> ApiResult<StartOutcome> {
-    let how = StartQuery { check_branch_settings, ..start_query(fleet, row).await? };
+    match order_start(fleet, row, check_branch_settings, Restart::Refuse).await {
+        Err(error) if error.code == NEEDS_RESTART => {}
+        outcome => return outcome,
+    }
+    // Pooled clients finish their transactions and are held, and the new run gets the old one's pages.
+    let pages = warming::list(fleet, row).await;
+    let _withdrawal = routing::withdraw(fleet, &[row])?;
+    routing::drain(fleet, &[row], routing::DRAIN_WAIT).await;
+    let outcome = order_start(fleet, row, check_branch_settings, Restart::Now).await?;
+    warming::give(fleet, row, std::future::ready(pages));
+    Ok(outcome)
+}
+
+/// Does the same without regard for the clients of a compute that has to be restarted.
+pub async fn run_at_once(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartOutcome> {
+    order_start(fleet, row, false, Restart::IfNeeded).await
+}
+
+async fn order_start(
+    fleet: &Fleet,
+    row: &EndpointRow,
+    check_branch_settings: bool,
+    restart: Restart,
+) -> ApiResult<StartOutcome> {
+    if row.role == Role::Primary {
+        succession::prepare(fleet, row).await?;
+    }
+    let how = StartQuery { check_branch_settings, restart, ..start_query(fleet, row).await? };
     let spec = spec_with_credential(fleet, row);
     let outcome = fleet.agents.order(&row.agent, |it| it.start(&row.key(), &spec, how)).await?;
     learn(&fleet.store, &outcome.status)?;
@@ -140,6 +168,7 @@ pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> ApiResult<Sta
             tracing::info!("promoting {key} although {} has not stopped: {error}", old.key());
         }
     }
+    succession::prepare(fleet, row).await?;
     let (how, spec) = (start_query(fleet, row).await?, spec_with_credential(fleet, row));
     // The replica may have the branch's own password still to replay.
     let spec = ComputeSpec { own_password: row.own_password_as(Role::Replica).cloned(), ..spec };
@@ -153,7 +182,11 @@ fn spec_with_credential(fleet: &Fleet, row: &EndpointRow) -> ComputeSpec {
     let expires = issued + fleet.credential_life.as_secs();
     let claims =
         Claims { tenant: spec.tenant, branch: spec.branch, grant: spec.grant(), issued, expires };
-    ComputeSpec { credential: fleet.storage_token.issue(claims), ..spec }
+    let token = &fleet.storage_token;
+    let secret = token.route_secret(row.branch.id);
+    let router_keys =
+        Credential(secret + &hex::encode(token.for_routers().signing_key().public_key()));
+    ComputeSpec { credential: token.issue(claims), router_keys, ..spec }
 }
 
 async fn start_query(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartQuery> {

@@ -20,6 +20,7 @@ pub enum Lock {
     Nodes,
     #[error("{0}")]
     Tenant(Name),
+    /// Held while a branch gains or loses replicas, and while it is suspended or woken.
     #[error("the replicas of branch {0}")]
     Replicas(BranchId),
     /// Held while a branch's replicas and readers get its settings, one after the other.
@@ -40,7 +41,7 @@ pub enum Lock {
     /// Held while a new endpoint that is not recorded yet has the port.
     #[error("port {0}")]
     Port(u16),
-    /// Held from ordering a primary to set a password until that is recorded.
+    /// Held from ordering a primary to set a password, or to make a role or a database, until that is recorded.
     #[error("a password of branch {0}")]
     Password(BranchId),
 }

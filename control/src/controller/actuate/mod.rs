@@ -8,20 +8,26 @@ mod pins;
 pub mod restore;
 mod retries;
 pub mod rollout;
+mod route_sources;
+pub mod routing;
 pub mod shares;
 pub mod stored_branches;
+mod succession;
+pub mod warming;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use flint_service::Token;
+use parking_lot::Mutex;
 
 use self::locks::Locks;
 use self::meter::Meter;
 use self::pins::Pins;
 use self::retries::Retries;
+use self::route_sources::RouteSources;
 use self::shares::Shares;
-use crate::clients::{Agents, Initdb, Storage};
+use crate::clients::{Agents, Initdb, Routers, Storage};
 use crate::store::Store;
 
 /// The database, the services that it describes, and what keeps concurrent changes apart.
@@ -29,6 +35,7 @@ pub struct Fleet {
     pub store: Store,
     pub agents: Agents,
     pub storage: Storage,
+    pub routers: Routers,
     pub initdb: Initdb,
     /// Signs the credentials for storage.
     pub storage_token: Token,
@@ -38,6 +45,7 @@ pub struct Fleet {
     pub pins: Pins,
     pub retries: Retries,
     pub meter: Meter,
+    pub route_sources: Mutex<RouteSources>,
     /// The endpoints that each tenant's tokens are making, and that are not recorded yet.
     pub new_endpoints: Shares<{ u16::MAX as usize }>,
     /// Each tenant's lists of cached pages that are on their way from one compute to another.

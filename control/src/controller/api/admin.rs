@@ -25,6 +25,7 @@ pub fn routes(routes: Routes) -> Routes {
         .add(Scope::Admin, ReadOnly::MayGet, routes!(list_tokens))
         .add(Scope::Admin, ReadOnly::Refused, routes!(create_token, delete_token))
         .add(Scope::Admin, ReadOnly::Refused, routes!(metrics_token))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(router_token))
 }
 
 /// Show the services, every endpoint, and what holds history back
@@ -45,7 +46,7 @@ async fn reconcile_now(api: Shared, query: Query<Reconcile>) -> Done {
     reconcile::now(&api.fleet, query.accept_loss).await.map(|()| StatusCode::NO_CONTENT)
 }
 
-/// List the safekeepers, page servers and agents
+/// List the safekeepers, page servers, agents and routers
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes", params(PageQuery),
     responses((status = 200, description = "A page of nodes", body = Page<Node>)))]
 async fn list_nodes(api: Shared, query: Query<PageQuery>) -> Paged<Node> {
@@ -108,4 +109,11 @@ async fn delete_token(api: Shared, token: Path<Name>) -> Done {
     responses((status = 200, description = "It opens `/metrics` on every service, and nothing else", body = Secret)))]
 async fn metrics_token(api: Shared) -> Json<Secret> {
     Json(Secret { secret: api.fleet.storage_token.for_metrics().expose().into() })
+}
+
+/// Show the token that all routers share
+#[utoipa::path(get, tag = "tokens", path = "/v1/router-token",
+    responses((status = 200, description = "With it, a router can open a session on any branch", body = Secret)))]
+async fn router_token(api: Shared) -> Json<Secret> {
+    Json(Secret { secret: api.fleet.storage_token.for_routers().expose().into() })
 }

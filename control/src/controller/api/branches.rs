@@ -1,40 +1,26 @@
 //! The routes of branches.
 
-use axum::extract::{Path, Query};
+use axum::extract::Query;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use flint_control::api::{
-    Branch, BranchUrls, ChangeBranch, CreateBranch, ExportQuery, Page, PageQuery, Password,
-    Replicas,
+    Branch, ChangeBranch, CreateBranch, ExportQuery, Page, PageQuery, Replicas,
 };
-use flint_proto::agent_api::{Name, Role};
-use flint_service::ApiResult;
+use flint_service::{ApiError, ApiResult};
 use futures_util::StreamExt;
 use utoipa_axum::routes;
 
-use super::extract::{Answer, Body, Caller, Done, Paged, Shared, TenantParams, TenantPath, page};
+use super::extract::{
+    Answer, Body, BranchParams, BranchPath, Caller, Done, Paged, Shared, TenantParams, TenantPath,
+    page,
+};
 use super::scope::{Place, ReadOnly, Routes, Scope};
-use super::{Api, views};
-use crate::actuate::{computes, stored_branches};
+use super::views;
+use crate::actuate::computes;
 use crate::model::BranchRow;
-use crate::ops::{branches, credentials, export, replicas};
+use crate::ops::{branches, export, replicas, suspension};
 use crate::store::Window;
-
-type BranchPath = Path<BranchParams>;
-
-#[derive(serde::Deserialize, utoipa::IntoParams)]
-#[into_params(parameter_in = Path)]
-struct BranchParams {
-    tenant: Name,
-    branch: Name,
-}
-
-impl BranchParams {
-    fn find(&self, api: &Api) -> ApiResult<BranchRow> {
-        api.fleet.store.find_branch(&self.tenant, &self.branch)
-    }
-}
 
 pub fn routes(routes: Routes) -> Routes {
     routes
@@ -44,9 +30,7 @@ pub fn routes(routes: Routes) -> Routes {
             ReadOnly::MayGet,
             routes!(get_branch, create_branch, change_branch, delete_branch),
         )
-        .add(Scope::Branch, ReadOnly::MayGet, routes!(branch_urls))
         .add(Scope::Branch, ReadOnly::Refused, routes!(keep_replicas))
-        .add(Scope::Branch, ReadOnly::Refused, routes!(set_password))
         .add(Scope::Branch, ReadOnly::Refused, routes!(export_branch))
 }
 
@@ -88,7 +72,7 @@ async fn create_branch(
     Ok(Json(views::branch(&api, row)))
 }
 
-/// Change a branch's Postgres settings
+/// Change a branch's Postgres settings, or when it is suspended
 ///
 /// It returns when the branch's running endpoints have been given them. Those on a host that is
 /// away get them when it is back.
@@ -100,7 +84,16 @@ async fn change_branch(
     path: BranchPath,
     body: Body<ChangeBranch>,
 ) -> Answer<Branch> {
-    branches::set_settings(&api.fleet, &caller, &path.find(&api)?, body.0.settings).await?;
+    let (branch, ChangeBranch { settings, suspend_after_seconds }) = (path.find(&api)?, body.0);
+    if suspend_after_seconds == Some(Some(0)) {
+        return Err(ApiError::bad_request(
+            "a branch is suspended after at least a second, or never",
+        ));
+    }
+    branches::set_settings(&api.fleet, &caller, &branch, settings).await?;
+    if let Some(seconds) = suspend_after_seconds {
+        suspension::set_idle_time(&api.fleet, branch.id, seconds).await?;
+    }
     Ok(Json(views::branch(&api, path.find(&api)?)))
 }
 
@@ -111,21 +104,7 @@ async fn delete_branch(api: Shared, path: BranchPath) -> Done {
     branches::delete(&api.fleet, &path.tenant, &path.branch).await.map(|()| StatusCode::NO_CONTENT)
 }
 
-/// Show the URLs of a branch's primary, replicas and WAL, with their passwords unless the token is read-only
-#[utoipa::path(get, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/urls", params(BranchParams),
-    responses((status = 200, description = "The URLs", body = BranchUrls)))]
-async fn branch_urls(api: Shared, caller: Caller, path: BranchPath) -> Answer<BranchUrls> {
-    let branch = path.find(&api)?;
-    let mut rows = api.fleet.store.endpoints_on(branch.id)?;
-    rows.retain(|row| row.role != Role::Reader);
-    // With no endpoint, the caller can only be after the WAL's URL, which needs the branch awake.
-    if rows.is_empty() && !caller.read_only {
-        stored_branches::wake(&api.fleet, &branch).await?;
-    }
-    views::branch_urls(&api, &caller, &branch, rows).map(Json)
-}
-
-/// Keep a number of replicas of a branch, spread over the agents
+/// Keep a number of replicas of a branch, or have it follow the load
 #[utoipa::path(put, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/replicas", params(BranchParams), request_body = Replicas,
     responses((status = 200, description = "They take queries", body = Replicas)))]
 async fn keep_replicas(
@@ -135,18 +114,6 @@ async fn keep_replicas(
     body: Body<Replicas>,
 ) -> Answer<Replicas> {
     replicas::set(&api.fleet, &caller, &path.find(&api)?, body.0).await.map(Json)
-}
-
-/// Set a role's password on a branch that has a primary
-#[utoipa::path(put, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/password", params(BranchParams), request_body = Password,
-    responses((status = 200, description = "The role and its password", body = Password)))]
-async fn set_password(
-    api: Shared,
-    caller: Caller,
-    path: BranchPath,
-    body: Body<Password>,
-) -> Answer<Password> {
-    credentials::set_password(&api.fleet, &caller, &path.find(&api)?, body.0).await.map(Json)
 }
 
 /// Download a data directory for stock PostgreSQL 18

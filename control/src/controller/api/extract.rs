@@ -13,7 +13,7 @@ use flint_service::{ApiError, ApiResult};
 use serde::de::DeserializeOwned;
 
 use super::Api;
-use crate::model::Access;
+use crate::model::{Access, BranchRow};
 use crate::store::Window;
 
 pub const BODY_BYTES_MAX: usize = 256 << 10;
@@ -30,6 +30,21 @@ pub type Done = ApiResult<StatusCode>;
 #[into_params(parameter_in = Path)]
 pub struct TenantParams {
     pub tenant: Name,
+}
+
+pub type BranchPath = Path<BranchParams>;
+
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct BranchParams {
+    pub tenant: Name,
+    pub branch: Name,
+}
+
+impl BranchParams {
+    pub fn find(&self, api: &Api) -> ApiResult<BranchRow> {
+        api.fleet.store.find_branch(&self.tenant, &self.branch)
+    }
 }
 
 /// A body that is read as JSON, whatever its content type says. An empty body is an empty object.

@@ -5,7 +5,9 @@ mod audit;
 mod branches;
 mod endpoints;
 mod extract;
+mod logins;
 mod router;
+mod routers;
 mod scope;
 mod service;
 mod tenants;
@@ -23,6 +25,7 @@ pub use self::router::router;
 use crate::actuate::Fleet;
 use crate::actuate::shares::Shares;
 use crate::loops::retention::Holds;
+use crate::model::urls::Front;
 use crate::model::{ADMIN, Access};
 
 /// The tokens of one tenant can have this many requests in progress.
@@ -35,6 +38,7 @@ pub struct Api {
     /// The file with the admin token. It is read for each request, so the token can be replaced.
     pub token_file: PathBuf,
     pub identity: Option<tls::Identity>,
+    pub front: Option<Front>,
     pub makes_first_tenant: bool,
     pub requests: Shares<REQUESTS_MAX>,
 }

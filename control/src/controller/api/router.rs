@@ -14,7 +14,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::extract::BODY_BYTES_MAX;
 use super::scope::{self, Routes};
-use super::{Api, admin, audit, branches, endpoints, tenants, usage};
+use super::{Api, admin, audit, branches, endpoints, logins, routers, tenants, usage};
 
 /// The errors with which any route can answer.
 const ERRORS: [(&str, &str); 9] = [
@@ -45,6 +45,7 @@ fn all() -> (Router<Arc<Api>>, utoipa::openapi::OpenApi) {
         admin::routes,
         tenants::routes,
         branches::routes,
+        logins::routes,
         endpoints::routes,
         usage::routes,
         audit::routes,
@@ -56,10 +57,11 @@ pub fn router(api: Arc<Api>) -> Router {
     let (routes, _) = all();
     // A request passes these from the last to the first.
     let routes = routes
+        .layer(middleware::from_fn_with_state(api.clone(), routers::pass_changes_on))
         .layer(middleware::from_fn_with_state(api.clone(), audit::record))
         .layer(middleware::from_fn_with_state(api.clone(), scope::identify))
         .layer(middleware::from_fn(run_to_the_end));
-    routes.layer(DefaultBodyLimit::max(BODY_BYTES_MAX)).with_state(api)
+    routes.merge(routers::routes()).layer(DefaultBodyLimit::max(BODY_BYTES_MAX)).with_state(api)
 }
 
 pub fn document() -> utoipa::openapi::OpenApi {

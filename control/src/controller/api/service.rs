@@ -40,6 +40,9 @@ impl Service for Api {
     }
 
     fn authenticate(&self, token: &str) -> ApiResult<Caller> {
+        if self.fleet.storage_token.for_routers().matches(token.as_bytes()) {
+            return Ok(Caller::Router);
+        }
         Ok(self.access(token)?.tenant.map_or(Caller::Operator, Caller::Tenant))
     }
 

@@ -1,6 +1,6 @@
 //! Rows as the API shows them.
 
-use flint_control::api::{Branch, BranchUrls, Endpoint, EndpointState, Moment, Tenant};
+use flint_control::api::{Branch, Endpoint, EndpointState, Moment, Tenant};
 use flint_control::point::time_of;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeState, ComputeStatus, LAPSED, Role, StartOutcome};
@@ -8,14 +8,10 @@ use flint_proto::credential::{Claims, Grant};
 use flint_proto::pageserver_api::Position;
 use flint_proto::setting_rules::of_endpoint;
 use flint_service::{ApiResult, tls};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Api;
 use crate::actuate::Fleet;
-use crate::clients::Agents;
-use crate::model::{Access, BranchRow, EndpointRow, FENCED, Policy, SUPERUSER, TenantRow};
-
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.');
+use crate::model::{Access, BranchRow, EndpointRow, FENCED, Policy, SUPERUSER, TenantRow, urls};
 
 pub fn tenant(TenantRow { name, id, policy }: TenantRow) -> Tenant {
     let Policy { history_seconds, replica_lease_seconds, host_rules, limits, .. } = policy;
@@ -32,53 +28,30 @@ pub fn branch(api: &Api, row: BranchRow) -> Branch {
         origin: moment(row.origin),
         history_start: moment(row.start),
         replicas: row.replicas.unwrap_or_default(),
+        suspend_after_seconds: row.suspend_after_seconds,
         settings: row.settings.values(),
     }
 }
 
-/// `rows` are the branch's primaries and replicas.
-pub fn branch_urls(
-    api: &Api,
-    access: &Access,
-    branch: &BranchRow,
-    mut rows: Vec<EndpointRow>,
-) -> ApiResult<BranchUrls> {
-    let hosts = api.fleet.storage.replication_addresses().join(",");
+pub fn wal_url(fleet: &Fleet, access: &Access, branch: &BranchRow) -> String {
+    let hosts = fleet.storage.replication_addresses().join(",");
     let (tenant, grant) = (branch.tenant_id, Grant::Wal);
     // A stock standby has no way to get a new password, so this one does not expire.
     let claims = Claims { tenant, branch: branch.id, grant, issued: 0, expires: 0 };
-    let password = api.fleet.storage_token.issue(claims).0;
+    let password = fleet.storage_token.issue(claims).0;
     // Without the timeout, a frozen safekeeper would keep its client from trying the next.
     let mut wal = url(access, &branch.id.to_string(), &password, &hosts) + "?connect_timeout=10";
     if tls::services().is_some() {
         wal += "&sslmode=require";
     }
-
-    rows.sort_by_key(|row| (!row.should_run, row.role != Role::Primary));
-    let hosts = Vec::from_iter(rows.iter().map(|row| address(&api.fleet.agents, row))).join(",");
-    let start = url(access, SUPERUSER, &api.fleet.store.password(branch.id, None)?, &hosts);
-    let reused = rows.iter().find(|row| row.port_is_reused);
-    let guard = reused.map_or(String::new(), |_| format!("&{}", branch_option(branch.id)));
-    let [write, read] = ["primary", "prefer-standby&load_balance_hosts=random"].map(|target| {
-        let url =
-            format!("{start}/postgres?connect_timeout=3&target_session_attrs={target}{guard}");
-        (!rows.is_empty()).then_some(url)
-    });
-    Ok(BranchUrls { wal, write, read })
+    wal
 }
 
-/// Every URL that the API shows is made here.
 fn url(access: &Access, user: &str, password: &str, hosts: &str) -> String {
     match access.read_only {
         true => format!("postgresql://{user}@{hosts}"),
-        false => format!("postgresql://{user}:{}@{hosts}", utf8_percent_encode(password, ESCAPED)),
+        false => format!("postgresql://{user}:{}@{hosts}", urls::escape(password)),
     }
-}
-
-fn address(agents: &Agents, row: &EndpointRow) -> String {
-    let agent_address = agents.address(&row.agent).unwrap_or_default();
-    let host = agent_address.rsplit_once(':').map_or(row.agent.as_str(), |(host, _)| host);
-    format!("{host}:{}", row.port)
 }
 
 /// Shows an endpoint with its URL. `seen` is the agent's answer, if it gave one.
@@ -141,7 +114,7 @@ fn without_url(
         state,
         error,
         agent: row.agent.clone(),
-        address: address(&fleet.agents, row),
+        address: fleet.agents.sql_address(row),
         readiness_url: format!("{scheme}://{agent_address}/health/{}", row.key()),
         settings: of_endpoint(row.role, &row.branch.settings, &row.settings),
         url: None,
@@ -167,13 +140,17 @@ fn state_and_error(
 ) -> (EndpointState, Option<String>) {
     let (state, error) = match seen {
         Some(Some(compute)) => state_of(row, compute),
+        _ if row.is_suspended => (EndpointState::Suspended, failed_start),
         Some(None) if row.should_run => (EndpointState::Starting, failed_start),
         Some(None) => (EndpointState::Stopped, row.stop_cause.clone()),
         None => (EndpointState::Unknown, Some(format!("{} does not answer", row.agent))),
     };
     // After its first colon, the error of a start quotes Postgres's log, which can have passwords.
     match error.as_ref().and_then(|all| all.split_once(':')) {
-        Some((headline, _)) if access.read_only && state == EndpointState::Starting => {
+        Some((headline, _))
+            if access.read_only
+                && matches!(state, EndpointState::Starting | EndpointState::Suspended) =>
+        {
             (state, Some(headline.into()))
         }
         _ => (state, error),

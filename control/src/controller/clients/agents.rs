@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use flint_client::{Agent, Call, Client, ClientError};
+use flint_client::{Agent, Call, Client, ClientError, Server};
 use flint_proto::agent_api::{ComputeStatus, Name, STOP_SECONDS_MAX};
 use flint_service::{ApiError, ApiResult, Token};
 use futures_util::future::join_all;
@@ -64,12 +64,24 @@ impl Agents {
         Agent(self.client.with_token(self.token(agent)).server(address))
     }
 
+    /// For the open routes of a router, which shows the agents' certificate.
+    pub fn without_token(&self, address: &str) -> Server {
+        self.client.server(address)
+    }
+
     pub fn all(&self) -> Vec<(Name, Agent)> {
         self.addresses.lock().iter().map(|(name, at)| (name.clone(), self.at(name, at))).collect()
     }
 
     pub fn address(&self, agent: &Name) -> Option<String> {
         self.addresses.lock().get(agent).cloned()
+    }
+
+    /// The `host:port` on which the endpoint's Postgres listens.
+    pub fn sql_address(&self, row: &EndpointRow) -> String {
+        let agent_address = self.address(&row.agent).unwrap_or_default();
+        let host = agent_address.rsplit_once(':').map_or(row.agent.as_str(), |(host, _)| host);
+        format!("{host}:{}", row.port)
     }
 
     pub fn is_in_settings(&self, agent: &Name) -> bool {

@@ -3,8 +3,10 @@
 mod agents;
 pub mod first_state;
 mod initdb;
+mod routers;
 mod storage;
 
 pub use self::agents::{AgentTokens, Agents};
 pub use self::initdb::Initdb;
+pub use self::routers::Routers;
 pub use self::storage::Storage;

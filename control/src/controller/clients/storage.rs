@@ -10,7 +10,7 @@ use flint_client::{Call, Client, ClientError, Failures, Pageserver, Safekeeper, 
 use flint_objects::Objects;
 use flint_pg::Lsn;
 use flint_proto::pageserver_api::{AttachBranch, Micros, Position, PositionQuery};
-use flint_proto::safekeeper_api::{BranchStatus, WalRange};
+use flint_proto::safekeeper_api::{BranchStatus, NewEpoch, WalRange};
 use flint_proto::{BranchId, TenantId, storage_nodes};
 use flint_service::{ApiError, ApiResult};
 
@@ -62,6 +62,13 @@ impl Storage {
     pub async fn known_status(&self, branch: BranchId) -> ApiResult<BranchStatus> {
         let lost = || ApiError::unavailable("the safekeepers have lost the branch; see `flint up`");
         self.branch_status(branch).await?.ok_or_else(lost)
+    }
+
+    /// Ends that epoch without a successor, and returns the next.
+    pub async fn fence(&self, branch: BranchId, epoch: u64) -> ApiResult<u64> {
+        let request = NewEpoch { after: Some(epoch), claim: Some(flint_host::random_number()) };
+        let call = |it: &Safekeeper| it.new_epoch(branch, request).timeout(OUTAGE_WAIT);
+        Ok(ask("fence the old primary", &self.safekeepers, call).await?.epoch)
     }
 
     /// Where the WAL begins that each slot on the safekeepers needs.

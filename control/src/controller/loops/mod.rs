@@ -7,5 +7,8 @@ pub mod first_tenant;
 pub mod reconcile;
 pub mod replicas;
 pub mod retention;
+pub mod routes;
+pub mod scaling;
 pub mod stock_readers;
+pub mod suspension;
 pub mod usage;

@@ -8,10 +8,11 @@ mod rows;
 pub mod samples;
 pub mod settings;
 mod survey;
+pub mod urls;
 
 pub use self::access::{ADMIN, Access, forbidden};
 pub use self::account::{Account, CountedRun, Fall};
 pub use self::policy::{Policy, over_limit};
 pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};
-pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, branch_is_gone, main_branch};
+pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, Writer, branch_is_gone, main_branch};
 pub use self::survey::Survey;

@@ -1,6 +1,6 @@
 //! Tenants, branches and endpoints as the database holds them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use flint_control::api::{MAIN_BRANCH, Replicas};
@@ -9,13 +9,14 @@ use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeStatus, Name, Role,
 use flint_proto::pageserver_api::{BranchPoint, Position};
 use flint_proto::settings::{BranchSettings, Settings};
 use flint_proto::{BranchId, TenantId};
-use flint_service::ApiError;
+use flint_service::{ApiError, Token};
 use serde::{Deserialize, Serialize};
 
 use super::policy::Policy;
 
-/// The role in every URL.
+/// The role and the database of a URL that names no other.
 pub const SUPERUSER: &str = "postgres";
+const ROUTE_KEY_DIGITS: usize = 24;
 pub const FENCED: &str = "another primary took the branch, and fenced this one";
 
 pub fn main_branch() -> Name {
@@ -60,7 +61,16 @@ pub enum Stage {
     Awake = 2,
 }
 
-#[derive(Debug, Clone)]
+/// The endpoint that was last ordered to be a branch's primary. Routers send writes to no other.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Writer {
+    pub agent: Name,
+    pub endpoint: Name,
+    /// The last epoch that the controller itself began, to fence a primary, or 0.
+    pub fence: u64,
+}
+
+#[derive(derive_more::Debug, Clone)]
 pub struct BranchRow {
     pub tenant: Name,
     pub tenant_id: TenantId,
@@ -82,6 +92,11 @@ pub struct BranchRow {
     pub stock_reader_seen: Option<i64>,
     pub settings: BranchSettings,
     pub own_password: Option<OwnPassword>,
+    /// The random part of the branch's URLs.
+    #[debug(skip)]
+    pub route_key: String,
+    pub suspend_after_seconds: Option<u32>,
+    pub writer: Option<Writer>,
 }
 
 impl BranchRow {
@@ -103,6 +118,9 @@ impl BranchRow {
             stock_reader_seen: None,
             settings: BranchSettings::default(),
             own_password: None,
+            route_key: Token::random().expose()[..ROUTE_KEY_DIGITS].into(),
+            suspend_after_seconds: None,
+            writer: None,
         }
     }
 
@@ -140,6 +158,8 @@ pub struct EndpointRow {
     /// These override the branch's settings, except on a primary. Invariant: Postgres takes them.
     pub settings: Settings,
     pub should_run: bool,
+    /// The endpoint should not run now, and should again once its branch wakes.
+    pub is_suspended: bool,
     /// Why the controller itself gave up on running the endpoint.
     pub stop_cause: Option<String>,
     /// The LSN at which a reader stays. That state is retained for as long as the row exists.
@@ -166,6 +186,7 @@ impl EndpointRow {
             port: 0,
             settings: Settings::new(),
             should_run: true,
+            is_suspended: false,
             stop_cause: None,
             at: None,
             managed: false,
@@ -181,6 +202,11 @@ impl EndpointRow {
 
     pub fn runs_as(&self, role: Role) -> bool {
         self.should_run && self.role == role
+    }
+
+    pub fn is_writer(&self) -> bool {
+        (self.branch.writer.as_ref())
+            .is_some_and(|it| (&it.agent, &it.endpoint) == (&self.agent, &self.name))
     }
 
     /// Whether the compute is a replica that reads from before its branch's history.
@@ -231,8 +257,9 @@ impl EndpointRow {
             port_is_reused: self.port_is_reused,
             has_stock_readers: *role != Role::Reader && branch.stock_reader_seen.is_some(),
             delayed_from: self.delayed_from.filter(|_| *role == Role::Replica),
-            // Each order gets a new one.
+            // Each order gets these anew.
             credential: Default::default(),
+            router_keys: Default::default(),
             own_password: self.own_password_as(*role).cloned(),
             limits: tenant.policy.limits.of_host(),
             outbound: tenant.policy.limits.outbound.clone(),
@@ -246,10 +273,22 @@ pub struct Active(pub BTreeMap<Name, Arc<ActiveTenant>>);
 
 pub struct ActiveTenant {
     pub row: TenantRow,
-    /// The branches that are awake or keep replicas. A parent is before its children.
+    /// The branches that are awake, keep replicas or can be suspended. A parent is before its children.
     pub branches: Vec<BranchRow>,
-    /// The endpoints that should run or are managed, in the order of their names.
+    /// The endpoints that should run, are managed or are suspended, and the stopped primaries of
+    /// branches that can be suspended. They are in the order of their names.
     pub endpoints: Vec<EndpointRow>,
+}
+
+impl ActiveTenant {
+    /// Each branch with its primaries and replicas.
+    pub fn by_branch(&self) -> impl Iterator<Item = (&BranchRow, Vec<&EndpointRow>)> {
+        let mut rows: HashMap<_, Vec<_>> = HashMap::new();
+        self.endpoints
+            .iter()
+            .for_each(|row| rows.entry(row.followed_branch()).or_default().push(row));
+        self.branches.iter().map(move |it| (it, rows.remove(&Some(it.id)).unwrap_or_default()))
+    }
 }
 
 impl Active {

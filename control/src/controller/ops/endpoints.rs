@@ -3,6 +3,8 @@
 //! A start is recorded after it has succeeded, and a stop before it is tried. So after a failure or
 //! a crash, going back to what is recorded is always right.
 
+use std::collections::HashSet;
+
 use flint_control::api::{Drain, StartEndpoint};
 use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Name, Role, StartOutcome, StopQuery};
 use flint_proto::settings::SettingChanges;
@@ -10,12 +12,13 @@ use flint_service::{ApiError, ApiResult};
 
 use super::{points, quotas};
 use crate::actuate::locks::{Guard, Lock};
-use crate::actuate::{Fleet, computes, rollout, stored_branches};
+use crate::actuate::{Fleet, computes, rollout, routing, stored_branches, warming};
 use crate::clients::Storage;
 use crate::model::settings::{self, Change};
 use crate::model::{ADMIN, Access, BranchRow, EndpointRow, main_branch};
 use crate::plan::endpoint::with_password_seen;
 use crate::plan::usage;
+use crate::store::Window;
 
 const DRAIN_SECONDS_DEFAULT: u32 = 5;
 const DRAIN_SECONDS_MAX: u32 = 240;
@@ -80,7 +83,7 @@ pub async fn start(
     let change = settings_change(storage, &row.branch, for_branch).await?;
     let outcome = run_or_go_back(fleet, old.as_ref(), &mut row, change.as_ref()).await?;
     if let Some(source) = warm_from {
-        warm(fleet, &source, &row);
+        warming::give(fleet, &row, warming::list(fleet, &source));
     }
 
     drop((primary_lock, pin, lock));
@@ -147,7 +150,7 @@ async fn apply(
     } else if !was_delayed {
         row.delayed_from = Some(points::resolve(storage, &row.branch, None).await?.lsn);
     }
-    (row.should_run, row.stop_cause) = (true, None);
+    (row.should_run, row.is_suspended, row.stop_cause) = (true, false, None);
     Ok(for_branch)
 }
 
@@ -213,12 +216,19 @@ async fn run_or_go_back(
     outcome
 }
 
-async fn lock_if_primary<'a>(fleet: &'a Fleet, row: &EndpointRow) -> ApiResult<Option<Guard<'a>>> {
+pub async fn lock_if_primary<'a>(
+    fleet: &'a Fleet,
+    row: &EndpointRow,
+) -> ApiResult<Option<Guard<'a>>> {
     if row.role != Role::Primary {
         return Ok(None);
     }
     let lock = fleet.locks.lock(Lock::Primary(row.branch.id)).await?;
-    match fleet.store.primary_of(row.branch.id)?.map(|it| it.name) {
+    let mut all = fleet.store.endpoints_on(row.branch.id)?.into_iter();
+    match all
+        .find(|it| it.role == Role::Primary && (it.should_run || it.is_suspended))
+        .map(|it| it.name)
+    {
         Some(first) if first != row.name => Err(ApiError::conflict(format!(
             "branch \"{}\" already has the primary \"{first}\"; stop that one first, or start this one as a replica",
             row.branch.name
@@ -227,23 +237,15 @@ async fn lock_if_primary<'a>(fleet: &'a Fleet, row: &EndpointRow) -> ApiResult<O
     }
 }
 
-/// Takes one compute's list of cached pages to another. Nothing depends on its success.
-fn warm(Fleet { agents, page_lists, .. }: &Fleet, from: &EndpointRow, to: &EndpointRow) {
-    let [source, target] = [from, to]
-        .map(|row| agents.at(&row.agent, &agents.address(&row.agent).unwrap_or_default()));
-    let (from, to) = (from.key(), to.key());
-    // The task outlives its request, so the limit on requests does not bound these lists.
-    let Ok(permit) = page_lists.of(&to.tenant).try_acquire_owned() else {
-        tracing::info!("{to} is not warmed, because too many of its tenant's endpoints are");
-        return;
-    };
-    tokio::spawn(async move {
-        let _permit = permit;
-        let copy = async { target.warm(&to, source.cached_pages(&from).await?).await };
-        if let Err(error) = copy.await {
-            tracing::info!("{to} is not warmed from {from}: {error}");
-        }
-    });
+/// The first of `names` that no endpoint of the tenant has.
+pub fn free_name(
+    fleet: &Fleet,
+    tenant: &Name,
+    mut names: impl Iterator<Item = String>,
+) -> anyhow::Result<Name> {
+    let rows = fleet.store.endpoints(tenant, Window::ALL)?;
+    let taken: HashSet<_> = rows.iter().map(|row| row.name.as_str()).collect();
+    Ok(names.find(|it| !taken.contains(&**it)).expect("the names outlast the endpoints").parse()?)
 }
 
 pub fn stop_query(row: &EndpointRow, drain: Drain, forget: bool) -> ApiResult<StopQuery> {
@@ -283,7 +285,7 @@ pub async fn delete(
 }
 
 /// Without this, a run that is shorter than the interval of the measuring loop would be free.
-async fn count_last_usage(fleet: &Fleet, row: &EndpointRow) -> anyhow::Result<()> {
+pub async fn count_last_usage(fleet: &Fleet, row: &EndpointRow) -> anyhow::Result<()> {
     if !fleet.agents.is_away(&row.agent)
         && let Ok(Some(compute)) = fleet.agents.status(row).await
     {
@@ -295,7 +297,8 @@ async fn count_last_usage(fleet: &Fleet, row: &EndpointRow) -> anyhow::Result<()
 }
 
 async fn end(fleet: &Fleet, row: &EndpointRow, query: StopQuery) -> ApiResult<EndpointRow> {
-    let row = EndpointRow { should_run: false, stop_cause: None, ..row.clone() };
+    let row =
+        EndpointRow { should_run: false, is_suspended: false, stop_cause: None, ..row.clone() };
     let _primary_lock;
     if row.role == Role::Primary {
         // A successor that started now would cut this primary's shutdown short.
@@ -303,6 +306,10 @@ async fn end(fleet: &Fleet, row: &EndpointRow, query: StopQuery) -> ApiResult<En
         computes::with_latest_settings(fleet, row.branch.clone()).await?;
     }
     fleet.store.save_endpoint(&row)?;
+    if query.drain_millis > 0 {
+        // The pools would go on beginning transactions there.
+        routing::synchronize(fleet).await?;
+    }
     count_last_usage(fleet, &row).await?;
     fleet.retries.forget(&row.key());
     if let Err(error) = computes::stop(fleet, &row, query).await {

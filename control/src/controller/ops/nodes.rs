@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 
 use super::endpoints;
 use crate::actuate::locks::Lock;
-use crate::actuate::{Fleet, computes};
+use crate::actuate::{Fleet, computes, routing};
 use crate::clients::Agents;
 use crate::model::EndpointRow;
 
@@ -28,7 +28,7 @@ pub fn check_address(text: &str) -> anyhow::Result<String> {
     Ok(text.to_owned())
 }
 
-/// The safekeepers, page servers and agents whose names are `wanted`.
+/// The safekeepers, page servers, agents and routers whose names are `wanted`.
 pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> Vec<Node> {
     let Fleet { storage, agents, .. } = fleet;
     let numbered = |role: &'static str, number: u32, server: &Server| {
@@ -38,6 +38,13 @@ pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> Vec<Node> {
     nodes.extend((1..).zip(&storage.safekeepers).map(|(n, it)| numbered("safekeeper", n, &it.0)));
     nodes.extend((1..).zip(&storage.pageservers).map(|(n, it)| numbered("pageserver", n, &it.0)));
     nodes.extend(agents.all().into_iter().map(|(name, agent)| ("agent", name, agent.0)));
+    nodes.extend(
+        fleet
+            .routers
+            .all()
+            .into_iter()
+            .map(|(name, at)| ("router", name, agents.without_token(&at))),
+    );
     nodes.retain(|(_, name, _)| wanted(name));
     let nodes = nodes.into_iter().map(|(role, name, server)| async move {
         Node::new(role, name, server.address.clone(), server.health().timeout(HEALTH_TIMEOUT).await)
@@ -115,7 +122,9 @@ pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
         if agents.is_away(&agent) {
             return Err(ApiError::conflict("no other agent answers, so its endpoints stay"));
         }
+        let _withdrawal = routing::withdraw(fleet, &[&row])?;
         if !agents.is_away(name) {
+            routing::drain(fleet, &[&row], routing::DRAIN_WAIT).await;
             // If the stop fails, a primary is fenced by its successor, and a replica is harmless.
             let how = endpoints::stop_query(&row, Drain::default(), true)?;
             computes::stop(fleet, &row, how).await.ok();

@@ -6,9 +6,9 @@
 use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
 use flint_service::{ApiError, ApiResult};
 
-use super::quotas;
+use super::{quotas, suspension};
 use crate::actuate::locks::{Guard, Lock};
-use crate::actuate::{Fleet, computes};
+use crate::actuate::{Fleet, computes, routing, warming};
 use crate::model::{Access, EndpointRow};
 
 /// The branch's primary is stopped, unless it is `lost`, in which case it comes back as a replica.
@@ -19,6 +19,11 @@ pub async fn promote(
     lost: Option<&ComputeKey>,
 ) -> ApiResult<(EndpointRow, StartOutcome)> {
     let (Fleet { store, locks, .. }, name) = (fleet, &key.endpoint);
+    let seen = access.endpoint(store.find_endpoint(key)?)?;
+    if seen.is_suspended {
+        let _lock = locks.lock(Lock::Replicas(seen.branch.id)).await?;
+        suspension::resume_all(fleet, seen.branch.id).await?;
+    }
     let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
     let mut row = access.endpoint(store.find_endpoint(key)?)?;
     let _room = quotas::reserve_endpoints(fleet, access, &key.tenant, row.managed.into())?;
@@ -44,8 +49,27 @@ pub async fn promote(
     };
     let _primary_lock = locks.lock(Lock::Primary(row.branch.id)).await?;
     let old = primary()?;
+    if store
+        .endpoints_on(row.branch.id)?
+        .iter()
+        .any(|it| it.role == Role::Primary && it.is_suspended)
+    {
+        return Err(ApiError::conflict("the branch is being woken; try again"));
+    }
     if old.as_ref().map(EndpointRow::key) != old_key || lost.is_some() && lost != old_key.as_ref() {
         return Err(ApiError::conflict("the branch's primary has just changed"));
+    }
+    let planned = old.as_ref().filter(|old| lost.is_none() && !fleet.agents.is_away(&old.agent));
+    if let Some(old) = planned {
+        warming::warm_and_wait(fleet, old, &row).await;
+    }
+    // Clients are held from here on. A replica with settings of its own may have to be restarted.
+    let mut leaving =
+        Vec::from_iter(old.iter().chain([&row]).filter(|_| row.role != Role::Primary));
+    let _withdrawal = routing::withdraw(fleet, &leaving)?;
+    leaving.retain(|it| it.name != row.name || !row.settings.is_empty());
+    if planned.is_some() {
+        routing::drain(fleet, &leaving, routing::DRAIN_WAIT).await;
     }
     let old = old.map(|old| match lost {
         Some(_) => EndpointRow { role: Role::Replica, ..old },
@@ -59,7 +83,7 @@ pub async fn promote(
     // restarted instead, and loses its sessions.
     let is_current = compute.report.and_then(|it| it.lag).is_some_and(|lag| lag.bytes == 0);
     let outcome = match lost.is_some() && !is_current {
-        true => computes::run(fleet, &row, false).await,
+        true => computes::run_at_once(fleet, &row).await,
         false => computes::finish_promotion(fleet, &row).await,
     };
     let later = format!("endpoint \"{name}\" will be promoted once it can");

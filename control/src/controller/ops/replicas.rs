@@ -1,22 +1,20 @@
 //! Keeping a number of replicas on a branch.
 
-use std::collections::HashSet;
-
 use flint_control::api::{Drain, Replicas, StartEndpoint};
-use flint_proto::agent_api::{ComputeKey, Name};
+use flint_proto::agent_api::ComputeKey;
 use flint_proto::setting_rules::refuse_reserved;
 use flint_service::{ApiError, ApiResult};
 
 use super::endpoints::{self, Owner};
-use super::quotas;
+use super::{quotas, suspension};
 use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::model::settings::in_lower_case;
 use crate::model::{Access, BranchRow, branch_is_gone};
 use crate::plan::placement::{Step, next_step};
-use crate::store::{Store, Window};
 
 const COUNT_MAX: u32 = 64;
+const TARGET_LOAD_MIN: f64 = 0.1;
 
 /// Returns when the replicas take queries. The number is recorded only then, so a failure changes
 /// nothing for good.
@@ -26,21 +24,29 @@ pub async fn set(
     branch: &BranchRow,
     wanted: Replicas,
 ) -> ApiResult<Replicas> {
-    if wanted.count > COUNT_MAX {
+    if wanted.count.max(wanted.most()) > COUNT_MAX {
         return Err(ApiError::bad_request(format!("a branch can keep up to {COUNT_MAX} replicas")));
+    }
+    if wanted.most() < wanted.count {
+        return Err(ApiError::bad_request("the maximum number of replicas is below the minimum"));
+    }
+    if wanted.target_load.is_some_and(|load| load < TARGET_LOAD_MIN || wanted.max.is_none()) {
+        let message = format!("a target load needs a maximum, and is at least {TARGET_LOAD_MIN}");
+        return Err(ApiError::bad_request(message));
     }
     let wanted = Replicas { settings: in_lower_case(wanted.settings).collect(), ..wanted };
     refuse_reserved(&wanted.settings).map_err(ApiError::bad_request)?;
     let _lock = fleet.locks.lock(Lock::Replicas(branch.id)).await?;
     let old = fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?.replicas;
-    let more = wanted.count.saturating_sub(old.as_ref().map_or(0, |old| old.count));
+    let more = wanted.most().saturating_sub(old.as_ref().map_or(0, Replicas::most));
     let _room = quotas::reserve_endpoints(fleet, access, &branch.tenant, more)?;
     // With a number of zero on record, the loop removes what a failure or a crash leaves.
     if old.is_none() {
         fleet.store.set_replicas(branch.id, Some(&Replicas::default()))?;
     }
+    suspension::resume_all(fleet, branch.id).await?;
     reach(fleet, branch, &wanted).await?;
-    fleet.store.set_replicas(branch.id, Some(&wanted).filter(|it| it.count > 0))?;
+    fleet.store.set_replicas(branch.id, Some(&wanted).filter(|it| it.most() > 0))?;
     Ok(wanted)
 }
 
@@ -61,7 +67,8 @@ pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiR
             }
             Some(Step::Add { warm_from }) => {
                 request.warm_from = warm_from;
-                free_name(&fleet.store, branch)?
+                let stem = format!("{:.48}-replica", branch.name.as_str());
+                endpoints::free_name(fleet, &branch.tenant, (1..).map(|it| format!("{stem}-{it}")))?
             }
             Some(Step::Update(row)) => {
                 request.settings.extend(row.settings.keys().map(|name| (name.clone(), None)));
@@ -72,12 +79,4 @@ pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiR
         let key = ComputeKey { tenant: branch.tenant.clone(), endpoint };
         endpoints::start(fleet, &key, request, Owner::Controller).await?;
     }
-}
-
-fn free_name(store: &Store, branch: &BranchRow) -> anyhow::Result<Name> {
-    let rows = store.endpoints(&branch.tenant, Window::ALL)?;
-    let taken: HashSet<_> = rows.iter().map(|row| row.name.as_str()).collect();
-    let mut names = (1..).map(|number| format!("{:.48}-replica-{number}", branch.name.as_str()));
-    let free = names.find(|it| !taken.contains(&**it));
-    Ok(free.expect("the numbers outlast the endpoints").parse()?)
 }

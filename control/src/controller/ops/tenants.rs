@@ -100,9 +100,12 @@ pub async fn delete(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     let Fleet { store, locks, .. } = fleet;
     let _lock = locks.lock(Lock::Tenant(name.clone())).await?;
     let tenant = store.find_tenant(name)?;
-    for branch in store.branches(name, Window::ALL)?.iter().filter(|it| it.replicas.is_some()) {
+    let starts_endpoints =
+        |it: &&BranchRow| it.replicas.is_some() || it.suspend_after_seconds.is_some();
+    for branch in store.branches(name, Window::ALL)?.iter().filter(starts_endpoints) {
         let _lock = locks.lock(Lock::Replicas(branch.id)).await?;
         store.set_replicas(branch.id, None)?;
+        store.set_suspend_after(branch.id, None)?;
     }
     for row in store.endpoints(name, Window::ALL)? {
         endpoints::delete(fleet, &row.key(), Drain { drain_seconds: Some(0) }, Owner::User(&ADMIN))

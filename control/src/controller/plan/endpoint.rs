@@ -29,6 +29,7 @@ pub fn next_action(
     let Some(compute) = compute else { return Some(Action::Run) };
     let mut spec = row.spec(storage);
     spec.credential = compute.spec.credential.clone();
+    spec.router_keys = compute.spec.router_keys.clone();
     if awaits_rollout(row, compute) {
         spec.branch_settings = compute.spec.branch_settings.clone();
     }

@@ -4,6 +4,9 @@ pub mod endpoint;
 pub mod failover;
 pub mod placement;
 pub mod retention;
+pub mod routes;
+pub mod scaling;
+pub mod suspension;
 #[cfg(test)]
 mod tests;
 pub mod usage;

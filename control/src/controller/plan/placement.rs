@@ -25,6 +25,12 @@ pub fn choose(
     best.map(|(agent, _)| agent)
 }
 
+/// The managed replica that shares its host with the most others.
+pub fn most_dispensable<'a>(replicas: &[&'a EndpointRow]) -> Option<&'a EndpointRow> {
+    let crowd = |row: &&EndpointRow| replicas.iter().filter(|it| it.agent == row.agent).count();
+    replicas.iter().copied().filter(|row| row.managed).max_by_key(crowd)
+}
+
 pub enum Step<'a> {
     Add {
         warm_from: Option<Name>,
@@ -42,19 +48,24 @@ pub fn next_step<'a>(
     survey: &Survey,
     away_for: impl Fn(&Name) -> Option<Duration>,
 ) -> Option<Step<'a>> {
-    let replicas = rows.iter().filter(|row| row.branch.id == branch && row.role == Role::Replica);
+    let rows = rows.iter().filter(|row| row.branch.id == branch);
+    if rows.clone().any(|row| row.is_suspended) {
+        return None;
+    }
+    let replicas = rows.clone().filter(|row| row.role == Role::Replica);
     let (lost, present): (Vec<_>, Vec<_>) = replicas.partition(|row| {
         !row.should_run
             || row.managed && survey.compute_of(row).is_some_and(|it| row.has_lapsed(it))
             || away_for(&row.agent) > Some(ABSENCE_MAX)
     });
     if present.len() < wanted.count as usize {
-        return Some(Step::Add { warm_from: present.first().map(|row| row.name.clone()) });
+        // The reads that call for a first replica have been running on the primary.
+        let primary = rows.clone().find(|row| row.runs_as(Role::Primary) && wanted.max.is_some());
+        let source = present.first().copied().or(primary);
+        return Some(Step::Add { warm_from: source.map(|row| row.name.clone()) });
     }
     let mut managed = present.iter().copied().filter(|row| row.managed);
-    let crowd = |row: &&EndpointRow| present.iter().filter(|it| it.agent == row.agent).count();
-    let surplus =
-        managed.clone().max_by_key(crowd).filter(|_| present.len() > wanted.count as usize);
+    let surplus = most_dispensable(&present).filter(|_| present.len() > wanted.most() as usize);
     match lost.into_iter().find(|row| row.managed).or(surplus) {
         Some(row) => Some(Step::Remove(row)),
         None => managed.find(|row| row.settings != wanted.settings).map(Step::Update),

@@ -29,9 +29,11 @@ fn reload_changed(db: &Connection, active: &mut Arc<Active>) -> Result<()> {
         let key = [name.as_str()];
         if let Some(row) = tenants::load(db, "name = ?", key)?.pop() {
             // Stage 2 is awake. The plus keeps SQLite from choosing the index of all awake branches.
-            let watched = "b.tenant = ? AND (+b.stage = 2 OR b.replicas NOTNULL) ORDER BY b.rowid";
+            let watched = "b.tenant = ? AND (+b.stage = 2 OR b.replicas NOTNULL OR
+                           b.suspend_after_seconds NOTNULL) ORDER BY b.rowid";
             let branches = branches::load(db, watched, key)?;
-            let watched = "e.tenant = ? AND (e.should_run OR e.managed) ORDER BY e.name";
+            let watched = "e.tenant = ? AND (e.should_run OR e.managed OR e.is_suspended OR
+                           e.role = 'primary' AND b.suspend_after_seconds NOTNULL) ORDER BY e.name";
             let endpoints = endpoints::load(db, watched, key)?;
             all.insert(name.clone(), Arc::new(ActiveTenant { row, branches, endpoints }));
         }

@@ -12,10 +12,10 @@ use rusqlite::{Connection, Params, Row, Transaction, params};
 use serde_json::to_string;
 
 use super::{Backup, Store, Window, accounts, json, optional, parsed, select};
-use crate::model::{BranchRow, Discarded, Stage, branch_is_gone};
+use crate::model::{BranchRow, Discarded, Stage, Writer, branch_is_gone};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password";
-pub(super) const COLUMN_COUNT: usize = 15;
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer";
+pub(super) const COLUMN_COUNT: usize = 18;
 
 pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
     let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
@@ -35,6 +35,9 @@ pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
         stock_reader_seen: row.get(first + 12)?,
         settings: json(row, first + 13)?,
         own_password: json(row, first + 14)?,
+        route_key: row.get(first + 15)?,
+        suspend_after_seconds: row.get(first + 16)?,
+        writer: json(row, first + 17)?,
     })
 }
 
@@ -111,8 +114,9 @@ impl Store {
             to_string(&branch.origin)?,
             to_string(&branch.settings)?,
             branch.own_password.as_ref().map(to_string).transpose()?,
+            branch.route_key,
         ];
-        let row = "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9, ?10)";
+        let row = "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9, ?10, ?11, NULL, NULL)";
         db.execute(row, values)?;
         self.write_password(db, branch.id, Lsn::ZERO, password)
     }
@@ -149,6 +153,18 @@ impl Store {
     pub fn set_replicas(&self, id: BranchId, replicas: Option<&Replicas>) -> Result<()> {
         let values = params![replicas.map(to_string).transpose()?, id.to_string()];
         self.change("UPDATE branches SET replicas = ? WHERE id = ?", values)
+    }
+
+    pub fn set_suspend_after(&self, id: BranchId, seconds: Option<u32>) -> Result<()> {
+        let statement = "UPDATE branches SET suspend_after_seconds = ? WHERE id = ?";
+        self.change(statement, params![seconds, id.to_string()])
+    }
+
+    pub fn set_writer(&self, id: BranchId, writer: &Writer) -> Result<()> {
+        self.change(
+            "UPDATE branches SET writer = ? WHERE id = ?",
+            [to_string(writer)?, id.to_string()],
+        )
     }
 
     /// Does nothing if the branch is gone.

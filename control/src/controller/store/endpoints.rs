@@ -30,6 +30,7 @@ fn read(row: &Row) -> Result<EndpointRow> {
         delayed_from: optional(row, first + 9)?,
         port_is_reused: row.get(first + 10)?,
         password_seen: optional(row, first + 11)?,
+        is_suspended: row.get(first + 12)?,
     })
 }
 
@@ -37,7 +38,8 @@ pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<V
     let (tenant, branch) = (tenants::COLUMNS, branches::COLUMNS);
     let query = format!(
         "SELECT {tenant}, {branch}, e.name, e.role, e.agent, e.port, e.settings, e.should_run,
-                e.stop_cause, e.at, e.managed, e.delayed_from, e.port_is_reused, e.password_seen
+                e.stop_cause, e.at, e.managed, e.delayed_from, e.port_is_reused, e.password_seen,
+                e.is_suspended
          FROM endpoints e CROSS JOIN tenants t ON t.name = e.tenant
          CROSS JOIN branches b ON b.id = e.branch WHERE {rest}"
     );
@@ -55,10 +57,11 @@ impl Store {
         self.with(|db| load(db, rest, values))
     }
 
-    /// Managed replicas count by the numbers that their branches keep, whether they exist or not.
+    /// Managed replicas count by the most that their branches may keep, whether they exist or not.
     pub fn count_endpoints(&self, tenant: &Name) -> Result<u32> {
         let query = "SELECT (SELECT count(*) FROM endpoints WHERE tenant = ?1 AND NOT managed) +
-                     (SELECT coalesce(sum(replicas ->> 'count'), 0) FROM branches WHERE tenant = ?1)";
+                     (SELECT coalesce(sum(coalesce(replicas ->> 'max', replicas ->> 'count')), 0)
+                      FROM branches WHERE tenant = ?1)";
         self.count(query, [tenant.as_str()])
     }
 
@@ -114,10 +117,10 @@ impl Store {
     /// Saves the rows in this order, in one transaction.
     pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> Result<()> {
         let statement = "
-            INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
+            INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
             ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, port = ?6, settings = ?7,
                 should_run = ?8, stop_cause = ?9, at = ?10, managed = ?11, delayed_from = ?12,
-                port_is_reused = ?13, password_seen = ?14";
+                port_is_reused = ?13, password_seen = ?14, is_suspended = ?15";
         let note_port = "INSERT INTO used_ports VALUES (?1, ?2)
                          ON CONFLICT DO UPDATE SET branch = NULL WHERE branch IS NOT ?2";
         self.transaction(|db| {
@@ -137,6 +140,7 @@ impl Store {
                     endpoint.delayed_from.map(|lsn| lsn.to_string()),
                     endpoint.port_is_reused,
                     endpoint.password_seen.map(|lsn| lsn.to_string()),
+                    endpoint.is_suspended,
                 ];
                 db.execute(statement, values)?;
                 let branch = endpoint.followed_branch().map(|id| id.to_string());

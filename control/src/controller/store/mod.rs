@@ -8,6 +8,7 @@ pub mod backup;
 mod branches;
 mod endpoints;
 mod passwords;
+mod role_passwords;
 mod seal;
 mod tenants;
 
@@ -26,11 +27,12 @@ pub use self::seal::Keys;
 use crate::model::{Access, Active};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 4] = [
+const MIGRATIONS: [&str; 5] = [
     include_str!("schema.sql"),
     include_str!("schema-2.sql"),
     include_str!("schema-3.sql"),
     include_str!("schema-4.sql"),
+    include_str!("schema-5.sql"),
 ];
 
 type Read<T> = fn(&Row) -> Result<T>;
@@ -102,7 +104,8 @@ impl Store {
                 has_deferred_changes: false.into(),
                 active: Mutex::default(),
             };
-            store.reseal_passwords(may_replace_passwords).map(|()| store)
+            store.reseal_passwords(may_replace_passwords)?;
+            store.reseal_role_passwords().map(|()| store)
         };
         open().with_context(|| format!("cannot open {}", path.display()))
     }
@@ -228,7 +231,7 @@ mod tests {
         let path = dir.path().join("controller.db");
         Store::for_test(dir.path()).db.lock().pragma_update(None, "user_version", 99).unwrap();
         let error = format!("{:#}", Store::open(&path, &Keys::new(&[])).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 4"), "{error}");
+        assert!(error.contains("has version 99, and this build reads version 5"), "{error}");
     }
 
     #[test]
