@@ -32,3 +32,18 @@ logged() {
     "$@" 2>&1 | tee "$log" | awk 'NR % 25 == 0 { printf "."; fflush() } END { if (NR >= 25) print "" }' >&2 || status=$?
     [ "$status" = 0 ] || { tail -n 40 "$log" >&2; die "'$*' failed; the full log is $log"; }
 }
+
+has_sha256() { [ -f "$1" ] && [ "$(sha256sum <"$1" | cut -d' ' -f1)" = "$2" ]; }
+
+# download_from_debian PATH FILE SHA256: PATH is below pool/main on one of apt's mirrors.
+download_from_debian() {
+    local mirror
+    command -v apt-get >/dev/null || return 1
+    # shellcheck disable=SC2016
+    for mirror in $(apt-get indextargets --format '$(REPO_URI)' | sort -u); do
+        /usr/lib/apt/apt-helper -o APT::Sandbox::User="$(id -un)" download-file \
+            "${mirror}pool/main/$1" "$2" >/dev/null 2>&1 && has_sha256 "$2" "$3" && return 0
+        rm -f "$2"
+    done
+    return 1
+}

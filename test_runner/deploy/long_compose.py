@@ -7,10 +7,12 @@ import secrets
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
 
+from fixtures.flint import Routed
 from fixtures.hostile import Superuser, listeners
 from fixtures.hosts import Namespace
 from fixtures.http import request
@@ -64,10 +66,7 @@ class Compose:
         )
         self.program += ["--project-name", f"flint{secrets.token_hex(4)}"]
         shutil.copy(ROOT / "docker-compose.yml", folder)
-        first = free_port()
-        self.configure(
-            FLINT_IMAGE=image, FLINT_API_PORT=self.port, FLINT_ENDPOINT_PORTS=f"{first}-{first + 5}"
-        )
+        self.configure(FLINT_IMAGE=image, FLINT_API_PORT=self.port, FLINT_SQL_PORT=free_port())
 
     def configure(self, **settings):
         with (self.folder / ".env").open("a") as file:
@@ -107,6 +106,10 @@ class Compose:
     def sql(self, url, statement):
         return self.inside("psql", "-XqAtc", statement, url)
 
+    def branch(self, kind):
+        """The branch `main`, as a client on this machine reaches it."""
+        return Routed(self.flint("branch", "url", "main", kind)["url"])
+
     def check_logs(self):
         log = self.folder / "compose.log"
         log.write_text(self("logs", "--no-color"))
@@ -131,8 +134,12 @@ def test_compose_keeps_its_data_and_credentials(compose):
         compose.inside("cat", "/data/api-token"),
         compose.flint("endpoint", "url", "primary")["url"],
     )
-    with psycopg.connect(url, hostaddr="127.0.0.1") as from_this_machine:
-        from_this_machine.execute("create table t as select generate_series(1, 1000) k")
+    writes = compose.branch("--write")
+    writes.sql("create table t as select generate_series(1, 1000) k")
+    assert compose.branch("--read").value("select pg_is_in_recovery()")
+    published = [it for it in compose.containers() if it["HostConfig"]["PortBindings"]]
+    services = {it["Config"]["Labels"]["com.docker.compose.service"] for it in published}
+    assert services == {"controller", "router"}
     database = "create database english template template0 locale 'en_US.UTF-8'"
     compose.sql(url, database)
     # An import's copy of its source goes there.
@@ -147,7 +154,7 @@ def test_compose_keeps_its_data_and_credentials(compose):
     # The new replica counts as the branch's one, so the controller then removes its own.
     hosts = {it["agent"] for it in compose.flint("endpoint", "list")}
     compose.up("--scale", "compute=2")
-    wait_until(lambda: len(compose.flint("node", "list")) == 7, "the new host to be found")
+    wait_until(lambda: len(compose.flint("node", "list")) == 8, "the new host to be found")
     start = "/v1/tenants/default/endpoints/extra/start"
     answer = request(f"127.0.0.1:{compose.port}", "POST", start, {}, token)
     assert answer.status < 300, answer
@@ -168,6 +175,11 @@ def test_compose_keeps_its_data_and_credentials(compose):
         compose.sql(url, "select count(*) from t")
         == compose.sql(extra, "select count(*) from t")
         == "1001"
+    )
+    compose.flint("endpoint", "promote", "extra")
+    assert (
+        writes.value("insert into t values (0) returning inet_server_port()")
+        == urlsplit(extra).port
     )
 
 
@@ -202,15 +214,12 @@ def test_compose_with_tls(compose):
         "cp -r /secrets/services/agent /agent-secrets/services",
         "flint certificate /agent-secrets/sql --host=db",
         "flint certificate /secrets/api --host=controller",
+        "cp -r /agent-secrets/services /agent-secrets/sql /router-secrets",
+        "install -D /secrets/api/ca.crt /router-secrets/api/ca.crt",
     ):
         compose("run", "--rm", "--no-deps", "-T", "controller", *command.split())
     example = (ROOT / ".env.example").read_text().split("# TLS")[1].split("\n\n")[0]
     compose.configure(**dict(line[1:].split("=") for line in example.splitlines()[1:]))
     compose.up()
-    url = compose.flint("branch", "url", "main", "--read")["url"]
-    assert (
-        compose.sql(
-            url, "select ssl, pg_is_in_recovery() from pg_stat_ssl where pid = pg_backend_pid()"
-        )
-        == "t|t"
-    )
+    query = "select ssl, pg_is_in_recovery() from pg_stat_ssl where pid = pg_backend_pid()"
+    assert compose.branch("--read").sql(query, channel_binding="require") == [(True, True)]

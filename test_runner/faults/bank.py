@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from functools import partial
 
 import psycopg
 
-from fixtures.postgres import Connection, Sql
+from fixtures.postgres import Connection, Sql, value
 from fixtures.wait import wait_until
 
 ACCOUNTS = 2000
@@ -37,7 +37,7 @@ select count(*) from accounts left join (
 ) moved using (id) where balance <> coalesce(sum, 0)"""
 
 # A lost connection, a server that is stopping or starting, a replica, a conflict with recovery
-EXPECTED_STATES = {None, "57P01", "57P02", "57P03", "25006", "40001", "40P01"}
+EXPECTED_STATES = {None, "08006", "57P01", "57P02", "57P03", "25006", "40001", "40P01"}
 
 
 @dataclass(frozen=True)
@@ -50,29 +50,37 @@ class Commit:
 
 
 class Bank:
-    """Every server gets writers, in case it wrongly takes itself for the primary."""
+    """`writes` and `reads` are a branch's URLs through routers. Each of the `servers` also gets a
+    writer of its own, in case it wrongly takes itself for the primary."""
 
-    def __init__(self, servers: list[Sql], seed: int) -> None:
-        self.servers = servers
+    def __init__(
+        self, servers: Sequence[Sql], writes: Sequence[Sql], reads: Sequence[Sql], seed: int
+    ) -> None:
+        self.servers, self.writes = servers, writes
+        self.lookers = [*servers, *reads]
+        # When each primary was last sent a read that it answered through a router.
+        self.last_reads: list[dict[object, float]] = [{} for _ in writes]
         self.dice = random.Random(seed)
         self.keys = itertools.count()
         self.commits: list[Commit] = []
+        self.routed_commits = 0
         self.shown: set[int] = set()
-        self.looks = [0] * len(servers)
+        self.looks = [0] * len(self.lookers)
         self.stopping = threading.Event()
         self.clients: list[Future[None]] = []
 
     @contextmanager
     def open(self, *chores: Callable[[Connection], None]) -> Iterator[None]:
         """Each chore runs on every server too, about once a second."""
-        threads = ThreadPoolExecutor((3 + len(chores)) * len(self.servers))
-        for number, server in enumerate(self.servers):
-            for chore in chores:
-                self.clients.append(threads.submit(self._repeat, server, chore, 1))
-            look = partial(self._look, number)
-            for _ in range(2):
-                self.clients.append(threads.submit(self._repeat, server, self._transfer, 0.005))
-            self.clients.append(threads.submit(self._repeat, server, look, 0.05))
+        work: list[tuple[Sql, Callable[[Connection], None], float]] = []
+        for server in self.servers:
+            work += [(server, self._transfer, 0.05), *((server, chore, 1) for chore in chores)]
+        for branch, last_reads in zip(self.writes, self.last_reads, strict=True):
+            work.append((branch, partial(self._transfer, is_routed=True), 0.01))
+            work.append((branch, partial(self._ask_primary, last_reads), 0.02))
+        work += [(it, partial(self._look, number), 0.1) for number, it in enumerate(self.lookers)]
+        threads = ThreadPoolExecutor(len(work))
+        self.clients += [threads.submit(self._repeat, *it) for it in work]
         try:
             yield
         finally:
@@ -91,8 +99,8 @@ class Bank:
                 if error.sqlstate not in EXPECTED_STATES:
                     raise
 
-    def _transfer(self, session: Connection) -> None:
-        if session.info.parameter_status("in_hot_standby") == "on":
+    def _transfer(self, session: Connection, is_routed: bool = False) -> None:
+        if not is_routed and session.info.parameter_status("in_hot_standby") == "on":
             session.execute("")
             self.stopping.wait(0.05)
             return
@@ -102,6 +110,11 @@ class Bank:
         sent = time.monotonic()
         [(server, lsn)] = session.execute(TRANSFER, [key, *accounts, amount]).fetchall()
         self.commits.append(Commit(key, server, int(lsn), sent, time.monotonic()))
+        self.routed_commits += is_routed
+
+    def _ask_primary(self, last_reads: dict[object, float], session: Connection) -> None:
+        sent = time.monotonic()
+        last_reads[value(session, "select pg_postmaster_start_time()")] = sent
 
     def _look(self, number: int, session: Connection) -> None:
         [(total, accounts, keys)] = session.execute(LOOK).fetchall()
@@ -119,8 +132,8 @@ class Bank:
         wait_until(done, what)
 
     def wait_for_commits(self, count: int = 10) -> None:
-        goal = len(self.commits) + count
-        self.wait_for(lambda: len(self.commits) >= goal, "commits")
+        goal = self.routed_commits + count
+        self.wait_for(lambda: self.routed_commits >= goal, "commits through a router")
 
     def wait_for_looks(self) -> None:
         before = list(self.looks)
@@ -143,6 +156,9 @@ class Bank:
             assert max(it.lsn for it in old) < min(it.lsn for it in new), "histories are mixed"
             overlap = max(it.sent for it in old) > min(it.acknowledged for it in new)
             assert not overlap, "an old primary took a commit after its successor's first"
+            read = max(it.get(old[0].server, 0) for it in self.last_reads)
+            is_stale = read > min(it.acknowledged for it in new)
+            assert not is_stale, "a router showed an old primary after its successor's first commit"
 
     def primaries(self) -> int:
         return len({commit.server for commit in self.commits})

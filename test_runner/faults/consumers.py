@@ -4,7 +4,7 @@ import itertools
 import re
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -28,20 +28,18 @@ LOST_PRIMARY = [
 ]
 
 
-def any_primary(servers: list[Sql]) -> str:
-    """The connection string of whichever takes writes."""
+def any_router(servers: Sequence[Sql]) -> str:
+    """The connection string that tries each of a branch's URLs."""
     each = [conninfo_to_dict(server.url) for server in servers]
     lists = {part: ",".join(str(it[part]) for it in each) for part in ("host", "port")}
-    return make_conninfo(
-        servers[0].url, **lists, target_session_attrs="read-write", connect_timeout=2
-    )
+    return make_conninfo(servers[0].url, **lists, connect_timeout=2)
 
 
 class Consumers:
-    """Two consumers of logical replication. Create them while the first server is primary."""
+    """Two consumers of logical replication. `servers` are the primary's URLs, one for each router."""
 
-    def __init__(self, servers: list[Sql], plain: PlainDisk) -> None:
-        self.conninfo = any_primary(servers)
+    def __init__(self, servers: Sequence[Sql], plain: PlainDisk) -> None:
+        self.conninfo = any_router(servers)
         self.output = plain.dir / "decoded"
         self.keys = itertools.count(1)
         self.rewrites = 0

@@ -1,4 +1,4 @@
-"""Bank transfers, readers and consumers, while hosts are killed, frozen, wiped and cut off."""
+"""Bank transfers, readers and consumers behind routers, while hosts are lost in many ways."""
 
 import contextlib
 import random
@@ -133,6 +133,22 @@ class Faults:
     def kill_controller(self):
         self.fleet.controller.kill()
 
+    def kill_router(self):
+        self.dice.choice(self.fleet.routers).kill()
+
+    def kill_router_and_controller(self):
+        self.fleet.controller.kill()
+        self.kill_router()
+
+    def isolate_router(self):
+        self._cut(self.dice.choice(self.fleet.routers))
+
+    def isolate_primary_with_a_router(self):
+        """That router hears of no failover, and its clients could go on reading."""
+        pair = self.fleet.primary_host(), self.dice.choice(self.fleet.routers)
+        for node in pair:
+            self._cut(node, [other for other in self.fleet.nodes if other not in pair])
+
     def lose_object_store(self):
         self.stack.enter_context(unreachable(self.fleet.objects))
 
@@ -143,7 +159,7 @@ class Faults:
 
     def keep_only_the_object_store(self):
         fleet = self.fleet
-        for node in fleet.controller, *fleet.agents, *fleet.pageservers, *fleet.safekeepers:
+        for node in reversed(fleet.nodes):
             node.terminate()
         for node in fleet.nodes:
             node.wipe()
@@ -223,7 +239,10 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
             all_run = all(it["state"] == "running" for it in wanted)
             return all_run and roles == [it["role"] == "replica" for it in wanted]
 
-    dice, bank, done = random.Random(SEED), Bank(servers, SEED), Counter()
+    # Each router has clients of both kinds.
+    writes = [*fleet.routed(), *fleet.routed(query="pooled=true")]
+    reads = fleet.routed("read")[0], fleet.routed("read", "pooled=true")[1]
+    dice, bank, done = random.Random(SEED), Bank(servers, writes, reads, SEED), Counter()
 
     def run_faults():
         while done.total() < (500 if LONG else len(KINDS)):
@@ -246,7 +265,7 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
                 done.update(kinds)
             bank.check(primary())
 
-    consumers = Consumers(servers, plain)
+    consumers = Consumers(fleet.routed(), plain)
     with consumers.receiving():
         with bank.open(consumers.rewrite_a_catalog):
             run_faults()

@@ -25,6 +25,7 @@ ROUTES = """
     PUT     /nodes/{node}                               admin
     DELETE  /nodes/{node}                               admin
     GET     /nodes/{node}/token                         admin
+    GET     /router-token                               admin
     GET     /tokens                                     admin   read-only
     PUT     /tokens/{token}                             admin
     DELETE  /tokens/{token}                             admin
@@ -47,6 +48,8 @@ ROUTES = """
     GET     ~/branches/{branch}/export                  branch
     PUT     ~/branches/{branch}/replicas                branch
     PUT     ~/branches/{branch}/password                branch
+    POST    ~/branches/{branch}/roles                   branch
+    POST    ~/branches/{branch}/databases               branch
     GET     ~/endpoints/{endpoint}                      branch  read-only
     DELETE  ~/endpoints/{endpoint}                      branch
     GET     ~/endpoints/{endpoint}/log                  branch
