@@ -11,6 +11,7 @@
 
 #include <unistd.h>
 
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
@@ -47,6 +48,7 @@ typedef struct Shared
 } Shared;
 
 static Shared *shared;
+static bool will_stop_listening;
 static ExecutorStart_hook_type next_executor_hook;
 static ProcessUtility_hook_type next_utility_hook;
 
@@ -100,10 +102,22 @@ run_utility(PlannedStmt *plan, const char *text, bool read_only_tree,
 		(plan, text, read_only_tree, context, params, environment, destination, completion);
 
 	if (IsA(statement, ListenStmt))
+	{
 		shared->sessions[MyProcNumber].listens = true;
+		will_stop_listening = false;
+	}
 	else if ((IsA(statement, UnlistenStmt) && ((UnlistenStmt *) statement)->conditionname == NULL) ||
 			 (IsA(statement, DiscardStmt) && ((DiscardStmt *) statement)->target == DISCARD_ALL))
+		will_stop_listening = true;
+}
+
+static void
+end_transaction(XactEvent event, void *argument)
+{
+	if (will_stop_listening && event == XACT_EVENT_COMMIT)
 		shared->sessions[MyProcNumber].listens = false;
+	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT)
+		will_stop_listening = false;
 }
 
 static bool
@@ -227,4 +241,5 @@ activity_install(void)
 	ExecutorStart_hook = start_executor;
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = run_utility;
+	RegisterXactCallback(end_transaction, NULL);
 }

@@ -247,6 +247,8 @@ begin_session(Port *port, int status)
 	activity_note_login();
 	if (routed_is_pooled)
 		pooled_begin();
+	else if (routed_is_trial)
+		pooled_report_login();
 }
 
 void

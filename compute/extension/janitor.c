@@ -60,9 +60,15 @@ static void
 replace_silent_receiver(void)
 {
 	static TimestampTz heard_before;
+	static TimestampTz looked_at;
 	static int	silent_rounds;
 	TimestampTz heard;
 	pid_t		pid;
+
+	/* A round that a signal has cut short does not count. */
+	if (!TimestampDifferenceExceeds(looked_at, GetCurrentTimestamp(), ROUND_MS))
+		return;
+	looked_at = GetCurrentTimestamp();
 
 	SpinLockAcquire(&WalRcv->mutex);
 	pid = WalRcv->walRcvState == WALRCV_STREAMING ? WalRcv->pid : 0;

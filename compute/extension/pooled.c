@@ -6,6 +6,7 @@
  * reads no SQL.  So we report to it, in ParameterStatus messages that it keeps
  * to itself:
  *
+ *	flint.login			at a client's own login, a hash of its role and password
  *	flint.session		SQL that makes another session's settings like ours
  *	flint.pinned		that we have state which cannot move to another session
  *	flint.deallocated	a prepared statement that is gone, or "" for all
@@ -16,15 +17,22 @@
 #include "catalog/objectaccess.h"
 #include "commands/prepare.h"
 #include "commands/sequence.h"
+#include "common/hashfn.h"
+#include "libpq/crypt.h"
+#include "libpq/libpq-be.h"
 #include "libpq/pqformat.h"
 #include "libpq/protocol.h"
+#include "miscadmin.h"
 #include "tcop/utility.h"
+#include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/guc_tables.h"
 
 #include "routed.h"
 
 #define SESSION "flint.session"
+#define SESSION_BYTES_MAX 32768
+#define LOGIN "flint.login"
 
 static bool settings_are_changing;
 static ProcessUtility_hook_type next_utility_hook;
@@ -47,7 +55,8 @@ append_literal(StringInfo sql, const char *text)
 {
 	appendStringInfoString(sql, "E'");
 	for (; *text != '\0'; text++)
-		appendStringInfo(sql, "\\x%02x", (unsigned char) *text);
+		appendStringInfo(sql, *text >= ' ' && *text <= '~' && *text != '\'' && *text != '\\' ? "%c" : "\\x%02x",
+						 (unsigned char) *text);
 	appendStringInfoChar(sql, '\'');
 }
 
@@ -69,7 +78,7 @@ show_session(void)
 		for (int i = 0; i < count; i++)
 		{
 			if (all[i]->source != PGC_S_SESSION || (all[i]->flags & GUC_NO_RESET) ||
-				turn_of(all[i]->name) != turn)
+				all[i]->context == PGC_INTERNAL || turn_of(all[i]->name) != turn)
 				continue;
 			appendStringInfoString(sql, "SELECT pg_catalog.set_config(");
 			append_literal(sql, all[i]->name);
@@ -78,7 +87,13 @@ show_session(void)
 			appendStringInfoString(sql, ",false);");
 		}
 	pfree(all);
-	return sql->data;
+	if (sql->len <= SESSION_BYTES_MAX)
+		return sql->data;
+
+	/* The router never runs this comment, but can tell by it that the settings differ. */
+	if (!IsTransactionOrTransactionBlock())
+		tell_router("flint.pinned", "on");
+	return psprintf("--%08x", hash_bytes((unsigned char *) sql->data, sql->len));
 }
 
 /*
@@ -90,7 +105,7 @@ static void
 note_setting(void)
 {
 	if (!IsInParallelMode())
-		set_config_option(SESSION, "on", PGC_INTERNAL, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+		set_config_option(SESSION, "on", PGC_INTERNAL, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
 }
 
 static void
@@ -137,8 +152,17 @@ has_left_state(Node *statement, ProcessUtilityContext context)
 			return used_temp && ((CreateStmt *) statement)->oncommit != ONCOMMIT_DROP;
 		case T_CreateTableAsStmt:
 			return used_temp && ((CreateTableAsStmt *) statement)->into->onCommit != ONCOMMIT_DROP;
+		case T_ExplainStmt:
+			statement = castNode(Query, ((ExplainStmt *) statement)->query)->utilityStmt;
+			return statement != NULL && has_left_state(statement, context);
+		case T_CompositeTypeStmt:
+		case T_CreateDomainStmt:
+		case T_CreateEnumStmt:
+		case T_CreateForeignTableStmt:
 		case T_CreateFunctionStmt:
+		case T_CreateRangeStmt:
 		case T_CreateSeqStmt:
+		case T_DefineStmt:
 		case T_ViewStmt:
 			return used_temp && context != PROCESS_UTILITY_SUBCOMMAND;
 		default:
@@ -177,9 +201,42 @@ forget_sequences(XactEvent event, void *argument)
 		ResetSequenceCaches();
 }
 
+static char *
+hash_of_login(void)
+{
+	const char *role = MyProcPort->user_name;
+	const char *ignored;
+	char	   *secret = get_role_password(role, &ignored);
+	char	   *text = psprintf("%u %s", get_role_oid(role, true), secret ? secret : "");
+
+	return psprintf(UINT64_FORMAT, hash_bytes_extended((unsigned char *) text, strlen(text), 0));
+}
+
+void
+pooled_report_login(void)
+{
+	tell_router(LOGIN, hash_of_login());
+}
+
+/*
+ * A client with no session cannot be terminated, so a new password must keep it
+ * from the next.  The router ends the startup packet with what it was told.
+ */
+static void
+check_login(void)
+{
+	List	   *options = MyProcPort->guc_options;
+
+	if (options == NIL || strcmp(llast(options), hash_of_login()) != 0)
+		ereport(FATAL, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
+				errmsg("the role or its password has changed since this pooled client logged in"));
+	MyProcPort->guc_options = list_truncate(options, list_length(options) - 2);
+}
+
 void
 pooled_begin(void)
 {
+	check_login();
 	DefineCustomBoolVariable(SESSION, "What the router needs to move this client to another session.",
 							 NULL, &settings_are_changing, false, PGC_INTERNAL,
 							 GUC_REPORT | GUC_NO_SHOW_ALL, NULL, NULL, show_session);

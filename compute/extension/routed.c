@@ -37,10 +37,12 @@
 #define SIGNATURE_BYTES 64
 #define FLAG_POOLED 1
 #define FLAG_READER 2
+#define FLAG_TRIAL 4
 
 bool		routed_is_verified;
 bool		routed_is_pooled;
 bool		routed_is_reader;
+bool		routed_is_trial;
 
 static startup_request_hook_type next_request_hook;
 static bool is_challenged;
@@ -173,6 +175,7 @@ take_client(const char *body, int length)
 	routed_is_verified = true;
 	routed_is_pooled = (flags & FLAG_POOLED) != 0;
 	routed_is_reader = (flags & FLAG_READER) != 0;
+	routed_is_trial = (flags & FLAG_TRIAL) != 0;
 
 	/*
 	 * Each client of a pool has logged in by itself, with its own address.  The

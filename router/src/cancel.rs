@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -23,6 +25,8 @@ pub struct Slot {
     /// A request holds this until the server has acted on it. So it cannot hit the next client of
     /// a pooled session, which is given back only after this has been emptied.
     pub target: tokio::sync::Mutex<Option<Arc<Target>>>,
+    /// A request has been given up, and may still arrive. So the session gets no other client.
+    pub has_stray: AtomicBool,
     /// Wakes a pooled client that is waiting for a session.
     pub while_waiting: Notify,
 }
@@ -50,7 +54,11 @@ impl Cancels {
         let Some(slot) = self.0.lock().get(key).cloned() else { return false };
         let send = async {
             match &*slot.target.lock().await {
-                Some(target) => drop(dialer.cancel(&target.address, &target.key).await),
+                Some(target) => {
+                    let had_stray = slot.has_stray.swap(true, SeqCst);
+                    let has_failed = dialer.cancel(&target.address, &target.key).await.is_err();
+                    slot.has_stray.store(had_stray || has_failed, SeqCst);
+                }
                 None => slot.while_waiting.notify_waiters(),
             }
         };

@@ -42,8 +42,17 @@ pub struct Link {
 pub struct Introduction {
     pub client: SocketAddr,
     pub reads: bool,
+    pub purpose: Purpose,
+}
+
+/// The numbers are the flags in the introduction.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Own = 0,
     /// The session is for a pool, and is asked for no password.
-    pub is_pooled: bool,
+    Pool = 1,
+    /// The session only checks the login of a pooled client.
+    Trial = 4,
 }
 
 impl Dialer {
@@ -102,7 +111,7 @@ impl Dialer {
 
     /// Queues the introduction and the startup packet.
     pub fn introduce(&self, link: &mut Link, who: Introduction, version: u32, startup: &[u8]) {
-        let flags = u8::from(who.is_pooled) | u8::from(who.reads) << 1;
+        let flags = who.purpose as u8 | u8::from(who.reads) << 1;
         let address = format!("{}\0{}\0", who.client.ip().to_canonical(), who.client.port());
         let certificate = self.tls.as_ref().map_or(&[][..], |(_, it)| it);
         let fields = [&[flags], address.as_bytes(), certificate].concat();

@@ -1,12 +1,16 @@
 //! Keeping a fenced primary's answers from clients. The README says why this is enough.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use flint_proto::router_api::LEASE;
-use tokio::sync::{Notify, watch};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::wire::{Failure, Result, sqlstate};
 
@@ -40,8 +44,11 @@ impl Lease {
 #[derive(Default)]
 pub struct Epochs {
     current: AtomicU64,
-    /// The address of the current primary, if it is known. This is sent after each change.
-    primary: watch::Sender<Option<String>>,
+    /// The address of the current primary, if it is known.
+    primary: Mutex<Option<String>>,
+    /// This counts the changes of those two, and `changed` is notified after it.
+    changes: AtomicU64,
+    changed: Notify,
     /// The lease that the safekeepers give.
     pub lease: Lease,
 }
@@ -49,14 +56,22 @@ pub struct Epochs {
 impl Epochs {
     pub fn note(&self, epoch: u64) {
         if self.current.fetch_max(epoch, SeqCst) < epoch {
-            self.primary.send_replace(None);
+            self.set_primary(None);
         }
     }
 
     pub fn note_primary(&self, address: Option<&String>) {
-        if self.primary.borrow().as_ref() != address {
-            self.primary.send_replace(address.cloned());
+        if self.primary.lock().as_ref() != address {
+            self.set_primary(address);
         }
+    }
+
+    fn set_primary(&self, address: Option<&String>) {
+        // With the lock held, whoever sees the new count begins to wait after the notification.
+        let mut primary = self.primary.lock();
+        *primary = address.cloned();
+        self.changes.fetch_add(1, SeqCst);
+        self.changed.notify_waiters();
     }
 
     /// Ends every session of the branch.
@@ -115,19 +130,28 @@ impl<'a> Fence<'a> {
         Ok(())
     }
 
-    /// Returns when the server is known to be fenced.
-    pub async fn closed(&self) -> Failure {
-        let mut primary = self.epochs.primary.subscribe();
-        loop {
-            if primary.borrow_and_update().as_deref() == Some(self.address) {
-                // The replica has been promoted.
-                let current = self.epochs.current.load(SeqCst);
-                self.epoch.compare_exchange(0, current, SeqCst, SeqCst).ok();
+    /// Returns an error when the server is known to be fenced, and otherwise what `work` returns.
+    pub async fn guard(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let (mut work, mut change, mut seen) =
+            (pin!(work), pin!(self.epochs.changed.notified()), None);
+        poll_fn(|context| {
+            if let Poll::Ready(outcome) = work.as_mut().poll(context) {
+                return Poll::Ready(outcome);
             }
-            if let Err(failure) = self.check() {
-                return failure;
+            // This runs for every message, so it takes no lock unless something has changed.
+            if seen != Some(self.epochs.changes.load(SeqCst)) {
+                let primary = self.epochs.primary.lock();
+                seen = Some(self.epochs.changes.load(SeqCst));
+                change.set(self.epochs.changed.notified());
+                let _is_pending = change.as_mut().poll(context);
+                if self.epoch.load(SeqCst) == 0 && primary.as_deref() == Some(self.address) {
+                    // The replica has been promoted.
+                    self.epoch.store(self.epochs.current.load(SeqCst), SeqCst);
+                }
+                self.check()?;
             }
-            primary.changed().await.expect("the sender is borrowed");
-        }
+            Poll::Pending
+        })
+        .await
     }
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::{BufMut, BytesMut};
 use flint_proto::router_api::{Destination, OPTION};
 use flint_service::Shutdown;
 use flint_service::accept::{Acceptor, AtLimit};
@@ -15,7 +16,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsStream;
 
-use crate::dial::{ALPN, Introduction};
+use crate::dial::{ALPN, Introduction, Purpose};
 use crate::peer::{self, Peer, consume};
 use crate::session;
 use crate::shared::Router;
@@ -38,9 +39,9 @@ pub async fn listen(
     let evict = || strangers.lock().pop_first().is_some();
     let refusal = |limit| {
         let (text, mut out) =
-            (format!("the router has a limit of {limit} sockets for clients"), Vec::new());
+            (format!("the router has a limit of {limit} sockets for clients"), BytesMut::new());
         Failure::said(sqlstate::TOO_MANY_CONNECTIONS, text).put("FATAL", &mut out);
-        out
+        out.into()
     };
     let start = |socket: TcpStream, permit| {
         let (router, strangers, (entry, evicted)) =
@@ -95,10 +96,10 @@ async fn greet(router: &Router, socket: TcpStream) -> Option<(Peer, SocketAddr, 
                 break Failure::malformed("data has come before the answer about encryption");
             }
             Ok(Packet::WantsTls) if router.identity.is_some() && tls_of(&client).is_none() => {
-                client.output.push(b'S');
+                client.output.put_u8(b'S');
                 client = timeout_at(deadline, secure(router, client)).await.ok()??;
             }
-            Ok(Packet::WantsTls | Packet::WantsGss) => client.output.push(b'N'),
+            Ok(Packet::WantsTls | Packet::WantsGss) => client.output.put_u8(b'N'),
             Err(failure) => break failure,
         }
     };
@@ -160,7 +161,7 @@ async fn serve(
         // A write must fail the same way whether a replica or the primary gets it.
         startup.add(b"default_transaction_read_only", b"on");
     }
-    let is_pooled = is_pooled && !startup.is_replication;
-    let who = Introduction { client: address, reads, is_pooled: false };
-    session::serve(router, &branch, client, (startup, who, is_pooled)).await
+    let purpose = if is_pooled && !startup.is_replication { Purpose::Trial } else { Purpose::Own };
+    let who = Introduction { client: address, reads, purpose };
+    session::serve(router, &branch, client, (startup, who)).await
 }

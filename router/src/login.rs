@@ -1,9 +1,14 @@
 //! Passing a client's login to a server, which alone decides it. No I/O.
 
+use bytes::BytesMut;
+
 use crate::peer::consume;
 use crate::relay::Filter;
 use crate::wire::{self, HEADER_BYTES, Result};
 
+/// A server reports this setting at a trial login, and wants it back for each session of the pool.
+pub const PROOF: &[u8] = b"flint.login";
+const PROOF_BYTES_MAX: usize = 64;
 const ANSWER_BYTES_MAX: usize = 10_000;
 
 #[derive(Default)]
@@ -11,12 +16,14 @@ pub struct Login {
     /// The session ends after the login, so the client gets a cancel key that no server knows.
     pub is_trial: bool,
     pub cancel_key: Vec<u8>,
+    /// After a trial, the value of [`PROOF`].
+    pub proof: Vec<u8>,
     pub is_done: bool,
 }
 
 impl Filter for Login {
     /// A query that follows the password waits for the session that will run it.
-    fn for_server(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
+    fn for_server(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()> {
         while let Some((b'p', length)) = wire::header(input)? {
             if length > ANSWER_BYTES_MAX {
                 return Err(wire::Failure::malformed(format!(
@@ -30,12 +37,12 @@ impl Filter for Login {
         Ok(())
     }
 
-    fn for_client(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
+    fn for_client(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()> {
         while !self.is_done
             && let Some((kind, body)) = wire::whole(input)?
         {
             if kind == b'K' {
-                self.cancel_key = body.into();
+                self.cancel_key = wire::cancel_key(body)?;
                 if self.is_trial {
                     aws_lc_rs::rand::fill(&mut self.cancel_key)
                         .expect("the kernel supplies random bytes");
@@ -43,7 +50,13 @@ impl Filter for Login {
                     self.cancel_key.iter_mut().take(1).for_each(|it| *it &= 0x7F);
                 }
             }
-            wire::put(out, kind, &[if kind == b'K' { &self.cancel_key } else { body }]);
+            match (kind, wire::string(body)) {
+                (b'S', Some((PROOF, [proof @ .., 0]))) if proof.len() <= PROOF_BYTES_MAX => {
+                    self.proof = proof.into()
+                }
+                (b'K', _) => wire::put(out, kind, &[&self.cancel_key]),
+                _ => wire::put(out, kind, &[body]),
+            }
             self.is_done = kind == b'Z';
             let length = HEADER_BYTES + body.len();
             consume(input, length);

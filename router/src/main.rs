@@ -16,6 +16,7 @@ mod session;
 mod shared;
 mod sharing;
 mod startup;
+mod statements;
 mod table;
 mod wire;
 
@@ -30,7 +31,7 @@ use flint_client::{Client, Controller};
 use flint_host::{DirLock, descriptors};
 use flint_proto::agent_api::Name;
 use flint_service::accept::Acceptor;
-use flint_service::{Token, tls};
+use flint_service::{Shutdown, Token, tls};
 use tokio::net::{TcpSocket, UdpSocket};
 
 use crate::dial::Dialer;
@@ -84,15 +85,11 @@ struct Settings {
     router_tenant_connections: u32,
 }
 
-/// With one thread for all connections, no message waits for a second thread to wake. To use more
-/// cores, run more routers.
 fn main() -> ExitCode {
-    let settings = flint_service::prepare("info");
-    flint_service::run(tokio::runtime::Builder::new_multi_thread().worker_threads(1), run(settings))
+    flint_service::main(run)
 }
 
-async fn run(settings: Settings) -> anyhow::Result<()> {
-    let shutdown = flint_service::shutdown_signal()?;
+async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let _lock = DirLock::acquire(&settings.dir)?;
     let http = flint_service::bind(&settings.listen_http).await?;
     let sql =
@@ -149,11 +146,22 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         while router.table.lock().version.run == 0 {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        let listener = sql.listen(BACKLOG).context("cannot listen for SQL")?;
+        // With one thread for all connections, no message waits for a second thread to wake. To
+        // use more cores, run more routers.
+        let thread = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let listener = {
+            let _there = thread.enter();
+            sql.listen(BACKLOG).context("cannot listen for SQL")?
+        };
+        let serve = front::listen(
+            router.clone(),
+            listener,
+            Acceptor::new("SQL", for_clients, 5),
+            shutdown.clone(),
+        );
+        std::thread::Builder::new().name("sql".into()).spawn(move || thread.block_on(serve))?;
         router.is_listening.store(true, std::sync::atomic::Ordering::SeqCst);
         tracing::info!("serving SQL on {}", settings.listen_sql);
-        let acceptor = Acceptor::new("SQL", for_clients, 5);
-        tokio::spawn(front::listen(router.clone(), listener, acceptor, shutdown.clone()));
         anyhow::Ok(())
     };
     let serve_sql = async { shutdown.run_until_cancelled(serve_sql).await.unwrap_or(Ok(())) };

@@ -2,19 +2,21 @@
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use bytes::{Buf, BytesMut};
 use flint_service::tls::Stream;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio_util::io::poll_read_buf;
 
 use crate::wire::{self, Result};
 
-const READ_BYTES: usize = 32 << 10;
+const READ_BYTES_MIN: usize = 512;
+const READ_BYTES_MAX: usize = 64 << 10;
 /// An empty buffer that is larger than this is freed.
 const KEPT_BYTES: usize = 1024;
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
@@ -25,8 +27,10 @@ const FAREWELL_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Peer {
     pub stream: Stream,
-    pub input: Vec<u8>,
-    pub output: Vec<u8>,
+    pub input: BytesMut,
+    pub output: BytesMut,
+    /// The room for the next read, which follows the size of the last ones.
+    read_bytes: usize,
     needs_flush: bool,
 }
 
@@ -35,28 +39,40 @@ pub fn watch_liveness(socket: &TcpStream) {
     SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE).ok();
 }
 
-pub fn consume(buffer: &mut Vec<u8>, bytes: usize) {
-    buffer.drain(..bytes);
-    if buffer.capacity() > KEPT_BYTES.max(8 * buffer.len()) {
-        buffer.shrink_to_fit();
+pub fn consume(buffer: &mut BytesMut, bytes: usize) {
+    buffer.advance(bytes);
+    let is_mostly_gone = bytes > KEPT_BYTES && buffer.len() <= bytes;
+    if is_mostly_gone || buffer.is_empty() && buffer.try_reclaim(KEPT_BYTES + 1) {
+        *buffer = BytesMut::from(&buffer[..]);
     }
 }
 
 impl Peer {
     pub fn new(stream: Stream) -> Peer {
-        Peer { stream, input: Vec::new(), output: Vec::new(), needs_flush: false }
+        Peer {
+            stream,
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            read_bytes: READ_BYTES_MIN,
+            needs_flush: false,
+        }
     }
 
     /// Adds at least one byte to the input. The end of the stream is an error.
     pub fn poll_read(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
-        let mut space = [MaybeUninit::uninit(); READ_BYTES];
-        let mut buffer = ReadBuf::uninit(&mut space);
-        ready!(Pin::new(&mut self.stream).poll_read(context, &mut buffer))?;
-        self.input.extend_from_slice(buffer.filled());
-        Poll::Ready(match buffer.filled() {
-            [] => Err(ErrorKind::UnexpectedEof.into()),
-            _ => Ok(()),
-        })
+        self.input.reserve(self.read_bytes);
+        match poll_read_buf(Pin::new(&mut self.stream), context, &mut self.input)? {
+            Poll::Ready(0) => Poll::Ready(Err(ErrorKind::UnexpectedEof.into())),
+            Poll::Ready(bytes) => {
+                self.read_bytes =
+                    (2 * bytes).max(self.read_bytes / 2).clamp(READ_BYTES_MIN, READ_BYTES_MAX);
+                Poll::Ready(Ok(()))
+            }
+            Poll::Pending => {
+                consume(&mut self.input, 0);
+                Poll::Pending
+            }
+        }
     }
 
     pub fn poll_flush(&mut self, context: &mut Context) -> Poll<io::Result<()>> {

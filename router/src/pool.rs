@@ -1,17 +1,19 @@
 //! A pooled client, which has a session only from the start of a transaction to its end.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::cancel::{Slot, Target};
-use crate::dial::{Introduction, Link};
+use crate::dial::{Introduction, Link, Purpose};
 use crate::fence::Fence;
 use crate::peer::{Peer, consume};
 use crate::relay::relay;
 use crate::search::Search;
 use crate::server::{Claim, Pooled, Server};
 use crate::shared::Router;
-use crate::sharing::{ClientState, SessionState, Turn};
+use crate::sharing::Turn;
 use crate::startup::VERSION_3_0;
+use crate::statements::{ClientState, SessionState};
 use crate::table::Branch;
 use crate::wire::{self, Failure, HEADER_BYTES, Result, sqlstate};
 
@@ -37,18 +39,24 @@ pub async fn serve(
     slot: &Slot,
 ) -> Result<()> {
     let mut state = ClientState::new(router.memory.take(&branch.tenant, 0)?);
-    let who = Introduction { is_pooled: true, ..who };
+    let who = Introduction { purpose: Purpose::Pool, ..who };
     while await_work(client).await? {
-        let search = Search::new(router, branch, who, true);
+        let search = Search::new(router, branch, who);
         let found = tokio::select! {
             biased;
-            found = find(search, &profile, &state.settings) => found,
+            found = find(search, &profile, state.settings()) => found,
             () = slot.while_waiting.notified() => {
                 Err(Failure::said(sqlstate::CANCELED, "canceling statement due to user request"))
             }
         };
         let (permit, mut session) = match found {
             Ok(found) => found,
+            // No later statement would fare better.
+            Err(failure)
+                if failure.is(sqlstate::BAD_AUTHORIZATION) || failure.is(sqlstate::REJECTED) =>
+            {
+                return Err(failure);
+            }
             Err(failure) => {
                 fail_batch(client, &failure).await?;
                 continue;
@@ -63,11 +71,13 @@ pub async fn serve(
             // The session is now the client's own, and leaves its place in the pool to another.
             let _stay = Claim::new(server).stay();
             drop(permit);
-            while take_turn(client, &mut state, &mut session, &fence, &|| false).await? {}
-            return Err(Failure::said(sqlstate::CONNECTION_FAILURE, "the session is out of step"));
+            loop {
+                take_turn(client, &mut state, &mut session, &fence, &|| false).await?;
+            }
         }
         *slot.target.lock().await = None;
-        if is_clean && session.link.peer.output.is_empty() {
+        let has_stray_cancel = slot.has_stray.swap(false, SeqCst);
+        if is_clean && !has_stray_cancel && session.link.peer.output.is_empty() {
             session.last_client = Arc::downgrade(&profile);
             server.give_back(session);
         }
@@ -129,11 +139,14 @@ async fn take_turn(
     is_leaving: &(dyn Fn() -> bool + Sync),
 ) -> Result<bool> {
     let mut turn = Turn::new(state, &mut session.state, is_leaving);
-    match relay(client, &mut session.link.peer, &mut turn, fence).await {
-        Ok(()) => Ok(!turn.is_in_doubt),
-        Err(failure) if turn.can_interrupt() => Err(failure),
-        Err(failure) => Err(Failure::Gone(failure.text().into())),
+    let Err(failure) = relay(client, &mut session.link.peer, &mut turn, fence).await else {
+        return Ok(!turn.is_in_doubt);
+    };
+    // What the client sent last, such as a commit without waiting, still goes to the server.
+    if fence.check().is_ok() {
+        Box::pin(session.link.peer.close()).await;
     }
+    Err(if turn.can_interrupt() { failure } else { Failure::Gone(failure.text().into()) })
 }
 
 /// Nothing of the client's has reached a server yet, so any failure here can be followed by
@@ -197,7 +210,13 @@ async fn prepare(
     };
     if session.state.settings != settings {
         wire::put(&mut session.link.peer.output, b'Q', &[RESET, settings, b"\0"]);
-        await_ready(&mut session.link.peer).await?;
+        await_ready(&mut session.link.peer).await.map_err(|failure| match failure {
+            Failure::Said { text, .. } => Failure::said(
+                sqlstate::REJECTED,
+                format!("a session cannot be given this client's settings: {text}"),
+            ),
+            gone => gone,
+        })?;
         session.state.settings = settings.into();
     }
     Ok(session)
@@ -209,7 +228,7 @@ async fn await_ready(server: &mut Peer) -> Result<Vec<u8>> {
     loop {
         match server.next().await? {
             (b'Z', _) => return Ok(key),
-            (b'K', body) => key = body,
+            (b'K', body) => key = wire::cancel_key(&body)?,
             (b'R', method) if method != [0; 4] => {
                 return Err(Failure::said(
                     sqlstate::REJECTED,

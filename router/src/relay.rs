@@ -3,17 +3,19 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 
+use bytes::BytesMut;
+
 use crate::fence::Fence;
 use crate::peer::Peer;
 use crate::wire::Result;
 
 /// A side is not read while this much of what it sent is waiting.
-const BACKLOG_BYTES_MAX: usize = 16 << 10;
+pub const BACKLOG_BYTES_MAX: usize = 16 << 10;
 
 /// Decides what passes. Each method takes from `input` what it has dealt with.
 pub trait Filter {
-    fn for_server(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()>;
-    fn for_client(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()>;
+    fn for_server(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()>;
+    fn for_client(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()>;
 
     /// Whether the client's `input` begins with a long message that has to be seen whole.
     fn needs_more(&self, _input: &[u8]) -> bool {
@@ -29,15 +31,15 @@ pub trait Filter {
 pub struct Verbatim;
 
 impl Filter for Verbatim {
-    fn for_server(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
+    fn for_server(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()> {
         match out.is_empty() {
             true => std::mem::swap(input, out),
-            false => out.extend(std::mem::take(input)),
+            false => out.extend_from_slice(&std::mem::take(input)),
         }
         Ok(())
     }
 
-    fn for_client(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
+    fn for_client(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()> {
         self.for_server(input, out)
     }
 }
@@ -63,14 +65,18 @@ pub async fn relay(
             if filter.is_done() {
                 return Ok(());
             }
-            has_answer = poll_fn(|context| poll_both(context, client, server, filter)).await?;
+            let is_full = server.output.len() >= BACKLOG_BYTES_MAX;
+            has_answer = poll_fn(|context| match poll_both(context, client, server, filter) {
+                // The filter may have left input for when there is room.
+                Poll::Pending if is_full && server.output.len() < BACKLOG_BYTES_MAX => {
+                    Poll::Ready(Ok(false))
+                }
+                outcome => outcome,
+            })
+            .await?;
         }
     };
-    tokio::select! {
-        biased;
-        outcome = pass => outcome,
-        failure = fence.closed() => Err(failure),
-    }
+    fence.guard(pass).await
 }
 
 /// Writes what it can, and reads. Returns whether it has read from the server.

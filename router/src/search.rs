@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use flint_proto::router_api::Primary;
 use tokio::time::timeout;
 
-use crate::dial::{Introduction, Link};
+use crate::dial::{Introduction, Link, Purpose};
 use crate::fence::Fence;
 use crate::server::{Claim, Server};
 use crate::shared::{Router, WAITS};
@@ -24,7 +24,6 @@ pub struct Search<'a> {
     router: &'a Arc<Router>,
     branch: &'a Arc<Branch>,
     who: Introduction,
-    is_pooled: bool,
     began: Instant,
     /// Why the client is still waiting, if it has had to.
     cause: Option<Failure>,
@@ -36,21 +35,8 @@ fn not_now(text: impl std::fmt::Display) -> Failure {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(
-        router: &'a Arc<Router>,
-        branch: &'a Arc<Branch>,
-        who: Introduction,
-        is_pooled: bool,
-    ) -> Search<'a> {
-        Search {
-            router,
-            branch,
-            who,
-            is_pooled,
-            began: Instant::now(),
-            cause: None,
-            pause: Duration::ZERO,
-        }
+    pub fn new(router: &'a Arc<Router>, branch: &'a Arc<Branch>, who: Introduction) -> Search<'a> {
+        Search { router, branch, who, began: Instant::now(), cause: None, pause: Duration::ZERO }
     }
 
     /// Returns the server to try next.
@@ -64,17 +50,18 @@ impl<'a> Search<'a> {
             }
             let mut changes = self.branch.state.subscribe();
             let pause = std::mem::take(&mut self.pause);
-            let (cause, pause) = match self.branch.choose(self.who.reads, self.is_pooled) {
-                Ok(claim) if pause.is_zero() || !claim.0.is_suspect() => return Ok(claim),
-                Ok(_) => (None, pause),
-                Err(Primary::Stopped) => {
-                    return Err(not_now(
-                        "the branch has no primary; start one with `flint endpoint start`",
-                    ));
-                }
-                Err(Primary::Suspended) => (Some(self.wake()?), PAUSE_MAX),
-                Err(_) => (Some("the branch's primary is being changed"), PAUSE_MAX),
-            };
+            let (cause, pause) =
+                match self.branch.choose(self.who.reads, self.who.purpose != Purpose::Own) {
+                    Ok(claim) if pause.is_zero() || !claim.0.is_suspect() => return Ok(claim),
+                    Ok(_) => (None, pause),
+                    Err(Primary::Stopped) => {
+                        return Err(not_now(
+                            "the branch has no primary; start one with `flint endpoint start`",
+                        ));
+                    }
+                    Err(Primary::Suspended) => (Some(self.wake()?), PAUSE_MAX),
+                    Err(_) => (Some("the branch's primary is being changed"), PAUSE_MAX),
+                };
             self.cause = cause.map(not_now).or(self.cause.take());
             timeout(pause, changes.changed()).await.ok();
         }

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cancel::Target;
 use crate::dial::Link;
-use crate::sharing::SessionState;
+use crate::statements::SessionState;
 
 /// Each login of a pooled client has a session of its own for a moment.
 const LOGINS_MAX: usize = 8;

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use crate::cancel::Target;
-use crate::dial::{Introduction, Link};
+use crate::dial::{Introduction, Link, Purpose};
 use crate::fence::Fence;
-use crate::login::Login;
+use crate::login::{Login, PROOF};
 use crate::peer::Peer;
 use crate::pool;
 use crate::relay::{Verbatim, relay};
@@ -27,14 +27,15 @@ pub async fn serve(
     router: &Arc<Router>,
     branch: &Arc<Branch>,
     client: &mut Peer,
-    (startup, who, is_pooled): (Startup, Introduction, bool),
+    (mut startup, who): (Startup, Introduction),
 ) -> Result<()> {
-    let search = Search::new(router, branch, who, is_pooled);
+    let (search, is_pooled) = (Search::new(router, branch, who), who.purpose == Purpose::Trial);
     // The box is freed after the login, so an idle client does not keep the room for it.
-    let (claim, mut link, key) =
+    let (claim, mut link, Login { cancel_key: key, proof, .. }) =
         Box::pin(log_in(search, branch, client, &startup, is_pooled)).await?;
     if is_pooled {
         drop((claim, link));
+        startup.add(PROOF, &proof);
         let entry = router.cancels.add(key, None);
         return pool::serve(router, branch, client, (startup.body().into(), who), &entry.slot)
             .await;
@@ -54,14 +55,14 @@ pub async fn serve(
 }
 
 /// A pooled client also logs in to a server, so its password, its host rules and its settings are
-/// checked exactly as without a pool. Returns the session, and the client's cancel key.
+/// checked exactly as without a pool.
 async fn log_in(
     mut search: Search<'_>,
     branch: &Branch,
     client: &mut Peer,
     startup: &Startup,
     is_pooled: bool,
-) -> Result<(Claim, Link, Vec<u8>)> {
+) -> Result<(Claim, Link, Login)> {
     let body = startup.body();
     loop {
         let claim = search.next().await?;
@@ -82,6 +83,6 @@ async fn log_in(
             wire::put(&mut link.peer.output, b'X', &[]);
             link.peer.close().await;
         }
-        return Ok((claim, link, login.cancel_key));
+        return Ok((claim, link, login));
     }
 }

@@ -1,58 +1,23 @@
 //! One client's turn on a session of a pool: when it ends, and which prepared statements the
 //! session needs for it. No I/O.
 //!
-//! A statement's name on the server is a hash of its text, so clients share it. The client's names
-//! are rewritten, and a statement that the session lacks is prepared just before it is used. The
-//! answers to the messages that we add are left out. The extension's `pooled.c` tells us the rest.
+//! The client's names for statements are rewritten, and a statement that the session lacks is
+//! prepared just before it is used. The answers to the messages that we add are left out. The
+//! extension's `pooled.c` tells us the rest.
 
-use std::collections::{HashMap, VecDeque};
-use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::collections::VecDeque;
 
-use aws_lc_rs::digest;
-use lru::LruCache;
+use bytes::BytesMut;
 
 use crate::peer::consume;
-use crate::quota::Share;
-use crate::relay::Filter;
+use crate::relay::{BACKLOG_BYTES_MAX, Filter};
+use crate::statements::{self, ClientState, ENTRY_BYTES, Prepared, SessionState, Statement, Text};
 use crate::wire::{self, Failure, HEADER_BYTES, Result, sqlstate};
 
 const STATEMENT_BYTES_MAX: usize = 64 << 20;
 const NAME_BYTES_MAX: usize = 1024;
-const PREPARED_MAX: NonZeroUsize = NonZeroUsize::new(256).expect("it is not zero");
 /// At this many unanswered messages, the client's next one waits.
 const EXPECTED_MAX: usize = 1 << 16;
-/// Memory is counted in these units, so the quota is rarely touched, and not at all for less.
-const KILOBYTES_STEP: usize = 16;
-const ENTRY_BYTES: usize = 128;
-
-type Text = Arc<[u8]>;
-
-#[derive(Clone)]
-struct Statement {
-    /// Its name on a server, which is empty for the unnamed one.
-    name: Text,
-    /// What follows the name in its `Parse` message.
-    rest: Text,
-}
-
-/// What goes with a client from one session to the next.
-pub struct ClientState {
-    statements: HashMap<Text, Statement>,
-    statement_bytes: usize,
-    /// SQL that gives a session the settings that the client has made.
-    pub settings: Vec<u8>,
-    memory: Share,
-}
-
-/// What stays in a session.
-pub struct SessionState {
-    /// With each, the batch that has sent it, until the server has confirmed it.
-    prepared: LruCache<Text, Option<u64>>,
-    pub settings: Vec<u8>,
-    /// The session has state that only its present client may see.
-    pub is_pinned: bool,
-}
 
 enum Expected {
     /// `name` is the client's name for the statement, if the client sent the message.
@@ -69,12 +34,21 @@ enum Expected {
     Answered,
 }
 
+impl Expected {
+    fn bytes(&self) -> usize {
+        let Expected::Parsed { statement, name, .. } = self else { return 0 };
+        statement.rest.len() + name.as_ref().map_or(0, |it| it.len())
+    }
+}
+
 pub struct Turn<'a> {
     client: &'a mut ClientState,
     session: &'a mut SessionState,
     /// Whether the session's server is being drained.
     is_leaving: &'a (dyn Fn() -> bool + Sync),
     expected: VecDeque<Expected>,
+    /// The text that those keep alive.
+    expected_bytes: usize,
     /// After an error, a server skips the rest of a batch, which ends at the next `Sync`.
     batch: u64,
     batch_is_open: bool,
@@ -89,40 +63,8 @@ pub struct Turn<'a> {
     to_client: usize,
 }
 
-impl Default for SessionState {
-    fn default() -> SessionState {
-        SessionState {
-            prepared: LruCache::new(PREPARED_MAX),
-            settings: Vec::new(),
-            is_pinned: false,
-        }
-    }
-}
-
-impl ClientState {
-    /// `memory` counts kilobytes.
-    pub fn new(memory: Share) -> ClientState {
-        ClientState { statements: HashMap::new(), statement_bytes: 0, settings: Vec::new(), memory }
-    }
-
-    fn set(&mut self, name: &[u8], statement: Option<Statement>) {
-        let size = |it: &Statement| ENTRY_BYTES + name.len() + it.rest.len();
-        self.statement_bytes += statement.as_ref().map_or(0, size);
-        let old = match statement {
-            Some(statement) => self.statements.insert(name.into(), statement),
-            None => self.statements.remove(name),
-        };
-        self.statement_bytes -= old.as_ref().map_or(0, size);
-    }
-
-    fn account(&mut self, more_bytes: usize) -> Result<()> {
-        let kilobytes = (self.statement_bytes + self.settings.len() + more_bytes) >> 10;
-        self.memory.resize(kilobytes / KILOBYTES_STEP * KILOBYTES_STEP)
-    }
-}
-
 /// Moves as much of the current message as has arrived.
-fn pass(rest: &mut usize, input: &[u8], out: &mut Vec<u8>) -> usize {
+fn pass(rest: &mut usize, input: &[u8], out: &mut BytesMut) -> usize {
     let bytes = input.len().min(*rest);
     out.extend_from_slice(&input[..bytes]);
     *rest -= bytes;
@@ -141,6 +83,7 @@ impl<'a> Turn<'a> {
             session,
             is_leaving,
             expected: VecDeque::new(),
+            expected_bytes: 0,
             batch: 0,
             batch_is_open: false,
             batches_unanswered: 0,
@@ -158,36 +101,53 @@ impl<'a> Turn<'a> {
         self.to_client == 0
     }
 
-    fn close(&mut self, name: &[u8], out: &mut Vec<u8>) {
+    fn account(&mut self, buffered: usize) -> Result<()> {
+        self.client
+            .account(buffered + self.expected_bytes + self.expected.capacity() * ENTRY_BYTES / 2)
+    }
+
+    fn close(&mut self, name: &[u8], out: &mut BytesMut) {
         wire::put(out, b'C', &[b"S", name, b"\0"]);
         self.expected.push_back(Expected::Closed { is_ours: true });
     }
 
     /// A client's own `Parse` always reaches the server, so it gets the errors of this moment.
-    fn parse(&mut self, statement: Statement, name: Option<Text>, out: &mut Vec<u8>) {
+    fn parse(&mut self, statement: Statement, name: Option<Text>, out: &mut BytesMut) {
         if !statement.name.is_empty() {
             self.close(&statement.name, out);
         }
-        let replaced = self.session.prepared.push(statement.name.clone(), Some(self.batch));
+        let (parsed_at, settings_hash) = (statements::now(), self.client.settings_hash);
+        let prepared = Prepared { parsed_at, settings_hash, sent_in: Some(self.batch) };
+        let replaced = self.session.prepared.push(statement.name.clone(), prepared);
         if let Some((oldest, _)) = replaced.filter(|(it, _)| *it != statement.name) {
             self.close(&oldest, out);
         }
         wire::put(out, b'P', &[&statement.name, b"\0", &statement.rest]);
-        self.expected.push_back(Expected::Parsed { statement, batch: self.batch, name });
+        let expected = Expected::Parsed { statement, batch: self.batch, name };
+        self.expected_bytes += expected.bytes();
+        self.expected.push_back(expected);
+    }
+
+    fn pop_expected(&mut self) -> Option<Expected> {
+        self.expected.pop_front().inspect(|it| self.expected_bytes -= it.bytes())
     }
 
     /// Makes sure that the session has the client's statement, and returns its name there.
-    fn provide(&mut self, name: &[u8], out: &mut Vec<u8>) -> Text {
-        let Some(statement) = self.client.statements.get(name).cloned() else {
+    fn provide(&mut self, name: &[u8], out: &mut BytesMut) -> Text {
+        let Some(statement) = self.client.get(name).cloned() else {
             if name.is_empty() {
                 self.close(name, out);
             }
             // The server reports that it is missing, unless SQL has prepared it.
             return name.into();
         };
-        // An earlier batch may fail before its `Parse`, and this one would still run.
-        let sent_in = self.session.prepared.get(&statement.name);
-        if sent_in.is_none_or(|batch| batch.is_some_and(|batch| batch != self.batch)) {
+        let fits = self.session.prepared.get(&statement.name).is_some_and(|it| {
+            // An earlier batch may fail before its `Parse`, and this one would still run.
+            it.sent_in.is_none_or(|batch| batch == self.batch)
+                && it.parsed_at > statement.parsed_at
+                && it.settings_hash == self.client.settings_hash
+        });
+        if !fits {
             self.parse(statement.clone(), None, out);
         }
         statement.name
@@ -212,7 +172,7 @@ impl<'a> Turn<'a> {
     }
 
     /// Deals with the start of the client's next message. Returns the bytes that it has taken.
-    fn take_from_client(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<usize> {
+    fn take_from_client(&mut self, input: &[u8], out: &mut BytesMut) -> Result<usize> {
         let Some((kind, length)) = wire::header(input)? else { return Ok(0) };
         if self.must_wait(kind)? {
             return Ok(0);
@@ -237,12 +197,9 @@ impl<'a> Turn<'a> {
                 let text = format!("a pooled statement has a limit of {STATEMENT_BYTES_MAX} bytes");
                 return Err(Failure::said(sqlstate::OVER_LIMIT, text));
             }
-            b'P' if body.len() < length => return self.client.account(length).map(|()| 0),
+            b'P' if body.len() < length => return self.account(length).map(|()| 0),
             b'P' => {
-                let rest = &body[name.len() + 1..];
-                let hash = || hex::encode(&digest::digest(&digest::SHA256, rest).as_ref()[..16]);
-                let own = if name.is_empty() { String::new() } else { format!("flint_{}", hash()) };
-                let statement = Statement { name: own.as_bytes().into(), rest: rest.into() };
+                let statement = Statement::new(name, &body[name.len() + 1..]);
                 self.client.set(name, Some(statement.clone()));
                 self.parse(statement, Some(name.into()), out);
                 return Ok(HEADER_BYTES + length);
@@ -270,7 +227,7 @@ impl<'a> Turn<'a> {
                 }
                 self.end_batch(Expected::Answered);
             }
-            b'c' | b'f' if self.is_copying_in => self.end_copy(),
+            b'c' | b'f' => self.end_copy(self.is_copying_in),
             b'X' => return Err(Failure::Gone("the client has left".into())),
             _ => {}
         }
@@ -279,26 +236,27 @@ impl<'a> Turn<'a> {
         Ok(HEADER_BYTES)
     }
 
-    /// A server ignores a `Sync` during `COPY FROM STDIN`, so the client has to send another.
-    fn end_copy(&mut self) {
+    /// A server ignores a `Sync` during `COPY FROM STDIN`, so the client has to send another. But a
+    /// copy that fails at its very start does answer the `Sync` before it.
+    fn end_copy(&mut self, is_well: bool) {
         self.is_copying_in = false;
         while let Some(Expected::Synced) = self.expected.back() {
             self.expected.pop_back();
             self.batches_unanswered -= 1;
             (self.batch_is_open, self.has_dropped_syncs) = (true, true);
+            self.is_in_doubt |= !is_well;
         }
     }
 
     fn note_ready(&mut self, status: &[u8]) {
         (self.is_in_transaction, self.is_copying_in) = (status != b"I", false);
         // What is left of the batch has failed, or was skipped.
-        while let Some(expected) = self.expected.pop_front() {
+        while let Some(expected) = self.pop_expected() {
             match expected {
                 Expected::Parsed { statement, name, .. } => {
                     self.session.prepared.pop(&statement.name);
                     let is_latest = |name: &Text| {
-                        let latest = self.client.statements.get(name);
-                        latest.is_some_and(|it| Arc::ptr_eq(&it.rest, &statement.rest))
+                        self.client.get(name).is_some_and(|it| it.parsed_at == statement.parsed_at)
                     };
                     if let Some(name) = name.filter(is_latest) {
                         self.client.set(&name, None);
@@ -308,7 +266,7 @@ impl<'a> Turn<'a> {
                 Expected::Synced | Expected::Answered => return self.batches_unanswered -= 1,
             }
         }
-        self.is_in_doubt = true;
+        (self.is_in_doubt, self.batch_is_open) = (true, false);
     }
 
     /// Returns false for the report of a setting that the client should get.
@@ -316,33 +274,29 @@ impl<'a> Turn<'a> {
         let Some((name, [value @ .., 0])) = wire::string(body) else { return false };
         match name {
             b"flint.session" => {
-                (self.client.settings, self.session.settings) = (value.into(), value.into())
+                self.client.set_settings(value);
+                self.session.settings = value.into();
             }
             b"flint.pinned" => self.session.is_pinned = true,
-            b"flint.deallocated" if !value.is_empty() => self.client.set(value, None),
             b"flint.deallocated" => {
-                self.session.prepared.clear();
-                // What the client has sent since is still to be prepared.
-                let later = self.expected.iter().filter_map(|it| match it {
-                    Expected::Parsed { name, .. } => name.clone(),
-                    _ => None,
-                });
-                let kept: std::collections::HashSet<_> = later.chain([b""[..].into()]).collect();
-                let gone = Vec::from_iter(
-                    self.client.statements.keys().filter(|it| !kept.contains(*it)).cloned(),
-                );
-                gone.iter().for_each(|name| self.client.set(name, None));
+                self.client.deallocate(value);
+                match value {
+                    [] => self.session.prepared.clear(),
+                    name => drop(self.session.prepared.pop(name)),
+                }
             }
             _ => return false,
         }
         true
     }
 
-    fn take_from_server(&mut self, input: &[u8], out: &mut Vec<u8>) -> Result<usize> {
+    fn take_from_server(&mut self, input: &[u8], out: &mut BytesMut) -> Result<usize> {
         let Some((kind, length)) = wire::header(input)? else { return Ok(0) };
         if !b"13SZ".contains(&kind) {
             self.is_copying_in |= kind == b'G';
-            // A copy that fails at its very start does answer the `Sync` before it.
+            if kind == b'E' && self.is_copying_in {
+                self.end_copy(false);
+            }
             self.is_in_doubt |= kind == b'E' && self.has_dropped_syncs;
             self.to_client = HEADER_BYTES + length;
             return Ok(pass(&mut self.to_client, input, out));
@@ -355,15 +309,16 @@ impl<'a> Turn<'a> {
                 false
             }
             (b'1', Some(Expected::Parsed { statement, batch, name })) => {
-                let sent_in = self.session.prepared.peek_mut(&statement.name);
-                sent_in.map(|it| it.take_if(|it| it == batch));
+                let prepared = self.session.prepared.peek_mut(&statement.name);
+                prepared.map(|it| it.sent_in.take_if(|it| it == batch));
+                self.client.confirmed_at = self.client.confirmed_at.max(statement.parsed_at);
                 name.is_none()
             }
             (b'3', Some(Expected::Closed { is_ours })) => *is_ours,
             _ => return Err(Failure::malformed("the server has answered out of turn")),
         };
         if matches!(kind, b'1' | b'3') {
-            self.expected.pop_front();
+            self.pop_expected();
         }
         if !is_ours {
             wire::put(out, kind, &[body]);
@@ -373,20 +328,21 @@ impl<'a> Turn<'a> {
 }
 
 impl Filter for Turn<'_> {
-    fn for_server(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
+    fn for_server(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()> {
         let mut done = 0;
         while let taken @ 1.. = match self.to_server {
+            0 if out.len() >= BACKLOG_BYTES_MAX => 0,
             0 => self.take_from_client(&input[done..], out)?,
             _ => pass(&mut self.to_server, &input[done..], out),
         } {
             done += taken;
-            self.client.account(out.len() + self.expected.len() * ENTRY_BYTES)?;
+            self.account(out.len())?;
         }
         consume(input, done);
         Ok(())
     }
 
-    fn for_client(&mut self, input: &mut Vec<u8>, out: &mut Vec<u8>) -> Result<()> {
+    fn for_client(&mut self, input: &mut BytesMut, out: &mut BytesMut) -> Result<()> {
         let mut done = 0;
         while let taken @ 1.. = match self.to_client {
             0 => self.take_from_server(&input[done..], out)?,
@@ -395,7 +351,7 @@ impl Filter for Turn<'_> {
             done += taken;
         }
         consume(input, done);
-        if self.is_done() { self.client.account(0) } else { Ok(()) }
+        if self.is_done() { self.client.tidy() } else { Ok(()) }
     }
 
     fn needs_more(&self, input: &[u8]) -> bool {

@@ -2,11 +2,10 @@
 
 use flint_proto::router_api::{Destination, OPTION};
 
-use crate::wire::{self, Failure, Result, sqlstate};
+use crate::wire::{self, CANCEL_KEY_BYTES, Failure, Result, sqlstate};
 
 /// This is Postgres's own limit.
 const PACKET_BYTES_MAX: usize = 10_000;
-const CANCEL_KEY_BYTES: std::ops::RangeInclusive<usize> = 8..=260;
 
 pub const VERSION_3_0: u32 = 3 << 16;
 pub const CANCEL: u32 = 1234 << 16 | 5678;
@@ -118,8 +117,8 @@ mod tests {
 
     use super::*;
 
-    fn packet(body: &[u8]) -> Vec<u8> {
-        let mut packet = Vec::new();
+    fn packet(body: &[u8]) -> bytes::BytesMut {
+        let mut packet = bytes::BytesMut::new();
         wire::put_packet(&mut packet, VERSION_3_0, body);
         packet
     }

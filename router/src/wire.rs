@@ -2,9 +2,12 @@
 
 use std::fmt::Display;
 
+use bytes::{BufMut, BytesMut};
+
 pub const HEADER_BYTES: usize = 5;
 /// The longest message that is held whole, other than a client's statement.
-pub const MESSAGE_BYTES_MAX: usize = 1 << 20;
+pub const MESSAGE_BYTES_MAX: usize = 64 << 10;
+pub const CANCEL_KEY_BYTES: std::ops::RangeInclusive<usize> = 8..=260;
 
 pub mod sqlstate {
     pub const REJECTED: &str = "08004";
@@ -57,7 +60,7 @@ impl Failure {
     }
 
     /// Appends the `ErrorResponse`, if there is one. `severity` is `ERROR` or `FATAL`.
-    pub fn put(&self, severity: &str, out: &mut Vec<u8>) {
+    pub fn put(&self, severity: &str, out: &mut BytesMut) {
         if let Failure::Said { code, text } = self {
             let fields = format!("S{severity}\0V{severity}\0C{code}\0M{text}\0\0");
             put(out, b'E', &[fields.as_bytes()]);
@@ -93,24 +96,30 @@ pub fn whole(input: &[u8]) -> Result<Option<(u8, &[u8])>> {
     }
 }
 
+/// Checks the body of a `BackendKeyData` message.
+pub fn cancel_key(body: &[u8]) -> Result<Vec<u8>> {
+    let key = CANCEL_KEY_BYTES.contains(&body.len()).then(|| body.into());
+    key.ok_or_else(|| Failure::malformed("the server's cancel key has a wrong length"))
+}
+
 /// Splits off a string that ends with a zero byte.
 pub fn string(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     bytes.iter().position(|it| *it == 0).map(|end| (&bytes[..end], &bytes[end + 1..]))
 }
 
-pub fn put_header(out: &mut Vec<u8>, kind: u8, body_bytes: usize) {
-    out.push(kind);
-    out.extend((body_bytes as u32 + 4).to_be_bytes());
+pub fn put_header(out: &mut BytesMut, kind: u8, body_bytes: usize) {
+    out.put_u8(kind);
+    out.put_u32(body_bytes as u32 + 4);
 }
 
-pub fn put(out: &mut Vec<u8>, kind: u8, parts: &[&[u8]]) {
+pub fn put(out: &mut BytesMut, kind: u8, parts: &[&[u8]]) {
     put_header(out, kind, parts.iter().map(|it| it.len()).sum());
     parts.iter().for_each(|part| out.extend_from_slice(part));
 }
 
 /// Appends a packet of the kind that comes before the login, which has a code in place of a type.
-pub fn put_packet(out: &mut Vec<u8>, code: u32, body: &[u8]) {
-    out.extend((body.len() as u32 + 8).to_be_bytes());
-    out.extend(code.to_be_bytes());
+pub fn put_packet(out: &mut BytesMut, code: u32, body: &[u8]) {
+    out.put_u32(body.len() as u32 + 8);
+    out.put_u32(code);
     out.extend_from_slice(body);
 }

@@ -53,7 +53,10 @@ def pgbouncer(folder: Path, server: Sql, mode: str, tls: Path | None) -> Iterato
     give_to_postgres_user(folder)
     process, through = Child(), Routed(server.url.replace(f":{url.port}/", f":{port}/"))
     process.log = folder / "log"
-    process.spawn([PGBOUNCER, str(folder / "settings")], **as_postgres_user())
+    # Like the router it is a daemon, since the kernel shares the CPU out by session.
+    process.spawn(
+        [PGBOUNCER, str(folder / "settings")], start_new_session=True, **as_postgres_user()
+    )
     try:
         wait_until(lambda: through.value("select 1"), "PgBouncer", despite=(psycopg.Error,))
         yield through.url

@@ -1,6 +1,7 @@
 """Pooled clients share sessions, and none can tell."""
 
 import asyncio
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ PID = "select pg_backend_pid()"
 def test_state_stays_with_its_client(cluster):
     pooled = cluster.routed("--write", "--pooled")
     cluster.allow_log("is not yet defined in this session", "does not exist", "division by zero")
+    cluster.allow_log("invalid input syntax", "cannot perform COPY FREEZE")
     pooled.sql("create role bob", "create sequence s")
     state = """select current_user, current_setting('search_path'), current_setting('timezone'),
                coalesce(current_setting('app.user', true), '')"""
@@ -28,14 +30,30 @@ def test_state_stays_with_its_client(cluster):
         clean, session = two.execute(state).fetchone(), value(two, PID)
         one.execute('set search_path = "é\'\\"; set role bob')
         one.execute("select set_config('app.user', 'ü', false)")
-        one.execute("begin; set local timezone = 'Asia/Tokyo'; commit")
-        one.execute("begin; set timezone = 'Asia/Tokyo'; rollback")
+        for change, end in [
+            ("set local timezone = 'Asia/Tokyo'", "commit"),
+            ("select set_config('timezone', 'Asia/Tokyo', true)", "commit"),
+            ("set timezone = 'Asia/Tokyo'", "rollback"),
+            ("reset role; reset all", "rollback"),
+        ]:
+            for statement in "begin", change, end:
+                one.execute(statement)
+            assert two.execute(state).fetchone() == clean
+            assert one.execute(state).fetchone()[2] == "UTC"
         for _ in range(2):
             assert two.execute(state).fetchone() == clean
             assert one.execute(state).fetchone() == ("bob", '"é\'\\"', "UTC", "ü")
         assert value(one, PID) == value(two, PID) == session
         one.execute("discard all")
         assert one.execute(state).fetchone() == clean
+
+        # A statement's literals and columns are fixed when it is parsed.
+        epoch = "select extract(epoch from '1970-01-01'::timestamptz)::int"
+        one.pgconn.exec_(b"set timezone = 'Asia/Tokyo'")
+        for client in one, two:
+            client.pgconn.prepare(b"epoch", epoch.encode())
+        times = [it.pgconn.exec_prepared(b"epoch", None).get_value(0, 0) for it in (one, two)]
+        assert times == [b"-32400", b"0"]
 
         one.execute("select nextval('s')")
         with pytest.raises(errors.ObjectNotInPrerequisiteState):
@@ -46,6 +64,9 @@ def test_state_stays_with_its_client(cluster):
 
     for statement, use in [
         ("create temp table own as select 1", "table own"),
+        ("explain analyze create temp table own as select 1", "table own"),
+        ("create domain pg_temp.own int", "select 1::own"),
+        (f"set app.long = '{'1' * 70_000}'", "select left(current_setting('app.long'), 1)::int"),
         ("prepare own as select 1", "execute own"),
         ("declare own cursor with hold for select 1", "fetch own"),
         ("select pg_advisory_lock(1)", "select pg_advisory_unlock(1)"),
@@ -57,10 +78,27 @@ def test_state_stays_with_its_client(cluster):
 
     check_prepared_statements(pooled)
     asyncio.run(check_copy_in_the_extended_protocol(pooled))
+    check_last_words_and_a_new_password(cluster, pooled)
     # Idle sessions do not keep a database from being dropped.
     pooled.sql("create database brief")
     pooled.sql("select", dbname="brief")
     pooled.sql("drop database brief")
+
+
+def check_last_words_and_a_new_password(cluster, pooled):
+    with pooled.begin("insert into copied values (2)") as hasty:
+        os.write(hasty.fileno(), b"Q\0\0\0\x0bcommit\0X\0\0\0\x04")
+        wait_until(lambda: pooled.value("select max(k) from copied") == 2, "the commit")
+        hasty.close()
+
+    cluster.run("role", "create", "leaver")
+    cluster.allow_log("its password has changed")
+    with cluster.routed("--write", "--pooled", "--role", "leaver").connect() as leaver:
+        session = value(leaver, PID)
+        cluster.run("branch", "password", "main", "--role", "leaver")
+        pooled.sql(f"select pg_terminate_backend({session}, 60000)")
+        with pytest.raises(psycopg.OperationalError, match="its password has changed"):
+            leaver.execute("select")
 
 
 def check_prepared_statements(pooled):
@@ -123,7 +161,13 @@ async def check_copy_in_the_extended_protocol(pooled):
         link.exec_params(b"copy copied from stdin", None)
         link.put_copy_data(b"1\n"), link.put_copy_end()
         assert link.get_result().command_tuples == 1 and not link.get_result()
-        assert value(session, "select count(*) from copied") == 1
+        # One copy fails at its data, and one before the server has read the first Sync.
+        for command in b"copy copied from stdin", b"copy copied from stdin (freeze)":
+            link.exec_params(command, None)
+            link.put_copy_data(b"x\n"), link.put_copy_end()
+            assert link.get_result().error_message and not link.get_result()
+            assert await other.fetchval("select $1::int", 7) == 7
+        assert pooled.value("select count(*) from copied") == 1
         assert await other.fetchval("select count(*) from copied where k = $1", 1) == 1
     await other.close()
 

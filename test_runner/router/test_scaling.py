@@ -69,6 +69,11 @@ def test_an_idle_branch_has_no_compute_and_one_start_serves_everyone(cluster):
     assert cluster.up().processes("compute") == []
     assert cluster.routed("--read").value("select 1") == 1
     await_suspension(cluster, *names)
+    cluster.allow_log("nosuch")
+    assert "nosuch" in cluster.error(
+        "branch", "set", "main", "-c", "shared_preload_libraries=nosuch"
+    )
+    await_suspension(cluster, *names)
     cluster.run("branch", "set", "main", "--suspend-after", "never")
     assert set(cluster.states().values()) == {"running"}
 
@@ -162,7 +167,7 @@ def test_replicas_follow_the_load(flint, work_dir):
         wait_until(lambda: len(replicas()) == 3, "three replicas")
         for replica in map(cluster.endpoint, replicas()):
             wait_until(lambda it=replica: waits_for(it, "PgSleep") >= 2, "its share of the load")
-            assert replica.describe()["counters"]["pages_warmed"] > 0
+            wait_until(lambda it=replica: it.describe()["counters"]["pages_warmed"], "its warming")
         open_transaction = stack.enter_context(cluster.routed("--read").begin("select"))
         assert load.poll() is None
         load.kill()

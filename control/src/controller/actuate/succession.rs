@@ -10,7 +10,9 @@ use crate::model::{EndpointRow, Writer, branch_is_gone};
 /// Records the endpoint as its branch's writer, before it is ordered to be the primary.
 pub async fn prepare(fleet: &Fleet, row: &EndpointRow) -> ApiResult<()> {
     let (Fleet { store, storage, .. }, branch) = (fleet, row.branch.id);
-    let mut new = Writer { agent: row.agent.clone(), endpoint: row.name.clone(), fence: 0 };
+    let address = fleet.agents.address(&row.agent);
+    let mut new =
+        Writer { agent: row.agent.clone(), endpoint: row.name.clone(), address, fence: 0 };
     if let Some(old) = store.branch_by_id(branch)?.ok_or_else(branch_is_gone)?.writer {
         new.fence = old.fence;
         // An agent ends a compute's last run before it begins the next.
@@ -33,5 +35,6 @@ async fn may_be_running(fleet: &Fleet, tenant: &Name, writer: &Writer) -> bool {
     let key = ComputeKey { tenant: tenant.clone(), endpoint: writer.endpoint.clone() };
     let status = fleet.agents.ask(&writer.agent, |it| it.status(&key).timeout(LEASE));
     fleet.agents.is_away(&writer.agent)
+        || writer.address.is_some() && writer.address != fleet.agents.address(&writer.agent)
         || !status.await.is_ok_and(|it| it.is_none_or(|it| it.state == ComputeState::Fenced))
 }

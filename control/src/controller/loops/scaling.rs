@@ -16,13 +16,12 @@ use crate::actuate::routing::{self, Withdrawal};
 use crate::model::{BranchRow, EndpointRow, Survey};
 use crate::ops::endpoints::{self, Owner};
 use crate::ops::replicas;
-use crate::plan::placement::most_dispensable;
+use crate::plan::placement::{is_present, most_dispensable};
 use crate::plan::scaling::Loads;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// A replica that is not needed waits this long for sessions that are still in use to end.
+/// After this long, a replica that is not needed ends even sessions in use, between transactions.
 const LEAVING_MAX: Duration = Duration::from_secs(600);
-const LAST_DRAIN: Drain = Drain { drain_seconds: Some(240) };
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -66,7 +65,9 @@ impl<'a> Scaler<'a> {
         let load = rows.iter().filter_map(|row| report(row)).map(|it| it.read_load).sum();
         let is_leaving =
             |row: &EndpointRow| self.leaving.as_ref().is_some_and(|it| it.0 == row.key());
-        let replicas = rows.iter().copied().filter(|row| row.runs_as(Role::Replica));
+        let replicas = rows.iter().copied().filter(|row| {
+            row.role == Role::Replica && is_present(row, survey, |it| fleet.agents.away_for(it))
+        });
         let (leaving, serving): (Vec<_>, Vec<_>) =
             replicas.partition(|row| row.managed && is_leaving(row));
         let count = serving.len() as u32;
@@ -82,9 +83,12 @@ impl<'a> Scaler<'a> {
         if wanted > count {
             self.growth = Some(tokio::spawn(grow(fleet.clone(), branch.id, wanted)));
         } else if let Some(row) = leaving.first() {
-            let is_free =
-                report(row).is_none_or(|it| it.connections == 0 || it.idle_seconds >= calm_seconds);
-            if is_free || since > Some(LEAVING_MAX) {
+            let is_free = report(row).is_none_or(|it| {
+                it.connections == 0
+                    || it.idle_seconds >= calm_seconds
+                    || it.busy_sessions == 0 && since > Some(LEAVING_MAX)
+            });
+            if is_free {
                 tokio::spawn(remove(fleet.clone(), row.key()));
             }
         } else if let Some(row) = most_dispensable(&serving).filter(|_| wanted < count) {
@@ -111,7 +115,7 @@ async fn grow(fleet: Arc<Fleet>, id: BranchId, count: u32) {
 
 /// The stop is recorded first, so the next look no longer sees the replica.
 async fn remove(fleet: Arc<Fleet>, key: ComputeKey) {
-    if let Err(error) = endpoints::delete(&fleet, &key, LAST_DRAIN, Owner::Controller).await {
+    if let Err(error) = endpoints::delete(&fleet, &key, Drain::default(), Owner::Controller).await {
         tracing::info!("cannot remove {key} ({})", error.code);
     }
 }

@@ -66,6 +66,8 @@ pub enum Stage {
 pub struct Writer {
     pub agent: Name,
     pub endpoint: Name,
+    /// The agent's address at the time, since its name can pass to another host.
+    pub address: Option<String>,
     /// The last epoch that the controller itself began, to fence a primary, or 0.
     pub fence: u64,
 }

@@ -10,7 +10,7 @@ use flint_proto::settings::SettingChanges;
 use flint_service::{ApiError, ApiResult, Token};
 use tokio::task::block_in_place;
 
-use super::{endpoints, points, quotas};
+use super::{endpoints, points, quotas, suspension};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, computes, rollout, stored_branches};
 use crate::model::settings::in_lower_case;
@@ -69,6 +69,13 @@ pub async fn set_settings(
     let change =
         endpoints::settings_change(&fleet.storage, branch, in_lower_case(changes).collect());
     let Some(change) = change.await? else { return Ok(()) };
+    // Only a start shows that the branch could wake with the settings. If it cannot wake without
+    // them, they may be the cure.
+    let _awake;
+    if branch.suspend_after_seconds.is_some() {
+        _awake = fleet.locks.lock(Lock::Replicas(branch.id)).await?;
+        suspension::resume_all(fleet, branch.id).await.ok();
+    }
     let running = fleet.store.endpoints_on(branch.id)?.into_iter().filter(|it| it.should_run);
     match running.min_by_key(|it| (it.role != Role::Primary, fleet.agents.is_away(&it.agent))) {
         Some(first) => endpoints::try_change(fleet, &first, &change).await?,

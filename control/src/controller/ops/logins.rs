@@ -87,10 +87,9 @@ pub async fn create_role(
         return Err(ApiError::bad_request(format!("Postgres reserves the role name \"{name}\"")));
     }
     let password = chosen.clone().unwrap_or_else(|| Token::random().expose().into());
-    let is_new = create(fleet, branch, &Creation::Role(hashed(&name, &password)?)).await?;
-    if is_new && name != SUPERUSER {
-        fleet.store.set_role_password(branch.id, &name, &password)?;
-    } else if is_new || chosen.is_some() {
+    let record = || fleet.store.set_role_password(branch.id, &name, &password);
+    let is_new = create(fleet, branch, &Creation::Role(hashed(&name, &password)?), record).await?;
+    if is_new && name == SUPERUSER || !is_new && chosen.is_some() {
         set_password(
             fleet,
             access,
@@ -110,12 +109,20 @@ pub async fn create_database(
 ) -> ApiResult<bool> {
     let (name, owner) = (request.name, request.owner.unwrap_or(SUPERUSER.into()));
     check_text("database", &name).and(check_text("role", &owner))?;
-    create(fleet, branch, &Creation::Database { name, owner }).await
+    create(fleet, branch, &Creation::Database { name, owner }, || Ok(())).await
 }
 
-async fn create(fleet: &Fleet, branch: &BranchRow, order: &Creation) -> ApiResult<bool> {
+/// `record` is called under the lock, if the order has made something.
+async fn create(
+    fleet: &Fleet,
+    branch: &BranchRow,
+    order: &Creation,
+    record: impl FnOnce() -> anyhow::Result<()>,
+) -> ApiResult<bool> {
     let _awake = suspension::keep_awake(fleet, branch).await?;
     let _lock = fleet.locks.lock(Lock::Password(branch.id)).await?;
     let primary = primary(fleet, branch)?;
-    fleet.agents.order(&primary.agent, |it| it.create(&primary.key(), order)).await
+    let is_new = fleet.agents.order(&primary.agent, |it| it.create(&primary.key(), order)).await?;
+    is_new.then(record).transpose()?;
+    Ok(is_new)
 }

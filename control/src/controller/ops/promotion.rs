@@ -70,6 +70,9 @@ pub async fn promote(
     leaving.retain(|it| it.name != row.name || !row.settings.is_empty());
     if planned.is_some() {
         routing::drain(fleet, &leaving, routing::DRAIN_WAIT).await;
+        // That may have taken long.
+        let now = fleet.agents.status(&row).await?;
+        now.filter(|it| it.state == ComputeState::Running).ok_or_else(not_running)?;
     }
     let old = old.map(|old| match lost {
         Some(_) => EndpointRow { role: Role::Replica, ..old },

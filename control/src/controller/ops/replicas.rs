@@ -1,5 +1,6 @@
 //! Keeping a number of replicas on a branch.
 
+use axum::http::StatusCode;
 use flint_control::api::{Drain, Replicas, StartEndpoint};
 use flint_proto::agent_api::ComputeKey;
 use flint_proto::setting_rules::refuse_reserved;
@@ -62,8 +63,13 @@ pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiR
         let endpoint = match next_step((branch.id, wanted), rows, &survey, away_for) {
             None => return Ok(()),
             Some(Step::Remove(row)) => {
-                endpoints::delete(fleet, &row.key(), Drain::default(), Owner::Controller).await?;
-                continue;
+                match endpoints::delete(fleet, &row.key(), Drain::default(), Owner::Controller)
+                    .await
+                {
+                    // It may have been on its way out already.
+                    Err(error) if error.status != StatusCode::NOT_FOUND => return Err(error),
+                    _ => continue,
+                }
             }
             Some(Step::Add { warm_from }) => {
                 request.warm_from = warm_from;

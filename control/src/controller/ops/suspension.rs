@@ -83,13 +83,16 @@ async fn resume_one(fleet: &Fleet, key: &ComputeKey) -> ApiResult<()> {
     if fleet.agents.is_away(&row.agent) {
         row.agent = computes::place(fleet, row.branch.id, None)?;
     }
-    match computes::run_and_record(fleet, &row, None).await {
-        Err(error) if error.code == PORT_TAKEN => {
-            computes::run_on_a_free_port(fleet, &mut row, None).await
-        }
-        outcome => outcome,
-    }?;
-    Ok(routing::publish(fleet)?)
+    let mut outcome = computes::run_and_record(fleet, &row, None).await;
+    if outcome.as_ref().is_err_and(|error| error.code == PORT_TAKEN) {
+        outcome = computes::run_on_a_free_port(fleet, &mut row.clone(), None).await;
+    }
+    if outcome.is_err() {
+        // From here on it is like any endpoint that does not start, which can fail over.
+        fleet.store.save_endpoint(&row)?;
+    }
+    routing::publish(fleet)?;
+    outcome.map(drop)
 }
 
 /// Wakes a branch that can be suspended, and keeps it so for as long as the result lives.

@@ -105,6 +105,10 @@ pub async fn delete(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     for branch in store.branches(name, Window::ALL)?.iter().filter(starts_endpoints) {
         let _lock = locks.lock(Lock::Replicas(branch.id)).await?;
         store.set_replicas(branch.id, None)?;
+        // These would wake once the branch may no longer be suspended.
+        for row in store.endpoints_on(branch.id)?.iter().filter(|row| row.is_suspended) {
+            endpoints::delete(fleet, &row.key(), Drain::default(), Owner::User(&ADMIN)).await?;
+        }
         store.set_suspend_after(branch.id, None)?;
     }
     for row in store.endpoints(name, Window::ALL)? {

@@ -35,6 +35,8 @@ pub fn next_action(
     }
     match (row.role, compute.spec.role, compute.state) {
         (Role::Primary, Role::Replica, ComputeState::Running) => Some(Action::FinishPromotion),
+        // The controller has begun to replace it and has gone back, or its database is an older one.
+        (Role::Primary, ..) if row.branch.writer.is_some() && !row.is_writer() => Some(Action::Run),
         (Role::Primary, Role::Primary, ComputeState::Fenced) => Some(Action::RecordFenced),
         (.., state) if state == ComputeState::Fenced || compute.spec != spec => Some(Action::Run),
         (Role::Primary, _, ComputeState::Running) if spec.own_password.is_some() => {

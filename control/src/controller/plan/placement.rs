@@ -9,7 +9,7 @@ use flint_proto::agent_api::{Name, Role};
 use crate::model::{Active, EndpointRow, Survey};
 
 /// A replica is replaced once its agent has been away for this long.
-const ABSENCE_MAX: Duration = Duration::from_secs(10);
+pub const ABSENCE_MAX: Duration = Duration::from_secs(10);
 
 /// Chooses among `agents`, each of which is given with whether it is away. An agent with the fewest
 /// of the branch's endpoints comes first, so that one of them can take over when a host is lost.
@@ -23,6 +23,17 @@ pub fn choose(
         (*is_away, there().filter(|row| row.branch.id == branch).count(), there().count())
     });
     best.map(|(agent, _)| agent)
+}
+
+/// Whether a replica counts towards its branch's number.
+pub fn is_present(
+    row: &EndpointRow,
+    survey: &Survey,
+    away_for: impl Fn(&Name) -> Option<Duration>,
+) -> bool {
+    row.should_run
+        && !(row.managed && survey.compute_of(row).is_some_and(|it| row.has_lapsed(it)))
+        && away_for(&row.agent) <= Some(ABSENCE_MAX)
 }
 
 /// The managed replica that shares its host with the most others.
@@ -53,11 +64,8 @@ pub fn next_step<'a>(
         return None;
     }
     let replicas = rows.clone().filter(|row| row.role == Role::Replica);
-    let (lost, present): (Vec<_>, Vec<_>) = replicas.partition(|row| {
-        !row.should_run
-            || row.managed && survey.compute_of(row).is_some_and(|it| row.has_lapsed(it))
-            || away_for(&row.agent) > Some(ABSENCE_MAX)
-    });
+    let (present, lost): (Vec<_>, Vec<_>) =
+        replicas.partition(|row| is_present(row, survey, &away_for));
     if present.len() < wanted.count as usize {
         // The reads that call for a first replica have been running on the primary.
         let primary = rows.clone().find(|row| row.runs_as(Role::Primary) && wanted.max.is_some());

@@ -1,8 +1,11 @@
 //! Which of a branch's servers the routers send clients to.
 
-use flint_proto::agent_api::{APPLY_DELAY, Role};
+use std::time::Duration;
+
+use flint_proto::agent_api::{APPLY_DELAY, Name, Role};
 use flint_proto::router_api::{Primary, Route, Server};
 
+use super::placement::ABSENCE_MAX;
 use crate::model::{BranchRow, EndpointRow, Survey};
 
 /// A replica that is further behind gets no new clients.
@@ -10,7 +13,7 @@ const LAG_SECONDS_MAX: f64 = 10.0;
 /// Routers see their own load at once, and the rest a second late. So that counts for little.
 const IDLE_COST: u32 = 8;
 const WARMING_FACTOR: u32 = 4;
-/// An agent's silence says little of its computes, so they stay as a last resort.
+/// An agent's silence says little of its computes, so they stay for a while, behind the others.
 const SILENCE_FACTOR: u32 = 64;
 const MAX_CONNECTIONS_DEFAULT: u32 = 100;
 
@@ -19,6 +22,7 @@ pub fn route(
     (branch, rows): (&BranchRow, &[&EndpointRow]),
     survey: &Survey,
     address: impl Fn(&EndpointRow) -> Option<String>,
+    away_for: impl Fn(&Name) -> Option<Duration>,
     secret: String,
 ) -> Route {
     let server = |row: &EndpointRow, cost| {
@@ -49,6 +53,8 @@ pub fn route(
     let replicas = rows
         .iter()
         .filter(|row| row.runs_as(Role::Replica) && !row.settings.contains_key(APPLY_DELAY));
+    let has_primary = has(&|row| row.runs_as(Role::Primary) && away_for(&row.agent).is_none());
+    let replicas = replicas.filter(|row| !has_primary || away_for(&row.agent) <= Some(ABSENCE_MAX));
     Route {
         key: branch.route_key.clone(),
         secret,
