@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import resource
 import signal
 import statistics
@@ -144,15 +145,21 @@ def test_pooled_switchover(flint: Flint) -> None:
                     session.execute(update, [branch], prepare=True)
                 gaps.append(time.perf_counter() - began)
 
-    pauses, commits = [], 0
+    def commit_a_while() -> None:
+        done = len(gaps)
+        wait_until(lambda: len(gaps) > done + 40, "commits")
+
+    pauses = []
     with ThreadPoolExecutor() as threads:
         writers = [threads.submit(write, branch) for branch in range(1, 5)]
         try:
             for _ in range(100):
+                # All share one disk, so writing back the new replica's files would stall commits.
+                os.sync()
+                commit_a_while()
                 mark = len(gaps)
                 cluster.run("endpoint", "promote", new.name)
-                done = len(gaps)
-                wait_until(lambda done=done: len(gaps) > done + 40, "commits")  # type: ignore[misc]
+                commit_a_while()
                 pauses.append(max(gaps[mark:]))
                 old, new = new, old.start("--replica")
         finally:
@@ -186,7 +193,7 @@ def test_idle_connections(flint: Flint, tls: bool) -> None:
     async def measure() -> None:
         before = memory_mb(router)
         groups = await asyncio.gather(*(connect_some() for _ in range(8)))
-        assert cluster.metric("router-1", "flint_router_connections") == 10_000
+        assert sum(not it.is_closed() for it in sum(groups, [])) == 10_000
         print(
             f"\nThe router has {before:.0f} MB alone, and {memory_mb(router):.0f} MB with 10,000 idle clients"
         )
@@ -203,7 +210,7 @@ def test_replicas_follow_a_load(cluster: Flint, work_dir: Path) -> None:
     cluster.run("branch", "replicas", "main", 1, "--max", 8)
     url, script = cluster.routed("--read", "--pooled").url, work_dir / "read.sql"
     query = "select abalance, pg_sleep(0.02) from pgbench_accounts where aid = :aid"
-    script.write_text(f"\\set aid random(1, 1000000)\n{query}")
+    script.write_text(f"\\set aid random(1, 1000000)\n{query};\n")
     samples, began = [], time.monotonic()
     for clients, until in (1, 10), (7, 25), (15, 45), (3, 100), (1, 140):
         with ExitStack() as stack:
