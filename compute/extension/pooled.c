@@ -6,7 +6,7 @@
  * reads no SQL.  So we report to it, in ParameterStatus messages that it keeps
  * to itself:
  *
- *	flint.login			at a client's own login, a hash of its role and password
+ *	flint.login			at a client's own login, hashes of its password and its role's settings
  *	flint.session		SQL that makes another session's settings like ours
  *	flint.pinned		that we have state which cannot move to another session
  *	flint.deallocated	a prepared statement that is gone, or "" for all
@@ -27,6 +27,7 @@
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/guc_tables.h"
+#include "utils/memutils.h"
 
 #include "routed.h"
 
@@ -35,6 +36,7 @@
 #define LOGIN "flint.login"
 
 static bool settings_are_changing;
+static const char *login_hash;
 static ProcessUtility_hook_type next_utility_hook;
 static object_access_hook_type next_access_hook;
 
@@ -209,13 +211,40 @@ hash_of_login(void)
 	char	   *secret = get_role_password(role, &ignored);
 	char	   *text = psprintf("%u %s", get_role_oid(role, true), secret ? secret : "");
 
-	return psprintf(UINT64_FORMAT, hash_bytes_extended((unsigned char *) text, strlen(text), 0));
+	return psprintf(UINT64_FORMAT "-", hash_bytes_extended((unsigned char *) text, strlen(text), 0));
 }
 
+/*
+ * Clients share sessions only if this is the same for them.  So one that logs
+ * in after ALTER ROLE or ALTER DATABASE ... SET gets none from before that.
+ */
+static const char *
+show_login(void)
+{
+	int			count;
+	struct config_generic **all = get_guc_variables(&count);
+	uint64		hash = 0;
+
+	for (int i = 0; i < count; i++)
+		if (all[i]->source >= PGC_S_GLOBAL && all[i]->source <= PGC_S_DATABASE_USER)
+		{
+			char	   *text = psprintf("%s=%s", all[i]->name, ShowGUCOption(all[i], false));
+
+			hash = hash_bytes_extended((unsigned char *) text, strlen(text), hash);
+		}
+	return psprintf("%s" UINT64_FORMAT, login_hash, hash);
+}
+
+/* Postgres reports the setting once it has applied those of the role and the database. */
 void
 pooled_report_login(void)
 {
-	tell_router(LOGIN, hash_of_login());
+	static bool unused;
+
+	login_hash = MemoryContextStrdup(TopMemoryContext, hash_of_login());
+	DefineCustomBoolVariable(LOGIN, "What the router needs to open sessions for this client.",
+							 NULL, &unused, false, PGC_INTERNAL, GUC_REPORT | GUC_NO_SHOW_ALL,
+							 NULL, NULL, show_login);
 }
 
 /*
@@ -226,8 +255,9 @@ static void
 check_login(void)
 {
 	List	   *options = MyProcPort->guc_options;
+	const char *hash = hash_of_login();
 
-	if (options == NIL || strcmp(llast(options), hash_of_login()) != 0)
+	if (options == NIL || strncmp(llast(options), hash, strlen(hash)) != 0)
 		ereport(FATAL, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
 				errmsg("the role or its password has changed since this pooled client logged in"));
 	MyProcPort->guc_options = list_truncate(options, list_length(options) - 2);

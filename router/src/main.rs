@@ -71,7 +71,7 @@ struct Settings {
     /// The address of the HTTP API, which the other routers must reach
     #[arg(long, default_value = "127.0.0.1:7440")]
     listen_http: String,
-    /// Its name among the nodes, which no other router may have [default: router-HOSTNAME]
+    /// Its name among the nodes [default: router-HOSTNAME]
     #[arg(long)]
     name: Option<Name>,
     /// Makes SQL connections use TLS, from clients and to computes: a folder with tls.crt and tls.key

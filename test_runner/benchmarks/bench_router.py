@@ -1,11 +1,9 @@
 """The router: its cost beside PgBouncer, its memory, a wake, a switchover, and following a load."""
 
 import asyncio
-import json
 import os
 import resource
 import signal
-import statistics
 import subprocess
 import threading
 import time
@@ -45,6 +43,9 @@ def pgbouncer(folder: Path, server: Sql, mode: str, tls: Path | None) -> Iterato
     lines += [f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir ="]
     lines += [f"auth_type = scram-sha-256\nauth_file = {folder}/users"]
     lines += [f"pool_mode = {mode}\ndefault_pool_size = 50"]
+    if mode == "session":
+        # Through the router each client gets a new backend, which is slower than a warm one.
+        lines += ["server_lifetime = 0"]
     if tls:
         lines += ["client_tls_sslmode = require\nserver_tls_sslmode = require"]
         for name, setting in ("tls.key", "key"), ("tls.crt", "cert"):
@@ -111,12 +112,10 @@ def test_wake(cluster: Flint, plain: PlainDisk) -> None:
         stock.stop()
         options = f"-p {stock.port}"
         stock.run("pg_ctl", "start", "-D", stock.dir, "-o", options, "-l", stock.dir / "log")
-        took = seconds(
-            lambda: (
-                stock.run("pg_ctl", "restart", "-W", "-D", stock.dir, "-l", stock.dir / "log"),
-                first_row(stock),
-            )
-        )
+        began = time.perf_counter()
+        stock.run("pg_ctl", "restart", "-W", "-D", stock.dir, "-l", stock.dir / "log")
+        first_row(stock)
+        took = time.perf_counter() - began
         stock.run("pg_ctl", "stop", "-D", stock.dir)
         stock.start()
         return took
@@ -169,9 +168,7 @@ def test_pooled_switchover(flint: Flint) -> None:
     assert commits == len(gaps)
     pauses.sort()
     print(f"\n100 switchovers, {commits} commits, no error. The longest transaction in each took")
-    print(
-        f"  {statistics.median(pauses):.3f} s (median), {pauses[94]:.3f} s (95th), {pauses[-1]:.3f} s (worst)"
-    )
+    print(f"  {pauses[50]:.3f} s (median), {pauses[94]:.3f} s (95th), {pauses[-1]:.3f} s (worst)")
 
 
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
@@ -194,9 +191,7 @@ def test_idle_connections(flint: Flint, tls: bool) -> None:
         before = memory_mb(router)
         groups = await asyncio.gather(*(connect_some() for _ in range(8)))
         assert sum(not it.is_closed() for it in sum(groups, [])) == 10_000
-        print(
-            f"\nThe router has {before:.0f} MB alone, and {memory_mb(router):.0f} MB with 10,000 idle clients"
-        )
+        print(f"\n{before:.0f} MB alone, and {memory_mb(router):.0f} MB with 10,000 idle clients")
         for session in sum(groups, []):
             session.terminate()
 
@@ -204,7 +199,7 @@ def test_idle_connections(flint: Flint, tls: bool) -> None:
 
 
 def test_replicas_follow_a_load(cluster: Flint, work_dir: Path) -> None:
-    """Writes the samples that `chart.py` draws. Each query waits 20 ms, since on one small machine
+    """Prints the table that `chart.py` draws. Each query waits 20 ms, since on one small machine
     more replicas bring no more CPU."""
     load(cluster.primary, 10)
     cluster.run("branch", "replicas", "main", 1, "--max", 8)
@@ -229,4 +224,6 @@ def test_replicas_follow_a_load(cluster: Flint, work_dir: Path) -> None:
     changes = [
         now for last, now in zip([[]] + samples, samples, strict=False) if last[1:] != now[1:]
     ]
-    print("\nSecond, clients, replicas:", json.dumps([*changes, samples[-1]]))
+    columns = zip(*changes, samples[-1], strict=True)
+    for name, values in zip(("Second", "Clients", "Replicas"), columns, strict=True):
+        print(f"\n| {name} |", *(f"{it:.0f} |" for it in values), end="")

@@ -1,4 +1,4 @@
-"""Draws `docs/performance.svg` from the table of targets in `docs/performance.md`."""
+"""Draws `docs/performance.svg` and `docs/scaling.svg` from the tables in `docs/performance.md`."""
 
 import re
 from html import escape
@@ -44,5 +44,37 @@ def draw(rows: list[tuple[str, float]]) -> str:
     return "\n".join([*parts, "</svg>", ""])
 
 
+def series(name: str) -> list[int]:
+    (row,) = re.findall(rf"^\| {name} \|([\d |]+)$", PAGE.read_text(), re.M)
+    return [int(it) for it in re.findall(r"\d+", row)]
+
+
+def draw_scaling() -> str:
+    seconds, left, width, height = series("Second"), 40, 700, 90
+    across = [left + round(width * it / seconds[-1]) for it in seconds]
+    parts = [
+        '<svg xmlns="http://www.w3.org/2000/svg" width="770" height="290"'
+        ' font-family="sans-serif" font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',
+    ]
+    for name, colour, floor in ("Clients", "#d9822b", 120), ("Replicas", "#3b7ea1", 255):
+        values = series(name)
+        steps = "".join(
+            f"H{x}V{floor - round(height * it / max(values))}"
+            for x, it in zip(across, values, strict=True)
+        )
+        parts += [
+            f'<text x="{left}" y="{floor - height - 10}" font-weight="bold">{name}</text>',
+            f'<path d="M{left} {floor}{steps}V{floor}Z" fill="{colour}"/>',
+            f'<text x="{left - 6}" y="{floor}" text-anchor="end">0</text>',
+            f'<text x="{left - 6}" y="{floor - height + 9}" text-anchor="end">{max(values)}</text>',
+        ]
+    for second in range(0, seconds[-1] + 1, 20):
+        x = left + round(width * second / seconds[-1])
+        parts.append(f'<text x="{x}" y="275" text-anchor="middle">{second} s</text>')
+    return "\n".join([*parts, "</svg>", ""])
+
+
 if __name__ == "__main__":
+    PAGE.with_name("scaling.svg").write_text(draw_scaling())
     PAGE.with_suffix(".svg").write_text(draw(costs()))

@@ -36,7 +36,7 @@ def any_router(servers: Sequence[Sql]) -> str:
 
 
 class Consumers:
-    """Two consumers of logical replication. `servers` are the primary's URLs, one for each router."""
+    """Two consumers of logical replication. `servers` has the branch's URL on each router."""
 
     def __init__(self, servers: Sequence[Sql], plain: PlainDisk) -> None:
         self.conninfo = any_router(servers)

@@ -78,14 +78,14 @@ def test_state_stays_with_its_client(cluster):
 
     check_prepared_statements(pooled)
     asyncio.run(check_copy_in_the_extended_protocol(pooled))
-    check_last_words_and_a_new_password(cluster, pooled)
+    check_last_words_and_changes_of_a_role(cluster, pooled)
     # Idle sessions do not keep a database from being dropped.
     pooled.sql("create database brief")
     pooled.sql("select", dbname="brief")
     pooled.sql("drop database brief")
 
 
-def check_last_words_and_a_new_password(cluster, pooled):
+def check_last_words_and_changes_of_a_role(cluster, pooled):
     with pooled.begin("insert into copied values (2)") as hasty:
         os.write(hasty.fileno(), b"Q\0\0\0\x0bcommit\0X\0\0\0\x04")
         wait_until(lambda: pooled.value("select max(k) from copied") == 2, "the commit")
@@ -93,8 +93,13 @@ def check_last_words_and_a_new_password(cluster, pooled):
 
     cluster.run("role", "create", "leaver")
     cluster.allow_log("its password has changed")
-    with cluster.routed("--write", "--pooled", "--role", "leaver").connect() as leaver:
+    pooled_leaver = cluster.routed("--write", "--pooled", "--role", "leaver")
+    with pooled_leaver.connect() as leaver:
         session = value(leaver, PID)
+        for owner, path in ("database postgres", "one"), ("role leaver", "two"):
+            pooled.sql(f"alter {owner} set search_path = {path}, public")
+            assert pooled_leaver.value("show search_path") == f"{path}, public"
+        pooled.sql("alter database postgres reset all")
         cluster.run("branch", "password", "main", "--role", "leaver")
         pooled.sql(f"select pg_terminate_backend({session}, 60000)")
         with pytest.raises(psycopg.OperationalError, match="its password has changed"):

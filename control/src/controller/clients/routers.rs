@@ -17,7 +17,8 @@ const REMOVED_MAX: usize = 10_000;
 
 pub struct Routers {
     table: watch::Sender<Table>,
-    polls: watch::Sender<BTreeMap<Name, (Poll, Instant)>>,
+    /// By name and address, since two routers of one host have the same name by default.
+    polls: watch::Sender<BTreeMap<(Name, String), (Poll, Instant)>>,
 }
 
 struct Table {
@@ -69,8 +70,10 @@ impl Routers {
         let (seen, is_awaited) =
             (poll.version, !poll.busy.is_empty() && self.polls.receiver_count() > 0);
         self.polls.send_modify(|polls| {
-            polls.retain(|_, (_, at)| at.elapsed() < FORGET_AFTER);
-            polls.insert(poll.name.clone(), (poll, Instant::now()));
+            // A router can come back at another address.
+            let life = |name: &Name| if *name == poll.name { LEASE } else { FORGET_AFTER };
+            polls.retain(|(name, _), (_, at)| at.elapsed() < life(name));
+            polls.insert((poll.name.clone(), poll.address.clone()), (poll, Instant::now()));
         });
         let wait = if is_awaited { DRAIN_POLL_INTERVAL } else { POLL_INTERVAL };
         timeout(wait, self.table.subscribe().wait_for(|it| it.version != seen)).await.ok();
@@ -99,5 +102,22 @@ impl Routers {
             }
         };
         timeout(patience, wait).await.is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_drain_waits_for_each_of_two_routers_with_one_name() {
+        let (routers, server) = (Routers::default(), ["server".to_owned()]);
+        let version = routers.table.borrow().version;
+        for (address, busy) in [("first", server.to_vec()), ("second", vec![])] {
+            let poll = Poll { name: "r".parse().unwrap(), address: address.into(), version, busy };
+            futures_util::FutureExt::now_or_never(routers.answer(poll, vec![]));
+        }
+        assert_eq!(routers.all().len(), 2);
+        assert!(!routers.await_idle(&server, Duration::ZERO).await);
     }
 }

@@ -36,11 +36,19 @@ pub fn route(
         })
     };
     let has = |test: &dyn Fn(&EndpointRow) -> bool| rows.iter().any(|row| test(row));
+    let replicas = rows
+        .iter()
+        .filter(|row| row.runs_as(Role::Replica) && !row.settings.contains_key(APPLY_DELAY));
+    let has_primary = has(&|row| row.runs_as(Role::Primary) && away_for(&row.agent).is_none());
+    let replicas = replicas.filter(|row| !has_primary || away_for(&row.agent) <= Some(ABSENCE_MAX));
+    let replicas = Vec::from_iter(replicas.filter_map(|row| server(row, cost(row, survey)?)));
     let primary = match rows.iter().find(|row| row.runs_as(Role::Primary)) {
         Some(row) => {
             server(row, 1).filter(|_| row.is_writer()).map_or(Primary::Changing, Primary::At)
         }
-        None if has(&|row| row.should_run && address(row).is_none()) => Primary::Changing,
+        None if replicas.is_empty() && has(&|row| row.should_run && address(row).is_none()) => {
+            Primary::Changing
+        }
         None if has(&|row| row.is_suspended) => Primary::Suspended,
         // Waking makes the branch's first primary, but starts none that a user has stopped.
         None if branch.suspend_after_seconds.is_some()
@@ -50,18 +58,13 @@ pub fn route(
         }
         None => Primary::Stopped,
     };
-    let replicas = rows
-        .iter()
-        .filter(|row| row.runs_as(Role::Replica) && !row.settings.contains_key(APPLY_DELAY));
-    let has_primary = has(&|row| row.runs_as(Role::Primary) && away_for(&row.agent).is_none());
-    let replicas = replicas.filter(|row| !has_primary || away_for(&row.agent) <= Some(ABSENCE_MAX));
     Route {
         key: branch.route_key.clone(),
         secret,
         tenant: branch.tenant.clone(),
         epoch: branch.writer.as_ref().map_or(0, |it| it.fence).max(branch.epoch),
         primary,
-        replicas: replicas.filter_map(|row| server(row, cost(row, survey)?)).collect(),
+        replicas,
     }
 }
 
