@@ -16,10 +16,10 @@ def test_start_says_that_an_endpoint_is_new_and_names_a_near_match(cluster):
     assert said("primry") == said("primary") == ""
 
 
-def test_up_points_at_whichever_endpoint_is_the_primary(cluster):
+def test_up_points_at_the_branch_if_it_has_a_primary(cluster):
     cluster.start("second")
     cluster.run("endpoint", "promote", "second")
-    assert "`flint endpoint url second`" in cluster.run("up").stderr
+    assert "$(flint branch url main --write)" in cluster.run("up").stderr
     cluster.run("tenant", "delete", "default")
     assert "`flint status`" in cluster.run("up").stderr
     cluster.down()

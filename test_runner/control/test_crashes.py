@@ -36,13 +36,14 @@ def test_up_repairs_a_kill_of_every_subset_of_roles(cluster):
     primary, replica = cluster.primary, cluster.start("replica")
     primary.sql("create table t (n int)")
     subsets = [roles for size in range(1, 6) for roles in itertools.combinations(ROLES, size)]
+    subsets += [("router",), ("router", "controller"), (*ROLES, "router")]
     for count, roles in enumerate(subsets, 1):
         primary.sql("insert into t values (1)")
         survivors = [process for process in cluster.processes() if process["role"] not in roles]
         cluster.kill(roles, wait=False)
         cluster.up()
         processes = cluster.processes()
-        assert len(processes) == 6 and all(process in processes for process in survivors), roles
+        assert len(processes) == 7 and all(process in processes for process in survivors), roles
         replica.catch_up(primary)
         rows = "select count(*) from t"
         assert primary.value(rows) == replica.value(rows) == count, roles

@@ -11,7 +11,7 @@ from fixtures.flint import Flint, occupied
 from fixtures.processes import children, is_alive
 from fixtures.wait import wait_until
 
-ROLES = ["controller", "safekeeper", "pageserver", "agent", "compute"]
+ROLES = ["controller", "safekeeper", "pageserver", "agent", "router", "compute"]
 
 
 def test_up_starts_everything_detached_and_a_second_up_changes_nothing(cluster):
@@ -98,7 +98,7 @@ def test_several_of_each_service(flint):
     flint.kill(name="safekeeper-1")
     flint.kill(name="pageserver-1")
     assert replica.restart().value("table t") == 7
-    assert len(flint.up().processes()) == 1 + 3 + 2 + 2 + 2
+    assert len(flint.up().processes()) == 1 + 3 + 2 + 2 + 1 + 2
 
 
 def test_a_taken_service_port_is_named_and_harms_nothing(cluster):

@@ -35,7 +35,8 @@ def fingerprint(folder):
 def stored(cluster):
     """The tenants that the controller lists, and what storage has."""
     names = [line.split()[0] for line in cluster.run("tenant", "list").stdout.splitlines()[1:]]
-    objects = [*cluster.dir.glob("objects/v1/tenants/*/*/*")]
+    # A tenant that exists gains objects as time passes, so this counts the tenants that have any.
+    objects = [*{path.parents[1] for path in cluster.dir.glob("objects/v1/tenants/*/*/*")}]
     offloaded = {path.name for path in cluster.dir.glob("objects/v1/wal/*")}
     objects += offloaded - {path.name for path in cluster.dir.glob("safekeeper-1/wal/*")}
     return names, len(objects), len(list(cluster.dir.glob("safekeeper-1/wal/*")))
