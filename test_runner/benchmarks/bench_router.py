@@ -81,7 +81,7 @@ def test_reads_beside_pgbouncer(flint: Flint, work_dir: Path, tls: bool) -> None
                     name: partial(pgbench_rate, url, "-S", "-c", clients, duration=2)
                     for name, url in urls.items()
                 }
-                report(f"pgbench -S, by {mode}, {clients} clients", "a second", alternate(sides, 7))
+                report(f"pgbench -S, by {mode}, {clients} clients", "a second", alternate(sides, 5))
 
 
 def test_wake(cluster: Flint, plain: PlainDisk) -> None:
