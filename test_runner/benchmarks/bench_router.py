@@ -153,7 +153,8 @@ def test_pooled_switchover(flint: Flint) -> None:
         writers = [threads.submit(write, branch) for branch in range(1, 5)]
         try:
             for _ in range(100):
-                # All share one disk, so writing back the new replica's files would stall commits.
+                # All share one disk, so work that is left from the last round would stall commits.
+                wait_until(lambda: len([*cluster.dir.glob("agent-*/data/*")]) == 2, "the removal")
                 os.sync()
                 commit_a_while()
                 mark = len(gaps)

@@ -28,6 +28,7 @@ const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
 const STEADY_AFTER: Duration = Duration::from_secs(10);
 /// How long a replica's transactions get to finish before it restarts for a setting.
 const RESTART_DRAIN: Duration = Duration::from_secs(5);
+const HANDOVER_TIME: Duration = Duration::from_millis(500);
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Compute {
@@ -221,11 +222,20 @@ impl Compute {
         if was_running && drain_millis > 0 {
             self.drain(Duration::from_millis(drain_millis.into())).await?;
         }
+        let patience = if was_running { CLEAN_STOP_WAIT } else { Duration::ZERO };
         if let Some(run) = self.run.as_ref().filter(|_| has_successor) {
             // Without the file the stop only takes longer.
             data_dir::put(&run.data_dir, "flint_has_successor", b"").ok();
+            run.stop(&self.host.layout, self.host.postgres.dir(), patience).await?;
+            // Clients wait for the successor, whose syncs the removal would slow on a shared disk.
+            let dir = run.data_dir.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(HANDOVER_TIME).await;
+                data_dir::discard(dir);
+            });
+            self.run = None;
         }
-        self.end_run(if was_running { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
+        self.end_run(patience).await?;
         self.status.send_replace(None);
         self.epochs = Epochs::default();
         if forget {
