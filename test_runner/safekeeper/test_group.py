@@ -177,6 +177,7 @@ def test_damaged_wal_does_not_spread_by_snapshot(new_group, other_wal, place):
     # A tail in the object store would be a sound copy to repair from.
     offloaded = group.dir / "objects/v1/wal"
     offloaded.mkdir(parents=True, exist_ok=True)
+    group.allow_log("cannot offload WAL.*Not a directory")
     with unreachable(offloaded):
         for member in group.running():
             branch.damage(member, -100_000 if place == "prefix" else 100_000)
