@@ -1,6 +1,7 @@
 # Builds the flint extension with PGXS: make PG_CONFIG=.../pg_config install
 MODULE_big = flint
-OBJS = activity.o admission.o alter_system.o counters.o creation.o disk_share.o epoch.o feedback.o flint.o full_disk.o \
+OBJS = activity.o admission.o alter_system.o commit_order.o counters.o creation.o disk_share.o epoch.o \
+	feedback.o flint.o full_disk.o \
 	functions.o handover.o held.o hold_rules.o janitor.o kept.o leftovers.o local_cache.o login_check.o lsn_wait.o \
 	old_wal.o orders.o orphans.o page_client.o password.o pooled.o port_guard.o pusher.o quorum.o read_ahead.o \
 	relations.o replay.o report.o routed.o shared.o signer.o slots.o slru.o standbys.o statistics.o storage.o \

@@ -23,6 +23,7 @@
 #include "utils/pg_lsn.h"
 
 #include "activity.h"
+#include "commit_order.h"
 #include "counters.h"
 #include "disk_share.h"
 #include "epoch.h"
@@ -170,6 +171,7 @@ request_shared_memory(void)
 	/* These sizes depend on MaxBackends or on the last stop, which _PG_init does not know. */
 	handover_read_clean_stop();
 	activity_request_memory();
+	commit_order_request_memory();
 	counters_request_memory();
 	quorum_request_memory();
 	unlogged_request_memory();
@@ -283,6 +285,7 @@ _PG_init(void)
 	replay_install();
 	epoch_install();
 	quorum_install();
+	commit_order_install();
 	throttle_install();
 	full_disk_install();
 	disk_share_install();

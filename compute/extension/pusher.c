@@ -29,6 +29,7 @@
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "commit_order.h"
 #include "feedback.h"
 #include "flint.h"
 #include "full_disk.h"
@@ -254,6 +255,7 @@ receive_progress(void)
 	if (progress.accepted > quorum_lsn())
 	{
 		quorum_advance(progress.accepted);
+		commit_order_show();
 		if (XLogLogicalInfoActive())
 			WalSndWakeup(false, true);
 

@@ -2,9 +2,9 @@
  * quorum.c
  *	  How far the safekeepers have the primary's WAL, and waiting for that.
  *
- * A commit waits here after it is flushed locally and before anyone can see
- * it.  The wait ends with the quorum or with the server, and in no other way:
- * the commit can neither be undone nor shown.  Other waits, such as that of
+ * A commit waits after it is flushed locally and before anyone can see it.
+ * The wait ends with the quorum or with the server, and in no other way: the
+ * commit can neither be undone nor shown.  Other waits, such as that of
  * CHECKPOINT, do not hold interrupts and can be cancelled.
  */
 #include "postgres.h"
@@ -86,28 +86,35 @@ quorum_advance(XLogRecPtr lsn)
 	}
 }
 
+/* Sleeps until the latch is set.  The caller then looks at its condition again. */
+void
+quorum_sleep(void)
+{
+	CommandDest client = whereToSendOutput;
+
+	/* If another process crashes, the client must not hear of a rollback. */
+	whereToSendOutput = DestNone;
+	if (WaitLatch(MyLatch, WL_LATCH_SET | WL_POSTMASTER_DEATH, -1, wait_event) & WL_POSTMASTER_DEATH)
+		_exit(2);				/* see shared_exit_if_postmaster_died() */
+	ResetLatch(MyLatch);
+	whereToSendOutput = client;
+}
+
 static void
 wait_for_quorum(XLogRecPtr lsn)
 {
 	pg_atomic_uint64 *awaited = &quorum->awaited[MyProcNumber];
-	CommandDest client = whereToSendOutput;
 
 	Assert(MyProcNumber >= 0 && MyProcNumber < MaxBackends);
 
-	quorum_wake_pusher();
 	while (quorum_lsn() < lsn)
 	{
+		quorum_wake_pusher();
 		CHECK_FOR_INTERRUPTS();
-
-		/* If another process crashes, the client must not hear of a rollback. */
-		whereToSendOutput = DestNone;
 		pg_atomic_write_membarrier_u64(awaited, lsn);
-		if (quorum_lsn() < lsn &&
-			WaitLatch(MyLatch, WL_LATCH_SET | WL_POSTMASTER_DEATH, -1, wait_event) & WL_POSTMASTER_DEATH)
-			_exit(2);			/* see shared_exit_if_postmaster_died() */
-		ResetLatch(MyLatch);
+		if (quorum_lsn() < lsn)
+			quorum_sleep();
 		pg_atomic_write_u64(awaited, InvalidXLogRecPtr);
-		whereToSendOutput = client;
 	}
 }
 

@@ -13,6 +13,7 @@ extern void quorum_install(void);
 
 extern XLogRecPtr quorum_lsn(void);
 extern void quorum_wake_pusher(void);
+extern void quorum_sleep(void);
 
 extern void quorum_register_pusher(void);
 extern void quorum_advance(XLogRecPtr lsn);
