@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -49,6 +50,7 @@
  */
 #define UNACKNOWLEDGED_BYTES_WHILE_REFUSED (64 << 10)
 
+#define GATHER_MS_MAX 2
 #define SILENCE_MS_MAX 2500
 #define KEEPALIVE_INTERVAL_MS 400
 #define RETRY_PAUSE_MS_MAX 50
@@ -291,6 +293,19 @@ send_wal(Size bytes, TimeLineID timeline)
 	return true;
 }
 
+/*
+ * Waits a little for the answer to what has just been sent, without waking for
+ * each commit.  Those that come meanwhile then share one append.
+ */
+static void
+gather_commits(void)
+{
+	struct pollfd socket = {.fd = wire.socket, .events = POLLIN};
+
+	ConditionVariableCancelSleep();
+	(void) poll(&socket, 1, GATHER_MS_MAX);
+}
+
 /* Returns when the connection has failed. */
 static void
 push(WaitEventSet *events)
@@ -309,10 +324,14 @@ push(WaitEventSet *events)
 		ConditionVariablePrepareToSleep(&WalSndCtl->wal_flush_cv);
 		end = GetFlushRecPtr(&timeline);
 		end = Min(end, quorum_lsn() + window);
-		if (sent < end && !send_wal(Min(end - sent, APPEND_BYTES_MAX), timeline))
-			return;
-
-		if (sent >= end)
+		if (sent < end)
+		{
+			if (!send_wal(Min(end - sent, APPEND_BYTES_MAX), timeline))
+				return;
+			if (sent == end)
+				gather_commits();
+		}
+		else
 			(void) WaitEventSetWait(events, IDLE_WAIT_MS, &event, 1, PG_WAIT_EXTENSION);
 
 		/* A set latch hides a readable socket, so ask the socket itself. */

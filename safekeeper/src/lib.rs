@@ -7,6 +7,7 @@ mod archive;
 mod branch;
 mod checksums;
 mod compaction;
+mod deferred;
 mod disk;
 mod feedback;
 mod handle;
@@ -88,7 +89,7 @@ struct Settings {
     /// Each member of the group, this one included; none makes a group of one
     #[arg(long, value_name = "ID=RAFT_ADDRESS", value_parser = parse_member)]
     member: Vec<(MemberId, String)>,
-    /// Megabytes of Raft log between snapshots; as much again is kept for members that are behind
+    /// Megabytes of Raft log between snapshots; as much again is kept for members that are behind, and up to five times as much while it holds bulk WAL
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..=256))]
     log_megabytes: u16,
     /// Megabytes of each branch's newest WAL that stay on disk although the object store has them

@@ -21,6 +21,8 @@ use tokio::time::{sleep, timeout};
 use crate::admission::{Admission, LogStatus};
 use crate::allowance::Allowances;
 use crate::branch::{Command, Outcome};
+use crate::compaction::Compaction;
+use crate::disk;
 use crate::feedback::{FeedbackRegistry, REPORT_INTERVAL};
 use crate::handle::BranchHandles;
 use crate::listen::ClientPorts;
@@ -32,7 +34,6 @@ use crate::raft::{self, MemberId};
 use crate::reader::WalSources;
 use crate::standbys::Standbys;
 use crate::usage::Usage;
-use crate::{compaction, disk};
 
 /// How long a call waits for a leader and its answer. It outlasts an election.
 pub const LEADER_WAIT: Duration = Duration::from_secs(5);
@@ -93,8 +94,8 @@ impl Member {
         missing_is_fine(std::fs::remove_dir_all(&incoming))
             .map_err(disk::failed("delete", &incoming))?;
         disk::create_folder(dir)?;
-        let machine = StateMachine::open(dir, log_bytes)?;
         let log = LogStore::open(&dir.join("log"), id, (log_bytes / 4).try_into()?)?;
+        let machine = StateMachine::open(dir, log.reader(), log_bytes)?;
         let (reader, snapshot) = (log.reader(), machine.state.meta.last_log_id);
         let (place, has_voted) = (dir.display(), reader.vote().is_some());
         let has_no_gap = reader.state().last_purged_log_id <= snapshot;
@@ -106,13 +107,14 @@ impl Member {
 
         let voters: BTreeSet<_> = others.keys().copied().chain([id]).collect();
         let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
+        let compaction = Compaction::new(&machine, log_bytes, keep_bytes);
         let admission = Arc::new(Admission::open(dir, has_voted)?);
         let (handles, snapshot_due) = (machine.handles.clone(), machine.snapshot_due.clone());
         let peer = |to, at| Arc::new(Peer::new(id, to, at, token.clone(), admission.clone()));
         let peers = Arc::new(others.into_iter().map(|(to, at)| (to, peer(to, at))).collect());
         let segments = machine.segments.clone();
         let sources = WalSources { segments, peers, objects, handles: handles.clone() };
-        let network = Network { sources: sources.clone(), snapshot_due: snapshot_due.clone() };
+        let network = Network { sources: sources.clone(), snapshot_due };
         let raft = Raft::new(id, Arc::new(raft::config()), network, log, machine).await?;
 
         let stored: BTreeSet<_> = raft
@@ -139,10 +141,10 @@ impl Member {
             incoming: Arc::new(Mutex::new(incoming)),
             in_touch: watch::Sender::new(false),
             unrepaired: AtomicU64::new(0),
-            log: reader.clone(),
+            log: reader,
             usage: Usage::default(),
         });
-        tokio::spawn(compaction::run(raft, reader, snapshot_due, keep_bytes));
+        tokio::spawn(compaction.run(raft));
         tokio::spawn(member.clone().keep_in_touch());
         for peer in member.peers.values() {
             tokio::spawn(member.clone().report_feedback(peer.clone()));

@@ -64,7 +64,8 @@ impl RaftNetworkV2<Types> for Link {
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        Box::pin(async move { Ok(appends::send(&self.peer, &mut self.appends, requests)) })
+        let Link { peer, appends: kept, network } = self;
+        Box::pin(async move { Ok(appends::send(peer, &network.sources.peers, kept, requests)) })
     }
 
     async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> VoteResult {

@@ -2,7 +2,7 @@
 //!
 //! A file may go on past its branch's end, with bytes that an epoch cut off.
 //! They are never served, and later appends overwrite them. A branch's first file may begin with a
-//! hole, where WAL was trimmed while the branch was idle.
+//! hole, where WAL was trimmed while the branch was idle. Other holes stand for `deferred` WAL.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -11,12 +11,14 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
+use bytes::Bytes;
 use flint_host::files::missing_is_fine;
 use flint_pg::Lsn;
 use flint_pg::wal::{SEGMENT_SIZE, segment_file_name};
 use flint_proto::BranchId;
 use nix::fcntl::{FallocateFlags, fallocate};
 
+use crate::deferred::{Deferred, Piece};
 use crate::disk::{self, failed};
 
 /// Readers are seldom further behind than this, so older WAL leaves the page cache once synced.
@@ -36,6 +38,7 @@ pub fn by_segment(range: Range<Lsn>) -> impl Iterator<Item = Range<Lsn>> {
 #[derive(Clone)]
 pub struct Segments {
     pub root: PathBuf,
+    pub deferred: Deferred,
 }
 
 impl Segments {
@@ -120,7 +123,7 @@ impl Segments {
     }
 
     pub fn reader(&self, branch: BranchId) -> SegmentReader {
-        SegmentReader { segments: self.clone(), branch, open: None }
+        SegmentReader { segments: self.clone(), branch, open: None, loaded: None }
     }
 }
 
@@ -139,6 +142,20 @@ impl SegmentWriter {
             disk::when_space_allows(|| self.file(branch, part.start)?.write_all_at(bytes, offset))
                 .map_err(|error| failed("write", &self.segments.path(branch, part.start))(error))?;
         }
+        Ok(())
+    }
+
+    /// Leaves the piece in the log. The files get their lengths, as if it had been written.
+    pub fn defer(&mut self, piece: Piece) -> io::Result<()> {
+        for part in by_segment(piece.start..piece.end) {
+            let length = part.end - part.start.segment_start();
+            disk::when_space_allows(|| {
+                let file = self.file(piece.branch, part.start)?;
+                if file.metadata()?.len() < length { file.set_len(length) } else { Ok(()) }
+            })
+            .map_err(failed("write", &self.segments.path(piece.branch, part.start)))?;
+        }
+        self.segments.deferred.add(piece);
         Ok(())
     }
 
@@ -165,10 +182,31 @@ pub struct SegmentReader {
     segments: Segments,
     branch: BranchId,
     open: Option<(u64, File)>,
+    /// A piece that the last read ended in, and the next is likely to go on with.
+    loaded: Option<(Piece, Bytes)>,
 }
 
 impl SegmentReader {
     pub fn read(&mut self, start: Lsn, wal: &mut [u8]) -> io::Result<()> {
+        let (end, mut done) = (start + wal.len() as u64, start);
+        let within = |range: Range<Lsn>, base: Lsn| {
+            (range.start - base) as usize..(range.end - base) as usize
+        };
+        for piece in self.segments.deferred.overlapping(self.branch, start..end) {
+            let loaded = self.loaded.take().filter(|loaded| loaded.0 == piece);
+            // A piece that has left the log since is in the file. So is one that has been repaired.
+            let loaded = loaded.map(|it| it.1).or_else(|| self.segments.deferred.load(piece).ok());
+            let Some(bytes) = loaded else { continue };
+            let part = piece.start.max(start)..piece.end.min(end);
+            self.read_files(done, &mut wal[within(done..part.start, start)])?;
+            done = part.end;
+            wal[within(part.clone(), start)].copy_from_slice(&bytes[within(part, piece.start)]);
+            self.loaded = (end < piece.end).then_some((piece, bytes));
+        }
+        self.read_files(done, &mut wal[within(done..end, start)])
+    }
+
+    fn read_files(&mut self, start: Lsn, wal: &mut [u8]) -> io::Result<()> {
         for part in by_segment(start..start + wal.len() as u64) {
             let bytes = &mut wal[(part.start - start) as usize..(part.end - start) as usize];
             let offset = part.start.segment_offset() as u64;

@@ -15,13 +15,15 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::branch::{Branch, Branches};
+use crate::deferred::{Deferred, Piece};
 use crate::disk::{self, failed};
 use crate::raft::SnapshotMeta;
 use crate::segments::{Segments, by_segment};
 
 /// Version 2 is encoded as version 1 is, but a branch's kept WAL may begin inside a segment.
-pub const FORMAT: Format =
-    Format::new("safekeeper snapshot", *b"FLSM").with_upgrades(&[|body| Ok(body.to_vec())]);
+/// Version 3 adds the list of pieces, and an empty list is a zero byte.
+pub const FORMAT: Format = Format::new("safekeeper snapshot", *b"FLSM")
+    .with_upgrades(&[|body| Ok(body.to_vec()), |body| Ok([body, &[0]].concat())]);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -29,25 +31,31 @@ pub struct Manifest {
     pub branches: Branches,
 }
 
+/// A manifest, and the pieces of its WAL that this member has only in its log, oldest first.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Stored(pub Manifest, pub Vec<Piece>);
+
 /// The stored snapshot.
 pub struct SnapshotStore {
     path: PathBuf,
     segments: Segments,
     /// This lock is held through a whole `save`, so that building and installing take turns.
     saving: Mutex<()>,
-    current: Mutex<Option<Manifest>>,
+    current: Mutex<Option<Stored>>,
     /// The branches that a stored snapshot has left without WAL, as that snapshot has them.
     pub emptied: Mutex<Vec<(BranchId, Branch)>>,
 }
 
 impl SnapshotStore {
     pub fn open(path: &Path, segments: Segments) -> anyhow::Result<SnapshotStore> {
-        let current: Option<Manifest> = match fs::read(path) {
+        let current: Option<Stored> = match fs::read(path) {
             Ok(bytes) => Some(FORMAT.decode(&bytes).with_context(|| path.display().to_string())?.0),
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             Err(error) => return Err(failed("read", path)(error).into()),
         };
-        for (id, branch) in current.iter().flat_map(|manifest| manifest.branches.iter()) {
+        let Stored(manifest, pieces) = current.clone().unwrap_or_default();
+        pieces.into_iter().for_each(|piece| segments.deferred.add(piece));
+        for (id, branch) in manifest.branches.iter() {
             let named = branch.since(None);
             match branch.keeps_no_wal() {
                 true => segments.remove_files(id, None)?,
@@ -55,7 +63,7 @@ impl SnapshotStore {
             }
             segments.check(id, named).context("WAL that the snapshot names is missing")?;
         }
-        for id in current.iter().flat_map(|manifest| manifest.branches.deleted()) {
+        for id in manifest.branches.deleted() {
             segments.remove(*id)?;
         }
         let (path, current) = (path.to_owned(), Mutex::new(current));
@@ -69,26 +77,38 @@ impl SnapshotStore {
     }
 
     pub fn current(&self) -> Option<Manifest> {
-        self.current.lock().clone()
+        self.current.lock().as_ref().map(|stored| stored.0.clone())
+    }
+
+    /// The first log entry that has some of the stored snapshot's WAL.
+    pub fn first_entry_needed(&self) -> Option<u64> {
+        Some(self.current.lock().as_ref()?.1.first()?.index)
     }
 
     /// Syncs the WAL that `new` adds and then stores it, unless a later one is stored already.
-    pub fn save(&self, new: &Manifest) -> io::Result<()> {
+    /// If it lists any piece, the log must be durable up to its last entry.
+    pub fn save(&self, stored @ Stored(new, pieces): &Stored) -> io::Result<()> {
         let _turn = self.saving.lock();
-        let old = self.current().unwrap_or_default();
-        if new.meta.last_log_id < old.meta.last_log_id {
+        let Stored(old, old_pieces) = self.current.lock().clone().unwrap_or_default();
+        // Of two snapshots at the same entry, the later has fewer pieces.
+        if (new.meta.last_log_id, old_pieces.len()) < (old.meta.last_log_id, pieces.len()) {
             return Ok(());
         }
         for (id, branch) in new.branches.iter() {
             let before = old.branches.existing(id);
-            if before != Some(branch) {
-                self.segments.sync(id, branch.since(before))?;
+            let added = branch.since(before);
+            // The old snapshot's pieces may have been copied to the files since.
+            if let Some(piece) = old_pieces.iter().find(|piece| piece.branch == id) {
+                let start = piece.start.max(branch.sums().first()).min(added.start);
+                self.segments.sync(id, start..added.end)?;
+            } else if before != Some(branch) {
+                self.segments.sync(id, added)?;
             }
         }
-        let bytes = FORMAT.encode(new);
+        let bytes = FORMAT.encode(stored);
         disk::when_space_allows(|| write_durably(&self.path, &bytes))
             .map_err(failed("write", &self.path))?;
-        *self.current.lock() = Some(new.clone());
+        *self.current.lock() = Some(stored.clone());
         for (id, branch) in new.branches.iter() {
             let first = branch.sums().first();
             if old.branches.existing(id).is_none_or(|old| old.sums().first() < first) {
@@ -114,7 +134,8 @@ impl IncomingWal {
     pub fn begin(folder: OwnedMutexGuard<PathBuf>) -> io::Result<IncomingWal> {
         missing_is_fine(fs::remove_dir_all(&*folder)).map_err(failed("delete", &folder))?;
         disk::create_folder(&folder)?;
-        Ok(IncomingWal { segments: Segments { root: folder.clone() }, _folder: folder })
+        let segments = Segments { root: folder.clone(), deferred: Deferred::default() };
+        Ok(IncomingWal { segments, _folder: folder })
     }
 
     /// Moves a range of a branch's WAL into `target`.

@@ -90,7 +90,10 @@ pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
         let handles = member.handles.all().into_iter();
         let branches =
             Vec::from_iter(handles.map(|(id, it)| (it.bytes_on_disk(), id, it.origin.tenant)));
-        if let Some(disk) = DiskUsage::of(&dir).filter(|_| reserve_bytes > 0) {
+        if let Some(mut disk) = DiskUsage::of(&dir).filter(|_| reserve_bytes > 0) {
+            // Deferred WAL may yet have to be copied.
+            disk.free_bytes =
+                disk.free_bytes.saturating_sub(member.sources.segments.deferred.bytes());
             let now = judge(member.id as u32, disk, reserve_bytes, &branches);
             if now != before {
                 log_changes(&before, &now, &format!("the disk of {}", dir.display()));

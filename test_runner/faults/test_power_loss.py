@@ -22,6 +22,7 @@ POINTS = {
         "a snapshot's WAL is not synced": "before 3 */wal/*/0*",
         "a snapshot is written and not in place": "before 3 */safekeeper-1",
         "a snapshot is in place and the log not purged": "after 3 */safekeeper-1",
+        "bulk WAL has been copied out of the log": "after 10 */safekeeper-1",
     },
     "pageserver": {
         "a generation has no name yet": "before 2 */recent",
@@ -73,6 +74,8 @@ def test_no_acknowledged_commit_is_lost(flint, work_dir, role, point, torn):
     flint.up()
     whole = f"select k from t where md5(filler) = md5(repeat('x', {row_bytes}))"
     assert acknowledged and set(acknowledged) <= {key for (key,) in primary.sql(whole)}
+    # A scrub logs any WAL that the safekeeper's files have lost.
+    assert flint.http("safekeeper-1", "POST", "/v1/scrub")[0] == 204
     run("pg_amcheck", "--install-missing", "--heapallindexed", "-t", "t", primary.url)
     log = flint.service_log("pageserver-1")
     assert log.count("attached at") == 1

@@ -10,7 +10,7 @@ from fixtures.http import HttpError
 from fixtures.processes import freeze, send_signal
 from fixtures.replication import Reader, ServerError
 from fixtures.safekeeper import Status
-from fixtures.stock_wal import Branch
+from fixtures.stock_wal import SMALL_APPEND_BYTES, Branch
 from fixtures.wait import wait_until
 from fixtures.wire import Code, FrameError
 
@@ -139,7 +139,9 @@ def wait_for_purge(member):
 def push_partial_record_into_snapshots(branch, source):
     """Ends with a full megabyte, which makes a snapshot due, and waits for that snapshot."""
     _, pusher = branch.new_primary()
-    pusher.push(source.between(source.start, source.start + (2 << 20)))
+    middle = source.start + (1 << 20)
+    pusher.push(source.between(source.start, middle), SMALL_APPEND_BYTES)
+    pusher.push(source.between(middle, middle + (1 << 20)))
     accepted = postcard_number(pusher.accepted)
     for member in branch.group.running():
         wait_for_purge(member)

@@ -11,7 +11,7 @@ from fixtures.computes import running
 from fixtures.http import HttpError
 from fixtures.replication import ServerError
 from fixtures.safekeeper import Status
-from fixtures.stock_wal import Branch
+from fixtures.stock_wal import SMALL_APPEND_BYTES, Branch
 from fixtures.wait import wait_until
 
 
@@ -60,7 +60,7 @@ def test_damaged_segment_is_repaired_and_never_served(new_group, wal, copy):
     group.allow_log("is damaged .* repaired it")
     branch = Branch.create(group, wal)
     member, pusher = branch.new_primary()
-    branch.push(pusher, wal.end)
+    branch.push(pusher, wal.end, SMALL_APPEND_BYTES)
     member.call("POST", "/v1/offload")
     if copy == "another member":
         shutil.rmtree(group.dir / "objects/v1/wal" / branch.id / "segments")
@@ -70,10 +70,28 @@ def test_damaged_segment_is_repaired_and_never_served(new_group, wal, copy):
     assert b"rotrot" not in path.read_bytes()
 
 
+def test_damaged_bulk_wal_in_the_log_is_repaired_and_never_served(branch, wal):
+    group = branch.group
+    group.allow_log("is damaged .* repaired it")
+    member, pusher = branch.new_primary()
+    branch.push(pusher, wal.end)
+    member.call("POST", "/v1/offload")
+    # These take the first branch's place in memory.
+    for later in [Branch.create(group, wal) for _ in range(2)]:
+        later.push(later.new_primary()[1], wal.end)
+    sample = wal.between(wal.ends[1000], wal.ends[1003])
+    log = min(it for it in (member.dir / "log").iterdir() if sample in it.read_bytes())
+    with log.open("r+b") as file:
+        file.seek(log.read_bytes().index(sample))
+        file.write(b"rot")
+    branch.assert_served_by(member)
+    assert "repaired it" in member.log.read_text()
+
+
 def test_damage_to_every_copy_is_an_error(branch, wal):
     branch.group.allow_log("has a sound copy")
     member, pusher = branch.new_primary()
-    branch.push(pusher, wal.end)
+    branch.push(pusher, wal.end, SMALL_APPEND_BYTES)
     member.call("POST", "/v1/offload")
     branch.assert_served_by(member)
     local = branch.damage(member, 100_000)

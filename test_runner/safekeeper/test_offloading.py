@@ -8,7 +8,7 @@ from fixtures.hosts import unreachable
 from fixtures.http import HttpError
 from fixtures.replication import Reader, ServerError
 from fixtures.safekeeper import SEGMENT_SIZE
-from fixtures.stock_wal import Branch, StockWal
+from fixtures.stock_wal import SMALL_APPEND_BYTES, Branch, StockWal
 from fixtures.wait import wait_until
 
 SOON_IDLE = "--idle-wal-seconds=1"
@@ -161,7 +161,7 @@ def test_a_segment_of_a_lost_history_is_not_served(new_group, wal, other_wal):
 def test_scrubbing_repairs_each_copy_from_another_and_counts_the_rest(branch, wal):
     branch.group.allow_log("is damaged.* repaired it", "cannot repair the WAL")
     member, pusher = branch.new_primary()
-    branch.push(pusher, wal.end)
+    branch.push(pusher, wal.end, SMALL_APPEND_BYTES)
     member.call("POST", "/v1/offload")
     local = sorted((member.dir / "wal" / branch.id).iterdir())
     remote = [*offloaded(branch, "segments"), offloaded(branch, "tails")[-1]]

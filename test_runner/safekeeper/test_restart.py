@@ -69,12 +69,24 @@ def test_log_alone_restores_wal_that_was_never_synced_to_its_segments(branch, wa
 def test_bulk_load_leaves_the_log_and_memory_bounded(new_group, wal):
     group = new_group(1, "--log-megabytes=4").start()
     [member] = group.members
-    for _ in range(8):
-        branch = Branch.create(group, wal)
+    branches = [Branch.create(group, wal) for _ in range(8)]
+    for branch in branches:
         branch.push(branch.new_primary()[1], wal.end)
-    wait_until(lambda: log_bytes(member) < 16 << 20, "the log to be purged")
+    # That is five times the setting for bulk WAL, and what came since the last snapshot.
+    wait_until(lambda: log_bytes(member) < 28 << 20, "the log to be purged")
     status = Path(f"/proc/{member.process.pid}/status").read_text()
     assert int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) < 128 << 10
+
+    # The oldest WAL has been copied to its segments, and the newest is only in the log.
+    def copied_bytes(branch):
+        sizes = [it.stat().st_blocks * 512 for it in (member.dir / "wal" / branch.id).iterdir()]
+        return sum(sizes) - (wal.start - wal.first)
+
+    assert copied_bytes(branches[0]) > 3 << 20 and copied_bytes(branches[-1]) < 100 << 10
+    member.kill()
+    member.start()
+    for branch in branches:
+        branch.assert_served_by(member)
 
 
 def test_damage_and_wrong_settings_are_refused(new_group, wal):
@@ -92,15 +104,15 @@ def test_damage_and_wrong_settings_are_refused(new_group, wal):
     assert "has the members {1}" in refusal(member, *members)
 
     def flip(offset):
-        return lambda data: data[:offset] + bytes([data[offset] ^ 2]) + data[offset + 1 :]
+        return lambda data: data[:offset] + bytes([data[offset] ^ 4]) + data[offset + 1 :]
 
     log = max((member.dir / "log").glob("*.log"))
     last_append = log.read_bytes().rindex(wal.between(wal.ends[99], wal.ends[100]))
     for path, damage, expected in [
         (log, flip(last_append), "is damaged, and it is not a torn last write"),
-        (log, flip(4), "has version 3, and this build reads version 1"),
+        (log, flip(4), "has version 5, and this build reads version 1"),
         (member.dir / "snapshot", flip(20), "its checksum is wrong"),
-        (member.dir / "snapshot", flip(4), "has version 0, and this build reads version 2"),
+        (member.dir / "snapshot", flip(4), "has version 7, and this build reads version 3"),
         (min((member.dir / "wal" / branch.id).iterdir()), lambda data: data[:100], "ends before"),
     ]:
         original = path.read_bytes()

@@ -10,7 +10,7 @@ import pytest
 from fixtures.hosts import small_disk, unreachable
 from fixtures.replication import Reader, ServerError
 from fixtures.safekeeper import SEGMENT_SIZE
-from fixtures.stock_wal import Branch
+from fixtures.stock_wal import SMALL_APPEND_BYTES, Branch
 from fixtures.wait import wait_until
 from fixtures.wire import FrameError, new_id
 
@@ -123,7 +123,7 @@ def test_the_tenant_that_fills_the_disk_is_stopped_first_and_comes_back(new_grou
 def test_a_partial_record_that_is_cut_off_takes_no_space(branch, wal):
     member, pusher = branch.new_primary()
     start, end = wal.record_longer_than(3000000)
-    branch.push(pusher, end - 8)
+    branch.push(pusher, end - 8, SMALL_APPEND_BYTES)
     [segment] = (member.dir / "wal" / branch.id).iterdir()
     before = segment.stat().st_blocks * 512
     assert member.new_epoch(branch.id).end == start

@@ -208,13 +208,17 @@ impl Ingest {
             }
             let wal_bytes =
                 events.iter().map(|it| if let Event::Wal(wal) = it { wal.len() } else { 0 });
-            if (1..LINGER_BYTES_MAX).contains(&wal_bytes.sum()) {
+            let wal_bytes: usize = wal_bytes.sum();
+            if (1..LINGER_BYTES_MAX).contains(&wal_bytes) {
                 branch.linger(LINGER).await;
             }
             if branch.ingested() - replication.reported.ingested >= REPORT_BYTES
                 || events.iter().any(|event| matches!(event, Event::Keepalive))
             {
                 replication.report(status()).await.map_err(IngestError::Connection)?;
+            } else if wal_bytes > 0 {
+                // Any report asks for more WAL, and one without news wakes nobody else.
+                replication.send_status(false).await.map_err(IngestError::Connection)?;
             }
             let is_quiet = events.iter().all(|event| matches!(event, Event::Keepalive));
             quiet_keepalives = if is_quiet { quiet_keepalives.saturating_add(1) } else { 0 };

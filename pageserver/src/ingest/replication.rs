@@ -166,7 +166,7 @@ impl Replication {
         self.send_status(false).await
     }
 
-    async fn send_status(&mut self, wants_reply: bool) -> Result<()> {
+    pub async fn send_status(&mut self, wants_reply: bool) -> Result<()> {
         let mut status = BytesMut::new();
         status.put_u8(b'r');
         status.put_u64(self.position.get());

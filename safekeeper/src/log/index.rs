@@ -54,6 +54,15 @@ pub enum Found {
     OnDisk(Location),
 }
 
+impl Found {
+    pub fn load(self) -> io::Result<Entry> {
+        match self {
+            Found::InMemory(entry) => Ok(entry),
+            Found::OnDisk(location) => location.read(),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Index {
     pub vote: Option<Vote>,
@@ -70,6 +79,10 @@ impl Index {
 
     pub fn last(&self) -> Option<LogId> {
         self.slots.last_key_value().map(|(_, slot)| slot.log_id).or(self.purged)
+    }
+
+    pub fn is_unsynced(&self, index: u64) -> bool {
+        self.slots.get(&index).is_some_and(|slot| slot.location.is_none())
     }
 
     /// The first index after the purged entries that has no entry although a later one has.

@@ -22,7 +22,7 @@ const ZEROS_AHEAD_BYTES: u32 = 512 << 10;
 /// piece dirty, and is charged for that, so the zeros are written a page at a time.
 const ZEROS: [u8; 4 << 10] = [0; _];
 /// For a larger group, writing the blocks twice would cost more than it saves.
-const SMALL_GROUP_BYTES_MAX: usize = 64 << 10;
+pub const SMALL_GROUP_BYTES_MAX: usize = 64 << 10;
 /// The file leaves the page cache in steps of this size, as the newest entries are in memory.
 const UNCACHE_BYTES: u32 = 2 << 20;
 /// A purge that reaches into the newest file closes it if it has this much, so that it can go too.

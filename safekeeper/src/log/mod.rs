@@ -12,71 +12,43 @@ use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use futures_util::{Stream, TryStreamExt, stream};
 use openraft::storage::RaftLogStorage;
 use openraft::type_config::TypeConfigExt;
 use openraft::{LogState, RaftLogReader};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc};
 
 use self::file::Record;
 use self::index::{Found, Index};
 use self::journal::Journal;
-use self::writer::Job;
+use self::writer::{Place, Queue};
 use crate::raft::{Entry, Flushed, LogId, MemberId, Types, Vote, weight};
 
 /// A read for replication or for applying stops after the entry that reaches this.
 pub const READ_BYTES_MAX: usize = 1 << 20;
-/// `append` waits while this much is waiting for the disk.
-const UNSYNCED_BYTES_MAX: usize = 48 << 20;
-const JOBS_MAX: usize = 16 << 10;
 
 pub struct LogStore {
+    member: MemberId,
     reader: LogReader,
-    unsynced: Arc<Semaphore>,
-    // Fields drop in order: closing the queue ends the thread, which is then joined.
-    queue: mpsc::Sender<Job>,
-    _thread: Joined,
-}
-
-struct Joined(Option<JoinHandle<()>>);
-
-impl Drop for Joined {
-    fn drop(&mut self) {
-        self.0.take().map(JoinHandle::join);
-    }
+    queue: Queue,
 }
 
 impl LogStore {
     pub fn open(folder: &Path, member: MemberId, file_bytes: u32) -> anyhow::Result<LogStore> {
         let (journal, index) = Journal::open(folder, member, file_bytes)?;
         let reader = LogReader { index: Arc::new(Mutex::new(index)) };
-        let (queue, jobs) = mpsc::channel(JOBS_MAX);
-        let index = reader.index.clone();
-        let thread = std::thread::Builder::new()
-            .name("raft-log".into())
-            .spawn(move || writer::run(journal, index, jobs))?;
-        let unsynced = Arc::new(Semaphore::new(UNSYNCED_BYTES_MAX));
-        Ok(LogStore { reader, unsynced, queue, _thread: Joined(Some(thread)) })
+        Ok(LogStore { member, queue: Queue::start(journal, reader.index.clone())?, reader })
     }
 
     pub fn reader(&self) -> LogReader {
         self.reader.clone()
     }
 
-    async fn submit(&self, records: Vec<Record>, bytes: usize, done: Flushed) -> io::Result<()> {
-        let share = bytes.min(UNSYNCED_BYTES_MAX) as u32;
-        let permit = self.unsynced.clone().acquire_many_owned(share).await;
-        let job = Job { records, permit: permit.map_err(io::Error::other)?, done };
-        self.queue.send(job).await.map_err(|_| io::Error::other("the log's writer has stopped"))
-    }
-
     /// Returns when this record, and so everything before it, is durable.
     async fn write_and_wait(&self, record: Record) -> io::Result<()> {
         let (done, result) = Types::oneshot();
-        self.submit(vec![record], 0, Flushed::signal(done)).await?;
+        self.queue.submit(vec![record], 0, Flushed::signal(done), Place::Thread).await?;
         result.await.map_err(io::Error::other)?
     }
 }
@@ -106,11 +78,14 @@ impl RaftLogStorage<Types> for LogStore {
     {
         let (mut records, mut bytes) = (Vec::new(), 0);
         for entry in entries {
-            self.reader.index.lock().insert(&entry, None);
+            self.reader.insert(&entry);
             bytes += weight(&entry);
             records.push(Record::Entry(entry));
         }
-        self.submit(records, bytes, done).await
+        // A leader's disk may stall without stopping its heartbeats, or the others' commits.
+        let leads = self.reader.vote().is_some_and(|vote| vote.leader_id.voted_for == self.member);
+        let place = if leads { Place::Thread } else { Place::RuntimeIfQuick };
+        self.queue.submit(records, bytes, done, place).await
     }
 
     async fn truncate_after(&mut self, last_kept: Option<LogId>) -> io::Result<()> {
@@ -123,11 +98,11 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn purge(&mut self, last_gone: LogId) -> io::Result<()> {
         self.reader.index.lock().purge(last_gone);
-        self.submit(vec![Record::Purge(last_gone)], 0, Flushed::noop()).await
+        self.queue.submit(vec![Record::Purge(last_gone)], 0, Flushed::noop(), Place::Thread).await
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct LogReader {
     index: Arc<Mutex<Index>>,
 }
@@ -147,16 +122,26 @@ impl LogReader {
         self.index.lock().purge_point(last, keep_bytes)
     }
 
+    /// Whether the log has an entry with this index that is not yet durable.
+    pub fn is_unsynced(&self, index: u64) -> bool {
+        self.index.lock().is_unsynced(index)
+    }
+
+    /// Reads one entry, and blocks if it is no longer in memory.
+    pub fn entry(&self, index: u64) -> io::Result<Option<Entry>> {
+        let found = self.index.lock().find(index..=index, usize::MAX).pop();
+        found.map(Found::load).transpose()
+    }
+
+    /// Adds an entry that stays in memory.
+    pub fn insert(&self, entry: &Entry) {
+        self.index.lock().insert(entry, None);
+    }
+
     async fn read(&self, range: impl RangeBounds<u64>, bytes_max: usize) -> io::Result<Vec<Entry>> {
         let found = self.index.lock().find(range, bytes_max);
         let in_memory = found.iter().all(|found| matches!(found, Found::InMemory(_)));
-        let load = move || {
-            let entries = found.into_iter().map(|found| match found {
-                Found::InMemory(entry) => Ok(entry),
-                Found::OnDisk(location) => location.read(),
-            });
-            entries.collect()
-        };
+        let load = move || found.into_iter().map(Found::load).collect();
         if in_memory { load() } else { tokio::task::spawn_blocking(load).await? }
     }
 }

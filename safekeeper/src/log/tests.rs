@@ -19,7 +19,7 @@ impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for Builder {
     async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
         let dir = TempDir::new().unwrap();
         let log = LogStore::open(&dir.path().join("log"), 0, 256).unwrap();
-        let machine = StateMachine::open(dir.path(), usize::MAX).unwrap();
+        let machine = StateMachine::open(dir.path(), log.reader(), usize::MAX).unwrap();
         Ok((dir, log, machine))
     }
 }

@@ -90,6 +90,11 @@ impl Primary {
     }
 }
 
+fn entry(index: usize, command: &Command) -> crate::raft::Entry {
+    let log_id = openraft::testing::log_id::<Types>(1, 1, index as u64);
+    crate::raft::Entry { log_id, payload: EntryPayload::Normal(command.clone()) }
+}
+
 /// A state machine without Raft around it.
 struct Node {
     dir: TempDir,
@@ -99,7 +104,8 @@ struct Node {
 impl Node {
     fn new() -> Node {
         let dir = TempDir::new().unwrap();
-        Node { machine: StateMachine::open(dir.path(), usize::MAX).unwrap(), dir }
+        let machine = StateMachine::open(dir.path(), LogReader::default(), usize::MAX).unwrap();
+        Node { machine, dir }
     }
 
     fn applied(&self) -> usize {
@@ -110,15 +116,25 @@ impl Node {
     fn apply(&mut self, log: &[Command]) -> Option<Outcome> {
         let mut outcome = None;
         for (index, command) in log.iter().enumerate().skip(self.applied()) {
-            outcome = Some(self.machine.execute(command).unwrap());
-            let log_id = openraft::testing::log_id::<Types>(1, 1, index as u64);
-            self.machine.state.meta.last_log_id = Some(log_id);
+            let entry = entry(index, command);
+            self.machine.segments.deferred.log.insert(&entry);
+            outcome = Some(self.machine.execute(index as u64, command).unwrap());
+            self.machine.state.meta.last_log_id = Some(entry.log_id);
         }
         outcome
     }
 
-    /// Loses what no snapshot made durable.
-    fn lose_power(&mut self) {
+    fn stored(&self) -> Stored {
+        Stored(self.machine.state.clone(), self.machine.segments.deferred.all())
+    }
+
+    /// Loses what no snapshot made durable, and the log entries that may have been purged.
+    fn lose_power(&mut self, log: &[Command]) {
+        let kept = LogReader::default();
+        let first = self.machine.snapshots.first_entry_needed().unwrap_or(u64::MAX);
+        for (index, command) in log.iter().enumerate().skip(first as usize) {
+            kept.insert(&entry(index, command));
+        }
         let snapshot = self.machine.snapshots.current().unwrap_or_default();
         let durable = snapshot.branches.existing(BRANCH).map_or(FIRST, |b| b.position().accepted);
         let path = self.machine.segments.path(BRANCH, FIRST);
@@ -126,7 +142,7 @@ impl Node {
             bytes.iter_mut().skip((durable - FIRST) as usize).for_each(|byte| *byte = 0xEE);
             fs::write(path, bytes).unwrap();
         }
-        self.machine = StateMachine::open(self.dir.path(), usize::MAX).unwrap();
+        self.machine = StateMachine::open(self.dir.path(), kept, usize::MAX).unwrap();
     }
 
     fn install_from(&mut self, leader: &Node) {
@@ -136,7 +152,12 @@ impl Node {
             let incoming = IncomingWal::begin(folder.try_lock_owned().unwrap()).unwrap();
             let accepted = snapshot.branches.existing(BRANCH).unwrap().position().accepted;
             let mut wal = fs::read(leader.machine.segments.path(BRANCH, FIRST)).unwrap_or_default();
-            wal.resize((accepted - FIRST) as usize, 0);
+            wal.resize(wal.len().max((accepted - FIRST) as usize), 0);
+            for piece in leader.machine.segments.deferred.all() {
+                let bytes = leader.machine.segments.deferred.load(piece).unwrap();
+                wal[(piece.start - FIRST) as usize..][..bytes.len()].copy_from_slice(&bytes);
+            }
+            wal.truncate((accepted - FIRST) as usize);
             incoming.segments.writer().write(BRANCH, FIRST, &wal).unwrap();
             self.machine.install(snapshot, Some(incoming)).unwrap();
         }
@@ -167,6 +188,7 @@ enum Step {
     SendDamaged,
     Trim { ends_record: bool },
     RemoveFiles(usize),
+    CopyOut(usize),
     Snapshot(usize),
     LosePower(usize),
     FollowerApplies(usize),
@@ -174,7 +196,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let size = || prop_oneof![1..100usize, 1..20_000usize];
+    let size = || prop_oneof![1..100usize, 1..20_000usize, PIECE_BYTES_MIN..40_000];
     prop_oneof![
         8 => (size(), size()).prop_map(|(bytes, record_bytes)| Step::Send { bytes, record_bytes }),
         2 => Just(Step::NewEpoch),
@@ -183,6 +205,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => Just(Step::SendDamaged),
         3 => any::<bool>().prop_map(|ends_record| Step::Trim { ends_record }),
         3 => (0..2usize).prop_map(Step::RemoveFiles),
+        2 => (0..2usize).prop_map(Step::CopyOut),
         4 => (0..2usize).prop_map(Step::Snapshot),
         2 => (0..2usize).prop_map(Step::LosePower),
         2 => (1..6usize).prop_map(Step::FollowerApplies),
@@ -231,11 +254,20 @@ fn run(steps: Vec<Step>) {
                 log.push(command(Action::Trim { first: FIRST + primary.whole(sent) as u64 }));
             }
             Step::RemoveFiles(node) => nodes[node].machine.remove_emptied_files(),
+            // The piece is chosen and read first, and the log may cut or trim it before the copy.
+            Step::CopyOut(node) => {
+                let deferred = nodes[node].machine.segments.deferred.clone();
+                if let Some(&piece) = deferred.all().first() {
+                    let wal = deferred.load(piece);
+                    nodes[node].apply(&log);
+                    nodes[node].machine.copy_out(piece, wal).unwrap();
+                }
+            }
             Step::Snapshot(node) if nodes[node].applied() > 0 => {
-                nodes[node].machine.snapshots.save(&nodes[node].machine.state).unwrap();
+                nodes[node].machine.snapshots.save(&nodes[node].stored()).unwrap();
             }
             Step::Snapshot(_) => {}
-            Step::LosePower(node) => nodes[node].lose_power(),
+            Step::LosePower(node) => nodes[node].lose_power(&log),
             Step::FollowerApplies(count) => {
                 let end = log.len().min(nodes[1].applied() + count);
                 nodes[1].apply(&log[..end]);
@@ -282,7 +314,7 @@ fn an_interrupted_creation_can_be_repeated_or_replaced() {
         command(Action::Create { origin, start: FIRST + offset, wal: vec![fill; 100].into() })
     };
     let mut node = Node::new();
-    let mut execute = |command| node.machine.execute(&command).unwrap().map(|now| now.end);
+    let mut execute = |command| node.machine.execute(0, &command).unwrap().map(|now| now.end);
     assert_eq!(execute(piece(1, 0, b'a')), Ok(FIRST));
     assert_eq!(execute(new_epoch(0)), Err(Rejection::NoBranch(BRANCH)));
     assert_eq!(execute(piece(2, 100, b'x')), Err(Rejection::OtherOrigin(BRANCH)));
@@ -309,6 +341,6 @@ fn encodings_have_not_changed() {
     let entries =
         log.map(|each| crate::raft::Entry { log_id, payload: EntryPayload::Normal(each) });
     let entries = postcard::to_stdvec(&(entries, crate::raft::Vote::new(4, 5))).unwrap();
-    let snapshot = FORMAT.encode(&node.machine.state);
+    let snapshot = FORMAT.encode(&node.stored());
     assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 3083214301));
 }

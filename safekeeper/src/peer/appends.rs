@@ -1,7 +1,8 @@
 //! Pipelined replication of log entries, from both sides.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -10,11 +11,11 @@ use openraft::base::BoxStream;
 use openraft::errors::RPCError;
 use openraft::raft::{AppendEntriesRequest, AppendResult, StreamAppendResult};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{ANSWER_WAIT, Connection, IDLE_WAIT, Peer, PeerError, Purpose};
 use crate::machine::Raft;
-use crate::raft::{Types, weight};
+use crate::raft::{LogId, MemberId, Types, weight};
 
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
 /// The follower takes this many requests without having answered one, and their answers
@@ -22,6 +23,9 @@ const UNANSWERED_BYTES_MAX: usize = 8 << 20;
 const UNANSWERED_REQUESTS_MAX: usize = 32;
 /// How long the news of a commit may wait for an entry to travel with.
 const NOTICE_WAIT: Duration = Duration::from_millis(10);
+/// A follower whose answer the quorum did not need gets its next entries after this pause, together.
+/// If another member stalls, one commit waits that much longer, and then this follower is needed.
+const SPARE_PAUSE: Duration = Duration::from_millis(4);
 
 type Request = AppendEntriesRequest<Types>;
 type Answer = AppendResult<Types>;
@@ -30,23 +34,27 @@ type SentAnswer = StreamAppendResult<Types>;
 
 struct Pipeline<'a, S> {
     peer: &'a Peer,
+    peers: &'a BTreeMap<MemberId, Arc<Peer>>,
     /// This slot gets the connection back only if every request on it succeeded.
     kept: &'a mut Option<Connection>,
     connection: Option<Connection>,
     /// The stream of requests, or `None` once it has ended.
     requests: Option<S>,
-    /// The size of each unanswered request, and when its answer is due.
-    unanswered: VecDeque<(usize, Instant)>,
+    /// The size of each unanswered request, when its answer is due, and its last entry.
+    unanswered: VecDeque<(usize, Instant, Option<LogId>)>,
+    paused_until: Option<Instant>,
 }
 
 /// Sends the requests as they come and yields their answers, up to the first failure.
 pub fn send<'a>(
     peer: &'a Peer,
+    peers: &'a BTreeMap<MemberId, Arc<Peer>>,
     kept: &'a mut Option<Connection>,
     requests: impl Stream<Item = Request> + Send + Unpin + 'static,
 ) -> BoxStream<'a, Result<Answer, RPCError<Types>>> {
     let (requests, unanswered) = (Some(with_fewer_notices(peer, requests)), VecDeque::new());
-    let pipeline = Pipeline { peer, kept, connection: None, requests, unanswered };
+    let pipeline =
+        Pipeline { peer, peers, kept, connection: None, requests, unanswered, paused_until: None };
     Box::pin(stream::unfold(Some(pipeline), |pipeline| async {
         let mut pipeline = pipeline?;
         let answer = pipeline.next_answer().await.map_err(Into::into).transpose()?;
@@ -75,32 +83,57 @@ fn with_fewer_notices<'a>(
     }))
 }
 
+/// Notes that `peer` has synced the entries up to `last`, and returns when its pause ends, if it is
+/// spare: nobody reads from it, and the followers that were quicker make a quorum with the leader.
+fn note_synced(
+    peer: &Peer,
+    peers: &BTreeMap<MemberId, Arc<Peer>>,
+    last: Option<LogId>,
+) -> Option<Instant> {
+    *peer.synced.lock() = last;
+    let quicker =
+        peers.values().filter(|other| other.id != peer.id && *other.synced.lock() >= last);
+    let is_spare = quicker.count() >= peers.len().div_ceil(2);
+    (is_spare && !peer.has_readers.load(Ordering::Relaxed)).then(|| Instant::now() + SPARE_PAUSE)
+}
+
 impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
     async fn next_answer(&mut self) -> Result<Option<Answer>, PeerError> {
         loop {
+            let (requests, paused_until) = (self.requests.as_mut(), self.paused_until);
+            let next_request = async {
+                if let Some(end) = paused_until {
+                    sleep_until(end).await;
+                }
+                Some(requests?.next().await)
+            };
             let request = match (self.unanswered.front(), &mut self.connection) {
-                (Some(&(_, due)), Some(connection)) => {
-                    let bytes: usize = self.unanswered.iter().map(|(bytes, _)| bytes).sum();
+                (Some(&(_, due, last)), Some(connection)) => {
+                    let bytes: usize = self.unanswered.iter().map(|(bytes, ..)| bytes).sum();
                     let room = bytes < UNANSWERED_BYTES_MAX
                         && self.unanswered.len() < UNANSWERED_REQUESTS_MAX;
-                    let requests = self.requests.as_mut().filter(|_| room);
                     tokio::select! {
                         biased;
-                        answer = connection.receive(due - Instant::now()) => {
+                        answer = connection.receive::<SentAnswer>(due - Instant::now()) => {
                             self.unanswered.pop_front();
-                            return answer.map(|it: SentAnswer| Some(it.map_err(Into::into)));
+                            let answer = answer?;
+                            if answer.is_ok() && last.is_some() {
+                                self.paused_until = note_synced(self.peer, self.peers, last);
+                            }
+                            return Ok(Some(answer.map_err(Into::into)));
                         }
-                        Some(request) = async { Some(requests?.next().await) } => request,
+                        Some(request) = next_request, if room => request,
                     }
                 }
-                _ => match &mut self.requests {
-                    Some(requests) => requests.next().await,
+                _ => match next_request.await {
+                    Some(request) => request,
                     None => {
                         *self.kept = self.connection.take().or(self.kept.take());
                         return Ok(None);
                     }
                 },
             };
+            self.paused_until = None;
             match request {
                 Some(request) => self.send(request).await?,
                 None => self.requests = None,
@@ -121,7 +154,8 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
         };
         self.connection.insert(connection).send(&request).await?;
         let bytes = request.entries.iter().map(weight).sum();
-        self.unanswered.push_back((bytes, Instant::now() + ANSWER_WAIT));
+        let last = request.entries.last().map(|entry| entry.log_id);
+        self.unanswered.push_back((bytes, Instant::now() + ANSWER_WAIT, last));
         Ok(())
     }
 }

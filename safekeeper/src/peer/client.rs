@@ -17,7 +17,7 @@ use super::{
 };
 use crate::admission::{Admission, LogStatus};
 use crate::listen::HANDSHAKE_WAIT;
-use crate::raft::MemberId;
+use crate::raft::{LogId, MemberId};
 
 /// Each call takes a connection, and a tenant's readers can cause calls at will. Further calls
 /// wait, so that they cannot fill the leader's peer port, which votes need too.
@@ -29,6 +29,8 @@ pub struct Peer {
     pub id: MemberId,
     /// Whether anyone reads WAL from that member, as far as it has told us.
     pub has_readers: AtomicBool,
+    /// The last entry that the member has told us, as its leader, that it has synced.
+    pub synced: Mutex<Option<LogId>>,
     address: String,
     own_id: MemberId,
     token: Token,
@@ -49,8 +51,8 @@ impl Peer {
         admission: Arc<Admission>,
     ) -> Peer {
         let (has_readers, calls) = (true.into(), Semaphore::new(CALLS_MAX));
-        let (idle, last_error) = Default::default();
-        Peer { id, has_readers, address, own_id, token, admission, calls, idle, last_error }
+        let (synced, idle, last_error) = Default::default();
+        Peer { id, has_readers, synced, address, own_id, token, admission, calls, idle, last_error }
     }
 
     pub async fn connect(&self, purpose: Purpose) -> Result<Connection, PeerError> {

@@ -22,6 +22,9 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// A standby is asked for a reply after half of this silence, and dropped after all of it.
 /// Otherwise a dead host would stop the primary's vacuum, or keep its slot, for good.
 const STANDBY_SILENCE_MAX: Duration = Duration::from_secs(60);
+/// A page server collects small amounts of WAL for a while anyway. So once it has all, it gets more
+/// when it next reports, or after this long, and commits do not wake this thread meanwhile.
+const PAGE_SERVER_PAUSE_MAX: Duration = Duration::from_millis(50);
 /// Standbys get their ids from this range, in which Linux gives no process an id.
 const STANDBY_IDS: std::ops::Range<u64> = 1 << 23..1 << 30;
 
@@ -51,10 +54,12 @@ impl Session<'_> {
         let (mut sent, mut heard) = (start, Instant::now());
         let (mut row, mut lags) = (self.new_row(), Lags::default());
         let listing = self.member.standbys.list(branch, row.id);
+        let mut is_page_server = false;
         loop {
             let now = *position.borrow_and_update();
             self.report_epoch(now.epoch);
             lags.note_end(now.end, Instant::now());
+            let pauses = is_page_server && sent < now.end;
             if sent < now.end {
                 sent = self.put_wal(&mut reader, sent, now.end).await?;
             }
@@ -88,6 +93,7 @@ impl Session<'_> {
                                 is_lapsed = may_have_lapsed && has_lapsed(replayed);
                                 if let Some((id, needs)) = page_server.filter(|_| grant.is_none()) {
                                     standby.set_page_server(id, needs);
+                                    is_page_server = true;
                                 }
                                 if answer {
                                     self.put_keepalive(sent, false);
@@ -124,7 +130,8 @@ impl Session<'_> {
                     keepalive.as_mut().reset(Instant::now() + KEEPALIVE_INTERVAL);
                 }
                 () = std::future::ready(()), if sent < now.end => self.seat.wait_for_turn().await,
-                _ = position.changed() => self.seat.wait_for_turn().await,
+                () = async { sleep(PAGE_SERVER_PAUSE_MAX).await }, if pauses => {}
+                _ = position.changed(), if !pauses => self.seat.wait_for_turn().await,
             }
             standby.set(if is_lapsed { Feedback::default() } else { xids });
         }
