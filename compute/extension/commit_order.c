@@ -20,6 +20,7 @@
 #include "miscadmin.h"
 #include "storage/latch.h"
 #include "storage/lwlock.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 
 #include "commit_order.h"
@@ -120,9 +121,19 @@ commit_order_request_memory(void)
 	shown = MemoryContextAlloc(TopMemoryContext, MaxBackends * sizeof(ProcNumber));
 }
 
+/* Settings do not change during a commit, so it meets both hooks or neither. */
+static void
+set_hooks(bool is_ordered, void *extra)
+{
+	commit_begin_hook = is_ordered ? announce_commit : NULL;
+	commit_show_hook = is_ordered ? wait_until_shown : NULL;
+}
+
 void
 commit_order_install(void)
 {
-	commit_begin_hook = announce_commit;
-	commit_show_hook = wait_until_shown;
+	static bool is_ordered = true;
+
+	DefineCustomBoolVariable("flint.ordered_commits", "Makes commits visible in the order of the WAL.",
+							 NULL, &is_ordered, true, PGC_SUSET, 0, NULL, set_hooks, NULL);
 }

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -18,8 +19,10 @@ from fixtures.measure import (
     report,
     report_latencies,
     seconds,
+    written_bytes,
 )
 from fixtures.postgres import PlainDisk, Sql, value
+from fixtures.wait import parse_lsn, wait_until
 
 pytestmark = pytest.mark.timeout(1800)
 SCALE = 20
@@ -55,6 +58,44 @@ def test_pgbench(flint: Flint, plain: PlainDisk) -> None:
     for clients in 1, 16:
         rates = {name: partial(rate, *side, clients) for name, side in sides.items()}
         report(f"pgbench, clients: {clients}", "transactions a second", alternate(rates, 7))
+
+
+def test_bytes_written(flint: Flint) -> None:
+    """Counts until the safekeepers' logs are empty, so that nothing is still to be copied."""
+    primary = flint.up("--safekeepers", 3).primary
+    start, before = parse_lsn(primary.flush_wal()), written_bytes()
+    load(primary, 100)
+    ingest_all(flint, primary)
+    wal_bytes = parse_lsn(primary.flush_wal()) - start
+
+    def log_bytes() -> int:
+        with suppress(FileNotFoundError):
+            return sum(it.stat().st_size for it in flint.dir.glob("safekeeper-*/log/*"))
+        return wal_bytes
+
+    wait_until(lambda: log_bytes() < 8 << 20, "the logs to be purged", timeout=120)
+    written = written_bytes() - before
+    uploaded = sum(it.stat().st_size for it in flint.dir.glob("objects/v1/wal/*/*/*"))
+    print(f"\nA load of scale 100, as multiples of its {wal_bytes >> 20} MB of WAL")
+    for name in sorted(it for it in written if it.startswith("safekeeper")):
+        print(f"  written by {name:33}{written[name] / wal_bytes:12.3f}")
+    print(f"  {'uploaded by the leader, and counted above':44}{uploaded / wal_bytes:12.3f}")
+
+
+def test_commit_order(flint: Flint) -> None:
+    primary = flint.up("--safekeepers", 3).primary
+    load(primary, SCALE)
+    pgbench_rate(primary.url, "-c", 16, "-j", 2, duration=5)
+    quiesce()
+    for clients in 1, 16:
+        urls = {it: f"{primary.url}?options=-cflint.ordered_commits%3D{it}" for it in ("on", "off")}
+        rates = {
+            f"flint.ordered_commits = {name}": partial(
+                pgbench_rate, url, "-c", clients, "-j", min(clients, 2)
+            )
+            for name, url in urls.items()
+        }
+        report(f"pgbench, clients: {clients}", "transactions a second", alternate(rates, 21))
 
 
 def test_commit_to_visible(flint: Flint, plain: PlainDisk) -> None:
