@@ -16,8 +16,11 @@
 #include "postgres.h"
 
 #include "access/commit_order.h"
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
+#include "replication/syncrep.h"
+#include "replication/walsender.h"
 #include "storage/latch.h"
 #include "storage/lwlock.h"
 #include "utils/guc.h"
@@ -36,6 +39,8 @@ typedef struct Commit
 	PGPROC	   *proc;			/* the backend's, or the prepared transaction's */
 	TransactionId latest_xid;
 } Commit;
+
+static bool is_ordered = true;
 
 /* By ProcNumber */
 static Commit *commits;
@@ -86,10 +91,17 @@ commit_order_show(void)
 		SetLatch(&GetPGProcByNumber(shown[i])->procLatch);
 }
 
-static void
+/*
+ * A commit that a synchronous subscriber must confirm stays hidden until then,
+ * as on stock.  In the queue it would hold up all that need no confirmation.
+ */
+static bool
 announce_commit(void)
 {
+	if (!is_ordered || (SyncRepRequested() && SyncRepStandbyNames[0] != '\0'))
+		return false;
 	pg_atomic_write_membarrier_u64(&commits[MyProcNumber].lsn, GetXLogInsertRecPtr() | BOUND);
+	return true;
 }
 
 static void
@@ -121,19 +133,11 @@ commit_order_request_memory(void)
 	shown = MemoryContextAlloc(TopMemoryContext, MaxBackends * sizeof(ProcNumber));
 }
 
-/* Settings do not change during a commit, so it meets both hooks or neither. */
-static void
-set_hooks(bool is_ordered, void *extra)
-{
-	commit_begin_hook = is_ordered ? announce_commit : NULL;
-	commit_show_hook = is_ordered ? wait_until_shown : NULL;
-}
-
 void
 commit_order_install(void)
 {
-	static bool is_ordered = true;
-
 	DefineCustomBoolVariable("flint.ordered_commits", "Makes commits visible in the order of the WAL.",
-							 NULL, &is_ordered, true, PGC_SUSET, 0, NULL, set_hooks, NULL);
+							 NULL, &is_ordered, true, PGC_SUSET, 0, NULL, NULL, NULL);
+	commit_begin_hook = announce_commit;
+	commit_show_hook = wait_until_shown;
 }

@@ -26,6 +26,7 @@
 #include "storage/fd.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
+#include "storage/procarray.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
@@ -50,7 +51,10 @@
  */
 #define UNACKNOWLEDGED_BYTES_WHILE_REFUSED (64 << 10)
 
+/* With fewer transactions writing, a commit seldom finds another to share an append with. */
+#define GATHER_WRITERS_MIN 5
 #define GATHER_MS_MAX 2
+
 #define SILENCE_MS_MAX 2500
 #define KEEPALIVE_INTERVAL_MS 400
 #define RETRY_PAUSE_MS_MAX 50
@@ -328,7 +332,7 @@ push(WaitEventSet *events)
 		{
 			if (!send_wal(Min(end - sent, APPEND_BYTES_MAX), timeline))
 				return;
-			if (sent == end)
+			if (sent == end && MinimumActiveBackends(GATHER_WRITERS_MIN))
 				gather_commits();
 		}
 		else

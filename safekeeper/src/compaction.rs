@@ -3,15 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
-use openraft::RaftSnapshotBuilder;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
-use openraft::storage::RaftStateMachine;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use crate::deferred::Deferred;
+use crate::disk;
 use crate::machine::{Raft, StateMachine};
 use crate::raft::Types;
 use crate::snapshot::SnapshotStore;
@@ -20,6 +18,7 @@ use crate::snapshot::SnapshotStore;
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(30);
 /// openraft ignores a request for a snapshot while it builds one.
 const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Deferred WAL may hold this many times `log_bytes`. With the defaults, that covers the WAL which
 /// is kept anyway, and what a page server may be behind.
 const DEFERRED_LOGS_MAX: usize = 5;
@@ -53,17 +52,18 @@ impl Compaction {
                 (_, expired) =
                     std::mem::replace(&mut earlier, (Instant::now(), Some(applied.index)));
             }
-            if self.deferred.bytes() > 0 {
-                let too_much = log.purge_point(applied.index, DEFERRED_LOGS_MAX * self.log_bytes);
-                let has_copied = self.copy_out(&raft, expired.max(too_much)).await?;
-                if has_copied && metrics.borrow_watched().snapshot >= Some(applied) {
-                    store_snapshot_again(&raft).await?;
-                }
-            }
-            while metrics.borrow_watched().snapshot < Some(applied) {
+            let copied = self.copy_out(&raft, applied.index, expired).await?;
+            // The metrics do not show a second snapshot at the same entry.
+            let is_stored = || {
+                metrics.borrow_watched().snapshot >= Some(applied)
+                    && self.snapshots.first_entry_needed().is_none_or(|it| Some(it) > copied)
+            };
+            while !is_stored() {
                 raft.trigger().snapshot().await?;
-                let wait = raft.wait(Some(REQUEST_INTERVAL));
-                wait.metrics(|now| now.snapshot >= Some(applied), "a snapshot").await.ok();
+                let asked = Instant::now();
+                while !is_stored() && asked.elapsed() < REQUEST_INTERVAL {
+                    tokio::time::sleep(POLL_INTERVAL).await;
+                }
             }
             raft.with_state_machine(|own| Box::pin(async { own.remove_emptied_files() })).await?;
             if let Some(last) = log.purge_point(applied.index, self.keep_bytes).max(expired) {
@@ -73,36 +73,36 @@ impl Compaction {
         }
     }
 
-    /// Copies the deferred WAL up to an entry to the segment files, a piece at a time so that commits
-    /// go on. The disk has it twice until the purge, so a round copies only part of a large amount.
-    /// Returns whether there was any.
-    async fn copy_out(&self, raft: &Raft, last: Option<u64>) -> Result<bool, Fatal<Types>> {
-        let mut bytes = 0;
+    /// Copies the deferred WAL that holds too much of the log to the segment files, a piece at a time
+    /// so that commits go on. The disk has it twice until the purge, so a round copies only part of a
+    /// large amount. Returns the last entry that was copied.
+    async fn copy_out(
+        &self,
+        raft: &Raft,
+        applied: u64,
+        expired: Option<u64>,
+    ) -> Result<Option<u64>, Fatal<Types>> {
+        // A little WAL must not keep a lot of log that has been trimmed.
+        let held_max = (self.deferred.bytes() as usize + self.log_bytes)
+            .min(DEFERRED_LOGS_MAX * self.log_bytes);
+        let last = self.deferred.log.purge_point(applied, held_max).max(expired);
+        let (mut bytes, mut copied) = (0, None);
         for piece in self.deferred.all().into_iter().take_while(|piece| Some(piece.index) <= last) {
             if bytes > 2 * self.log_bytes {
                 self.due.notify_one();
                 break;
             }
-            bytes += (piece.end - piece.start) as usize;
-            let deferred = self.deferred.clone();
+            let (deferred, length) = (self.deferred.clone(), (piece.end - piece.start) as usize);
             let wal = spawn_blocking(move || deferred.load(piece)).await.or(Err(Fatal::Stopped))?;
-            let copied = raft.with_state_machine(move |own| {
-                let copied = tokio::task::block_in_place(|| own.copy_out(piece, wal));
-                own.failure = own.failure.take().or(copied.err());
-                Box::pin(std::future::ready(own.failure.is_none()))
+            let copy = raft.with_state_machine(move |own| {
+                if own.failure.is_none() {
+                    own.failure = disk::run_sized(length, || own.copy_out(piece, wal)).err();
+                }
+                Box::pin(async {})
             });
-            if !copied.await? {
-                break;
-            }
+            copy.await?;
+            (bytes, copied) = (bytes + length, Some(piece.index));
         }
-        Ok(bytes > 0)
+        Ok(copied)
     }
-}
-
-/// openraft takes no new snapshot of a quiet log, but the stored one lists pieces that were copied.
-async fn store_snapshot_again(raft: &Raft) -> Result<(), Fatal<Types>> {
-    let mut builder = raft.with_state_machine(|own| own.get_snapshot_builder().boxed()).await?;
-    let Err(error) = builder.build_snapshot().await else { return Ok(()) };
-    raft.with_state_machine(|own| Box::pin(async { own.failure = Some(error) })).await?;
-    raft.trigger().snapshot().await
 }

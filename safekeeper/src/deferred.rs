@@ -76,7 +76,9 @@ impl Deferred {
     /// The pieces that have some of the range.
     pub fn overlapping(&self, branch: BranchId, range: Range<Lsn>) -> Vec<Piece> {
         let all = self.pieces.lock();
-        let Some(pieces) = all.get(&branch) else { return Vec::new() };
+        let Some(pieces) = all.get(&branch).filter(|_| !range.is_empty()) else {
+            return Vec::new();
+        };
         let first = pieces.partition_point(|piece| piece.end <= range.start);
         pieces.range(first..).take_while(|piece| piece.start < range.end).copied().collect()
     }

@@ -155,6 +155,7 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     let offloading =
         readers.spawn(offload::run(member.clone(), offloader.clone(), offload_settings));
     let routes = api::routes(member.clone(), offloader.clone());
+    readers.spawn(member.clone().keep_in_touch());
     readers.spawn(space::watch(member.clone(), dir, reserve_bytes));
     readers.spawn(scrub::run(member.clone()));
 

@@ -104,6 +104,11 @@ impl Member {
             snapshot.is_none() || has_voted,
             "{place} has a snapshot, but its Raft log is missing"
         );
+        let needs_log = machine.snapshots.first_entry_needed().is_some();
+        ensure!(
+            !needs_log || reader.state().last_log_id >= snapshot,
+            "the newest Raft log file in {place} is missing"
+        );
 
         let voters: BTreeSet<_> = others.keys().copied().chain([id]).collect();
         let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
@@ -145,7 +150,6 @@ impl Member {
             usage: Usage::default(),
         });
         tokio::spawn(compaction.run(raft));
-        tokio::spawn(member.clone().keep_in_touch());
         for peer in member.peers.values() {
             tokio::spawn(member.clone().report_feedback(peer.clone()));
         }
@@ -162,7 +166,8 @@ impl Member {
         self.own_log().max(self.admission.floor().unwrap_or_default())
     }
 
-    async fn keep_in_touch(self: Arc<Self>) {
+    /// This must not run on Raft's thread, which a stalled disk can stop.
+    pub async fn keep_in_touch(self: Arc<Self>) {
         loop {
             // It probes twice, because a pause of this process can make the first time out.
             let probe = async || self.catch_up_within(PROBE_WAIT).await.is_ok();

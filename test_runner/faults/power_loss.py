@@ -1,5 +1,6 @@
 """A disk that loses what was not synced. `power_loss.c` is the half inside the service."""
 
+import os
 import random
 import subprocess
 from pathlib import Path
@@ -26,6 +27,10 @@ class Disk:
 
     def fail_at(self, point: str) -> None:
         (self.shadow / "point").write_text(point)
+
+    def hang(self) -> None:
+        """No sync returns any more, because each first opens this pipe."""
+        os.mkfifo(self.shadow / "point")
 
     def drop_unsynced(self, dice: random.Random | None) -> None:
         """Drops what was not synced. With `dice`, some such sectors survive, as on a real disk."""

@@ -135,3 +135,19 @@ def test_subscriber_confirms_only_what_the_quorum_has(cluster, plain):
         assert not reported("flush_lsn", first)
     wait_until(lambda: reported("flush_lsn", first), "the confirmation")
     primary.sql("drop subscription s")
+
+
+def test_commit_that_awaits_a_synchronous_subscriber_is_hidden_and_holds_up_no_other(cluster):
+    cluster.allow_log("canceling wait for synchronous replication")
+    cluster.primary.sql("create table t (k int)")
+    primary = restart_primary(cluster, synchronous_standby_names="absent")
+    with primary.connect() as session, ThreadPoolExecutor() as threads:
+        commit = threads.submit(session.execute, "insert into t values (1)")
+        try:
+            wait_until(lambda: is_waiting(primary, session, "SyncRep"), "the commit")
+            primary.sql("set synchronous_commit = local", "insert into t values (2)")
+            assert primary.sql("table t") == [(2,)]
+        finally:
+            session.cancel()
+        commit.result()
+    assert primary.value("select count(*) from t") == 2

@@ -145,7 +145,7 @@ impl Node {
         self.machine = StateMachine::open(self.dir.path(), kept, usize::MAX).unwrap();
     }
 
-    fn install_from(&mut self, leader: &Node) {
+    fn install_from(&mut self, leader: &Node, offloaded: &[u8]) {
         let Some(snapshot) = leader.machine.snapshots.current() else { return };
         if snapshot.meta.last_log_id > self.machine.state.meta.last_log_id {
             let folder = Arc::new(tokio::sync::Mutex::new(self.dir.path().join("incoming")));
@@ -158,6 +158,9 @@ impl Node {
                 wal[(piece.start - FIRST) as usize..][..bytes.len()].copy_from_slice(&bytes);
             }
             wal.truncate((accepted - FIRST) as usize);
+            let first = leader.machine.state.branches.existing(BRANCH).unwrap().sums().first();
+            let trimmed = wal.len().min((first - FIRST) as usize);
+            wal[..trimmed].copy_from_slice(&offloaded[..trimmed]);
             incoming.segments.writer().write(BRANCH, FIRST, &wal).unwrap();
             self.machine.install(snapshot, Some(incoming)).unwrap();
         }
@@ -274,7 +277,7 @@ fn run(steps: Vec<Step>) {
             }
             Step::FollowerInstalls => {
                 let [leader, follower] = &mut nodes;
-                follower.install_from(leader);
+                follower.install_from(leader, &primary.wal);
             }
         }
         nodes[0].apply(&log);
@@ -342,5 +345,5 @@ fn encodings_have_not_changed() {
         log.map(|each| crate::raft::Entry { log_id, payload: EntryPayload::Normal(each) });
     let entries = postcard::to_stdvec(&(entries, crate::raft::Vote::new(4, 5))).unwrap();
     let snapshot = FORMAT.encode(&node.stored());
-    assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 3083214301));
+    assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 1237421916));
 }

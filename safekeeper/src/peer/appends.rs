@@ -26,6 +26,8 @@ const NOTICE_WAIT: Duration = Duration::from_millis(10);
 /// A follower whose answer the quorum did not need gets its next entries after this pause, together.
 /// If another member stalls, one commit waits that much longer, and then this follower is needed.
 const SPARE_PAUSE: Duration = Duration::from_millis(4);
+/// After a larger request the follower may have a backlog, and is not paused.
+const PAUSED_BYTES_MAX: usize = 64 << 10;
 
 type Request = AppendEntriesRequest<Types>;
 type Answer = AppendResult<Types>;
@@ -108,7 +110,7 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
                 Some(requests?.next().await)
             };
             let request = match (self.unanswered.front(), &mut self.connection) {
-                (Some(&(_, due, last)), Some(connection)) => {
+                (Some(&(size, due, last)), Some(connection)) => {
                     let bytes: usize = self.unanswered.iter().map(|(bytes, ..)| bytes).sum();
                     let room = bytes < UNANSWERED_BYTES_MAX
                         && self.unanswered.len() < UNANSWERED_REQUESTS_MAX;
@@ -118,7 +120,8 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
                             self.unanswered.pop_front();
                             let answer = answer?;
                             if answer.is_ok() && last.is_some() {
-                                self.paused_until = note_synced(self.peer, self.peers, last);
+                                let keeps_up = size < PAUSED_BYTES_MAX && self.unanswered.is_empty();
+                                self.paused_until = note_synced(self.peer, self.peers, last).filter(|_| keeps_up);
                             }
                             return Ok(Some(answer.map_err(Into::into)));
                         }
