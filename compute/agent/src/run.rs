@@ -274,16 +274,7 @@ impl Run {
         }
         match self.guard {
             // The sandbox's processes and its shared memory end with it.
-            Some(guard) => {
-                guard.stop(&[(Signal::SIGKILL, KILL_WAIT)]).await;
-                // It counts as dead once its first thread is, but the sandbox ends with its last.
-                let (tasks, began) = (format!("/proc/{}/task", guard.pid()), Instant::now());
-                while std::fs::read_dir(&tasks).is_ok_and(|it| it.count() > 1)
-                    && began.elapsed() < KILL_WAIT
-                {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-            }
+            Some(guard) => drop(guard.stop(&[(Signal::SIGKILL, KILL_WAIT)]).await),
             None => leftovers::clear_after(pg_dir, Some(pid), &self.data_dir).await,
         }
         Ok(())

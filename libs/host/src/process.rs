@@ -56,14 +56,16 @@ pub struct Process {
 
 impl Process {
     /// The live process with this pid. A zombie is not live: in a container nobody may ever reap it.
+    /// But the state is that of the first thread, so a process that has other threads is live.
     pub fn find(pid: u32) -> Option<Process> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         let stat = String::from_utf8_lossy(&stat);
         // The program's name, in parentheses, may itself have spaces and parentheses.
         let mut fields = stat.rsplit_once(") ")?.1.split(' ');
         let state = fields.next()?;
-        let start_ticks = fields.nth(18)?.parse().ok()?;
-        (!matches!(state, "Z" | "X")).then_some(Process { pid, start_ticks })
+        let threads: u32 = fields.nth(16)?.parse().ok()?;
+        let start_ticks = fields.nth(1)?.parse().ok()?;
+        (threads > 1 || !matches!(state, "Z" | "X")).then_some(Process { pid, start_ticks })
     }
 
     pub fn all() -> impl Iterator<Item = Process> {
@@ -153,5 +155,22 @@ mod tests {
         assert!(fs::exists(format!("/proc/{}", child.id())).unwrap() && !process.is_alive());
         let signal = std::os::unix::process::ExitStatusExt::signal(&child.wait().unwrap());
         assert_eq!(signal, Some(libc::SIGTERM));
+    }
+
+    #[tokio::test]
+    async fn a_process_lives_until_its_last_thread_ends() {
+        let script = "import ctypes, threading, time
+threading.Thread(target=time.sleep, args=[60]).start()
+ctypes.CDLL(None).pthread_exit(None)";
+        let mut child = Command::new("python3").args(["-c", script]).spawn().unwrap();
+        while !fs::read_to_string(format!("/proc/{}/stat", child.id())).unwrap().contains(") Z ") {
+            tokio::time::sleep(EXIT_POLL_INTERVAL).await;
+        }
+
+        let process = Process::find(child.id()).unwrap();
+        let steps = [(Signal::SIGKILL, Duration::from_secs(30))];
+        assert_eq!(process.stop(&steps).await, Some(Signal::SIGKILL));
+        assert_eq!(fs::read_dir(format!("/proc/{}/task", child.id())).unwrap().count(), 1);
+        assert!(!child.wait().unwrap().success());
     }
 }

@@ -255,11 +255,9 @@ impl Limiter {
 
     fn kill_processes(&self, run: &Confined) {
         // They are stopped first, so that none forks or loses its parent before it has been found.
-        let signal = |signal| {
-            let all = self.pids_of(run).into_iter().filter_map(Process::find);
-            all.for_each(|process| process.signal(signal));
-        };
-        [Signal::SIGSTOP, Signal::SIGSTOP, Signal::SIGKILL].into_iter().for_each(signal);
+        for signal in [Signal::SIGSTOP, Signal::SIGSTOP, Signal::SIGKILL] {
+            processes::signal(self.pids_of(run), signal);
+        }
     }
 
     /// Kills a run, whose compute then restarts as after any crash. `cause` follows "because".

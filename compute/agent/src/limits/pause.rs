@@ -9,7 +9,6 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use flint_host::process::{Process, Signal};
-use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use super::processes::{self, inspect, number_after, words_after};
@@ -44,14 +43,14 @@ pub fn measure_paused<T>(
     let attempt = || {
         let _pause = PAUSE.lock();
         for _ in 0..STOP_SIGNALS {
-            pids().for_each(|pid| signal(pid, Signal::SIGSTOP));
+            processes::signal(pids(), Signal::SIGSTOP);
         }
         let stopped = Vec::from_iter(pids());
         let before = motions(stopped.iter().copied());
         let outcome = before.keys().try_for_each(|it| require_visible(*it, data_dir));
         let outcome = outcome.and_then(|()| measure());
         let was_still = is_unmoved(&before, &motions(pids()));
-        pids().chain(stopped).for_each(|pid| signal(pid, Signal::SIGCONT));
+        processes::signal(pids().chain(stopped), Signal::SIGCONT);
         if was_still {
             outcome
         } else {
@@ -73,12 +72,7 @@ pub fn end_pauses() {
 
 /// Ends a pause during which an earlier agent was killed.
 pub fn resume(postmaster: Process) {
-    processes::of_compute(postmaster).into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
-}
-
-/// `Process` would pass over one whose first thread has exited.
-fn signal(pid: u32, signal: Signal) {
-    nix::sys::signal::kill(Pid::from_raw(pid as i32), signal).ok();
+    processes::signal(processes::of_compute(postmaster), Signal::SIGCONT);
 }
 
 fn motions(pids: impl Iterator<Item = u32>) -> BTreeMap<u32, Motion> {

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::{fs, io};
 
 use flint_host::DiskUsage;
-use flint_host::process::Process;
+use flint_host::process::{Process, Signal};
 use flint_proto::agent_api::Name;
 use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -68,6 +68,10 @@ pub fn of_compute(postmaster: Process) -> Vec<u32> {
         }
     }
     found.into_iter().collect()
+}
+
+pub fn signal(pids: impl IntoIterator<Item = u32>, signal: Signal) {
+    pids.into_iter().filter_map(Process::find).for_each(|process| process.signal(signal));
 }
 
 /// The CPU time of these processes, and of the children that they have waited for.
