@@ -115,7 +115,7 @@ impl Compute {
             if spec.role == Role::Primary {
                 self.epochs.grant(&self.host.storage(&spec), how.epoch).await?;
             }
-            self.end_run(if clean { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
+            self.end_run(clean, Duration::ZERO).await?;
             self.launch(&spec, how).await
         };
         let result = attempt.await;
@@ -125,7 +125,7 @@ impl Compute {
             // A primary that has opened must stop cleanly, or its unlogged relations are lost.
             let has_opened = self.run.as_ref().is_some_and(Run::says_ready);
             let stops_cleanly = has_opened && error.code == BAD_SETTING;
-            self.end_run(if stops_cleanly { CLEAN_STOP_WAIT } else { Duration::ZERO }).await?;
+            self.end_run(stops_cleanly, Duration::ZERO).await?;
         }
         self.restart_pause = RESTART_PAUSE_MIN;
         result
@@ -222,20 +222,13 @@ impl Compute {
         if was_running && drain_millis > 0 {
             self.drain(Duration::from_millis(drain_millis.into())).await?;
         }
-        let patience = if was_running { CLEAN_STOP_WAIT } else { Duration::ZERO };
         if let Some(run) = self.run.as_ref().filter(|_| has_successor) {
             // Without the file the stop only takes longer.
             data_dir::put(&run.data_dir, "flint_has_successor", b"").ok();
-            run.stop(&self.host.layout, self.host.postgres.dir(), patience).await?;
-            // Clients wait for the successor, whose syncs the removal would slow on a shared disk.
-            let dir = run.data_dir.clone();
-            tokio::spawn(async move {
-                tokio::time::sleep(HANDOVER_TIME).await;
-                data_dir::discard(dir);
-            });
-            self.run = None;
         }
-        self.end_run(patience).await?;
+        // Clients wait for a successor, whose syncs the removal would slow on a shared disk.
+        let removal_delay = if has_successor { HANDOVER_TIME } else { Duration::ZERO };
+        self.end_run(was_running, removal_delay).await?;
         self.status.send_replace(None);
         self.epochs = Epochs::default();
         if forget {
@@ -333,7 +326,7 @@ impl Compute {
             }
         };
         let needed_before = self.run.as_ref().and_then(Run::control_file).map(|it| it.settings());
-        self.end_run(Duration::ZERO).await?;
+        self.end_run(false, Duration::ZERO).await?;
         let mut bundle = storage.bundle_at_end(&branch).await?;
         let mut minimums = launch::control_file(&bundle)?.settings();
         if let Some(lsn) = delay::start_lsn(&host, spec, branch.end_lsn).await? {
@@ -383,10 +376,16 @@ impl Compute {
         tokio::time::timeout(ANSWER_WAIT, verdict).await.map_err(|_| ApiError::unavailable(silent))
     }
 
-    async fn end_run(&mut self, patience: Duration) -> anyhow::Result<()> {
+    /// Stops the run, and has its data directory removed after `removal_delay`.
+    async fn end_run(&mut self, cleanly: bool, removal_delay: Duration) -> anyhow::Result<()> {
         if let Some(run) = &self.run {
+            let patience = if cleanly { CLEAN_STOP_WAIT } else { Duration::ZERO };
             run.stop(&self.host.layout, self.host.postgres.dir(), patience).await?;
-            data_dir::discard(run.data_dir.clone());
+            let dir = run.data_dir.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(removal_delay).await;
+                data_dir::discard(dir);
+            });
             self.run = None;
         }
         Ok(())
