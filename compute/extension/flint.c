@@ -94,9 +94,6 @@ define_settings(void)
 
 	/* A compute cannot recover from its own data directory, so the agent restarts it. */
 	SetConfigOption("restart_after_crash", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
-
-	/* The prefetcher would fetch the very pages that replay is going to skip. */
-	SetConfigOption("recovery_prefetch", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
 }
 
 static void

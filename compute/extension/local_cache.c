@@ -265,6 +265,20 @@ find(const BufferTag *tag, pg_crc32c *crc)
 }
 
 /*
+ * Has the kernel start to read a page, and returns false if it is not cached.
+ * If its slot goes to another page meanwhile, that read is merely wasted.
+ */
+bool
+local_cache_prefetch(const BufferTag *tag)
+{
+	pg_crc32c	crc;
+	SlotNumber	number = is_off() ? NO_SLOT : find(tag, &crc);
+
+	return number != NO_SLOT &&
+		posix_fadvise(fd, offset_of(number), BLCKSZ, POSIX_FADV_WILLNEED) == 0;
+}
+
+/*
  * Reads the first of these consecutive blocks if it is cached, with those that
  * follow it in the file too.  Returns how many blocks it has read.
  */

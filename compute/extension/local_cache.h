@@ -15,6 +15,7 @@ extern void local_cache_install(void);
 extern void local_cache_start(void);
 
 extern bool local_cache_contains(const BufferTag *tag);
+extern bool local_cache_prefetch(const BufferTag *tag);
 extern int	local_cache_read(const BufferTag *first, void **pages, int count);
 extern void local_cache_write(const BufferTag *first, const void *const *pages, int count);
 

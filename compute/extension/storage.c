@@ -19,6 +19,7 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xloginsert.h"
+#include "access/xlogprefetcher.h"
 #include "catalog/pg_tablespace_d.h"
 #include "commands/tablespace.h"
 #include "miscadmin.h"
@@ -317,6 +318,14 @@ storage_prefetch(SMgrRelation relation, ForkNumber fork, BlockNumber first, int 
 	BufferTag	tag = tag_of(relation, fork, first);
 	BlockNumber size;
 
+	/*
+	 * The WAL prefetcher names blocks of records that are yet to be replayed,
+	 * so their relations may not exist.  Replay will read those that are in
+	 * the local cache and skip nearly all others, so ask storage for nothing.
+	 */
+	if (AmStartupProcess())
+		return local_cache_prefetch(&tag);
+
 	if (is_local(relation, fork, &size))
 		return mdprefetch(relation, fork, first, count);
 	if (size == NO_FORK || (uint64) first + count > size)
@@ -455,6 +464,7 @@ storage_install(void)
 	};
 
 	smgrregister(&manager);
+	redo_prefetch_any_block = true;
 	smgr_database_changed_hook = database_changed;
 	smgr_stored_bytes_hook = stored_bytes;
 	smgr_has_relations_hook = has_relations;

@@ -87,7 +87,6 @@ pub fn fixed(
     set("unix_socket_directories", &".");
     set("ssl", &host.sql_tls.is_some());
     set("restart_after_crash", &"off");
-    set("recovery_prefetch", &"off");
     if let Some((epoch, lsn)) = epoch {
         set("flint.epoch", &epoch);
         set("flint.epoch_start", &lsn);

@@ -12,7 +12,7 @@ const PREPARED: &str = "max_prepared_transactions";
 const ISOLATION: &str = "default_transaction_isolation";
 
 /// The settings that a user may not give, each with the reason. A final `*` makes a prefix.
-const RESERVED: [(&[&str], &str); 10] = [
+const RESERVED: [(&[&str], &str); 9] = [
     (
         &[
             "flint.tenant",
@@ -51,7 +51,6 @@ const RESERVED: [(&[&str], &str); 10] = [
     (&["logging_collector", "log_destination"], "Flint keeps the log; see `flint logs`"),
     (&["restart_after_crash"], "after a crash, Flint starts an endpoint again from storage"),
     (&["hot_standby"], "a replica has to take queries"),
-    (&["recovery_prefetch"], "a replica replays only into the pages that it has"),
     (&["recovery_target*"], "a replica follows its branch to the end"),
 ];
 const ONLY_FOR_A_REPLICA: &str = "it would delay every replica of the branch; give it to one";
