@@ -35,12 +35,17 @@ def delete_by(primary: Sql, begin: Begin, xids: int, gap: int, nested: bool) -> 
         )
 
 
+def insert_by_one_transaction(primary: Sql, begin: Begin) -> None:
+    begin().execute(f"insert into t select generate_series(1, {ROWS})")
+
+
 def insert_by_transactions(primary: Sql, begin: Begin) -> None:
     for _ in range(1000):
         begin().execute("insert into t values (1)")
 
 
 SCENARIOS: dict[str, Callable[[Sql, Begin], None]] = {
+    "large-xact": insert_by_one_transaction,
     "few-xacts": partial(delete_by, xids=4, gap=0, nested=False),
     "many-xacts": partial(delete_by, xids=100, gap=0, nested=False),
     "many-xacts-wide-apart": partial(delete_by, xids=100, gap=1000, nested=False),
@@ -80,6 +85,7 @@ def test_open_transactions(cluster: Flint, plain: PlainDisk, scenario: str) -> N
             session = sessions.enter_context(standby.connect())
             backend = session.info.backend_pid
             pin(standby.host_pid(backend) if isinstance(standby, Endpoint) else backend)
+            ms_per_scan(session, 1)  # The first scan fetches the pages, and must not set the pace.
             sides[name] = partial(ms_per_scan, session, 1 + int(30 / ms_per_scan(session, 3)))
         report(scenario, "ms a scan", alternate(sides, 61))
 
