@@ -106,8 +106,6 @@ def test_commit_to_visible(flint: Flint, plain: PlainDisk) -> None:
     for server in flint.primary, stock.primary:
         load(server, 10)
         server.sql("create table probe as select 0 n")
-    replica = flint.start("replica")
-    replica.catch_up(flint.primary)
     stock.settle()
     quiesce()
 
@@ -115,6 +113,7 @@ def test_commit_to_visible(flint: Flint, plain: PlainDisk) -> None:
         taken = []
         writing = running("pgbench", "-n", "-Mprepared", "-c4", "-R500", "-T600", primary.url)
         with writing, primary.connect() as writer, replica.connect() as reader:
+            value(reader, "select n from probe")
             for _ in range(500):
                 time.sleep(0.007)
                 writer.execute("begin")
@@ -126,8 +125,15 @@ def test_commit_to_visible(flint: Flint, plain: PlainDisk) -> None:
                 taken.append((time.perf_counter() - began) * 1000)
         return taken
 
+    def on_new_replica() -> list[float]:
+        """A replica streams from any safekeeper, and a follower is a hop further from the commit."""
+        replica = flint.start("replica")
+        taken = delays(flint.primary, replica)
+        flint.run("endpoint", "delete", replica.name)
+        return taken
+
     sides = {
-        "Flint": partial(delays, flint.primary, replica),
+        "Flint": on_new_replica,
         PEER: partial(delays, stock.primary, stock.standbys[0]),
     }
     report_latencies("Commit to visible, at 500 a second", "ms", alternate(sides, 9), 9)

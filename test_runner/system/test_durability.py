@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from fixtures.computes import evict, local_checkpoint, restart_primary, waits_for
+from fixtures.computes import evict, is_waiting, local_checkpoint, restart_primary, waits_for
 from fixtures.postgres import value
 from fixtures.wait import wait_until
 from fixtures.workloads import start_publisher, subscribe_to
