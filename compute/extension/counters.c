@@ -40,6 +40,7 @@ const char *const counter_names[COUNTERS] = {
 	[COUNTER_HELD_PAGES_READ] = "held_pages_read",
 	[COUNTER_INDEX_HINTS_SET] = "index_hints_set",
 	[COUNTER_INDEX_ENTRIES_SKIPPED] = "index_entries_skipped",
+	[COUNTER_INDEX_HINT_RECORDS] = "index_hint_records",
 	[COUNTER_STANDBY_SAFE_FLAGS_CLEARED] = "standby_safe_flags_cleared",
 	[COUNTER_PAGES_WARMED] = "pages_warmed",
 	[COUNTER_REPLAY_BLOCKS_SKIPPED] = "replay_blocks_skipped",

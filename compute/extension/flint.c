@@ -31,10 +31,12 @@
 #include "flint.h"
 #include "full_disk.h"
 #include "held.h"
+#include "index_hints.h"
 #include "kept.h"
 #include "local_cache.h"
 #include "login_check.h"
 #include "lsn_wait.h"
+#include "oldest_snapshot.h"
 #include "page_client.h"
 #include "pusher.h"
 #include "quorum.h"
@@ -292,6 +294,8 @@ _PG_init(void)
 	signer_install();
 	subscriptions_install();
 	alter_system_install();
+	oldest_snapshot_install();
+	index_hints_install();
 	handover_install();
 	slots_install();
 	statistics_install();

@@ -2,8 +2,8 @@
  * janitor.c
  *	  The background worker that looks after a compute: it sizes
  *	  and warms the caches, releases the pages that need holding no longer,
- *	  logs statistics, watches the disk and the WAL receiver, and deals with
- *	  the agent.
+ *	  logs statistics and index hints, watches the disk and the WAL receiver,
+ *	  and deals with the agent.
  */
 #include "postgres.h"
 
@@ -27,12 +27,15 @@
 #include "flint.h"
 #include "full_disk.h"
 #include "held.h"
+#include "index_hints.h"
 #include "kept.h"
 #include "local_cache.h"
 #include "login_check.h"
+#include "oldest_snapshot.h"
 #include "orders.h"
 #include "report.h"
 #include "tenant_limits.h"
+#include "versions.h"
 #include "warm.h"
 
 #define ROUND_MS 500
@@ -206,8 +209,13 @@ flint_janitor_main(Datum argument)
 		disk_share_trim_wal();
 		replace_silent_receiver();
 		warm_write_list_if_asked();
-		if (!RecoveryInProgress())
+		if (RecoveryInProgress())
+			oldest_snapshot_advance(versions_replayed_lsn());
+		else
+		{
+			index_hints_log_if_due();
 			statistics_log_if_due();
+		}
 
 		began = GetCurrentTimestamp();
 		if ((began >= next_sweep || disk_share_may_be_exceeded()) && !RecoveryInProgress())

@@ -26,6 +26,7 @@
 #include "counters.h"
 #include "epoch.h"
 #include "flint.h"
+#include "oldest_snapshot.h"
 #include "page_client.h"
 #include "quorum.h"
 #include "report.h"
@@ -47,6 +48,7 @@ typedef struct pg_attribute_packed() ReadRequest
 	RelFileLocator locator;
 	uint8		fork;
 	uint64		oldest_running_xid;
+	XLogRecPtr	oldest_snapshot;
 	BlockNumber blocks[REQUEST_BLOCKS_MAX];
 } ReadRequest;
 
@@ -85,7 +87,7 @@ typedef enum Outcome
 
 static void handle_interrupts(void);
 
-static Wire wire = {"FLPG", 2, REPLY_TIMEOUT_MS_MAX, handle_interrupts};
+static Wire wire = {"FLPG", 3, REPLY_TIMEOUT_MS_MAX, handle_interrupts};
 static int	server_count;
 static unsigned server_choice;
 static uint32 wait_event;
@@ -360,6 +362,7 @@ begin_read_request(ReadRequest *body, const BufferTag *first, int count)
 	body->locator = BufTagGetRelFileLocator(first);
 	body->fork = BufTagGetForkNum(first);
 	body->oldest_running_xid = oldest_running_xid();
+	body->oldest_snapshot = oldest_snapshot_lsn();
 	return offsetof(ReadRequest, blocks) + count * sizeof(BlockNumber);
 }
 

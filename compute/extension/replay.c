@@ -29,7 +29,9 @@
 
 #include "counters.h"
 #include "flint.h"
+#include "index_hints.h"
 #include "local_cache.h"
+#include "oldest_snapshot.h"
 #include "versions.h"
 
 /* A record with neither of these flags is always replayed in full. */
@@ -131,12 +133,38 @@ extend_to_block(SMgrRelation relation, const DecodedBkpBlock *block)
 					   Min(block->blkno - size + 1, PG_INT32_MAX), true);
 }
 
+/*
+ * A page that we have would never get the primary's hints from storage.  While
+ * a snapshot is too old for them they are dropped, and our own scans set them.
+ */
+static void
+take_hints(const IndexPageHints *hints, XLogRecPtr end)
+{
+	BufferTag	tag;
+	Buffer		buffer;
+
+	InitBufferTag(&tag, &hints->locator, MAIN_FORKNUM, hints->blkno);
+	oldest_snapshot_advance(end);
+	if (oldest_snapshot_lsn() < end || skip_if_absent(&tag, 1, end))
+		return;
+	buffer = XLogReadBufferExtended(hints->locator, MAIN_FORKNUM, hints->blkno,
+									RBM_NORMAL_NO_LOG, InvalidBuffer);
+	if (BufferIsValid(buffer))
+	{
+		index_hints_add(buffer, hints, true);
+		ReleaseBuffer(buffer);
+	}
+}
+
 static bool
 skip_record(XLogReaderState *record)
 {
 	BufferTag	tags[XLR_MAX_BLOCK_ID + 1];
 	int			count = 0;
+	IndexPageHints hints;
 
+	if (index_hints_decode(record, &hints))
+		take_hints(&hints, record->EndRecPtr);
 	if (!XLogRecHasAnyBlockRefs(record))
 		return false;
 

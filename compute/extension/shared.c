@@ -27,7 +27,7 @@ typedef struct Region
 	bool		is_locks;
 } Region;
 
-static Region regions[32];
+static Region regions[48];
 static int	region_count;
 
 void

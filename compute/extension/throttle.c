@@ -69,10 +69,23 @@ throttle_note_ingested(XLogRecPtr lsn)
 	}
 }
 
+static XLogRecPtr
+allowed_end(void)
+{
+	return pg_atomic_read_u64(&throttle->ingested) + lag_mb_max * MB;
+}
+
 static bool
 is_behind(void)
 {
-	return last_end > pg_atomic_read_u64(&throttle->ingested) + lag_mb_max * MB;
+	return last_end > allowed_end();
+}
+
+/* Can a primary write WAL that it could do without, and not be held back or refused for it? */
+bool
+throttle_has_room(void)
+{
+	return GetXLogInsertRecPtr() < allowed_end() && !full_disk_exists();
 }
 
 /* A query that only reads can write some WAL too, when it prunes a page. */

@@ -10,5 +10,6 @@
 extern void throttle_start(void);
 extern void throttle_install(void);
 extern void throttle_note_ingested(XLogRecPtr lsn);
+extern bool throttle_has_room(void);
 
 #endif

@@ -6,6 +6,7 @@
 
 #include "access/gist.h"
 #include "access/heapam_xlog.h"
+#include "access/standbyhints.h"
 #include "access/xlog_internal.h"
 #include "access/xlogutils.h"
 #include "catalog/pg_control.h"
@@ -95,6 +96,16 @@ set_all_visible(int block_id)
 		UnlockReleaseBuffer(buffer);
 }
 
+/* Ingest stores a record without blocks only if it has index hints for this page. */
+static void
+add_index_hints(Page page)
+{
+	IndexPageHints hints = {0};
+
+	memcpy(&hints, XLogRecGetData(reader), Min(XLogRecGetDataLen(reader), sizeof(hints)));
+	(void) IndexPageAddHints(page, &hints, false);
+}
+
 static void
 redo(void)
 {
@@ -167,9 +178,15 @@ ApplyRecord(const BufferTag *tag, Page page, XLogRecord *record, XLogRecPtr end)
 	MemoryContext outer = MemoryContextSwitchTo(record_context);
 
 	decode(record, end);
-	BuffersBegin(reader, tag, page);
-	redo();
-	BuffersEnd();
+	if (record->xl_rmid == RM_XLOG_ID && (record->xl_info & XLR_RMGR_INFO_MASK) == XLOG_NOOP &&
+		!XLogRecHasAnyBlockRefs(reader))
+		add_index_hints(page);
+	else
+	{
+		BuffersBegin(reader, tag, page);
+		redo();
+		BuffersEnd();
+	}
 	if (record->xl_info & XLR_CHECK_CONSISTENCY)
 		check_consistency(page, tag->blockNum);
 

@@ -18,7 +18,7 @@ use flint_service::tar;
 
 use crate::branch::Branch;
 use crate::error::ReadResult;
-use crate::pages::Pages;
+use crate::pages::{Pages, Recipient};
 use crate::state::{Cluster, IngestProgress, Relation, Tables, relation_keys, zero_page};
 use crate::store::{Key, StoreView};
 use crate::{bundle, position, slru};
@@ -153,7 +153,8 @@ impl<'a> Export<'a> {
             for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
                 let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
                 let mut reader = self.pages.reader_at(self.branch, self.at)?;
-                let pages = reader.read_to_send(rel, fork, &Vec::from_iter(blocks), None)?;
+                let pages =
+                    reader.read_to_send(rel, fork, &Vec::from_iter(blocks), Recipient::Stock)?;
                 drop(reader);
                 out.write_all(&pages)?;
             }

@@ -29,6 +29,7 @@ use crate::branch::Branch;
 use crate::connections::{Connection, Connections, NoRoom, Phase};
 use crate::error::{ReadError, ReadResult};
 use crate::fairness::{Counted, set_short_time_slice};
+use crate::pages::Recipient;
 use crate::server::Server;
 use crate::slru;
 use crate::state::relations_in;
@@ -233,9 +234,12 @@ impl PageService {
         view.waits = matches!(query, Query::DatabaseSize { .. });
         let reply = match *query {
             Query::Sizes(rel) => Reply::Sizes(reader.relation(rel)?.sizes),
-            Query::Read { rel, fork, ref blocks, oldest_running_xid } => {
-                let oldest = Some(oldest_running_xid).filter(|xid| xid.get() != 0);
-                Reply::Pages { lsn, pages: reader.read_to_send(rel, fork, blocks, oldest)? }
+            Query::Read { rel, fork, ref blocks, oldest_running_xid, oldest_snapshot } => {
+                let to = Recipient::Compute {
+                    oldest_running: Some(oldest_running_xid).filter(|xid| xid.get() != 0),
+                    oldest_snapshot: Some(oldest_snapshot).filter(|lsn| *lsn != Lsn::ZERO),
+                };
+                Reply::Pages { lsn, pages: reader.read_to_send(rel, fork, blocks, to)? }
             }
             Query::SlruPage { kind, page } => Reply::SlruPage(slru::serve(view, kind, page)?),
             Query::UnloggedChunk(tag) => {

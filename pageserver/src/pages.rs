@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Bytes, BytesMut};
+use flint_pg::index::{self, Kind};
 use flint_pg::{BlockNumber, BlockTag, Fork, FullXid, Lsn, PAGE_SIZE, RelFileLocator, page};
 
 use crate::branch::Branch;
@@ -56,6 +57,17 @@ struct Pending {
     may_store: bool,
 }
 
+/// Who gets the pages of a read, which decides what hints they carry.
+#[derive(Clone, Copy)]
+pub enum Recipient {
+    /// A heap's pages get hint bits for the transactions before `oldest_running`. An index page gets
+    /// the standby-safe flag if it has no version after `oldest_snapshot`.
+    Compute { oldest_running: Option<FullXid>, oldest_snapshot: Option<Lsn> },
+    /// Index pages lose their marks. The WAL that stock goes on to replay may be from a primary that
+    /// never had one of them, and may put a live row into that posting list.
+    Stock,
+}
+
 pub struct Pages {
     redo: RedoPool,
     cache: FairCache<BlockTag, CachedPage>,
@@ -104,14 +116,13 @@ impl PageReader<'_> {
         Ok(relation)
     }
 
-    /// Returns blocks, which must ascend, one after the other and as a compute takes them. A heap's
-    /// pages get hint bits for the transactions before `oldest_running`.
+    /// Returns blocks, which must ascend, one after the other and with their hints and checksums.
     pub fn read_to_send(
         &mut self,
         rel: RelFileLocator,
         fork: Fork,
         blocks: &[BlockNumber],
-        oldest_running: Option<FullXid>,
+        to: Recipient,
     ) -> ReadResult<Bytes> {
         let relation = self.relation(rel)?;
         let pages = self.read_of((rel, relation), fork, blocks);
@@ -122,16 +133,55 @@ impl PageReader<'_> {
             let key = |block| Key::Page(BlockTag { rel, fork, block });
             self.view.read_ahead(key(first)..=key(last.saturating_add(AHEAD_BLOCKS)));
         }
+        let (mut pages, versions) = pages?;
+        if fork == Fork::Main {
+            self.vouch_for_marks(rel, &mut pages, &versions, to)?;
+        }
+        let oldest_running = match to {
+            Recipient::Compute { oldest_running, .. } => oldest_running,
+            Recipient::Stock => None,
+        };
         let oldest_running = oldest_running.filter(|_| fork == Fork::Main && relation.is_heap());
         let hints = &self.pages.heap_hints;
         let mut hinter =
             oldest_running.map(|it| hints.hinter(self.branch.attachment, &mut self.view, it));
-        let mut pages = pages?;
         for (page, block) in pages.chunks_mut(PAGE_SIZE).zip(blocks) {
             hinter.as_mut().map(|hinter| hinter.set(page)).transpose()?;
             page::set_checksum(page, *block);
         }
         Ok(pages.freeze())
+    }
+
+    /// An entry was marked before the record that brought the mark here, whether that is an image or
+    /// a hint, and its row's deletion had committed by then. So a page's marks are true for every
+    /// snapshot from its newest version on.
+    fn vouch_for_marks(
+        &mut self,
+        rel: RelFileLocator,
+        pages: &mut [u8],
+        versions: &[Lsn],
+        to: Recipient,
+    ) -> ReadResult<()> {
+        for (page, version) in pages.chunks_mut(PAGE_SIZE).zip(versions) {
+            if let Recipient::Compute { oldest_snapshot, .. } = to
+                && oldest_snapshot < Some(*version)
+            {
+                continue;
+            }
+            if let Some(kind) = Kind::of(page).filter(|kind| kind.has_marks(page))
+                && self.is_of_kind(rel, Fork::Main, kind)?
+            {
+                match to {
+                    Recipient::Compute { .. } => kind.set_standby_safe(page, true),
+                    Recipient::Stock => kind.remove_marks(page),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_of_kind(&mut self, rel: RelFileLocator, fork: Fork, kind: Kind) -> ReadResult<bool> {
+        Ok(kind != Kind::LikeBtree || index::is_btree_metapage(&self.read(rel, fork, 0..1)?[0]))
     }
 
     /// Returns the blocks as of the view, without checksums.
@@ -142,17 +192,18 @@ impl PageReader<'_> {
         blocks: Range<BlockNumber>,
     ) -> ReadResult<Vec<Bytes>> {
         let relation = self.relation(rel)?;
-        let pages = self.read_of((rel, relation), fork, &Vec::from_iter(blocks))?.freeze();
+        let pages = self.read_of((rel, relation), fork, &Vec::from_iter(blocks))?.0.freeze();
         Ok(pages.chunks(PAGE_SIZE).map(|page| pages.slice_ref(page)).collect())
     }
 
     /// Each page is rebuilt in its place in the result, since copies are most of a scan's work.
+    /// It also gives the LSN of each existing page's newest version.
     fn read_of(
         &mut self,
         (rel, relation): (RelFileLocator, Relation),
         fork: Fork,
         blocks: &[BlockNumber],
-    ) -> ReadResult<BytesMut> {
+    ) -> ReadResult<(BytesMut, Vec<Lsn>)> {
         let at = self.view.lsn();
         if !relation.exists() {
             return Err(ReadError::NoRelation { rel, lsn: at });
@@ -176,15 +227,18 @@ impl PageReader<'_> {
         };
 
         let mut out = BytesMut::with_capacity(blocks.len() * PAGE_SIZE);
+        let mut versions = Vec::with_capacity(found.len());
         let (mut jobs, mut pending, mut job_bytes) = (Vec::new(), Vec::new(), 0);
         let cost_min = if blocks.len() > 1 { SCAN_COST_MIN } else { 0 };
         for (index, (tag, cached, is_current)) in found.iter().enumerate() {
             if let Some(cached) = cached.as_ref().filter(|_| *is_current) {
                 out.extend_from_slice(&cached.page);
+                versions.push(cached.lsn);
             } else {
                 let alone = || self.view.chain_within(self::wanted(*tag, cached), CHAIN_BYTES_MAX);
                 let chain = chains.next().flatten().map_or_else(alone, Ok)?;
                 let chain = self.complete(*tag, chain)?;
+                versions.push(chain.newest);
                 let earlier = cached.as_ref().filter(|_| chain.from_known).map_or(0, |it| it.cost);
                 let cost = earlier + STEP_COST * chain.runs + chain.changes.len();
                 let page = Pending {
@@ -221,7 +275,7 @@ impl PageReader<'_> {
             }
         }
         out.resize(blocks.len() * PAGE_SIZE, 0);
-        Ok(out)
+        Ok((out, versions))
     }
 
     /// Rebuilds a page for an extent, and returns it with the LSN of its newest version.
@@ -278,9 +332,12 @@ impl PageReader<'_> {
     fn finish(&mut self, pending: Pending, out: &mut [u8], cost_min: usize) -> ReadResult<()> {
         let Pending { index, tag, lsn, mut cost, may_store } = pending;
         let page = &mut out[index * PAGE_SIZE..][..PAGE_SIZE];
-        page::clear_standby_safe_flag(page, tag.block, || {
-            self.read(tag.rel, tag.fork, 0..1).map(|mut first| first.remove(0))
-        })?;
+        if let Some(kind) = Kind::of(page).filter(|kind| kind.is_standby_safe(page))
+            && (kind != Kind::LikeBtree || tag.block != 0)
+            && self.is_of_kind(tag.rel, tag.fork, kind)?
+        {
+            kind.set_standby_safe(page, false);
+        }
         if cost >= cost_min && !page::is_new(page) {
             let (page, through) = (Bytes::copy_from_slice(page), self.view.lsn());
             if may_store

@@ -109,6 +109,34 @@ def test_dead_head(cluster: Flint, plain: PlainDisk, kind: Kind) -> None:
     report(f"Dead head, {kind}", "buffers", {name: [n] for name, n in touched.items()})
 
 
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_first_scan_past_marked_entries(cluster: Flint, kind: Kind) -> None:
+    primary = restart_primary(cluster, **SETTINGS)
+    kind.create_dead_head(primary)
+    touched = {"the hinted primary": kind.head_buffers(primary)}
+    touched["a new replica"] = kind.head_buffers(cluster.start("replica", **SETTINGS), runs=1)
+    touched["the restarted primary"] = kind.head_buffers(primary.restart(), runs=1)
+    report(f"First scan, {kind}", "buffers", {name: [n] for name, n in touched.items()})
+
+
+@pytest.mark.parametrize(("scale", "clients"), [(1, 16), (20, 1), (20, 16)])
+def test_wal_of_hints(cluster: Flint, scale: int, clients: int) -> None:
+    primary = cluster.primary
+    primary.sql("create extension pg_walinspect")
+    run("pgbench", "-i", "-q", "-s", scale, primary.url)
+    start = primary.flush_wal()
+    run("pgbench", "-n", "-M", "prepared", "-c", clients, "-t", 16_000 // clients, primary.url)
+    # The janitor logs the hints that it has put off within a second of the last write.
+    primary.sql("select pg_sleep(2)")
+    [(hints, total)] = primary.sql(
+        f"""select coalesce(sum(combined_size) filter (where kind = 'XLOG/NOOP'), 0),
+                   sum(combined_size)
+            from pg_get_wal_stats('{start}', '{primary.flush_wal()}', true) stats (kind)"""
+    )
+    title = f"Hint records in pgbench's WAL, scale {scale}, clients: {clients}"
+    report(title, "bytes", {"all WAL": [float(total)], "hints": [float(hints)]})
+
+
 def test_unhinted_scan(cluster: Flint, plain: PlainDisk) -> None:
     standbys: dict[str, Sql] = {
         "Flint replica": cluster.start("replica", shared_buffers="16MB"),

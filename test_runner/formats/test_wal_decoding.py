@@ -20,7 +20,7 @@ LOCK = itemgetter("xid", "database", "relation")
 
 # The types that no workload here can write. Crafted records cover them.
 UNREACHABLE = {
-    ("XLOG", "NOOP"),  # nothing writes it
+    ("XLOG", "NOOP"),  # stock never writes it
     ("XLOG", "END_OF_RECOVERY"),  # stock writes it only on a new timeline
     ("XLOG", "OVERWRITE_CONTRECORD"),  # refused
     ("Heap", "HOT_UPDATE+INIT"),  # a HOT update's page is never empty

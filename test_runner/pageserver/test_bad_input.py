@@ -121,7 +121,7 @@ def test_garbage_on_both_ports(plain, pageserver):
 
     with pytest.raises(FrameError, match="REFUSED: the token is wrong"):
         hello(new_id(), new_id(), "guess")
-    with pytest.raises(FrameError, match="REFUSED: .* version 1 .* version 2"):
+    with pytest.raises(FrameError, match="REFUSED: .* version 1 .* version 3"):
         hello(tenant, branch.id, token, version=1)
     with pytest.raises(FrameError, match="RETRY: .* not attached"):
         hello(new_id(), branch.id, token)
@@ -136,7 +136,7 @@ def test_garbage_on_both_ports(plain, pageserver):
             (b"?", b"", "no request with the tag"),
             (b"S", b"short", "too short"),
             (b"L", struct.pack("<BQ", 9, 0), "no SLRU of kind 9"),
-            (b"R", struct.pack("<IIIBQ129I", *PG_PROC, 0, 0, *range(129)), "not 129"),
+            (b"R", struct.pack("<IIIBQQ129I", *PG_PROC, 0, 0, 0, *range(129)), "not 129"),
         ]:
             client.ask(tag, lsn, rest)
             with pytest.raises(FrameError, match=f"REFUSED: .*{cause}"):

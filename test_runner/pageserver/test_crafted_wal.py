@@ -63,6 +63,56 @@ def test_the_standby_safe_flag_is_cleared_on_btree_pages_only(plain, craft):
         assert body(look_alike) == body(flagged)
 
 
+@pytest.mark.parametrize("redo", ["native", "postgres"])
+def test_index_hints_apply_to_one_version_and_hold_from_their_record(plain, craft, redo):
+    server = plain.primary("first", stock_pg())
+    server.sql("create table t as select generate_series(1, 100) as i", "create index i on t (i)")
+    index, table = (Rel(1663, 5, server.value(f"select pg_relation_filenode('{n}')")) for n in "it")
+    server.stop()
+    leaf = (server.dir / f"base/5/{index.number}").read_bytes()[PAGE_SIZE:]
+    # Its line pointers would reach beyond the page.
+    damaged = leaf[:12] + b"\xff\xff" + leaf[14:]
+
+    crafted = craft(server)
+    wal, every = crafted.wal, b"\xff" * 52
+
+    def write(rel, number, page):
+        insertion = [Block(rel, number, image=page)]
+        if redo == "native":
+            return wal.image(rel, number, page)
+        return wal.record(11, 0x00, struct.pack("<H", 1), blocks=insertion)
+
+    written = write(index, 1, leaf)
+    first = wal.hints(index, 1, written, b"\x05")
+    second = wal.hints(index, 1, written, b"\x00\x01")
+    wal.hints(index, 1, written - 8, every)
+    wal.hints(index, 1, written, every + b"\xff")
+    wal.record(XLOG, 0x20, b"LPD1")
+    wal.hints(index, 9, 0, every)
+    wal.hints(TABLE, 0, 0, every)
+    wal.hints(index, 3, wal.image(index, 3, damaged), every)
+    wal.hints(index, 2, 0, every)
+    end = wal.hints(table, 0, write(table, 0, leaf), b"\x01")
+    crafted.push()
+
+    def served(rel, number, lsn, oldest_snapshot):
+        client.oldest_snapshot = oldest_snapshot
+        [page] = client.read(rel, Fork.MAIN, number, 1, lsn)
+        dead = [entry for entry in range(100) if page[26 + 4 * entry] & 1]
+        return bool(struct.unpack_from("<H", page, BTPO_FLAGS)[0] & STANDBY_SAFE), dead
+
+    with crafted.branch.connect() as client:
+        assert served(index, 1, end, end) == (True, [0, 2, 8])
+        assert served(index, 1, second, second) == (True, [0, 2, 8])
+        for too_old in 0, first, second - 1:
+            assert served(index, 1, second, too_old) == (False, [0, 2, 8])
+        assert served(index, 1, first, first) == (True, [0, 2])
+        assert served(index, 1, written, end) == (False, [])
+        assert client.read(index, Fork.MAIN, 2, 2, end)[0] == ZEROS
+        assert served(table, 0, end, end) == (False, [0])
+        assert (client.sizes(index, end), client.sizes(TABLE, end)) == ({Fork.MAIN: 4}, {})
+
+
 def test_only_a_known_heap_gets_hint_bits(plain, craft):
     server = plain.primary("first", stock_pg())
     server.sql("create table t as select generate_series(1, 100) as i")

@@ -96,11 +96,15 @@ class Reader:
     def renew(self):
         if len(self.snapshots) == SNAPSHOTS_MAX:
             self.snapshots.pop(self.dice.randrange(SNAPSHOTS_MAX))[0].close()
-        self.snapshots.append((snapshot(self.replica), []))
+        try:
+            self.snapshots.append((snapshot(self.replica), []))
+        except (psycopg.OperationalError, psycopg.errors.SerializationFailure) as error:
+            # A login reads catalogs, so replay can cancel that snapshot too.
+            assert "conflict with recovery" in str(error), error
 
     def compare(self):
         """Returns how many comparisons it made, and how many the snapshot had made before."""
-        if not self.snapshots:
+        while not self.snapshots:
             self.renew()
         session, earlier = chosen = self.dice.choice(self.snapshots)
         ended = f"[{session.info.backend_pid}] FATAL:  terminating connection due to conflict"
@@ -189,6 +193,9 @@ def test_index_scans_agree_with_sequential_scans(cluster):
             reader.renew()
         if dice.random() < 0.04:
             dice.choice([evict, evict_buffers])(reader.replica, "t", *INDEXES)
+        # The primary then goes on with the marks that storage has.
+        if dice.random() < 0.02:
+            evict(primary, *INDEXES)
         for _ in range(3):
             made, age = reader.compare()
             comparisons, longest = comparisons + made, max(longest, age)
@@ -199,3 +206,4 @@ def test_index_scans_agree_with_sequential_scans(cluster):
     hints = [counter(reader.replica, name) for name in ("index_hints_set", "index_entries_skipped")]
     print(f"\n{comparisons} comparisons, up to {longest} in a snapshot; set and used: {hints}")
     assert min(hints) > COMPARISONS / 10 and longest > 100
+    assert counter(primary, "index_hint_records") > COMPARISONS / 500

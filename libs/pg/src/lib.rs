@@ -3,6 +3,7 @@
 pub mod control;
 pub mod files;
 pub mod heap;
+pub mod index;
 mod layout;
 mod lsn;
 pub mod page;

@@ -1,6 +1,6 @@
 //! Pages of relations. Every function takes exactly [`PAGE_SIZE`] bytes.
 
-use crate::layout::{Scalar, get, max_align, offset, set};
+use crate::layout::{get, max_align, set};
 use crate::{BlockNumber, Lsn, PAGE_SIZE, sys};
 
 /// Where a page's contents begin, after its header.
@@ -106,62 +106,4 @@ fn portable_checksum(page: &[u8], block: BlockNumber) -> u16 {
         mix(&mut sums, &[[0; 4]; LANES]);
     }
     (sums.into_iter().fold(block, |all, sum| all ^ sum) % 65535 + 1) as u16
-}
-
-/// Where the flags and the page id are in the special space of B-tree, GiST and hash pages.
-const SPECIAL_SIZE: usize = size_of::<sys::BTPageOpaqueData>();
-const FLAGS_OFFSET: usize = offset!(BTPageOpaqueData.btpo_flags);
-const PAGE_ID_OFFSET: usize = offset!(GISTPageOpaqueData.gist_page_id);
-const _: () = assert!(
-    size_of::<sys::GISTPageOpaqueData>() == SPECIAL_SIZE
-        && size_of::<sys::HashPageOpaqueData>() == SPECIAL_SIZE
-        && offset!(GISTPageOpaqueData.flags) == FLAGS_OFFSET
-        && offset!(HashPageOpaqueData.hasho_flag) == FLAGS_OFFSET
-        && offset!(HashPageOpaqueData.hasho_page_id) == PAGE_ID_OFFSET
-);
-
-/// The standby-safe flags. Our patch defines them, so they are not in `sys`.
-const BTP_STANDBY_SAFE: u16 = 1 << 9;
-const F_STANDBY_SAFE: u16 = 1 << 5;
-const LH_STANDBY_SAFE: u16 = 1 << 8;
-
-fn special(page: &[u8]) -> Option<&[u8]> {
-    let start = PAGE_SIZE - SPECIAL_SIZE;
-    (usize::from(get!(page, PageHeaderData.pd_special)) == start).then(|| &page[start..])
-}
-
-fn is_btree_metapage(page: &[u8]) -> bool {
-    special(page).is_some_and(|special| {
-        u32::from(get!(special, BTPageOpaqueData.btpo_flags)) & sys::BTP_META != 0
-            && get!(page[CONTENTS..], BTMetaPageData.btm_magic) == sys::BTREE_MAGIC
-    })
-}
-
-/// Clears the flag that says a standby set this index page's LP_DEAD bits, and
-/// tells whether it did. The checksum is left stale.
-///
-/// GiST and hash pages have a page id. A B-tree's have none, and an extension's
-/// page can look like one, so block 0 of the fork settles it. `first_page` gets
-/// that block at the same LSN (zeros if it is missing), and is called only for
-/// the rare page past block 0 that looks flagged.
-pub fn clear_standby_safe_flag<P: AsRef<[u8]>, E>(
-    page: &mut [u8],
-    block: BlockNumber,
-    first_page: impl FnOnce() -> Result<P, E>,
-) -> Result<bool, E> {
-    let Some(special) = special(page) else { return Ok(false) };
-    let flags = u16::read(&special[FLAGS_OFFSET..]);
-    let flag = match u32::from(u16::read(&special[PAGE_ID_OFFSET..])) {
-        sys::GIST_PAGE_ID => F_STANDBY_SAFE,
-        sys::HASHO_PAGE_ID => LH_STANDBY_SAFE,
-        _ if flags & BTP_STANDBY_SAFE != 0
-            && block != 0
-            && is_btree_metapage(first_page()?.as_ref()) =>
-        {
-            BTP_STANDBY_SAFE
-        }
-        _ => return Ok(false),
-    };
-    (flags & !flag).write(&mut page[PAGE_SIZE - SPECIAL_SIZE + FLAGS_OFFSET..]);
-    Ok(flags & flag != 0)
 }

@@ -2,11 +2,11 @@
 //! compares the rest with Postgres.
 
 use flint_pg::control::{ControlFileError, DbState};
+use flint_pg::index::{self, Kind};
 use flint_pg::slru::{self, Slru};
 use flint_pg::truncate::{self, MapCut};
 use flint_pg::{CATALOG_VERSION, ControlFile, FullXid, Lsn, MultiXactId, Xid, files, heap, page};
 
-const FLAG: u16 = 1 << 9;
 const BTP_LEAF: u16 = 1;
 const BTP_META: u16 = 8;
 
@@ -20,41 +20,39 @@ fn index_page(special_size: u16, flags: u16, magic: u32) -> Vec<u8> {
     page
 }
 
-fn cleared(mut page: Vec<u8>, block: u32, first: Option<&[u8]>) -> Result<Vec<u8>, &'static str> {
-    page::clear_standby_safe_flag(&mut page, block, || first.ok_or("asked"))?;
-    Ok(page)
+#[test]
+fn a_btree_is_known_by_its_metapage() {
+    assert!(index::is_btree_metapage(&index_page(16, BTP_META, 0x053162)));
+    let others = [(16, BTP_META, 0xDBAC0DED), (8, BTP_META, 0x053162), (16, BTP_LEAF, 0x053162)];
+    for (special_size, flags, magic) in others {
+        assert!(!index::is_btree_metapage(&index_page(special_size, flags, magic)));
+    }
+    assert!(!index::is_btree_metapage(&[0; 8192]));
 }
 
 #[test]
-fn a_btree_page_is_known_by_its_metapage() {
-    let btree = index_page(16, BTP_META, 0x053162);
-    let (plain, flagged) = (index_page(16, BTP_LEAF, 0), index_page(16, BTP_LEAF | FLAG, 0));
-    assert!(cleared(flagged.clone(), 1, Some(&btree)) == Ok(plain.clone()));
-
-    let others = [index_page(16, BTP_META, 0xDBAC0DED), index_page(8, BTP_META, 0x053162)];
-    for first in others.iter().chain([&vec![0; 8192]]) {
-        assert!(cleared(flagged.clone(), 1, Some(first)) == Ok(flagged.clone()));
-    }
-    assert_eq!(cleared(flagged.clone(), 1, None), Err("asked"));
-
-    // These need no look at block 0.
-    for (page, block) in [(plain, 1), (index_page(8, FLAG, 0), 1), (vec![0; 8192], 1), (flagged, 0)]
-    {
-        assert!(cleared(page.clone(), block, None) == Ok(page));
-    }
-}
-
-#[test]
-fn gist_and_hash_pages_are_known_by_their_page_ids() {
-    let with_id = |id: u16, flags| {
-        let mut page = index_page(16, flags, 0);
+fn each_kind_of_index_has_its_own_flags_and_marks_only_on_leaves() {
+    const DEAD: u32 = 3 << 15;
+    let page_of = |id: u16, flags, pointer| {
+        let mut page = index_page(16, flags, pointer);
         page[8190..].copy_from_slice(&id.to_ne_bytes());
         page
     };
-    for (id, flag) in [(0xFF81, 1 << 5), (0xFF80, 1 << 8), (0xFF82, 0)] {
-        let all = !FLAG;
-        assert!(cleared(with_id(id, all), 0, None) == Ok(with_id(id, all & !flag)));
+    // The last flags are those of a page that has other data in place of line pointers.
+    for (id, kind, safe, leaf, other) in [
+        (0, Kind::LikeBtree, 1 << 9, BTP_LEAF, BTP_LEAF | 4),
+        (0xFF81, Kind::Gist, 1 << 5, 1, 1 | 2),
+        (0xFF80, Kind::Hash, 1 << 8, 2, 4),
+    ] {
+        let mut page = page_of(id, leaf | safe, DEAD);
+        assert_eq!(Kind::of(&page), Some(kind));
+        assert!(kind.is_standby_safe(&page) && kind.has_marks(&page));
+        kind.set_standby_safe(&mut page, false);
+        kind.remove_marks(&mut page);
+        assert!(page == page_of(id, leaf, 1 << 15));
+        assert!(!kind.has_marks(&page_of(id, other, DEAD)));
     }
+    assert_eq!(Kind::of(&index_page(8, BTP_LEAF, 0)), None);
 }
 
 proptest::proptest! {

@@ -6,7 +6,7 @@ use flint_pg::{BlockNumber, BlockTag, Fork, FullXid, Lsn, Oid, PAGE_SIZE, RelFil
 use crate::frame::{Frame, FrameError, Protocol, put_frame};
 use crate::kept::get_relation;
 
-pub const PROTOCOL: Protocol = Protocol { name: "page", magic: *b"FLPG", version: 2 };
+pub const PROTOCOL: Protocol = Protocol { name: "page", magic: *b"FLPG", version: 3 };
 
 pub const READ_BLOCKS_MAX: u16 = 128;
 /// The longest frame that the server reads after the hello. Every request is shorter.
@@ -49,6 +49,8 @@ pub enum Query {
         blocks: Vec<BlockNumber>,
         /// The reader sees no older transaction as running. 0 asks for no heap hints.
         oldest_running_xid: FullXid,
+        /// No snapshot on the reader's server is older. 0 asks for no standby-safe flags.
+        oldest_snapshot: Lsn,
     },
     /// `page` is numbered as Postgres numbers it.
     SlruPage { kind: SlruKind, page: u64 },
@@ -69,6 +71,7 @@ impl Request {
             b'R' => {
                 let (rel, fork) = (get_relation(body)?, get_fork(body)?);
                 let oldest_running_xid = FullXid::new(body.try_get_u64_le()?);
+                let oldest_snapshot = Lsn::new(body.try_get_u64_le()?);
                 let blocks = Vec::from_iter(std::iter::from_fn(|| body.try_get_u32_le().ok()));
                 let count = blocks.len();
                 if !(1..=READ_BLOCKS_MAX.into()).contains(&count) {
@@ -79,7 +82,7 @@ impl Request {
                 if !blocks.is_sorted_by(|earlier, later| earlier < later) {
                     return malformed("the blocks of a read must ascend".into());
                 }
-                Query::Read { rel, fork, blocks, oldest_running_xid }
+                Query::Read { rel, fork, blocks, oldest_running_xid, oldest_snapshot }
             }
             b'L' => {
                 let kind = body.try_get_u8()?;
@@ -166,7 +169,7 @@ mod tests {
         [9, 8].into_iter().for_each(|lsn| body.put_u64_le(lsn));
         [1663, 5, 16384].into_iter().for_each(|oid| body.put_u32_le(oid));
         body.put_u8(fork);
-        body.put_u64_le(700);
+        [700, 6].into_iter().for_each(|limit| body.put_u64_le(limit));
         blocks.iter().for_each(|block| body.put_u32_le(*block));
         body.put_slice(extra);
         Request::decode(Frame { tag: b'R', body: body.freeze() }).map_err(|error| error.to_string())
@@ -175,8 +178,9 @@ mod tests {
     #[test]
     fn a_read_is_checked_once_at_the_entrance() {
         let rel = RelFileLocator::new(1663, 5, 16384);
-        let oldest_running_xid = FullXid::new(700);
-        let query = Query::Read { rel, fork: Fork::Vm, blocks: vec![7, 9], oldest_running_xid };
+        let (oldest_running_xid, oldest_snapshot) = (FullXid::new(700), Lsn::new(6));
+        let (fork, blocks) = (Fork::Vm, vec![7, 9]);
+        let query = Query::Read { rel, fork, blocks, oldest_running_xid, oldest_snapshot };
         let expected = Request { lsn: Lsn::new(9), unchanged_since: Lsn::new(8), query };
         assert_eq!(read(2, &[7, 9], &[]), Ok(expected));
         assert!(read(4, &[7], &[]).unwrap_err().contains("no fork 4"));

@@ -78,7 +78,7 @@ proptest! {
     #[test]
     fn a_page_request_is_refused_or_within_its_bounds(
         tag in prop::sample::select(&b"SRLDUx"[..]),
-        body in prop::sample::select(vec![24, 25, 28, 33, 37, 41, 44, 45])
+        body in prop::sample::select(vec![24, 25, 28, 33, 45, 49, 52, 53])
             .prop_flat_map(|length| vec(prop_oneof![0..3u8, Just(255)], length)),
     ) {
         let request = page::Request::decode(Frame { tag, body: body.into() });

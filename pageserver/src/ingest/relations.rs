@@ -5,6 +5,7 @@
 //! that hides those of any earlier life.
 
 use bytes::BytesMut;
+use flint_pg::index::Hints;
 use flint_pg::truncate::{self, MapCut};
 use flint_pg::{BlockNumber, BlockTag, Fork, Oid, Record, RelFileLocator};
 use flint_proto::page::READ_BLOCKS_MAX;
@@ -26,6 +27,12 @@ impl Writer<'_> {
         let lsn = record.end();
         let wants_images =
             lsn.get().wrapping_mul(0x9E37_79B9_7F4A_7C15).leading_zeros() >= IMAGE_ODDS_BITS;
+        // Hints can be logged after their relation's drop, and create nothing.
+        if let Some(Hints { tag, .. }) = Hints::of(record)
+            && Some(tag.block) < self.relation(tag.rel)?.size(tag.fork)
+        {
+            self.batch.push(Key::Page(tag), lsn, Version::Change(record.bytes().clone()));
+        }
         for (index, block) in record.blocks().iter().enumerate() {
             let (tag, key) = (block.tag, Key::Page(block.tag));
             let mut relation = self.relation(tag.rel)?;

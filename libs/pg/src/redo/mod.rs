@@ -1,4 +1,4 @@
-//! Redo of the common heap and B-tree records, one page at a time.
+//! Redo of the common heap and B-tree records and of index hints, one page at a time.
 //!
 //! The result is, byte for byte, what Postgres's routines make of the same page. Anything else
 //! is declined and left to them: other kinds of record, images, consistency checks, and any
@@ -16,12 +16,17 @@ mod visibility;
 use bytes::Bytes;
 
 use self::change::Change;
+use crate::index::Hints;
 use crate::{BlockTag, Fork, Lsn, PAGE_SIZE, Record, sys};
 
 /// Applies the record that ends at `end` to one of its blocks, and leaves the checksum stale.
 /// After `None` the page may be half changed.
 pub fn apply(page: &mut [u8; PAGE_SIZE], tag: BlockTag, end: Lsn, record: &Bytes) -> Option<()> {
     let record = &Record::from_stored(end, record.clone())?;
+    if let Some(hints) = Hints::of(record) {
+        hints.apply(page);
+        return Some(());
+    }
     let mut targets = record.blocks().iter().filter(|block| block.tag == tag);
     let block = targets.next()?;
     if targets.next().is_some() || block.image.is_some() || record.checks_consistency() {

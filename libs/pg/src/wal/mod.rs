@@ -11,6 +11,7 @@ mod xact;
 
 pub use decoder::WalDecoder;
 pub use effect::{Effect, RunningXacts};
+pub(crate) use record::read_locator;
 pub use record::{BlockRef, Image, Record};
 pub use rmgr::RecordType;
 pub use scanner::WalScanner;

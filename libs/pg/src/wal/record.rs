@@ -203,7 +203,7 @@ impl Record {
         matches!(u32::from(self.rmgr_id()), sys::RM_HEAP_ID | sys::RM_HEAP2_ID)
     }
 
-    fn is_xlog(&self, info: u32) -> bool {
+    pub(crate) fn is_xlog(&self, info: u32) -> bool {
         (u32::from(self.rmgr_id()), u32::from(self.info())) == (sys::RM_XLOG_ID, info)
     }
 }
@@ -270,7 +270,7 @@ fn parse_image(reader: &mut Reader, payload: usize) -> Result<Image, String> {
     Ok(Image { apply, compressed, hole, bytes: payload..payload + length })
 }
 
-pub(super) fn read_locator(bytes: &[u8]) -> RelFileLocator {
+pub(crate) fn read_locator(bytes: &[u8]) -> RelFileLocator {
     RelFileLocator::new(
         get!(bytes, RelFileLocator.spcOid),
         get!(bytes, RelFileLocator.dbOid),

@@ -1,0 +1,240 @@
+"""LP_DEAD hints that one compute has set and another uses, through storage or through warming."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fixtures.computes import (
+    counter,
+    evict,
+    evict_buffers,
+    main_branch,
+    restart_primary,
+    stock_standby,
+    upload,
+)
+from fixtures.hints import BTREE, KINDS, SETTINGS, delete
+from fixtures.postgres import snapshot, value
+from fixtures.processes import arguments, children, frozen
+from fixtures.transfer import export
+from fixtures.wait import parse_lsn, wait_until
+
+each_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
+
+
+@pytest.fixture
+def primary(cluster):
+    """Replicas take these settings from the branch."""
+    return restart_primary(cluster, **SETTINGS, hot_standby_feedback="off")
+
+
+def create_table(primary, keys="select generate_series(1, 100)", **options):
+    """Creates `t` with an index of each kind. The B-tree is `i`."""
+    indexes = zip("igh", KINDS, strict=True)
+    primary.sql(
+        f"create table t (k) as {keys}",
+        *(f"create index {name} on t using {kind.method} ({kind.key})" for name, kind in indexes),
+        **options,
+    )
+
+
+def count(reader):
+    """The number of rows, on which all three indexes must agree."""
+    counts = [kind.count(reader) for kind in KINDS]
+    assert counts == counts[:1] * len(KINDS)
+    return counts[0]
+
+
+def settle(cluster, primary, *replicas):
+    """Waits until storage and the replicas have the hints so far, which no read does."""
+    lsn = primary.flush_wal()
+    main_branch(cluster).wait_for(parse_lsn(lsn))
+    for replica in replicas:
+        replica.wait_for_replay(lsn)
+
+
+@each_kind
+def test_first_scan_costs_what_it_does_on_the_hinted_primary(cluster, primary, kind):
+    kind.create_dead_head(primary)
+    fetches, replays = cluster.start("fetches"), cluster.start("replays")
+    assert kind.marks(replays) == (False, 0)
+    evict_buffers(replays)
+    hinted = kind.head_buffers(primary)
+    assert hinted < 200
+
+    def check(compute):
+        assert kind.head_buffers(compute, runs=1) <= 1.1 * hinted, compute.name
+        assert kind.count(compute) == 10
+
+    # The scan has flushed its hints, with no later write to take them along.
+    main_branch(cluster).wait_for(parse_lsn(primary.value("select pg_current_wal_lsn()::text")))
+    check(cluster.start("new"))
+    settle(cluster, primary, fetches, replays)
+    for compute in fetches, replays, cluster.fork("child"):
+        check(compute)
+    assert upload(cluster) == (204, None)
+    with cluster.restarted("pageserver-1"):
+        pass
+    check(primary.restart())
+
+
+@pytest.mark.parametrize("full_page_writes", ["on", "off"])
+def test_hints_wait_for_the_oldest_snapshot_of_any_session(cluster, primary, full_page_writes):
+    create_table(primary.start(full_page_writes=full_page_writes))
+    replays, fetches, heir = (cluster.start(name) for name in ["replays", "fetches", "heir"])
+    assert count(replays) == 100
+    olds = {replica: snapshot(replica) for replica in (replays, fetches, heir)}
+    delete(primary, "k <= 30")
+    assert count(primary) == 70
+
+    # The snapshot moves to a transaction that began after the hints.
+    settle(cluster, primary, *olds)
+    with olds[fetches] as exporter:
+        name = value(exporter, "select pg_export_snapshot()")
+        isolation = "set transaction isolation level repeatable read"
+        olds[fetches] = fetches.begin(isolation, f"set transaction snapshot '{name}'")
+    delete(primary, "k <= 40")
+    assert count(primary) == 60
+    primary.sql("checkpoint", "insert into t values (0)")
+    settle(cluster, primary, *olds)
+
+    for replica in replays, fetches:
+        with olds[replica] as old:
+            assert (count(replica), count(old)) == (60, 100)
+    assert BTREE.marks(fetches) == (False, 40)
+    wait_until(lambda: evict(fetches) or BTREE.marks(fetches) == (True, 40), "the flag")
+    assert (count(fetches), counter(fetches, "index_hints_set")) == (60, 0)
+
+    # An insert into a full page would rather delete its marked entries than split it.
+    cluster.run("endpoint", "promote", "heir")
+    evict(heir)
+    with olds[heir] as old:
+        assert (BTREE.marks(heir), count(old)) == ((False, 40), 100)
+        heir.sql("insert into t select generate_series(101, 1000)")
+        evict(heir)
+        assert (count(heir), count(old)) == (960, 100)
+
+
+def test_hints_wait_for_a_logical_slot_on_the_replica(cluster, primary):
+    create_table(primary.restart(wal_level="logical"))
+    replica = cluster.start("replica")
+    with replica.connect() as session, ThreadPoolExecutor() as threads:
+        slot = "select pg_create_logical_replication_slot('s', 'test_decoding', true)"
+        created = threads.submit(session.execute, slot)
+        wait_until(lambda: primary.sql("select pg_log_standby_snapshot()") and created.done(), "it")
+        created.result()
+        delete(primary, "k <= 30")
+        assert count(primary) == 70
+        settle(cluster, primary, replica)
+        assert BTREE.marks(replica) == (False, 30)
+    wait_until(lambda: evict(replica) or BTREE.marks(replica) == (True, 30), "the flag")
+
+
+def test_readers_and_branches_get_the_hints_of_their_past_and_stock_none(cluster, primary, plain):
+    create_table(primary)
+    before = primary.flush_wal()
+    delete(primary, "k <= 30")
+    assert count(primary) == 70
+    after = primary.flush_wal()
+    delete(primary, "k <= 40")
+    assert count(primary) == 60
+
+    for name, lsn, rows in ("before", before, 100), ("after", after, 70):
+        for compute in cluster.start(f"at-{name}", "--at", lsn), cluster.fork(name, "--at", lsn):
+            is_reader = compute.name != name
+            assert BTREE.marks(compute) == (is_reader and rows < 100, 100 - rows)
+            assert count(compute) == rows
+
+    stock = stock_standby(cluster, plain, **SETTINGS)
+    stock.catch_up(primary)
+    assert (BTREE.marks(stock), count(stock)) == ((False, 0), 60)
+
+
+def test_stored_marks_cover_no_row_of_a_primary_that_lacks_them(cluster, primary, plain):
+    """Its posting list splits, deduplication and page splits take no notice of those marks."""
+    primary.sql("create table t (k int)", "insert into t values (1), (2), (1), (1)")
+    delete(primary, "k = 2")
+    primary.sql("vacuum t")
+    for name, kind in zip("igh", KINDS, strict=True):
+        primary.sql(f"create index {name} on t using {kind.method} ({kind.key})")
+    heir = cluster.start("heir")
+    with snapshot(heir) as old:
+        assert count(old) == 3
+        delete(primary, "k = 1")
+        assert count(primary) == 0
+        settle(cluster, primary, heir)
+        cluster.run("endpoint", "promote", "heir")
+    assert BTREE.marks(heir) == (False, 0)
+    assert BTREE.marks(cluster.start("early")) == (True, 1)
+
+    assert heir.value("checkpoint", "insert into t values (1) returning ctid") == "(0,2)"
+    assert count(cluster.start("middle")) == 1
+    exported = export(cluster, plain, heir)
+    exported.configure(**SETTINGS)
+    assert count(exported.start()) == 1
+
+    heir.sql("insert into t select k % 7 + 1 from generate_series(1, 5000) k")
+    late = cluster.start("late")
+    evict(heir)
+    for compute in late, heir:
+        assert count(compute) == 5001
+        compute.sql("select bt_index_check('i', heapallindexed => true)")
+
+
+@each_kind
+def test_deleting_entries_by_stored_marks_conflicts_with_old_snapshots(cluster, primary, kind):
+    cluster.allow_log("due to conflict with recovery", "connection to client lost")
+    kind.create_table(primary)
+    replica = cluster.start("replica", max_standby_streaming_delay=0)
+    with replica.connect() as idle, snapshot(replica) as old:
+        delete(primary, "k <= 50")
+        assert kind.count(primary) == 50
+        primary.restart().sql("insert into t select generate_series(101, 430)")
+        assert kind.marks(primary) == (False, 0)
+        conflicts = "select sum(confl_snapshot) from pg_stat_database_conflicts"
+        wait_until(lambda: value(idle, conflicts), "the conflict")
+        old.close()
+    replica.catch_up(primary)
+    assert kind.count(replica) == 380
+
+
+@pytest.mark.parametrize("then", ["pause", "stop"])
+def test_scattered_marks_are_put_off_and_not_lost(cluster, primary, then):
+    BTREE.create_table(primary, 100_000)
+    delete(primary, "k % 100 = 0")
+    pages = primary.value("select pg_relation_size('i') / 8192 - 2")
+    [janitor] = [pid for pid in children(primary.pid) if "janitor" in arguments(pid)]
+    with frozen(janitor):
+        assert BTREE.count(primary) == 99_000
+        assert 0 < counter(primary, "index_hint_records") < pages / 2
+    if then == "stop":
+        primary.restart()
+    else:
+        wait_until(lambda: counter(primary, "index_hint_records") >= pages - 1, "the janitor")
+        primary.flush_wal()
+    assert BTREE.marks(cluster.start("replica")) == (True, 1000)
+
+
+def test_a_query_neither_waits_nor_fails_for_its_hints(cluster, primary):
+    create_table(primary)
+    delete(primary, "k <= 40")
+    with primary.connect() as session:
+        session.execute("create temporary table scratch (k int)")
+        session.execute("insert into scratch values (0)")
+        assert count(primary) == 60
+        delete(primary, "k <= 80")
+        with cluster.frozen("safekeeper"), session.transaction():
+            records = counter(primary, "index_hint_records")
+            session.execute("insert into scratch values (1)")
+            assert count(session) == 20
+            assert counter(primary, "index_hint_records") > records
+            evict(primary, "i", "g", "h")
+            assert count(session) == 20
+
+    delete(primary, "k <= 100")
+    primary.start(**{"flint.disk_reserve": "1000TB"})
+    wait_until(lambda: "full" in primary.readiness(), "writes to be refused")
+    records = counter(primary, "index_hint_records")
+    assert (count(primary), counter(primary, "index_hint_records")) == (0, records)
+    primary.start(**{"flint.disk_reserve": "256MB"})
+    wait_until(lambda: counter(primary, "index_hint_records") >= records + 3, "the janitor")
