@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fixtures.computes import (
+    await_warming,
     counter,
     evict,
     evict_buffers,
@@ -238,3 +239,45 @@ def test_a_query_neither_waits_nor_fails_for_its_hints(cluster, primary):
     assert (count(primary), counter(primary, "index_hint_records")) == (0, records)
     primary.start(**{"flint.disk_reserve": "256MB"})
     wait_until(lambda: counter(primary, "index_hint_records") >= records + 3, "the janitor")
+
+
+def test_warming_brings_a_replicas_own_hints_where_they_hold(cluster, primary):
+    create_table(primary)
+    before = primary.flush_wal()
+    child = cluster.fork("child")
+    holder = cluster.start("holder")
+    with snapshot(holder) as old:
+        delete(primary, "k <= 30")
+        peer = cluster.start("peer")
+        assert count(peer) == 70
+        # The other branch goes on past the peer's LSN, with the same index pages.
+        child.sql("create table filler as select generate_series(1, 50000)")
+        warm = ["--warm-from", "peer"]
+        reader = cluster.start("reader", "--at", before, *warm)
+        sibling = cluster.start("sibling", "--replica", "--branch", "child", *warm)
+        for compute in holder.start(*warm), reader, sibling:
+            await_warming(compute)
+        assert (count(old), count(reader), count(sibling)) == (100, 100, 100)
+
+    second = await_warming(cluster.start("second", *warm))
+    third = await_warming(cluster.start("third", "--warm-from", "second"))
+    for replica in second, third:
+        assert BTREE.marks(replica) == (True, 30)
+        assert (count(replica), counter(replica, "index_hints_set")) == (70, 0)
+
+
+def test_warming_brings_no_hints_from_an_earlier_database_of_the_same_oid(cluster, primary):
+    primary.sql("create database original")
+    create_table(primary, dbname="original")
+    copy = "create database copy template original strategy file_copy oid 99999"
+    primary.sql(copy)
+    primary.sql("set enable_indexscan = off", "delete from t where k <= 30", dbname="copy")
+    peer = cluster.start("peer")
+    with peer.connect(dbname="copy") as session:
+        assert count(session) == 70
+    peer.sql("select pg_wal_replay_pause()")
+
+    primary.sql("drop database copy", copy)
+    replica = await_warming(cluster.start("replica", "--warm-from", "peer"))
+    with replica.connect(dbname="copy") as session:
+        assert count(session) == 100

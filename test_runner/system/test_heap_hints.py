@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from fixtures.computes import evict, restart_primary
+from fixtures.computes import await_warming, counter, evict, restart_primary
 from fixtures.postgres import snapshot, value
 from fixtures.processes import send_signal
 from fixtures.wait import wait_until
@@ -37,6 +37,20 @@ def test_cold_scan_needs_no_commit_log_and_writes_no_wal(cluster):
     assert scan["Plan"]["WAL Records"] == 0
     evict(primary)
     assert log_lookups_of_a_scan(primary) < ROWS / 100
+
+
+def test_warming_keeps_the_hints(cluster, primary):
+    create_unhinted(primary, ROWS)
+    # The list has pages of template0 too, which takes no connections.
+    primary.sql("create database other template template0")
+    settings = {"default_transaction_isolation": "serializable"}
+    replica = await_warming(cluster.start("replica", "--warm-from", "primary", **settings))
+    assert "exited with exit code" not in replica.log()
+
+    replica.start(default_transaction_isolation="read committed")
+    fetched = counter(replica, "pages_fetched")
+    assert log_lookups_of_a_scan(replica) < ROWS / 100
+    assert counter(replica, "pages_fetched") - fetched < 100
 
 
 def test_hints_are_true_for_the_reader(cluster, primary):
