@@ -69,6 +69,10 @@ typedef struct Shared
 } Shared;
 
 static Shared *shared;
+
+/* This is held from copying the hints of a page that nobody has locked until they are logged. */
+static LWLockPadded *copy_lock;
+
 static xlog_phase_hook_type next_end_of_wal_hook;
 
 /* The end of this process's last record, until it is flushed */
@@ -235,7 +239,9 @@ log_noted_pages(int count_max, bool must_pay)
 			if (!throttle_has_room() || (must_pay && !pay(0)))
 				break;
 			tag = exchange_unlogged(place, (BufferTag) {0});
+			LWLockAcquire(&copy_lock->lock, LW_EXCLUSIVE);
 			log_hints(&hints, hints_of_cached_page(&tag, &hints));
+			LWLockRelease(&copy_lock->lock);
 			count_max--;
 		}
 		place = (place + 1) % UNLOGGED_PAGES_MAX;
@@ -263,6 +269,17 @@ log_at_stop(void)
 	if (next_end_of_wal_hook)
 		next_end_of_wal_hook();
 	log_noted_pages(UNLOGGED_PAGES_MAX, false);
+}
+
+/*
+ * Call this once no cache has a dropped database's pages.  A new copy of its
+ * template under the same OID would have the same pages, with live rows.
+ */
+void
+index_hints_wait_for_copies(void)
+{
+	LWLockAcquire(&copy_lock->lock, LW_EXCLUSIVE);
+	LWLockRelease(&copy_lock->lock);
 }
 
 /* Returns false for any other record. */
@@ -316,6 +333,7 @@ void
 index_hints_install(void)
 {
 	shared_request("flint index hints", sizeof(Shared), &shared);
+	shared_request_locks("FlintIndexHints", 1, &copy_lock);
 	index_hints_set_hook = note_new_marks;
 	next_end_of_wal_hook = end_of_wal_hook;
 	end_of_wal_hook = log_at_stop;

@@ -12,6 +12,7 @@
 
 extern void index_hints_install(void);
 extern void index_hints_log_if_due(void);
+extern void index_hints_wait_for_copies(void);
 extern bool index_hints_decode(XLogReaderState *record, IndexPageHints *hints);
 extern int	index_hints_list_unlogged(IndexPageHints *list);
 extern void index_hints_add(Buffer buffer, const IndexPageHints *hints, bool are_logged);

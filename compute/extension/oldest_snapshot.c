@@ -50,12 +50,21 @@ oldest_snapshot_lsn(void)
 void
 oldest_snapshot_advance(XLogRecPtr replayed)
 {
+	static uint64 caught_up_at;
 	TransactionId oldest;
 	TransactionId catalog_xmin;
 	TransactionId xmax;
 
 	if (replayed <= oldest_snapshot_lsn())
 		return;
+
+	/* A scan logs many hint records in a row.  If no transaction has ended, no snapshot has aged. */
+	pg_read_barrier();
+	if (caught_up_at == *(volatile uint64 *) &TransamVariables->xactCompletionCount)
+	{
+		pg_atomic_monotonic_advance_u64(&shared->lsn, replayed);
+		return;
+	}
 
 	/* Logical decoding reads catalogs as of the past.  A slot that is made from now on starts later. */
 	ProcArrayGetReplicationSlotXmin(&oldest, &catalog_xmin);
@@ -74,6 +83,8 @@ oldest_snapshot_advance(XLogRecPtr replayed)
 		pg_atomic_monotonic_advance_u64(&shared->lsn, oldest == xmax ? replayed : shared->next_lsn);
 		shared->next_lsn = replayed;
 		shared->next_xmin = xmax;
+		if (oldest == xmax)
+			caught_up_at = TransamVariables->xactCompletionCount;
 	}
 	LWLockRelease(ProcArrayLock);
 }

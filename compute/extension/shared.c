@@ -33,7 +33,8 @@ static int	region_count;
 void
 shared_request(const char *name, Size size, void *pointer)
 {
-	Assert(region_count < lengthof(regions));
+	if (region_count == lengthof(regions))
+		elog(FATAL, "too many regions of shared memory");
 	regions[region_count++] = (Region) {name, size, pointer};
 }
 

@@ -32,6 +32,7 @@
 
 #include "flint.h"
 #include "held.h"
+#include "index_hints.h"
 #include "local_cache.h"
 #include "orders.h"
 #include "page_client.h"
@@ -422,6 +423,7 @@ database_changed(Oid database)
 	relations_forget_database(database);
 	held_forget_database(database);
 	local_cache_forget_database(database);
+	index_hints_wait_for_copies();
 }
 
 static int64

@@ -162,6 +162,7 @@ impl PageReader<'_> {
         versions: &[Lsn],
         to: Recipient,
     ) -> ReadResult<()> {
+        let mut known = None;
         for (page, version) in pages.chunks_mut(PAGE_SIZE).zip(versions) {
             if let Recipient::Compute { oldest_snapshot, .. } = to
                 && oldest_snapshot < Some(*version)
@@ -169,8 +170,9 @@ impl PageReader<'_> {
                 continue;
             }
             if let Some(kind) = Kind::of(page).filter(|kind| kind.has_marks(page))
-                && self.is_of_kind(rel, Fork::Main, kind)?
+                && (known == Some(kind) || self.is_of_kind(rel, Fork::Main, kind)?)
             {
+                known = Some(kind);
                 match to {
                     Recipient::Compute { .. } => kind.set_standby_safe(page, true),
                     Recipient::Stock => kind.remove_marks(page),

@@ -182,6 +182,25 @@ def test_stored_marks_cover_no_row_of_a_primary_that_lacks_them(cluster, primary
         compute.sql("select bt_index_check('i', heapallindexed => true)")
 
 
+def test_promoted_replica_logs_the_page_of_a_posting_list_for_stock(cluster, primary):
+    """Stock may have a mark on that list from an image, and its replay would not clear it."""
+    primary.sql("create table t (k int)", "insert into t values (1), (2), (1), (2), (1)")
+    delete(primary, "k = 2")
+    primary.sql("vacuum t", "create index i on t (k)")
+    heir = cluster.start("heir")
+
+    def images():
+        [plan] = heir.value("explain (analyze, wal, format json) insert into t values (1)")
+        return plan["Plan"]["WAL FPI"]
+
+    with snapshot(heir):
+        cluster.run("endpoint", "promote", "heir")
+        assert images() == 1
+    heir.sql("checkpoint")
+    assert images() == 0
+    assert heir.value("select max(ctid)::text from t where k = 1") == "(0,5)"
+
+
 @each_kind
 def test_deleting_entries_by_stored_marks_conflicts_with_old_snapshots(cluster, primary, kind):
     cluster.allow_log("due to conflict with recovery", "connection to client lost")
