@@ -91,6 +91,23 @@ commit_order_show(void)
 		SetLatch(&GetPGProcByNumber(shown[i])->procLatch);
 }
 
+/* Will the next snapshot have every synchronous commit up to this LSN? */
+bool
+commit_order_has_shown(XLogRecPtr lsn)
+{
+	if (quorum_lsn() < lsn)
+		return false;
+	pg_read_barrier();
+	for (ProcNumber backend = 0; backend < MaxBackends; backend++)
+	{
+		XLogRecPtr	announced = pg_atomic_read_u64(&commits[backend].lsn);
+
+		if (announced != InvalidXLogRecPtr && announced <= lsn)
+			return false;
+	}
+	return true;
+}
+
 /*
  * A commit that a synchronous subscriber must confirm stays hidden until then,
  * as on stock.  In the queue it would hold up all that need no confirmation.

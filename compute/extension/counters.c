@@ -43,6 +43,7 @@ const char *const counter_names[COUNTERS] = {
 	[COUNTER_INDEX_HINT_RECORDS] = "index_hint_records",
 	[COUNTER_STANDBY_SAFE_FLAGS_CLEARED] = "standby_safe_flags_cleared",
 	[COUNTER_PAGES_WARMED] = "pages_warmed",
+	[COUNTER_FRESH_READ_REQUESTS] = "fresh_read_requests",
 	[COUNTER_REPLAY_BLOCKS_SKIPPED] = "replay_blocks_skipped",
 };
 

@@ -23,6 +23,7 @@
 #include "utils/pg_lsn.h"
 
 #include "activity.h"
+#include "branch_end.h"
 #include "commit_order.h"
 #include "counters.h"
 #include "disk_share.h"
@@ -188,6 +189,8 @@ start_compute(void)
 	shared_attach();
 	shared_make_directory(FLINT_DIR);
 	tenant_limits_reload();
+	branch_end_start();
+	fresh_reads_start();
 	held_start();
 	local_cache_start();
 	page_client_start();
@@ -302,6 +305,8 @@ _PG_init(void)
 	old_wal_install();
 	standbys_install();
 	lsn_wait_install();
+	branch_end_install();
+	fresh_reads_install();
 	pusher_install();
 	feedback_install();
 	janitor_install();

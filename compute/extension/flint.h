@@ -26,6 +26,8 @@ extern XLogRecPtr flint_start_lsn;	/* invalid if this is not a compute */
 
 /* Each is in the file that its name begins with. */
 extern void alter_system_install(void);
+extern void fresh_reads_install(void);
+extern void fresh_reads_start(void);
 extern void handover_install(void);
 extern void handover_read_clean_stop(void);
 extern void janitor_install(void);

@@ -62,11 +62,15 @@ append_literal(StringInfo sql, const char *text)
 	appendStringInfoChar(sql, '\'');
 }
 
-/* The roles come last, because they can take away the right to set the others. */
+/*
+ * The roles come late, because they can take away the right to set the others.
+ * Fresh reads are off until the end, because a router cannot cancel their wait.
+ */
 static int
 turn_of(const char *setting)
 {
-	return strcmp(setting, "role") == 0 ? 2 : strcmp(setting, "session_authorization") == 0;
+	return strcmp(setting, "flint.fresh_reads") == 0 ? 3 :
+		strcmp(setting, "role") == 0 ? 2 : strcmp(setting, "session_authorization") == 0;
 }
 
 static const char *
@@ -76,12 +80,14 @@ show_session(void)
 	struct config_generic **all = get_guc_variables(&count);
 	StringInfo	sql = makeStringInfo();
 
-	for (int turn = 0; turn <= 2; turn++)
+	for (int turn = 0; turn <= 3; turn++)
 		for (int i = 0; i < count; i++)
 		{
 			if (all[i]->source != PGC_S_SESSION || (all[i]->flags & GUC_NO_RESET) ||
 				all[i]->context == PGC_INTERNAL || turn_of(all[i]->name) != turn)
 				continue;
+			if (sql->len == 0)
+				appendStringInfoString(sql, "SET LOCAL flint.fresh_reads=off;");
 			appendStringInfoString(sql, "SELECT pg_catalog.set_config(");
 			append_literal(sql, all[i]->name);
 			appendStringInfoChar(sql, ',');

@@ -23,6 +23,9 @@ pub struct UrlQuery {
     /// Clients share sessions, one transaction at a time
     #[param(required = false)]
     pub pooled: bool,
+    /// Each statement sees every commit that was acknowledged before it began
+    #[param(required = false)]
+    pub fresh: bool,
     /// The default is `postgres`. The URL has a password if that was set through this API.
     pub role: Option<String>,
     /// The default is `postgres`

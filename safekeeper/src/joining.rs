@@ -47,6 +47,10 @@ async fn join(member: &Member) -> anyhow::Result<()> {
         Some(floor) => floor,
         None => {
             let floor = ask_the_others(member).await;
+            if floor.has_history() {
+                // The leader may hold a lease that this member gave before it lost its disk.
+                sleep(Duration::from_millis(member.raft.config().election_timeout_max)).await;
+            }
             tokio::task::block_in_place(|| member.admission.store(floor))?;
             // This vote tells a leader of an earlier term of this one. No candidate learns of it.
             if let Some(peer) = member.peers.values().next().filter(|_| floor.has_history()) {

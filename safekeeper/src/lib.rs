@@ -10,6 +10,7 @@ mod compaction;
 mod deferred;
 mod disk;
 mod feedback;
+mod fresh;
 mod handle;
 mod joining;
 mod listen;

@@ -88,6 +88,8 @@ pub struct ClientPorts {
     pub push: Port,
     pub replication: Port,
     pub primaries: Seats,
+    /// The connections on which sessions ask where their branch ends.
+    pub askers: Seats,
     /// The replication connections of replicas and stock tools.
     pub readers: Seats,
     /// The replication connections that show the storage token. No credential can take these.
@@ -96,12 +98,13 @@ pub struct ClientPorts {
 
 impl ClientPorts {
     pub fn new(tenant_max: u32) -> ClientPorts {
-        let (push, replication) = (Port::new("push", 4096), Port::new("replication", 8192));
+        let (push, replication) = (Port::new("push", 8192), Port::new("replication", 8192));
         let half = replication.seats() / 2;
         ClientPorts {
             push,
             replication,
-            primaries: Seats::new("connections of primaries", push.seats(), tenant_max, 1),
+            primaries: Seats::new("connections of primaries", push.seats() / 2, tenant_max, 1),
+            askers: Seats::new("connections for fresh reads", push.seats() / 2, tenant_max, 1),
             readers: Seats::new("replication connections", half, tenant_max, 1),
             page_servers: Seats::new("connections of page servers", half, u32::MAX, 7),
         }

@@ -29,6 +29,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::allowance::{RecordTooLarge, Request, record_rest};
 use crate::branch::{Action, Command, Rejection, WalPosition};
 use crate::feedback::ReaderNeeds;
+use crate::fresh;
 use crate::handle::BranchHandle;
 use crate::listen::{HANDSHAKE_WAIT, flush, log_client_event, say_goodbye, secure};
 use crate::lobby::Visitor;
@@ -157,8 +158,13 @@ impl Server {
         let (reader, writer) = tokio::io::split(socket);
         let mut reader = BufReader::with_capacity(32 << 10, reader);
         let frame = timeout(HANDSHAKE_WAIT, read_frame(&mut reader, HELLO_BYTES_MAX)).await;
-        let frame = frame.map_err(|_| retry("no hello came in time"))??;
-        let hello = Hello::decode(PROTOCOL, frame.ok_or_else(closed)?)?;
+        let frame = frame.map_err(|_| retry("no hello came in time"))??.ok_or_else(closed)?;
+        if frame.body.starts_with(&fresh::PROTOCOL.magic) {
+            let (code, text) =
+                fresh::serve(&self.member, frame, (reader, writer), out, visitor, seat).await?;
+            return Err(Disconnect::Error(code, text));
+        }
+        let hello = Hello::decode(PROTOCOL, frame)?;
         let seat = &*seat.insert(self.admit(&hello, ended)?);
         visitor.leave();
         let accepted = self.greet(&hello).await?;

@@ -65,6 +65,8 @@ pub fn config() -> Config {
         // The commit index is not stored. A restarted leader must win a new term
         // and commit in it before it knows what was acknowledged.
         enable_leader_restore: Some(false),
+        // `fresh` then answers without a turn of Raft's task.
+        enable_local_lease_read: Some(true),
         // A member whose disk was emptied gets the log again.
         allow_log_reversion: Some(true),
         broadcast_submitted_on_append: Some(true),

@@ -95,8 +95,9 @@ def test_clients_follow_a_promotion_and_pooled_ones_do_not_notice(flint, tls):
     command = cluster.command("role", "create", role, "--stdin")
     subprocess.run(command, input="p@ss w/rd&'?#%\n", text=True, check=True, stdout=PIPE)
     cluster.run("database", "create", database, "--owner", role)
-    flags = "--write", "--role", role, "--database", database
-    cluster.routed(*flags).sql("create table seen (client text)")
+    flags = "--write", "--fresh", "--role", role, "--database", database
+    is_fresh = "check (current_setting('flint.fresh_reads')::bool)"
+    cluster.routed(*flags).sql(f"create table seen (client text {is_fresh})")
 
     with ExitStack() as stack:
         direct = all_clients(stack, cluster, *flags)

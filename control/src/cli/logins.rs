@@ -27,8 +27,11 @@ pub struct Url {
     #[arg(long)]
     read: bool,
     /// For pg_receivewal or a stock standby, to stream the branch's WAL
-    #[arg(long, conflicts_with_all = ["pooled", "role", "database", "format", "sslrootcert"])]
+    #[arg(long, conflicts_with_all = ["fresh", "pooled", "role", "database", "format", "sslrootcert"])]
     wal: bool,
+    /// Each statement sees every commit that was acknowledged before it began
+    #[arg(long)]
+    fresh: bool,
     /// Clients share sessions, one transaction at a time
     #[arg(long)]
     pooled: bool,
@@ -80,11 +83,11 @@ pub fn password_from_stdin(is_wanted: bool) -> anyhow::Result<Option<String>> {
 const NO_ROUTER: &str = "the controller has no --router-address, so branches have no URL";
 
 pub async fn print_url(api: &TenantApi, url: Url) -> anyhow::Result<()> {
-    let Url { name, write, read, pooled, role, database, format, sslrootcert, .. } = url;
+    let Url { name, write, read, fresh, pooled, role, database, format, sslrootcert, .. } = url;
     let sslrootcert =
         sslrootcert.map(std::path::absolute).transpose()?.map(|it| it.display().to_string());
-    let query =
-        UrlQuery { pooled, role, database, format: format.unwrap_or_default(), sslrootcert };
+    let format = format.unwrap_or_default();
+    let query = UrlQuery { pooled, fresh, role, database, format, sslrootcert };
     let urls = api.branch_urls(&name, query).await?;
     let url = if write {
         urls.write

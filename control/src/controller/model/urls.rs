@@ -31,7 +31,8 @@ impl Front {
     pub fn url(&self, to: &Destination, query: &UrlQuery, password: Option<&str>) -> String {
         let [role, database] =
             [&query.role, &query.database].map(|it| it.as_deref().unwrap_or(SUPERUSER));
-        let (address, options) = (&self.address, format!("-c{OPTION}={to}"));
+        let fresh = if query.fresh { " -cflint.fresh_reads=on" } else { "" };
+        let (address, options) = (&self.address, format!("-c{OPTION}={to}{fresh}"));
         let authority = query.sslrootcert.as_deref().filter(|_| self.sslmode.is_some());
         let login = [("user", Some(role)), ("password", password)];
         let rest = [

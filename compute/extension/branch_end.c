@@ -1,0 +1,201 @@
+/*
+ * branch_end.c
+ *	  Asking the safekeepers' leader where the branch ends.
+ *
+ * A compute has one question out at a time.  A session that finds none asks on
+ * a connection of its own, for itself and for all who are waiting.  That takes
+ * two wake-ups fewer than asking through a worker, and no worker slot.
+ *
+ * An answer to a question that was already out may be older than a commit
+ * that the session's client has heard of.  So questions are numbered as they
+ * are sent, and a session takes only the answer to one that is sent after it
+ * has arrived.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "storage/condition_variable.h"
+#include "storage/ipc.h"
+#include "storage/latch.h"
+#include "utils/wait_event.h"
+
+#include "branch_end.h"
+#include "counters.h"
+#include "flint.h"
+#include "shared.h"
+#include "wire.h"
+
+#define TAG_QUESTION 'Q'
+#define TAG_ANSWER 'q'
+
+/* A leader without a quorum says so after 650 ms. */
+#define SILENCE_MS_MAX 1000
+#define RETRY_PAUSE_MS_MAX 50
+
+/* A session that is woken to ask may be cancelled instead, so the others look again after this. */
+#define RECHECK_MS 100
+
+typedef struct Questions
+{
+	slock_t		lock;
+	bool		has_asker;
+	uint64		sent;			/* the number of the last question */
+	uint64		answered;		/* the question that "end" answers */
+	BranchEnd	end;
+
+	/* Sessions wait for the question that is out or for the next, by its number's parity. */
+	ConditionVariable answers[2];
+
+	/* Only the asker uses this.  It rises whenever a safekeeper fails us. */
+	unsigned	member;
+} Questions;
+
+static void check_for_interrupts(void);
+
+static Questions *questions;
+static uint32 wait_event;
+static Wire wire = {"FLFR", 1, SILENCE_MS_MAX, check_for_interrupts};
+static unsigned connected_member;
+
+static void
+check_for_interrupts(void)
+{
+	CHECK_FOR_INTERRUPTS();
+}
+
+static bool
+ask_member(BranchEnd *end)
+{
+	char		tag;
+	uint32		bytes;
+
+	if (!wire.connected && !wire_connect(&wire, flint_safekeepers, questions->member))
+		return false;
+	connected_member = questions->member;
+	if (!wire_send(&wire, TAG_QUESTION, NULL, 0, NULL, 0) || !wire_receive_header(&wire, &tag, &bytes))
+		return false;
+	if (tag == TAG_ANSWER && bytes == sizeof(*end))
+		return wire_receive(&wire, end, sizeof(*end));
+	if (tag != WIRE_TAG_ERROR)
+		return wire_fail(&wire, "unexpected message with tag %d and %u bytes", tag, bytes);
+	if (wire_receive_error(&wire, bytes) != WIRE_RETRY)
+		ereport(ERROR,
+				errcode(ERRCODE_CONNECTION_FAILURE),
+				errmsg("safekeeper %s refuses to say where the branch ends: %s", wire.address, wire.error));
+	wire_close(&wire);
+	return false;
+}
+
+static BranchEnd
+ask_leader(void)
+{
+	int			members = wire_count_addresses(flint_safekeepers);
+	BranchEnd	end;
+
+	if (connected_member != questions->member)
+		wire_close(&wire);
+
+	/* The failure of an old connection says little, because the leader closes idle ones. */
+	if (wire.connected && ask_member(&end))
+		return end;
+	for (int failures = 1; !ask_member(&end); failures++)
+	{
+		questions->member++;
+		if (failures % members == 0)
+		{
+			(void) WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(failures, RETRY_PAUSE_MS_MAX), wait_event);
+			pgstat_report_wait_start(wait_event);
+		}
+		CHECK_FOR_INTERRUPTS();
+	}
+	return end;
+}
+
+/*
+ * The answer may still come, so the connection is of no more use.  The next
+ * asker tries another member, or else statements that time out before we do
+ * would never get past a frozen one.
+ */
+static void
+give_up(int code, Datum argument)
+{
+	wire_close(&wire);
+	questions->member++;
+
+	SpinLockAcquire(&questions->lock);
+	questions->has_asker = false;
+	SpinLockRelease(&questions->lock);
+	ConditionVariableSignal(&questions->answers[0]);
+	ConditionVariableSignal(&questions->answers[1]);
+}
+
+static void
+ask_for_all(void)
+{
+	BranchEnd	end;
+	uint64		number;
+
+	SpinLockAcquire(&questions->lock);
+	number = ++questions->sent;
+	SpinLockRelease(&questions->lock);
+
+	counter_add(COUNTER_FRESH_READ_REQUESTS, 1);
+	pgstat_report_wait_start(wait_event);
+	PG_ENSURE_ERROR_CLEANUP(give_up, 0);
+	end = ask_leader();
+	PG_END_ENSURE_ERROR_CLEANUP(give_up, 0);
+	pgstat_report_wait_end();
+
+	SpinLockAcquire(&questions->lock);
+	questions->end = end;
+	questions->answered = number;
+	questions->has_asker = false;
+	SpinLockRelease(&questions->lock);
+	ConditionVariableBroadcast(&questions->answers[number % 2]);
+	ConditionVariableSignal(&questions->answers[(number + 1) % 2]);
+}
+
+BranchEnd
+branch_end(void)
+{
+	uint64		needed = 0;
+
+	for (;;)
+	{
+		BranchEnd	end;
+		bool		is_answered;
+		bool		must_ask;
+
+		SpinLockAcquire(&questions->lock);
+		if (needed == 0)
+			needed = questions->sent + 1;
+		end = questions->end;
+		is_answered = questions->answered >= needed;
+		must_ask = !is_answered && !questions->has_asker;
+		questions->has_asker |= must_ask;
+		SpinLockRelease(&questions->lock);
+
+		if (is_answered || must_ask)
+			ConditionVariableCancelSleep();
+		if (is_answered)
+			return end;
+		if (must_ask)
+			ask_for_all();
+		else
+			(void) ConditionVariableTimedSleep(&questions->answers[needed % 2], RECHECK_MS, wait_event);
+	}
+}
+
+void
+branch_end_install(void)
+{
+	shared_request("flint questions", sizeof(Questions), &questions);
+}
+
+void
+branch_end_start(void)
+{
+	ConditionVariableInit(&questions->answers[0]);
+	ConditionVariableInit(&questions->answers[1]);
+	wait_event = WaitEventExtensionNew("FlintBranchEnd");
+}

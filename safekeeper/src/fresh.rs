@@ -1,0 +1,98 @@
+//! Tells computes where their branch ends, for fresh reads. This protocol shares the push port.
+//!
+//! An answer must cover all that any leader had acknowledged when the question arrived. The leader
+//! gives it from a lease. A follower that has answered it votes for nobody else for
+//! `election_timeout_max`, even if it restarts or loses its disk. So no other leader can exist
+//! yet, if a quorum has answered a message that was sent less than [`LEASE`] ago.
+
+use std::time::Duration;
+
+use bytes::{BufMut, BytesMut};
+use flint_proto::credential::Grant;
+use flint_proto::frame::{ErrorCode, Frame, FrameError, Hello, Protocol, put_frame, read_frame};
+use openraft::LinearizerOption;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
+
+use crate::branch::{Rejection, WalPosition};
+use crate::listen::flush;
+use crate::lobby::Visitor;
+use crate::member::{LEADER_WAIT, Member};
+use crate::seats::Seat;
+
+pub const PROTOCOL: Protocol = Protocol { name: "fresh read", magic: *b"FLFR", version: 1 };
+const TAG_QUESTION: u8 = b'Q';
+const TAG_ANSWER: u8 = b'q';
+
+/// This outlasts the pause between heartbeats. It is less than a quarter of what the followers
+/// promise, so their clocks may run four times as fast as the leader's.
+const LEASE: Duration = Duration::from_millis(150);
+/// A connection that is silent for this long gives up its seat.
+const IDLE_WAIT: Duration = Duration::from_secs(10);
+
+/// The error with which a connection ends.
+type Farewell = (ErrorCode, String);
+
+/// Answers each question in turn. `seat` is the caller's, to keep until the socket is closed.
+pub async fn serve(
+    member: &Member,
+    hello: Frame,
+    (mut reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    out: &mut BytesMut,
+    visitor: &Visitor,
+    seat: &mut Option<Seat>,
+) -> Result<Farewell, FrameError> {
+    let hello = Hello::decode(PROTOCOL, hello)?;
+    if let Err(text) = check_credential(member, &hello) {
+        return Ok((ErrorCode::Refused, text));
+    }
+    *seat = member.ports.askers.take(hello.tenant).inspect(|_| visitor.leave()).ok();
+    loop {
+        let question = timeout(IDLE_WAIT, read_frame(&mut reader, 1)).await;
+        match question.unwrap_or(Ok(None))? {
+            Some(Frame { tag: TAG_QUESTION, .. }) => {}
+            Some(_) => return Err(FrameError::Malformed("expected a question".into())),
+            None => return Ok((ErrorCode::Retry, "no question came in time".into())),
+        }
+        let WalPosition { epoch, end, .. } = match position(member, &hello).await {
+            Ok(position) => position,
+            Err(farewell) => return Ok(farewell),
+        };
+        put_frame(out, TAG_ANSWER, |out| {
+            out.put_u64_le(epoch);
+            out.put_u64_le(end.get());
+        });
+        // Idle sessions may have all of a tenant's seats, and must not keep the others waiting.
+        let Some(seat) = seat else {
+            return Ok((ErrorCode::Retry, "the tenant has no seat for this connection".into()));
+        };
+        flush(&mut writer, out, IDLE_WAIT).await?;
+        seat.wait_for_turn().await;
+    }
+}
+
+fn check_credential(member: &Member, hello: &Hello) -> Result<(), String> {
+    let claims = member.token.verify(&hello.token).map_err(|it| it.to_string())?;
+    let is_allowed = claims.is_none_or(|it| {
+        it.is_for(hello.tenant, hello.branch) && matches!(it.grant, Grant::Primary | Grant::Replica)
+    });
+    match is_allowed {
+        true => Ok(()),
+        false => Err("the credential is not that of this branch's primary or replica".into()),
+    }
+}
+
+async fn position(member: &Member, hello: &Hello) -> Result<WalPosition, Farewell> {
+    let catch_up = async {
+        // Once the lease has run out, this sends heartbeats and waits for a quorum's answers.
+        let lease = LinearizerOption::new(Some(LEASE), true);
+        let committed = member.raft.get_local_read_linearizer(lease).await.ok()?;
+        committed.await_ready(&member.raft).await.ok()
+    };
+    if !matches!(timeout(LEADER_WAIT, catch_up).await, Ok(Some(_))) {
+        return Err((ErrorCode::Retry, "this safekeeper is not a leader with a quorum".into()));
+    }
+    let handle = member.handles.get(hello.branch).filter(|it| it.origin.tenant == hello.tenant);
+    let missing = || (ErrorCode::Refused, Rejection::NoBranch(hello.branch).to_string());
+    handle.map(|it| *it.position.borrow()).ok_or_else(missing)
+}

@@ -1,0 +1,87 @@
+"""The protocol by which a compute asks where its branch ends, for fresh reads."""
+
+import signal
+import struct
+import time
+from dataclasses import replace
+
+import pytest
+
+from fixtures.processes import freeze, send_signal
+from fixtures.safekeeper import Status
+from fixtures.stock_wal import Branch
+from fixtures.wire import FrameError, Frames, new_id
+
+
+class Asker(Frames):
+    def __init__(self, member, branch, grant="replica", of=None, version=1):
+        super().__init__(member.push_port)
+        credential = member.group.credential(branch.tenant, of or branch.id, grant)
+        self.send_hello(b"FLFR", version, branch.tenant, branch.id, 0, credential)
+
+    def answer(self):
+        return Status(*struct.unpack("<QQ", self.receive(b"q")))
+
+    def ask(self):
+        self.send(b"Q", b"")
+        return self.answer()
+
+
+def test_only_a_leader_answers_and_not_once_it_may_have_a_successor(new_group, wal):
+    branch = Branch.create(new_group(3).start(), wal)
+    old_leader, pusher = branch.new_primary()
+    asker = Asker(old_leader, branch)
+    # No replica could reach an end inside a record.
+    branch.push(pusher, wal.ends[1000] + 8)
+    assert asker.ask() == Status(1, wal.ends[1000])
+    for member in old_leader.others():
+        with pytest.raises(FrameError, match="^RETRY: .*not a leader"):
+            Asker(member, branch).ask()
+
+    freeze(old_leader.pid)
+    leader, pusher = branch.group.find_leader(branch.tenant, branch.id, 1, old_leader.others())
+    branch.push(pusher, wal.ends[2000])
+    assert Asker(leader, branch).ask() == Status(1, wal.ends[2000])
+    # With the others gone, only its clock can tell the old leader that it no longer leads.
+    for member in old_leader.others():
+        member.kill()
+    asker.send(b"Q", b"")
+    send_signal(old_leader.pid, signal.SIGCONT)
+    with pytest.raises(FrameError, match="^RETRY: .*not a leader"):
+        asker.answer()
+
+
+def test_a_member_that_lost_its_disk_outwaits_the_lease_that_it_gave(new_group, wal):
+    leader, _ = Branch.create(new_group(3).start(), wal).new_primary()
+    member = leader.others()[0]
+    member.wipe()
+    began = time.monotonic()
+    member.start()
+    assert time.monotonic() - began > 0.65
+
+
+def test_credentials_bad_input_and_a_tenant_without_a_seat(new_group, wal):
+    group = new_group(1, "--tenant-connections=1").start()
+    branch, [member] = Branch.create(group, wal), group.members
+    for flaw, cause in [
+        ({"grant": "wal"}, "credential"),
+        ({"grant": "reader-1"}, "credential"),
+        ({"of": new_id()}, "credential"),
+        ({"version": 2}, "version 2 of the fresh read protocol"),
+    ]:
+        with pytest.raises(FrameError, match=f"^REFUSED: .*{cause}"):
+            Asker(member, branch, **flaw).ask()
+
+    seated = Asker(member, branch, "primary")
+    assert seated.ask() == Status(0, wal.start)
+    branch.push(branch.new_primary()[1], wal.ends[10])
+    unseated = Asker(member, branch)
+    assert seated.ask() == unseated.ask() == Status(1, wal.ends[10])
+    with pytest.raises(FrameError, match="^RETRY: .*no seat"):
+        unseated.ask()
+    seated.send(b"A", b"")
+    with pytest.raises(FrameError, match="^REFUSED: expected a question"):
+        seated.answer()
+
+    with pytest.raises(FrameError, match="^REFUSED: .*does not exist"):
+        Asker(member, replace(branch, tenant=new_id())).ask()

@@ -1,0 +1,194 @@
+"""With `flint.fresh_reads`, a statement sees every commit that was acknowledged before it began."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import psycopg
+import pytest
+from psycopg.errors import QueryCanceled, SerializationFailure
+
+from fixtures.computes import counter, is_waiting, waits_for
+from fixtures.postgres import value
+from fixtures.processes import freeze, send_signal
+from fixtures.wait import wait_until
+
+FRESH = "set flint.fresh_reads = on"
+COUNT = "select count(*) from t"
+INSERT = "insert into t values (1)"
+QUESTIONS = "fresh_read_requests"
+
+
+@pytest.fixture
+def threads():
+    """A test that fails must not wait for its reads."""
+    threads = ThreadPoolExecutor(20)
+    yield threads
+    threads.shutdown(wait=False)
+
+
+def start_replica(cluster, **settings):
+    cluster.allow_log("canceling statement due to (user request|statement timeout)")
+    cluster.primary.sql("create extension flint", "create table t (n int)")
+    return cluster.start("replica", **settings)
+
+
+def fresh_session(server, *statements):
+    session = server.connect()
+    for statement in FRESH, *statements:
+        session.execute(statement)
+    return session
+
+
+def await_event(server, session, event, read):
+    wait_until(lambda: read.done() or is_waiting(server, session, event), event)
+    assert not read.done(), f"the read did not wait, and gave {read.exception() or read.result()}"
+
+
+@contextmanager
+def paused(replica):
+    replica.sql("select pg_wal_replay_pause()")
+    state = "select pg_get_wal_replay_pause_state()"
+    wait_until(lambda: replica.value(state) == "paused", "replay to pause")
+    yield
+    if replica.value("select pg_is_in_recovery()"):
+        replica.sql("select pg_wal_replay_resume()")
+
+
+def test_each_kind_of_statement_waits_once_and_sees_new_rows_and_catalogs(cluster, threads):
+    primary, replica = cluster.primary, start_replica(cluster)
+    primary.sql("create function f() returns int language sql return 1")
+    session = fresh_session(replica)
+
+    def after(change, read):
+        asked = counter(replica, QUESTIONS)
+        with paused(replica):
+            primary.sql(change)
+            answer = threads.submit(read)
+            await_event(replica, session, "FlintReplay", answer)
+        answer.result()
+        assert counter(replica, QUESTIONS) == asked + 1
+        return answer.result()
+
+    def prepared():
+        return session.execute("select f()", prepare=True).fetchone()[0]
+
+    assert after(INSERT, lambda: value(session, COUNT)) == 1
+    # Parse and Bind come together here, and further down Bind comes alone.
+    create = "create table u as select 7 n"
+    assert after(create, lambda: value(session, "select n from u where n > %s", 0)) == 7
+    assert prepared() == 1
+    assert after("create or replace function f() returns int return 2", prepared) == 2
+
+    session.execute("begin")
+    assert value(session, COUNT) == 1
+    assert after(INSERT, lambda: value(session, COUNT)) == 2
+    session.execute("commit")
+
+    session.execute("begin isolation level repeatable read")
+    assert after(INSERT, lambda: value(session, COUNT)) == 3
+    with paused(replica):
+        primary.sql(INSERT)
+        assert value(session, COUNT) == 3
+    session.execute("commit")
+
+    parallel = "set debug_parallel_query = on; select count(*) from t"
+    assert after(INSERT, lambda: session.execute(parallel).set_result(-1).fetchone()) == (5,)
+
+
+def test_an_answer_serves_all_who_waited_for_the_question_and_nobody_later(cluster, threads):
+    primary, replica = cluster.primary, start_replica(cluster)
+    first = fresh_session(replica, "select 1")
+    later = [fresh_session(replica) for _ in range(8)]
+    asker, asked = replica.host_pid(first.info.backend_pid), counter(replica, QUESTIONS)
+    with paused(replica):
+        with cluster.frozen("safekeeper"):
+            early = threads.submit(value, first, COUNT)
+            await_event(replica, first, "FlintBranchEnd", early)
+            freeze(asker)
+        # The answer lies in the asker's socket, and this commit is not in it.
+        primary.flush_wal()
+        primary.sql(INSERT)
+        reads = [threads.submit(value, it, COUNT) for it in later]
+        wait_until(lambda: waits_for(replica, "FlintBranchEnd") == 9, "all to wait")
+        send_signal(asker, signal.SIGCONT)
+        for session, read in zip(later, reads, strict=True):
+            await_event(replica, session, "FlintReplay", read)
+    assert [it.result() for it in reads] == [1] * 8
+    assert counter(replica, QUESTIONS) == asked + 2
+
+
+def test_without_a_quorum_reads_wait_until_cancelled_or_it_is_back(flint, threads):
+    cluster = flint.up("--safekeepers", 3, "--tls")
+    replica = start_replica(cluster)
+    urls = [cluster.routed("--read", "--fresh", *it) for it in ([], ["--pooled"])]
+    sessions = [fresh_session(cluster.primary), *(it.connect() for it in urls)]
+    cluster.primary.sql(INSERT)
+    assert [value(it, COUNT) for it in sessions] == [1] * 3
+    cluster.allow_log("could not (receive data from|connect to)|terminating walreceiver")
+
+    with ExitStack() as frozen:
+        for number in 1, 2:
+            frozen.enter_context(cluster.frozen("safekeeper", f"safekeeper-{number}"))
+        for session in sessions:
+            session.execute("set statement_timeout = 300")
+            # A leader's lease outlasts its quorum by a moment.
+            with pytest.raises(QueryCanceled, match="statement timeout"):
+                wait_until(lambda it=session: value(it, COUNT) != 1, "the lease to end", 5)
+        # Another client takes the pool's session, so the router has to restore these settings.
+        assert urls[1].value("set flint.fresh_reads = off", COUNT) == 1
+        for session in sessions:
+            session.execute("set statement_timeout = 0")
+        reads = [threads.submit(value, it, COUNT) for it in sessions]
+        wait_until(lambda: waits_for(replica, "FlintBranchEnd") == 2, "the replica's reads to wait")
+        sessions[1].cancel()
+        assert isinstance(reads.pop(1).exception(), QueryCanceled)
+        assert not any(it.done() for it in reads)
+    assert [it.result(60) for it in reads] == [1, 1]
+
+
+def test_a_primary_that_has_not_heard_of_its_successor_gives_no_answer(cluster):
+    cluster.allow_log("fenced|SIGQUIT|immediate shutdown|exited unexpectedly")
+    primary = cluster.primary
+    session = fresh_session(primary, "select 1")
+    branch = cluster.api("GET", "/branches/main")["id"]
+    # Only the pusher would hear of the new epoch.
+    freeze(primary.pid_of("flint WAL pusher"))
+    assert cluster.http("safekeeper-1", "POST", f"/v1/branches/{branch}/epochs")[0] == 200
+    with pytest.raises(psycopg.OperationalError):
+        session.execute("select 1")
+
+
+def test_a_wait_ends_with_a_promotion_or_when_it_holds_up_replay(cluster, threads):
+    cluster.allow_log("conflict with recovery")
+    replica = start_replica(cluster, max_standby_streaming_delay=-1, hot_standby_feedback="off")
+    primary = cluster.primary
+    session = fresh_session(replica, "begin", COUNT)
+    primary.sql("alter table t add m int")
+    with pytest.raises(SerializationFailure, match="waiting for a lock"):
+        session.execute("select 1")
+    session.execute("rollback")
+    assert value(session, "select count(m) from t") == 0
+
+    primary.sql(INSERT, INSERT, "delete from t where ctid = '(0,1)'")
+    session.execute("begin; declare c cursor for select from t; fetch c")
+    primary.sql("vacuum (truncate off) t")
+    primary.flush_wal()
+    with pytest.raises(SerializationFailure, match="an open cursor"):
+        session.execute("select 1")
+    session.execute("rollback")
+
+    with paused(replica):
+        primary.sql(INSERT)
+        read = threads.submit(value, session, COUNT)
+        await_event(replica, session, "FlintReplay", read)
+        cluster.run("endpoint", "promote", "replica")
+    assert read.result() == 2 and value(session, COUNT) == 2
+
+
+def test_a_reader_says_that_it_cannot_be_fresh(cluster):
+    cluster.allow_log("cannot give fresh reads")
+    session = fresh_session(cluster.start("reader", "--at", cluster.primary.flush_wal()))
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="stays at one point"):
+        session.execute("select 1")
+    session.execute("set flint.fresh_reads = off; select 1")
