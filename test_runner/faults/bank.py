@@ -2,19 +2,15 @@
 
 import itertools
 import random
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
-import psycopg
-
+from faults.clients import Clients, Work
 from fixtures.postgres import Connection, Sql, value
-from fixtures.wait import wait_until
 
 ACCOUNTS = 2000
 SCHEMA = f"""
@@ -36,9 +32,6 @@ select count(*) from accounts left join (
     from ledger, lateral (values (payer, -amount), (payee, amount)) sides (id, change) group by id
 ) moved using (id) where balance <> coalesce(sum, 0)"""
 
-# A lost connection, a server that is stopping or starting, a replica, a conflict with recovery
-EXPECTED_STATES = {None, "08006", "57P01", "57P02", "57P03", "25006", "40001", "40P01"}
-
 
 @dataclass(frozen=True)
 class Commit:
@@ -49,13 +42,14 @@ class Commit:
     acknowledged: float
 
 
-class Bank:
+class Bank(Clients):
     """`writes` and `reads` are a branch's URLs through routers. Each of the `servers` also gets a
     writer of its own, in case it wrongly takes itself for the primary."""
 
     def __init__(
         self, servers: Sequence[Sql], writes: Sequence[Sql], reads: Sequence[Sql], seed: int
     ) -> None:
+        super().__init__()
         self.servers, self.writes = servers, writes
         self.lookers = [*servers, *reads]
         # When each primary was last sent a read that it answered through a router.
@@ -66,38 +60,17 @@ class Bank:
         self.routed_commits = 0
         self.shown: set[int] = set()
         self.looks = [0] * len(self.lookers)
-        self.stopping = threading.Event()
-        self.clients: list[Future[None]] = []
 
-    @contextmanager
-    def open(self, *chores: Callable[[Connection], None]) -> Iterator[None]:
+    def open(self, *chores: Callable[[Connection], None]) -> AbstractContextManager[None]:
         """Each chore runs on every server too, about once a second."""
-        work: list[tuple[Sql, Callable[[Connection], None], float]] = []
+        work: list[Work] = []
         for server in self.servers:
             work += [(server, self._transfer, 0.05), *((server, chore, 1) for chore in chores)]
         for branch, last_reads in zip(self.writes, self.last_reads, strict=True):
             work.append((branch, partial(self._transfer, is_routed=True), 0.01))
             work.append((branch, partial(self._ask_primary, last_reads), 0.02))
         work += [(it, partial(self._look, number), 0.1) for number, it in enumerate(self.lookers)]
-        threads = ThreadPoolExecutor(len(work))
-        self.clients += [threads.submit(self._repeat, *it) for it in work]
-        try:
-            yield
-        finally:
-            self.stopping.set()
-            threads.shutdown(wait=False)
-        for client in self.clients:
-            client.result(60)
-
-    def _repeat(self, server: Sql, step: Callable[[Connection], None], pause: float) -> None:
-        while not self.stopping.wait(0.05):
-            try:
-                with server.connect() as session:
-                    while not self.stopping.wait(pause):
-                        step(session)
-            except psycopg.Error as error:
-                if error.sqlstate not in EXPECTED_STATES:
-                    raise
+        return self.running(work)
 
     def _transfer(self, session: Connection, is_routed: bool = False) -> None:
         if not is_routed and session.info.parameter_status("in_hot_standby") == "on":
@@ -122,22 +95,12 @@ class Bank:
         self.shown.update(keys)
         self.looks[number] += 1
 
-    def wait_for(self, condition: Callable[[], object], what: str) -> None:
-        def done() -> object:
-            for client in self.clients:
-                if client.done():
-                    client.result()
-            return condition()
-
-        wait_until(done, what)
-
     def wait_for_commits(self, count: int = 10) -> None:
         goal = self.routed_commits + count
         self.wait_for(lambda: self.routed_commits >= goal, "commits through a router")
 
     def wait_for_looks(self) -> None:
-        before = list(self.looks)
-        self.wait_for(lambda: all(map(int.__gt__, self.looks, before)), "a read on each server")
+        self.wait_for_each(self.looks, "a read on each server")
 
     def check(self, server: Sql) -> None:
         """Call with a server that has every commit so far."""

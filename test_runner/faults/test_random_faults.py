@@ -12,6 +12,7 @@ import pytest
 
 from faults.bank import SCHEMA, Bank
 from faults.consumers import Consumers
+from faults.recorder import COUNTERS, Recorder
 from fixtures.computes import running
 from fixtures.fleet import Fleet
 from fixtures.hosts import unreachable
@@ -223,7 +224,7 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
         body = {"role": role, "settings": settings}
         servers.append(Server(fleet.api("POST", f"/endpoints/{name}/start", body)))
         if role == "primary":
-            servers[0].sql(SCHEMA, BALLAST)
+            servers[0].sql(SCHEMA, COUNTERS, BALLAST)
     ballast = servers[0].sql(DIGEST)
     fleet.api("PUT", "/branches/old")
     fleet.api("PATCH", "", {"history_seconds": 5})
@@ -243,6 +244,13 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
     writes = [*fleet.routed(), *fleet.routed(query="pooled=true")]
     reads = fleet.routed("read")[0], fleet.routed("read", "pooled=true")[1]
     dice, bank, done = random.Random(SEED), Bank(servers, writes, reads, SEED), Counter()
+    recorder = Recorder(period=0.1)
+    recorder.add_writers(writes)
+    for name, server in zip("abc", servers, strict=True):
+        recorder.add_reader(name, server, snapshots=20)
+        recorder.add_fresh_reader(name, server)
+    for number, query in enumerate(["fresh=true", "fresh=true&pooled=true"]):
+        recorder.add_fresh_reader(query, fleet.routed("read", query)[number], has_fresh_url=True)
 
     def run_faults():
         while done.total() < (500 if LONG else len(KINDS)):
@@ -262,13 +270,15 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
                 fleet.start()
                 bank.wait_for(has_settled, "one primary and two replicas")
                 bank.wait_for_looks()
+                recorder.wait_for_steps()
                 done.update(kinds)
             bank.check(primary())
 
     consumers = Consumers(fleet.routed(), plain)
     with consumers.receiving():
-        with bank.open(consumers.rewrite_a_catalog):
+        with bank.open(consumers.rewrite_a_catalog), recorder.open():
             run_faults()
+        recorder.check(primary())
         consumers.check(primary())
 
     for server in servers:
