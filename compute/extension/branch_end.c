@@ -10,10 +10,16 @@
  * that the session's client has heard of.  So questions are numbered as they
  * are sent, and a session takes only the answer to one that is sent after it
  * has arrived.
+ *
+ * The exception is an idle branch, whose leader can promise to append nothing
+ * for a moment.  We count that moment from before the question was sent, so it
+ * ends here before it ends there.  A promise can delay a commit, so we ask for
+ * one only while sessions queue for answers.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "portability/instr_time.h"
 #include "storage/condition_variable.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
@@ -35,13 +41,21 @@
 /* A session that is woken to ask may be cancelled instead, so the others look again after this. */
 #define RECHECK_MS 100
 
+typedef struct Answer
+{
+	BranchEnd	end;
+	uint64		promise_us;
+} Answer;
+
 typedef struct Questions
 {
 	slock_t		lock;
 	bool		has_asker;
+	bool		is_crowded;		/* a session has had to wait for an asker */
 	uint64		sent;			/* the number of the last question */
 	uint64		answered;		/* the question that "end" answers */
 	BranchEnd	end;
+	uint64		promised_until_us;
 
 	/* Sessions wait for the question that is out or for the next, by its number's parity. */
 	ConditionVariable answers[2];
@@ -63,8 +77,17 @@ check_for_interrupts(void)
 	CHECK_FOR_INTERRUPTS();
 }
 
+static uint64
+monotonic_us(void)
+{
+	instr_time	now;
+
+	INSTR_TIME_SET_CURRENT(now);
+	return INSTR_TIME_GET_MICROSEC(now);
+}
+
 static bool
-ask_member(BranchEnd *end)
+ask_member(bool wants_promise, Answer *answer)
 {
 	char		tag;
 	uint32		bytes;
@@ -72,10 +95,11 @@ ask_member(BranchEnd *end)
 	if (!wire.connected && !wire_connect(&wire, flint_safekeepers, questions->member))
 		return false;
 	connected_member = questions->member;
-	if (!wire_send(&wire, TAG_QUESTION, NULL, 0, NULL, 0) || !wire_receive_header(&wire, &tag, &bytes))
+	if (!wire_send(&wire, TAG_QUESTION, &wants_promise, 1, NULL, 0) ||
+		!wire_receive_header(&wire, &tag, &bytes))
 		return false;
-	if (tag == TAG_ANSWER && bytes == sizeof(*end))
-		return wire_receive(&wire, end, sizeof(*end));
+	if (tag == TAG_ANSWER && bytes == sizeof(*answer))
+		return wire_receive(&wire, answer, sizeof(*answer));
 	if (tag != WIRE_TAG_ERROR)
 		return wire_fail(&wire, "unexpected message with tag %d and %u bytes", tag, bytes);
 	if (wire_receive_error(&wire, bytes) != WIRE_RETRY)
@@ -86,19 +110,19 @@ ask_member(BranchEnd *end)
 	return false;
 }
 
-static BranchEnd
-ask_leader(void)
+static Answer
+ask_leader(bool wants_promise)
 {
 	int			members = wire_count_addresses(flint_safekeepers);
-	BranchEnd	end;
+	Answer		answer;
 
 	if (connected_member != questions->member)
 		wire_close(&wire);
 
 	/* The failure of an old connection says little, because the leader closes idle ones. */
-	if (wire.connected && ask_member(&end))
-		return end;
-	for (int failures = 1; !ask_member(&end); failures++)
+	if (wire.connected && ask_member(wants_promise, &answer))
+		return answer;
+	for (int failures = 1; !ask_member(wants_promise, &answer); failures++)
 	{
 		questions->member++;
 		if (failures % members == 0)
@@ -108,7 +132,7 @@ ask_leader(void)
 		}
 		CHECK_FOR_INTERRUPTS();
 	}
-	return end;
+	return answer;
 }
 
 /*
@@ -132,22 +156,29 @@ give_up(int code, Datum argument)
 static void
 ask_for_all(void)
 {
-	BranchEnd	end;
+	uint64		asked_at_us = monotonic_us();
+	Answer		answer;
 	uint64		number;
+	bool		wants_promise;
 
 	SpinLockAcquire(&questions->lock);
 	number = ++questions->sent;
+	wants_promise = questions->is_crowded;
+	questions->is_crowded = false;
 	SpinLockRelease(&questions->lock);
 
 	counter_add(COUNTER_FRESH_READ_REQUESTS, 1);
 	pgstat_report_wait_start(wait_event);
 	PG_ENSURE_ERROR_CLEANUP(give_up, 0);
-	end = ask_leader();
+	answer = ask_leader(wants_promise);
 	PG_END_ENSURE_ERROR_CLEANUP(give_up, 0);
 	pgstat_report_wait_end();
 
 	SpinLockAcquire(&questions->lock);
-	questions->end = end;
+	questions->end = answer.end;
+
+	/* An eighth is left unused, in case the leader's clock is faster than ours. */
+	questions->promised_until_us = asked_at_us + answer.promise_us * 7 / 8;
 	questions->answered = number;
 	questions->has_asker = false;
 	SpinLockRelease(&questions->lock);
@@ -158,6 +189,7 @@ ask_for_all(void)
 BranchEnd
 branch_end(void)
 {
+	uint64		arrived_at_us = monotonic_us();
 	uint64		needed = 0;
 
 	for (;;)
@@ -170,9 +202,10 @@ branch_end(void)
 		if (needed == 0)
 			needed = questions->sent + 1;
 		end = questions->end;
-		is_answered = questions->answered >= needed;
+		is_answered = questions->answered >= needed || arrived_at_us < questions->promised_until_us;
 		must_ask = !is_answered && !questions->has_asker;
 		questions->has_asker |= must_ask;
+		questions->is_crowded |= !is_answered && !must_ask;
 		SpinLockRelease(&questions->lock);
 
 		if (is_answered || must_ask)

@@ -5,16 +5,19 @@
 //! `election_timeout_max`, even if it restarts or loses its disk. So no other leader can exist
 //! yet, if a quorum has answered a message that was sent less than [`LEASE`] ago.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use bytes::{BufMut, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
+use flint_pg::Lsn;
 use flint_proto::credential::Grant;
 use flint_proto::frame::{ErrorCode, Frame, FrameError, Hello, Protocol, put_frame, read_frame};
 use openraft::LinearizerOption;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout};
 
 use crate::branch::{Rejection, WalPosition};
+use crate::handle::BranchHandle;
 use crate::listen::flush;
 use crate::lobby::Visitor;
 use crate::member::{LEADER_WAIT, Member};
@@ -48,19 +51,25 @@ pub async fn serve(
     }
     *seat = member.ports.askers.take(hello.tenant).inspect(|_| visitor.leave()).ok();
     loop {
-        let question = timeout(IDLE_WAIT, read_frame(&mut reader, 1)).await;
-        match question.unwrap_or(Ok(None))? {
-            Some(Frame { tag: TAG_QUESTION, .. }) => {}
+        let question = timeout(IDLE_WAIT, read_frame(&mut reader, 2)).await;
+        let wants_promise = match question.unwrap_or(Ok(None))? {
+            Some(Frame { tag: TAG_QUESTION, mut body }) => body.try_get_u8()? != 0,
             Some(_) => return Err(FrameError::Malformed("expected a question".into())),
             None => return Ok((ErrorCode::Retry, "no question came in time".into())),
-        }
-        let WalPosition { epoch, end, .. } = match position(member, &hello).await {
-            Ok(position) => position,
+        };
+        let handle = match current_handle(member, &hello).await {
+            Ok(handle) => handle,
             Err(farewell) => return Ok(farewell),
+        };
+        let WalPosition { epoch, end, accepted, .. } = *handle.position.borrow();
+        let promise = match wants_promise {
+            true => handle.lull.lock().promise((epoch, accepted), Instant::now()),
+            false => Duration::ZERO,
         };
         put_frame(out, TAG_ANSWER, |out| {
             out.put_u64_le(epoch);
             out.put_u64_le(end.get());
+            out.put_u64_le(promise.as_micros() as u64);
         });
         // Idle sessions may have all of a tenant's seats, and must not keep the others waiting.
         let Some(seat) = seat else {
@@ -68,6 +77,14 @@ pub async fn serve(
         };
         flush(&mut writer, out, IDLE_WAIT).await?;
         seat.wait_for_turn().await;
+    }
+}
+
+/// Every append to a branch passes through here before it is proposed.
+pub async fn keep_promise(handle: &BranchHandle, epoch: u64, end: Lsn) {
+    let promised_until = handle.lull.lock().note_append((epoch, end), Instant::now());
+    if let Some(until) = promised_until {
+        sleep_until(until.into()).await;
     }
 }
 
@@ -82,7 +99,8 @@ fn check_credential(member: &Member, hello: &Hello) -> Result<(), String> {
     }
 }
 
-async fn position(member: &Member, hello: &Hello) -> Result<WalPosition, Farewell> {
+/// Returns the branch once this member has applied all that any leader has acknowledged.
+async fn current_handle(member: &Member, hello: &Hello) -> Result<Arc<BranchHandle>, Farewell> {
     let catch_up = async {
         // Once the lease has run out, this sends heartbeats and waits for a quorum's answers.
         let lease = LinearizerOption::new(Some(LEASE), true);
@@ -94,5 +112,5 @@ async fn position(member: &Member, hello: &Hello) -> Result<WalPosition, Farewel
     }
     let handle = member.handles.get(hello.branch).filter(|it| it.origin.tenant == hello.tenant);
     let missing = || (ErrorCode::Refused, Rejection::NoBranch(hello.branch).to_string());
-    handle.map(|it| *it.position.borrow()).ok_or_else(missing)
+    handle.ok_or_else(missing)
 }

@@ -11,6 +11,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::branch::{Branch, WalOrigin, WalPosition};
 use crate::checksums::Checksums;
+use crate::lull::Lull;
 
 /// This many cover a backlog of 16 GB.
 const CROSSINGS_MAX: usize = 1024;
@@ -29,6 +30,8 @@ pub struct BranchHandle {
     pub ended_epoch: AtomicU64,
     /// The first position in each of the newest kept segments. A backlog's tails end at these.
     pub crossings: Mutex<VecDeque<WalPosition>>,
+    /// What this member, as the leader, has promised to fresh readers.
+    pub lull: Mutex<Lull>,
 }
 
 impl BranchHandle {
@@ -92,8 +95,17 @@ impl BranchHandles {
         let handle = state.live.entry(id).or_insert_with(|| {
             let (position, epoch) = (watch::Sender::new(new), watch::Sender::new(new.epoch));
             let (origin, sums) = (branch.origin, Mutex::new(Checksums::new(branch.sums().first())));
-            let (heard, ended_epoch, crossings) = Default::default();
-            Arc::new(BranchHandle { origin, position, epoch, sums, heard, ended_epoch, crossings })
+            let (heard, ended_epoch, crossings, lull) = Default::default();
+            Arc::new(BranchHandle {
+                origin,
+                position,
+                epoch,
+                sums,
+                heard,
+                ended_epoch,
+                crossings,
+                lull,
+            })
         });
         handle.epoch.send_if_modified(|epoch| std::mem::replace(epoch, new.epoch) != new.epoch);
         handle.sums.lock().follow(branch.sums());

@@ -16,6 +16,7 @@ mod joining;
 mod listen;
 mod lobby;
 mod log;
+mod lull;
 mod machine;
 mod member;
 mod network;

@@ -241,6 +241,7 @@ impl Server {
                 return Err(Rejection::InvalidWal(format!("no WAL can start at {start}")).into());
             }
             primary.is_waiting.store(true, Ordering::Relaxed);
+            fresh::keep_promise(handle, hello.epoch, start + wal.len() as u64).await;
             let (sent_bytes, mut allowed) = (wal.len(), 0);
             while !wal.is_empty() {
                 if allowed == 0 {

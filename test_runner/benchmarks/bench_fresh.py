@@ -52,3 +52,8 @@ def test_fresh_reads(flint: Flint, work_dir: Path, flags: list[str]) -> None:
 
     with running("pgbench", "-n", "-Mprepared", "-N", "-c4", "-R500", "-T600", primary.url):
         report("16 readers beside 500 commits a second", "reads a second", alternate(reads, 5))
+        routed = {
+            name: partial(read_rate, flint.routed("--read", *it).url, 16)
+            for name, it in [("fresh", ["--fresh"]), ("not fresh", [])]
+        }
+        report("The same through a router", "reads a second", alternate(routed, 5))

@@ -10,6 +10,7 @@ import pytest
 from fixtures.processes import freeze, send_signal
 from fixtures.safekeeper import Status
 from fixtures.stock_wal import Branch
+from fixtures.wait import wait_until
 from fixtures.wire import FrameError, Frames, new_id
 
 
@@ -20,10 +21,11 @@ class Asker(Frames):
         self.send_hello(b"FLFR", version, branch.tenant, branch.id, 0, credential)
 
     def answer(self):
-        return Status(*struct.unpack("<QQ", self.receive(b"q")))
+        epoch, end, self.promise_us = struct.unpack("<QQQ", self.receive(b"q"))
+        return Status(epoch, end)
 
-    def ask(self):
-        self.send(b"Q", b"")
+    def ask(self, wants_promise=False):
+        self.send(b"Q", bytes([wants_promise]))
         return self.answer()
 
 
@@ -45,10 +47,28 @@ def test_only_a_leader_answers_and_not_once_it_may_have_a_successor(new_group, w
     # With the others gone, only its clock can tell the old leader that it no longer leads.
     for member in old_leader.others():
         member.kill()
-    asker.send(b"Q", b"")
+    asker.send(b"Q", b"\0")
     send_signal(old_leader.pid, signal.SIGCONT)
     with pytest.raises(FrameError, match="^RETRY: .*not a leader"):
         asker.answer()
+
+
+def test_no_append_is_acknowledged_while_the_end_of_an_idle_branch_is_promised(branch, wal):
+    member, pusher = branch.new_primary()
+    asker = Asker(member, branch)
+
+    asker.ask()
+    assert asker.promise_us == 0
+
+    def get_promise():
+        asked_at = time.monotonic()
+        asker.ask(wants_promise=True)
+        return asker.promise_us and asked_at + asker.promise_us / 1e6
+
+    for end in wal.ends[1:6]:
+        promised_until = wait_until(get_promise, "the branch to count as idle")
+        branch.push(pusher, end)
+        assert time.monotonic() > promised_until
 
 
 def test_a_member_that_lost_its_disk_outwaits_the_lease_that_it_gave(new_group, wal):

@@ -8,9 +8,9 @@ import psycopg
 import pytest
 from psycopg.errors import QueryCanceled, SerializationFailure
 
-from fixtures.computes import counter, is_waiting, waits_for
+from fixtures.computes import counter, is_waiting, running, waits_for
 from fixtures.postgres import value
-from fixtures.processes import freeze, send_signal
+from fixtures.processes import freeze, frozen, send_signal
 from fixtures.wait import wait_until
 
 FRESH = "set flint.fresh_reads = on"
@@ -118,6 +118,24 @@ def test_an_answer_serves_all_who_waited_for_the_question_and_nobody_later(clust
     assert counter(replica, QUESTIONS) == asked + 2
 
 
+def test_the_write_that_ends_a_lull_is_seen_although_most_reads_ask_nothing(cluster, work_dir):
+    cluster.allow_log("connection to client lost|unexpected EOF|reset by peer|Broken pipe")
+    replica = start_replica(cluster)
+    writer, reader = cluster.primary.connect(), fresh_session(replica)
+    script = work_dir / "read.sql"
+    script.write_text(f"{FRESH}\\; select 1")
+    questions = f"select value from flint_stat_counters where name = '{QUESTIONS}'"
+
+    def asks_nothing():
+        return value(reader, questions) == value(reader, questions)
+
+    with running("pgbench", "-n", "-c4", "-T600", "-f", script, replica.url):
+        for count in range(1, 6):
+            wait_until(asks_nothing, "the leader's promise")
+            writer.execute(INSERT)
+            assert value(reader, COUNT) == count
+
+
 def test_without_a_quorum_reads_wait_until_cancelled_or_it_is_back(flint, threads):
     cluster = flint.up("--safekeepers", 3, "--tls")
     replica = start_replica(cluster)
@@ -127,9 +145,9 @@ def test_without_a_quorum_reads_wait_until_cancelled_or_it_is_back(flint, thread
     assert [value(it, COUNT) for it in sessions] == [1] * 3
     cluster.allow_log("could not (receive data from|connect to)|terminating walreceiver")
 
-    with ExitStack() as frozen:
+    with ExitStack() as stack:
         for number in 1, 2:
-            frozen.enter_context(cluster.frozen("safekeeper", f"safekeeper-{number}"))
+            stack.enter_context(cluster.frozen("safekeeper", f"safekeeper-{number}"))
         for session in sessions:
             session.execute("set statement_timeout = 300")
             # A leader's lease outlasts its quorum by a moment.
@@ -153,10 +171,10 @@ def test_a_primary_that_has_not_heard_of_its_successor_gives_no_answer(cluster):
     session = fresh_session(primary, "select 1")
     branch = cluster.api("GET", "/branches/main")["id"]
     # Only the pusher would hear of the new epoch.
-    freeze(primary.pid_of("flint WAL pusher"))
-    assert cluster.http("safekeeper-1", "POST", f"/v1/branches/{branch}/epochs")[0] == 200
-    with pytest.raises(psycopg.OperationalError):
-        session.execute("select 1")
+    with frozen(primary.pid_of("flint WAL pusher")):
+        assert cluster.http("safekeeper-1", "POST", f"/v1/branches/{branch}/epochs")[0] == 200
+        with pytest.raises(psycopg.OperationalError):
+            session.execute("select 1")
 
 
 def test_a_wait_ends_with_a_promotion_or_when_it_holds_up_replay(cluster, threads):
