@@ -60,8 +60,8 @@ typedef struct Questions
 	/* Sessions wait for the question that is out or for the next, by its number's parity. */
 	ConditionVariable answers[2];
 
-	/* Only the asker uses this.  It rises whenever a safekeeper fails us. */
-	unsigned	member;
+	/* The safekeeper to ask.  This rises whenever one fails us. */
+	pg_atomic_uint32 member;
 } Questions;
 
 static void check_for_interrupts(void);
@@ -69,7 +69,7 @@ static void check_for_interrupts(void);
 static Questions *questions;
 static uint32 wait_event;
 static Wire wire = {"FLFR", 1, SILENCE_MS_MAX, check_for_interrupts};
-static unsigned connected_member;
+static uint32 connected_member;
 
 static void
 check_for_interrupts(void)
@@ -87,14 +87,49 @@ monotonic_us(void)
 }
 
 static bool
+is_connected(void)
+{
+	return wire.connected && connected_member == pg_atomic_read_u32(&questions->member);
+}
+
+/*
+ * This also follows an interrupt, or else statements that time out before we
+ * do would never get past a frozen member.
+ */
+static void
+leave_member(int code, Datum argument)
+{
+	uint32		failed = connected_member;
+
+	wire_close(&wire);
+	(void) pg_atomic_compare_exchange_u32(&questions->member, &failed, connected_member + 1);
+}
+
+static bool
+connect_to_member(void)
+{
+	connected_member = pg_atomic_read_u32(&questions->member);
+	return wire_connect(&wire, flint_safekeepers, connected_member);
+}
+
+/* A TLS handshake takes milliseconds, so a session makes it before others depend on it. */
+static void
+prepare_to_ask(void)
+{
+	pgstat_report_wait_start(wait_event);
+	PG_ENSURE_ERROR_CLEANUP(leave_member, 0);
+	if (!connect_to_member())
+		leave_member(0, 0);
+	PG_END_ENSURE_ERROR_CLEANUP(leave_member, 0);
+	pgstat_report_wait_end();
+}
+
+static bool
 ask_member(bool wants_promise, Answer *answer)
 {
 	char		tag;
 	uint32		bytes;
 
-	if (!wire.connected && !wire_connect(&wire, flint_safekeepers, questions->member))
-		return false;
-	connected_member = questions->member;
 	if (!wire_send(&wire, TAG_QUESTION, &wants_promise, 1, NULL, 0) ||
 		!wire_receive_header(&wire, &tag, &bytes))
 		return false;
@@ -106,7 +141,6 @@ ask_member(bool wants_promise, Answer *answer)
 		ereport(ERROR,
 				errcode(ERRCODE_CONNECTION_FAILURE),
 				errmsg("safekeeper %s refuses to say where the branch ends: %s", wire.address, wire.error));
-	wire_close(&wire);
 	return false;
 }
 
@@ -116,15 +150,12 @@ ask_leader(bool wants_promise)
 	int			members = wire_count_addresses(flint_safekeepers);
 	Answer		answer;
 
-	if (connected_member != questions->member)
-		wire_close(&wire);
-
 	/* The failure of an old connection says little, because the leader closes idle ones. */
-	if (wire.connected && ask_member(wants_promise, &answer))
+	if (is_connected() && ask_member(wants_promise, &answer))
 		return answer;
-	for (int failures = 1; !ask_member(wants_promise, &answer); failures++)
+	for (int failures = 1; !connect_to_member() || !ask_member(wants_promise, &answer); failures++)
 	{
-		questions->member++;
+		leave_member(0, 0);
 		if (failures % members == 0)
 		{
 			(void) WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(failures, RETRY_PAUSE_MS_MAX), wait_event);
@@ -135,17 +166,11 @@ ask_leader(bool wants_promise)
 	return answer;
 }
 
-/*
- * The answer may still come, so the connection is of no more use.  The next
- * asker tries another member, or else statements that time out before we do
- * would never get past a frozen one.
- */
+/* The answer may still come, so the connection is of no more use. */
 static void
 give_up(int code, Datum argument)
 {
-	wire_close(&wire);
-	questions->member++;
-
+	leave_member(code, argument);
 	SpinLockAcquire(&questions->lock);
 	questions->has_asker = false;
 	SpinLockRelease(&questions->lock);
@@ -191,6 +216,7 @@ branch_end(void)
 {
 	uint64		arrived_at_us = monotonic_us();
 	uint64		needed = 0;
+	bool		is_prepared = is_connected();
 
 	for (;;)
 	{
@@ -204,7 +230,7 @@ branch_end(void)
 		end = questions->end;
 		is_answered = questions->answered >= needed || arrived_at_us < questions->promised_until_us;
 		must_ask = !is_answered && !questions->has_asker;
-		questions->has_asker |= must_ask;
+		questions->has_asker |= must_ask && is_prepared;
 		questions->is_crowded |= !is_answered && !must_ask;
 		SpinLockRelease(&questions->lock);
 
@@ -212,10 +238,13 @@ branch_end(void)
 			ConditionVariableCancelSleep();
 		if (is_answered)
 			return end;
-		if (must_ask)
+		if (!must_ask)
+			(void) ConditionVariableTimedSleep(&questions->answers[needed % 2], RECHECK_MS, wait_event);
+		else if (is_prepared)
 			ask_for_all();
 		else
-			(void) ConditionVariableTimedSleep(&questions->answers[needed % 2], RECHECK_MS, wait_event);
+			prepare_to_ask();
+		is_prepared |= must_ask;
 	}
 }
 

@@ -27,8 +27,8 @@ def test_fresh_reads(flint: Flint, work_dir: Path, flags: list[str]) -> None:
     insert = work_dir / "insert.sql"
     insert.write_text("insert into probe values (1)")
 
-    def read_rate(url: str, clients: int) -> float:
-        return pgbench_rate(url, "-S", "-c", clients, "-j", min(clients, 2))
+    def read_rate(url: str, clients: int, duration: int = 1) -> float:
+        return pgbench_rate(url, "-S", "-c", clients, "-j", min(clients, 2), duration=duration)
 
     read_rate(replica.url, 16)
     quiesce()
@@ -45,15 +45,10 @@ def test_fresh_reads(flint: Flint, work_dir: Path, flags: list[str]) -> None:
 
     reads = {name: partial(read_rate, url, 16) for name, url in urls.items()}
     asked = counter(replica, "fresh_read_requests")
-    rates = alternate(reads, 7)
+    rates = alternate({name: partial(it, 3) for name, it in reads.items()}, 5)
     report("16 readers on an idle branch", "reads a second", rates)
-    each = (counter(replica, "fresh_read_requests") - asked) / 7
+    each = (counter(replica, "fresh_read_requests") - asked) / (5 * 3)
     print(f"  reads for each question: {statistics.mean(rates['fresh']) / each:.1f}")
 
     with running("pgbench", "-n", "-Mprepared", "-N", "-c4", "-R500", "-T600", primary.url):
         report("16 readers beside 500 commits a second", "reads a second", alternate(reads, 5))
-        routed = {
-            name: partial(read_rate, flint.routed("--read", *it).url, 16)
-            for name, it in [("fresh", ["--fresh"]), ("not fresh", [])]
-        }
-        report("The same through a router", "reads a second", alternate(routed, 5))
