@@ -126,7 +126,7 @@ def test_commit_to_visible(flint: Flint, plain: PlainDisk) -> None:
         return taken
 
     def on_new_replica() -> list[float]:
-        """A replica streams from any safekeeper, and a follower is a hop further from the commit."""
+        """A replica streams from any safekeeper, and a follower is one hop further away."""
         replica = flint.start("replica")
         taken = delays(flint.primary, replica)
         flint.run("endpoint", "delete", replica.name)
