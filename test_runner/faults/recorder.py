@@ -96,7 +96,7 @@ class Recorder(Clients):
         for a reader to catch them, so the snapshots are also compared with the WAL itself."""
         in_wal = primary.sql("select writer from increments order by flint_commit_lsn(xid)")
         order = prefixes("the WAL", (writer for (writer,) in in_wal), WRITERS)
-        found = {
+        found: dict[str, Sequence[object]] = {
             "stale fresh reads": stale_reads(self.history),
             "disagreements between snapshots": disagreements(self.history),
             "disagreements with the WAL": disagreements([*order, *self.history]),
