@@ -6,6 +6,7 @@
  * POWER_SHADOW/INODE has a file's synced contents, or a folder's synced names.
  * POWER_SHADOW/point has "before|after COUNT PATTERN": the power fails at the
  * COUNT-th sync of a path that matches, from when that file appears.
+ * With POWER_QUICK nothing is recorded, so a sync takes no time.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -114,7 +115,8 @@ fsync(int fd)
 
 	pthread_mutex_lock(&turn);
 	fail_if_due("before", path);
-	record(source);
+	if (getenv("POWER_QUICK") == NULL)
+		record(source);
 	fail_if_due("after", path);
 	pthread_mutex_unlock(&turn);
 	return 0;
