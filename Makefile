@@ -56,7 +56,7 @@ test-deploy: build ## Test Compose, the package, the page in Chromium, and the A
 test-faults: build ## Run the fault tests that are too slow for "make test"
 	scripts/pytest -o python_files='long_*.py' test_runner/faults test_runner/pageserver $(PYTEST_ARGS)
 
-test-isolation: build ## Run the tests of tenants' limits that are too slow for "make test"
+test-isolation: build ## Run the tests of tenants' limits and safekeepers' disks that are too slow for "make test"
 	scripts/pytest -o python_files='long_*.py' test_runner/isolation test_runner/safekeeper $(PYTEST_ARGS)
 
 test-load: build ## Run the tests that keep up a load for over a minute

@@ -208,7 +208,12 @@ ask_for_all(void)
 	questions->has_asker = false;
 	SpinLockRelease(&questions->lock);
 	ConditionVariableBroadcast(&questions->answers[number % 2]);
-	ConditionVariableSignal(&questions->answers[(number + 1) % 2]);
+
+	/* One of those who came later asks next, unless the promise may serve them all. */
+	if (answer.promise_us > 0)
+		ConditionVariableBroadcast(&questions->answers[(number + 1) % 2]);
+	else
+		ConditionVariableSignal(&questions->answers[(number + 1) % 2]);
 }
 
 BranchEnd

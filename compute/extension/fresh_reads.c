@@ -19,6 +19,7 @@
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 #include "utils/inval.h"
+#include "utils/portal.h"
 #include "utils/snapmgr.h"
 #include "utils/wait_event.h"
 
@@ -31,9 +32,22 @@
 /* Replay wakes us after each record, unless it is stuck or max_wal_senders is 0.  A primary polls. */
 #define RECHECK_MS 20
 
+/* A look for a deadlock locks the whole lock table. */
+#define STALLS_PER_CHECK 25
+
 static bool fresh_reads;
 static uint32 wait_event;
 static statement_start_hook_type next_start_hook;
+
+/* In a transaction block, the last statement of the extended protocol keeps its snapshot and pins. */
+static void
+drop_finished_portal(void)
+{
+	Portal		last = GetPortalByName("");
+
+	if (last != NULL && last->status == PORTAL_READY && last->atEnd)
+		PortalDrop(last, false);
+}
 
 /* Only replay can want an access exclusive lock on a replica's relation. */
 static bool
@@ -73,12 +87,15 @@ has_reached(BranchEnd end)
 static void
 wait_to_reach(BranchEnd end)
 {
-	while (!has_reached(end))
+	for (int stalls = 0; !has_reached(end);)
 	{
 		long		pause_ms = RecoveryInProgress() ? RECHECK_MS : 1;
 
-		if (ConditionVariableTimedSleep(&WalSndCtl->wal_replay_cv, pause_ms, wait_event) &&
-			RecoveryInProgress() && holds_up_replay() && !has_reached(end))
+		if (!ConditionVariableTimedSleep(&WalSndCtl->wal_replay_cv, pause_ms, wait_event) ||
+			!RecoveryInProgress() || stalls++ % STALLS_PER_CHECK != 0)
+			continue;
+		drop_finished_portal();
+		if (holds_up_replay() && !has_reached(end))
 			ereport(ERROR,
 					errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 					errmsg("canceling statement due to conflict with recovery"),
@@ -106,20 +123,27 @@ catch_up(void)
 
 /* These statements read no table, so they work without a quorum.  One can turn fresh reads off. */
 static bool
-reads_nothing_new(Node *statement)
+reads_nothing_new(char message, Node *statement)
 {
+	/* Some of them still take a snapshot, which may then serve the whole transaction. */
+	bool		snapshot_is_brief = !IsolationUsesXactSnapshot();
+
+	if (statement == NULL)
+		return message == PqMsg_Bind;
 	switch (nodeTag(statement))
 	{
-		case T_ClosePortalStmt:
-		case T_DeallocateStmt:
-		case T_DiscardStmt:
 		case T_FetchStmt:
 		case T_TransactionStmt:
 		case T_VariableSetStmt:
 		case T_VariableShowStmt:
 			return true;
+		case T_DiscardStmt:
+			return snapshot_is_brief || castNode(DiscardStmt, statement)->target == DISCARD_ALL;
+		case T_ClosePortalStmt:
+		case T_DeallocateStmt:
+			return snapshot_is_brief;
 		default:
-			return false;
+			return snapshot_is_brief && message == PqMsg_Describe;
 	}
 }
 
@@ -147,7 +171,7 @@ start_statement(char message, Node *statement)
 	bind_is_fresh_in = InvalidLocalTransactionId;
 	if (next_start_hook)
 		next_start_hook(message, statement);
-	if (!fresh_reads || is_fresh || (statement != NULL && reads_nothing_new(statement)) ||
+	if (!fresh_reads || is_fresh || reads_nothing_new(message, statement) ||
 		(IsolationUsesXactSnapshot() && FirstSnapshotSet))
 		return;
 

@@ -132,7 +132,7 @@ def test_commit_to_visible(flint: Flint, plain: PlainDisk) -> None:
         flint.run("endpoint", "delete", replica.name)
         return taken
 
-    sides = {
+    sides: Sides = {
         "Flint": on_new_replica,
         PEER: partial(delays, stock.primary, stock.standbys[0]),
     }

@@ -96,6 +96,38 @@ def test_each_kind_of_statement_waits_once_and_sees_new_rows_and_catalogs(cluste
     assert after(INSERT, lambda: session.execute(parallel).set_result(-1).fetchone()) == (5,)
 
 
+@pytest.mark.parametrize("first", ["deallocate all", "close all", "discard plans", "describe"])
+def test_no_statement_fixes_a_transactions_snapshot_without_the_wait(cluster, threads, first):
+    replica = start_replica(cluster)
+    session = fresh_session(replica)
+    session.pgconn.prepare(b"count", COUNT.encode())
+    session.execute("discard plans")
+    session.execute("begin isolation level repeatable read")
+
+    def read():
+        if first == "describe":
+            session.pgconn.describe_prepared(b"count")
+        else:
+            session.execute(first)
+        return value(session, COUNT)
+
+    with paused(replica):
+        cluster.primary.sql(INSERT)
+        answer = threads.submit(read)
+        await_event(replica, session, "FlintReplay", answer)
+    assert answer.result() == 1
+
+
+def test_the_snapshot_of_a_finished_statement_does_not_hold_up_the_next(cluster):
+    replica = start_replica(cluster, hot_standby_feedback="off", max_standby_streaming_delay=-1)
+    cluster.primary.sql(INSERT)
+    session = fresh_session(replica, "set statement_timeout = '30s'", "begin")
+    query = "select count(*) from t where n > %s"
+    assert value(session, query, 0) == 1
+    cluster.primary.sql("delete from t", "vacuum (truncate off) t", INSERT, INSERT)
+    assert value(session, query, 0) == 2
+
+
 def test_an_answer_serves_all_who_waited_for_the_question_and_nobody_later(cluster, threads):
     primary, replica = cluster.primary, start_replica(cluster)
     first = fresh_session(replica, "select 1")

@@ -30,7 +30,7 @@ const SESSION_OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c event_t
     -c default_transaction_read_only=on -c default_transaction_isolation=read\\ committed \
     -c statement_timeout=10s -c transaction_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 \
     -c idle_in_transaction_session_timeout=0 -c debug_parallel_query=off -c jit=off \
-    -c client_min_messages=debug3";
+    -c flint.fresh_reads=off -c client_min_messages=debug3";
 
 /// Reading the view also sets `pending_restart` in the session, so this query comes first.
 const NOT_APPLIED: &str = "select array(select lower(name) from pg_file_settings \
