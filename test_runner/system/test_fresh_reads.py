@@ -106,7 +106,8 @@ def test_no_statement_fixes_a_transactions_snapshot_without_the_wait(cluster, th
 
     def read():
         if first == "describe":
-            session.pgconn.describe_prepared(b"count")
+            session.pgconn.send_describe_prepared(b"count")
+            session.wait(psycopg.generators.execute(session.pgconn))
         else:
             session.execute(first)
         return value(session, COUNT)
