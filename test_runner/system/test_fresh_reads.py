@@ -119,14 +119,14 @@ def test_no_statement_fixes_a_transactions_snapshot_without_the_wait(cluster, th
     assert answer.result() == 1
 
 
-def test_the_snapshot_of_a_finished_statement_does_not_hold_up_the_next(cluster):
-    replica = start_replica(cluster, hot_standby_feedback="off", max_standby_streaming_delay=-1)
-    cluster.primary.sql(INSERT)
-    session = fresh_session(replica, "set statement_timeout = '30s'", "begin")
-    query = "select count(*) from t where n > %s"
+def test_the_page_that_a_finished_statement_has_pinned_does_not_fail_the_next(cluster):
+    replica = start_replica(cluster, hot_standby_feedback="off")
+    cluster.primary.sql("insert into t values (1), (2), (3)", "delete from t where n = 3")
+    session = fresh_session(replica, "begin")
+    query = "select n from t where n > %s limit 1"
     assert value(session, query, 0) == 1
-    cluster.primary.sql("delete from t", "vacuum (truncate off) t", INSERT, INSERT)
-    assert value(session, query, 0) == 2
+    cluster.primary.sql("vacuum (truncate off) t", "insert into t values (4)")
+    assert value(session, query, 2) == 4
 
 
 def test_an_answer_serves_all_who_waited_for_the_question_and_nobody_later(cluster, threads):
