@@ -87,6 +87,8 @@ def test_commit_that_its_backend_has_not_finished_is_not_hinted(cluster, primary
     with primary.connect() as writer, primary.connect() as other, ThreadPoolExecutor() as threads:
         waits = "select count(*) from pg_stat_activity where wait_event = 'FlintQuorum'"
         value(other, waits)
+        # Otherwise the pusher would finish the commit for the stopped backend.
+        writer.execute("set flint.ordered_commits = off")
         writer.execute("begin")
         writer.execute("update t set k = 2")
         xid = value(writer, "select pg_current_xact_id()::text")
