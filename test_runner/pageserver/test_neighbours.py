@@ -173,6 +173,12 @@ def test_connections_and_unread_replies_cost_only_their_tenant(plain, craft, pag
         # Three replies of a megabyte are more than the tenant may leave unread.
         for client in [stack.enter_context(hog.connect()) for _ in range(5)] * 40:
             client.ask_read(PG_PROC, Fork.MAIN, 0, 128, NEWEST, since=lsn)
-        wait_until(lambda: threads() <= 3, "unread connections to close", 20, despite=(OSError,))
+
+        # It is a waiting read that closes them, and all five may have begun before any had to wait.
+        def have_closed():
+            with hog.connect() as client:
+                return is_served(client) and threads() <= 3
+
+        wait_until(have_closed, "unread connections to close", 20, despite=(OSError,))
         for branch in neighbour, hog:
             assert is_served(stack.enter_context(branch.connect()))
