@@ -249,8 +249,8 @@ pooled_report_login(void)
 
 	login_hash = MemoryContextStrdup(TopMemoryContext, hash_of_login());
 	DefineCustomBoolVariable(LOGIN, "What the router needs to open sessions for this client.",
-							 NULL, &unused, false, PGC_INTERNAL, GUC_REPORT | GUC_NO_SHOW_ALL,
-							 NULL, NULL, show_login);
+							 NULL, &unused, false, PGC_INTERNAL,
+							 GUC_REPORT | GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, NULL, NULL, show_login);
 }
 
 /*
@@ -275,7 +275,7 @@ pooled_begin(void)
 	check_login();
 	DefineCustomBoolVariable(SESSION, "What the router needs to move this client to another session.",
 							 NULL, &settings_are_changing, false, PGC_INTERNAL,
-							 GUC_REPORT | GUC_NO_SHOW_ALL, NULL, NULL, show_session);
+							 GUC_REPORT | GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, NULL, NULL, show_session);
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = watch_utility;
 	next_access_hook = object_access_hook;
