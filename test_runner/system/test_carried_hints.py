@@ -116,6 +116,53 @@ def test_hints_wait_for_the_oldest_snapshot_of_any_session(cluster, primary, ful
         assert (count(heir), count(old)) == (960, 100)
 
 
+def test_hints_of_an_asynchronous_commit_are_kept_or_lost_with_it(cluster, primary):
+    create_table(primary)
+    replica = cluster.start("replica")
+    assert count(replica) == 100
+
+    def delete_and_mark(last):
+        asynchronous = "set synchronous_commit = off", "set enable_indexscan = off"
+        primary.sql(*asynchronous, f"delete from t where k <= {last}")
+        # A scan marks no entry until the commit is in the primary's own WAL file.
+        wait_until(lambda: count(primary) and BTREE.marks(primary)[1] == last, "the marks")
+
+    delete_and_mark(30)
+    settle(cluster, primary, replica)
+    with frozen(primary.pid_of("flint WAL pusher")):
+        delete_and_mark(60)
+        with primary.killed():
+            early = cluster.start("early")
+    cluster.up()
+    settle(cluster, cluster.primary, replica, early)
+    for compute in early, replica, cluster.primary, cluster.start("late"):
+        assert (BTREE.marks(compute)[1], count(compute)) == (30, 70), compute.name
+
+
+@pytest.mark.parametrize("outcome", ["commit", "rollback"])
+def test_hints_follow_the_end_of_a_prepared_transaction(cluster, primary, outcome):
+    create_table(primary.restart(max_prepared_transactions=1))
+    changes = "delete from t where k + 0 <= 30", "insert into t select generate_series(101, 110)"
+    primary.sql("begin", *changes, "prepare transaction 'p'")
+    assert (count(primary), BTREE.marks(primary)) == (100, (False, 0))
+    prepared = primary.flush_wal()
+    replica = cluster.start("replica")
+    rows, dead = (80, 30) if outcome == "commit" else (100, 10)
+
+    with snapshot(replica) as old:
+        primary.sql(f"{outcome} prepared 'p'")
+        assert count(primary) == rows
+        settle(cluster, primary, replica)
+        assert (BTREE.marks(replica), count(old)) == ((False, dead), 100)
+    late = cluster.start("late")
+    assert (BTREE.marks(late), count(late)) == ((True, dead), rows)
+
+    # On this branch it ends the other way, so the rows that the parent has marked live on.
+    child = cluster.fork("child", "--at", prepared)
+    child.sql(f"{'rollback' if outcome == 'commit' else 'commit'} prepared 'p'")
+    assert (BTREE.marks(child), count(child)) == ((False, 0), 180 - rows)
+
+
 def test_hints_wait_for_a_logical_slot_on_the_replica(cluster, primary):
     create_table(primary.restart(wal_level="logical"))
     replica = cluster.start("replica")
