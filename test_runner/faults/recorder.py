@@ -60,9 +60,13 @@ class Recorder(Clients):
         """It takes this many snapshots in a row while the writers commit."""
         self._add(name, server, [f"select distinct looks({snapshots})"], False, 0)
 
-    def add_fresh_reader(self, name: str, server: Sql, has_fresh_url: bool = False) -> None:
+    def add_fresh_reader(
+        self, name: str, server: Sql, has_fresh_url: bool = False, pause: float | None = None
+    ) -> None:
+        """By default it reads twice in each round."""
+        pause = self.period / 2 if pause is None else pause
         query = LOOK if has_fresh_url else f"set flint.fresh_reads = on; {LOOK}"
-        self._add(f"{name}, fresh", server, [query], True, self.period / 2)
+        self._add(f"{name}, fresh", server, [query], True, pause)
 
     def _add(
         self, name: str, server: Sql, queries: list[str], is_fresh: bool, pause: float

@@ -128,6 +128,16 @@ class Faults:
     def isolate_replica_host(self):
         self._cut(self._replica_host())
 
+    def drop_packets_to_replica_host(self):
+        """Each gap is too short for a timeout, so old answers arrive late, and before the WAL."""
+        host = self._replica_host().host
+        for _ in range(5):
+            with contextlib.ExitStack() as gap:
+                for node in self.fleet.safekeepers:
+                    gap.enter_context(self.fleet.network.cut(node.host, [host], both_ways=False))
+                time.sleep(0.3)
+            time.sleep(self.dice.uniform(0.4, 0.6))
+
     def kill_agent(self):
         self.dice.choice(self.fleet.agents).kill(with_computes=False)
 
@@ -248,7 +258,9 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
     recorder.add_writers(writes)
     for name, server in zip("abc", servers, strict=True):
         recorder.add_reader(name, server, snapshots=20)
-        recorder.add_fresh_reader(name, server)
+        # With two, one can arrive while the other's question is out.
+        for _ in range(2):
+            recorder.add_fresh_reader(name, server)
     for number, query in enumerate(["fresh=true", "fresh=true&pooled=true"]):
         recorder.add_fresh_reader(query, fleet.routed("read", query)[number], has_fresh_url=True)
 
