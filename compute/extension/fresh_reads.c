@@ -3,22 +3,28 @@
  *	  With flint.fresh_reads, a statement first waits until this server has
  *	  every commit that has been acknowledged on the branch.
  *
- * It waits once, before it looks at the catalogs, and all of its snapshots are
- * taken later.  Waiting again for each snapshot of a function that it calls
- * would do so with pages pinned and tables locked, which replay may need.
+ * It waits before it looks at the catalogs, and again whenever a volatile
+ * function takes a snapshot.  Replay may need a lock or a page that the
+ * transaction has by then, or its old snapshot to end.  Then the read fails,
+ * because it can never have those commits.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xlogrecovery.h"
+#include "catalog/pg_proc.h"
 #include "libpq/libpq.h"
 #include "libpq/protocol.h"
+#include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
 #include "replication/walsender_private.h"
 #include "storage/bufmgr.h"
 #include "storage/proc.h"
+#include "storage/standby.h"
 #include "tcop/tcopprot.h"
 #include "utils/inval.h"
+#include "utils/lsyscache.h"
 #include "utils/portal.h"
 #include "utils/snapmgr.h"
 #include "utils/wait_event.h"
@@ -27,6 +33,7 @@
 #include "commit_order.h"
 #include "epoch.h"
 #include "flint.h"
+#include "shared.h"
 #include "versions.h"
 
 /* Replay wakes us after each record, unless it is stuck or max_wal_senders is 0.  A primary polls. */
@@ -38,6 +45,28 @@
 static bool fresh_reads;
 static uint32 wait_event;
 static statement_start_hook_type next_start_hook;
+static function_snapshot_hook_type next_snapshot_hook;
+static recovery_conflict_wait_hook_type next_conflict_hook;
+
+/* False in background workers, and while a session logs in */
+static bool serves_client;
+
+/* The last transaction whose end replay has waited for */
+static pg_atomic_uint64 *awaited_by_replay;
+
+static uint64
+transaction_key(ProcNumber backend, LocalTransactionId transaction)
+{
+	return (uint64) backend << 32 | transaction;
+}
+
+static void
+note_conflict(VirtualTransactionId vxid)
+{
+	if (next_conflict_hook)
+		next_conflict_hook(vxid);
+	pg_atomic_write_u64(awaited_by_replay, transaction_key(vxid.procNumber, vxid.localTransactionId));
+}
 
 /* In a transaction block, the last statement of the extended protocol keeps its snapshot and pins. */
 static void
@@ -45,7 +74,7 @@ drop_finished_portal(void)
 {
 	Portal		last = GetPortalByName("");
 
-	if (last != NULL && last->status == PORTAL_READY && last->atEnd)
+	if (last != NULL && last->status == PORTAL_READY && last->strategy != PORTAL_MULTI_QUERY && last->atEnd)
 		PortalDrop(last, false);
 }
 
@@ -54,7 +83,8 @@ static bool
 holds_up_replay(void)
 {
 	LockData   *all = GetLockStatusData();
-	bool		found = HoldingBufferPinThatDelaysRecovery();
+	bool		found = HoldingBufferPinThatDelaysRecovery() ||
+		pg_atomic_read_u64(awaited_by_replay) == transaction_key(MyProcNumber, MyProc->vxid.lxid);
 
 	for (LockInstanceData *lock = all->locks; lock < all->locks + all->nelements; lock++)
 		found |= lock->locktag.locktag_type == LOCKTAG_RELATION &&
@@ -99,10 +129,16 @@ wait_to_reach(BranchEnd end)
 			ereport(ERROR,
 					errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 					errmsg("canceling statement due to conflict with recovery"),
-					errdetail("A fresh read has to wait for replay, which is waiting for a lock or an open cursor of this transaction."),
-					errhint("Repeat the transaction."));
+					errdetail("A fresh read has to wait for replay, which is waiting for a lock, a snapshot, a scan or an open cursor of this transaction."),
+					errhint("Repeat the transaction, and declare functions that only read as STABLE."));
 	}
 	ConditionVariableCancelSleep();
+}
+
+static bool
+must_catch_up(void)
+{
+	return fresh_reads && !(IsolationUsesXactSnapshot() && FirstSnapshotSet);
 }
 
 static void
@@ -169,10 +205,10 @@ start_statement(char message, Node *statement)
 	bool		is_fresh = message == PqMsg_Bind && bind_is_fresh_in == MyProc->vxid.lxid;
 
 	bind_is_fresh_in = InvalidLocalTransactionId;
+	serves_client = true;
 	if (next_start_hook)
 		next_start_hook(message, statement);
-	if (!fresh_reads || is_fresh || reads_nothing_new(message, statement) ||
-		(IsolationUsesXactSnapshot() && FirstSnapshotSet))
+	if (!must_catch_up() || is_fresh || reads_nothing_new(message, statement))
 		return;
 
 	catch_up();
@@ -180,14 +216,57 @@ start_statement(char message, Node *statement)
 		bind_is_fresh_in = MyProc->vxid.lxid;
 }
 
+/* No built-in function that queries a user's table is marked as parallel safe. */
+static bool
+may_run_query(Oid function, void *context)
+{
+	return function >= FirstUnpinnedObjectId || func_parallel(function) != PROPARALLEL_SAFE;
+}
+
+/* A domain's constraints can call any function. */
+static bool
+may_read_table(Node *node, void *context)
+{
+	return node != NULL &&
+		(IsA(node, CoerceToDomain) || check_functions_in_node(node, may_run_query, NULL) ||
+		 expression_tree_walker(node, may_read_table, NULL));
+}
+
+/*
+ * Such a transaction is on a primary, and cannot commit if that has been
+ * replaced.  So its triggers and foreign keys need not ask for each row.
+ */
+static bool
+commit_needs_quorum(void)
+{
+	return TransactionIdIsValid(GetTopTransactionIdIfAny()) && XactLastRecEnd != InvalidXLogRecPtr &&
+		synchronous_commit > SYNCHRONOUS_COMMIT_OFF;
+}
+
+/* An index's support function runs with a page locked, where no wait could be cancelled. */
+static void
+prepare_function_snapshot(Node *expression)
+{
+	if (next_snapshot_hook)
+		next_snapshot_hook(expression);
+	if (serves_client && must_catch_up() && INTERRUPTS_CAN_BE_PROCESSED() && !commit_needs_quorum() &&
+		(expression == NULL || may_read_table(expression, NULL)))
+		catch_up();
+}
+
 void
 fresh_reads_install(void)
 {
+	shared_request("flint awaited transaction", sizeof(pg_atomic_uint64), &awaited_by_replay);
 	DefineCustomBoolVariable("flint.fresh_reads",
-							 "Makes each statement see every commit that was acknowledged before it began.",
+							 "Makes each query see every commit that was acknowledged before it began.",
 							 NULL, &fresh_reads, false, PGC_USERSET, 0, NULL, NULL, NULL);
 	next_start_hook = statement_start_hook;
 	statement_start_hook = start_statement;
+	next_snapshot_hook = function_snapshot_hook;
+	function_snapshot_hook = prepare_function_snapshot;
+	next_conflict_hook = recovery_conflict_wait_hook;
+	recovery_conflict_wait_hook = note_conflict;
 }
 
 void

@@ -1,5 +1,6 @@
-"""With `flint.fresh_reads`, a statement sees every commit that was acknowledged before it began."""
+"""With `flint.fresh_reads`, a snapshot has every commit that was acknowledged before it."""
 
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -119,6 +120,91 @@ def test_no_statement_fixes_a_transactions_snapshot_without_the_wait(cluster, th
     assert answer.result() == 1
 
 
+GATE = "pg_advisory_lock_shared(1)"
+FUNCTIONS = f"""
+create function counted() returns bigint stable language plpgsql as 'begin return ({COUNT}); end';
+create function in_sql() returns bigint language sql as 'select {GATE}; {COUNT}';
+create function in_query(out n bigint) language plpgsql as $$ begin
+    perform {GATE}; {COUNT} into n; end $$;
+create function in_expression() returns bigint language plpgsql as $$ begin
+    perform {GATE}; return counted(); end $$;
+create function in_cursor(out n bigint) language plpgsql as $$ begin
+    perform {GATE}; for n in {COUNT} loop end loop; end $$;
+create function in_new_table(out n bigint) language plpgsql as $$ begin
+    perform {GATE}; execute 'select count(*) from u' into n; end $$;
+create function in_static_query(out n bigint) language plpgsql as $$ begin
+    perform {GATE}; select count(*) from u into n; end $$;
+create function in_dynamic_cursor(out n bigint) language plpgsql as $$ declare
+    query text := 'select count(*) from u';
+begin
+    for k in 0..1 loop
+        for n in execute case k when 0 then 'select 0 from {GATE}' else query end loop end loop;
+    end loop;
+end $$;
+create table parted (n int) partition by list (n);
+create table part as select 1 n;
+create function in_new_partition() returns bigint language sql as
+    'select {GATE}; select count(*) from parted';
+create procedure after_commit(out n bigint) language plpgsql as $$ begin
+    perform {GATE}; commit; n := counted(); end $$"""
+
+
+def test_each_snapshot_of_a_running_function_waits(cluster, threads):
+    primary, replica = cluster.primary, start_replica(cluster)
+    primary.sql(FUNCTIONS)
+    names = re.findall(r"function (in_\w+)", FUNCTIONS)
+    calls = {f"select {name}()": fresh_session(replica) for name in names}
+    isolation = "set default_transaction_isolation = 'repeatable read'"
+    calls["call after_commit(null)"] = fresh_session(replica, isolation)
+    gate = replica.begin("select pg_advisory_xact_lock(1)")
+    reads = {call: threads.submit(value, session, call) for call, session in calls.items()}
+    wait_until(lambda: waits_for(replica, "advisory") == len(calls), "all to be under way")
+
+    with paused(replica):
+        attach = "alter table parted attach partition part default"
+        primary.sql(INSERT, "create table u as table t", attach)
+        gate.close()
+        for call, session in calls.items():
+            await_event(replica, session, "FlintReplay", reads[call])
+    assert {call: read.result() for call, read in reads.items()} == dict.fromkeys(calls, 1)
+
+
+def test_stable_functions_built_in_ones_and_a_writers_triggers_ask_nothing(cluster):
+    primary, replica = cluster.primary, start_replica(cluster)
+    primary.sql(FUNCTIONS, "create table parent as select 1 n", "alter table parent add unique (n)")
+    primary.sql(
+        "alter table t add foreign key (n) references parent (n)",
+        """create function joined(out x text) language plpgsql as
+           'begin for k in 1..100 loop x := now() || x; end loop; end'""",
+    )
+    for server, statement in [
+        (primary, "insert into t select 1 from generate_series(1, 100)"),
+        (replica, "select counted() from t"),
+        (replica, "select joined()"),
+    ]:
+        # PL/pgSQL asks before it parses, which is once in a session.
+        session = fresh_session(server, statement)
+        asked = counter(server, QUESTIONS)
+        session.execute(statement)
+        assert counter(server, QUESTIONS) == asked + 1, statement
+
+
+def test_a_function_that_runs_under_an_index_pages_lock_does_not_wait(cluster):
+    primary, replica = cluster.primary, start_replica(cluster)
+    primary.sql(
+        "create function compare(int, int) returns int language plpgsql as"
+        " $$ begin return (select btint4cmp($1, $2)); end $$",
+        "create operator class own for type int using btree as"
+        " operator 3 =, function 1 compare(int, int)",
+        "insert into t select generate_series(1, 100)",
+        "create index on t (n own)",
+    )
+    session = fresh_session(replica, "set enable_seqscan = off", "set enable_bitmapscan = off")
+    asked = counter(replica, QUESTIONS)
+    assert value(session, "select count(*) from t where n = 1") == 1
+    assert counter(replica, QUESTIONS) == asked + 1
+
+
 def test_the_page_that_a_finished_statement_has_pinned_does_not_fail_the_next(cluster):
     replica = start_replica(cluster, hot_standby_feedback="off")
     cluster.primary.sql("insert into t values (1), (2), (3)", "delete from t where n = 3")
@@ -228,6 +314,20 @@ def test_a_wait_ends_with_a_promotion_or_when_it_holds_up_replay(cluster, thread
     with pytest.raises(SerializationFailure, match="an open cursor"):
         session.execute("select 1")
     session.execute("rollback")
+
+    # Replay waits for this cursor's snapshot, though it has pinned no page. Others wait on.
+    primary.sql(INSERT)
+    session.execute("begin; declare c cursor for select 1")
+    other = fresh_session(replica, "begin")
+    primary.sql("delete from t where ctid = '(0,2)'", "vacuum (truncate off) t")
+    primary.flush_wal()
+    read = threads.submit(value, other, COUNT)
+    await_event(replica, other, "FlintReplay", read)
+    with pytest.raises(SerializationFailure, match="a snapshot"):
+        session.execute("select 1")
+    session.execute("rollback")
+    assert read.result() == 1
+    other.close()
 
     with paused(replica):
         primary.sql(INSERT)
