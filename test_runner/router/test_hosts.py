@@ -91,6 +91,8 @@ def test_a_router_that_is_cut_off_shows_nothing_of_a_fenced_primary(fleet):
     with ExitStack() as sessions, ThreadPoolExecutor() as threads:
         readers = [sessions.enter_context(far.connect()), sessions.enter_context(far_pool.begin())]
         idle = sessions.enter_context(near.connect())
+        # A session's first query needs pages that the primary cannot fetch once it is cut off.
+        assert [value(it, "select k from t") for it in readers] == [1, 1]
         reads = [threads.submit(read_until_an_error, it) for it in readers]
         with fleet.network.cut(host.host, others):
             with fleet.network.cut(router.host, others):
