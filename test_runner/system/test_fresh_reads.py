@@ -189,6 +189,22 @@ def test_stable_functions_built_in_ones_and_a_writers_triggers_ask_nothing(clust
         assert counter(server, QUESTIONS) == asked + 1, statement
 
 
+@pytest.mark.parametrize(
+    "write", ["insert into scratch values (1)", f"set synchronous_commit = off; {INSERT}"]
+)
+def test_a_writer_whose_commit_needs_no_quorum_asks_in_its_functions(cluster, write):
+    primary = cluster.primary
+    primary.sql(
+        "create extension flint",
+        "create table t (n int)",
+        f"create function volatile_count() returns bigint language sql as 'select 1; {COUNT}'",
+    )
+    session = fresh_session(primary, "create temp table scratch (n int)", "begin", write)
+    asked = counter(primary, QUESTIONS)
+    session.execute("select volatile_count()")
+    assert counter(primary, QUESTIONS) > asked + 1
+
+
 def test_a_function_that_runs_under_an_index_pages_lock_does_not_wait(cluster):
     primary, replica = cluster.primary, start_replica(cluster)
     primary.sql(
