@@ -44,11 +44,11 @@ def test_fresh_reads(flint: Flint, work_dir: Path, flags: list[str]) -> None:
     report("One client on an idle branch", "µs", times)
 
     reads = {name: partial(read_rate, url, 16) for name, url in urls.items()}
-    asked = counter(replica, "fresh_read_requests")
-    rates = alternate({name: partial(it, 3) for name, it in reads.items()}, 5)
+    asked, rounds, seconds = counter(replica, "fresh_read_requests"), 21, 3
+    rates = alternate({name: partial(it, seconds) for name, it in reads.items()}, rounds)
     report("16 readers on an idle branch", "reads a second", rates)
-    each = (counter(replica, "fresh_read_requests") - asked) / (5 * 3)
+    each = (counter(replica, "fresh_read_requests") - asked) / (rounds * seconds)
     print(f"  reads for each question: {statistics.mean(rates['fresh']) / each:.1f}")
 
     with running("pgbench", "-n", "-Mprepared", "-N", "-c4", "-R500", "-T600", primary.url):
-        report("16 readers beside 500 commits a second", "reads a second", alternate(reads, 5))
+        report("16 readers beside 500 commits a second", "reads a second", alternate(reads, rounds))
