@@ -1,0 +1,198 @@
+//! What the leading controller runs: the fleet, its loops and the API.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use flint_client::Client;
+use flint_control::backups::Shape;
+use flint_host::PgSettings;
+use flint_objects::Objects;
+use flint_proto::agent_api::Name;
+use flint_proto::storage_nodes::AddressLists;
+use flint_service::{Shutdown, Token, tls};
+use futures_util::FutureExt;
+
+use crate::actuate::{self, Fleet};
+use crate::api::Api;
+use crate::clients::{AgentTokens, Agents, Initdb, Storage};
+use crate::loops::{self, reconcile};
+use crate::model::urls::Front;
+use crate::ops::nodes::check_address as address;
+use crate::store::Store;
+
+#[derive(Debug, clap::Args)]
+#[group(id = "lead")]
+pub struct Settings {
+    /// Each safekeeper's HTTP address
+    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    safekeeper_http: Vec<String>,
+    /// Each safekeeper's push address
+    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    safekeeper_push: Vec<String>,
+    /// Each safekeeper's replication address
+    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    safekeeper_replication: Vec<String>,
+    /// Each page server's HTTP address
+    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    pageserver_http: Vec<String>,
+    /// Each page server's page address
+    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    pageserver_pages: Vec<String>,
+    /// Each agent's name and HTTP address; its endpoints' URLs have the same host
+    #[arg(long, value_name = "NAME=HOST:PORT", value_parser = agent)]
+    agent: Vec<(Name, String)>,
+    /// A DNS name with the addresses of agents, each of which becomes a node
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    find_agents: Vec<String>,
+    /// Where to write the token that the agents of --find-agents share
+    #[arg(long)]
+    agent_token_file: Option<PathBuf>,
+    /// Where clients reach the routers, which is the address in every branch's URL
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    router_address: Option<String>,
+    /// The sslmode in those URLs, if the routers use TLS
+    #[arg(long, value_name = "MODE", value_parser = ["", "require", "verify-ca", "verify-full"])]
+    router_sslmode: Option<String>,
+    /// Where to write the token that the routers share
+    #[arg(long)]
+    router_token_file: Option<PathBuf>,
+    /// How long a branch's load must have been low before it loses a replica
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=86_400))]
+    scale_down_seconds: u32,
+    /// How long a compute's credential for storage lasts; it is renewed after an eighth of that
+    #[arg(long, default_value_t = 8 * 24 * 3600, value_parser = clap::value_parser!(u32).range(8..))]
+    credential_seconds: u32,
+    /// The first time, make tenant "default" with a primary and a replica
+    #[arg(long)]
+    first_tenant: bool,
+    /// The ports for new endpoints [default: 20000-32767]
+    #[arg(long, value_name = "FIRST-LAST", value_parser = port_range)]
+    endpoint_ports: Option<RangeInclusive<u16>>,
+    /// Replace a primary that has been missing for this long; 0 for never
+    #[arg(long, default_value_t = 5)]
+    failover_seconds: u32,
+    #[command(flatten)]
+    postgres: PgSettings,
+}
+
+fn agent(text: &str) -> anyhow::Result<(Name, String)> {
+    let (name, rest) = text.split_once('=').context("write it as NAME=HOST:PORT")?;
+    Ok((name.parse()?, address(rest)?))
+}
+
+fn port_range(text: &str) -> anyhow::Result<RangeInclusive<u16>> {
+    let (first, last) = text.split_once('-').context("write it as FIRST-LAST")?;
+    let range = first.parse()?..=last.parse()?;
+    ensure!(!range.is_empty() && *range.start() > 0, "it has no usable port");
+    Ok(range)
+}
+
+impl Settings {
+    pub fn agents(&self) -> Vec<Name> {
+        self.agent.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn shape(&self, api_tls: bool) -> Shape {
+        Shape {
+            safekeepers: self.safekeeper_http.len(),
+            pageservers: self.pageserver_http.len(),
+            agents: self.agent.len(),
+            service_tls: tls::services().is_some(),
+            api_tls,
+        }
+    }
+}
+
+/// What a controller has whether it leads or not.
+pub struct Own {
+    pub dir: PathBuf,
+    pub token_file: PathBuf,
+    pub identity: Option<tls::Identity>,
+    pub storage_token: Token,
+}
+
+/// Starts the loops, which run until `shutdown`.
+pub fn start(
+    settings: Settings,
+    Own { dir, token_file, identity, storage_token }: Own,
+    store: Store,
+    objects: Objects,
+    shutdown: &Shutdown,
+) -> anyhow::Result<Arc<Api>> {
+    let lists = AddressLists {
+        safekeeper_http: settings.safekeeper_http,
+        safekeeper_push: settings.safekeeper_push,
+        safekeeper_replication: settings.safekeeper_replication,
+        pageserver_http: settings.pageserver_http,
+        pageserver_pages: settings.pageserver_pages,
+    };
+    let nodes: flint_proto::agent_api::Storage = lists.try_into().map_err(anyhow::Error::msg)?;
+    let client = Client::new(storage_token.clone());
+    // Each call to an agent carries that agent's own token.
+    let agent_client = Client::for_agents(Token::random())?;
+    let shared = (!settings.find_agents.is_empty()).then(|| storage_token.for_agent("*"));
+    if let Some((token, file)) = shared.as_ref().zip(settings.agent_token_file) {
+        token.save(&file)?;
+    }
+    settings.router_token_file.map(|file| storage_token.for_routers().save(&file)).transpose()?;
+    let tokens = AgentTokens { storage_token: storage_token.clone(), shared };
+    let agents_expected = settings.agent.len() + settings.find_agents.len();
+    let fleet = Arc::new(Fleet {
+        agents: Agents::new(agent_client, tokens, settings.agent, store.nodes()?),
+        storage: Storage::new(&client, nodes, objects),
+        routers: Default::default(),
+        initdb: Initdb::new(settings.postgres.open(&dir)?, &dir)?,
+        store,
+        storage_token,
+        credential_life: Duration::from_secs(settings.credential_seconds.into()),
+        endpoint_ports: settings.endpoint_ports.unwrap_or(flint_control::ports::ENDPOINT_PORTS),
+        locks: Default::default(),
+        pins: Default::default(),
+        retries: Default::default(),
+        meter: Default::default(),
+        route_sources: Default::default(),
+        new_endpoints: Default::default(),
+        page_lists: Default::default(),
+    });
+    // A router takes its first answer for all the routes that there are.
+    actuate::routing::publish(&fleet)?;
+    let sslmode = settings.router_sslmode.filter(|mode| !mode.is_empty());
+    let api = Arc::new(Api {
+        fleet: fleet.clone(),
+        holds: Arc::default(),
+        token_file,
+        identity,
+        front: settings.router_address.map(|address| Front { address, sslmode }),
+        makes_first_tenant: settings.first_tenant,
+        requests: Default::default(),
+    });
+
+    let spawn = |work| tokio::spawn(shutdown.clone().run_until_cancelled_owned(work));
+    spawn(reconcile::keep_computes(fleet.clone()).boxed());
+    spawn(reconcile::keep_purging(fleet.clone()).boxed());
+    spawn(reconcile::keep_restoring(fleet.clone()).boxed());
+    spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
+    spawn(loops::replicas::forever(fleet.clone()).boxed());
+    spawn(loops::routes::forever(fleet.clone()).boxed());
+    spawn(loops::scaling::forever(fleet.clone(), settings.scale_down_seconds).boxed());
+    spawn(loops::suspension::forever(fleet.clone()).boxed());
+    spawn(loops::stock_readers::forever(fleet.clone()).boxed());
+    spawn(loops::usage::forever(fleet.clone()).boxed());
+    for server in &fleet.storage.pageservers {
+        spawn(reconcile::keep_attached(fleet.clone(), server.clone()).boxed());
+    }
+    if settings.failover_seconds > 0 {
+        let patience = Duration::from_secs(settings.failover_seconds.into());
+        spawn(loops::failover::forever(fleet.clone(), patience).boxed());
+    }
+    for service in settings.find_agents {
+        spawn(loops::discovery::forever(fleet.clone(), service).boxed());
+    }
+    if settings.first_tenant {
+        spawn(loops::first_tenant::make(fleet.clone(), agents_expected).boxed());
+    }
+    Ok(api)
+}
