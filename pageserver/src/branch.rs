@@ -437,6 +437,7 @@ impl Branch {
             parent: self.origin.branch_point(),
             idle: *idle,
             tenant_name: self.tenant_name.lock().clone(),
+            generation: 0,
         }
     }
 

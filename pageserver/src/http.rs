@@ -11,8 +11,8 @@ use axum::routing::{get, post, put};
 use axum::{Extension, Json, Router};
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::pageserver_api::{
-    AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, PageUsage, Position,
-    PositionQuery, ReadPoint, Readable, Retention, Scrubbed,
+    AttachBranch, Attached, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, PageUsage,
+    Position, PositionQuery, ReadPoint, Readable, Retention, Scrubbed,
 };
 use flint_proto::{BranchId, TenantId};
 use flint_service::http::{Caller, Service};
@@ -137,8 +137,9 @@ impl Service for Server {
     }
 }
 
-async fn list_branches(server: Shared) -> Json<HashMap<BranchId, AttachBranch>> {
-    Json(server.branches.all().iter().map(|branch| (branch.id, branch.attachment())).collect())
+async fn list_branches(server: Shared) -> Json<HashMap<BranchId, Attached>> {
+    let attached = |it: &Branch| Attached { tenant: it.origin.tenant, how: it.attachment() };
+    Json(server.branches.all().iter().map(|branch| (branch.id, attached(branch))).collect())
 }
 
 /// Leaves out a branch that cannot be read now. The controller then keeps its history.

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use flint_proto::pageserver_api::{
-    AttachBranch, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, PageUsage, Position,
-    PositionQuery, ReadPoint, Readable, Retention,
+    AttachBranch, Attached, BranchStatus, BundleQuery, DetachQuery, ExportPlan, ExportQuery,
+    History, PageUsage, Position, PositionQuery, ReadPoint, Readable, Retention, TenantLoad,
 };
 use flint_proto::{BranchId, TenantId};
 use reqwest::Method;
@@ -77,7 +77,25 @@ impl Pageserver {
         self.branch(Method::DELETE, branch, "")
     }
 
-    pub fn branches(&self) -> Call<HashMap<BranchId, AttachBranch>> {
+    pub fn detach(&self, tenant: TenantId, generation: u64) -> Call<()> {
+        let path = format!("/v1/tenants/{tenant}/attachment");
+        self.0.call(Method::DELETE, &path).query(&DetachQuery { generation })
+    }
+
+    /// The answer is for [`Pageserver::warm`] on another server.
+    pub fn cached(&self, tenant: TenantId) -> Call<Bytes> {
+        self.0.call(Method::GET, &format!("/v1/tenants/{tenant}/cached")).raw_answer()
+    }
+
+    pub fn warm(&self, tenant: TenantId, cached: Bytes) -> Call<()> {
+        self.0.call(Method::PUT, &format!("/v1/tenants/{tenant}/cached")).body(cached)
+    }
+
+    pub fn load(&self) -> Call<HashMap<TenantId, TenantLoad>> {
+        self.0.call(Method::GET, "/v1/load").json_answer()
+    }
+
+    pub fn branches(&self) -> Call<HashMap<BranchId, Attached>> {
         self.0.call(Method::GET, "/v1/branches").json_answer()
     }
 

@@ -13,7 +13,11 @@
 //! | `GET /v1/tenants/{tenant}/branches/{branch}/export?`[`ExportQuery`] | | A tar of a data directory as of the plan's `redo`, without WAL or configuration, and with `pg_control` last |
 //! | `DELETE /v1/tenants/{tenant}/branches/{branch}` | | 204, once this server and the object store have none of its pages |
 //! | `DELETE /v1/tenants/{tenant}/first-state` | | 204, once the object store has nothing of the tenant |
-//! | `GET /v1/branches` | | Each attached branch's [`AttachBranch`], by its id |
+//! | `DELETE /v1/tenants/{tenant}/attachment?`[`DetachQuery`] | | 204, once this server has nothing of the tenant. The object store is left as it is. 409 if the server has seen a higher generation. |
+//! | `GET /v1/tenants/{tenant}/cached` | | A list, for another page server, of what this one has cached of the tenant |
+//! | `PUT /v1/tenants/{tenant}/cached` | Such a list | 204, once this server has fetched what the list names |
+//! | `GET /v1/load` | | The [`TenantLoad`] of each tenant that has had any, by its id |
+//! | `GET /v1/branches` | | Each attached branch's [`Attached`], by its id |
 //! | `GET /v1/histories` | | Each attached branch's [`History`], by its id |
 //! | `GET /v1/usage` | | Each attached branch's [`PageUsage`], by its id. A branch is missing until its relations have been added up, which follows its attachment or a restart. |
 //! | `POST /v1/readable` | A list of [`ReadPoint`] | For each, a [`Readable`] |
@@ -25,8 +29,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use flint_pg::{Lsn, control};
 use serde::{Deserialize, Serialize};
 
-use crate::BranchId;
 use crate::name::Name;
+use crate::{BranchId, TenantId};
 
 /// Microseconds since 1970.
 pub type Micros = i64;
@@ -43,6 +47,30 @@ pub struct AttachBranch {
     pub idle: bool,
     /// The tenant's name, for use in messages to people. It is not stored.
     pub tenant_name: Option<Name>,
+    /// The number of the tenant's placement, which the controller raises with each change. A
+    /// request with a lower number than the server has seen for the tenant changes nothing.
+    #[serde(default)]
+    pub generation: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attached {
+    pub tenant: TenantId,
+    #[serde(flatten)]
+    pub how: AttachBranch,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DetachQuery {
+    /// The number of the placement that leaves this server out.
+    pub generation: u64,
+}
+
+/// What a page server has done for a tenant since its process started.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TenantLoad {
+    pub read_pages: u64,
+    pub ingested_bytes: u64,
 }
 
 /// Where a compute reads: at an LSN, or at the branch's end.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use flint_client::Pageserver;
 use flint_proto::BranchId;
 use flint_proto::agent_api::Role;
-use flint_proto::pageserver_api::{AttachBranch, Position};
+use flint_proto::pageserver_api::{Attached, Position};
 use flint_proto::safekeeper_api::CreateBranch;
 use flint_service::{ApiError, ApiResult};
 
@@ -35,7 +35,7 @@ pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
 pub async fn attach_all(
     fleet: &Fleet,
     server: &Pageserver,
-    mut known: HashMap<BranchId, AttachBranch>,
+    mut known: HashMap<BranchId, Attached>,
 ) -> ApiResult<Vec<ApiError>> {
     let Fleet { storage, store, .. } = fleet;
     let (active, survey) = (store.active()?, fleet.agents.last_survey());
@@ -47,7 +47,7 @@ pub async fn attach_all(
     let mut failures = Vec::new();
     for branch in Vec::from_iter(active.awake()) {
         let wanted = storage.attachment(branch, !written.contains(&branch.id));
-        if known.remove(&branch.id).as_ref() != Some(&wanted) {
+        if known.remove(&branch.id).map(|it| it.how).as_ref() != Some(&wanted) {
             // A purge waits for this lock, so that a branch which has just been deleted stays so.
             let _lock = fleet.locks.lock(Lock::Attach(branch.id, server.0.address.clone())).await?;
             if store.branch_by_id(branch.id)?.is_some() {

@@ -112,7 +112,8 @@ impl Storage {
 
     pub fn attachment(&self, branch: &BranchRow, idle: bool) -> AttachBranch {
         let (parent, tenant_name) = (branch.branch_point(), Some(branch.tenant.clone()));
-        AttachBranch { safekeepers: self.replication_addresses(), parent, idle, tenant_name }
+        let safekeepers = self.replication_addresses();
+        AttachBranch { safekeepers, parent, idle, tenant_name, generation: 0 }
     }
 
     /// Attaches the branch to the first page server that can take it.
@@ -130,7 +131,13 @@ impl Storage {
     /// Waits for as long as the page server takes to load the first state.
     pub async fn attach_first_state(&self, server: &Pageserver, ids: Ids) -> ApiResult<()> {
         let safekeepers = self.replication_addresses();
-        let how = AttachBranch { safekeepers, parent: None, idle: false, tenant_name: None };
+        let how = AttachBranch {
+            safekeepers,
+            parent: None,
+            idle: false,
+            tenant_name: None,
+            generation: 0,
+        };
         attach(server, ids, &how, flint_client::TRANSFER_TIMEOUT).await
     }
 }
