@@ -104,7 +104,7 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
 async fn propose(member: &Member, branch: BranchId, action: Action) -> Reply {
     match member.propose(Command { branch, action }).await.map_err(ApiError::unavailable)? {
         Ok(now) => {
-            Ok(Json(BranchStatus { epoch: now.epoch, end_lsn: now.end, has_primary: false }))
+            Ok(Json(BranchStatus { epoch: now.epoch, end_lsn: now.end, ..Default::default() }))
         }
         Err(rejection @ Rejection::NoBranch(_)) => Err(ApiError::not_found(rejection)),
         Err(rejection) => Err(ApiError::conflict(rejection)),

@@ -218,7 +218,12 @@ impl Member {
                     let has_primary = handle.heard.lock().is_some_and(|(epoch, at)| {
                         epoch == now.epoch && at.elapsed() < PRIMARY_SILENCE_MAX
                     });
-                    BranchStatus { epoch: now.epoch, end_lsn: now.end, has_primary }
+                    BranchStatus {
+                        epoch: now.epoch,
+                        end_lsn: now.end,
+                        has_primary,
+                        silent_millis: 0,
+                    }
                 })))
             }
             Call::ReadIndex => {

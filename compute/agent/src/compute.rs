@@ -322,7 +322,7 @@ impl Compute {
             Role::Primary => self.epochs.take(&storage).await?,
             Role::Replica => storage.branch_status().await?,
             Role::Reader => {
-                BranchStatus { epoch: 0, end_lsn: spec.at.unwrap_or_default(), has_primary: false }
+                BranchStatus { end_lsn: spec.at.unwrap_or_default(), ..BranchStatus::default() }
             }
         };
         let needed_before = self.run.as_ref().and_then(Run::control_file).map(|it| it.settings());

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::{
-    BranchStatus, CreateBranch, KeptWal, NewEpoch, Offload, Refusals, WalRange, WalUsage,
+    BranchMove, BranchStatus, CreateBranch, Handover, Identity, KeptWal, Members, NewEpoch,
+    Offload, Refusals, WalRange, WalUsage,
 };
 use reqwest::Method;
 
@@ -26,6 +27,34 @@ impl Safekeeper {
 
     pub fn status(&self, branch: BranchId) -> Call<BranchStatus> {
         self.branch(Method::GET, branch, "").json_answer()
+    }
+
+    pub fn statuses(&self, branches: &[BranchId]) -> Call<BTreeMap<BranchId, BranchStatus>> {
+        self.0.call(Method::POST, "/v1/statuses").json(&branches).json_answer()
+    }
+
+    pub fn identity(&self) -> Call<Identity> {
+        self.0.call(Method::GET, "/v1/identity").json_answer()
+    }
+
+    pub fn members(&self) -> Call<Members> {
+        self.0.call(Method::GET, "/v1/members").json_answer()
+    }
+
+    pub fn set_members(&self, voters: &BTreeMap<u64, String>) -> Call<()> {
+        self.0.call(Method::PUT, "/v1/members").json(voters)
+    }
+
+    pub fn release(&self, branch: BranchId, serial: u64) -> Call<Handover> {
+        self.branch(Method::POST, branch, "/release").query(&BranchMove { serial }).json_answer()
+    }
+
+    pub fn adopt(&self, branch: BranchId, handover: &Handover) -> Call<()> {
+        self.branch(Method::POST, branch, "/adopt").json(handover)
+    }
+
+    pub fn forget(&self, branch: BranchId, serial: u64) -> Call<()> {
+        self.branch(Method::POST, branch, "/forget").query(&BranchMove { serial })
     }
 
     pub fn new_epoch(&self, branch: BranchId, request: NewEpoch) -> Call<BranchStatus> {

@@ -10,6 +10,13 @@
 //! | `POST /v1/branches/{branch}/restore` | | [`BranchStatus`], once the group has the branch as the object store has it |
 //! | `POST /v1/branches/{branch}/expire` | [`KeptWal`] | 204, once the object store has none of its other segments |
 //! | `GET /v1/branches/{branch}/slots` | | The restart LSN of each of its physical slots that has one, by name |
+//! | `POST /v1/branches/{branch}/release?`[`BranchMove`] | | [`Handover`], once the group has stopped serving the branch and the object store has its WAL |
+//! | `POST /v1/branches/{branch}/adopt` | [`Handover`] | 204, once the group serves the branch |
+//! | `POST /v1/branches/{branch}/forget?`[`BranchMove`] | | 204, once the group has dropped the branch that it released |
+//! | `POST /v1/statuses` | A list of branch ids | The [`BranchStatus`] of each one that the group serves, by its id |
+//! | `GET /v1/identity` | | This member's [`Identity`], even before it has joined a group |
+//! | `GET /v1/members` | | [`Members`] |
+//! | `PUT /v1/members` | The Raft address of each wanted voter, by its id | 204, once those are the only members. After 503, repeat the call. |
 //! | `GET /v1/stock-readers` | | The ids of the branches that stock tools have streamed from any member in the last seconds |
 //! | `GET /v1/usage` | | Each branch's [`WalUsage`], by its id |
 //! | `PUT /v1/refusals` | [`Refusals`] | 204, once this member has them in place of its earlier ones |
@@ -36,7 +43,7 @@ pub struct CreateBranch {
     pub start_lsn: Lsn,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BranchStatus {
     /// The current epoch, which is 0 until the branch has had a primary.
     pub epoch: u64,
@@ -44,7 +51,41 @@ pub struct BranchStatus {
     pub end_lsn: Lsn,
     /// Whether the leader has heard from this epoch's primary in the last two seconds.
     pub has_primary: bool,
+    /// How long the leader has listened for this epoch's primary in vain. Time before it led, and
+    /// time in which it was stalled or had no quorum, does not count.
+    pub silent_millis: u64,
 }
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub id: u64,
+    /// The address at which the other members reach this one.
+    pub raft: String,
+}
+
+/// A group's members, each with its Raft address.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Members {
+    pub leader: u64,
+    /// While `is_joint`, this has both the old and the new voters.
+    pub voters: BTreeMap<u64, String>,
+    /// The members that get the log and have no vote.
+    pub learners: BTreeMap<u64, String>,
+    /// Whether a change is under way, during which both the old and the new voters must agree.
+    pub is_joint: bool,
+}
+
+/// Names one move of a branch from one group to another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BranchMove {
+    /// This is at least 1, and rises with each move of the branch.
+    pub serial: u64,
+}
+
+/// What a group needs to continue a branch that another has released. Only safekeepers read it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handover(pub String);
 
 /// The port to which a compute connects.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -135,7 +135,8 @@ impl World {
     fn watch(&mut self, active: &Active, args: &Args) -> Option<String> {
         let (World { detector, survey, clock, .. }, has) = (self, |key| args.contains_key(key));
         let epoch = number(args, "epoch").unwrap_or(1);
-        let status = BranchStatus { epoch, end_lsn: at(1), has_primary: has("heard") };
+        let status =
+            BranchStatus { epoch, end_lsn: at(1), has_primary: has("heard"), silent_millis: 0 };
         (1..=number(args, "seconds").unwrap()).find_map(|look| {
             let now = *clock.insert(clock.unwrap_or(Instant::now()) + Duration::from_secs(1));
             let mut suspects = detector.suspects(active, survey, |_| has("start_failed"), now);
