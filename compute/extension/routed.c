@@ -34,6 +34,7 @@
 #define CLIENT_CODE PG_PROTOCOL(1234, 7401)
 #define EXPORT_LABEL "EXPORTER-flint-router"
 #define KEY_BYTES 32
+#define KEYS_MAX 8
 #define SIGNATURE_BYTES 64
 #define FLAG_POOLED 1
 #define FLAG_READER 2
@@ -47,11 +48,14 @@ bool		routed_is_trial;
 static startup_request_hook_type next_request_hook;
 static bool is_challenged;
 static unsigned char proof[KEY_BYTES];
+
+/* There are several while the storage token is being replaced. */
 static struct
 {
 	unsigned char secret[KEY_BYTES];
 	unsigned char router[KEY_BYTES];
-}			keys;
+}			keys[KEYS_MAX];
+static int	key_count;
 
 static void
 require(bool condition, const char *fault)
@@ -65,12 +69,12 @@ static void
 read_keys(void)
 {
 	FILE	   *file = AllocateFile(KEYS_FILE, "r");
-	char		digits[2 * sizeof(keys)];
+	char		digits[KEYS_MAX][2 * sizeof(keys[0])];
 
-	if (file == NULL || fread(digits, sizeof(digits), 1, file) != 1)
+	if (file == NULL || (key_count = fread(digits, sizeof(digits[0]), KEYS_MAX, file)) == 0)
 		shared_fail_on_file(FATAL, "read", KEYS_FILE);
 	FreeFile(file);
-	hex_decode(digits, sizeof(digits), (char *) &keys);
+	hex_decode((char *) digits, key_count * sizeof(digits[0]), (char *) keys);
 }
 
 /* The proof covers our port and the TLS connection, so it cannot be relayed from elsewhere. */
@@ -97,7 +101,7 @@ answer_challenge(const char *challenge, int length)
 	pq_sendint16(&covered, PostPortNumber);
 	pq_sendbytes(&covered, nonce, KEY_BYTES);
 	pq_sendint64(&covered, epoch);
-	require(HMAC(EVP_sha256(), keys.secret, KEY_BYTES, (unsigned char *) covered.data, covered.len,
+	require(HMAC(EVP_sha256(), keys[0].secret, KEY_BYTES, (unsigned char *) covered.data, covered.len,
 				 proof, NULL) != NULL, "there is no HMAC");
 
 	pq_beginmessage(&answer, 'F');
@@ -110,9 +114,9 @@ answer_challenge(const char *challenge, int length)
 }
 
 static bool
-is_signed(const char *signature, StringInfo message)
+is_signed(const unsigned char *router, const char *signature, StringInfo message)
 {
-	EVP_PKEY   *key = EVP_PKEY_new_raw_public_key(EVP_PKEY_ED25519, NULL, keys.router, KEY_BYTES);
+	EVP_PKEY   *key = EVP_PKEY_new_raw_public_key(EVP_PKEY_ED25519, NULL, router, KEY_BYTES);
 	EVP_MD_CTX *context = EVP_MD_CTX_new();
 	bool		is_right = key && context &&
 		EVP_DigestVerifyInit(context, NULL, NULL, NULL, key) == 1 &&
@@ -158,12 +162,15 @@ take_client(const char *body, int length)
 	StringInfoData message;
 	const char *host;
 	int			flags;
+	int			key = 0;
 
 	require(is_challenged && !routed_is_verified && length > SIGNATURE_BYTES, "it is out of order");
 	initStringInfo(&message);
 	pq_sendbytes(&message, proof, KEY_BYTES);
 	pq_sendbytes(&message, body + SIGNATURE_BYTES, length - SIGNATURE_BYTES);
-	require(is_signed(body, &message), "the signature is wrong");
+	while (key < key_count && !is_signed(keys[key].router, body, &message))
+		key++;
+	require(key < key_count, "the signature is wrong");
 
 	message.cursor = KEY_BYTES;
 	flags = pq_getmsgbyte(&message);

@@ -7,6 +7,8 @@
  * signer, and we give OpenSSL a key that has only the certificate's public
  * half.  That key belongs to a small OpenSSL provider, whose one operation
  * sends the message to be signed through a socket in the data directory.
+ * Each certificate has a signer and a socket of its own, because a session
+ * keeps the certificate that it was forked with.
  * compute/agent/src/access/signer.rs describes the protocol.
  *
  * The provider is in a library context of its own, so that nothing else in
@@ -26,10 +28,14 @@
 #include <unistd.h>
 
 #include "libpq/libpq.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
 
 #include "flint.h"
+#include "tls.h"
 
-#define SOCKET_FILE "flint_signer"
+#define SOCKET_PREFIX "flint_signer_"
+#define FINGERPRINT_BYTES 8
 #define WAIT_SECONDS 10
 #define REPLY_BYTES_MAX 2048
 #define REPLY_SIGNED 0
@@ -62,11 +68,17 @@ static EVP_PKEY *certified_key;
 static ssize_t
 exchange(int fd, uint16 scheme, const uint8 *message, size_t bytes, char *reply)
 {
-	struct sockaddr_un address = {.sun_family = AF_UNIX,.sun_path = SOCKET_FILE};
+	struct sockaddr_un address = {.sun_family = AF_UNIX,.sun_path = SOCKET_PREFIX};
 	struct timeval wait = {.tv_sec = WAIT_SECONDS};
 	uint8		header[] = {scheme >> 8, scheme & 0xFF};
 	struct iovec request[] = {{header, sizeof(header)}, {unconstify(uint8 *, message), bytes}};
+	uint8		fingerprint[EVP_MAX_MD_SIZE];
 	ssize_t		length;
+
+	errno = ENOMEM;
+	if (!X509_digest(SSL_get_certificate(MyProcPort->ssl), EVP_sha256(), fingerprint, NULL))
+		return -1;
+	hex_encode((char *) fingerprint, FINGERPRINT_BYTES, address.sun_path + strlen(SOCKET_PREFIX));
 
 	if (setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof(wait)) != 0 ||
 		setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &wait, sizeof(wait)) != 0)
@@ -272,6 +284,7 @@ give_key(SSL_CTX *context, bool is_server_start)
 	EVP_PKEY   *key = NULL;
 
 	next_tls_init_hook(context, is_server_start);
+	tls_follow_authorities();
 
 	/* Postgres loads the certificate again, and reports what is wrong with it. */
 	if (SSL_CTX_use_certificate_chain_file(context, ssl_cert_file) != 1)

@@ -9,6 +9,7 @@
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "tls.h"
@@ -17,7 +18,39 @@
 #define SERVICE_NAME "flint"
 
 static SSL_CTX *context;		/* inherited from the postmaster */
+static struct stat loaded;		/* the file that its authorities are from */
 static const char *last_error;
+
+/* The agent replaces the file as a whole.  After a failure we keep what we had. */
+static bool
+load_authorities(void)
+{
+	struct stat now;
+	X509_STORE *store;
+
+	if (stat(AUTHORITY_FILE, &now) != 0)
+		return false;
+	if (now.st_ino == loaded.st_ino && now.st_mtim.tv_sec == loaded.st_mtim.tv_sec &&
+		now.st_mtim.tv_nsec == loaded.st_mtim.tv_nsec)
+		return true;
+
+	store = X509_STORE_new();
+	if (store == NULL || !X509_STORE_load_file(store, AUTHORITY_FILE))
+	{
+		X509_STORE_free(store);
+		return false;
+	}
+	SSL_CTX_set_cert_store(context, store);
+	loaded = now;
+	return true;
+}
+
+void
+tls_follow_authorities(void)
+{
+	if (context != NULL && !load_authorities())
+		ERR_clear_error();
+}
 
 void
 tls_start(void)
@@ -28,7 +61,7 @@ tls_start(void)
 	context = SSL_CTX_new(TLS_client_method());
 	if (context == NULL ||
 		!SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) ||
-		!SSL_CTX_load_verify_locations(context, AUTHORITY_FILE, NULL) ||
+		!load_authorities() ||
 		!X509_VERIFY_PARAM_set1_host(SSL_CTX_get0_param(context), SERVICE_NAME, 0))
 		ereport(FATAL,
 				errcode(ERRCODE_CONFIG_FILE_ERROR),
@@ -48,8 +81,10 @@ tls_is_on(void)
 Tls *
 tls_open(int socket)
 {
-	Tls		   *tls = SSL_new(context);
+	Tls		   *tls;
 
+	tls_follow_authorities();
+	tls = SSL_new(context);
 	if (tls != NULL && SSL_set_fd(tls, socket))
 		return tls;
 	SSL_free(tls);

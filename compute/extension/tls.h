@@ -9,6 +9,7 @@ typedef struct ssl_st Tls;
 
 extern void tls_start(void);
 extern bool tls_is_on(void);
+extern void tls_follow_authorities(void);
 
 /* These fail as system calls do.  After EPROTO, tls_error() has the reason. */
 extern Tls *tls_open(int socket);

@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
-use aws_lc_rs::signature::Ed25519KeyPair;
+use flint_proto::BranchId;
 use flint_proto::agent_api::Name;
-use flint_service::tls::{self, Stream};
+use flint_service::Token;
+use flint_service::tls::{self, Pair, Stream};
 use rustls::client::Resumption;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, TlsStream};
@@ -23,9 +24,8 @@ const EXPORT_LABEL: &[u8] = b"EXPORTER-flint-router";
 const NONCE_BYTES: usize = 32;
 
 pub struct Dialer {
-    key: Ed25519KeyPair,
-    /// With TLS, the certificate that clients are shown.
-    tls: Option<(TlsConnector, Vec<u8>)>,
+    token: Token,
+    tls: Option<TlsConnector>,
     sockets: Arc<Quota>,
 }
 
@@ -38,9 +38,11 @@ pub struct Link {
     _socket: Share,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Introduction {
     pub client: SocketAddr,
+    /// The certificate that this client was shown, to which it binds its SCRAM exchange.
+    pub shown: Option<Arc<Pair>>,
     pub reads: bool,
     pub purpose: Purpose,
 }
@@ -56,15 +58,11 @@ pub enum Purpose {
 }
 
 impl Dialer {
-    pub fn new(
-        key: Ed25519KeyPair,
-        certificate: Option<Vec<u8>>,
-        sockets: Arc<Quota>,
-    ) -> anyhow::Result<Dialer> {
+    pub fn new(token: Token, has_tls: bool, sockets: Arc<Quota>) -> anyhow::Result<Dialer> {
         // Every tenant's computes can use the certificate, so it would prove nothing.
         let mut config = tls::client_of_anyone()?;
         (config.alpn_protocols, config.resumption) = (vec![ALPN.into()], Resumption::disabled());
-        Ok(Dialer { key, tls: certificate.map(|it| (Arc::new(config).into(), it)), sockets })
+        Ok(Dialer { token, tls: has_tls.then(|| Arc::new(config).into()), sockets })
     }
 
     async fn connect(&self, address: &str) -> Result<(Peer, u16)> {
@@ -74,15 +72,13 @@ impl Dialer {
         let to = socket.peer_addr()?;
         let stream = match &self.tls {
             None => Stream::Left(socket),
-            Some((tls, _)) => {
-                Stream::Right(Box::new(tls.connect(to.ip().into(), socket).await?.into()))
-            }
+            Some(tls) => Stream::Right(Box::new(tls.connect(to.ip().into(), socket).await?.into())),
         };
         Ok((Peer::new(stream), to.port()))
     }
 
     /// The address may be out of date, and another tenant's server must not get a client's login.
-    pub async fn open(&self, tenant: &Name, address: &str, secret: &str) -> Result<Link> {
+    pub async fn open(&self, tenant: &Name, branch: BranchId, address: &str) -> Result<Link> {
         let socket = self.sockets.take(tenant, 1)?;
         let (mut peer, port) = self.connect(address).await?;
         let (mut challenge, mut binding) = ([0; NONCE_BYTES], [0; NONCE_BYTES]);
@@ -97,25 +93,26 @@ impl Dialer {
         wire::put_packet(&mut peer.output, CHALLENGE, &challenge);
 
         let (kind, answer) = peer.next().await?;
-        let key = hmac::Key::new(hmac::HMAC_SHA256, &hex::decode(secret).unwrap_or_default());
-        let verify = || {
+        let verify = |secret: &[u8; 32]| {
+            let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
             let (claims, proof) = answer.split_first_chunk::<{ NONCE_BYTES + 8 }>()?;
             let covered = [&challenge[..], &binding, &port.to_be_bytes(), claims].concat();
             hmac::verify(&key, &covered, proof).ok().filter(|()| kind == b'F')?;
             Some((u64::from_be_bytes(*claims.last_chunk()?), proof.to_vec()))
         };
+        let proven = self.token.route_secrets(branch).iter().find_map(verify);
         let (epoch, proof) =
-            verify().ok_or(Failure::Gone("another server has its address".into()))?;
+            proven.ok_or(Failure::Gone("another server has its address".into()))?;
         Ok(Link { peer, epoch, proof, _socket: socket })
     }
 
     /// Queues the introduction and the startup packet.
-    pub fn introduce(&self, link: &mut Link, who: Introduction, version: u32, startup: &[u8]) {
+    pub fn introduce(&self, link: &mut Link, who: &Introduction, version: u32, startup: &[u8]) {
         let flags = who.purpose as u8 | u8::from(who.reads) << 1;
         let address = format!("{}\0{}\0", who.client.ip().to_canonical(), who.client.port());
-        let certificate = self.tls.as_ref().map_or(&[][..], |(_, it)| it);
+        let certificate = who.shown.as_ref().map_or(&[][..], |it| &it.chain[0]);
         let fields = [&[flags], address.as_bytes(), certificate].concat();
-        let signature = self.key.sign(&[&link.proof[..], &fields].concat());
+        let signature = self.token.signing_key().sign(&[&link.proof[..], &fields].concat());
         wire::put_packet(&mut link.peer.output, CLIENT, &[signature.as_ref(), &fields].concat());
         wire::put_packet(&mut link.peer.output, version, startup);
     }

@@ -9,7 +9,7 @@ use bytes::{BufMut, BytesMut};
 use flint_proto::router_api::{Destination, OPTION};
 use flint_service::Shutdown;
 use flint_service::accept::{Acceptor, AtLimit};
-use flint_service::tls::Stream;
+use flint_service::tls::{Identity, Pair, Stream};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -51,13 +51,14 @@ pub async fn listen(
         let number = count;
         tokio::spawn(async move {
             let _permit = permit;
+            let shown = router.identity.as_ref().map(Identity::current);
             let greeted = tokio::select! {
-                greeted = Box::pin(greet(&router, socket)) => greeted,
+                greeted = Box::pin(greet(&router, shown.as_deref(), socket)) => greeted,
                 _ = evicted => None,
             };
             strangers.lock().remove(&number);
             let Some((mut client, address, startup)) = greeted else { return };
-            if let Err(failure) = serve(&router, &mut client, address, startup).await {
+            if let Err(failure) = serve(&router, &mut client, (address, shown), startup).await {
                 tracing::debug!("the connection from {address} ends: {}", failure.text());
                 failure.put("FATAL", &mut client.output);
             }
@@ -71,7 +72,11 @@ pub async fn listen(
 }
 
 /// Returns `None` if the connection has been dealt with.
-async fn greet(router: &Router, socket: TcpStream) -> Option<(Peer, SocketAddr, Startup)> {
+async fn greet(
+    router: &Router,
+    shown: Option<&Pair>,
+    socket: TcpStream,
+) -> Option<(Peer, SocketAddr, Startup)> {
     let (address, deadline) = (socket.peer_addr().ok()?, Instant::now() + STARTUP_WAIT);
     peer::watch_liveness(&socket);
     let mut first = [0];
@@ -79,7 +84,7 @@ async fn greet(router: &Router, socket: TcpStream) -> Option<(Peer, SocketAddr, 
         timeout_at(deadline, socket.peek(&mut first)).await.is_ok() && first == [TLS_HANDSHAKE];
     let mut client = Peer::new(Stream::Left(socket));
     if is_direct {
-        client = timeout_at(deadline, secure(router, client)).await.ok()??;
+        client = timeout_at(deadline, secure(shown?, client)).await.ok()??;
         // Without this, a client of another protocol could be led here.
         tls_of(&client).filter(|it| it.alpn_protocol() == Some(ALPN))?;
     }
@@ -95,9 +100,9 @@ async fn greet(router: &Router, socket: TcpStream) -> Option<(Peer, SocketAddr, 
             Ok(_) if !client.input.is_empty() => {
                 break Failure::malformed("data has come before the answer about encryption");
             }
-            Ok(Packet::WantsTls) if router.identity.is_some() && tls_of(&client).is_none() => {
+            Ok(Packet::WantsTls) if shown.is_some() && tls_of(&client).is_none() => {
                 client.output.put_u8(b'S');
-                client = timeout_at(deadline, secure(router, client)).await.ok()??;
+                client = timeout_at(deadline, secure(shown?, client)).await.ok()??;
             }
             Ok(Packet::WantsTls | Packet::WantsGss) => client.output.put_u8(b'N'),
             Err(failure) => break failure,
@@ -108,10 +113,10 @@ async fn greet(router: &Router, socket: TcpStream) -> Option<(Peer, SocketAddr, 
     None
 }
 
-async fn secure(router: &Router, mut client: Peer) -> Option<Peer> {
+async fn secure(shown: &Pair, mut client: Peer) -> Option<Peer> {
     client.flush().await.ok()?;
     let Stream::Left(socket) = client.stream else { return None };
-    router.identity.as_ref()?.accept(socket).await.ok().map(Peer::new)
+    shown.accept(socket).await.ok().map(Peer::new)
 }
 
 fn tls_of(client: &Peer) -> Option<&rustls::ServerConnection> {
@@ -138,7 +143,7 @@ async fn read_packet(client: &mut Peer) -> Result<Packet> {
 async fn serve(
     router: &Arc<Router>,
     client: &mut Peer,
-    address: SocketAddr,
+    (address, shown): (SocketAddr, Option<Arc<Pair>>),
     mut startup: Startup,
 ) -> Result<()> {
     if router.identity.is_some() && tls_of(client).is_none() {
@@ -162,6 +167,6 @@ async fn serve(
         startup.add(b"default_transaction_read_only", b"on");
     }
     let purpose = if is_pooled && !startup.is_replication { Purpose::Trial } else { Purpose::Own };
-    let who = Introduction { client: address, reads, purpose };
+    let who = Introduction { client: address, shown, reads, purpose };
     session::serve(router, &branch, client, (startup, who)).await
 }

@@ -97,7 +97,6 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let token = Token::load(&settings.token_file)?;
     let (origin, sql_tls) = (&settings.controller, tls::chosen(&settings.sql_tls));
     let controller = Client::for_api(origin, token.clone(), tls::chosen(&settings.ca_file))?;
-    let chain = sql_tls.map(|it| tls::certificates(&it.join(tls::CERTIFICATE))).transpose()?;
 
     let for_clients = descriptors::share("clients", settings.router_connections + STRANGERS_MIN, 5);
     let clients = for_clients
@@ -113,11 +112,8 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         address: reachable(http.local_addr()?, &table, origin).await?.to_string(),
         controller: Controller(controller.server(origin)),
         peers: Client::for_agents(token.clone())?,
-        identity: sql_tls
-            .map(tls::Identity::load)
-            .transpose()?
-            .map(|it| it.with_protocol(dial::ALPN)),
-        dialer: Dialer::new(token.signing_key(), chain.map(|it| it[0].to_vec()), sockets)?,
+        identity: sql_tls.map(|it| tls::Identity::load_for(it, dial::ALPN)).transpose()?,
+        dialer: Dialer::new(token.clone(), sql_tls.is_some(), sockets)?,
         token,
         table: table.into(),
         is_listening: false.into(),

@@ -39,9 +39,9 @@ pub async fn serve(
     slot: &Slot,
 ) -> Result<()> {
     let mut state = ClientState::new(router.memory.take(&branch.tenant, 0)?);
-    let who = Introduction { purpose: Purpose::Pool, ..who };
+    let who = Introduction { purpose: Purpose::Pool, shown: None, ..who };
     while await_work(client).await? {
-        let search = Search::new(router, branch, who);
+        let search = Search::new(router, branch, who.clone());
         let found = tokio::select! {
             biased;
             found = find(search, &profile, state.settings()) => found,

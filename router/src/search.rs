@@ -136,16 +136,15 @@ impl<'a> Search<'a> {
         version: u32,
         startup: &'b [u8],
     ) -> impl Future<Output = Result<Link>> + use<'a, 'b> {
-        let (Router { dialer, .. }, branch, who) = (&**self.router, self.branch, self.who);
+        let (Router { dialer, .. }, branch, who) = (&**self.router, self.branch, self.who.clone());
         let open = async move {
-            let secret = branch.state.borrow().route.secret.clone();
-            let mut link = dialer.open(&branch.tenant, &server.address, &secret).await?;
+            let mut link = dialer.open(&branch.tenant, branch.id, &server.address).await?;
             if link.epoch == 0 && !who.reads {
                 return Err(not_now("the branch's next primary is still being promoted"));
             }
             let fence = Fence::new(&branch.epochs, &server.address, link.epoch);
             fence.check().map_err(|_| not_now("the branch's primary is fenced"))?;
-            dialer.introduce(&mut link, who, version, startup);
+            dialer.introduce(&mut link, &who, version, startup);
             match link.peer.peek().await? {
                 (b'E', body) => Err(Failure::from_server(&body)),
                 _ => Ok(link),

@@ -29,7 +29,8 @@ pub async fn serve(
     client: &mut Peer,
     (mut startup, who): (Startup, Introduction),
 ) -> Result<()> {
-    let (search, is_pooled) = (Search::new(router, branch, who), who.purpose == Purpose::Trial);
+    let is_pooled = who.purpose == Purpose::Trial;
+    let search = Search::new(router, branch, who.clone());
     // The box is freed after the login, so an idle client does not keep the room for it.
     let (claim, mut link, Login { cancel_key: key, proof, .. }) =
         Box::pin(log_in(search, branch, client, &startup, is_pooled)).await?;

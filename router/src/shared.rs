@@ -78,7 +78,7 @@ impl Service for Router {
     }
 
     fn metrics_token(&self) -> Option<Token> {
-        self.token.metrics_part()
+        Some(self.token.metrics_part())
     }
 
     fn outage(&self) -> Option<String> {

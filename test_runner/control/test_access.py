@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import socket
 import ssl
 import subprocess
@@ -203,13 +202,11 @@ def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
     assert re.search("certificate", remote("--ca-file", cluster.dir / "tls/sql/ca.crt").stderr)
 
     # A page server with another authority's certificate gets no token, and gives no page.
-    services = cluster.dir / "tls/services"
     cluster.run("certificate", work_dir / "stranger")
-    shutil.copytree(services, work_dir / "own")
     with replica.connect() as session:
         session.execute("select count(*) from t")
-        with cluster.restarted("pageserver-1"):
-            shutil.copytree(work_dir / "stranger", services, dirs_exist_ok=True)
+        with cluster.restarted("pageserver-1") as command:
+            command[command.index("--tls") + 1] = str(work_dir / "stranger")
         refusal = "no WAL from .*certificate"
         wait_until(lambda: re.search(refusal, cluster.service_log("pageserver-1")), "a refusal")
         cluster.allow_log("statement timeout")
@@ -218,7 +215,6 @@ def test_tls_for_the_api_for_sql_and_between_services(flint, work_dir):
             with pytest.raises(psycopg.errors.QueryCanceled):
                 session.execute("set statement_timeout = '1s'; select count(*) from t")
         assert re.search("waiting for page server .*: TLS failed: .*certificate", replica.log())
-        shutil.copytree(work_dir / "own", services, dirs_exist_ok=True)
-        with cluster.restarted("pageserver-1"):
-            pass
+        cluster.kill("pageserver")
+        cluster.up()
     assert replica.value("select count(*) from t") == 100000

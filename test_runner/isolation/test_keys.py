@@ -16,7 +16,7 @@ import psycopg
 import pytest
 
 from fixtures.paths import BIN, PATCHED_PG
-from fixtures.processes import arguments, children, failure_of, is_alive, processes_in, send_signal
+from fixtures.processes import arguments, children, failure_of, processes_in, send_signal
 from fixtures.wait import wait_until
 
 KEY_KINDS = {
@@ -175,9 +175,9 @@ def test_no_process_of_a_compute_has_the_key_for_sql(flint):
     wait_until(lambda: "could not accept SSL connection" in primary.log(), "the server's refusal")
 
     def ask_signer(scheme, message):
-        folder = os.open(primary.dir, os.O_PATH)
+        folder, [path] = os.open(primary.dir, os.O_PATH), primary.dir.glob("flint_signer_*")
         with socket.socket(socket.AF_UNIX) as client:
-            client.connect(f"/proc/self/fd/{folder}/flint_signer")
+            client.connect(f"/proc/self/fd/{folder}/{path.name}")
             os.close(folder)
             client.sendall(struct.pack("!H", scheme) + message)
             client.shutdown(socket.SHUT_WR)
@@ -198,8 +198,6 @@ def test_signer_outlives_the_agent_is_replaced_and_ends_with_its_compute(flint):
     primary = flint.up("--tls").primary
     [signer], postmaster = signers(flint), primary.pid
 
-    # A running compute keeps the certificate that it started with.
-    certificate.renew("p384")
     with flint.restarted("agent-1"):
         loaded = primary.value("select pg_conf_load_time() from pg_reload_conf()")
         wait_until(lambda: primary.value("select pg_conf_load_time()") > loaded, "the reload")
@@ -207,23 +205,24 @@ def test_signer_outlives_the_agent_is_replaced_and_ends_with_its_compute(flint):
     flint.up()
     assert signers(flint) == [signer]
 
-    flint.allow_log("default/primary lost the process for its TLS key")
-    for replaced, kind in enumerate(["p384", "p521", "ed25519"], 1):
+    # OpenSSL takes its time between the key and the certificate.
+    flint.allow_log("default/primary lost the process for its TLS key", "keeping what it read")
+    for kind in "p384", "p521", "ed25519":
+        older = set(signers(flint))
         certificate.renew(kind)
-        send_signal(signer, signal.SIGKILL)
-        wait_until(
-            lambda n=replaced: flint.service_log("agent-1").count("lost the") == n, "another"
-        )
+        own = openssl("x509", "-in", certificate.folder / "tls.crt")
+        wait_until(lambda it=own: it in certificate.shake_hands(primary), "the new certificate")
         certificate.assert_works(primary)
-        [signer] = signers(flint)
+    [signer] = set(signers(flint)) - older
+    send_signal(signer, signal.SIGKILL)
+    wait_until(lambda: "lost the" in flint.service_log("agent-1"), "another")
+    certificate.assert_works(primary)
     assert primary.pid == postmaster and "SSL configuration was not reloaded" not in primary.log()
 
     primary.stop()
-    wait_until(lambda: not is_alive(signer), "the signer to end")
+    wait_until(lambda: not signers(flint), "the signers to end")
     (certificate.folder / "tls.key").write_text((certificate.issuer / "tls.key").read_text())
-    flint.allow_log("cannot use .*tls.key")
-    assert re.search("cannot use .*tls.key", flint.error("endpoint", "start", "primary"))
-    certificate.renew("p256")
+    wait_until(lambda: "cannot use" in flint.service_log("agent-1"), "the warning")
     certificate.assert_works(primary.start())
 
 

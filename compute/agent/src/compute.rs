@@ -344,7 +344,7 @@ impl Compute {
 
         let (run, log) = block_in_place(|| host.spawn(&self.key, spec, &branch, bundle, minimums))?;
         let (run, spawned) = (self.run.insert(run), started.elapsed());
-        block_in_place(|| access::signers::start(&host, run))?;
+        block_in_place(|| access::certificates::start(&host, run))?;
         launch::wait_until_ready(run, &log, how).await?;
         let disabled_subscriptions = launch::finish(&host, run, lsn, how).await?;
         let at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;

@@ -11,6 +11,8 @@ use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, ApiResult, Token};
 
+use crate::access::certificates;
+use crate::host::Host;
 use crate::registry::Registry;
 
 const FIRST_CHECK_WAIT: Duration = Duration::from_secs(5);
@@ -22,16 +24,23 @@ struct Requirements {
     role: Option<Role>,
 }
 
+impl Registry {
+    fn token(&self) -> Option<&Token> {
+        let Host { token, token_file, .. } = &*self.host;
+        token.get().or_else(|| Token::load(token_file).ok().map(|it| token.get_or_init(|| it)))
+    }
+}
+
 impl Service for Registry {
     fn authenticate(&self, token: &str) -> ApiResult<Caller> {
-        let own = Token::load(&self.host.token_file).map_err(|_| {
+        let own = self.token().ok_or_else(|| {
             ApiError::unavailable("the agent has no token; `flint node token NAME` prints it")
         })?;
         own.matches(token.as_bytes()).then_some(Caller::Operator).ok_or_else(ApiError::wrong_token)
     }
 
     fn metrics_token(&self) -> Option<Token> {
-        Token::load(&self.host.token_file).ok()?.metrics_part()
+        self.token().map(Token::metrics_part)
     }
 
     fn open_routes(self: Arc<Self>) -> Router {
@@ -40,6 +49,9 @@ impl Service for Registry {
 
     fn measure(&self, scrape: &mut Scrape) {
         for status in self.list() {
+            if status.dir.as_ref().is_some_and(|dir| certificates::are_pending(&self.host, dir)) {
+                scrape.pending(format_args!("the certificates of {}", status.key));
+            }
             let is_ready = status.is_ready();
             let ComputeStatus { key, spec, started, report, usage, .. } = status;
             let (tenant, endpoint) = (&key.tenant, &key.endpoint);

@@ -2,9 +2,11 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use flint_client::Client;
 use flint_host::PgInstall;
+use flint_service::{Token, tls};
 
 use crate::layout::Layout;
 use crate::limits::Limiter;
@@ -18,9 +20,11 @@ pub struct Host {
     pub client: Client,
     /// The file with the token that the controller shows to this agent.
     pub token_file: PathBuf,
+    /// An agent can start before that file exists.
+    pub token: OnceLock<Token>,
     pub sandbox: Sandbox,
     pub limiter: Limiter,
     pub listen_sql: IpAddr,
-    /// The folder with the certificate and key for SQL connections, if they use TLS.
-    pub sql_tls: Option<PathBuf>,
+    /// The certificate and key for SQL connections, if they use TLS.
+    pub sql_tls: Option<tls::Identity>,
 }

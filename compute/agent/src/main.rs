@@ -32,7 +32,7 @@ mod warm;
 mod watch;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -56,7 +56,7 @@ struct Settings {
     /// Where the agent keeps its computes and their logs
     #[arg(long)]
     dir: PathBuf,
-    /// The token that `flint node token` prints for this agent; read for each request
+    /// The token that `flint node token` prints for this agent
     #[arg(long)]
     token_file: PathBuf,
     /// The address of the HTTP API
@@ -92,7 +92,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let listener = flint_service::bind(&settings.listen_http).await?;
     let postgres = settings.postgres.open(&settings.dir)?;
     let sql_tls = tls::chosen(&settings.sql_tls);
-    sql_tls.map(tls::Identity::load).transpose()?;
+    let identity = sql_tls.map(tls::Identity::load).transpose()?;
     let data_root = postgres.work_dir(&settings.dir, layout::DATA)?;
     let private = [&*data_root, &settings.dir, &settings.token_file];
     let tls_folders = sql_tls.into_iter().chain(tls::services().map(|it| &*it.folder));
@@ -106,16 +106,17 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         // Each call to storage carries the credential of the compute that it is for.
         client: Client::new(Token::random()),
         token_file: settings.token_file,
+        token: Default::default(),
         limiter: Limiter::open(settings.limits, &settings.dir)?,
         listen_sql: settings.listen_sql,
-        sql_tls: sql_tls.map(Path::to_owned),
+        sql_tls: identity,
     });
 
     let survivors = Run::load_survivors(&host.layout, host.postgres.dir()).await?;
     let in_use = Vec::from_iter(survivors.iter().filter_map(|run| run.status().dir));
     leftovers::clear_strays(host.postgres.dir(), &host.data_root, &in_use).await;
     survivors.iter().for_each(|run| limits::resume(run.postmaster));
-    access::signers::adopt(&host, &survivors);
+    access::certificates::adopt(&host, &survivors);
     let registry = Registry::new(host, survivors);
     watch::start(&registry);
     let routes = routes::router(registry.clone());

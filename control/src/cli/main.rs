@@ -61,6 +61,11 @@ enum Command {
     Down,
     /// Restart the services one at a time, while the endpoints keep running
     Restart,
+    /// Replace secrets and certificates, while everything keeps running
+    #[command(
+        after_help = "Examples:\n  flint rotate all\n  flint rotate certificates --until add"
+    )]
+    Rotate(local::rotate::Arguments),
     /// Show the services, the endpoints, and what holds history back
     Status,
     /// Print the log of an endpoint, or of a service such as controller or pageserver-1
@@ -96,8 +101,8 @@ enum Command {
     /// Write a branch as a data directory for stock PostgreSQL 18
     #[command(after_help = "Example:\n  flint export /srv/copy --at '2026-01-31 14:30+01'")]
     Export(export::Arguments),
-    /// Write a folder with a TLS certificate, its key and an authority of its own
-    #[command(after_help = "Example:\n  flint certificate tls/api --host flint.example.com")]
+    /// Write a folder with a TLS certificate, its key and an authority of its own, or replace them
+    #[command(after_help = certificate::EXAMPLES)]
     Certificate(certificate::Arguments),
     /// Succeed if a service is ready, as a container's health check
     Health(node::Health),
@@ -127,6 +132,7 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
             local::restart(target()?.local_dir("restart")?).await?;
             summary().await
         }
+        Command::Rotate(what) => local::rotate::run(target()?.local_dir("rotate")?, what).await,
         Command::Status => status::show(&target()?, &tenant).await,
         Command::Logs { name } => status::logs(&target()?, tenant.clone(), name).await,
         Command::Endpoint(command) => endpoint::run(&tenant_api()?, command).await,

@@ -134,10 +134,10 @@ pub fn start(
     // Each call to an agent carries that agent's own token.
     let agent_client = Client::for_agents(Token::random())?;
     let shared = (!settings.find_agents.is_empty()).then(|| storage_token.for_agent("*"));
-    if let Some((token, file)) = shared.as_ref().zip(settings.agent_token_file) {
-        token.save(&file)?;
-    }
-    settings.router_token_file.map(|file| storage_token.for_routers().save(&file)).transpose()?;
+    let for_routers = Some(storage_token.for_routers()).zip(settings.router_token_file);
+    let for_agents = shared.clone().zip(settings.agent_token_file);
+    let token_files = Vec::from_iter(for_agents.into_iter().chain(for_routers));
+    token_files.iter().try_for_each(|(token, file)| token.save(file))?;
     let tokens = AgentTokens { storage_token: storage_token.clone(), shared };
     let agents_expected = settings.agent.len() + settings.find_agents.len();
     let fleet = Arc::new(Fleet {
@@ -178,6 +178,7 @@ pub fn start(
     spawn(loops::replicas::forever(fleet.clone()).boxed());
     spawn(loops::routes::forever(fleet.clone()).boxed());
     spawn(loops::scaling::forever(fleet.clone(), settings.scale_down_seconds).boxed());
+    spawn(loops::secrets::forever(fleet.clone(), token_files).boxed());
     spawn(loops::suspension::forever(fleet.clone()).boxed());
     spawn(loops::stock_readers::forever(fleet.clone()).boxed());
     spawn(loops::usage::forever(fleet.clone()).boxed());

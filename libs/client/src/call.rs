@@ -89,11 +89,7 @@ impl Client {
     /// A client of the management API. Without `authority`, it trusts the machine's authorities.
     pub fn for_api(origin: &str, token: Token, authority: Option<&Path>) -> anyhow::Result<Client> {
         let builder = match authority {
-            Some(file) => {
-                let all = tls::certificates(file)?;
-                let all = all.iter().map(|der| reqwest::Certificate::from_der(der));
-                builder().tls_certs_only(all.collect::<Result<Vec<_>, _>>()?)
-            }
+            Some(file) => builder().tls_backend_preconfigured(tls::client_of_host(file)?),
             None if origin.starts_with("https://") => builder(),
             None => builder().tls_certs_only([]),
         };

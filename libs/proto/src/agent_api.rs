@@ -117,7 +117,7 @@ pub struct ComputeSpec {
     /// Opens the branch's storage to the compute and its agent. A running compute takes a new one.
     #[serde(default)]
     pub credential: Credential,
-    /// The branch's secret for routers, and the routers' public key. They come with the credential.
+    /// The branch's secrets for routers, and the routers' public keys. They come with the credential.
     #[serde(default)]
     pub router_keys: Credential,
     /// The hash of the password of `postgres`, while the branch's data may still have its parent's.

@@ -52,9 +52,6 @@ pub struct Route {
     /// The random part of the branch's URLs.
     #[debug(skip)]
     pub key: String,
-    /// With this, a compute proves that it is the branch's.
-    #[debug(skip)]
-    pub secret: String,
     pub tenant: Name,
     /// A primary of an earlier epoch is fenced.
     pub epoch: u64,

@@ -190,6 +190,10 @@ async fn scrape(service: State<Arc<dyn Service>>) -> Response {
     let mut scrape = Scrape::default();
     let (version, is_ready) = (env!("CARGO_PKG_VERSION"), service.outage().is_none());
     scrape.flag("flint_ready", "Whether /health is 200", &[("version", &version)], is_ready);
+    // These come first, so that what is pending is judged by secrets that are no older.
+    // The metrics token is the one part of the storage token that every service has.
+    service.metrics_token().inspect(|it| it.measure("storage-token", &mut scrape));
+    tls::measure(&mut scrape);
     tokio::task::block_in_place(|| service.measure(&mut scrape));
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], scrape.text()).into_response()
 }

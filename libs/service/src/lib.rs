@@ -1,8 +1,10 @@
 //! What every Flint service is built on. The README lists the parts.
 
 pub mod accept;
+pub mod certificate;
 mod error;
 mod error_log;
+mod followed;
 pub mod http;
 pub mod metrics;
 mod runtime;
@@ -13,6 +15,7 @@ mod token;
 
 pub use error::{ApiError, ApiResult};
 pub use error_log::RepeatedErrorLog;
+pub use followed::Followed;
 pub use http::bind;
 pub use runtime::{Shutdown, main, prepare, run, shutdown_signal};
 pub use settings::parse_duration;

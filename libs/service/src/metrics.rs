@@ -46,6 +46,12 @@ impl Scrape {
         self.gauge(name, help, labels, u8::from(value).into());
     }
 
+    /// Names something that does not yet go by the service's present secrets.
+    pub fn pending(&mut self, what: impl std::fmt::Display) {
+        let help = "What has yet to get a changed secret or certificate";
+        self.flag("flint_rotation_pending", help, &[("what", &what)], true);
+    }
+
     pub fn counter(&mut self, name: &'static str, help: &str, labels: Labels, value: u64) {
         self.total(name, help, labels, value as f64);
     }

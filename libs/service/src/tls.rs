@@ -6,17 +6,19 @@
 //! Agents and routers show another certificate, so that they cannot pose as storage and be sent its
 //! token. That one also has an authority of its own, because a replica's libpq can check the
 //! safekeeper's authority but not a name that differs from its address.
+//!
+//! Each handshake goes by the files as they last were in good order.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
@@ -28,6 +30,10 @@ use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tokio_util::either::Either;
 
+use crate::certificate::{self, provider};
+use crate::followed::{Followed, follow};
+use crate::metrics::{Labels, Scrape};
+
 pub const CERTIFICATE: &str = "tls.crt";
 pub const KEY: &str = "tls.key";
 pub const AUTHORITY: &str = "ca.crt";
@@ -36,6 +42,9 @@ pub const AGENT_FOLDER: &str = "agent";
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
 
 static SERVICES: OnceLock<Services> = OnceLock::new();
+/// The files of certificates that the process uses.
+static IDENTITIES: Mutex<BTreeMap<PathBuf, Identity>> = Mutex::new(BTreeMap::new());
+static AUTHORITIES: Mutex<BTreeMap<PathBuf, Followed<Authorities>>> = Mutex::new(BTreeMap::new());
 
 /// A connection with or without TLS. What is written to it must be flushed.
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
@@ -73,16 +82,32 @@ impl Peer {
     }
 }
 
-/// A server's certificate and key.
+/// A server's certificate and key, which follow their folder.
 #[derive(Clone)]
-pub struct Identity(Arc<ServerConfig>);
+pub struct Identity(pub Followed<Pair>);
+
+/// One certificate, with its key.
+pub struct Pair {
+    /// The certificate comes first.
+    pub chain: Vec<CertificateDer<'static>>,
+    pub key: PrivateKeyDer<'static>,
+    config: Arc<ServerConfig>,
+}
+
+/// The contents of a file of authorities.
+#[derive(Debug)]
+pub struct Authorities {
+    pub all: Vec<CertificateDer<'static>>,
+    verifier: Arc<WebPkiServerVerifier>,
+}
 
 /// The key of a certificate, for a process that signs on behalf of a server.
-pub struct SigningKey(Arc<CertifiedKey>);
+pub struct SigningKey(Arc<dyn rustls::sign::SigningKey>);
 
 pub struct Services {
     pub folder: PathBuf,
     pub identity: Identity,
+    pub authorities: Followed<Authorities>,
     pub client: Arc<ClientConfig>,
 }
 
@@ -94,21 +119,32 @@ pub fn chosen(flag: &Option<String>) -> Option<&Path> {
 /// Turns TLS between services on, for a process that shows the certificate of `own`. Call it before
 /// any connection is made.
 pub fn enable(folder: &Path, own: Peer) -> anyhow::Result<()> {
-    let (identity, path) = (Identity::load(folder)?, folder.join(CERTIFICATE));
+    let names = [CERTIFICATE, KEY, AUTHORITY, own.authority()];
+    let identity = Identity::follow(folder, &names, move |folder| {
+        let pair = Pair::read(folder, None)?;
+        check_own(folder, &pair.chain, own).map(|()| pair)
+    })?;
+    authorities(&folder.join(own.authority()))?;
+    let client = client(folder, Peer::Service)?.into();
+    let authorities = authorities(&folder.join(AUTHORITY))?;
+    SERVICES.get_or_init(|| Services { folder: folder.into(), identity, authorities, client });
+    Ok(())
+}
+
+fn check_own(folder: &Path, chain: &[CertificateDer], own: Peer) -> anyhow::Result<()> {
+    let path = folder.join(CERTIFICATE);
+    let check = |file, peer: Peer| Authorities::read(&folder.join(file))?.check(chain, peer.name());
     if own == Peer::Agent {
         ensure!(
-            [Peer::Service, Peer::Agent].iter().all(|it| check(folder, AUTHORITY, *it).is_err()),
+            [Peer::Service, Peer::Agent].iter().all(|it| check(AUTHORITY, *it).is_err()),
             "{} is from the services' authority, so with its key this host could pose as storage; \
              run `flint certificate` on the services' folder, and give agents only its subfolder \
              \"{AGENT_FOLDER}\" as --tls",
             path.display()
         );
     }
-    let verdict = check(folder, own.authority(), own);
-    verdict.with_context(|| format!("the other services would refuse {}", path.display()))?;
-    let client = client(folder, Peer::Service)?.into();
-    SERVICES.get_or_init(|| Services { folder: folder.into(), identity, client });
-    Ok(())
+    let verdict = check(own.authority(), own);
+    verdict.with_context(|| format!("the other services would refuse {}", path.display()))
 }
 
 /// The settings of a client that accepts only the certificate of `peer`.
@@ -120,16 +156,21 @@ pub fn client(folder: &Path, peer: Peer) -> anyhow::Result<ClientConfig> {
         authority.display(),
         folder.display()
     );
-    client_with(AnyAddress(Some((verifier(&authority)?, peer))))
+    client_with(Verifier { authorities: Some(authorities(&authority)?), peer: Some(peer) })
+}
+
+/// The settings of an ordinary client, which wants a certificate for the address that it dials.
+pub fn client_of_host(authority: &Path) -> anyhow::Result<ClientConfig> {
+    client_with(Verifier { authorities: Some(authorities(authority)?), peer: None })
 }
 
 /// The settings of a client that accepts any certificate. The server must then prove itself in
 /// another way, which is bound to the connection.
 pub fn client_of_anyone() -> anyhow::Result<ClientConfig> {
-    client_with(AnyAddress(None))
+    client_with(Verifier { authorities: None, peer: None })
 }
 
-fn client_with(verifier: AnyAddress) -> anyhow::Result<ClientConfig> {
+fn client_with(verifier: Verifier) -> anyhow::Result<ClientConfig> {
     Ok(ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
@@ -137,20 +178,46 @@ fn client_with(verifier: AnyAddress) -> anyhow::Result<ClientConfig> {
         .with_no_client_auth())
 }
 
-/// Checks the folder's certificate for the name of `peer`, against the folder's file `authority`.
-pub fn check(folder: &Path, authority: &str, peer: Peer) -> anyhow::Result<()> {
-    let (own, verifier) =
-        (certificates(&folder.join(CERTIFICATE))?, verifier(&folder.join(authority))?);
-    verifier.verify_server_cert(&own[0], &own[1..], &peer.server_name(), &[], UnixTime::now())?;
-    Ok(())
+fn authorities(file: &Path) -> anyhow::Result<Followed<Authorities>> {
+    let (mut known, path) = (AUTHORITIES.lock(), file.to_owned());
+    if !known.contains_key(file) {
+        known.insert(file.into(), follow(vec![file.into()], move || Authorities::read(&path))?);
+    }
+    Ok(known[file].clone())
 }
 
-fn verifier(authority: &Path) -> anyhow::Result<Arc<WebPkiServerVerifier>> {
-    let mut roots = RootCertStore::empty();
-    for certificate in certificates(authority)? {
-        roots.add(certificate)?;
+impl Authorities {
+    pub fn read(file: &Path) -> anyhow::Result<Authorities> {
+        let all = certificate::read_all(file)?;
+        Authorities::new(all).with_context(|| format!("cannot use {}", file.display()))
     }
-    Ok(WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?)
+
+    pub fn new(all: Vec<CertificateDer<'static>>) -> anyhow::Result<Authorities> {
+        let mut roots = RootCertStore::empty();
+        all.iter().try_for_each(|it| roots.add(it.clone()))?;
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider());
+        Ok(Authorities { all, verifier: verifier.build()? })
+    }
+
+    pub fn check(&self, chain: &[CertificateDer], name: &str) -> anyhow::Result<()> {
+        let (name, now) = (name.try_into()?, UnixTime::now());
+        self.verifier.verify_server_cert(&chain[0], &chain[1..], &name, &[], now)?;
+        Ok(())
+    }
+}
+
+pub(crate) fn measure(scrape: &mut Scrape) {
+    let mut add = |file: &Path, all: &[CertificateDer]| {
+        for it in all {
+            let Some(expiry) = certificate::expiry(it) else { continue };
+            let (file, fingerprint) = (file.display(), certificate::fingerprint(it));
+            let labels: Labels = &[("file", &file), ("fingerprint", &fingerprint)];
+            let help = "The Unix time at which a certificate that is in use expires";
+            scrape.gauge("flint_certificate_expiry_seconds", help, labels, expiry as f64);
+        }
+    };
+    IDENTITIES.lock().iter().for_each(|(file, it)| add(file, &it.current().chain));
+    AUTHORITIES.lock().iter().for_each(|(file, it)| add(file, &it.borrow().all));
 }
 
 pub fn services() -> Option<&'static Services> {
@@ -161,63 +228,70 @@ pub fn service_identity() -> Option<Identity> {
     services().map(|services| services.identity.clone())
 }
 
-pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let read = || {
-        let all = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
-        anyhow::ensure!(!all.is_empty(), "it has none in PEM format");
-        Ok(all)
-    };
-    read().with_context(|| format!("cannot read a certificate from {}", path.display()))
-}
-
-/// The text of a file of certificates, without any private key that the file also has.
-pub fn public_part(path: &Path) -> anyhow::Result<String> {
-    let all = certificates(path)?.into_iter().map(|der| pem::Pem::new("CERTIFICATE", &*der));
-    Ok(pem::encode_many(&Vec::from_iter(all)))
-}
-
-fn provider() -> Arc<CryptoProvider> {
-    rustls::crypto::aws_lc_rs::default_provider().into()
-}
-
 impl SigningKey {
-    /// Fails if the key is not the one that the folder's certificate is for.
-    pub fn load(folder: &Path) -> anyhow::Result<SigningKey> {
-        let (chain, path) = (certificates(&folder.join(CERTIFICATE))?, folder.join(KEY));
-        let key = PrivateKeyDer::from_pem_file(&path)
-            .with_context(|| format!("cannot read a key from {}", path.display()))?;
-        let key = CertifiedKey::from_der(chain, key, &provider());
-        Ok(SigningKey(key.with_context(|| format!("cannot use {}", path.display()))?.into()))
+    pub fn from_der(bytes: Vec<u8>) -> anyhow::Result<SigningKey> {
+        let key = bytes.try_into().map_err(anyhow::Error::msg)?;
+        Ok(SigningKey(provider().key_provider.load_private_key(key)?))
     }
 
     /// `scheme` is the number of a signature scheme in TLS.
     pub fn sign(&self, scheme: u16, message: &[u8]) -> anyhow::Result<Vec<u8>> {
-        let signer = self.0.key.choose_scheme(&[scheme.into()]);
+        let signer = self.0.choose_scheme(&[scheme.into()]);
         let unfit = || format!("the key cannot be used with signature scheme {scheme:#06x}");
         Ok(signer.with_context(unfit)?.sign(message)?)
     }
 }
 
-impl Identity {
-    pub fn load(folder: &Path) -> anyhow::Result<Identity> {
-        let key = SingleCertAndKey::from(SigningKey::load(folder)?.0);
-        let config = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?;
-        let mut config = config.with_no_client_auth().with_cert_resolver(Arc::new(key));
+impl Pair {
+    fn read(folder: &Path, protocol: Option<&[u8]>) -> anyhow::Result<Pair> {
+        let chain = certificate::read_all(&folder.join(CERTIFICATE))?;
+        let key = certificate::read_key(&folder.join(KEY), &chain)?;
+        let both = CertifiedKey::from_der(chain.clone(), key.clone_key(), &provider())?;
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(both)));
         // A ticket would make a compute's idle socket readable.
         config.send_tls13_tickets = 0;
-        Ok(Identity(config.into()))
-    }
-
-    /// Offers this protocol by ALPN.
-    pub fn with_protocol(mut self, protocol: &[u8]) -> Identity {
-        Arc::make_mut(&mut self.0).alpn_protocols = vec![protocol.into()];
-        self
+        config.alpn_protocols = Vec::from_iter(protocol.map(Vec::from));
+        Ok(Pair { chain, key, config: config.into() })
     }
 
     pub async fn accept(&self, socket: TcpStream) -> io::Result<Stream> {
-        let handshake = TlsAcceptor::from(self.0.clone()).accept(socket);
+        let handshake = TlsAcceptor::from(self.config.clone()).accept(socket);
         Ok(Either::Right(Box::new(timeout(HANDSHAKE_WAIT, handshake).await??.into())))
+    }
+}
+
+impl Identity {
+    pub fn load(folder: &Path) -> anyhow::Result<Identity> {
+        Identity::follow(folder, &[CERTIFICATE, KEY], |folder| Pair::read(folder, None))
+    }
+
+    /// For a server that offers this protocol by ALPN.
+    pub fn load_for(folder: &Path, protocol: &'static [u8]) -> anyhow::Result<Identity> {
+        Identity::follow(folder, &[CERTIFICATE, KEY], |folder| Pair::read(folder, Some(protocol)))
+    }
+
+    fn follow(
+        folder: &Path,
+        names: &[&str],
+        read: impl Fn(&Path) -> anyhow::Result<Pair> + Send + 'static,
+    ) -> anyhow::Result<Identity> {
+        let (files, own) = (names.iter().map(|it| folder.join(it)).collect(), folder.to_owned());
+        let identity = Identity(follow(files, move || read(&own))?);
+        IDENTITIES.lock().insert(folder.join(CERTIFICATE), identity.clone());
+        // A server does not need its authority, but its clients fail when that expires.
+        authorities(&folder.join(AUTHORITY)).ok();
+        Ok(identity)
+    }
+
+    pub fn current(&self) -> Arc<Pair> {
+        self.0.borrow().clone()
+    }
+
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<Stream> {
+        self.current().accept(socket).await
     }
 
     /// The handshake happens at the first read.
@@ -225,8 +299,8 @@ impl Identity {
         &self,
         socket: S,
     ) -> io::Result<StreamOwned<ServerConnection, S>> {
-        let connection = ServerConnection::new(self.0.clone()).map_err(io::Error::other)?;
-        Ok(StreamOwned::new(connection, socket))
+        let connection = ServerConnection::new(self.current().config.clone());
+        Ok(StreamOwned::new(connection.map_err(io::Error::other)?, socket))
     }
 }
 
@@ -246,22 +320,39 @@ pub async fn connect(socket: TcpStream) -> io::Result<Stream> {
     Ok(Either::Right(Box::new(timeout(HANDSHAKE_WAIT, handshake).await??.into())))
 }
 
-/// Checks a certificate in full, for the peer's name in place of the address that was dialled.
-/// Without a peer, it checks only that the server has the certificate's key.
-#[derive(Debug)]
-struct AnyAddress(Option<(Arc<WebPkiServerVerifier>, Peer)>);
+/// Makes a handshake with a server of any certificate, and returns the certificates that it shows.
+pub async fn shown_by(
+    socket: TcpStream,
+    protocol: &[u8],
+) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let (mut config, name) = (client_of_anyone()?, socket.peer_addr()?.ip().into());
+    config.alpn_protocols = vec![protocol.into()];
+    let mut stream = TlsConnector::from(Arc::new(config)).connect(name, socket).await?;
+    tokio::io::AsyncWriteExt::shutdown(&mut stream).await?;
+    Ok(stream.get_ref().1.peer_certificates().unwrap_or_default().into())
+}
 
-impl ServerCertVerifier for AnyAddress {
+#[derive(Debug)]
+struct Verifier {
+    /// Without these, it checks only that the server has the certificate's key.
+    authorities: Option<Followed<Authorities>>,
+    /// The certificate must be for this one's name, in place of the address that was dialled.
+    peer: Option<Peer>,
+}
+
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
+        dialled: &ServerName<'_>,
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let Some((verifier, peer)) = &self.0 else { return Ok(ServerCertVerified::assertion()) };
-        verifier.verify_server_cert(certificate, intermediates, &peer.server_name(), ocsp, now)
+        let Some(known) = &self.authorities else { return Ok(ServerCertVerified::assertion()) };
+        let name = self.peer.map_or_else(|| dialled.to_owned(), Peer::server_name);
+        let verifier = known.borrow().verifier.clone();
+        verifier.verify_server_cert(certificate, intermediates, &name, ocsp, now)
     }
 
     fn verify_tls12_signature(

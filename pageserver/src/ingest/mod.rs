@@ -179,7 +179,7 @@ impl Ingest {
         let mut decoder =
             WalDecoder::new(from.end, Some(from.last_record), Some(branch.origin.system_id))
                 .shortening();
-        let (user, password) = (branch.id.to_string(), self.token.expose().as_bytes());
+        let (user, password) = (branch.id.to_string(), &self.token.expose().into_bytes());
         let status = || Status {
             server: self.server_id,
             ingested: branch.ingested(),

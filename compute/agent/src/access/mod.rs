@@ -1,7 +1,8 @@
 //! The files that say who may connect to a compute, and its credentials for storage and clients.
 
+pub mod certificates;
 pub mod signer;
-pub mod signers;
+mod signers;
 
 use flint_proto::agent_api::ComputeSpec;
 use flint_proto::bundle::BundleFile;
@@ -18,12 +19,8 @@ pub fn files(host: &Host, spec: &ComputeSpec) -> ApiResult<Vec<BundleFile>> {
         BundleFile::whole("pg_ident.conf", ""),
     ];
     files.extend(config::secrets(spec).map(|(name, text)| BundleFile::whole(name, text)));
-    if let Some(services) = tls::services() {
-        let authority = tls::public_part(&services.folder.join(tls::AUTHORITY))?;
-        files.push(BundleFile::whole(config::AUTHORITY, authority));
-    }
-    if let Some(folder) = &host.sql_tls {
-        files.push(BundleFile::whole(signers::CERTIFICATE, signers::certificate(folder)?));
-    }
+    let sql = host.sql_tls.as_ref().map(tls::Identity::current);
+    let certificates = certificates::files(sql.as_deref()).into_iter();
+    files.extend(certificates.map(|(name, text)| BundleFile::whole(name, text)));
     Ok(files)
 }

@@ -1,4 +1,4 @@
-//! `flint-agent signer`: the process that has the private key of `--sql-tls`, for one compute.
+//! `flint-agent signer`: the process that has one private key of `--sql-tls`, for one compute.
 //!
 //! The compute connects once for each TLS handshake. It sends the number of a TLS signature scheme
 //! in two bytes, big-endian, then the message to be signed, and ends its side of the stream. The
@@ -8,9 +8,8 @@
 //! it can refuse all but a server's part of a handshake. It serves one request at a time, and so
 //! can be kept waiting only by its own compute.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -28,14 +27,16 @@ const REQUEST_WAIT: Duration = Duration::from_secs(5);
 const SIGNED: u8 = 0;
 const REFUSED: u8 = 1;
 
-/// Standard input is the listening socket.
+/// Standard input has the key, and standard output is the listening socket.
 #[derive(Parser)]
 #[command(bin_name = "flint-agent signer")]
 struct Arguments {
     /// The postmaster, as JSON. The signer ends with it.
     postmaster: String,
-    /// The folder with tls.crt and tls.key
-    folder: PathBuf,
+    /// The fingerprint of the key's certificate, by which a later agent knows the signer
+    fingerprint: String,
+    /// The compute's data directory, for someone who reads `ps`
+    data_dir: std::path::PathBuf,
 }
 
 pub fn main() -> ExitCode {
@@ -44,21 +45,23 @@ pub fn main() -> ExitCode {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn serve(Arguments { postmaster, folder }: Arguments) -> anyhow::Result<()> {
+async fn serve(Arguments { postmaster, .. }: Arguments) -> anyhow::Result<()> {
     // Now no other process of our user can read our memory, and a crash leaves no core file.
     nix::sys::prctl::set_dumpable(false)?;
     nix::sys::prctl::set_name(c"flint-signer")?;
     let postmaster: Process = serde_json::from_str(&postmaster)?;
     tokio::select! {
         () = postmaster.exited() => Ok(()),
-        failure = answer_all(&folder) => failure,
+        failure = answer_all() => failure,
     }
 }
 
-async fn answer_all(folder: &Path) -> anyhow::Result<()> {
-    let key = SigningKey::load(folder)?;
+async fn answer_all() -> anyhow::Result<()> {
+    let mut key = Vec::new();
+    io::stdin().read_to_end(&mut key)?;
+    let key = SigningKey::from_der(key)?;
     let listener =
-        std::os::unix::net::UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+        std::os::unix::net::UnixListener::from(io::stdout().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(true)?;
     let listener = UnixListener::from_std(listener)?;
     loop {

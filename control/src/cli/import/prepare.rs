@@ -95,7 +95,7 @@ async fn superuser(
         "Flint has set a new password for the superuser \"postgres\"; \
          it is in the URL of each endpoint",
     );
-    let password = Token::random().expose().to_owned();
+    let password = Token::random().expose();
     let verifier = postgres_protocol::password::scram_sha_256(password.as_bytes());
     let verb = if stored.is_some() { "alter" } else { "create" };
     let options = format!("superuser login password '{verifier}' valid until 'infinity'");

@@ -3,6 +3,7 @@
 mod cluster;
 mod install;
 pub mod offline_agent;
+pub mod rotate;
 mod service;
 mod shape;
 

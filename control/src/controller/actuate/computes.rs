@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use aws_lc_rs::signature::KeyPair;
 use flint_control::ports;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{
     ComputeKey, ComputeSpec, ComputeStatus, NEEDS_RESTART, Name, PORT_TAKEN, Restart, Role,
     StartOutcome, StartQuery, StopQuery,
 };
-use flint_proto::credential::{self, Claims, Credential};
+use flint_proto::credential::{self, Claims};
 use flint_service::{ApiError, ApiResult};
 
 use super::locks::Lock;
@@ -46,7 +45,9 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
         fleet.store.save_endpoint(&newer)?;
         row = newer;
     }
-    let renews = compute.as_ref().is_some_and(|it| needs_credential(it, credential::now()));
+    let renews = compute
+        .as_ref()
+        .is_some_and(|it| needs_credential(it, &fleet.storage_token, credential::now()));
     match next_action(&row, compute.as_ref(), &fleet.storage.nodes) {
         None if !verify && !renews => Ok(()),
         Some(Action::FinishPromotion) => finish_promotion(fleet, &row).await.map(drop),
@@ -182,10 +183,8 @@ fn spec_with_credential(fleet: &Fleet, row: &EndpointRow) -> ComputeSpec {
     let expires = issued + fleet.credential_life.as_secs();
     let claims =
         Claims { tenant: spec.tenant, branch: spec.branch, grant: spec.grant(), issued, expires };
-    let token = &fleet.storage_token;
-    let secret = token.route_secret(row.branch.id);
-    let router_keys =
-        Credential(secret + &hex::encode(token.for_routers().signing_key().public_key()));
+    let token = fleet.storage_token.frozen();
+    let router_keys = token.for_routers().router_keys(row.branch.id);
     ComputeSpec { credential: token.issue(claims), router_keys, ..spec }
 }
 

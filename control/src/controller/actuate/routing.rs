@@ -26,16 +26,9 @@ pub fn publish(fleet: &Fleet) -> anyhow::Result<()> {
         let mut routes: HashMap<_, _> =
             old.iter().flat_map(|it| &it.branches).map(|it| (it.id, None)).collect();
         for (branch, rows) in new.iter().flat_map(|it| it.by_branch()) {
-            let secret = fleet.storage_token.route_secret(branch.id);
             routes.insert(
                 branch.id,
-                Some(route(
-                    (branch, &rows),
-                    &survey,
-                    address,
-                    |it| fleet.agents.away_for(it),
-                    secret,
-                )),
+                Some(route((branch, &rows), &survey, address, |it| fleet.agents.away_for(it))),
             );
         }
         fleet.routers.set(routes);

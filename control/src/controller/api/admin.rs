@@ -80,7 +80,7 @@ async fn remove_node(api: Shared, node: Path<Name>) -> Done {
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes/{node}/token", params(("node" = Name, Path)),
     responses((status = 200, description = "The contents of its token file, which open that agent, and `/metrics`", body = Secret)))]
 async fn node_token(api: Shared, node: Path<Name>) -> Json<Secret> {
-    Json(Secret { secret: api.fleet.agents.token(&node).expose().into() })
+    Json(Secret { secret: api.fleet.agents.token(&node).lines().join("\n") })
 }
 
 /// List the tokens, without their secrets
@@ -108,12 +108,12 @@ async fn delete_token(api: Shared, token: Path<Name>) -> Done {
 #[utoipa::path(get, tag = "tokens", path = "/v1/metrics-token",
     responses((status = 200, description = "It opens `/metrics` on every service, and nothing else", body = Secret)))]
 async fn metrics_token(api: Shared) -> Json<Secret> {
-    Json(Secret { secret: api.fleet.storage_token.for_metrics().expose().into() })
+    Json(Secret { secret: api.fleet.storage_token.for_metrics().expose() })
 }
 
 /// Show the token that all routers share
 #[utoipa::path(get, tag = "tokens", path = "/v1/router-token",
     responses((status = 200, description = "With it, a router can open a session on any branch", body = Secret)))]
 async fn router_token(api: Shared) -> Json<Secret> {
-    Json(Secret { secret: api.fleet.storage_token.for_routers().expose().into() })
+    Json(Secret { secret: api.fleet.storage_token.for_routers().lines().join("\n") })
 }

@@ -12,6 +12,7 @@ use flint_service::{ApiResult, Token, tls};
 use super::router::document;
 use super::{Api, usage};
 use crate::loops::first_tenant;
+use crate::ops::credentials;
 
 /// These files hold no data, so they need no token.
 const PAGE_FILES: [(&str, &str, &str); 3] = [
@@ -88,5 +89,6 @@ fn measure(Api { fleet, holds, .. }: &Api, scrape: &mut Scrape) -> anyhow::Resul
             &[("tenant", &row.tenant.name), ("endpoint", &row.name), ("branch", &row.branch.id)];
         scrape.flag("flint_controller_endpoint_up", help, labels, is_ready);
     }
+    credentials::measure(fleet, scrape)?;
     usage::measure(fleet, scrape)
 }

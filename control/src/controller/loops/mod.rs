@@ -9,6 +9,7 @@ pub mod replicas;
 pub mod retention;
 pub mod routes;
 pub mod scaling;
+pub mod secrets;
 pub mod stock_readers;
 pub mod suspension;
 pub mod usage;

@@ -39,7 +39,7 @@ pub async fn create(
     let _pin = fleet.pins.pin(tenant, access)?;
     let parent = computes::with_latest_settings(fleet, store.find_branch(tenant, &from)?).await?;
     let origin = points::resolve(&fleet.storage, &parent, at.as_deref()).await?;
-    let password = Token::random();
+    let password = Token::random().expose();
     let row = BranchRow {
         name: name.clone(),
         parent: Some(from),
@@ -47,10 +47,10 @@ pub async fn create(
         asked_at: at,
         stage: Stage::Dormant,
         settings: parent.settings.rebased(origin.lsn),
-        own_password: Some(block_in_place(|| OwnPassword::new(password.expose()))),
+        own_password: Some(block_in_place(|| OwnPassword::new(&password))),
         ..BranchRow::root(&store.find_tenant(tenant)?, BranchId::random(), origin)
     };
-    store.add_branch(&row, password.expose())?;
+    store.add_branch(&row, &password)?;
     tracing::info!("created branch {name} ({}) of tenant {tenant} at {}", row.id, origin.lsn);
     Ok(row)
 }

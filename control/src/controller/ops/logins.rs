@@ -50,7 +50,7 @@ pub async fn set_password(
     request: Password,
 ) -> ApiResult<Password> {
     let role = request.role.unwrap_or(SUPERUSER.into());
-    let password = request.password.unwrap_or_else(|| Token::random().expose().into());
+    let password = request.password.unwrap_or_else(|| Token::random().expose());
     let order = hashed(&role, &password)?;
     let awake = suspension::keep_awake(fleet, branch).await?;
     let lock = fleet.locks.lock(Lock::Password(branch.id)).await?;
@@ -86,7 +86,7 @@ pub async fn create_role(
     if ["public", "none"].contains(&name.as_str()) {
         return Err(ApiError::bad_request(format!("Postgres reserves the role name \"{name}\"")));
     }
-    let password = chosen.clone().unwrap_or_else(|| Token::random().expose().into());
+    let password = chosen.clone().unwrap_or_else(|| Token::random().expose());
     let record = || fleet.store.set_role_password(branch.id, &name, &password);
     let is_new = create(fleet, branch, &Creation::Role(hashed(&name, &password)?), record).await?;
     if is_new && name == SUPERUSER || !is_new && chosen.is_some() {

@@ -25,7 +25,7 @@ pub async fn create(fleet: &Fleet, name: &Name) -> ApiResult<TenantRow> {
     if let Some(tenant) = fleet.store.tenant(name)? {
         return Ok(tenant);
     }
-    let import = Import { password: Token::random().expose().into(), settings: Settings::new() };
+    let import = Import { password: Token::random().expose(), settings: Settings::new() };
     // The template has no password, so the branch's first primary stores this one.
     let own_password = Some(block_in_place(|| OwnPassword::new(&import.password)));
     let store = |id, main| first_state::create(&fleet.storage, &fleet.initdb, id, main);

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use flint_proto::agent_api::{ComputeKey, ComputeState, ComputeStatus, Name, Role, Storage};
+use flint_service::Token;
 
 use crate::model::{Active, EndpointRow, Survey};
 
@@ -67,8 +68,14 @@ pub fn with_password_seen(
 }
 
 /// Whether the compute should get a new credential. `now` is in seconds since 1970.
-pub fn needs_credential(compute: &ComputeStatus, now: u64) -> bool {
+pub fn needs_credential(compute: &ComputeStatus, storage_token: &Token, now: u64) -> bool {
     compute.spec.credential.claims().is_none_or(|claims| claims.is_due_for_renewal(now))
+        || !has_secrets_from(compute, storage_token)
+}
+
+/// A compute gets its credential together with the routers' keys, so those tell of both.
+pub fn has_secrets_from(compute: &ComputeStatus, storage_token: &Token) -> bool {
+    storage_token.for_routers().gives_router_keys(compute.spec.branch, &compute.spec.router_keys)
 }
 
 /// Whether a running replica or reader lacks the branch's settings. A rollout gives them to one

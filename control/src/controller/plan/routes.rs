@@ -23,7 +23,6 @@ pub fn route(
     survey: &Survey,
     address: impl Fn(&EndpointRow) -> Option<String>,
     away_for: impl Fn(&Name) -> Option<Duration>,
-    secret: String,
 ) -> Route {
     let server = |row: &EndpointRow, cost| {
         // A replica has at least the primary's connections. Half are left to clients without a pool.
@@ -60,7 +59,6 @@ pub fn route(
     };
     Route {
         key: branch.route_key.clone(),
-        secret,
         tenant: branch.tenant.clone(),
         epoch: branch.writer.as_ref().map_or(0, |it| it.fence).max(branch.epoch),
         primary,

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
+use flint_service::metrics::Scrape;
 use flint_service::{ApiResult, Token};
 use rusqlite::{Connection, Row, params};
 
@@ -105,10 +106,22 @@ impl Store {
         Ok(sealed.map(open).transpose()?.map(|(password, _)| password))
     }
 
+    /// Encrypts every password anew, if the files of the keys have changed.
+    pub fn follow_keys(&self) -> Result<()> {
+        self.keys
+            .follow(|| self.reseal_passwords(false).and_then(|()| self.reseal_role_passwords()))
+    }
+
+    pub fn measure_keys(&self, scrape: &mut Scrape) {
+        self.keys.measure(scrape);
+    }
+
     /// Encrypts every password with the present keys. With `may_replace`, a branch with a password
     /// that no key opens gets a new one, which its computes then check logins against.
     pub(super) fn reseal_passwords(&self, may_replace: bool) -> Result<()> {
         let lost = self.transaction(|db| {
+            // No copy that an old key opens may stay in a free part of the file.
+            db.pragma_update(None, "secure_delete", true)?;
             let read = |row: &Row| Ok((parsed(row, 0)?, row.get(1)?, row.get(2)?));
             let all: Vec<(BranchId, String, String)> =
                 select(db, "SELECT * FROM passwords", [], read)?;
@@ -130,10 +143,10 @@ impl Store {
                  them back, or remove the database to restore it with new superuser passwords"
             );
             for &branch in &lost {
-                let password = Token::random();
+                let password = Token::random().expose();
                 db.execute("DELETE FROM passwords WHERE branch = ?", [branch.to_string()])?;
-                self.write_password(db, branch, Lsn::ZERO, password.expose())?;
-                set_own(db, branch, &OwnPassword::new(password.expose()))?;
+                self.write_password(db, branch, Lsn::ZERO, &password)?;
+                set_own(db, branch, &OwnPassword::new(&password))?;
             }
             Ok(lost)
         })?;
