@@ -5,7 +5,7 @@ ALSO_WITH_ASSERTIONS := features primary_pages restart slots
 PREFIX ?= /usr/local
 
 .PHONY: build run stop package install image test test-long test-upstream test-deploy
-.PHONY: test-faults test-isolation test-load
+.PHONY: test-faults test-isolation test-load test-growth
 .PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
 .NOTPARALLEL:
 
@@ -61,6 +61,10 @@ test-isolation: build ## Run the tests of tenants' limits and safekeepers' disks
 
 test-load: build ## Run the tests that keep up a load for over a minute
 	scripts/pytest -o python_files='long_*.py' test_runner/system $(PYTEST_ARGS)
+
+test-growth: build ## Run the tests of moves, drains, takeovers and rotation that are too slow for "make test", and the long simulations
+	FLINT_LONG=1 scripts/cargo test --locked --release --workspace simulation
+	scripts/pytest -o python_files='long_*.py' test_runner/growth $(PYTEST_ARGS)
 
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz

@@ -51,6 +51,24 @@ pub struct Tenant {
     pub replica_lease_seconds: u32,
     pub host_rules: Vec<HostRule>,
     pub limits: Limits,
+    /// The page servers that its computes read from
+    pub pageservers: Vec<Name>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MoveTenant {
+    /// The page server that gets a copy
+    pub to: Name,
+    /// The one that loses its copy. The default is one in the same zone, or else the busiest.
+    pub from: Option<Name>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MoveBranch {
+    /// A group of safekeepers
+    pub to: Name,
 }
 
 /// A field that is left out keeps its value.
@@ -102,6 +120,8 @@ pub struct Branch {
     #[schema(value_type = String)]
     pub id: BranchId,
     pub parent: Option<Name>,
+    /// The safekeepers that have its WAL. It has none until it gets a primary or a replica.
+    pub safekeeper_group: Option<Name>,
     /// The point at which the branch leaves its parent, or at which the tenant begins
     pub origin: Moment,
     /// The earliest point that can be asked for
@@ -297,29 +317,61 @@ pub struct Endpoint {
 /// One of Flint's services.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Node {
-    /// `safekeeper`, `pageserver`, `agent` or `router`
+    /// `safekeeper`, `pageserver`, `agent`, `router` or `controller`
     pub role: String,
     pub name: Name,
     pub address: String,
     pub ready: bool,
     /// Why the service is not ready, if it gives a reason
     pub error: Option<String>,
+    pub zone: Option<Name>,
+    /// A safekeeper's group
+    pub group: Option<Name>,
+    /// How many tenants a page server has
+    pub tenants: Option<u32>,
+    pub drain: Option<DrainState>,
+}
+
+#[derive(Debug, Display, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
+pub enum DrainState {
+    /// It gets nothing new, and what it has is being moved away
+    Draining,
+    /// It holds nothing, and may be stopped
+    Drained,
 }
 
 impl Node {
+    pub fn new(role: &str, name: Name, address: String) -> Node {
+        let (zone, group, tenants, drain) = Default::default();
+        Node {
+            role: role.into(),
+            name,
+            address,
+            ready: false,
+            error: None,
+            zone,
+            group,
+            tenants,
+            drain,
+        }
+    }
+
     /// `health` is the outcome of its `GET /health`.
-    pub fn new(role: &str, name: Name, address: String, health: Result<(), ClientError>) -> Node {
+    pub fn with_health(self, health: Result<(), ClientError>) -> Node {
         let error = match &health {
             Err(ClientError::Api(error)) => Some(error.message.clone()),
             _ => None,
         };
-        Node { role: role.to_owned(), name, address, ready: health.is_ok(), error }
+        Node { ready: health.is_ok(), error, ..self }
     }
 
     pub fn state(&self) -> String {
-        match &self.error {
-            Some(cause) => format!("not ready: {cause}"),
-            None => if self.ready { "ready" } else { "down" }.to_owned(),
+        match (self.drain, &self.error) {
+            (Some(drain), _) => drain.to_string(),
+            (None, Some(cause)) => format!("not ready: {cause}"),
+            (None, None) => if self.ready { "ready" } else { "down" }.to_owned(),
         }
     }
 }

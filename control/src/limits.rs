@@ -14,6 +14,7 @@ const MEMORY_BYTES_MIN: u64 = 64 << 20;
 const DISK_BYTES_MIN: u64 = 64 << 20;
 const STORAGE_BYTES_MIN: u64 = 32 << 20;
 const CORES_MAX: f64 = 4096.0;
+pub const COPIES_MAX: u32 = 7;
 const DESTINATIONS_MAX: usize = 256;
 
 /// Only an admin token changes these. A null value means that the limit is not set.
@@ -37,6 +38,8 @@ pub struct Limits {
     pub branches: Option<u32>,
     /// The tenant's tokens make no endpoint beyond this number. Without this, that is 100.
     pub endpoints: Option<u32>,
+    /// The number of page servers that have the tenant. Without this, the controller's setting counts.
+    pub copies: Option<u32>,
     /// Where the tenant's endpoints may connect to, besides what their hosts allow
     #[schema(value_type = Vec<String>, max_items = 256)]
     pub outbound: Vec<OutboundRule>,
@@ -65,6 +68,10 @@ impl Limits {
                 size::format(least)
             );
         }
+        ensure!(
+            self.copies.is_none_or(|copies| (1..=COPIES_MAX).contains(&copies)),
+            "a tenant has 1 to {COPIES_MAX} copies"
+        );
         let bounds = self.history_min_seconds.zip(self.history_max_seconds);
         ensure!(
             bounds.is_none_or(|(min, max)| min <= max),

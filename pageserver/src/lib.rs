@@ -40,8 +40,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
+use flint_client::RegistrationSettings;
 use flint_host::{DirLock, PgSettings, SpaceSettings};
 use flint_objects::{ObjectSettings, Objects};
+use flint_proto::node_api::{NodeKind, Registration};
 use flint_service::{RepeatedErrorLog, Shutdown, Token, bind};
 
 use crate::attachments::Attachments;
@@ -103,6 +105,8 @@ pub struct Settings {
     /// The most redo processes at a time [default: the number of CPUs]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     redo_processes_max: Option<u16>,
+    #[command(flatten)]
+    registration: RegistrationSettings,
 }
 
 pub async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
@@ -127,6 +131,11 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let token = Token::load_or_create(&settings.token_file)?;
     let http_listener = bind(&settings.listen_http).await?;
     let page_listener = bind(&settings.listen_pages).await?;
+    let address =
+        |port: &tokio::net::TcpListener| settings.registration.address(port.local_addr()?);
+    let kind =
+        NodeKind::Pageserver { id: Some(settings.id.into()), pages: address(&page_listener)? };
+    let node = Registration::new(address(&http_listener)?, kind);
 
     // `fairness` shares out the rest of the memory.
     let memory_bytes = (settings.memory_mb as usize) << 20;
@@ -208,6 +217,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     tasks.spawn(shutdown.clone().run_until_cancelled_owned(migration::finish(tenants, id)));
 
     tracing::info!("serving pages on {}", page_listener.local_addr()?);
+    settings.registration.start(settings.token_file, node)?;
     let routes = http::routes(server.clone());
     let api = flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone());
     let (store_failure, served, ()) = tokio::join!(

@@ -11,6 +11,7 @@ use flint_host::files;
 use flint_proto::agent_api::Name;
 use flint_proto::router_api::{LEASE, POLL_INTERVAL, Poll, Update};
 use flint_service::RepeatedErrorLog;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -102,11 +103,12 @@ pub async fn follow_safekeepers(router: Arc<Router>) {
         if CONTROLLER.lasts(LEASE - POLL_INTERVAL * 5 / 2) {
             continue;
         }
-        let (branches, safekeepers): (Vec<_>, Vec<_>) = {
+        let (branches, groups): (Vec<_>, Vec<Vec<_>>) = {
             let table = router.table.lock();
             let in_use = table.branches().filter(|it| Arc::strong_count(it) > 1);
-            let safekeepers = table.safekeepers.iter().map(|it| Safekeeper(client.server(it)));
-            (in_use.cloned().collect(), safekeepers.collect())
+            let group =
+                |all: &Vec<String>| all.iter().map(|it| Safekeeper(client.server(it))).collect();
+            (in_use.cloned().collect(), table.groups.iter().map(group).collect())
         };
         if branches.is_empty() {
             continue;
@@ -117,14 +119,19 @@ pub async fn follow_safekeepers(router: Arc<Router>) {
             let (asked, call) = (Instant::now(), safekeeper.epochs(ids).timeout(LEASE));
             async move { Ok((asked, call.await?)) }
         };
-        let Ok((asked, epochs)) = first_answer(&safekeepers, ask).await else {
-            sleep(RETRY_PAUSE).await;
-            continue;
+        // Each group answers for the branches that it has. One that is away must not hold up the
+        // next question to the others.
+        let renew = async |group: &Vec<Safekeeper>| {
+            let Ok((asked, epochs)) = first_answer(group, ask).await else {
+                return sleep(RETRY_PAUSE).await;
+            };
+            for (branch, epoch) in branches.iter().filter_map(|it| Some((it, *epochs.get(&it.id)?)))
+            {
+                branch.epochs.note(epoch);
+                branch.epochs.lease.renew(asked);
+            }
         };
-        for (branch, epoch) in branches.iter().filter_map(|it| Some((it, *epochs.get(&it.id)?))) {
-            branch.epochs.note(epoch);
-            branch.epochs.lease.renew(asked);
-        }
+        timeout(LEASE * 2 / 3, join_all(groups.iter().map(renew))).await.ok();
     }
 }
 

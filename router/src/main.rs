@@ -192,7 +192,7 @@ async fn reachable(own: SocketAddr, table: &Table, controller: &str) -> anyhow::
     let controller = format!("{}:1", origin.host().unwrap_or_default());
     // This sends nothing. A controller that is down may have no name in DNS.
     let socket = UdpSocket::bind((own.ip(), 0)).await?;
-    for other in [&controller].into_iter().chain(&table.safekeepers) {
+    for other in [&controller].into_iter().chain(table.groups.iter().flatten()) {
         if socket.connect(other).await.is_ok() {
             return Ok((socket.local_addr()?.ip(), own.port()).into());
         }

@@ -19,7 +19,7 @@ use crate::server::{Claim, Server};
 pub struct Table {
     pub version: Version,
     pub routers: Vec<String>,
-    pub safekeepers: Vec<String>,
+    pub groups: Vec<Vec<String>>,
     branches: HashMap<BranchId, Arc<Branch>>,
     ids: HashMap<String, BranchId>,
     /// Servers that have left their routes, until they are not busy.
@@ -84,12 +84,12 @@ impl Table {
     /// All that the table has, as the update of an empty one.
     pub fn whole(&self) -> Update {
         let routes = self.branches().map(|it| (it.id, Some(it.state.borrow().route.clone())));
-        let (routers, safekeepers) = (self.routers.clone(), self.safekeepers.clone());
-        Update { version: self.version, routes: routes.collect(), routers, safekeepers }
+        let (routers, groups) = (self.routers.clone(), self.groups.clone());
+        Update { version: self.version, routes: routes.collect(), routers, groups }
     }
 
     /// Returns whether more has changed than the servers' costs.
-    pub fn apply(&mut self, Update { version, routes, routers, safekeepers }: Update) -> bool {
+    pub fn apply(&mut self, Update { version, routes, routers, groups }: Update) -> bool {
         let mut all = BTreeMap::new();
         if version.run != self.version.run {
             all.extend(self.branches.keys().map(|id| (*id, None)));
@@ -98,8 +98,8 @@ impl Table {
             all = self.whole().routes;
         }
         all.extend(routes);
-        let mut has_changed = (&routers, &safekeepers) != (&self.routers, &self.safekeepers);
-        (self.version, self.routers, self.safekeepers) = (version, routers, safekeepers);
+        let mut has_changed = (&routers, &groups) != (&self.routers, &self.groups);
+        (self.version, self.routers, self.groups) = (version, routers, groups);
         for (id, route) in all {
             has_changed |= match route {
                 Some(route) => self.set(id, route),

@@ -46,8 +46,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::ensure;
+use flint_client::RegistrationSettings;
 use flint_host::{DirLock, SpaceSettings};
 use flint_objects::{ObjectSettings, Objects};
+use flint_proto::agent_api::Name;
+use flint_proto::node_api::{DEFAULT_GROUP, NodeKind, Registration};
 use flint_service::{Token, bind, http};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
@@ -113,6 +116,11 @@ struct Settings {
     tenant_connections: u32,
     #[command(flatten)]
     objects: ObjectSettings,
+    /// The name of its group, as it registers
+    #[arg(long, default_value = DEFAULT_GROUP)]
+    group: Name,
+    #[command(flatten)]
+    registration: RegistrationSettings,
 }
 
 fn parse_member(text: &str) -> Result<(MemberId, String), &'static str> {
@@ -136,6 +144,13 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     let push_port = bind(&settings.listen_push).await?;
     let replication_port = bind(&settings.listen_replication).await?.into_std()?;
     let raft_port = bind(&settings.listen_raft).await?;
+    let address = |local| settings.registration.address(local);
+    let (push, replication) =
+        (address(push_port.local_addr()?)?, address(replication_port.local_addr()?)?);
+    let kind = NodeKind::Safekeeper { id: Some(id), group: settings.group, push, replication };
+    let founders = others.keys().copied().chain([id]).collect();
+    let node =
+        Registration { founders, ..Registration::new(address(http_port.local_addr()?)?, kind) };
 
     let log_bytes = usize::from(settings.log_megabytes) << 20;
     let reserve_bytes = settings.space.reserve_bytes();
@@ -161,6 +176,7 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     readers.spawn(space::watch(member.clone(), dir, reserve_bytes));
     readers.spawn(scrub::run(member.clone()));
 
+    settings.registration.start(settings.token_file, node)?;
     let mut servers = JoinSet::new();
     servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));
     servers.spawn(push::serve(member.clone(), push_port, readers.clone()));

@@ -27,7 +27,7 @@ def test_up_starts_everything_detached_and_a_second_up_changes_nothing(cluster):
     ) == [("postgres", False, "on", "UTF8", "UTC")]
 
     assert cluster.run("up").stdout == ""
-    assert "was made with --safekeepers 1" in cluster.error("up", "--safekeepers", 3)
+
     assert cluster.steady_status() == status
 
 
@@ -131,5 +131,5 @@ def test_the_folder_comes_from_the_flag_the_environment_or_the_current_directory
 
 
 def test_a_newer_folder_is_refused(work_dir):
-    (work_dir / "cluster.json").write_text(json.dumps({"version": 2}))
-    assert "has version 2, and this build reads version 1" in Flint(work_dir).error("up")
+    (work_dir / "cluster.json").write_text(json.dumps({"version": 3}))
+    assert "has version 3, and this build reads version 2" in Flint(work_dir).error("up")

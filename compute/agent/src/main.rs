@@ -36,9 +36,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use flint_client::Client;
+use flint_client::{Client, RegistrationSettings};
 use flint_host::{DirLock, PgSettings};
 use flint_proto::agent_api::{ComputeStatus, StopQuery};
+use flint_proto::node_api::{NodeKind, Registration};
 use flint_service::{Shutdown, Token, tls};
 use futures_util::future::join_all;
 
@@ -77,6 +78,8 @@ struct Settings {
     limits: LimitSettings,
     #[command(flatten)]
     postgres: PgSettings,
+    #[command(flatten)]
+    registration: RegistrationSettings,
 }
 
 fn main() -> ExitCode {
@@ -105,7 +108,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         postgres,
         // Each call to storage carries the credential of the compute that it is for.
         client: Client::new(Token::random()),
-        token_file: settings.token_file,
+        token_file: settings.token_file.clone(),
         token: Default::default(),
         limiter: Limiter::open(settings.limits, &settings.dir)?,
         listen_sql: settings.listen_sql,
@@ -119,6 +122,9 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     access::certificates::adopt(&host, &survivors);
     let registry = Registry::new(host, survivors);
     watch::start(&registry);
+    let node =
+        Registration::new(settings.registration.address(listener.local_addr()?)?, NodeKind::Agent);
+    settings.registration.start(settings.token_file, node)?;
     let routes = routes::router(registry.clone());
     flint_service::http::serve(listener, routes, Arc::new(registry.clone()), shutdown).await?;
     limits::end_pauses();

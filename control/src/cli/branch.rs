@@ -1,7 +1,7 @@
 //! `flint branch`
 
 use anyhow::ensure;
-use flint_control::api::{Branch, ChangeBranch, CreateBranch, Hold, Replicas};
+use flint_control::api::{Branch, ChangeBranch, CreateBranch, Hold, MoveBranch, Replicas};
 use flint_control::duration;
 use flint_control::logins::Password;
 use flint_proto::agent_api::Name;
@@ -43,6 +43,12 @@ pub enum Command {
         /// Stop its servers once they have been idle for this long; a connection starts them again
         #[arg(long, value_name = "TIME|never", value_parser = idle_seconds)]
         suspend_after: Option<std::option::Option<u32>>,
+    },
+    /// Move a branch's WAL to another group of safekeepers, while it serves
+    Move {
+        name: Name,
+        #[arg(long, value_name = "GROUP")]
+        to: Name,
     },
     /// Delete a branch that has no endpoint and no branch of its own, for good
     Delete { name: Name },
@@ -99,6 +105,9 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
                 &api.change_branch(&name, &ChangeBranch { settings, suspend_after_seconds })
                     .await?,
             )
+        }
+        Command::Move { name, to } => {
+            output::quietly(&api.move_branch(&name, &MoveBranch { to }).await?)
         }
         Command::Delete { name } => {
             api.delete_branch(&name).await?;

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use axum::http::Method;
 use bytes::Bytes;
-use flint_client::{Call, Chunks, ClientError, Server};
+use flint_client::{Call, Chunks, ClientError, Server, TRANSFER_TIMEOUT};
 use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
-    Drain, Endpoint, ExportQuery, Node, PAGE_ITEMS_MAX, Page, PageQuery, Reconcile, Replicas,
-    Secret, StartEndpoint, Status, Tenant,
+    Drain, Endpoint, ExportQuery, MoveBranch, MoveTenant, Node, PAGE_ITEMS_MAX, Page, PageQuery,
+    Reconcile, Replicas, Secret, StartEndpoint, Status, Tenant,
 };
 use flint_control::logins::{BranchUrls, CreateDatabase, CreateRole, Login, Password, UrlQuery};
 use flint_control::usage::Usage;
@@ -72,6 +72,10 @@ impl Api {
         self.call(Method::GET, &format!("/nodes/{name}/token")).json_answer()
     }
 
+    pub fn drain_node(&self, name: &Name) -> Call<()> {
+        self.call(Method::POST, &format!("/nodes/{name}/drain")).timeout(TRANSFER_TIMEOUT)
+    }
+
     pub fn delete_node(&self, name: &Name) -> Call<()> {
         self.call(Method::DELETE, &format!("/nodes/{name}"))
     }
@@ -133,6 +137,14 @@ impl TenantApi {
 
     pub fn change(&self, change: &ChangeTenant) -> Call<Tenant> {
         self.call(Method::PATCH, "").json(change).json_answer()
+    }
+
+    pub fn move_to(&self, request: &MoveTenant) -> Call<Tenant> {
+        self.call(Method::POST, "/move").json(request).json_answer()
+    }
+
+    pub fn move_branch(&self, name: &Name, request: &MoveBranch) -> Call<Branch> {
+        self.call(Method::POST, &format!("/branches/{name}/move")).json(request).json_answer()
     }
 
     pub fn delete(&self) -> Call<()> {

@@ -41,6 +41,9 @@ pub struct Flags {
     /// The number of endpoints beyond which its tokens make none; 100 without a limit
     #[arg(long, value_name = "COUNT", value_parser = or_none(count))]
     endpoints_max: Option<Value>,
+    /// The number of page servers that have it, over which its reads are spread; 2 without this
+    #[arg(long, value_name = "COUNT", value_parser = or_none(count))]
+    copies: Option<Value>,
     /// Replaces the places that its endpoints may connect to, like db.example.com:5432 or 10.0.0.0/8
     #[arg(long, value_name = "DESTINATION", value_parser = or_none(str::parse::<OutboundRule>))]
     allow_outbound: Vec<Value>,
@@ -89,6 +92,7 @@ impl Flags {
             ("slot_wal_bytes", self.slot_wal),
             ("branches", self.branches_max),
             ("endpoints", self.endpoints_max),
+            ("copies", self.copies),
             ("outbound", outbound),
         ];
         Ok(all.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
@@ -119,6 +123,7 @@ pub fn print(limits: &Limits) -> anyhow::Result<()> {
         ("slot-wal", limits.slot_wal_bytes.map(size::format)),
         ("branches-max", limits.branches.map(|count| count.to_string())),
         ("endpoints-max", limits.endpoints.map(|count| count.to_string())),
+        ("copies", limits.copies.map(|count| count.to_string())),
     ];
     let outbound = limits.outbound.iter().map(|rule| format!("allow-outbound {rule}"));
     let set = all.into_iter().filter_map(|(flag, value)| Some(format!("{flag} {}", value?)));

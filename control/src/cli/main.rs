@@ -85,7 +85,7 @@ enum Command {
     /// Create, change and delete tenants, each a Postgres cluster of its own
     #[command(subcommand, after_help = tenant::EXAMPLES)]
     Tenant(tenant::Command),
-    /// List the services, and add and remove compute hosts
+    /// List the services, add compute hosts, and drain and remove nodes
     #[command(subcommand, after_help = node::EXAMPLES)]
     Node(node::Command),
     /// Make and delete tokens of the API
@@ -140,7 +140,7 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
         Command::Role(command) => logins::role(&tenant_api()?, command).await,
         Command::Database(command) => logins::database(&tenant_api()?, command).await,
         Command::Tenant(command) => tenant::run(&target()?.api()?, command).await,
-        Command::Node(command) => node::run(&target()?.api()?, command).await,
+        Command::Node(command) => node::run(&target()?, command).await,
         Command::Token(command) => token::run(&target()?.api()?, chosen, command).await,
         Command::Audit(arguments) => audit::run(&target()?.api()?, chosen, arguments).await,
         Command::Import(arguments) => import::run(&target()?.api()?, arguments).await,

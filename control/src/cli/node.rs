@@ -6,18 +6,19 @@ use flint_control::api::AddNode;
 use flint_proto::agent_api::Name;
 use flint_service::{Token, tls};
 
-use crate::client::Api;
-use crate::output;
+use crate::target::Target;
+use crate::{local, output};
 
 pub const EXAMPLES: &str = "\
 Examples:
   flint node token host-7 >host-7.token
   flint node add host-7 10.0.0.7:7430
+  flint node drain pageserver-2
   flint node delete host-3";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List the safekeepers, page servers, agents and routers
+    /// List the safekeepers, page servers, agents, routers and controllers
     List,
     /// Print the token for the agent that has, or will have, this name
     Token { name: Name },
@@ -27,17 +28,22 @@ pub enum Command {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
-    /// Move an agent's endpoints to the others, and forget it; it need not answer
+    /// Move away all that a page server, safekeeper or agent has, or retire a controller; it need not answer
+    Drain { name: Name },
+    /// Drain a node and forget it, so that its name can register again
     Delete { name: Name },
 }
 
-pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
+pub async fn run(target: &Target, command: Command) -> anyhow::Result<()> {
+    let api = target.api()?;
     match command {
         Command::List => output::show(&api.nodes().await?, |all| {
-            let rows = all
-                .iter()
-                .map(|it| [it.name.to_string(), it.role.clone(), it.address.clone(), it.state()]);
-            output::table(["NODE", "ROLE", "ADDRESS", "STATE"], rows)
+            let rows = all.iter().map(|it| {
+                let [zone, group] = [&it.zone, &it.group].map(|it| output::or_dash(it.as_ref()));
+                let (name, tenants) = (it.name.to_string(), output::or_dash(it.tenants));
+                [name, it.role.clone(), it.address.clone(), zone, group, tenants, it.state()]
+            });
+            output::table(["NODE", "ROLE", "ADDRESS", "ZONE", "GROUP", "TENANTS", "STATE"], rows)
         }),
         Command::Token { name } => {
             output::show(&api.node_token(&name).await?, |token| output::result(&token.secret))
@@ -45,10 +51,24 @@ pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
         Command::Add { name, address } => {
             output::quietly(&api.add_node(&name, &AddNode { address }).await?)
         }
+        Command::Drain { name } => {
+            api.drain_node(&name).await?;
+            note_drained(target, &name).await?;
+            output::progress(format_args!("\"{name}\" holds nothing, and can be stopped"));
+            output::quietly(&serde_json::json!({"drained": name}))
+        }
         Command::Delete { name } => {
             api.delete_node(&name).await?;
+            note_drained(target, &name).await?;
             output::deleted(&name)
         }
+    }
+}
+
+async fn note_drained(target: &Target, name: &Name) -> anyhow::Result<()> {
+    match target {
+        Target::Local(dir) => local::note_drained(dir, name).await,
+        Target::Remote(_) => Ok(()),
     }
 }
 

@@ -65,14 +65,15 @@ async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
 }
 
 async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
-    let (api, all) = (cluster.api()?, cluster.services());
-    let services = try_join_all(all.iter().map(|service| async {
+    let (api, all) = (cluster.api()?, cluster.all_services());
+    let in_use = cluster.services();
+    let services = try_join_all(in_use.iter().map(|service| async {
         let health = service.health(&cluster.server(service)?).await;
         let (role, name) = (service.role.to_string(), service.name.parse()?);
-        anyhow::Ok(Node::new(&role, name, service.http(), health))
+        anyhow::Ok(Node::new(&role, name, service.http()).with_health(health))
     }));
     let mut processes = Vec::new();
-    for service in cluster.services() {
+    for service in cluster.all_services() {
         if let Some(pid) = service.pid()? {
             let (role, name, dir) = (service.role.to_string(), service.name, service.dir);
             processes.push(Process { role, name, tenant: None, pid, dir });
@@ -89,7 +90,12 @@ async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
     let mut services = services?;
     let (endpoints, held_history) = status.map_or((None, Vec::new()), |status| {
         let is_added = |node: &Node| all.iter().all(|own| own.name != node.name.as_str());
-        services.extend(status.services.into_iter().filter(is_added));
+        for node in status.services {
+            match services.iter_mut().find(|own| own.name == node.name) {
+                Some(own) => *own = Node { ready: own.ready, error: own.error.take(), ..node },
+                None => services.extend(Some(node).filter(is_added)),
+            }
+        }
         (Some(status.endpoints), status.held_history)
     });
     Ok(Report { api: api.0.address, processes, services, endpoints, held_history })

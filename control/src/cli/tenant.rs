@@ -1,7 +1,7 @@
 //! `flint tenant`
 
 use anyhow::bail;
-use flint_control::api::{ChangeTenant, Tenant};
+use flint_control::api::{ChangeTenant, MoveTenant, Tenant};
 use flint_control::duration;
 use flint_proto::agent_api::{HostRule, Name};
 
@@ -15,6 +15,7 @@ Examples:
   flint tenant set shop --history 7d
   flint tenant set shop --cpu 1.5 --memory 2GB --disk 20GB --storage 100GB
   flint tenant usage shop
+  flint tenant move shop --to pageserver-3
   flint tenant set shop --host-rule user=postgres,address=10.0.0.0/8 \\
       --host-rule user=postgres,reject --host-rule all";
 
@@ -43,6 +44,15 @@ pub enum Command {
     },
     /// Show what a tenant and each of its branches use, with its limits
     Usage { name: Name },
+    /// Move one of a tenant's copies to another page server, while it serves
+    Move {
+        name: Name,
+        #[arg(long, value_name = "PAGESERVER")]
+        to: Name,
+        /// The page server that it leaves [default: one in the same zone, or else the busiest]
+        #[arg(long, value_name = "PAGESERVER")]
+        from: Option<Name>,
+    },
     /// Delete a tenant with its endpoints and all its data, for good
     Delete { name: Name },
 }
@@ -85,6 +95,10 @@ pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
             })
         }
         Command::Usage { name } => output::show(&api.tenant(&name).usage().await?, usage::print),
+        Command::Move { name, to, from } => {
+            let tenant = api.tenant(&name).move_to(&MoveTenant { to, from }).await?;
+            output::show(&tenant, |one| print_table(std::slice::from_ref(one)))
+        }
         Command::Delete { name } => {
             api.tenant(&name).delete().await?;
             output::deleted(&name)
@@ -96,9 +110,17 @@ fn print_table(tenants: &[Tenant]) -> anyhow::Result<()> {
     let rows = tenants.iter().map(|it| {
         let (history, lease) =
             (duration::format(it.history_seconds), duration::format(it.replica_lease_seconds));
-        [it.name.to_string(), it.id.to_string(), history, lease, it.host_rules.len().to_string()]
+        let servers = Vec::from_iter(it.pageservers.iter().map(Name::as_str)).join(",");
+        [
+            it.name.to_string(),
+            it.id.to_string(),
+            history,
+            lease,
+            it.host_rules.len().to_string(),
+            servers,
+        ]
     });
-    output::table(["TENANT", "ID", "HISTORY", "REPLICA LEASE", "HOST RULES"], rows)
+    output::table(["TENANT", "ID", "HISTORY", "REPLICA LEASE", "HOST RULES", "PAGE SERVERS"], rows)
 }
 
 pub fn announce(tenant: &Tenant) -> anyhow::Result<()> {

@@ -8,38 +8,42 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use flint_client::Client;
 use flint_control::backups::Shape;
+use flint_control::limits::COPIES_MAX;
 use flint_host::PgSettings;
 use flint_objects::Objects;
 use flint_proto::agent_api::Name;
-use flint_proto::storage_nodes::AddressLists;
+use flint_proto::node_api::NodeKind;
 use flint_service::{Shutdown, Token, tls};
 use futures_util::FutureExt;
+use parking_lot::RwLock;
 
 use crate::actuate::{self, Fleet};
 use crate::api::Api;
 use crate::clients::{AgentTokens, Agents, Initdb, Storage};
 use crate::loops::{self, reconcile};
+use crate::model::default_group;
 use crate::model::urls::Front;
-use crate::ops::nodes::check_address as address;
+use crate::ops::nodes::{self, check_address as address};
+use crate::plan::nodes::Listed;
 use crate::store::Store;
 
 #[derive(Debug, clap::Args)]
 #[group(id = "lead")]
 pub struct Settings {
-    /// Each safekeeper's HTTP address
-    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
-    safekeeper_http: Vec<String>,
+    /// The HTTP address of each safekeeper of the default group that does not register itself
+    #[arg(long, value_name = "[NAME=]HOST:PORT", value_parser = node)]
+    safekeeper_http: Vec<(Option<Name>, String)>,
     /// Each safekeeper's push address
-    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     safekeeper_push: Vec<String>,
     /// Each safekeeper's replication address
-    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     safekeeper_replication: Vec<String>,
-    /// Each page server's HTTP address
-    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
-    pageserver_http: Vec<String>,
+    /// The HTTP address of each page server that does not register itself
+    #[arg(long, value_name = "[NAME=]HOST:PORT", value_parser = node)]
+    pageserver_http: Vec<(Option<Name>, String)>,
     /// Each page server's page address
-    #[arg(long, required = true, value_name = "HOST:PORT", value_parser = address)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     pageserver_pages: Vec<String>,
     /// Each agent's name and HTTP address; its endpoints' URLs have the same host
     #[arg(long, value_name = "NAME=HOST:PORT", value_parser = agent)]
@@ -74,6 +78,15 @@ pub struct Settings {
     /// Replace a primary that has been missing for this long; 0 for never
     #[arg(long, default_value_t = 5)]
     failover_seconds: u32,
+    /// On how many page servers a tenant is, unless it sets that itself
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=i64::from(COPIES_MAX)))]
+    tenant_copies: u32,
+    /// Give a page server's tenants to others once it has been silent for this long
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
+    lost_seconds: u32,
+    /// The time between rounds of balancing tenants and managed replicas; 0 for never
+    #[arg(long, default_value_t = 60)]
+    balance_seconds: u32,
     #[command(flatten)]
     postgres: PgSettings,
 }
@@ -81,6 +94,13 @@ pub struct Settings {
 fn agent(text: &str) -> anyhow::Result<(Name, String)> {
     let (name, rest) = text.split_once('=').context("write it as NAME=HOST:PORT")?;
     Ok((name.parse()?, address(rest)?))
+}
+
+fn node(text: &str) -> anyhow::Result<(Option<Name>, String)> {
+    match text.contains('=') {
+        true => agent(text).map(|(name, address)| (Some(name), address)),
+        false => Ok((None, address(text)?)),
+    }
 }
 
 fn port_range(text: &str) -> anyhow::Result<RangeInclusive<u16>> {
@@ -91,6 +111,35 @@ fn port_range(text: &str) -> anyhow::Result<RangeInclusive<u16>> {
 }
 
 impl Settings {
+    fn nodes(&self) -> anyhow::Result<Vec<Listed>> {
+        let (count, ports) =
+            (self.safekeeper_http.len(), [&self.safekeeper_push, &self.safekeeper_replication]);
+        ensure!(
+            ports.iter().all(|it| it.len() == count),
+            "each safekeeper needs an HTTP, a push and a replication address"
+        );
+        ensure!(
+            self.pageserver_http.len() == self.pageserver_pages.len(),
+            "each page server needs an HTTP address and a page address"
+        );
+        let safekeepers =
+            ports[0].iter().cloned().zip(ports[1].clone()).map(|(push, replication)| {
+                NodeKind::Safekeeper { id: None, group: default_group(), push, replication }
+            });
+        let pageservers = self
+            .pageserver_pages
+            .iter()
+            .cloned()
+            .map(|pages| NodeKind::Pageserver { id: None, pages });
+        let addresses = self.safekeeper_http.iter().chain(&self.pageserver_http).cloned();
+        let storage = addresses
+            .zip(safekeepers.chain(pageservers))
+            .map(|((name, http), kind)| (name, http, kind));
+        let agents =
+            self.agent.iter().cloned().map(|(name, http)| (Some(name), http, NodeKind::Agent));
+        Ok(storage.chain(agents).collect())
+    }
+
     pub fn agents(&self) -> Vec<Name> {
         self.agent.iter().map(|(name, _)| name.clone()).collect()
     }
@@ -122,14 +171,7 @@ pub fn start(
     objects: Objects,
     shutdown: &Shutdown,
 ) -> anyhow::Result<Arc<Api>> {
-    let lists = AddressLists {
-        safekeeper_http: settings.safekeeper_http,
-        safekeeper_push: settings.safekeeper_push,
-        safekeeper_replication: settings.safekeeper_replication,
-        pageserver_http: settings.pageserver_http,
-        pageserver_pages: settings.pageserver_pages,
-    };
-    let nodes: flint_proto::agent_api::Storage = lists.try_into().map_err(anyhow::Error::msg)?;
+    let (listed, layout) = (settings.nodes()?, Arc::new(RwLock::new(store.layout()?)));
     let client = Client::new(storage_token.clone());
     // Each call to an agent carries that agent's own token.
     let agent_client = Client::for_agents(Token::random())?;
@@ -141,14 +183,17 @@ pub fn start(
     let tokens = AgentTokens { storage_token: storage_token.clone(), shared };
     let agents_expected = settings.agent.len() + settings.find_agents.len();
     let fleet = Arc::new(Fleet {
-        agents: Agents::new(agent_client, tokens, settings.agent, store.nodes()?),
-        storage: Storage::new(&client, nodes, objects),
+        agents: Agents::new(agent_client, tokens, layout.clone()),
+        storage: Storage { client, layout, objects, silent: Default::default() },
         routers: Default::default(),
         initdb: Initdb::new(settings.postgres.open(&dir)?, &dir)?,
         store,
         storage_token,
         credential_life: Duration::from_secs(settings.credential_seconds.into()),
         endpoint_ports: settings.endpoint_ports.unwrap_or(flint_control::ports::ENDPOINT_PORTS),
+        default_copies: settings.tenant_copies,
+        lost_after: Duration::from_secs(settings.lost_seconds.into()),
+        weights: Default::default(),
         locks: Default::default(),
         pins: Default::default(),
         retries: Default::default(),
@@ -157,6 +202,7 @@ pub fn start(
         new_endpoints: Default::default(),
         page_lists: Default::default(),
     });
+    nodes::apply_settings(&fleet, listed)?;
     // A router takes its first answer for all the routes that there are.
     actuate::routing::publish(&fleet)?;
     let sslmode = settings.router_sslmode.filter(|mode| !mode.is_empty());
@@ -182,8 +228,12 @@ pub fn start(
     spawn(loops::suspension::forever(fleet.clone()).boxed());
     spawn(loops::stock_readers::forever(fleet.clone()).boxed());
     spawn(loops::usage::forever(fleet.clone()).boxed());
-    for server in &fleet.storage.pageservers {
-        spawn(reconcile::keep_attached(fleet.clone(), server.clone()).boxed());
+    spawn(loops::attachments::forever(fleet.clone()).boxed());
+    spawn(loops::nodes::forever(fleet.clone()).boxed());
+    spawn(loops::placement::keep_repairing(fleet.clone()).boxed());
+    if settings.balance_seconds > 0 {
+        let interval = Duration::from_secs(settings.balance_seconds.into());
+        spawn(loops::placement::keep_balancing(fleet.clone(), interval).boxed());
     }
     if settings.failover_seconds > 0 {
         let patience = Duration::from_secs(settings.failover_seconds.into());

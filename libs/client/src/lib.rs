@@ -6,6 +6,7 @@
 mod agent;
 mod call;
 mod pageserver;
+mod registration;
 mod retry;
 mod router;
 mod safekeeper;
@@ -13,6 +14,7 @@ mod safekeeper;
 pub use agent::Agent;
 pub use call::{Call, Chunks, Client, ClientError, Server, TRANSFER_TIMEOUT};
 pub use pageserver::Pageserver;
+pub use registration::RegistrationSettings;
 pub use retry::{Failures, ask_any, first_answer};
 pub use router::{Controller, Router};
 pub use safekeeper::Safekeeper;

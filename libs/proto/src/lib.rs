@@ -10,6 +10,7 @@ mod id;
 pub mod kept;
 pub mod limits;
 mod name;
+pub mod node_api;
 pub mod outbound;
 pub mod page;
 pub mod pageserver_api;

@@ -104,5 +104,7 @@ pub struct Update {
     pub routes: BTreeMap<BranchId, Option<Route>>,
     /// HTTP addresses
     pub routers: Vec<String>,
-    pub safekeepers: Vec<String>,
+    /// The HTTP addresses of each group of safekeepers
+    #[serde(default)]
+    pub groups: Vec<Vec<String>>,
 }

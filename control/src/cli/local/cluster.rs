@@ -1,51 +1,26 @@
 //! A Flint folder: which services it has, on which ports, with which arguments.
 
 use std::fs;
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use flint_client::{Client, Server};
-use flint_control::backups::{self, Backup, Shape};
-use flint_control::{ports, versioned_json};
-use flint_host::files;
+use flint_control::backups::{self, Backup};
 use flint_objects::Objects;
 use flint_proto::agent_api::ComputeKey;
-use flint_service::{Token, http, tls};
-use serde::{Deserialize, Serialize};
+use flint_service::{Token, tls};
 
 use super::install::Install;
-use super::service::{Ports, Role, SHARED_PORT, Service, create_passable_dir};
+use super::plan::{FILE as PLAN_FILE, Plan};
+use super::service::{Goal, Role, SHARED_PORT, Service, create_passable_dir};
 use super::shape::{self, ShapeFlags};
 use crate::certificate;
 use crate::client::Api;
 
-const PLAN_FILE: &str = "cluster.json";
-const PLAN_VERSION: u64 = 1;
 const API_TOKEN: &str = "api-token";
 const STORAGE_TOKEN: &str = "storage-token";
 const ROUTER_TOKEN: &str = "router-token";
-
-/// The contents of `cluster.json`. Older versions are read as this type too, so a new field needs a
-/// `serde` default.
-#[derive(Serialize, Deserialize)]
-struct Plan {
-    version: u64,
-    /// Whether the first tenant and its primary have been made. If the user deletes them, `up` does
-    /// not make them again.
-    has_first_tenant: bool,
-    /// Whether TLS is used, for the API, for SQL and between the services.
-    tls: bool,
-    /// The object store's location. `None` stands for the folder `objects` beside this file.
-    object_store: Option<String>,
-    controller: Ports,
-    safekeepers: Vec<Ports>,
-    pageservers: Vec<Ports>,
-    agents: Vec<Ports>,
-    #[serde(default)]
-    routers: Vec<Ports>,
-}
 
 pub struct Cluster {
     dir: PathBuf,
@@ -72,15 +47,12 @@ impl Cluster {
     }
 
     pub fn load(dir: &Path) -> anyhow::Result<Cluster> {
-        let (path, folder) = (dir.join(PLAN_FILE), dir.display());
-        ensure!(Cluster::exists(dir), "there is no Flint in {folder}; `flint up` makes one");
-        let plan = Plan { version: PLAN_VERSION, ..versioned_json::read(&path, PLAN_VERSION)? };
-        let cluster = Cluster { dir: dir.canonicalize()?, plan };
-        for Service { role, name, ports, .. } in cluster.services() {
-            let complete = ports.len() == role.port_names().len()
-                && role.port_names().iter().all(|port| ports.contains_key(*port));
-            ensure!(complete, "{}: {name} needs the ports {:?}", path.display(), role.port_names());
-        }
+        ensure!(
+            Cluster::exists(dir),
+            "there is no Flint in {}; `flint up` makes one",
+            dir.display()
+        );
+        let cluster = Cluster { dir: dir.canonicalize()?, plan: Plan::load(dir)? };
         if cluster.plan.tls {
             tls::enable(&cluster.tls_dir("services"), tls::Peer::Service)?;
         }
@@ -119,7 +91,15 @@ impl Cluster {
         let backup = backups::newest(&objects).await?.map(|it| Backup::decode(&it)).transpose()?;
         let shape = shape::choose(flags, &objects, backup.as_ref()).await?;
         // With a backup, the controller restores the tenants that there were.
-        let plan = Plan::new(shape, store, backup.is_some())?;
+        let mut plan = Plan::new(shape.service_tls, store, backup.is_some());
+        for (role, count) in [
+            (Role::Controller, 1),
+            (Role::Safekeeper, shape.safekeepers),
+            (Role::Pageserver, shape.pageservers),
+            (Role::Agent, shape.agents),
+        ] {
+            (0..count).try_for_each(|_| plan.add(role))?;
+        }
         let cluster = Cluster { dir: dir.to_owned(), plan };
         if cluster.plan.tls {
             cluster.make_certificates()?;
@@ -142,7 +122,7 @@ impl Cluster {
             ensure!(!has_data, "{folder} has lost its {PLAN_FILE}");
             Cluster::create(dir, flags, wanted_store.clone()).await?;
         }
-        let mut cluster = Cluster::load(dir)?;
+        let cluster = Cluster::load(dir)?;
         let (store, drops_tls) = (cluster.object_store(), flags.no_tls && cluster.plan.tls);
         ensure!(
             wanted_store.is_none_or(|wanted| wanted == store),
@@ -150,39 +130,50 @@ impl Cluster {
              or use another --dir"
         );
         ensure!(!drops_tls, "{folder} uses TLS; leave --no-tls out, or use another --dir");
-        let routers = cluster.plan.routers.len();
-        for (flag, wanted, found) in [
-            ("safekeepers", flags.safekeepers, cluster.plan.safekeepers.len()),
-            ("pageservers", flags.pageservers, cluster.plan.pageservers.len()),
-            ("agents", flags.agents, cluster.plan.agents.len()),
-            ("routers", flags.routers.filter(|it| usize::from(*it) < routers), routers),
-        ] {
-            if let Some(wanted) = wanted.filter(|wanted| usize::from(*wanted) != found) {
-                bail!(
-                    "{folder} was made with --{flag} {found}, and cannot change to {wanted}; \
-                     leave the flag out, or use another --dir"
-                );
-            }
-        }
         if cluster.plan.tls {
             // A folder from an earlier release has none for the agents.
             cluster.make_certificates()?;
         }
-        cluster.add_routers(flags.routers.unwrap_or(1).into())?;
         Ok(cluster)
     }
 
-    fn add_routers(&mut self, count: usize) -> anyhow::Result<()> {
-        while self.plan.routers.len() < count {
-            let taken =
-                Vec::from_iter(self.services().into_iter().flat_map(|it| it.ports.into_values()));
-            let mut ports =
-                new_ports(Role::Router, &mut free_ports().filter(|it| !taken.contains(it)))?;
-            ports.extend(self.plan.routers.first().map(|it| (SHARED_PORT.into(), it[SHARED_PORT])));
-            self.plan.routers.push(ports);
-            self.save()?;
+    /// Adds services until those that are not drained have the flags' counts.
+    pub fn grow(&mut self, flags: &ShapeFlags) -> anyhow::Result<()> {
+        let before = self.plan.services(&self.dir).len();
+        for (role, wanted) in [
+            (Role::Controller, flags.controllers),
+            (Role::Safekeeper, flags.safekeepers),
+            (Role::Pageserver, flags.pageservers),
+            (Role::Agent, flags.agents),
+            (Role::Router, flags.routers),
+        ] {
+            let found = self.with_role(role).count();
+            let wanted = wanted.map_or(found.max(1), usize::from);
+            let advice =
+                if role == Role::Router { "" } else { ", or take one out with `flint node drain`" };
+            ensure!(
+                wanted >= found,
+                "{} has --{role}s {found}, and `flint up` cannot change to {wanted}; leave the flag out{advice}",
+                self.dir.display()
+            );
+            (found..wanted).try_for_each(|_| self.plan.add(role))?;
+            let new = self.with_role(role).skip(found).filter(|it| it.role == Role::Safekeeper);
+            self.plan.joining.extend(new.map(|it| it.number));
         }
-        Ok(())
+        if self.plan.services(&self.dir).len() > before { self.save() } else { Ok(()) }
+    }
+
+    pub fn note_joined(&mut self) -> anyhow::Result<()> {
+        if std::mem::take(&mut self.plan.joining).is_empty() { Ok(()) } else { self.save() }
+    }
+
+    /// Has `up` no longer start the service, if it is one of this folder's.
+    pub fn note_drained(&mut self, name: &str) -> anyhow::Result<()> {
+        let Some(service) = self.services().into_iter().find(|it| it.name == name) else {
+            return Ok(());
+        };
+        self.plan.drained.insert(service.name);
+        self.save()
     }
 
     /// The file with which a client on this machine can check the routers' certificate.
@@ -192,9 +183,7 @@ impl Cluster {
     }
 
     fn save(&self) -> anyhow::Result<()> {
-        let path = self.dir.join(PLAN_FILE);
-        files::write_durably(&path, &serde_json::to_vec_pretty(&self.plan)?)
-            .with_context(|| format!("cannot write {}", path.display()))
+        self.plan.save(&self.dir)
     }
 
     fn object_store(&self) -> String {
@@ -249,24 +238,24 @@ impl Cluster {
         })
     }
 
-    /// Returns every service, with the controller first.
+    /// Returns every service, even a drained one, which may still be running.
+    pub fn all_services(&self) -> Vec<Service> {
+        self.plan.services(&self.dir)
+    }
+
+    /// Returns the services that should run, with the controllers first.
     pub fn services(&self) -> Vec<Service> {
-        let Plan { controller, safekeepers, pageservers, agents, routers, .. } = &self.plan;
-        let groups = [
-            (Role::Controller, std::slice::from_ref(controller)),
-            (Role::Safekeeper, safekeepers),
-            (Role::Pageserver, pageservers),
-            (Role::Agent, agents),
-            (Role::Router, routers),
-        ];
-        let services = groups.into_iter().flat_map(|(role, group)| {
-            group.iter().zip(1..).map(move |(ports, id)| Service::new(&self.dir, role, id, ports))
-        });
-        services.collect()
+        let mut all = self.all_services();
+        all.retain(|it| !self.plan.drained.contains(&it.name));
+        all
+    }
+
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = Service> + use<> {
+        self.services().into_iter().filter(move |service| service.role == role)
     }
 
     pub fn agents(&self) -> impl Iterator<Item = Service> {
-        self.services().into_iter().filter(|service| service.role == Role::Agent)
+        self.with_role(Role::Agent)
     }
 
     /// Finds the log of the endpoint with this name, or else of the one service with this name or role.
@@ -277,8 +266,10 @@ impl Cluster {
                 return Ok(log);
             }
         }
-        let (services, tenant, name) = (self.services(), &key.tenant, key.endpoint.as_str());
-        let matches = |service: &&Service| service.name == name || service.role.to_string() == name;
+        let (services, tenant, name) = (self.all_services(), &key.tenant, key.endpoint.as_str());
+        let has_name = services.iter().any(|service| service.name == name);
+        let matches =
+            |it: &&Service| if has_name { it.name == name } else { it.role.to_string() == name };
         if let [service] = services.iter().filter(matches).collect::<Vec<_>>()[..] {
             return Ok(service.log.clone());
         }
@@ -288,9 +279,14 @@ impl Cluster {
         )
     }
 
-    /// Starts the service if it is not running, and returns when it is ready.
-    pub async fn ensure_ready(&self, service: &Service, install: &Install) -> anyhow::Result<()> {
-        service.ensure_ready(&self.server(service)?, self.command(service, install)).await
+    /// Starts the service if it is not running, and returns at the goal.
+    pub async fn ensure(
+        &self,
+        goal: Goal,
+        service: &Service,
+        install: &Install,
+    ) -> anyhow::Result<()> {
+        service.ensure(goal, &self.server(service)?, self.command(service, install)).await
     }
 
     fn command(&self, service: &Service, install: &Install) -> Command {
@@ -313,11 +309,11 @@ impl Cluster {
         match service.role {
             Role::Safekeeper | Role::Pageserver => add("id", &service.number.to_string()),
             Role::Controller => add("storage-token-file", &self.dir.join(STORAGE_TOKEN)),
-            Role::Agent => {}
-            Role::Router => {
-                add("name", &service.name);
-                add("controller", &self.origin());
-            }
+            Role::Agent | Role::Router => {}
+        }
+        if service.role != Role::Controller {
+            add("name", &service.name);
+            add("controller", &self.origin());
         }
         if self.plan.tls {
             let services = self.tls_dir("services");
@@ -327,22 +323,28 @@ impl Cluster {
                     add("api-tls", &self.tls_dir("api"));
                     add("router-sslmode", &"require");
                 }
-                Role::Agent => add("sql-tls", &self.tls_dir("sql")),
-                Role::Router => {
-                    add("sql-tls", &self.tls_dir("sql"));
-                    add("ca-file", &self.tls_dir("api").join(tls::AUTHORITY));
-                }
+                Role::Agent | Role::Router => add("sql-tls", &self.tls_dir("sql")),
                 Role::Safekeeper | Role::Pageserver => {}
             }
+            if service.role != Role::Controller {
+                add("ca-file", &self.tls_dir("api").join(tls::AUTHORITY));
+            }
         }
+        let joins =
+            |it: &Service| it.role == Role::Safekeeper && self.plan.joining.contains(&it.number);
         for peer in self.services() {
             match (service.role, peer.role) {
-                (Role::Safekeeper, Role::Safekeeper) => {
+                (Role::Safekeeper, Role::Safekeeper) if !joins(service) && !joins(&peer) => {
                     add("member", &format!("{}={}", peer.number, peer.address("raft")));
                 }
                 (Role::Controller, Role::Safekeeper | Role::Pageserver) => {
                     for port in peer.ports.keys().filter(|port| *port != "raft") {
-                        add(&format!("{}-{port}", peer.role), &peer.address(port).to_string());
+                        let name =
+                            if port == "http" { format!("{}=", peer.name) } else { String::new() };
+                        add(
+                            &format!("{}-{port}", peer.role),
+                            &format!("{name}{}", peer.address(port)),
+                        );
                     }
                 }
                 (Role::Controller, Role::Agent) => {
@@ -355,39 +357,7 @@ impl Cluster {
             }
         }
         command.args((service.role == Role::Router).then_some("--share-port"));
+        command.args(joins(service).then_some("--join"));
         command
-    }
-}
-
-fn free_ports() -> impl Iterator<Item = u16> {
-    let is_free = |port: &u16| http::check_free((Ipv4Addr::LOCALHOST, *port).into()).is_ok();
-    ports::candidates(ports::SERVICE_PORTS).filter(is_free)
-}
-
-fn new_ports(role: Role, free: &mut impl Iterator<Item = u16>) -> anyhow::Result<Ports> {
-    let none = || format!("too few ports are free in {:?}", ports::SERVICE_PORTS);
-    role.port_names()
-        .iter()
-        .map(|name| Ok((name.to_string(), free.next().with_context(none)?)))
-        .collect()
-}
-
-impl Plan {
-    fn new(shape: Shape, store: Option<String>, has_first_tenant: bool) -> anyhow::Result<Plan> {
-        let mut free = free_ports();
-        let mut group = |role: Role, count: usize| -> anyhow::Result<Vec<Ports>> {
-            (0..count).map(|_| new_ports(role, &mut free)).collect()
-        };
-        Ok(Plan {
-            version: PLAN_VERSION,
-            has_first_tenant,
-            tls: shape.service_tls,
-            object_store: store,
-            controller: group(Role::Controller, 1)?.remove(0),
-            safekeepers: group(Role::Safekeeper, shape.safekeepers)?,
-            pageservers: group(Role::Pageserver, shape.pageservers)?,
-            agents: group(Role::Agent, shape.agents)?,
-            routers: Vec::new(),
-        })
     }
 }

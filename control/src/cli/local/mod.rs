@@ -3,6 +3,7 @@
 mod cluster;
 mod install;
 pub mod offline_agent;
+mod plan;
 pub mod rotate;
 mod service;
 mod shape;
@@ -13,22 +14,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use flint_client::{Safekeeper, first_answer};
 use flint_control::api::{
-    EndpointState, FIRST_ENDPOINT, FIRST_TENANT, MAIN_BRANCH, Reconcile, StartEndpoint,
+    DrainState, EndpointState, FIRST_ENDPOINT, FIRST_TENANT, MAIN_BRANCH, Reconcile, StartEndpoint,
 };
 use flint_host::{DirLock, StagingDir};
-use flint_proto::agent_api::Role as EndpointRole;
+use flint_proto::agent_api::{Name, Role as EndpointRole};
 use flint_proto::safekeeper_api::Offload;
 use futures_util::future::{join_all, try_join_all};
 
 pub use self::cluster::Cluster;
 pub use self::install::Install;
-use self::service::{Role, SHARED_PORT, Service};
+use self::service::{Goal, Role, SHARED_PORT, Service};
 use self::shape::ShapeFlags;
 use crate::output::progress;
 
 const LOCK_WAIT: Duration = Duration::from_secs(600);
 /// Without storage a primary may never finish a clean shutdown.
 const STOP_WAIT_WITHOUT_STORAGE: Duration = Duration::from_secs(2);
+const NODES_WAIT: Duration = Duration::from_secs(3);
+const REGISTRATION_WAIT: Duration = Duration::from_secs(30);
 const OFFLOAD_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
@@ -46,6 +49,9 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     let _lock = lock(dir).await?;
     let mut cluster = Cluster::load_or_create(dir, &shape).await?;
     cluster.create_tokens()?;
+    learn_drains(&mut cluster).await?;
+    cluster.grow(&shape)?;
+    cluster.create_tokens()?;
     if shape.tls {
         cluster.turn_on_tls()?;
     }
@@ -61,15 +67,17 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
         free.or_else(|error| if has_started { Ok(()) } else { Err(error) })
             .context("the routers need their sql port")?;
     }
-    // The controller's first check finds the others ready, and the routers need the controller.
-    for roles in [
-        &[Role::Safekeeper, Role::Pageserver, Role::Agent][..],
-        &[Role::Controller],
-        &[Role::Router],
-    ] {
-        let services = all.iter().filter(|service| roles.contains(&service.role));
-        try_join_all(services.map(|service| cluster.ensure_ready(service, &install))).await?;
-    }
+    // The controller's first check finds the others there. A new safekeeper is ready only once the
+    // controller has added it, and the routers need the controller too.
+    start(&cluster, &install, &[Role::Safekeeper, Role::Pageserver, Role::Agent], Goal::Answers)
+        .await?;
+    start(&cluster, &install, &[Role::Controller], Goal::Ready).await?;
+    learn_drains(&mut cluster).await?;
+    let all_but_routers = [Role::Safekeeper, Role::Pageserver, Role::Agent];
+    start(&cluster, &install, &all_but_routers, Goal::Ready).await?;
+    cluster.note_joined()?;
+    await_registrations(&cluster).await?;
+    start(&cluster, &install, &[Role::Router], Goal::Ready).await?;
 
     let tenant = api.tenant(&FIRST_TENANT.parse()?);
     if !cluster.has_first_tenant() {
@@ -97,6 +105,57 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     Ok(())
 }
 
+async fn start(
+    cluster: &Cluster,
+    install: &Install,
+    roles: &[Role],
+    goal: Goal,
+) -> anyhow::Result<()> {
+    let all = cluster.services();
+    let chosen = all.iter().filter(|service| roles.contains(&service.role));
+    try_join_all(chosen.map(|service| cluster.ensure(goal, service, install))).await.map(drop)
+}
+
+/// A node can have been drained through the API, or by a command that was interrupted.
+async fn learn_drains(cluster: &mut Cluster) -> anyhow::Result<()> {
+    if cluster.with_role(Role::Controller).any(|it| matches!(it.pid(), Ok(Some(_))))
+        && let Ok(Ok(nodes)) = tokio::time::timeout(NODES_WAIT, cluster.api()?.nodes()).await
+    {
+        for node in nodes.iter().filter(|it| it.drain == Some(DrainState::Drained)) {
+            cluster.note_drained(node.name.as_str())?;
+        }
+    }
+    Ok(())
+}
+
+async fn await_registrations(cluster: &Cluster) -> anyhow::Result<()> {
+    let (api, started) = (cluster.api()?, Instant::now());
+    loop {
+        let nodes = api.nodes().await?;
+        let is_known = |own: &Service| {
+            own.role == Role::Router
+                || nodes.iter().any(|it| it.name.as_str() == own.name)
+                || own.role == Role::Controller
+        };
+        let Some(Service { name, log, .. }) =
+            cluster.services().into_iter().find(|it| !is_known(it))
+        else {
+            return Ok(());
+        };
+        ensure!(
+            started.elapsed() < REGISTRATION_WAIT,
+            "{name} has not registered; {} says why",
+            log.display()
+        );
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub async fn note_drained(dir: &Path, name: &Name) -> anyhow::Result<()> {
+    let _lock = lock(dir).await?;
+    Cluster::load(dir)?.note_drained(name.as_str())
+}
+
 /// Each service is ready before the next is stopped, so that a quorum is never lost.
 pub async fn restart(dir: &Path) -> anyhow::Result<()> {
     let cluster = Cluster::load(dir)?;
@@ -106,11 +165,11 @@ pub async fn restart(dir: &Path) -> anyhow::Result<()> {
         let health = service.health(&cluster.server(service)?).await;
         ensure!(health.is_ok(), "{} is not ready; run `flint up` first", service.name);
     }
-    // The controller goes last, so that it never asks an older service for something new.
-    services.rotate_left(1);
+    // The controllers go last, so that they never ask an older service for something new.
+    services.sort_by_key(|service| service.role == Role::Controller);
     for service in services {
         service.stop().await?;
-        cluster.ensure_ready(&service, &install).await?;
+        cluster.ensure(Goal::Ready, &service, &install).await?;
     }
     Ok(())
 }
@@ -123,17 +182,18 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
     }
     let _lock = lock(dir).await?;
     let cluster = Cluster::load(dir)?;
-    let services = cluster.services();
+    let services = cluster.all_services();
     let with_role = |role| services.iter().filter(move |service| service.role == role);
-    let running =
-        |role| with_role(role).filter(|service| matches!(service.pid(), Ok(Some(_)))).count();
+    let running = |role| {
+        cluster.with_role(role).filter(|service| matches!(service.pid(), Ok(Some(_)))).count()
+    };
     let mut outcomes = Vec::new();
 
     // The controller and the agents would start the computes again.
     for role in [Role::Router, Role::Controller, Role::Agent] {
         outcomes.extend(join_all(with_role(role).map(Service::stop)).await);
     }
-    let has_quorum = running(Role::Safekeeper) * 2 > with_role(Role::Safekeeper).count();
+    let has_quorum = running(Role::Safekeeper) * 2 > cluster.with_role(Role::Safekeeper).count();
     let has_storage = has_quorum && running(Role::Pageserver) > 0;
     let patience = (!has_storage).then_some(STOP_WAIT_WITHOUT_STORAGE);
     let agents = with_role(Role::Agent).filter(|agent| agent.dir.exists());
@@ -141,7 +201,8 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
     outcomes.extend(join_all(stops).await);
     if running(Role::Safekeeper) > 0 {
         let at_rest = outcomes.iter().all(Result::is_ok);
-        let safekeepers = with_role(Role::Safekeeper).map(|it| cluster.server(it).map(Safekeeper));
+        let safekeepers =
+            cluster.with_role(Role::Safekeeper).map(|it| cluster.server(&it).map(Safekeeper));
         let safekeepers = safekeepers.collect::<anyhow::Result<Vec<_>>>()?;
         let offload = |it: &Safekeeper| it.offload(Offload { at_rest }).timeout(OFFLOAD_WAIT);
         if let Err(failures) = first_answer(&safekeepers, offload).await {

@@ -75,6 +75,13 @@ pub fn create_passable_dir(dir: &Path) -> anyhow::Result<()> {
         .with_context(|| format!("cannot create {}", dir.display()))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    /// The service answers, if only to say that it is not ready.
+    Answers,
+    Ready,
+}
+
 pub struct Service {
     pub role: Role,
     /// The services of each role are numbered from 1.
@@ -88,7 +95,7 @@ pub struct Service {
 impl Service {
     pub fn new(root: &Path, role: Role, number: u32, ports: &Ports) -> Service {
         let name = match role {
-            Role::Controller => role.to_string(),
+            Role::Controller if number == 1 => role.to_string(),
             _ => format!("{role}-{number}"),
         };
         let (dir, log) = (root.join(&name), root.join(format!("logs/{name}.log")));
@@ -117,13 +124,22 @@ impl Service {
         server.health().timeout(HEALTH_TIMEOUT).await
     }
 
-    /// Runs `command` if the service is not running, and returns when it is ready. A process that
+    /// Runs `command` if the service is not running, and returns at the goal. A process that
     /// is dying keeps its lock for a moment but is never ready, so it is waited for and then
     /// replaced.
-    pub async fn ensure_ready(&self, server: &Server, mut command: Command) -> anyhow::Result<()> {
+    pub async fn ensure(
+        &self,
+        goal: Goal,
+        server: &Server,
+        mut command: Command,
+    ) -> anyhow::Result<()> {
         let deadline = Instant::now() + READY_WAIT;
         let mut child = None;
-        while self.health(server).await.is_err() {
+        while self
+            .health(server)
+            .await
+            .is_err_and(|it| goal == Goal::Ready || it.status().is_none())
+        {
             if self.pid()?.is_none() {
                 match &mut child {
                     None => child = self.start(&mut command).await?,

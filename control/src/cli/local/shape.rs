@@ -6,8 +6,7 @@ use flint_objects::Objects;
 use crate::output::progress;
 
 const COUNT_MAX: u8 = 9;
-/// Three is the fewest safekeepers that survive the loss of one, and the count cannot be raised
-/// later.
+/// Three is the fewest safekeepers that survive the loss of one.
 const SAFEKEEPERS_IF_UNKNOWN: usize = 3;
 const SMALLEST: Shape =
     Shape { safekeepers: 1, pageservers: 1, agents: 1, service_tls: false, api_tls: false };
@@ -16,21 +15,24 @@ fn count() -> impl clap::builder::TypedValueParser<Value = u8> {
     clap::value_parser!(u8).range(1..=i64::from(COUNT_MAX))
 }
 
-/// The first `up` in a folder sets the counts for good, except that of the routers.
+/// A higher count than before adds services, also while Flint runs. Drained ones do not count.
 #[derive(clap::Args)]
 pub struct ShapeFlags {
-    /// The number of safekeepers, the first time [default: as the object store records, or 1]
+    /// The number of safekeepers; a higher one than before adds some [default: as before, or 1]
     #[arg(long, value_name = "N", value_parser = count())]
     pub safekeepers: Option<u8>,
-    /// The number of page servers, the first time [default: as the object store records, or 1]
+    /// The number of page servers; a higher one than before adds some [default: as before, or 1]
     #[arg(long, value_name = "N", value_parser = count())]
     pub pageservers: Option<u8>,
-    /// The number of agents, the first time [default: as the object store records, or 1]
+    /// The number of agents; a higher one than before adds some [default: as before, or 1]
     #[arg(long, value_name = "N", value_parser = count())]
     pub agents: Option<u8>,
-    /// The number of routers; a higher one than before adds some [default: 1]
+    /// The number of routers; a higher one than before adds some [default: as before, or 1]
     #[arg(long, value_name = "N", value_parser = count())]
     pub routers: Option<u8>,
+    /// The number of controllers, of which one leads [default: as before, or 1]
+    #[arg(long, value_name = "N", value_parser = count())]
+    pub controllers: Option<u8>,
     /// Use TLS from now on, for the API, for SQL and between the services, with the certificates in "tls"
     #[arg(long)]
     pub tls: bool,
@@ -87,7 +89,7 @@ pub async fn choose(
 
 /// Without a recorded shape, a page server is known by its uploads and an agent by its endpoints.
 /// Safekeepers and TLS leave no trace. TLS stays off, because it would lock out clients that
-/// have worked without it, and unlike the counts it can be turned on afterwards.
+/// have worked without it, and it can be turned on afterwards.
 async fn infer(objects: &Objects, database: &[u8]) -> anyhow::Result<Shape> {
     let pageservers = objects.list("v1/pageservers").await?.len();
     let agents = highest_agent(database)?.min(COUNT_MAX.into());

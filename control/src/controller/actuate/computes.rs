@@ -26,9 +26,9 @@ const LOST_CHECK_WAIT: Duration = Duration::from_secs(1);
 
 /// Chooses an agent for an endpoint of the branch.
 pub fn place(fleet: &Fleet, branch: BranchId, not: Option<&Name>) -> ApiResult<Name> {
-    let others = fleet.agents.all().into_iter().filter(|(agent, _)| Some(agent) != not);
-    let agents = others.map(|(agent, _)| (agent.clone(), fleet.agents.is_away(&agent)));
-    placement::choose(agents, &*fleet.store.active()?, branch)
+    let mut hosts = fleet.hosts();
+    hosts.retain(|it| Some(&it.name) != not);
+    placement::choose(&hosts, &*fleet.store.active()?, branch)
         .ok_or_else(|| ApiError::conflict("there is no agent to run it on; add a node first"))
 }
 
@@ -48,7 +48,8 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
     let renews = compute
         .as_ref()
         .is_some_and(|it| needs_credential(it, &fleet.storage_token, credential::now()));
-    match next_action(&row, compute.as_ref(), &fleet.storage.nodes) {
+    let action = next_action(&row, compute.as_ref(), &fleet.layout());
+    match action {
         None if !verify && !renews => Ok(()),
         Some(Action::FinishPromotion) => finish_promotion(fleet, &row).await.map(drop),
         Some(Action::RecordFenced) => {
@@ -179,7 +180,7 @@ pub async fn finish_promotion(fleet: &Fleet, row: &EndpointRow) -> ApiResult<Sta
 }
 
 fn spec_with_credential(fleet: &Fleet, row: &EndpointRow) -> ComputeSpec {
-    let (spec, issued) = (row.spec(&fleet.storage.nodes), credential::now());
+    let (spec, issued) = (row.spec(&fleet.layout()), credential::now());
     let expires = issued + fleet.credential_life.as_secs();
     let claims =
         Claims { tenant: spec.tenant, branch: spec.branch, grant: spec.grant(), issued, expires };

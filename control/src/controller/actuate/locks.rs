@@ -18,8 +18,15 @@ const WAIT_MAX: Duration = Duration::from_secs(300);
 pub enum Lock {
     #[error("the nodes")]
     Nodes,
+    #[error("the drain of {0}")]
+    Drain(Name),
+    #[error("the members of group {0}")]
+    Group(Name),
     #[error("{0}")]
     Tenant(Name),
+    /// Held while a tenant changes its page servers, or one of its branches its safekeepers.
+    #[error("the placement of tenant {0}")]
+    Move(TenantId),
     /// Held while a branch gains or loses replicas, and while it is suspended or woken.
     #[error("the replicas of branch {0}")]
     Replicas(BranchId),

@@ -1,8 +1,11 @@
 //! Asking the loop that measures usage for a round at once.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use flint_proto::TenantId;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 const ROUND_WAIT: Duration = Duration::from_secs(10);
@@ -10,6 +13,8 @@ const ROUND_WAIT: Duration = Duration::from_secs(10);
 /// Only the loop asks storage, so that no older reading can be recorded after a newer one.
 #[derive(Default)]
 pub struct Meter {
+    /// What each tenant's pages took in the last round.
+    pub page_bytes: Mutex<HashMap<TenantId, u64>>,
     asked: AtomicU64,
     wanted: Notify,
     answered: watch::Sender<u64>,

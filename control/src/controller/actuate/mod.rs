@@ -1,8 +1,11 @@
 //! Making the agents and storage agree with the database, one endpoint or branch at a time.
 
 pub mod computes;
+pub mod groups;
+mod layout;
 pub mod locks;
 mod meter;
+pub mod moves;
 mod own_password;
 mod pins;
 pub mod restore;
@@ -16,6 +19,7 @@ mod succession;
 pub mod warming;
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flint_service::Token;
@@ -28,6 +32,7 @@ use self::retries::Retries;
 use self::route_sources::RouteSources;
 use self::shares::Shares;
 use crate::clients::{Agents, Initdb, Routers, Storage};
+use crate::plan::copies::Weights;
 use crate::store::Store;
 
 /// The database, the services that it describes, and what keeps concurrent changes apart.
@@ -41,6 +46,11 @@ pub struct Fleet {
     pub storage_token: Token,
     pub credential_life: Duration,
     pub endpoint_ports: RangeInclusive<u16>,
+    /// The number of page servers of a tenant that sets none.
+    pub default_copies: u32,
+    /// A page server that has been silent for this long is lost.
+    pub lost_after: Duration,
+    pub weights: Mutex<Arc<Weights>>,
     pub locks: Locks,
     pub pins: Pins,
     pub retries: Retries,

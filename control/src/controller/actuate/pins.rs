@@ -65,6 +65,17 @@ impl Pins {
         Ok(pin)
     }
 
+    /// Ends when the pins that the tenant has now are gone.
+    pub fn present(&self, tenant: &Name) -> impl Future<Output = ()> + use<> {
+        let mut pins = self.0.lock().pins.clone();
+        pins.retain(|pin| pin.upgrade().is_some_and(|it| it.tenant == *tenant));
+        async move {
+            while pins.iter().any(|it| it.strong_count() > 0) {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
     /// Does `work` at a moment when the tenant has no pin that is younger than `age_max`.
     pub fn unless_pinned<T>(
         &self,

@@ -3,7 +3,10 @@
 //! A branch then continues where its offloaded WAL ends. That forks its history if it had gone
 //! further, so it needs proof that it had not, or else the operator's consent.
 
+use std::time::Duration;
+
 use axum::http::StatusCode;
+use flint_proto::BranchId;
 use flint_proto::agent_api::{Role, StopQuery};
 use flint_proto::pageserver_api::BranchStatus;
 use flint_proto::safekeeper_api::Tail;
@@ -12,19 +15,23 @@ use futures_util::future::join_all;
 
 use super::locks::Lock;
 use super::{Fleet, computes};
-use crate::model::BranchRow;
+use crate::model::{BranchRow, WalHome};
 use crate::store::Window;
+
+const STATUS_WAIT: Duration = Duration::from_secs(5);
 
 /// Returns once the safekeepers have every branch. A conflict needs the operator.
 pub async fn missing_branches(fleet: &Fleet, accept_loss: bool) -> ApiResult<()> {
     let (mut failures, mut needs_operator) = (Vec::new(), false);
     let active = fleet.store.active()?;
-    for branch in Vec::from_iter(active.awake()) {
+    let ids = Vec::from_iter(active.awake().map(|it| it.id));
+    let served = fleet.storage.statuses(ids, STATUS_WAIT).await;
+    for branch in Vec::from_iter(active.awake().filter(|it| !served.contains_key(&it.id))) {
         let id = branch.id;
-        if fleet.storage.branch_status(id).await?.is_none() {
+        if is_lost(fleet, id).await? {
             let _lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
-            let still_missing = fleet.store.branch_by_id(id)?.is_some()
-                && fleet.storage.branch_status(id).await?.is_none();
+            let still_missing =
+                fleet.store.branch_by_id(id)?.is_some() && is_lost(fleet, id).await?;
             if still_missing && let Err(error) = restore(fleet, branch, accept_loss).await {
                 needs_operator |= error.status.is_client_error();
                 failures.push(format!(
@@ -41,13 +48,28 @@ pub async fn missing_branches(fleet: &Fleet, accept_loss: bool) -> ApiResult<()>
     }
 }
 
+async fn is_lost(fleet: &Fleet, branch: BranchId) -> ApiResult<bool> {
+    let home = fleet.layout().home(branch);
+    if fleet.storage.group(&home.group).is_empty() && !fleet.layout().groups().is_empty() {
+        return Ok(true);
+    }
+    // A group that has released the branch would not say, unless it has lost that too.
+    match fleet.storage.branch_status(branch).await {
+        Err(_) if home.moving_to.is_some() => Ok(false),
+        status => Ok(status?.is_none()),
+    }
+}
+
 async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult<()> {
     let (Fleet { storage, store, .. }, branch) = (fleet, row.id);
     let tails = storage.objects.list(&Tail::folder(branch)).await;
     let tails = tails.map_err(|error| ApiError::unavailable(format!("{error:#}")))?;
     let Tail { end, at_rest, epoch } =
         Tail::newest(&tails).ok_or(ApiError::not_found("the object store has none of its WAL"))?;
-    let is_complete = at_rest && epoch >= row.epoch;
+    // A group of which no member is known may yet register, and one that is adopting may have it.
+    let home = fleet.layout().home(branch);
+    let is_homeless = storage.group(&home.group).is_empty();
+    let is_complete = at_rest && epoch >= row.epoch && !is_homeless && home.moving_to.is_none();
     if !is_complete && !accept_loss {
         return Err(ApiError::conflict(format!(
             "commits after {end} may have gone with it; bring the safekeepers' disks back, or \
@@ -69,7 +91,8 @@ async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult
         )));
     }
 
-    for server in &storage.pageservers {
+    let attached = Vec::from_iter(fleet.layout().placement(row.tenant_id).attached().cloned());
+    for server in attached.iter().filter_map(|name| storage.pageserver(name)) {
         let address = &server.0.address;
         match server.status(row.ids()).await {
             Ok(BranchStatus { ingested_lsn, .. }) if ingested_lsn > end => {
@@ -96,7 +119,10 @@ async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult
 
     store.forget_passwords_after(branch, end)?;
     store.update_settings(branch, |settings| settings.rebased(end))?;
-    storage.change_wal("restore it", |it| it.restore(branch)).await?;
+    let any = fleet.layout().groups().into_iter().next().cloned();
+    let group = any.filter(|_| is_homeless).unwrap_or(home.group);
+    fleet.set_home(branch, Some(WalHome { serial: home.serial, ..WalHome::new(group) }))?;
+    storage.change_wal(branch, "restore it", |it| it.restore(branch)).await?;
     tracing::info!("restored branch {branch} from the object store, up to {end}");
     // Endpoints of the tenant's other branches may have been waiting for this one too.
     for endpoint in store.active()?.endpoints_of(&row.tenant) {

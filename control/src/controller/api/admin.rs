@@ -13,7 +13,7 @@ use super::extract::{Answer, Body, Caller, Done, Paged, Shared, page};
 use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
 use crate::loops::reconcile;
-use crate::ops::{credentials, nodes};
+use crate::ops::{credentials, drain, nodes};
 
 pub fn routes(routes: Routes) -> Routes {
     routes
@@ -22,6 +22,7 @@ pub fn routes(routes: Routes) -> Routes {
         .add(Scope::Admin, ReadOnly::MayGet, routes!(list_nodes))
         .add(Scope::Admin, ReadOnly::MayGet, routes!(get_node, add_node, remove_node))
         .add(Scope::Admin, ReadOnly::Refused, routes!(node_token))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(drain_node))
         .add(Scope::Admin, ReadOnly::MayGet, routes!(list_tokens))
         .add(Scope::Admin, ReadOnly::Refused, routes!(create_token, delete_token))
         .add(Scope::Admin, ReadOnly::Refused, routes!(metrics_token))
@@ -69,11 +70,19 @@ async fn add_node(api: Shared, node: Path<Name>, body: Body<AddNode>) -> Answer<
     nodes::add(&api.fleet, &node, &body.0.address).await.map(Json)
 }
 
-/// Move an agent's endpoints to the others, and forget it
+/// Drain a node and forget it
 #[utoipa::path(delete, tag = "nodes", path = "/v1/nodes/{node}", params(("node" = Name, Path)),
-    responses((status = 204, description = "They run elsewhere")))]
+    responses((status = 204, description = "What it had is elsewhere")))]
 async fn remove_node(api: Shared, node: Path<Name>) -> Done {
     nodes::remove(&api.fleet, &node).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Move away all that a page server, a safekeeper or an agent has, or retire a controller
+#[utoipa::path(post, tag = "nodes", path = "/v1/nodes/{node}/drain", params(("node" = Name, Path)),
+    responses((status = 204, description = "It holds nothing, and may be stopped")))]
+async fn drain_node(api: Shared, node: Path<Name>) -> Done {
+    let row = nodes::find(&api.fleet, &node)?;
+    drain::drain(&api.fleet, &row).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Show the token for the agent that has, or will have, this name

@@ -5,7 +5,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use flint_control::api::{
-    Branch, ChangeBranch, CreateBranch, ExportQuery, Page, PageQuery, Replicas,
+    Branch, ChangeBranch, CreateBranch, ExportQuery, MoveBranch, Page, PageQuery, Replicas,
 };
 use flint_service::{ApiError, ApiResult};
 use futures_util::StreamExt;
@@ -19,7 +19,7 @@ use super::scope::{Place, ReadOnly, Routes, Scope};
 use super::views;
 use crate::actuate::computes;
 use crate::model::BranchRow;
-use crate::ops::{branches, export, replicas, suspension};
+use crate::ops::{branches, export, placement, replicas, suspension};
 use crate::store::Window;
 
 pub fn routes(routes: Routes) -> Routes {
@@ -32,6 +32,7 @@ pub fn routes(routes: Routes) -> Routes {
         )
         .add(Scope::Branch, ReadOnly::Refused, routes!(keep_replicas))
         .add(Scope::Branch, ReadOnly::Refused, routes!(export_branch))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(move_branch))
 }
 
 /// List a tenant's branches
@@ -95,6 +96,15 @@ async fn change_branch(
         suspension::set_idle_time(&api.fleet, branch.id, seconds).await?;
     }
     Ok(Json(views::branch(&api, path.find(&api)?)))
+}
+
+/// Move a branch's WAL to another group of safekeepers, while it serves
+#[utoipa::path(post, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/move", params(BranchParams), request_body = MoveBranch,
+    responses((status = 200, description = "That group has it", body = Branch)))]
+async fn move_branch(api: Shared, path: BranchPath, body: Body<MoveBranch>) -> Answer<Branch> {
+    let row = path.find(&api)?;
+    placement::move_branch(&api.fleet, &row, &body.0.to).await?;
+    Ok(Json(views::branch(&api, row)))
 }
 
 /// Delete a branch that has no endpoint and no branch of its own

@@ -66,14 +66,14 @@ async fn branch_urls(
 ) -> Answer<BranchUrls> {
     let branch = path.find(&api)?;
     let [write, read] = [false, true].map(|reads| url(&api, &caller, &branch, &query, reads));
-    let (write, read, wal) = (write?.0, read?.0, views::wal_url(&api.fleet, &caller, &branch));
+    let (write, read) = (write?.0, read?.0);
     // The WAL's URL needs the branch in storage.
     let rows = api.fleet.store.endpoints_on(branch.id)?;
     if rows.iter().all(|row| row.role == Role::Reader) && !caller.read_only {
         stored_branches::wake(&api.fleet, &branch).await?;
         routing::synchronize(&api.fleet).await?;
     }
-    Ok(Json(BranchUrls { wal, write, read }))
+    Ok(Json(BranchUrls { wal: views::wal_url(&api.fleet, &caller, &branch), write, read }))
 }
 
 /// Set a role's password on a branch that has a primary

@@ -6,6 +6,7 @@ mod branches;
 mod endpoints;
 mod extract;
 mod logins;
+mod registration;
 mod router;
 mod routers;
 mod scope;

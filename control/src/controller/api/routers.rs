@@ -8,6 +8,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use axum::routing::post;
 use axum::{Json, Router};
+use flint_client::Safekeeper;
 use flint_proto::BranchId;
 use flint_proto::router_api::{Poll, Update};
 use flint_service::{ApiError, ApiResult};
@@ -22,8 +23,9 @@ pub fn routes() -> Router<Arc<Api>> {
 }
 
 async fn poll(api: Shared, Json(poll): Json<Poll>) -> Json<Update> {
-    let safekeepers = api.fleet.storage.nodes.safekeepers.iter().map(|it| it.http.clone());
-    Json(api.fleet.routers.answer(poll, safekeepers.collect()).await)
+    let addresses = |members: Vec<Safekeeper>| members.into_iter().map(|it| it.0.address).collect();
+    let groups = api.fleet.storage.groups().into_values().map(addresses).collect();
+    Json(api.fleet.routers.answer(poll, groups).await)
 }
 
 /// The task keeps its locks even if the router goes away.

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use axum::http::header;
-use axum::routing::get;
+use axum::routing::{get, put};
 use axum::{Json, Router};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiResult, Token, tls};
 
 use super::router::document;
-use super::{Api, usage};
+use super::{Api, registration, usage};
 use crate::loops::first_tenant;
 use crate::ops::credentials;
+use crate::plan::copies::Reach;
 
 /// These files hold no data, so they need no token.
 const PAGE_FILES: [(&str, &str, &str); 3] = [
@@ -49,6 +50,7 @@ impl Service for Api {
 
     fn open_routes(self: Arc<Self>) -> Router {
         let document = Router::new().route("/openapi.json", get(Json(document())));
+        let document = document.route("/node/{name}", put(registration::register).with_state(self));
         PAGE_FILES.into_iter().fold(document, |routes, (path, kind, text)| {
             let headers =
                 [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
@@ -68,6 +70,15 @@ fn measure(Api { fleet, holds, .. }: &Api, scrape: &mut Scrape) -> anyhow::Resul
         let (help, answers) = ("Whether it answers", !fleet.agents.is_away(agent));
         scrape.flag("flint_controller_agent_up", help, &[("agent", agent)], answers);
     }
+    fleet.with_pool(|pool| {
+        for (name, weight) in pool.weights() {
+            let (labels, is_up): (Labels, _) =
+                (&[("pageserver", name)], fleet.reach(name) == Reach::Answers);
+            scrape.flag("flint_controller_pageserver_up", "Whether it is ready", labels, is_up);
+            let help = "The size and load of its tenants, by which they are placed";
+            scrape.gauge("flint_controller_pageserver_weight", help, labels, weight);
+        }
+    });
     for held in holds.all() {
         let labels: Labels = &[("tenant", &held.tenant), ("branch_name", &held.branch)];
         let help = "What keeps more than the window";

@@ -3,7 +3,7 @@
 use axum::extract::Query;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use flint_control::api::{ChangeTenant, Page, PageQuery, Status, Tenant};
+use flint_control::api::{ChangeTenant, MoveTenant, Page, PageQuery, Status, Tenant};
 use flint_proto::host_needs::{HostCheck, Needs};
 use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 use super::extract::{Answer, Body, Caller, Done, Paged, Shared, TenantParams, TenantPath, page};
 use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
-use crate::ops::{nodes, tenants};
+use crate::ops::{nodes, placement, tenants};
 use crate::store::Window;
 
 pub fn routes(routes: Routes) -> Routes {
@@ -21,6 +21,7 @@ pub fn routes(routes: Routes) -> Routes {
         .add(Scope::Tenant, ReadOnly::MayGet, routes!(get_tenant, change_tenant))
         .add(Scope::Admin, ReadOnly::Refused, routes!(create_tenant, delete_tenant))
         .add(Scope::List, ReadOnly::MayGet, routes!(tenant_status))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(move_tenant))
         .add(Scope::Admin, ReadOnly::Refused, routes!(import_tenant))
         .add(Scope::Admin, ReadOnly::Refused, routes!(check_hosts))
 }
@@ -31,14 +32,17 @@ pub fn routes(routes: Routes) -> Routes {
 async fn list_tenants(api: Shared, query: Query<PageQuery>) -> Paged<Tenant> {
     let fetch = |window: Window| api.fleet.store.tenants(window);
     let Page { items, next } = page(&query, |row| row.name.clone(), fetch)?;
-    Ok(Json(Page { items: items.into_iter().map(views::tenant).collect(), next }))
+    Ok(Json(Page {
+        items: items.into_iter().map(|row| views::tenant(&api.fleet, row)).collect(),
+        next,
+    }))
 }
 
 /// Show a tenant
 #[utoipa::path(get, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
     responses((status = 200, description = "The tenant", body = Tenant)))]
 async fn get_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
-    api.fleet.store.find_tenant(&path.tenant).map(views::tenant).map(Json)
+    api.fleet.store.find_tenant(&path.tenant).map(|row| views::tenant(&api.fleet, row)).map(Json)
 }
 
 /// Show a tenant's endpoints, and what holds its history back
@@ -57,7 +61,10 @@ async fn tenant_status(api: Shared, caller: Caller, path: TenantPath) -> Answer<
 #[utoipa::path(put, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
     responses((status = 200, description = "The tenant", body = Tenant)))]
 async fn create_tenant(api: Shared, path: TenantPath) -> Answer<Tenant> {
-    tenants::create(&api.fleet, &path.tenant).await.map(views::tenant).map(Json)
+    tenants::create(&api.fleet, &path.tenant)
+        .await
+        .map(|row| views::tenant(&api.fleet, row))
+        .map(Json)
 }
 
 /// Change a tenant's history window, host rules or limits
@@ -69,7 +76,19 @@ async fn change_tenant(
     path: TenantPath,
     body: Body<ChangeTenant>,
 ) -> Answer<Tenant> {
-    tenants::change(&api.fleet, &caller, &path.tenant, body.0).await.map(views::tenant).map(Json)
+    tenants::change(&api.fleet, &caller, &path.tenant, body.0)
+        .await
+        .map(|row| views::tenant(&api.fleet, row))
+        .map(Json)
+}
+
+/// Move one of a tenant's copies to another page server, while it serves
+#[utoipa::path(post, tag = "tenants", path = "/v1/tenants/{tenant}/move", params(TenantParams), request_body = MoveTenant,
+    responses((status = 200, description = "Its computes read from there", body = Tenant)))]
+async fn move_tenant(api: Shared, path: TenantPath, body: Body<MoveTenant>) -> Answer<Tenant> {
+    let row = api.fleet.store.find_tenant(&path.tenant)?;
+    placement::move_tenant(&api.fleet, &row, body.0).await?;
+    Ok(Json(views::tenant(&api.fleet, row)))
 }
 
 /// Delete a tenant with its endpoints, its tokens and all its data
@@ -94,7 +113,10 @@ async fn import_tenant(
     body: axum::body::Body,
 ) -> Answer<Tenant> {
     let body = StreamReader::new(flint_service::tar::received(body));
-    tenants::import(&api.fleet, &path.tenant, body, &client_gone).await.map(views::tenant).map(Json)
+    tenants::import(&api.fleet, &path.tenant, body, &client_gone)
+        .await
+        .map(|row| views::tenant(&api.fleet, row))
+        .map(Json)
 }
 
 /// Ask every compute host for the locales and libraries that an import needs

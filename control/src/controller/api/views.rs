@@ -11,17 +11,22 @@ use flint_service::{ApiResult, tls};
 
 use super::Api;
 use crate::actuate::Fleet;
-use crate::model::{Access, BranchRow, EndpointRow, FENCED, Policy, SUPERUSER, TenantRow, urls};
+use crate::model::{
+    Access, BranchRow, EndpointRow, FENCED, Policy, SUPERUSER, Stage, TenantRow, urls,
+};
 
-pub fn tenant(TenantRow { name, id, policy }: TenantRow) -> Tenant {
+pub fn tenant(fleet: &Fleet, TenantRow { name, id, policy }: TenantRow) -> Tenant {
     let Policy { history_seconds, replica_lease_seconds, host_rules, limits, .. } = policy;
-    Tenant { name, id, history_seconds, replica_lease_seconds, host_rules, limits }
+    let pageservers = fleet.layout().placement(id).serving;
+    Tenant { name, id, history_seconds, replica_lease_seconds, host_rules, limits, pageservers }
 }
 
 pub fn branch(api: &Api, row: BranchRow) -> Branch {
     let moment = |at: Position| Moment { lsn: at.lsn, time: time_of(at.time) };
     Branch {
         held_by: api.holds.on(&row),
+        safekeeper_group: (row.stage == Stage::Awake)
+            .then(|| api.fleet.layout().home(row.id).group),
         name: row.name,
         id: row.id,
         parent: row.parent,
@@ -34,7 +39,7 @@ pub fn branch(api: &Api, row: BranchRow) -> Branch {
 }
 
 pub fn wal_url(fleet: &Fleet, access: &Access, branch: &BranchRow) -> String {
-    let hosts = fleet.storage.replication_addresses().join(",");
+    let hosts = fleet.storage.replication_addresses(branch.id).join(",");
     let (tenant, grant) = (branch.tenant_id, Grant::Wal);
     // A stock standby has no way to get a new password, so this one does not expire.
     let claims = Claims { tenant, branch: branch.id, grant, issued: 0, expires: 0 };
@@ -171,7 +176,6 @@ fn state_of(row: &EndpointRow, compute: &ComputeStatus) -> (EndpointState, Optio
 
 #[cfg(test)]
 mod tests {
-    use flint_proto::agent_api::Storage;
     use serde_json::{from_value, json};
 
     use super::*;
@@ -182,7 +186,7 @@ mod tests {
         let error = "Postgres did not start: FATAL:  password=swordfish";
         let row = samples::endpoint("e", samples::root_branch(), "a");
         let restarting = json!({
-            "tenant": "t", "endpoint": "e", "spec": row.spec(&Storage::default()),
+            "tenant": "t", "endpoint": "e", "spec": row.spec(&Default::default()),
             "state": "starting", "altered": {}, "error": error,
         });
         let restarting: ComputeStatus = from_value(restarting).unwrap();

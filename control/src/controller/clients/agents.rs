@@ -9,10 +9,10 @@ use flint_client::{Agent, Call, Client, ClientError, Server};
 use flint_proto::agent_api::{ComputeStatus, Name, STOP_SECONDS_MAX};
 use flint_service::{ApiError, ApiResult, Token};
 use futures_util::future::join_all;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
-use crate::model::{EndpointRow, Survey};
+use crate::model::{EndpointRow, Layout, NodeRow, NodeState, Survey};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// This is longer than the sum of the agent's own limits on stopping and starting a compute.
@@ -31,32 +31,32 @@ pub struct AgentTokens {
 pub struct Agents {
     client: Client,
     tokens: AgentTokens,
-    in_settings: Vec<Name>,
-    addresses: Mutex<BTreeMap<Name, String>>,
+    layout: Arc<RwLock<Layout>>,
     /// The agents that did not answer the last survey, and since when they have not.
     away: watch::Sender<HashMap<Name, Instant>>,
     last_survey: Mutex<Arc<Survey>>,
 }
 
 impl Agents {
-    pub fn new(
-        client: Client,
-        tokens: AgentTokens,
-        fixed: Vec<(Name, String)>,
-        added: Vec<(Name, String)>,
-    ) -> Agents {
-        Agents {
-            client,
-            tokens,
-            in_settings: fixed.iter().map(|(name, _)| name.clone()).collect(),
-            addresses: Mutex::new(added.into_iter().chain(fixed).collect()),
-            away: watch::Sender::default(),
-            last_survey: Mutex::default(),
-        }
+    pub fn new(client: Client, tokens: AgentTokens, layout: Arc<RwLock<Layout>>) -> Agents {
+        Agents { client, tokens, layout, away: Default::default(), last_survey: Mutex::default() }
+    }
+
+    fn row<T>(&self, agent: &Name, read: fn(&NodeRow) -> T) -> Option<T> {
+        let layout = self.layout.read_recursive();
+        layout
+            .nodes
+            .get(agent)
+            .filter(|it| it.is_agent() && it.state != NodeState::Drained)
+            .map(read)
     }
 
     pub fn token(&self, agent: &Name) -> Token {
-        let shared = self.tokens.shared.clone().filter(|_| !self.is_in_settings(agent));
+        let shared = self
+            .tokens
+            .shared
+            .clone()
+            .filter(|_| self.row(agent, |it| it.in_settings) != Some(true));
         shared.unwrap_or_else(|| self.tokens.storage_token.for_agent(agent.as_str()))
     }
 
@@ -70,11 +70,13 @@ impl Agents {
     }
 
     pub fn all(&self) -> Vec<(Name, Agent)> {
-        self.addresses.lock().iter().map(|(name, at)| (name.clone(), self.at(name, at))).collect()
+        let layout = self.layout.read_recursive();
+        let rows = layout.in_use().filter(|it| it.is_agent());
+        rows.map(|it| (it.name.clone(), self.at(&it.name, &it.http))).collect()
     }
 
     pub fn address(&self, agent: &Name) -> Option<String> {
-        self.addresses.lock().get(agent).cloned()
+        self.row(agent, |it| it.http.clone())
     }
 
     /// The `host:port` on which the endpoint's Postgres listens.
@@ -84,16 +86,17 @@ impl Agents {
         format!("{host}:{}", row.port)
     }
 
-    pub fn is_in_settings(&self, agent: &Name) -> bool {
-        self.in_settings.contains(agent)
-    }
-
-    pub fn set_address(&self, agent: &Name, address: Option<&str>) {
-        match address {
-            Some(address) => self.addresses.lock().insert(agent.clone(), address.into()),
-            None => self.addresses.lock().remove(agent),
-        };
-        self.away.send_if_modified(|away| away.remove(agent).is_some());
+    /// Notes whether the agent has just answered.
+    pub fn note_answer(&self, agent: &Name, answer: Result<(), &ClientError>) {
+        match answer {
+            Ok(()) => drop(self.away.send_if_modified(|away| away.remove(agent).is_some())),
+            Err(error) => self.away.send_modify(|away| {
+                away.entry(agent.clone()).or_insert_with(|| {
+                    tracing::info!("{agent} is away: {error}");
+                    Instant::now()
+                });
+            }),
+        }
     }
 
     /// An agent that is not known counts as gone for good.
@@ -118,19 +121,9 @@ impl Agents {
         };
         let mut survey = BTreeMap::new();
         for (agent, answer) in join_all(self.all().into_iter().map(ask)).await {
-            match answer {
-                Ok(computes) => {
-                    self.away.send_if_modified(|away| away.remove(&agent).is_some());
-                    let by_key = computes.into_iter().map(|it| (it.key.clone(), it));
-                    survey.insert(agent, by_key.collect());
-                }
-                Err(error) => self.away.send_modify(|away| {
-                    away.entry(agent).or_insert_with_key(|agent| {
-                        tracing::info!("{agent} is away: {error}");
-                        Instant::now()
-                    });
-                }),
-            }
+            self.note_answer(&agent, answer.as_ref().map(drop));
+            let by_key = |all: Vec<ComputeStatus>| all.into_iter().map(|it| (it.key.clone(), it));
+            survey.extend(answer.map(|all| (agent, by_key(all).collect())));
         }
         let survey = Arc::new(Survey(survey));
         *self.last_survey.lock() = survey.clone();

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::{Context, ensure};
 use axum::http::StatusCode;
 use bytes::Bytes;
-use flint_client::{ClientError, TRANSFER_TIMEOUT};
+use flint_client::{ClientError, Pageserver, TRANSFER_TIMEOUT};
 use flint_control::data_dir::CONTROL_FILE;
 use flint_host::files::write_durably;
 use flint_host::random_number;
@@ -51,7 +51,7 @@ pub async fn import(
     let (origin, wal) = origin
         .map_err(|error| ApiError::bad_request(error.context("cannot use this data directory")))?;
 
-    upload(storage, tenant, Cursor::new(head).chain(tar)).await?;
+    upload(&storage.ready_pageserver(tenant).await?, tenant, Cursor::new(head).chain(tar)).await?;
     start_branch(storage, branch, origin, wal).await
 }
 
@@ -62,16 +62,15 @@ pub async fn create(
     tenant: TenantId,
     branch: BranchId,
 ) -> ApiResult<Position> {
-    let mut missing = None;
+    let (server, mut missing) = (storage.ready_pageserver(tenant).await?, None);
     loop {
         let Template { id, control_file, origin, mut wal, .. } =
-            template(storage, initdb, missing).await?;
+            template(&server, initdb, missing).await?;
         // initdb too puts the time in the high half.
         let system_id = (chrono::Utc::now().timestamp() as u64) << 32 | random_number() >> 32;
         let mut control = ControlFile::parse(&control_file).map_err(ApiError::internal)?;
         control.set_identity(system_id, &std::array::from_fn(|_| random_number() as u8));
         set_system_id(&mut wal, system_id);
-        let server = storage.ready_pageserver().await?;
         match server
             .put_first_state_like(tenant, id, control.encode().into())
             .timeout(TRANSFER_TIMEOUT)
@@ -96,7 +95,7 @@ pub async fn create(
 
 /// Returns the template. It makes a new one if Postgres has changed, or if storage has lost it.
 async fn template(
-    storage: &Storage,
+    server: &Pageserver,
     initdb: &Initdb,
     missing: Option<TenantId>,
 ) -> ApiResult<Template> {
@@ -117,17 +116,17 @@ async fn template(
     let control_file = read_file(&mut &tar[..], &mut Vec::new(), CONTROL_FILE).await?.to_vec();
     let template = Template { fingerprint, id, control_file, origin, wal: wal.into() };
     write_durably(&initdb.note, &TEMPLATE.encode(&template)).context("cannot note the template")?;
-    upload(storage, id, Cursor::new(tar)).await.map(|()| template)
+    upload(server, id, Cursor::new(tar)).await.map(|()| template)
 }
 
 /// The page servers share one object store, and a stream can be sent only once.
 async fn upload(
-    storage: &Storage,
+    server: &Pageserver,
     tenant: TenantId,
     tar: impl AsyncRead + Send + 'static,
 ) -> ApiResult<()> {
     let chunks = ReaderStream::with_capacity(tar, CHUNK_BYTES).boxed();
-    storage.ready_pageserver().await?.put_first_state(tenant, chunks).await.map_err(not_stored)
+    server.put_first_state(tenant, chunks).await.map_err(not_stored)
 }
 
 fn not_stored(error: ClientError) -> ApiError {
@@ -143,11 +142,15 @@ async fn start_branch(
     origin: CreateBranch,
     wal: Bytes,
 ) -> ApiResult<Position> {
-    storage.change_wal("create the branch", |it| it.create(branch, &origin, wal.clone())).await?;
-    // The first page server makes the extents, and the others find them.
-    for server in &storage.pageservers {
-        storage.attach_first_state(server, (origin.tenant, branch)).await?;
+    storage
+        .change_wal(branch, "create the branch", |it| it.create(branch, &origin, wal.clone()))
+        .await?;
+    // The first page server makes the extents, and the others find them. A loop mends those that fail.
+    let mut outcome = Err(ApiError::unavailable("the tenant has no page server"));
+    for server in storage.pageservers(origin.tenant) {
+        outcome = outcome.or(storage.attach_first_state(&server, (origin.tenant, branch)).await);
     }
+    outcome?;
     storage.position((origin.tenant, branch), origin.start_lsn, None).await
 }
 

@@ -9,4 +9,4 @@ mod storage;
 pub use self::agents::{AgentTokens, Agents};
 pub use self::initdb::Initdb;
 pub use self::routers::Routers;
-pub use self::storage::Storage;
+pub use self::storage::{HALTED, Storage};

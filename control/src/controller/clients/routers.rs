@@ -66,7 +66,7 @@ impl Routers {
     }
 
     /// The answer gives the router a lease, so it has every change that was made before the call.
-    pub async fn answer(&self, poll: Poll, safekeepers: Vec<String>) -> Update {
+    pub async fn answer(&self, poll: Poll, groups: Vec<Vec<String>>) -> Update {
         let (seen, is_awaited) =
             (poll.version, !poll.busy.is_empty() && self.polls.receiver_count() > 0);
         self.polls.send_modify(|polls| {
@@ -84,7 +84,7 @@ impl Routers {
         let news =
             routes.iter().take_while(|_| since < version.changes).filter(|it| it.1.0 > since);
         let routes = news.map(|(id, (_, route))| (*id, route.clone())).collect();
-        Update { version: *version, routes, routers, safekeepers }
+        Update { version: *version, routes, routers, groups }
     }
 
     /// Waits until every router that is alive has the present routes, and has no login or pooled

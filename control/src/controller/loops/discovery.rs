@@ -18,7 +18,8 @@ pub async fn forever(fleet: Arc<Fleet>, service: String) {
             let Ok(host) = host else { continue };
             let Some(Ok(name)) = host.split('.').next().map(str::parse::<Name>) else { continue };
             let address = format!("{host}:{}", found.port());
-            if fleet.agents.address(&name).as_ref() != Some(&address)
+            // One that is drained keeps its row, and so stays out.
+            if nodes::find(&fleet, &name).map_or(true, |it| it.http != address)
                 && let Err(error) = nodes::add(&fleet, &name, &address).await
             {
                 tracing::debug!("not adding {name}: {error}");

@@ -1,9 +1,12 @@
 //! The controller's background work. Loops compare [`Store::active`](crate::store::Store::active)
 //! with what the services report. Only a round of retention reads all of a tenant's branches.
 
+pub mod attachments;
 pub mod discovery;
 pub mod failover;
 pub mod first_tenant;
+pub mod nodes;
+pub mod placement;
 pub mod reconcile;
 pub mod replicas;
 pub mod retention;

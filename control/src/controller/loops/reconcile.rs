@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flint_client::Pageserver;
 use flint_proto::credential;
 use flint_service::{ApiError, ApiResult, RepeatedErrorLog};
 use futures_util::{StreamExt, stream};
@@ -33,13 +32,15 @@ pub async fn now(fleet: &Fleet, accept_loss: bool) -> ApiResult<()> {
     restored.map_err(|error| ApiError::unavailable(error.message))?;
 
     let mut failures = Vec::new();
-    for server in &fleet.storage.pageservers {
-        let errors = stored_branches::attach_all(fleet, server, HashMap::new()).await?;
+    for (name, tenants) in stored_branches::by_server(fleet)? {
+        let Some(server) = fleet.storage.pageserver(&name) else { continue };
+        // The tenants of one that is lost for good have moved.
+        let errors = stored_branches::attach_all(fleet, &server, &tenants, &HashMap::new()).await?;
         failures.extend(errors.into_iter().map(|error| error.message));
     }
 
     let (active, survey) = (fleet.store.active()?, fleet.agents.survey().await);
-    let mut all = unsettled(&active, &survey, &fleet.storage.nodes);
+    let mut all = unsettled(&active, &survey, &fleet.layout());
     all.extend(active.running().map(|row| (row.agent.clone(), row.key())));
     let outcomes = stream::iter(all).map(|(agent, key)| async move {
         let settled = async {
@@ -71,7 +72,7 @@ async fn settle_in_background(
 ) -> anyhow::Result<()> {
     let (survey, active) = (fleet.agents.survey().await, fleet.store.active()?);
     let mut rollouts = HashSet::new();
-    let mut to_settle = unsettled(&active, &survey, &fleet.storage.nodes);
+    let mut to_settle = unsettled(&active, &survey, &fleet.layout());
     for (agent, compute) in survey.computes() {
         let row = match active.endpoint(&compute.key) {
             Some(row) => Some(row.clone()),
@@ -105,19 +106,6 @@ async fn settle_in_background(
         });
     }
     Ok(())
-}
-
-/// A page server may come back with an empty disk, or with an old copy of it.
-pub async fn keep_attached(fleet: Arc<Fleet>, server: Pageserver) {
-    let mut error_log = RepeatedErrorLog::new("compare a page server with the database");
-    loop {
-        if let Ok(attached) = server.branches().timeout(INTERVAL).await {
-            let failures =
-                error_log.note(stored_branches::attach_all(&fleet, &server, attached).await);
-            failures.into_iter().flatten().for_each(|error| tracing::info!("{error}"));
-        }
-        sleep(INTERVAL).await;
-    }
 }
 
 pub async fn keep_purging(fleet: Arc<Fleet>) {

@@ -67,9 +67,11 @@ pub async fn forever(fleet: Arc<Fleet>, holds: Arc<Holds>) {
         if due.is_empty() {
             continue;
         }
-        let ask = |it: &Pageserver| it.histories().timeout(CALL_WAIT).into_future();
-        let histories = join_all(fleet.storage.pageservers.iter().map(ask)).await;
-        let histories = histories.into_iter().map(Result::unwrap_or_default).collect();
+        let ask = async |(name, server): (Name, Pageserver)| {
+            (name, server.histories().timeout(CALL_WAIT).await.unwrap_or_default())
+        };
+        let histories = join_all(fleet.storage.all_pageservers().into_iter().map(ask)).await;
+        let histories = histories.into_iter().collect();
         let round = Round { fleet: &fleet, holds: &holds, histories };
         for tenant in due {
             last_rounds.insert(tenant.id, Instant::now());
@@ -88,7 +90,7 @@ struct Round<'a> {
     fleet: &'a Fleet,
     holds: &'a Holds,
     /// Each page server's branches. A server that did not answer has none.
-    histories: Vec<HashMap<BranchId, History>>,
+    histories: HashMap<Name, HashMap<BranchId, History>>,
 }
 
 impl Round<'_> {
@@ -132,6 +134,12 @@ impl Round<'_> {
         self.tell_storage(&branches, &readers, expired).await
     }
 
+    fn histories_of(&self, branch: &BranchRow) -> Vec<(Name, Option<&History>)> {
+        let history = |name| self.histories.get(name)?.get(&branch.id);
+        let placement = self.fleet.layout().placement(branch.tenant_id);
+        placement.attached().map(|name| (name.clone(), history(name))).collect()
+    }
+
     /// Gathers the evidence for [`plan::next_start`], unless the history is all inside the window.
     async fn next_start(
         &self,
@@ -141,10 +149,11 @@ impl Round<'_> {
         let (Fleet { storage, agents, .. }, start) = (self.fleet, branch.start);
         let (window, lease) =
             plan::cutoffs(&tenant.row.policy, chrono::Utc::now().timestamp_micros());
-        let pageservers = Vec::from_iter(self.histories.iter().map(|it| it.get(&branch.id)));
-        let end = pageservers.iter().flatten().map(|it| it.ingested_lsn).max();
+        let pageservers = self.histories_of(branch);
+        let end = pageservers.iter().filter_map(|it| it.1).map(|it| it.ingested_lsn).max();
         // Without a later commit the start cannot move, and asking would open an idle tenant's store.
-        let has_commits = pageservers.iter().flatten().any(|it| it.last_commit > start.lsn);
+        let has_commits =
+            pageservers.iter().filter_map(|it| it.1).any(|it| it.last_commit > start.lsn);
         let target = match end.filter(|_| has_commits && window > start.time) {
             Some(end) => storage.position(branch.ids(), end, Some(window)).await?,
             None => start,
@@ -188,8 +197,9 @@ impl Round<'_> {
         expired.retain(|id, _| kept.contains_key(id));
         for branch in branches.iter().filter(|branch| branch.start.lsn > branch.origin.lsn) {
             let plan::Kept { pages, wal } = &kept[&branch.id];
-            for (server, histories) in storage.pageservers.iter().zip(&self.histories) {
-                if let Some(History { retention, .. }) = histories.get(&branch.id)
+            for (name, history) in self.histories_of(branch) {
+                if let Some((History { retention, .. }, server)) =
+                    history.zip(storage.pageserver(&name))
                     && retention.narrowed(pages) != *retention
                     && let Err(error) = server.retain(branch.ids(), pages).timeout(CALL_WAIT).await
                 {
@@ -197,7 +207,9 @@ impl Round<'_> {
                 }
             }
             if expired.get(&branch.id) != Some(wal) {
-                storage.change_wal("remove old WAL", |it| it.expire(branch.id, wal)).await?;
+                storage
+                    .change_wal(branch.id, "remove old WAL", |it| it.expire(branch.id, wal))
+                    .await?;
                 expired.insert(branch.id, wal.clone());
             }
         }

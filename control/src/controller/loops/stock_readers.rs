@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flint_client::first_answer;
 use flint_proto::BranchId;
 use flint_service::RepeatedErrorLog;
 
@@ -23,9 +22,9 @@ pub async fn forever(fleet: Arc<Fleet>) {
     let mut error_log = RepeatedErrorLog::new("note the readers of the WAL");
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let ask =
-            first_answer(&fleet.storage.safekeepers, |it| it.stock_readers().timeout(INTERVAL));
-        if let Ok(seen) = ask.await {
+        if let Some(seen) =
+            fleet.storage.ask_groups(|it| it.stock_readers().timeout(INTERVAL)).await
+        {
             error_log.note(record(&fleet, &seen).await);
         }
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flint_client::{Pageserver, Safekeeper, first_answer};
+use flint_client::{Pageserver, Safekeeper};
 use flint_proto::agent_api::{ComputeKey, Name, Role};
 use flint_proto::pageserver_api::PageUsage;
 use flint_proto::safekeeper_api::{Refusal, Refusals};
@@ -44,7 +44,7 @@ pub async fn forever(fleet: Arc<Fleet>) {
         {
             // A safekeeper that misses this gets the next.
             let send = |it: &Safekeeper| it.refuse(&refusals).timeout(CALL_WAIT).into_future();
-            join_all(fleet.storage.safekeepers.iter().map(send)).await;
+            join_all(fleet.storage.groups().values().flatten().map(send)).await;
             log_changes(&sent, &refusals);
             sent = refusals;
         }
@@ -101,24 +101,28 @@ async fn count_storage(
     due: &[&ActiveTenant],
 ) -> anyhow::Result<()> {
     let Fleet { storage, store, .. } = fleet;
-    let ask = |it: &Pageserver| it.usage().timeout(CALL_WAIT).into_future();
+    let ask = |(_, it): (_, Pageserver)| it.usage().timeout(CALL_WAIT).into_future();
     let (servers, wal) = tokio::join!(
-        join_all(storage.pageservers.iter().map(ask)),
-        first_answer(&storage.safekeepers, |it| it.usage().timeout(CALL_WAIT))
+        join_all(storage.all_pageservers().into_iter().map(ask)),
+        storage.ask_groups(|it| it.usage().timeout(CALL_WAIT))
     );
-    let (wal, now) = (wal.unwrap_or_default(), chrono::Utc::now().timestamp_micros());
-    // Each page server has a copy of the branch, and the tenant is charged for one.
-    let pages = |branch| {
-        servers.iter().flatten().filter_map(|it| it.get(&branch).copied()).reduce(|a, b| {
-            PageUsage {
-                stored_bytes: a.stored_bytes.max(b.stored_bytes),
-                logical_bytes: a.logical_bytes.max(b.logical_bytes),
-            }
-        })
-    };
+    let (wal, now): (HashMap<_, _>, _) =
+        (wal.unwrap_or_default(), chrono::Utc::now().timestamp_micros());
+    // Several page servers have a copy of the branch, and the tenant is charged for one.
+    let mut pages = HashMap::<_, PageUsage>::new();
+    for (branch, copy) in servers.into_iter().flatten().flatten() {
+        let most = pages.entry(branch).or_default();
+        most.stored_bytes = most.stored_bytes.max(copy.stored_bytes);
+        most.logical_bytes = most.logical_bytes.max(copy.logical_bytes);
+    }
+    let sizes = active.0.values().map(|tenant| {
+        let branches = tenant.branches.iter().filter_map(|it| pages.get(&it.id));
+        (tenant.row.id, branches.map(|it| it.stored_bytes).sum())
+    });
+    *fleet.meter.page_bytes.lock() = sizes.collect();
     let awake = due.iter().flat_map(|it| &it.branches).filter(|row| row.stage == Stage::Awake);
     store.update_accounts(awake.map(|row| (&row.tenant, row.id)), |tenant, branch, account| {
-        let reading = (pages(branch), wal.get(&branch).copied());
+        let reading = (pages.get(&branch).copied(), wal.get(&branch).copied());
         plan::note_storage(account, reading, &active.0[tenant].row.policy, now);
     })
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod account;
+mod layout;
 mod policy;
 mod rows;
 #[cfg(test)]
@@ -12,6 +13,7 @@ pub mod urls;
 
 pub use self::access::{ADMIN, Access, forbidden};
 pub use self::account::{Account, CountedRun, Fall};
+pub use self::layout::{CopyChange, Layout, NodeRow, NodeState, Placement, WalHome, default_group};
 pub use self::policy::{Policy, over_limit};
 pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};
 pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, Writer, branch_is_gone, main_branch};

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use flint_control::api::{MAIN_BRANCH, Replicas};
 use flint_pg::Lsn;
-use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeStatus, Name, Role, Storage};
+use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeStatus, Name, Role};
 use flint_proto::pageserver_api::{BranchPoint, Position};
 use flint_proto::settings::{BranchSettings, Settings};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, Token};
 use serde::{Deserialize, Serialize};
 
+use super::layout::Layout;
 use super::policy::Policy;
 
 /// The role and the database of a URL that names no other.
@@ -243,7 +244,7 @@ impl EndpointRow {
         self.at.filter(|_| self.own_password_as(self.role).is_none())
     }
 
-    pub fn spec(&self, storage: &Storage) -> ComputeSpec {
+    pub fn spec(&self, layout: &Layout) -> ComputeSpec {
         let EndpointRow { tenant, branch, role, .. } = self;
         ComputeSpec {
             tenant: tenant.id,
@@ -254,7 +255,7 @@ impl EndpointRow {
             settings: if *role == Role::Primary { Settings::new() } else { self.settings.clone() },
             branch_settings: branch.settings.clone(),
             host_rules: tenant.policy.host_rules.clone(),
-            storage: storage.clone(),
+            storage: layout.storage(tenant.id, self.stored_branch()),
             has_parent: branch.parent.is_some(),
             port_is_reused: self.port_is_reused,
             has_stock_readers: *role != Role::Reader && branch.stock_reader_seen.is_some(),

@@ -204,10 +204,10 @@ async fn run_or_go_back(
         Some(_) => computes::run_and_record(fleet, row, change).await,
         None => computes::run_on_a_free_port(fleet, row, change).await,
     };
-    let (running, nodes) = (old.filter(|old| old.should_run), &fleet.storage.nodes);
+    let running = old.filter(|old| old.should_run);
     // With the same spec there is nothing to go back to, and a loop tries again.
     if let Err(error) = &mut outcome
-        && running.is_none_or(|old| old.spec(nodes) != row.spec(nodes))
+        && running.is_none_or(|old| old.spec(&fleet.layout()) != row.spec(&fleet.layout()))
         && let Err(also) = computes::settle(fleet, &row.agent, &row.key(), false).await
         && running.is_some()
     {

@@ -49,7 +49,7 @@ pub async fn tar(
     let query = ExportQuery { lsn: points::resolve(&fleet.storage, &row, at).await?.lsn };
     let ids @ (_, branch) = (row.tenant_id, row.stored_at(query.lsn));
 
-    let server = fleet.storage.ready_pageserver().await?;
+    let server = fleet.storage.ready_pageserver(row.tenant_id).await?;
     let relay = |error| match error {
         ClientError::Api(error) => error,
         other => ApiError::unavailable(other),

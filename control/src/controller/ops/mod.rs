@@ -2,10 +2,12 @@
 
 pub mod branches;
 pub mod credentials;
+pub mod drain;
 pub mod endpoints;
 pub mod export;
 pub mod logins;
 pub mod nodes;
+pub mod placement;
 mod points;
 pub mod promotion;
 mod quotas;

@@ -1,23 +1,27 @@
-//! The services as the controller sees them, and adding and removing agents.
+//! The services as the controller sees them, and adding and removing them.
 
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use axum::http::StatusCode;
-use flint_client::{Agent, Server};
-use flint_control::api::{Drain, Node};
+use flint_client::Agent;
+use flint_control::api::{DrainState, Node};
 use flint_proto::agent_api::Name;
 use flint_proto::host_needs::{HostCheck, NEEDS_MAX, Needs};
+use flint_proto::node_api::{NodeKind, Registration};
 use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 
-use super::endpoints;
+use super::drain;
+use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
-use crate::actuate::{Fleet, computes, routing};
 use crate::clients::Agents;
-use crate::model::EndpointRow;
+use crate::model::{NodeRow, NodeState, Placement};
+use crate::plan::nodes::{Listed, registered, with_settings};
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
+const NODES_MAX: usize = 10_000;
 const HOST_CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn check_address(text: &str) -> anyhow::Result<String> {
@@ -28,28 +32,53 @@ pub fn check_address(text: &str) -> anyhow::Result<String> {
     Ok(text.to_owned())
 }
 
-/// The safekeepers, page servers, agents and routers whose names are `wanted`.
+/// The nodes and routers whose names are `wanted`.
 pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> Vec<Node> {
     let Fleet { storage, agents, .. } = fleet;
-    let numbered = |role: &'static str, number: u32, server: &Server| {
-        (role, format!("{role}-{number}").parse().expect("a valid name"), server.clone())
-    };
     let mut nodes = Vec::new();
-    nodes.extend((1..).zip(&storage.safekeepers).map(|(n, it)| numbered("safekeeper", n, &it.0)));
-    nodes.extend((1..).zip(&storage.pageservers).map(|(n, it)| numbered("pageserver", n, &it.0)));
-    nodes.extend(agents.all().into_iter().map(|(name, agent)| ("agent", name, agent.0)));
+    {
+        let (layout, mut tenants) = (fleet.layout(), HashMap::new());
+        let copies = layout.placements.values().flat_map(|it| it.attached());
+        copies.for_each(|name| *tenants.entry(name).or_insert(0) += 1);
+        let mut rows = Vec::from_iter(layout.nodes.values());
+        rows.sort_by_key(|it| (it.is_agent(), it.is_pageserver()));
+        nodes.extend(rows.into_iter().map(|row| {
+            let tenants = row.is_pageserver().then(|| tenants.get(&row.name).copied().unwrap_or(0));
+            let server = if row.is_agent() {
+                agents.without_token(&row.http)
+            } else {
+                storage.client.server(&row.http)
+            };
+            (Node { tenants, ..view(row) }, server)
+        }));
+    }
+    let routers = fleet.routers.all().into_iter();
     nodes.extend(
-        fleet
-            .routers
-            .all()
-            .into_iter()
-            .map(|(name, at)| ("router", name, agents.without_token(&at))),
+        routers
+            .map(|(name, at)| (Node::new("router", name, at.clone()), agents.without_token(&at))),
     );
-    nodes.retain(|(_, name, _)| wanted(name));
-    let nodes = nodes.into_iter().map(|(role, name, server)| async move {
-        Node::new(role, name, server.address.clone(), server.health().timeout(HEALTH_TIMEOUT).await)
+    nodes.retain(|(node, _)| wanted(&node.name));
+    let nodes = nodes.into_iter().map(|(node, server)| async move {
+        match node.drain {
+            Some(DrainState::Drained) => node,
+            _ => node.with_health(server.health().timeout(HEALTH_TIMEOUT).await),
+        }
     });
     join_all(nodes).await
+}
+
+fn view(row: &NodeRow) -> Node {
+    let drain = match row.state {
+        NodeState::Active => None,
+        NodeState::Draining => Some(DrainState::Draining),
+        NodeState::Drained => Some(DrainState::Drained),
+    };
+    let (zone, group) = (row.zone.clone(), row.kind.group().cloned());
+    Node { zone, group, drain, ..Node::new(row.kind.role(), row.name.clone(), row.http.clone()) }
+}
+
+pub fn find(fleet: &Fleet, name: &Name) -> ApiResult<NodeRow> {
+    fleet.layout().nodes.get(name).cloned().ok_or_else(|| missing(name))
 }
 
 pub fn missing(name: &Name) -> ApiError {
@@ -70,22 +99,86 @@ pub async fn check_hosts(agents: &Agents, needs: &Needs) -> ApiResult<Vec<HostCh
     Ok(join_all(checks).await)
 }
 
-fn refuse_fixed(agents: &Agents, name: &Name) -> ApiResult<()> {
-    let is_storage = ["safekeeper-", "pageserver-"].iter().any(|it| name.as_str().starts_with(it));
-    if is_storage || agents.is_in_settings(name) {
+fn refuse_fixed(fleet: &Fleet, name: &Name) -> ApiResult<()> {
+    if find(fleet, name).is_ok_and(|it| it.in_settings) {
         let message = format!("\"{name}\" is for the controller's settings to add or remove");
         return Err(ApiError::conflict(message));
     }
     Ok(())
 }
 
-/// Adds an agent, or changes its address.
+/// Takes in a node that has shown its token, or notes its new addresses or zone.
+pub async fn register(fleet: &Fleet, name: &Name, node: Registration) -> ApiResult<()> {
+    let mut addresses = vec![&node.http];
+    match &node.kind {
+        NodeKind::Safekeeper { push, replication, .. } => addresses.extend([push, replication]),
+        NodeKind::Pageserver { pages, .. } => addresses.push(pages),
+        NodeKind::Agent => {}
+    }
+    let wrong = |it: anyhow::Error| ApiError::bad_request(it.context("an address is wrong"));
+    addresses.into_iter().try_for_each(|it| check_address(it).map(drop)).map_err(wrong)?;
+    let decide = || registered(&fleet.layout(), name, node.clone()).map_err(ApiError::conflict);
+    if Some(decide()?) == find(fleet, name).ok() {
+        return Ok(());
+    }
+    let _lock = fleet.locks.lock(Lock::Nodes).await?;
+    let (row, old) = (decide()?, find(fleet, name).ok());
+    if old.is_none() && fleet.layout().nodes.len() >= NODES_MAX {
+        return Err(ApiError::conflict(format!("a fleet has a limit of {NODES_MAX} nodes")));
+    }
+    let moved_from = old.as_ref().map(|it| &it.http).filter(|it| **it != row.http);
+    if row.is_agent() && (old.is_none() || moved_from.is_some()) {
+        check_agent(&fleet.agents, name, &row.http).await?;
+    }
+    // Two that were given one name would otherwise take turns.
+    if let Some(address) = moved_from {
+        let Fleet { agents, storage, .. } = fleet;
+        let server = if row.is_agent() {
+            agents.without_token(address)
+        } else {
+            storage.client.server(address)
+        };
+        if server.health().timeout(HEALTH_TIMEOUT).await.is_ok() {
+            return Err(ApiError::conflict(format!(
+                "the node at {address} has that name, and answers"
+            )));
+        }
+    }
+    save(fleet, row)
+}
+
+fn save(fleet: &Fleet, row: NodeRow) -> ApiResult<()> {
+    let name = row.name.clone();
+    tracing::info!("{} {name} is at {}", row.kind.role(), row.http);
+    fleet.agents.note_answer(&name, Ok(()));
+    fleet.storage.silent.lock().remove(&name);
+    // A loop may have finished its drain meanwhile.
+    Ok(fleet.update_node(&name, |old| {
+        let state = old
+            .as_ref()
+            .filter(|_| row.state == NodeState::Draining)
+            .map_or(row.state, |it| it.state);
+        *old = Some(NodeRow { state, ..row })
+    })?)
+}
+
+/// Adds an agent, changes its address, or puts a drained one back to work.
 pub async fn add(fleet: &Fleet, name: &Name, address: &str) -> ApiResult<Node> {
-    let Fleet { agents, store, .. } = fleet;
-    refuse_fixed(agents, name)?;
+    refuse_fixed(fleet, name)?;
     check_address(address)
         .map_err(|it| ApiError::bad_request(it.context("the address is wrong")))?;
     let _lock = fleet.locks.lock(Lock::Nodes).await?;
+    let old = find(fleet, name).ok();
+    if let Some(other) = old.as_ref().filter(|it| !it.is_agent()) {
+        return Err(ApiError::conflict(format!("\"{name}\" is a {}", other.kind.role())));
+    }
+    check_agent(&fleet.agents, name, address).await?;
+    let row = NodeRow::new(name.clone(), address.into(), NodeKind::Agent);
+    let row = NodeRow { zone: old.and_then(|it| it.zone), ..row };
+    save(fleet, row.clone()).map(|()| view(&row).with_health(Ok(())))
+}
+
+async fn check_agent(agents: &Agents, name: &Name, address: &str) -> ApiResult<()> {
     let identify = |agent: Agent| agent.identity().timeout(HEALTH_TIMEOUT);
     let identity =
         (identify(agents.at(name, address)).await).map_err(|error| match error.status() {
@@ -101,43 +194,47 @@ pub async fn add(fleet: &Fleet, name: &Name, address: &str) -> ApiResult<Node> {
     if let Some(other) = join_all(others).await.into_iter().flatten().next() {
         return Err(ApiError::conflict(format!("that agent is the node \"{other}\" already")));
     }
-    store.save_node(name, address)?;
-    agents.set_address(name, Some(address));
-    tracing::info!("agent {name} is at {address}");
-    Ok(Node::new("agent", name.clone(), address.into(), Ok(())))
+    Ok(())
 }
 
-/// Moves an agent's endpoints to the others, and forgets it. The agent need not answer.
+/// Drains a node and forgets it, so that its name can register again.
 pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
-    let Fleet { agents, store, locks, .. } = fleet;
-    refuse_fixed(agents, name)?;
-    let _lock = locks.lock(Lock::Nodes).await?;
-    if agents.address(name).is_none() && store.any_endpoint_at(name)?.is_none() {
-        return Err(missing(name));
-    }
-    while let Some(key) = store.any_endpoint_at(name)?.map(|row| row.key()) {
-        let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
-        let Some(row) = store.endpoint(&key)?.filter(|row| row.agent == *name) else { continue };
-        let agent = computes::place(fleet, row.branch.id, Some(name))?;
-        if agents.is_away(&agent) {
-            return Err(ApiError::conflict("no other agent answers, so its endpoints stay"));
-        }
-        let _withdrawal = routing::withdraw(fleet, &[&row])?;
-        if !agents.is_away(name) {
-            routing::drain(fleet, &[&row], routing::DRAIN_WAIT).await;
-            // If the stop fails, a primary is fenced by its successor, and a replica is harmless.
-            let how = endpoints::stop_query(&row, Drain::default(), true)?;
-            computes::stop(fleet, &row, how).await.ok();
-        }
-        store.save_endpoint(&EndpointRow { agent: agent.clone(), ..row.clone() })?;
-        if let Err(error) = computes::settle(fleet, &agent, &key, false).await {
-            // A loop starts the endpoint again where it was.
-            store.save_endpoint(&row)?;
-            return Err(error.context(format!("cannot move {key} to {agent}")));
+    refuse_fixed(fleet, name)?;
+    drain::drain(fleet, &find(fleet, name)?).await?;
+    fleet.update_node(name, |row| row.take_if(|it| it.state == NodeState::Drained))?;
+    tracing::info!("removed node {name}");
+    Ok(())
+}
+
+/// Makes the database agree with the settings, before any loop runs.
+pub fn apply_settings(fleet: &Fleet, listed: Vec<Listed>) -> anyhow::Result<()> {
+    let old = fleet.layout().nodes.clone();
+    let mut new = with_settings(&old, listed);
+    // Its endpoints can still be moved away, by draining it.
+    for row in old.values().filter(|it| it.is_agent()) {
+        if fleet.store.any_endpoint_at(&row.name)?.is_some() {
+            new.entry(row.name.clone()).or_insert(NodeRow { in_settings: false, ..row.clone() });
         }
     }
-    store.remove_node(name)?;
-    agents.set_address(name, None);
-    tracing::info!("removed agent {name}");
+    for name in old.keys().chain(new.keys()) {
+        fleet.update_node(name, |row| *row = new.get(name).cloned())?;
+    }
+    let (active, discarded) = (fleet.store.active()?, fleet.store.discarded()?);
+    let servers = new.values().filter(|it| it.is_pageserver() && it.state == NodeState::Active);
+    let serving = Vec::from_iter(servers.map(|it| it.name.clone()));
+    let tenants = active.0.values().map(|it| it.row.id).chain(discarded.iter().map(|it| it.tenant));
+    let (tenants, placed) =
+        (BTreeSet::from_iter(tenants), Vec::from_iter(fleet.layout().placements.keys().copied()));
+    for tenant in tenants.iter().chain(&placed) {
+        fleet.update_placement(*tenant, |it| {
+            let mut placement = it.take().unwrap_or_default();
+            // Its computes could not wait for a repair. It is from before tenants were placed, or
+            // the settings have replaced all its servers.
+            if placement.serving.iter().all(|name| !new.contains_key(name)) {
+                placement = Placement { serving: serving.clone(), ..Placement::default() };
+            }
+            *it = tenants.contains(tenant).then_some(placement);
+        })?;
+    }
     Ok(())
 }

@@ -1,20 +1,23 @@
 //! Keeping a number of replicas on a branch.
 
+use std::time::Duration;
+
 use axum::http::StatusCode;
 use flint_control::api::{Drain, Replicas, StartEndpoint};
-use flint_proto::agent_api::ComputeKey;
+use flint_proto::agent_api::{ComputeKey, Name};
 use flint_proto::setting_rules::refuse_reserved;
 use flint_service::{ApiError, ApiResult};
 
 use super::endpoints::{self, Owner};
 use super::{quotas, suspension};
-use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
+use crate::actuate::{Fleet, routing};
 use crate::model::settings::in_lower_case;
-use crate::model::{Access, BranchRow, branch_is_gone};
+use crate::model::{Access, BranchRow, EndpointRow, branch_is_gone};
 use crate::plan::placement::{Step, next_step};
 
 const COUNT_MAX: u32 = 64;
+const SESSIONS_WAIT: Duration = Duration::from_millis(1500);
 const TARGET_LOAD_MIN: f64 = 0.1;
 
 /// Returns when the replicas take queries. The number is recorded only then, so a failure changes
@@ -73,8 +76,7 @@ pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiR
             }
             Some(Step::Add { warm_from }) => {
                 request.warm_from = warm_from;
-                let stem = format!("{:.48}-replica", branch.name.as_str());
-                endpoints::free_name(fleet, &branch.tenant, (1..).map(|it| format!("{stem}-{it}")))?
+                new_name(fleet, branch)?
             }
             Some(Step::Update(row)) => {
                 request.settings.extend(row.settings.keys().map(|name| (name.clone(), None)));
@@ -85,4 +87,30 @@ pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiR
         let key = ComputeKey { tenant: branch.tenant.clone(), endpoint };
         endpoints::start(fleet, &key, request, Owner::Controller).await?;
     }
+}
+
+/// Replaces a managed replica by one on a better host, unless that would end a client's session.
+pub async fn relocate(fleet: &Fleet, row: &EndpointRow) -> ApiResult<()> {
+    let (key, in_use) = (row.key(), || ApiError::conflict("it is in use"));
+    let _lock = fleet.locks.try_lock(Lock::Replicas(row.branch.id)).ok_or_else(in_use)?;
+    let _withdrawal = routing::withdraw(fleet, &[row])?;
+    let is_unused = async || {
+        let report = fleet.agents.status(row).await.ok().flatten().and_then(|it| it.report);
+        report.is_some_and(|it| it.connections == 0)
+    };
+    // The pools close their sessions, and the compute reports twice a second.
+    routing::drain(fleet, &[row], SESSIONS_WAIT).await;
+    tokio::time::sleep(SESSIONS_WAIT).await;
+    is_unused().await.then_some(()).ok_or_else(in_use)?;
+    let mut request = StartEndpoint { branch: Some(row.branch.name.clone()), ..Default::default() };
+    request.warm_from = Some(row.name.clone());
+    request.settings.extend(row.settings.clone().into_iter().map(|it| (it.0, Some(it.1))));
+    let new = ComputeKey { endpoint: new_name(fleet, &row.branch)?, ..row.key() };
+    endpoints::start(fleet, &new, request, Owner::Controller).await?;
+    endpoints::delete(fleet, &key, Drain::default(), Owner::Controller).await
+}
+
+fn new_name(fleet: &Fleet, branch: &BranchRow) -> anyhow::Result<Name> {
+    let stem = format!("{:.48}-replica", branch.name.as_str());
+    endpoints::free_name(fleet, &branch.tenant, (1..).map(|it| format!("{stem}-{it}")))
 }

@@ -13,6 +13,7 @@ use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 use super::endpoints::{self, Owner};
+use super::placement;
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, stored_branches};
 use crate::clients::first_state;
@@ -61,6 +62,7 @@ async fn make<F: Future<Output = ApiResult<Position>>>(
     let (id, main) = (TenantId::random(), BranchId::random());
     let _lock = fleet.locks.lock(Lock::Storage(id)).await?;
     fleet.store.discard_root(id, main)?;
+    placement::place_new(fleet, id, main).await?;
     let origin = store(id, main).await?;
     if abandoned.is_cancelled() {
         return Err(ApiError::conflict("the import was interrupted"));
@@ -83,10 +85,14 @@ pub async fn change(
 ) -> ApiResult<TenantRow> {
     let (has_rules, has_limits) = (change.host_rules.is_some(), !change.limits.is_empty());
     let has_storage_limit = change.limits.contains_key("storage_bytes");
+    let has_copies = change.limits.contains_key("copies");
     // This takes no lock before it is recorded, so the tenant's own requests cannot hold it up.
     let tenant = fleet.store.update_policy(name, |old| old.changed(change, access.is_admin()))?;
     if has_storage_limit {
         fleet.meter.refresh().await;
+    }
+    if has_copies {
+        placement::repair(fleet, &tenant).await?;
     }
     if has_rules || has_limits {
         let (active, change) = (fleet.store.active()?, if has_rules { "rules" } else { "limits" });

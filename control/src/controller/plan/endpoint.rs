@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use flint_proto::agent_api::{ComputeKey, ComputeState, ComputeStatus, Name, Role, Storage};
+use flint_proto::agent_api::{ComputeKey, ComputeState, ComputeStatus, Name, Role};
 use flint_service::Token;
 
-use crate::model::{Active, EndpointRow, Survey};
+use crate::model::{Active, EndpointRow, Layout, Survey};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
@@ -25,10 +25,10 @@ pub enum Action {
 pub fn next_action(
     row: &EndpointRow,
     compute: Option<&ComputeStatus>,
-    storage: &Storage,
+    layout: &Layout,
 ) -> Option<Action> {
     let Some(compute) = compute else { return Some(Action::Run) };
-    let mut spec = row.spec(storage);
+    let mut spec = row.spec(layout);
     spec.credential = compute.spec.credential.clone();
     spec.router_keys = compute.spec.router_keys.clone();
     if awaits_rollout(row, compute) {
@@ -91,11 +91,11 @@ pub fn awaits_rollout(row: &EndpointRow, compute: &ComputeStatus) -> bool {
 pub fn unsettled(
     active: &Active,
     survey: &Survey,
-    storage: &Storage,
+    layout: &Layout,
 ) -> BTreeSet<(Name, ComputeKey)> {
     let wrong = active.running().filter(|row| {
         survey.has_answer_from(&row.agent)
-            && next_action(row, survey.compute_of(row), storage).is_some()
+            && next_action(row, survey.compute_of(row), layout).is_some()
     });
     let unwanted = survey.computes().filter(|(agent, compute)| {
         active.endpoint(&compute.key).is_none_or(|row| !row.should_run || row.agent != **agent)

@@ -20,6 +20,11 @@ const PASSING_PATIENCE_FACTOR: u32 = 6;
 /// A primary looks well for a moment after it starts, whatever is wrong with it.
 const MOVE_INTERVAL_MIN: Duration = Duration::from_secs(60);
 
+/// How long the safekeepers must not have heard from a primary whose agent is silent too.
+pub fn host_silence_max(patience: Duration) -> Duration {
+    (patience / 4).max(Duration::from_millis(1250))
+}
+
 /// The primary as its agent sees it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Condition {
@@ -68,6 +73,8 @@ pub struct Suspect {
     pub primary: EndpointRow,
     /// No move has been in vain already. The caller clears this unless a page server is well.
     pub may_try_a_move: bool,
+    /// The caller sets this if the primary's agent did not answer when it was last asked.
+    pub is_host_away: bool,
     situation: Situation,
 }
 
@@ -102,11 +109,11 @@ impl Detector {
         let ill = all.iter().filter(|(_, it)| it.condition != Condition::Ready);
         let ill: HashSet<_> = ill.map(|(row, _)| row.key()).collect();
         self.moved.retain(|key, at| now - *at < MOVE_INTERVAL_MIN || ill.contains(key));
-        // With a replica at hand the safekeepers are always asked, since they notice first.
-        all.retain(|(row, it)| ill.contains(&row.key()) || !it.candidates.is_empty());
+        // With another host at hand the safekeepers are always asked, since they notice first.
+        all.retain(|(row, it)| ill.contains(&row.key()) || it.has_other_host);
         let suspects = all.into_iter().map(|(row, situation)| {
             let may_try_a_move = ill.contains(&row.key()) && !self.moved.contains_key(&row.key());
-            Suspect { primary: row.clone(), may_try_a_move, situation }
+            Suspect { primary: row.clone(), may_try_a_move, is_host_away: false, situation }
         });
         suspects.collect()
     }
@@ -120,8 +127,14 @@ impl Detector {
         (now, patience): (Instant, Duration),
     ) -> Vec<(EndpointRow, Remedy)> {
         let (mut before, mut verdicts) = (std::mem::take(&mut self.suspicions), Vec::new());
-        for (suspect, BranchStatus { epoch, has_primary, .. }) in answers {
-            let plan = suspect.situation.plan(has_primary, suspect.may_try_a_move);
+        for (mut suspect, BranchStatus { epoch, has_primary, silent_millis, .. }) in answers {
+            // Two witnesses agree that the host is gone, so there is little to wait for.
+            let is_gone = suspect.is_host_away
+                && Duration::from_millis(silent_millis) >= host_silence_max(patience);
+            if is_gone {
+                suspect.situation.condition = Condition::Unknown;
+            }
+            let plan = suspect.situation.plan(has_primary && !is_gone, suspect.may_try_a_move);
             let Some(Plan { remedy, may_pass }) = plan else { continue };
             let key = suspect.primary.key();
             // Each failed start takes an epoch, and is more of the same fault.
@@ -132,7 +145,7 @@ impl Detector {
             });
             let first_seen = earlier.map_or(now, |it| it.first_seen);
             let wait = patience * if may_pass { PASSING_PATIENCE_FACTOR } else { 1 };
-            if now - first_seen < wait || is_locked(&key) {
+            if now - first_seen < wait && !is_gone || is_locked(&key) {
                 self.suspicions
                     .insert(key, Suspicion { epoch, may_pass, first_seen, last_seen: now });
             } else {

@@ -1,5 +1,6 @@
 //! Which agent an endpoint goes to, and which replicas a branch gains or loses.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use flint_control::api::Replicas;
@@ -11,18 +12,67 @@ use crate::model::{Active, EndpointRow, Survey};
 /// A replica is replaced once its agent has been away for this long.
 pub const ABSENCE_MAX: Duration = Duration::from_secs(10);
 
-/// Chooses among `agents`, each of which is given with whether it is away. An agent with the fewest
-/// of the branch's endpoints comes first, so that one of them can take over when a host is lost.
-pub fn choose(
-    agents: impl Iterator<Item = (Name, bool)>,
-    active: &Active,
-    branch: BranchId,
-) -> Option<Name> {
-    let best = agents.min_by_key(|(agent, is_away)| {
-        let there = || active.running().filter(|row| row.agent == *agent);
-        (*is_away, there().filter(|row| row.branch.id == branch).count(), there().count())
+/// An agent that takes new endpoints.
+pub struct Host {
+    pub name: Name,
+    pub zone: Option<Name>,
+    pub is_away: bool,
+}
+
+/// How many of `rows` are on the host, and in its zone.
+fn crowding<'a>(
+    host: &Host,
+    hosts: &[Host],
+    rows: impl Iterator<Item = &'a EndpointRow>,
+) -> [usize; 2] {
+    let zone = |name: &Name| hosts.iter().find(|it| it.name == *name)?.zone.as_ref();
+    let shares_zone =
+        |row: &EndpointRow| host.zone.is_some() && zone(&row.agent) == host.zone.as_ref();
+    rows.fold([0, 0], |[here, near], row| {
+        [here + usize::from(row.agent == host.name), near + usize::from(shares_zone(row))]
+    })
+}
+
+fn counts(active: &Active) -> impl Fn(&Name) -> usize {
+    let mut counts = HashMap::new();
+    active.running().for_each(|row| *counts.entry(&row.agent).or_insert(0) += 1);
+    move |agent| counts.get(agent).copied().unwrap_or(0)
+}
+
+/// A host with the fewest of the branch's endpoints comes first, and then a zone with the fewest, so
+/// that one of them can take over when a host or a zone is lost.
+pub fn choose(hosts: &[Host], active: &Active, branch: BranchId) -> Option<Name> {
+    let (own, count) =
+        (Vec::from_iter(active.running().filter(|it| it.branch.id == branch)), counts(active));
+    let rank = |it: &&Host| (it.is_away, crowding(it, hosts, own.iter().copied()), count(&it.name));
+    hosts.iter().min_by_key(rank).map(|it| it.name.clone())
+}
+
+/// A managed replica that would be better on another host. They take turns by `round`, since one
+/// may not be free to go.
+pub fn replica_to_move<'a>(
+    hosts: &[Host],
+    active: &'a Active,
+    round: usize,
+) -> Option<&'a EndpointRow> {
+    let count = counts(active);
+    let misplaced = active.running().filter(|row| row.managed).filter(|row| {
+        let Some(own) = hosts.iter().find(|it| it.name == row.agent && !it.is_away) else {
+            return false;
+        };
+        let others = active.endpoints_of(&row.tenant.name).iter();
+        let others = others
+            .filter(|it| it.should_run && it.branch.id == row.branch.id && it.name != row.name);
+        let rank = |it: &Host| {
+            (
+                crowding(it, hosts, others.clone()),
+                count(&it.name) - usize::from(it.name == row.agent),
+            )
+        };
+        hosts.iter().any(|it| !it.is_away && rank(it) < rank(own))
     });
-    best.map(|(agent, _)| agent)
+    let misplaced = Vec::from_iter(misplaced);
+    misplaced.get(round % misplaced.len().max(1)).copied()
 }
 
 /// Whether a replica counts towards its branch's number.

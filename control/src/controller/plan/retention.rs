@@ -26,8 +26,8 @@ pub struct Evidence<'a> {
     /// The LSNs at the two [`cutoffs`].
     pub window_start: Lsn,
     pub lease_end: Lsn,
-    /// What each page server has of the branch, or `None` if it has not said.
-    pub pageservers: Vec<Option<&'a History>>,
+    /// What each of the tenant's page servers has of the branch, or `None` if it has not said.
+    pub pageservers: Vec<(Name, Option<&'a History>)>,
     pub physical_slots: BTreeMap<String, Lsn>,
     /// The tenant's limit on the WAL that a slot holds.
     pub slot_wal_bytes: u64,
@@ -48,8 +48,8 @@ pub fn next_start(branch: &BranchRow, evidence: Evidence) -> (Lsn, Vec<Hold>) {
         ..
     } = evidence;
     let start = branch.start.lsn;
-    let newest = pageservers.iter().flatten().max_by_key(|it| it.ingested_lsn);
-    let Some(&newest) = newest else { return (start, Vec::new()) };
+    let newest = pageservers.iter().filter_map(|it| it.1).max_by_key(|it| it.ingested_lsn);
+    let Some(newest) = newest else { return (start, Vec::new()) };
 
     // The primary gives up its own slots at the same limit.
     let limit = slot_bytes_max(&branch.settings.values()).min(evidence.slot_wal_bytes);
@@ -62,9 +62,9 @@ pub fn next_start(branch: &BranchRow, evidence: Evidence) -> (Lsn, Vec<Hold>) {
     let mut holds = Vec::from_iter(slots.map(|(name, lsn)| Hold { kind: Holder::Slot, name, lsn }));
 
     // A page server that loses its disk needs the WAL since its last upload.
-    holds.extend((1..).zip(pageservers).map(|(number, history)| Hold {
+    holds.extend(pageservers.iter().map(|(name, history)| Hold {
         kind: Holder::Pageserver,
-        name: format!("pageserver-{number}"),
+        name: name.to_string(),
         lsn: history.map_or(start, |it| it.uploaded_lsn.max(start)),
     }));
 

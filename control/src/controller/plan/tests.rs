@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flint_control::api::Replicas;
-use flint_proto::agent_api::{Health, Name, Storage};
+use flint_proto::agent_api::{Health, Name};
 use flint_proto::pageserver_api::History;
 use flint_proto::safekeeper_api::BranchStatus;
 use goldenscript::{Command, Runner};
 use serde_json::{from_value, json};
 
 use super::failover::{Detector, Remedy};
-use super::placement::{self, Step};
+use super::placement::{self, Host, Step};
 use super::{endpoint, retention};
 use crate::model::samples::{self, at};
 use crate::model::{Active, ActiveTenant, BranchRow, EndpointRow, OwnPassword, Survey};
@@ -30,6 +30,7 @@ fn number(args: &Args, key: &str) -> Option<u64> {
 #[derive(Default)]
 struct World {
     agents: BTreeMap<Name, Option<Duration>>,
+    zones: HashMap<Name, Name>,
     branches: HashMap<String, BranchRow>,
     rows: BTreeMap<Name, EndpointRow>,
     survey: Survey,
@@ -52,6 +53,10 @@ impl Runner for World {
             "password" => self.set_password(branch, &args),
             "primary" | "replica" => self.set_endpoint(command, branch, &args)?,
             "place" => return Ok(self.place(&active, &branch, &args)),
+            "balance" => {
+                let row = placement::replica_to_move(&self.hosts(&args), &active, 0);
+                return Ok(row.map_or("no move".into(), |it| format!("move {}", it.name)));
+            }
             "replicas" => return Ok(self.replicas(rows, &branch, &args)),
             "reconcile" => return Ok(self.reconcile(&active)),
             "watch" => return Ok(self.watch(&active, &args).unwrap_or("no verdict".into())),
@@ -66,6 +71,7 @@ impl World {
     /// The agent answers, unless it has been `away` for some seconds.
     fn set_agent(&mut self, name: Name, args: &Args) {
         self.agents.insert(name.clone(), number(args, "away").map(Duration::from_secs));
+        self.zones.extend(args.get("zone").map(|zone| (name.clone(), zone.parse().unwrap())));
         self.survey.0.entry(name).or_default();
         self.survey.0.retain(|agent, _| self.agents[agent].is_none());
     }
@@ -86,7 +92,7 @@ impl World {
         let health =
             Health { own_disk_is_full: args.contains_key("full_disk"), ..Health::default() };
         let compute = from_value(json!({
-            "tenant": row.tenant.name, "endpoint": row.name, "spec": row.spec(&Storage::default()),
+            "tenant": row.tenant.name, "endpoint": row.name, "spec": row.spec(&Default::default()),
             "state": args.get("state").unwrap_or(&"running"), "altered": {},
             "outage": args.get("outage").map(|scope| json!({"cause": "", "scope": scope})),
             "report": number(args, "at").map(|segment| json!({"oldest_read": at(segment),
@@ -102,10 +108,18 @@ impl World {
         Ok(())
     }
 
-    fn place(&self, active: &Active, branch: &BranchRow, args: &Args) -> String {
+    fn hosts(&self, args: &Args) -> Vec<Host> {
         let others = self.agents.iter().filter(|it| Some(&it.0.as_str()) != args.get("not"));
-        let agents = others.map(|(agent, away)| (agent.clone(), away.is_some()));
-        placement::choose(agents, active, branch.id)
+        let host = |(name, away): (&Name, &Option<_>)| Host {
+            name: name.clone(),
+            zone: self.zones.get(name).cloned(),
+            is_away: away.is_some(),
+        };
+        others.map(host).collect()
+    }
+
+    fn place(&self, active: &Active, branch: &BranchRow, args: &Args) -> String {
+        placement::choose(&self.hosts(args), active, branch.id)
             .map_or("nowhere".into(), |it| format!("on {it}"))
     }
 
@@ -120,7 +134,7 @@ impl World {
     }
 
     fn reconcile(&self, active: &Active) -> String {
-        let (World { survey, .. }, storage) = (self, &Storage::default());
+        let (World { survey, .. }, storage) = (self, &Default::default());
         let lines = endpoint::unsettled(active, survey, storage).into_iter().map(|(agent, key)| {
             let row = active.endpoint(&key).filter(|row| row.agent == agent);
             match row.and_then(|row| endpoint::next_action(row, survey.compute_of(row), storage)) {
@@ -142,6 +156,11 @@ impl World {
             let mut suspects = detector.suspects(active, survey, |_| has("start_failed"), now);
             suspects.retain(|_| !has("no_quorum"));
             suspects.iter_mut().for_each(|it| it.may_try_a_move &= !has("unreadable"));
+            suspects
+                .iter_mut()
+                .for_each(|it| it.is_host_away = !survey.has_answer_from(&it.primary.agent));
+            let silent_millis = number(args, "silent_millis").unwrap_or(0);
+            let status = BranchStatus { silent_millis, ..status.clone() };
             let answers = suspects.into_iter().map(|it| (it, status.clone()));
             let timing = (now, Duration::from_secs(5));
             Some(match detector.verdicts(answers, |_| has("locked"), timing).pop()? {
@@ -166,7 +185,10 @@ impl World {
         let evidence = retention::Evidence {
             window_start: at(window as u64 / 1_000_000),
             lease_end: at(lease as u64 / 1_000_000),
-            pageservers: vec![Some(&history), second],
+            pageservers: vec![
+                ("pageserver-1".parse().unwrap(), Some(&history)),
+                ("pageserver-2".parse().unwrap(), second),
+            ],
             physical_slots: slots("physical_slot"),
             slot_wal_bytes: number(args, "slot_limit").map_or(u64::MAX, |it| it << 24),
             endpoints,

@@ -108,7 +108,6 @@ pub fn has_room_for_stops(counted: u64, limit: u64, unlogged_bytes: u64) -> bool
 
 #[cfg(test)]
 mod tests {
-    use flint_proto::agent_api::Storage;
     use serde_json::{from_value, json};
 
     use super::*;
@@ -158,7 +157,7 @@ mod tests {
         let (mut account, row) = (Account::default(), endpoint("e", root_branch(), "a"));
         let mut report = |started: i64, now: i64, cpu_seconds: f64| {
             let compute = json!({
-                "tenant": "t", "endpoint": "e", "spec": row.spec(&Storage::default()), "pid": 1,
+                "tenant": "t", "endpoint": "e", "spec": row.spec(&Default::default()), "pid": 1,
                 "state": "running", "altered": {}, "started": {"at": started * SECOND, "seconds": 0},
                 "usage": {"cpu_seconds": cpu_seconds, "memory_bytes": 0, "disk_bytes": 0, "connections": 0},
             });

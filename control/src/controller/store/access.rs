@@ -1,4 +1,4 @@
-//! The rows of tokens and of agents.
+//! The rows of tokens.
 
 use anyhow::Result;
 use flint_control::api::ApiToken;
@@ -41,17 +41,5 @@ impl Store {
     pub fn remove_token(&self, name: &Name) -> ApiResult<()> {
         let existed = self.changes_a_row("DELETE FROM tokens WHERE name = ?", [name.as_str()])?;
         existed.then_some(()).ok_or(ApiError::not_found(format!("there is no token \"{name}\"")))
-    }
-
-    pub fn nodes(&self) -> Result<Vec<(Name, String)>> {
-        self.select("SELECT name, address FROM nodes", [], |row| Ok((parsed(row, 0)?, row.get(1)?)))
-    }
-
-    pub fn save_node(&self, name: &Name, address: &str) -> Result<()> {
-        self.change("INSERT OR REPLACE INTO nodes VALUES (?, ?)", [name.as_str(), address])
-    }
-
-    pub fn remove_node(&self, name: &Name) -> Result<()> {
-        self.change("DELETE FROM nodes WHERE name = ?", [name.as_str()])
     }
 }

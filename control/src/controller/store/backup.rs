@@ -106,8 +106,13 @@ async fn until_it_answers<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -
 fn adapt(store: &Store, agents: &[Name]) -> Result<()> {
     // A tenant that was being made may have been finished since, and must not be purged.
     store.change("DELETE FROM discarded", [])?;
+    // Where the settings list nodes, they replace those of the backup. Any others register again.
+    store.change("UPDATE nodes SET node = json_set(node, '$.in_settings', json('true')) WHERE node ->> 'role' != 'agent'", [])?;
     let (mut rows, nodes) = (store.all_endpoints()?, store.nodes()?);
-    rows.retain(|row| !agents.contains(&row.agent) && nodes.iter().all(|it| it.0 != row.agent));
+    rows.retain(|row| {
+        !agents.contains(&row.agent)
+            && nodes.iter().all(|it| it.name != row.agent || it.in_settings)
+    });
     let moved = rows.into_iter().zip(agents.iter().cycle().cloned());
     store.save_endpoints(&Vec::from_iter(moved.map(|(row, agent)| EndpointRow { agent, ..row })))
 }

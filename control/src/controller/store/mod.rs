@@ -7,6 +7,7 @@ mod audit;
 pub mod backup;
 mod branches;
 mod endpoints;
+mod layout;
 mod passwords;
 mod role_passwords;
 mod seal;
@@ -27,12 +28,13 @@ pub use self::seal::Keys;
 use crate::model::{Access, Active};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 5] = [
+const MIGRATIONS: [&str; 6] = [
     include_str!("schema.sql"),
     include_str!("schema-2.sql"),
     include_str!("schema-3.sql"),
     include_str!("schema-4.sql"),
     include_str!("schema-5.sql"),
+    include_str!("schema-6.sql"),
 ];
 
 type Read<T> = fn(&Row) -> Result<T>;
@@ -231,7 +233,7 @@ mod tests {
         let path = dir.path().join("controller.db");
         Store::for_test(dir.path()).db.lock().pragma_update(None, "user_version", 99).unwrap();
         let error = format!("{:#}", Store::open(&path, &Keys::new(&[])).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 5"), "{error}");
+        assert!(error.contains("has version 99, and this build reads version 6"), "{error}");
     }
 
     #[test]

@@ -1,0 +1,60 @@
+//! Keeping each page server at the tenants that are placed on it, and noting which are silent.
+//!
+//! A page server may come back with an empty disk, or with an old copy of it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use flint_proto::agent_api::Name;
+use flint_service::{ApiResult, RepeatedErrorLog};
+use tokio::task::JoinHandle;
+
+use crate::actuate::{Fleet, stored_branches};
+use crate::model::ActiveTenant;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const CALL_WAIT: Duration = Duration::from_secs(2);
+
+/// Each server has tasks of its own, so that one that hangs holds up no other.
+pub async fn forever(fleet: Arc<Fleet>) {
+    let mut error_log = RepeatedErrorLog::new("compare the page servers with the database");
+    let mut tasks = HashMap::<Name, JoinHandle<()>>::new();
+    loop {
+        tasks.retain(|_, task| !task.is_finished());
+        for (name, tenants) in
+            error_log.note(stored_branches::by_server(&fleet)).unwrap_or_default()
+        {
+            tokio::spawn(note_reach(fleet.clone(), name.clone()));
+            let fleet = fleet.clone();
+            tasks.entry(name.clone()).or_insert_with(|| {
+                tokio::spawn(async move {
+                    if let Err(error) = mend(&fleet, &name, &tenants).await {
+                        tracing::info!("{name} differs from the database for now: {error}");
+                    }
+                })
+            });
+        }
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+/// A server that says it is not ready gets no more tenants, but is never taken for lost.
+async fn note_reach(fleet: Arc<Fleet>, name: Name) {
+    let Some(server) = fleet.storage.pageserver(&name) else { return };
+    let health = server.0.health().timeout(CALL_WAIT).await;
+    let mut silent = fleet.storage.silent.lock();
+    match health.map_err(|error| error.status()) {
+        Ok(()) => drop(silent.remove(&name)),
+        Err(Some(_)) => drop(silent.insert(name, Instant::now())),
+        Err(None) => drop(silent.entry(name).or_insert_with(Instant::now)),
+    }
+}
+
+async fn mend(fleet: &Fleet, name: &Name, tenants: &[Arc<ActiveTenant>]) -> ApiResult<()> {
+    let Some(server) = fleet.storage.pageserver(name) else { return Ok(()) };
+    let Ok(known) = server.branches().timeout(CALL_WAIT).await else { return Ok(()) };
+    let failures = stored_branches::attach_all(fleet, &server, tenants, &known).await?;
+    failures.iter().for_each(|error| tracing::info!("{error}"));
+    stored_branches::remove_strays(fleet, (name, &server), &known).await
+}

@@ -1,0 +1,91 @@
+//! A service's side of [`flint_proto::node_api`].
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use flint_proto::agent_api::Name;
+use flint_proto::node_api::{NodeKind, Registration, STORAGE_NAME};
+use flint_service::{RepeatedErrorLog, Token, tls};
+use reqwest::Method;
+
+use crate::call::Client;
+
+const RETRY_PAUSE_MIN: Duration = Duration::from_millis(20);
+/// A controller that has lost a registration gets it again within this time.
+const INTERVAL: Duration = Duration::from_secs(5);
+/// Services start in any order, so a controller that is away is reported only after this long.
+const QUIET_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Debug, clap::Args)]
+pub struct RegistrationSettings {
+    /// The origin of each controller, such as http://127.0.0.1:7400; with one, this service registers itself
+    #[arg(long, value_name = "URL")]
+    controller: Vec<String>,
+    /// The authority that signed the controllers' certificate [default: the machine's]
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<String>,
+    /// Its name among the nodes [default: ROLE-ID, or for an agent the host's name]
+    #[arg(long)]
+    name: Option<Name>,
+    /// The rack or availability zone that it is in
+    #[arg(long)]
+    zone: Option<Name>,
+    /// The host name or IP address at which the others reach it [default: the one it listens on, or else the host's name]
+    #[arg(long, value_name = "HOST")]
+    advertise_host: Option<String>,
+}
+
+impl RegistrationSettings {
+    /// The address at which the others reach a port that listens on `local`.
+    pub fn address(&self, local: SocketAddr) -> anyhow::Result<String> {
+        let host = match self.advertise_host.clone() {
+            Some(host) if host.contains(':') && !host.starts_with('[') => format!("[{host}]"),
+            Some(host) => host,
+            None if local.ip().is_unspecified() => dns_lookup::get_hostname()?,
+            None => return Ok(local.to_string()),
+        };
+        Ok(format!("{host}:{}", local.port()))
+    }
+
+    /// Keeps the service registered for as long as it runs, if there is a controller to tell.
+    /// `node` is given without its zone.
+    pub fn start(self, token_file: PathBuf, node: Registration) -> anyhow::Result<()> {
+        let Some(first) = self.controller.first().filter(|it| !it.is_empty()) else {
+            return Ok(());
+        };
+        let default = match node.kind.id() {
+            Some(id) => format!("{}-{id}", node.kind.role()),
+            None => dns_lookup::get_hostname()?.split('.').take(1).collect(),
+        };
+        let name = self.name.map_or_else(|| default.parse(), Ok).context("give it a --name")?;
+        let client = Client::for_api(first, Token::random(), tls::chosen(&self.ca_file))?;
+        let (path, node) = (format!("/node/{name}"), Registration { zone: self.zone, ..node });
+        tokio::spawn(async move {
+            let (mut error_log, started) = (RepeatedErrorLog::new("register"), Instant::now());
+            // An agent can be given its token after it has started.
+            let token = loop {
+                match Token::load(&token_file) {
+                    Ok(own) if node.kind == NodeKind::Agent => break own,
+                    Ok(storage) => break storage.for_agent(STORAGE_NAME),
+                    Err(_) => tokio::time::sleep(INTERVAL / 10).await,
+                }
+            };
+            let (controller, mut is_known) =
+                (client.with_token(token).server(&self.controller[0]), false);
+            loop {
+                match controller.call(Method::PUT, &path).json(&node).timeout(INTERVAL).await {
+                    // Nothing depends on a repetition.
+                    Err(error)
+                        if error.is_transient() && (is_known || started.elapsed() < QUIET_TIME) => {
+                    }
+                    outcome => is_known = error_log.note(outcome).is_some(),
+                }
+                let pause = (started.elapsed() / 8).clamp(RETRY_PAUSE_MIN, INTERVAL);
+                tokio::time::sleep(if is_known { INTERVAL } else { pause }).await;
+            }
+        });
+        Ok(())
+    }
+}
