@@ -27,7 +27,6 @@
 
 #include "branch_end.h"
 #include "counters.h"
-#include "flint.h"
 #include "shared.h"
 #include "wire.h"
 
@@ -68,7 +67,7 @@ static void check_for_interrupts(void);
 
 static Questions *questions;
 static uint32 wait_event;
-static Wire wire = {"FLFR", 1, SILENCE_MS_MAX, check_for_interrupts};
+static Wire wire = {"FLFR", 1, PORT_PUSH, SILENCE_MS_MAX, check_for_interrupts};
 static uint32 connected_member;
 
 static void
@@ -89,7 +88,7 @@ monotonic_us(void)
 static bool
 is_connected(void)
 {
-	return wire.connected && connected_member == pg_atomic_read_u32(&questions->member);
+	return wire_is_usable(&wire) && connected_member == pg_atomic_read_u32(&questions->member);
 }
 
 /*
@@ -109,7 +108,7 @@ static bool
 connect_to_member(void)
 {
 	connected_member = pg_atomic_read_u32(&questions->member);
-	return wire_connect(&wire, flint_safekeepers, connected_member);
+	return wire_connect(&wire, connected_member);
 }
 
 /* A TLS handshake takes milliseconds, so a session makes it before others depend on it. */
@@ -147,7 +146,6 @@ ask_member(bool wants_promise, Answer *answer)
 static Answer
 ask_leader(bool wants_promise)
 {
-	int			members = wire_count_addresses(flint_safekeepers);
 	Answer		answer;
 
 	/* The failure of an old connection says little, because the leader closes idle ones. */
@@ -156,7 +154,7 @@ ask_leader(bool wants_promise)
 	for (int failures = 1; !connect_to_member() || !ask_member(wants_promise, &answer); failures++)
 	{
 		leave_member(0, 0);
-		if (failures % members == 0)
+		if (failures % node_map_count(PORT_PUSH) == 0)
 		{
 			(void) WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, Min(failures, RETRY_PAUSE_MS_MAX), wait_event);
 			pgstat_report_wait_start(wait_event);

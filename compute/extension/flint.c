@@ -37,8 +37,10 @@
 #include "local_cache.h"
 #include "login_check.h"
 #include "lsn_wait.h"
+#include "node_map.h"
 #include "oldest_snapshot.h"
 #include "page_client.h"
+#include "page_servers.h"
 #include "pusher.h"
 #include "quorum.h"
 #include "relations.h"
@@ -54,9 +56,6 @@
 #include "versions.h"
 
 PG_MODULE_MAGIC_EXT(.name = "flint", .version = "1.0");
-
-char	   *flint_pageservers;
-char	   *flint_safekeepers;
 
 uint8		flint_tenant[FLINT_ID_BYTES];
 uint8		flint_branch[FLINT_ID_BYTES];
@@ -90,10 +89,6 @@ define_settings(void)
 	define_string("flint.epoch", "The epoch in which this primary writes.", &epoch_setting);
 	define_string("flint.epoch_start", "The LSN at which that epoch begins.",
 				  &epoch_start_setting);
-	define_string("flint.pageservers", "The page servers, as a list of host:port.",
-				  &flint_pageservers);
-	define_string("flint.safekeepers", "The safekeepers, as a list of host:port.",
-				  &flint_safekeepers);
 
 	/* A compute cannot recover from its own data directory, so the agent restarts it. */
 	SetConfigOption("restart_after_crash", "off", PGC_POSTMASTER, PGC_S_OVERRIDE);
@@ -139,8 +134,6 @@ check_start_bundle(void)
 	parse_id("flint.branch", branch_setting, flint_branch);
 	flint_start_lsn = get_controlfile(DataDir, &crc_ok)->checkPointCopy.redo;
 
-	if (flint_pageservers[0] == '\0' || flint_safekeepers[0] == '\0')
-		refuse(errmsg("\"flint.pageservers\" and \"flint.safekeepers\" must be set"));
 	if (max_worker_processes < FLINT_WORKERS_NEEDED)
 		refuse(errmsg("\"max_worker_processes\" must be at least %d on Flint", FLINT_WORKERS_NEEDED));
 	if (wal_level == WAL_LEVEL_MINIMAL)
@@ -193,7 +186,9 @@ start_compute(void)
 	fresh_reads_start();
 	held_start();
 	local_cache_start();
+	node_map_start();
 	page_client_start();
+	page_servers_start();
 	quorum_start();
 	relations_start();
 	report_start();
@@ -282,7 +277,8 @@ _PG_init(void)
 	held_install();
 	relations_install();
 	versions_install();
-	page_client_install();
+	node_map_install();
+	page_servers_install();
 	slru_install();
 	replay_install();
 	epoch_install();

@@ -16,10 +16,7 @@
 /* Our files, relative to the data directory */
 #define FLINT_DIR "flint"
 
-extern char *flint_pageservers;
-extern char *flint_safekeepers;
-
-/* The rest is fixed in the postmaster and inherited by every process. */
+/* These are fixed in the postmaster and inherited by every process. */
 extern uint8 flint_tenant[FLINT_ID_BYTES];
 extern uint8 flint_branch[FLINT_ID_BYTES];
 extern XLogRecPtr flint_start_lsn;	/* invalid if this is not a compute */

@@ -31,8 +31,10 @@
 #include "kept.h"
 #include "local_cache.h"
 #include "login_check.h"
+#include "node_map.h"
 #include "oldest_snapshot.h"
 #include "orders.h"
+#include "page_servers.h"
 #include "report.h"
 #include "tenant_limits.h"
 #include "versions.h"
@@ -87,6 +89,31 @@ replace_silent_receiver(void)
 	}
 }
 
+/* Restarts a WAL receiver whose safekeeper has left the map, or which may be connecting to one. */
+static void
+move_receiver(void)
+{
+	static uint32 map = 1;		/* the postmaster's */
+	char		host[NI_MAXHOST];
+	int			port;
+	pid_t		pid;
+
+	if (map == node_map_changes())
+		return;
+	map = node_map_changes();
+
+	SpinLockAcquire(&WalRcv->mutex);
+	pid = WalRcv->pid;
+	strcpy(host, WalRcv->ready_to_display ? WalRcv->sender_host : "");
+	port = WalRcv->sender_port;
+	SpinLockRelease(&WalRcv->mutex);
+	if (pid != 0 && !node_map_has_replication(host, port))
+	{
+		ereport(LOG, errmsg("trying another safekeeper, because the branch's have changed"));
+		kill(pid, SIGTERM);
+	}
+}
+
 /*
  * Requests a checkpoint when full_page_writes has been turned on.  A page that
  * has changed since the last checkpoint gets no image until the next, which
@@ -110,6 +137,7 @@ report(void)
 	disk_share_check();
 	full_disk_check_own();
 	login_check_continue();
+	page_servers_probe_if_due();
 	report_write(warm_continue());
 	reported_at = GetCurrentTimestamp();
 }
@@ -145,15 +173,16 @@ note_new_file(SIGNAL_ARGS)
 }
 
 /*
- * The agent renames its requests into the data directory.  If we are not told
- * of one, it waits for the round's end.  Unlike inotify, this way of being told
- * has no limit for each user.
+ * The agent renames its requests into the data directory, and rewrites the node
+ * map.  If we are not told of that, it waits for the round's end.  Unlike
+ * inotify, this way of being told has no limit for each user.
  */
 static void
 watch_for_requests(void)
 {
 	pqsignal(SIGIO, note_new_file);
 	(void) fcntl(BasicOpenFile(".", O_RDONLY | O_CLOEXEC), F_NOTIFY, DN_RENAME | DN_MULTISHOT);
+	(void) fcntl(BasicOpenFile(NODE_MAP_DIR, O_RDONLY | O_CLOEXEC), F_NOTIFY, DN_MODIFY | DN_MULTISHOT);
 }
 
 /*
@@ -174,6 +203,7 @@ rest(void)
 
 		has_new_file = false;
 		ResetLatch(MyLatch);
+		move_receiver();
 		orders_carry_out();
 		activity_close_if_asked();
 		if (was_request)

@@ -14,7 +14,6 @@
 
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
-#include "access/xlogrecovery.h"
 #include "libpq-fe.h"
 #include "miscadmin.h"
 #include "pgstat.h"
@@ -23,10 +22,15 @@
 #include "utils/timestamp.h"
 
 #include "flint.h"
+#include "node_map.h"
 #include "shared.h"
 
-/* Each attempt picks a safekeeper at random. */
-#define ATTEMPTS 5
+/*
+ * Each attempt picks a safekeeper at random.  We soon give up on those that
+ * refuse the request, and wait longer for the branch to be served at all.
+ */
+#define REFUSALS_MAX 5
+#define OUTAGE_MS_MAX 60000
 #define RETRY_PAUSE_MS 200
 #define SILENCE_MS_MAX 10000
 #define WAIT_SLICE_MS 200
@@ -84,11 +88,24 @@ await_input(PGconn *connection, TimestampTz progress_at)
 	CHECK_FOR_INTERRUPTS();
 	(void) poll(&socket, 1, WAIT_SLICE_MS);
 	return PQconsumeInput(connection) &&
+		node_map_has_replication(PQhost(connection), atoi(PQport(connection))) &&
 		!TimestampDifferenceExceeds(progress_at, GetCurrentTimestamp(), SILENCE_MS_MAX);
 }
 
-/* Extends what is fetched towards "end", until the connection fails. */
-static void
+/* Takes the next result, which puts the safekeeper's error, if any, in the connection's message. */
+static bool
+is_refusal(PGconn *connection)
+{
+	PGresult   *result = PQgetResult(connection);
+	const char *state = PQresultErrorField(result, PG_DIAG_SQLSTATE);
+	bool		refuses = state != NULL && strncmp(state, "57", 2) != 0;
+
+	PQclear(result);
+	return refuses;
+}
+
+/* Extends what is fetched towards "end", until the connection fails.  Returns whether it was refused. */
+static bool
 stream(PGconn *connection, XLogRecPtr end)
 {
 	TimestampTz progress_at = GetCurrentTimestamp();
@@ -96,11 +113,12 @@ stream(PGconn *connection, XLogRecPtr end)
 
 	snprintf(command, sizeof(command), "START_REPLICATION %X/%X", LSN_FORMAT_ARGS(fetched_end));
 	if (!PQsendQuery(connection, command))
-		return;
+		return false;
 	while (PQisBusy(connection))
 		if (!await_input(connection, progress_at))
-			return;
-	PQclear(PQgetResult(connection));
+			return false;
+	if (is_refusal(connection))
+		return true;
 
 	while (fetched_end < end)
 	{
@@ -119,27 +137,28 @@ stream(PGconn *connection, XLogRecPtr end)
 		}
 		PQfreemem(message);
 	}
-
-	/* This puts the safekeeper's error, if any, in the connection's message. */
-	if (fetched_end < end && !PQisBusy(connection))
-		PQclear(PQgetResult(connection));
+	return fetched_end < end && !PQisBusy(connection) && is_refusal(connection);
 }
 
 static void
 fetch_until(XLogRecPtr end)
 {
-	const char *const names[] = {"dbname", "replication", "connect_timeout", NULL};
-	const char *const values[] = {PrimaryConnInfo, "true", "2", NULL};
+	TimestampTz began = GetCurrentTimestamp();
+	volatile int refusals = 0;
 
-	for (int attempt = 1; fetched_end < end; attempt++)
+	while (fetched_end < end)
 	{
-		PGconn	   *connection = PQconnectdbParams(names, values, true);
+		const char *const names[] = {"dbname", "replication", "connect_timeout", NULL};
+		char	   *conninfo = node_map_conninfo();
+		PGconn	   *connection = PQconnectdbParams(names, (const char *[]) {conninfo, "true", "2", NULL}, true);
 
+		pfree(conninfo);
 		PG_TRY();
 		{
 			if (PQstatus(connection) == CONNECTION_OK)
-				stream(connection, end);
-			if (fetched_end < end && attempt == ATTEMPTS)
+				refusals += stream(connection, end);
+			if (fetched_end < end &&
+				(refusals == REFUSALS_MAX || TimestampDifferenceExceeds(began, GetCurrentTimestamp(), OUTAGE_MS_MAX)))
 				ereport(ERROR,
 						errcode(ERRCODE_CONNECTION_FAILURE),
 						errmsg("could not get the WAL at %X/%X from a safekeeper",
@@ -152,7 +171,7 @@ fetch_until(XLogRecPtr end)
 		}
 		PG_END_TRY();
 		if (fetched_end < end)
-			pg_usleep(attempt * RETRY_PAUSE_MS * 1000L);
+			pg_usleep(RETRY_PAUSE_MS * 1000L);
 		CHECK_FOR_INTERRUPTS();
 	}
 }

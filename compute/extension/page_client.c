@@ -6,7 +6,7 @@
  * for read-ahead wait in a queue, and are received into their own memory when a
  * later reply is wanted.  A request is safe to repeat, so after any failure we
  * drop the connection, with the runs that are in flight, and try the next
- * server.
+ * server that page_servers.c chooses.
  *
  * SLRU reads and truncation reach this code in critical sections, so it does
  * not allocate.
@@ -25,9 +25,9 @@
 
 #include "counters.h"
 #include "epoch.h"
-#include "flint.h"
 #include "oldest_snapshot.h"
 #include "page_client.h"
+#include "page_servers.h"
 #include "quorum.h"
 #include "report.h"
 #include "shared.h"
@@ -38,7 +38,9 @@
 
 /* The first timeout if there are several servers.  It doubles each time that all were tried. */
 #define REPLY_TIMEOUT_MS_MIN 1000
+#define PROBE_TIMEOUT_MS 250
 #define RETRY_PAUSE_MS_MAX 200
+#define PAUSE_SLICE_MS 10
 #define COMPLAINT_INTERVAL_MS 10000
 
 #define TAG_WELCOME 'K'
@@ -85,15 +87,13 @@ typedef enum Outcome
 	OUTCOME_GIVE_UP,
 } Outcome;
 
-static void handle_interrupts(void);
+static void keep_waiting(void);
 
-static Wire wire = {"FLPG", 3, REPLY_TIMEOUT_MS_MAX, handle_interrupts};
-static int	server_count;
-static unsigned server_choice;
+static Wire wire = {"FLPG", 3, PORT_PAGES, REPLY_TIMEOUT_MS_MAX, keep_waiting};
 static uint32 wait_event;
 
-/* The server that last answered when another had not.  New connections go there. */
-static pg_atomic_uint32 *good_server;
+/* How long the request in progress waits for a server, if there is another to try */
+static int	patience_ms;
 
 /* How many of our caller's holds on interrupts are safe to override */
 static uint32 harmless_holds;
@@ -108,17 +108,8 @@ static PageRun *runs[RUNS_IN_FLIGHT_MAX];
 static int	run_count;
 
 void
-page_client_install(void)
-{
-	shared_request("flint page server", sizeof(*good_server), &good_server);
-}
-
-void
 page_client_start(void)
 {
-	/* Start with an arbitrary server, so that computes spread over all of them. */
-	pg_atomic_init_u32(good_server, MyProcPid);
-	server_count = wire_count_addresses(flint_pageservers);
 	wait_event = WaitEventExtensionNew("FlintPageServer");
 }
 
@@ -165,6 +156,14 @@ handle_interrupts(void)
 	InterruptHoldoffCount = held;
 }
 
+/* A second server can join the map while we wait for the only one. */
+static void
+keep_waiting(void)
+{
+	wire.timeout_ms = node_map_count(PORT_PAGES) > 1 ? patience_ms : REPLY_TIMEOUT_MS_MAX;
+	handle_interrupts();
+}
+
 /* Lets a cancel through while the storage manager waits for a process or makes many requests. */
 void
 page_client_allow_cancel(void)
@@ -185,10 +184,10 @@ static void
 begin_use(char tag)
 {
 	harmless_holds = (tag == 'R' || tag == 'S' || tag == 'U');
-	wire.timeout_ms = server_count > 1 ? REPLY_TIMEOUT_MS_MIN : REPLY_TIMEOUT_MS_MAX;
+	patience_ms = REPLY_TIMEOUT_MS_MIN;
 
 	/* After a promotion, requests must fail if the new epoch is fenced. */
-	if (in_use || !wire.connected || wire.epoch != epoch_current())
+	if (in_use || !wire_is_usable(&wire) || wire.epoch != epoch_current())
 		disconnect();
 	in_use = true;
 
@@ -261,14 +260,14 @@ receive_oldest_run(void)
 }
 
 static Outcome
-try_request(char tag, Version version, const void *body, Size bytes, Reply *reply)
+try_request(int server, char tag, Version version, const void *body, Size bytes, Reply *reply)
 {
 	if (!wire.connected)
 	{
 		Reply		welcome = {TAG_WELCOME};
 		Outcome		outcome = OUTCOME_RETRY;
 
-		if (wire_connect(&wire, flint_pageservers, server_choice))
+		if (wire_connect(&wire, server))
 			outcome = receive(&welcome);
 		if (outcome != OUTCOME_DONE)
 			return outcome;
@@ -281,42 +280,63 @@ try_request(char tag, Version version, const void *body, Size bytes, Reply *repl
 	return wire.connected ? receive(reply) : OUTCOME_RETRY;
 }
 
+/* Sleeps, but not past a change of the node map. */
+static void
+pause_for(int milliseconds, uint32 map)
+{
+	pgstat_report_wait_start(wait_event);
+	for (; milliseconds > 0 && map == node_map_changes(); milliseconds -= PAUSE_SLICE_MS)
+		pg_usleep(Min(milliseconds, PAUSE_SLICE_MS) * 1000L);
+}
+
+/* Goes round the servers until one answers.  A new node map begins a new round. */
 static void
 request(char tag, Version version, const void *body, Size bytes, Reply *reply)
 {
 	TimestampTz complained_at = 0;
 	int			pause_ms = 0;
-	int			failures = 0;
+	bool		has_failed = false;
 	char		verdict[sizeof(wire.address) + sizeof(wire.error) + 32];
-	int			last_chance = INT_MAX;
+	uint32		map = node_map_changes();
+
+	/* These have a bit for each position in the map: tried in this round, and since a verdict. */
+	uint32		tried = 0;
+	uint32		tried_since = 0;
 
 	request_lsn = version.lsn;
 	release_wal(version);
 	begin_use(tag);
-	if (!wire.connected)
-		server_choice = pg_atomic_read_u32(good_server);
+	if (wire.connected && run_count == 0 && page_servers_should_leave(wire.address))
+		disconnect();
 	for (;;)
 	{
+		bool		is_old = wire.connected;
+		int			server = is_old ? node_map_find(PORT_PAGES, wire.address) : page_servers_choose(tried);
 		Outcome		outcome;
 
 		pgstat_report_wait_start(wait_event);
-		outcome = try_request(tag, version, body, bytes, reply);
+		outcome = try_request(Max(server, 0), tag, version, body, bytes, reply);
 		if (outcome == OUTCOME_DONE)
 			break;
-
 		disconnect();
-		failures++;
 
-		/* Only this server may have the problem, so each of the others gets one try. */
-		if (outcome == OUTCOME_GIVE_UP)
+		/* The loss of an old connection says little, because a server closes idle ones for room. */
+		if (is_old && outcome == OUTCOME_RETRY && !wire.has_timed_out)
+			continue;
+		has_failed = true;
+		page_servers_note_failure(wire.address);
+		if (server >= 0 && map == node_map_changes())
 		{
-			snprintf(verdict, sizeof(verdict), "%s could not answer: %s", wire.address, wire.error);
-			last_chance = Min(last_chance, failures + server_count - 1);
+			tried |= 1U << server;
+
+			/* Only this server may have the problem, so each of the others gets one try. */
+			if (outcome == OUTCOME_GIVE_UP)
+				snprintf(verdict, sizeof(verdict), "%s could not answer: %s", wire.address, wire.error);
+			if (outcome == OUTCOME_GIVE_UP || tried_since != 0)
+				tried_since |= 1U << server;
+			if (page_servers_choose(tried_since) < 0)
+				ereport(ERROR, errcode(ERRCODE_IO_ERROR), errmsg("page server %s", verdict));
 		}
-		if (failures == last_chance)
-			ereport(ERROR, errcode(ERRCODE_IO_ERROR), errmsg("page server %s", verdict));
-		if (failures % server_count == 0)
-			wire.timeout_ms = Min(2 * wire.timeout_ms, REPLY_TIMEOUT_MS_MAX);
 
 		if (TimestampDifferenceExceeds(complained_at, GetCurrentTimestamp(), COMPLAINT_INTERVAL_MS))
 		{
@@ -325,18 +345,27 @@ request(char tag, Version version, const void *body, Size bytes, Reply *reply)
 					errhidestmt(true), errhidecontext(true));
 			complained_at = GetCurrentTimestamp();
 		}
-		server_choice++;
-		pgstat_report_wait_start(wait_event);
-		pg_usleep(pause_ms * 1000L);
-		pause_ms = Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);
+		if (page_servers_choose(tried) < 0)
+		{
+			tried = tried_since;
+			patience_ms = Min(2 * patience_ms, REPLY_TIMEOUT_MS_MAX);
+			pause_for(pause_ms, map);
+			pause_ms = Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);
+		}
+		if (map != node_map_changes())
+		{
+			map = node_map_changes();
+			tried = tried_since = pause_ms = 0;
+			patience_ms = REPLY_TIMEOUT_MS_MIN;
+		}
 		shared_exit_if_postmaster_died();
 		handle_interrupts();
 	}
 	pgstat_report_wait_end();
 	in_use = false;
 	request_lsn = PG_UINT64_MAX;
-	if (failures > 0)
-		pg_atomic_write_u32(good_server, server_choice);
+	if (has_failed)
+		page_servers_note_recovery(wire.address);
 }
 
 /*
@@ -467,4 +496,24 @@ page_client_await_run(PageRun *run)
 		receive_oldest_run();
 	pgstat_report_wait_end();
 	in_use = false;
+
+	/* The read that follows should not wait for the same server again. */
+	if (wire.has_timed_out)
+		page_servers_note_failure(wire.address);
+}
+
+/* Does this server answer promptly, as of the newest WAL that it can have? */
+bool
+page_client_probe(int server)
+{
+	RelFileLocator nothing = {0};
+	BlockNumber sizes[MAX_FORKNUM + 1];
+	Reply		reply = {'s', sizes, sizeof(sizes)};
+	Version		version = version_of_everything();
+
+	if (!RecoveryInProgress())
+		version.unchanged_since = quorum_lsn();
+	patience_ms = PROBE_TIMEOUT_MS;
+	disconnect();
+	return try_request(server, 'S', version, &nothing, sizeof(nothing), &reply) == OUTCOME_DONE;
 }

@@ -45,7 +45,6 @@ typedef struct PageRun
 	char	   *pages;
 } PageRun;
 
-extern void page_client_install(void);
 extern void page_client_start(void);
 extern void page_client_allow_cancel(void);
 
@@ -60,6 +59,8 @@ extern Usage page_client_usage(Oid database, Oid tablespace);
 /* These make a single attempt, and leave the run empty if it fails. */
 extern void page_client_send_run(PageRun *run, Version version);
 extern void page_client_await_run(PageRun *run);
+
+extern bool page_client_probe(int server);
 
 /* read_ahead.c */
 extern void read_ahead_hint(const BufferTag *first, int count);

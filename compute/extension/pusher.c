@@ -33,7 +33,6 @@
 
 #include "commit_order.h"
 #include "feedback.h"
-#include "flint.h"
 #include "full_disk.h"
 #include "pusher.h"
 #include "quorum.h"
@@ -56,7 +55,6 @@
 #define GATHER_MS_MAX 2
 
 #define SILENCE_MS_MAX 2500
-#define KEEPALIVE_INTERVAL_MS 400
 #define RETRY_PAUSE_MS_MAX 50
 #define COMPLAINT_INTERVAL_MS 10000
 
@@ -70,8 +68,11 @@
 /* WAL that waits this long, which is longer than an election, counts as an outage. */
 #define OUTAGE_MS 3000
 
-/* With max_wal_senders = 0 nothing announces a flush that nobody waits for. */
-#define IDLE_WAIT_MS 200
+/*
+ * The controller replaces a primary that the leader has not heard for about a
+ * second.  This also bounds the wait for a flush that nothing announces.
+ */
+#define KEEPALIVE_INTERVAL_MS 200
 
 #define TAG_APPEND 'A'
 #define TAG_KEEPALIVE 'K'
@@ -104,14 +105,14 @@ typedef struct Shared
 static void exit_if_done(void);
 
 static Shared *shared;
-static Wire wire = {"FLWP", 2, SILENCE_MS_MAX, exit_if_done};
+static Wire wire = {"FLWP", 2, PORT_PUSH, SILENCE_MS_MAX, exit_if_done};
 static XLogReaderState *reader;
 static char *wal;
 
 /* Invariant: quorum_lsn() <= sent <= the local flush position */
 static XLogRecPtr sent;
 static TimestampTz heard_at;
-static TimestampTz keepalive_at;
+static TimestampTz keepalive_due;
 static uint64 window;
 
 /* The last member that was tried will not take our WAL, however long we wait. */
@@ -323,6 +324,8 @@ push(WaitEventSet *events)
 
 		ResetLatch(MyLatch);
 		exit_if_done();
+		if (!wire_is_usable(&wire))
+			return;
 
 		/* Prepare before reading the flush position, so that no flush is missed. */
 		ConditionVariablePrepareToSleep(&WalSndCtl->wal_flush_cv);
@@ -336,7 +339,11 @@ push(WaitEventSet *events)
 				gather_commits();
 		}
 		else
-			(void) WaitEventSetWait(events, IDLE_WAIT_MS, &event, 1, PG_WAIT_EXTENSION);
+		{
+			long		wait_ms = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), keepalive_due);
+
+			(void) WaitEventSetWait(events, Min(wait_ms, KEEPALIVE_INTERVAL_MS), &event, 1, PG_WAIT_EXTENSION);
+		}
 
 		/* A set latch hides a readable socket, so ask the socket itself. */
 		while (wire_has_input(&wire))
@@ -348,11 +355,13 @@ push(WaitEventSet *events)
 			wire_fail(&wire, "no answer in %d ms", SILENCE_MS_MAX);
 			return;
 		}
-		if (TimestampDifferenceExceeds(keepalive_at, now, KEEPALIVE_INTERVAL_MS))
+
+		/* The second condition is for a clock that has been set back. */
+		if (now >= keepalive_due || keepalive_due > TimestampTzPlusMilliseconds(now, KEEPALIVE_INTERVAL_MS))
 		{
 			if (!wire_send(&wire, TAG_KEEPALIVE, NULL, 0, NULL, 0))
 				return;
-			keepalive_at = now;
+			keepalive_due = TimestampTzPlusMilliseconds(now, KEEPALIVE_INTERVAL_MS);
 		}
 	}
 }
@@ -365,7 +374,7 @@ push_to_member(unsigned member)
 
 	sent = InvalidXLogRecPtr;
 	refused = false;
-	if (!wire_connect(&wire, flint_safekeepers, member) || !receive_progress())
+	if (!wire_connect(&wire, member) || !receive_progress())
 		return;
 	ereport(LOG,
 			errmsg("pushing WAL to safekeeper %s from %X/%X in epoch " UINT64_FORMAT,
@@ -419,7 +428,7 @@ flint_pusher_main(Datum argument)
 
 		/* The leader's refusal says more than the other members' answer that they do not lead. */
 		if (refused)
-			explained_until = member + wire_count_addresses(flint_safekeepers);
+			explained_until = member + node_map_count(PORT_PUSH);
 		if (refused || member >= explained_until)
 			shared_text_set(&shared->error, error);
 		pause_ms = quorum_lsn() > before ? 0 : Min(2 * pause_ms + 1, RETRY_PAUSE_MS_MAX);

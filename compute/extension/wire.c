@@ -29,7 +29,7 @@
 #define TOKEN_FILE "flint_token"
 #define TOKEN_BYTES_MAX 512
 #define TAG_HELLO 'H'
-#define WAIT_SLICE_MS 200
+#define WAIT_SLICE_MS 50
 #define CONNECT_TIMEOUT_MS 2000
 
 typedef struct pg_attribute_packed() FrameHeader
@@ -73,6 +73,15 @@ wire_fail(Wire *wire, const char *format,...)
 	return false;
 }
 
+/* Is there a connection, to a server that is still in the node map?  Any other is closed. */
+bool
+wire_is_usable(Wire *wire)
+{
+	if (wire->connected && node_map_find(wire->port, wire->address) < 0)
+		return wire_fail(wire, "it no longer stores the branch");
+	return wire->connected;
+}
+
 /*
  * A system call has failed with errno.  Returns whether to repeat it.
  * *waiting_since is 0 when the last call made progress.
@@ -86,11 +95,16 @@ should_repeat(Wire *wire, TimestampTz *waiting_since, int timeout_ms)
 		return wire_fail(wire, "%m");
 	shared_exit_if_postmaster_died();
 	wire->while_waiting();
+	if (!wire_is_usable(wire))
+		return false;
 
 	if (*waiting_since == 0)
 		*waiting_since = GetCurrentTimestamp();
 	else if (TimestampDifferenceExceeds(*waiting_since, GetCurrentTimestamp(), timeout_ms))
+	{
+		wire->has_timed_out = true;
 		return wire_fail(wire, "no answer in %d ms", timeout_ms);
+	}
 	return true;
 }
 
@@ -128,26 +142,6 @@ connect_socket(Wire *wire, const struct addrinfo *peer)
 	return true;
 }
 
-int
-wire_count_addresses(const char *list)
-{
-	int			count = 1;
-
-	for (const char *c = list; *c; c++)
-		count += (*c == ',');
-	return count;
-}
-
-/* Copies one entry of a list that commas separate; choice wraps around. */
-static void
-choose_address(const char *list, unsigned choice, char *address, Size size)
-{
-	for (choice %= wire_count_addresses(list); choice > 0; choice--)
-		list = strchr(list, ',') + 1;
-	list += strspn(list, " ");
-	strlcpy(address, list, Min(size, strcspn(list, ", ") + 1));
-}
-
 /* The agent replaces the credential before it expires, so it is read for each connection. */
 static ssize_t
 read_token(char *token)
@@ -160,35 +154,30 @@ read_token(char *token)
 	return length;
 }
 
-/* Connects to one of the addresses and sends the hello. */
+/* Connects to a server of the node map and sends the hello.  The choice wraps around. */
 bool
-wire_connect(Wire *wire, const char *addresses, unsigned choice)
+wire_connect(Wire *wire, unsigned choice)
 {
 	const struct addrinfo wanted = {.ai_socktype = SOCK_STREAM};
 	static struct addrinfo *peers;	/* static, in case while_waiting throws */
 	char		host[sizeof(wire->address)];
-	char	   *port;
+	const char *port;
 	int			status;
-	bool		bracketed;
 	char		token[TOKEN_BYTES_MAX];
 	ssize_t		token_length;
 	Hello		hello = {.version = wire->version, .epoch = epoch_current()};
 
 	wire_close(wire);
-	choose_address(addresses, choice, wire->address, sizeof(wire->address));
+	strlcpy(wire->address, node_map_address(wire->port, choice), sizeof(wire->address));
 	wire->epoch = hello.epoch;
-
-	bracketed = wire->address[0] == '[';
-	strcpy(host, wire->address + bracketed);
-	port = strrchr(host, ':');
-	if (port == NULL || port == host)
+	wire->has_timed_out = false;
+	if (!node_map_split(wire->address, host, &port))
 		return wire_fail(wire, "the address is not host:port");
-	*(port - bracketed) = '\0';
 
 	if (peers)
 		freeaddrinfo(peers);
 	peers = NULL;
-	status = getaddrinfo(host, port + 1, &wanted, &peers);
+	status = getaddrinfo(host, port, &wanted, &peers);
 	if (status != 0)
 		return wire_fail(wire, "%s", gai_strerror(status));
 	for (struct addrinfo *peer = peers; !connect_socket(wire, peer);)

@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::launch::{self, START_FAILED};
 use crate::run::{CLEAN_STOP_WAIT, Run};
 use crate::settings_check::BAD_SETTING;
-use crate::{access, data_dir, delay, log, orders, reload};
+use crate::{access, data_dir, delay, log, node_map, orders, reload};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -71,11 +71,13 @@ impl Compute {
 
     /// Returns when the compute takes queries with this spec.
     pub async fn start(&mut self, spec: ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
+        let has_moved = self.take_storage(&spec)?;
         self.take_terms(&spec);
         match self.status() {
             Some(status) if status.spec == spec => {
                 if status.state == ComputeState::Running {
-                    if self.still_serves().await? {
+                    // A trial login could wait for the new servers, and the caller must not.
+                    if has_moved || self.still_serves().await? {
                         return Ok(unchanged(status));
                     }
                     // The caller thought that it was running, and did not ask to fence a successor.
@@ -131,6 +133,36 @@ impl Compute {
         result
     }
 
+    /// Gives a running compute the order's storage, and returns whether that was a change. It comes
+    /// before all else, because a reload, a promotion and a clean stop all need storage.
+    fn take_storage(&mut self, order: &ComputeSpec) -> ApiResult<bool> {
+        let (map, is_running) = (node_map::encode(&order.storage)?, self.is_running());
+        let is_due = |run: &&mut Run| {
+            let is_live = is_running && run.is_alive() && run.has_data_dir();
+            is_live && run.spec.branch == order.branch && run.spec.storage != order.storage
+        };
+        let Some(run) = self.run.as_mut().filter(is_due) else { return Ok(false) };
+        let spec = ComputeSpec { storage: order.storage.clone(), ..run.spec.clone() };
+        let write = || {
+            if run.guard.is_some() {
+                self.host.sandbox.update(&spec, run.address, &run.data_dir)?;
+            }
+            node_map::replace(&run.data_dir, &map)
+        };
+        if let Err(error) = write() {
+            // The specs still differ, so the start restarts the compute if it may.
+            tracing::info!("{} cannot take its new storage as it runs: {error:#}", self.key);
+            return Ok(false);
+        }
+        tracing::info!("{} has its new storage", self.key);
+        run.spec = spec;
+        if let Err(error) = run.save(&self.host.layout) {
+            tracing::info!("{error:#}");
+        }
+        self.status.send_replace(Some(run.status()));
+        Ok(true)
+    }
+
     /// Takes the parts of an order that need no reload. They come first, so that nothing that a
     /// tenant does to its data directory can keep a lower limit or a closed destination away.
     fn take_terms(&mut self, order: &ComputeSpec) {
@@ -163,6 +195,7 @@ impl Compute {
         if spec.role != Role::Primary {
             return Err(ApiError::bad_request("a promotion needs the spec of a primary"));
         }
+        self.take_storage(&spec)?;
         let runs = self.is_running();
         let fits = |run: &&mut Run| {
             runs && run.spec.role == Role::Replica && reload::is_same_server(&run.spec, &spec)

@@ -75,10 +75,6 @@ pub fn fixed(
 
     set("flint.tenant", &spec.tenant);
     set("flint.branch", &spec.branch);
-    let pages: Vec<_> = spec.storage.pageservers.iter().map(|it| &*it.pages).collect();
-    let push: Vec<_> = spec.storage.safekeepers.iter().map(|it| &*it.push).collect();
-    set("flint.pageservers", &pages.join(","));
-    set("flint.safekeepers", &push.join(","));
     set("flint.has_parent", &spec.has_parent);
     set("flint.port_is_reused", &spec.port_is_reused);
     set("cluster_name", &dir.file_name().unwrap_or_default().display());
@@ -103,20 +99,15 @@ pub fn fixed(
     all
 }
 
+/// The extension adds the hosts and ports, from the [node map](crate::node_map).
 fn conninfo(spec: &ComputeSpec, endpoint: &str) -> String {
-    let (hosts, ports): (Vec<_>, Vec<_>) = (spec.storage.safekeepers.iter())
-        .map(|it| it.replication.rsplit_once(':').unwrap_or((&it.replication, "")))
-        .map(|(host, port)| (host.trim_matches(['[', ']']), port))
-        .unzip();
     let tls = match flint_service::tls::services() {
         Some(_) => format!("verify-ca sslrootcert={AUTHORITY} sslcertmode=disable"),
         None => "disable".into(),
     };
     format!(
-        "host={} port={} user={} passfile={PASSFILE} load_balance_hosts=random sslmode={tls} \
+        "user={} passfile={PASSFILE} load_balance_hosts=random sslmode={tls} \
          gssencmode=disable application_name={endpoint}",
-        hosts.join(","),
-        ports.join(","),
         spec.branch
     )
 }

@@ -71,13 +71,18 @@ pub fn put(dir: &Path, name: &str, contents: &[u8]) -> anyhow::Result<()> {
     write().with_context(|| format!("cannot write its file {name}"))
 }
 
-/// Reads a file of a running compute, with the time since it changed. The compute can put anything
-/// in its place, so this follows no link on the way from `dir`, and does not wait for a pipe.
-pub fn get(dir: &Path, name: &str, bytes_max: u64) -> io::Result<(Vec<u8>, Duration)> {
+/// Opens a file of a running compute. The compute can put anything in its place, so this follows no
+/// link on the way from `dir`, and does not wait for a pipe.
+pub fn open(dir: &Path, name: &str, access: OFlag) -> io::Result<File> {
     let how = OpenHow::new()
-        .flags(OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC)
+        .flags(access | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC)
         .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
-    let file = File::from(openat2(File::open(dir)?, name, how)?);
+    Ok(File::from(openat2(File::open(dir)?, name, how)?))
+}
+
+/// Reads a file of a running compute, with the time since it changed.
+pub fn get(dir: &Path, name: &str, bytes_max: u64) -> io::Result<(Vec<u8>, Duration)> {
+    let file = open(dir, name, OFlag::O_RDONLY)?;
     let (age, mut bytes) = (file.metadata()?.modified()?.elapsed().unwrap_or_default(), Vec::new());
     file.take(bytes_max).read_to_end(&mut bytes)?;
     Ok((bytes, age))

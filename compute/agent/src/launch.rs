@@ -18,7 +18,7 @@ use crate::file_settings::{self, Verdict};
 use crate::host::Host;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{access, altered, config, data_dir, orders, settings_check};
+use crate::{access, altered, config, data_dir, node_map, orders, settings_check};
 
 pub const START_FAILED: &str = "start_failed";
 const READY_WAIT: Duration = Duration::from_secs(60);
@@ -67,12 +67,13 @@ impl Host {
             altered = spec.branch_settings.clone().merged(&altered).started();
         }
         let started_with = setting_rules::chosen(spec, &altered, &primary_settings);
-        bundle.directories.push(altered::NOTES.into());
+        bundle.directories.extend([altered::NOTES, node_map::FOLDER].map(String::from));
         let mut files = bundle.files;
         files.extend([
             BundleFile::whole(config::MAIN_FILE, config::defaults(spec)),
             BundleFile::whole(config::FIXED_FILE, setting_rules::render(&fixed)),
             BundleFile::whole(config::USERS_FILE, setting_rules::render(&started_with)),
+            BundleFile::whole(node_map::FILE, node_map::encode(&spec.storage)?),
             BundleFile::whole("flint_reserved", setting_rules::reserved_list()),
         ]);
         files.extend(access::files(self, spec)?);

@@ -16,6 +16,7 @@ mod layout;
 mod leftovers;
 mod limits;
 mod log;
+mod node_map;
 mod offline;
 mod orders;
 mod outage;

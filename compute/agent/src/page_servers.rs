@@ -5,20 +5,24 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use flint_client::{Client, Pageserver};
-use flint_proto::agent_api::ComputeStatus;
+use flint_proto::agent_api::{ComputeStatus, Storage};
 use flint_proto::pageserver_api::{ReadPoint, Readable};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 const ANSWER_WAIT: Duration = Duration::from_secs(3);
 
-/// The last answers for each run, by its data directory.
+/// The last answers for each run, by its data directory and the server's address.
 #[derive(Default)]
-pub struct Answers(Mutex<HashMap<PathBuf, Vec<Readable>>>);
+pub struct Answers(Mutex<HashMap<PathBuf, HashMap<String, Readable>>>);
 
 impl Answers {
-    pub fn of(&self, dir: &Path) -> Vec<Readable> {
-        self.0.lock().get(dir).cloned().unwrap_or_default()
+    /// Returns none until each of these servers has been asked. What a server says after the tenant
+    /// has left it must not count as an outage.
+    pub fn of(&self, dir: &Path, storage: &Storage) -> Vec<Readable> {
+        let all = self.0.lock();
+        let answers = storage.pageservers.iter().map(|it| all.get(dir)?.get(&it.http).cloned());
+        answers.collect::<Option<_>>().unwrap_or_default()
     }
 
     /// Asks about all the computes, with one call to each page server.
@@ -42,11 +46,11 @@ impl Answers {
             let answers = call.await.unwrap_or_else(|error| {
                 vec![Readable::Unavailable(error.to_string()); points.len()]
             });
-            dirs.into_iter().zip(answers)
+            dirs.into_iter().zip(answers).map(move |(dir, answer)| (dir, server, answer))
         });
-        let mut all = HashMap::<_, Vec<_>>::new();
-        for (dir, answer) in join_all(calls).await.into_iter().flatten() {
-            all.entry(dir.clone()).or_default().push(answer);
+        let mut all = HashMap::<_, HashMap<_, _>>::new();
+        for (dir, server, answer) in join_all(calls).await.into_iter().flatten() {
+            all.entry(dir.clone()).or_default().insert(server.to_owned(), answer);
         }
         *self.0.lock() = all;
     }

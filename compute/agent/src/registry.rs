@@ -132,7 +132,7 @@ impl Registry {
     fn with_report(&self, status: ComputeStatus) -> ComputeStatus {
         let Some(dir) = &status.dir.clone() else { return status };
         let (report, age) = report::read(dir).unzip();
-        let page_servers = &self.page_servers.of(dir);
+        let page_servers = &self.page_servers.of(dir, &status.spec.storage);
         let noted = status.spec.branch_settings.news_in(&altered::read(dir));
         let status = ComputeStatus { report, altered: status.altered.merged(&noted), ..status };
         let start = status.started.map(|it| UNIX_EPOCH + Duration::from_micros(it.at as u64));

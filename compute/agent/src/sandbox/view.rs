@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 /// A folder in the data directory that only the agent can change.
-pub const FOLDER: &str = "flint_sandbox";
+pub use crate::node_map::FOLDER;
+
 pub const POLICY: &str = "flint_sandbox/network";
 pub const PASSWD: &str = "flint_sandbox/passwd";
 pub const GUARD: &str = "bin/flint-guard";
