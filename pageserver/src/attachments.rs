@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use flint_proto::BranchId;
 use tokio::task::block_in_place;
@@ -13,6 +14,7 @@ use crate::fairness::{Tenant, Tenants};
 use crate::ingest::Ingest;
 use crate::store::{Generation, Manifest, Result, Space, StoreError, decode};
 use crate::stored_branch::{StoredBranch, Summary};
+use crate::upload_state::UploadState;
 
 pub struct Attachments {
     pub branches: Arc<Branches>,
@@ -37,6 +39,7 @@ impl Attachments {
         for (id, StoredBranch { origin, .. }) in &all {
             let tenant =
                 tenants.entry(origin.tenant).or_insert_with(|| self.tenants.get(origin.tenant));
+            tenant.placement.store(stores.catalog.placement(tenant.id)?.unwrap_or(0), Relaxed);
             tenant.store.add(*id, origin.branch_point())?;
         }
         let unsealed = stores.tenants_with_generations(|tenant| tenants.contains_key(&tenant))?;
@@ -102,12 +105,10 @@ impl Attachments {
     }
 
     /// Removes all that this server has of a branch without children, apart from its extents.
-    pub async fn detach(&self, branch: &Branch) -> Result<()> {
+    pub async fn remove(&self, branch: &Branch) -> Result<()> {
         let store = &branch.tenant.store;
-        branch.deleted.cancel();
-        branch.close();
-        branch.tasks.close();
-        branch.tasks.wait().await;
+        branch.stop();
+        branch.stopped().await;
         block_in_place(|| {
             branch.forget()?;
             self.branches.remove(branch);
@@ -115,6 +116,25 @@ impl Attachments {
         })?;
         tracing::info!(branch = %branch.id, "deleted");
         Ok(())
+    }
+
+    /// Removes all that this server has of a tenant. The caller holds the tenant's lock on uploads.
+    pub async fn detach(&self, tenant: &Tenant, state: &mut UploadState) -> Result<()> {
+        let branches = self.branches.of(tenant.id);
+        // A branch's ingest can be waiting for its parent, so all are told before any is awaited.
+        branches.iter().for_each(|branch| branch.stop());
+        for branch in &branches {
+            branch.stopped().await;
+        }
+        block_in_place(|| {
+            tenant.store.clear()?;
+            branches.iter().for_each(|branch| self.branches.remove(branch));
+            // The other servers remove the replaced extents, at the latest when they scrub.
+            let UploadState { leftovers, unsure, .. } = std::mem::take(state);
+            tenant.store.files.forget(leftovers.iter().flat_map(|it| &it.extents).chain(&unsure));
+            self.ingest.pages.forget(tenant.id);
+            Ok(())
+        })
     }
 
     /// Makes the tenant's store and branches follow a manifest, which must be no older than the
@@ -126,11 +146,10 @@ impl Attachments {
         sealed: Option<&Arc<Generation>>,
     ) -> Result<()> {
         let old = block_in_place(|| tenant.store.snapshot())?.manifest.clone();
-        let is_gone = |id| old.branches.contains_key(&id) && !manifest.branches.contains_key(&id);
         // Children were attached after their parents.
         for branch in self.branches.of(tenant.id).iter().rev() {
-            if branch.lineage().any(|it| is_gone(it.id)) {
-                self.detach(branch).await?;
+            if branch.lineage().any(|it| manifest.ends(it.id, &old)) {
+                self.remove(branch).await?;
             }
         }
         block_in_place(|| {

@@ -10,7 +10,7 @@ use flint_proto::BranchId;
 use flint_proto::agent_api::Name;
 use flint_proto::pageserver_api::{AttachBranch, BranchStatus, History, Retention};
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -40,15 +40,17 @@ pub struct Branch {
     /// This lock is held while the branch is written to the catalog. The lock on `state` never is.
     stored: Mutex<StoredBranch>,
     tenant_name: Mutex<Option<Name>>,
+    /// Tells ingest that the attachment has changed.
+    reattached: watch::Sender<()>,
     state: Mutex<State>,
     changed: Condvar,
     /// Wakes ingest when an idle branch may have to be followed again, or a reader waits.
     demand: Notify,
     /// Says that the branch has skipped to another server's upload, so that its size is unknown.
     pub skipped: Notify,
-    /// This token is cancelled when the branch is deleted.
-    pub deleted: CancellationToken,
-    /// The tasks that write to the branch, which its deletion waits for.
+    /// This token is cancelled when the branch is deleted, or its tenant is detached.
+    pub removed: CancellationToken,
+    /// The tasks that write to the branch, which its removal waits for.
     pub tasks: TaskTracker,
 }
 
@@ -120,10 +122,11 @@ impl Branch {
             state: Mutex::new(state),
             stored: Mutex::new(stored),
             tenant_name: Mutex::default(),
+            reattached: watch::Sender::new(()),
             changed: Condvar::new(),
             demand: Notify::new(),
             skipped: Notify::new(),
-            deleted: CancellationToken::new(),
+            removed: CancellationToken::new(),
             tasks: TaskTracker::new(),
         };
         branch.tenant.store.if_open().inspect(|snapshot| branch.note_sealed(&snapshot.manifest));
@@ -142,13 +145,17 @@ impl Branch {
             }
             work()
         });
+        // A branch that was removed meanwhile may have shown its parent's versions, or none.
+        if self.removed.is_cancelled() {
+            return Err(ReadError::Removed.into());
+        }
         outcome.unwrap_or_else(|message| Err(ReadError::Panicked(message).into()))
     }
 
-    /// Fails after a deletion or a shutdown. Work whose length WAL decides calls it as it goes.
+    /// Fails after a removal or a shutdown. Work whose length WAL decides calls it as it goes.
     pub fn check_open(&self) -> ReadResult<()> {
-        if self.deleted.is_cancelled() {
-            return Err(ReadError::Deleted);
+        if self.removed.is_cancelled() {
+            return Err(ReadError::Removed);
         }
         if self.state.lock().closed { Err(ReadError::Closing) } else { Ok(()) }
     }
@@ -190,6 +197,9 @@ impl Branch {
     pub fn view(&self, lsn: Lsn) -> ReadResult<StoreView<'_>> {
         self.wait_for_ancestors()?;
         let view = self.tenant.store.view(self.id, lsn)?;
+        if self.removed.is_cancelled() {
+            return Err(ReadError::Removed);
+        }
         self.check_retained(lsn).map(|()| view)
     }
 
@@ -308,8 +318,8 @@ impl Branch {
             if epoch != 0 && epoch < state.epoch {
                 return Err(ReadError::Fenced { yours: epoch, latest: state.epoch });
             }
-            if self.deleted.is_cancelled() {
-                return Err(ReadError::Deleted);
+            if self.removed.is_cancelled() {
+                return Err(ReadError::Removed);
             }
             if state.ingested >= lsn {
                 return Ok(state.ingested);
@@ -437,24 +447,41 @@ impl Branch {
             parent: self.origin.branch_point(),
             idle: *idle,
             tenant_name: self.tenant_name.lock().clone(),
-            generation: 0,
+            generation: self.tenant.placement.load(Relaxed),
         }
     }
 
-    /// Updates the attachment. New safekeepers count from the next time that ingest connects.
     pub fn reattach(&self, new: AttachBranch) -> Result<()> {
-        self.tenant_name.lock().clone_from(&new.tenant_name);
-        if self.attachment() != new {
-            let AttachBranch { safekeepers, idle, .. } = new;
-            self.store(|stored| (stored.safekeepers, stored.idle) = (safekeepers, idle))?;
-            self.demand.notify_one();
-        }
+        let AttachBranch { safekeepers, idle, tenant_name, .. } = new;
+        *self.tenant_name.lock() = tenant_name;
+        self.store(|stored| (stored.safekeepers, stored.idle) = (safekeepers, idle))?;
+        self.demand.notify_one();
+        self.reattached.send_replace(());
         Ok(())
     }
 
-    /// Removes the branch from the catalog. It must have been marked as deleted.
+    /// Returns once the branch's safekeepers do not include this one.
+    pub async fn left(&self, safekeeper: &String) {
+        let mut changes = self.reattached.subscribe();
+        while self.stored.lock().safekeepers.contains(safekeeper) {
+            changes.changed().await.ok();
+        }
+    }
+
+    /// Ends all waits and all work on the branch. Nothing is written for it once `stopped` returns.
+    pub fn stop(&self) {
+        self.removed.cancel();
+        self.close();
+        self.tasks.close();
+    }
+
+    pub async fn stopped(&self) {
+        self.tasks.wait().await;
+        drop(self.stored.lock());
+    }
+
+    /// Removes the branch from the catalog. It must have stopped.
     pub fn forget(&self) -> Result<()> {
-        let _no_other_write = self.stored.lock();
         self.tenant.store.stores.catalog.forget(self.id)
     }
 
@@ -463,7 +490,7 @@ impl Branch {
         let mut stored = self.stored.lock();
         let mut new = stored.clone();
         change(&mut new);
-        if new != *stored && !self.deleted.is_cancelled() {
+        if new != *stored && !self.removed.is_cancelled() {
             self.tenant.store.stores.catalog.put(Space::Attachments, self.id, &new)?;
             let retention = new.retention.clone().into();
             self.change(|state| (state.epoch, state.retention) = (new.epoch, retention));

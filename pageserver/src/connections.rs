@@ -110,6 +110,11 @@ impl Connections {
         }
     }
 
+    pub fn close_those_of(&self, tenant: TenantId) {
+        let open = self.open.lock();
+        live(&open).filter(|it| it.tenant.get() == Some(&tenant)).for_each(|it| it.close());
+    }
+
     pub fn close_all(&self) {
         live(&self.open.lock()).for_each(|connection| connection.close());
     }

@@ -16,8 +16,8 @@ pub enum ReadError {
     Behind { wanted: Lsn, ingested: Lsn },
     #[error("the page server is shutting down")]
     Closing,
-    #[error("the branch has been deleted")]
-    Deleted,
+    #[error("the branch is no longer on this page server")]
+    Removed,
     #[error("the page server is overloaded: {0}")]
     Busy(String),
     #[error("the credential does not allow this: {0}")]
@@ -42,6 +42,7 @@ impl ReadError {
     pub fn code(&self) -> ErrorCode {
         match self {
             ReadError::Behind { .. } | ReadError::Closing | ReadError::Busy(_) => ErrorCode::Retry,
+            ReadError::Removed => ErrorCode::Retry,
             ReadError::Store(error) if error.is_transient() => ErrorCode::Retry,
             ReadError::Fenced { .. } => ErrorCode::Fenced,
             ReadError::Denied(_) => ErrorCode::Refused,

@@ -93,6 +93,15 @@ impl<K: Hash + Eq, V: Clone> FairCache<K, V> {
             state.evict(self.weigh);
         }
     }
+
+    pub fn forget(&self, tenant: TenantId) {
+        let mut state = self.state.lock();
+        let part = state.parts.remove(&tenant);
+        state.weight -= part.as_ref().map_or(0, |it| it.weight);
+        state.victim = None;
+        // The entries are freed after the lock.
+        drop(state);
+    }
 }
 
 impl<K: Hash + Eq, V> State<K, V> {

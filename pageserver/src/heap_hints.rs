@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use flint_pg::slru::{Slru, XactStatus};
 use flint_pg::{FullXid, Lsn, Xid, heap};
+use flint_proto::TenantId;
 
 use crate::fair_cache::{AttachmentId, FairCache};
 use crate::slru;
@@ -37,6 +38,10 @@ impl Default for HeapHints {
 }
 
 impl HeapHints {
+    pub fn forget(&self, tenant: TenantId) {
+        self.0.forget(tenant);
+    }
+
     /// Hints are for the transactions before `oldest_running` that have a commit or an abort record
     /// as of the view.
     pub fn hinter<'a, 'view>(

@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering;
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query, Request, State};
 use axum::http::StatusCode;
-use axum::routing::{get, post, put};
+use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::pageserver_api::{
-    AttachBranch, Attached, BranchStatus, BundleQuery, ExportPlan, ExportQuery, History, PageUsage,
-    Position, PositionQuery, ReadPoint, Readable, Retention, Scrubbed,
+    AttachBranch, Attached, BranchStatus, BundleQuery, DetachQuery, ExportPlan, ExportQuery,
+    History, PageUsage, Position, PositionQuery, ReadPoint, Readable, Retention, Scrubbed,
+    TenantLoad,
 };
 use flint_proto::{BranchId, TenantId};
 use flint_service::http::{Caller, Service};
@@ -27,7 +28,7 @@ use crate::export::Export;
 use crate::fairness::Counted;
 use crate::server::Server;
 use crate::store::StoreError;
-use crate::{bundle, position};
+use crate::{bundle, position, warm};
 
 type Shared = State<Arc<Server>>;
 type BranchIds = Path<(TenantId, BranchId)>;
@@ -45,6 +46,9 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/v1/tenants/{tenant}/branches/{branch}/retention", put(retain))
         .route("/v1/tenants/{tenant}/branches/{branch}/export-plan", get(export_plan))
         .route("/v1/tenants/{tenant}/branches/{branch}/export", get(export))
+        .route("/v1/tenants/{tenant}/attachment", delete(detach))
+        .route("/v1/tenants/{tenant}/cached", get(list_cached).put(fetch_cached))
+        .route("/v1/load", get(load))
         .route("/v1/branches", get(list_branches))
         .route("/v1/histories", get(list_histories))
         .route("/v1/usage", get(usage))
@@ -150,6 +154,37 @@ async fn list_histories(server: Shared) -> Json<HashMap<BranchId, History>> {
 
 async fn usage(server: Shared) -> Json<HashMap<BranchId, PageUsage>> {
     Json(server.usage().await)
+}
+
+async fn load(server: Shared) -> Json<HashMap<TenantId, TenantLoad>> {
+    let all = server.tenants.all().into_iter().map(|tenant| {
+        let [read_pages, ingested_bytes] =
+            [&tenant.read_pages, &tenant.ingested_bytes].map(|it| it.load(Ordering::Relaxed));
+        (tenant.id, TenantLoad { read_pages, ingested_bytes })
+    });
+    Json(all.filter(|(_, load)| *load != TenantLoad::default()).collect())
+}
+
+async fn detach(
+    server: Shared,
+    Path(tenant): Path<TenantId>,
+    Query(DetachQuery { generation }): Query<DetachQuery>,
+) -> ApiResult<StatusCode> {
+    to_the_end(server, |server| server.detach(tenant, generation)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn list_cached(server: Shared, Path(tenant): Path<TenantId>) -> ApiResult<Vec<u8>> {
+    let root = server.root_of(tenant)?;
+    Ok(block_in_place(|| warm::list(&root.tenant.store))?)
+}
+
+async fn fetch_cached(
+    State(server): Shared,
+    Path(tenant): Path<TenantId>,
+    list: Bytes,
+) -> ApiResult<StatusCode> {
+    server.warm(tenant, &list).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn readable(server: Shared, Json(points): Json<Vec<ReadPoint>>) -> Json<Vec<Readable>> {

@@ -32,6 +32,7 @@ mod stored_branch;
 mod table;
 mod upload;
 mod upload_state;
+mod warm;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -201,9 +202,9 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
         uploader: uploader.clone(),
         scrubber: scrubber.clone(),
         first_states,
+        connections: Connections::new(settings.connections_max),
     });
-    let connections = Connections::new(settings.connections_max);
-    let page_service = Arc::new(PageService { server: server.clone(), connections });
+    let page_service = Arc::new(PageService { server: server.clone() });
 
     let (files, started) = (stores.files.clone(), SystemTime::now());
     tokio::task::spawn_blocking(move || files.disk.take_stock(started, |_| true));

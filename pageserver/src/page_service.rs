@@ -8,6 +8,7 @@
 use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::net::Shutdown as Direction;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -26,7 +27,7 @@ use tokio::net::TcpListener;
 
 use crate::access::Access;
 use crate::branch::Branch;
-use crate::connections::{Connection, Connections, NoRoom, Phase};
+use crate::connections::{Connection, NoRoom, Phase};
 use crate::error::{ReadError, ReadResult};
 use crate::fairness::{Counted, set_short_time_slice};
 use crate::pages::Recipient;
@@ -49,7 +50,6 @@ static PAGE_REQUESTS: Timings = Timings::new(|| {
 
 pub struct PageService {
     pub server: Arc<Server>,
-    pub connections: Connections,
 }
 
 /// A connection that has said hello.
@@ -63,11 +63,11 @@ struct Session<'a> {
 impl PageService {
     /// Returns after `shutdown`, once every connection's thread has let go of the service.
     pub async fn serve(self: Arc<Self>, listener: TcpListener, shutdown: &Shutdown) {
-        let acceptor = Acceptor::new("page", self.connections.places, 4);
-        let evict = &|| self.connections.close_a_greeter();
+        let acceptor = Acceptor::new("page", self.server.connections.places, 4);
+        let evict = &|| self.server.connections.close_a_greeter();
         let refusal = &|_| self.refusal(None, "");
         let start = |socket: tokio::net::TcpStream, permit| {
-            let connection = self.connections.add(socket.into_std()?);
+            let connection = self.server.connections.add(socket.into_std()?);
             let service = self.clone();
             let work = move || {
                 if let Err(error) = service.serve_connection(&connection) {
@@ -81,13 +81,13 @@ impl PageService {
         };
         acceptor.run(listener, shutdown, AtLimit::Refuse { evict, refusal }, start).await;
         self.server.branches.all().iter().for_each(|branch| branch.close());
-        self.connections.close_all();
+        self.server.connections.close_all();
         acceptor.drained().await;
     }
 
     /// Without `tenant`, the server counts as unavailable to everybody.
     fn refusal(&self, tenant: Option<TenantId>, detail: &str) -> Vec<u8> {
-        let limit = self.connections.admitted_max;
+        let limit = self.server.connections.admitted_max;
         let text = format!("the page server is at its limit of {limit} connections{detail}");
         tracing::info!("{text}");
         self.server.health.note_refusal(tenant, &text);
@@ -133,7 +133,7 @@ impl PageService {
                 "the credential is not for this branch's pages".into(),
             ));
         }
-        if let Err(NoRoom { own }) = self.connections.admit(connection, tenant) {
+        if let Err(NoRoom { own }) = self.server.connections.admit(connection, tenant) {
             let detail = format!(", and this tenant has {own} of them");
             let refusal = self.refusal(Some(tenant).filter(|_| own > 0), &detail);
             return Ok(send(stream.get_mut(), &refusal, &[])?);
@@ -206,7 +206,7 @@ impl PageService {
                 .filter(|_| !is_abandoned())
                 .ok_or_else(busy)?;
             while tenant.unsent_pages.is_full() && !is_abandoned() {
-                self.connections.close_an_unread(branch.origin.tenant);
+                self.server.connections.close_an_unread(branch.origin.tenant);
                 std::thread::sleep(UNSENT_PAUSE);
             }
             // The position is looked up after the waits, during which retention may have passed it.
@@ -219,6 +219,9 @@ impl PageService {
             _ => None,
         };
         let (reply, _turn) = tenant.store.files.shared.patiently(awaited, attempt)?;
+        if let Query::Read { blocks, .. } = &request.query {
+            tenant.read_pages.fetch_add(blocks.len() as u64, Relaxed);
+        }
         let counted = tenant.unsent_pages.add(match &reply {
             Reply::Pages { pages, .. } => pages.len(),
             Reply::UnloggedChunk(chunk) => chunk.len(),
@@ -254,8 +257,7 @@ impl PageService {
                 Reply::DatabaseSize { blocks, relations }
             }
         };
-        // A branch that was deleted meanwhile may have shown its parent's versions.
-        if branch.deleted.is_cancelled() { Err(ReadError::Deleted) } else { Ok(reply) }
+        Ok(reply)
     }
 }
 

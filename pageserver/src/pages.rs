@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::{Bytes, BytesMut};
 use flint_pg::index::{self, Kind};
 use flint_pg::{BlockNumber, BlockTag, Fork, FullXid, Lsn, PAGE_SIZE, RelFileLocator, page};
+use flint_proto::TenantId;
 
 use crate::branch::Branch;
 use crate::error::{ReadError, ReadResult};
@@ -91,6 +92,13 @@ impl Pages {
         let cache = FairCache::new(cache_bytes, |_| CACHE_ENTRY_BYTES);
         let (relations, heap_hints) = (FairCache::new(RELATIONS_MAX, |_| 1), HeapHints::default());
         Pages { redo, cache, relations, heap_hints, records_applied, records_sent_to_postgres }
+    }
+
+    /// Frees what is cached of a tenant.
+    pub fn forget(&self, tenant: TenantId) {
+        self.cache.forget(tenant);
+        self.relations.forget(tenant);
+        self.heap_hints.forget(tenant);
     }
 
     pub fn reader<'a>(&'a self, branch: &'a Branch, view: StoreView<'a>) -> PageReader<'a> {

@@ -17,7 +17,7 @@ use tokio::task::block_in_place;
 use crate::fairness::Tenant;
 use crate::first_state::FirstStates;
 use crate::migration;
-use crate::store::{Extent, Manifest, SharedFiles, chunks_of, range_of};
+use crate::store::{Extent, Manifest, SharedFiles, TenantDeleted, chunks_of, range_of};
 use crate::upload::Uploader;
 
 /// A pass in the background reads no more than this, and counts a megabyte for each tenant.
@@ -75,7 +75,10 @@ impl Scrubber {
                 // Its chunks may be the only good copy.
                 let manifest = block_in_place(|| tenant.store.snapshot())?.manifest.clone();
                 pass.seen.extend(manifest.extents().map(|extent| extent.id));
-                outcome = outcome.and(Err(error));
+                // Its uploads report a tenant that stays attached after its deletion.
+                if !error.is::<TenantDeleted>() {
+                    outcome = outcome.and(Err(error));
+                }
             }
         }
         self.repaired.fetch_add(pass.found.repaired, Relaxed);
@@ -108,9 +111,14 @@ impl Pass<'_> {
     /// state before any extent, and a template has its manifest before it loses its first state.
     async fn remove_if_deleted(&mut self, tenant: TenantId) -> Result<()> {
         let objects = &self.files.objects;
+        let exists = || self.scrubber.first_states.exists(tenant);
+        // Most tenants are on other servers, and cost only this request.
+        if exists().await? {
+            return Ok(());
+        }
         let names = objects.list(&Extent::folder(tenant)).await?;
         if names.is_empty()
-            || self.scrubber.first_states.exists(tenant).await?
+            || exists().await?
             || !objects.list(&Manifest::folder(tenant)).await?.is_empty()
         {
             return Ok(());
@@ -141,6 +149,10 @@ impl Pass<'_> {
         let (uploader, objects) = (&self.scrubber.uploader, &self.files.objects);
         let state = &mut *tenant.uploading.lock().await;
         let current = || anyhow::Ok(block_in_place(|| tenant.store.snapshot())?.manifest.clone());
+        // It may have been detached since the pass began, and a refresh would attach it again.
+        if uploader.attachments.branches.of(tenant.id).is_empty() {
+            return Ok(Vec::new());
+        }
         let known = current()?.number;
         let path = Manifest::path(tenant.id, known);
         let is_sound = objects.get(&path).await?.is_some_and(|it| Manifest::decode(&it).is_ok());
@@ -152,6 +164,7 @@ impl Pass<'_> {
         }
         if !is_sound && manifest.number == known {
             objects.put(&path, manifest.encode()).await?;
+            manifest.withdraw_if_deleted(objects, tenant.id).await?;
             self.note_repair(&path, "the object store's copy");
         }
 

@@ -1,4 +1,4 @@
-//! What the HTTP API does to branches.
+//! What the HTTP API does to tenants and branches.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,10 +9,12 @@ use flint_pg::PAGE_SIZE;
 use flint_proto::pageserver_api::{AttachBranch, BranchPoint, PageUsage, Retention};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult, Token};
+use tokio::sync::MutexGuard;
 use tokio::task::block_in_place;
 
 use crate::branch::Branch;
 use crate::branches::Branches;
+use crate::connections::Connections;
 use crate::error::ReadError;
 use crate::fairness::{Tenant, Tenants};
 use crate::first_state::FirstStates;
@@ -20,10 +22,11 @@ use crate::health::Health;
 use crate::pages::Pages;
 use crate::scrub::Scrubber;
 use crate::state::IngestProgress;
-use crate::store::{Extent, Key, Manifest, SealedBranch, encode};
+use crate::store::{Extent, Key, Manifest, SealedBranch, TenantDeleted, encode};
 use crate::stored_branch::{BranchOrigin, StoredBranch};
 use crate::upload::Uploader;
 use crate::upload_state::UploadState;
+use crate::warm;
 
 /// A call for usage waits for the sizes of the branches that were attached this recently.
 const SUM_WAIT: Duration = Duration::from_secs(1);
@@ -37,20 +40,48 @@ pub struct Server {
     pub uploader: Arc<Uploader>,
     pub scrubber: Arc<Scrubber>,
     pub first_states: Arc<FirstStates>,
+    pub connections: Connections,
 }
 
 fn unavailable(error: anyhow::Error) -> ApiError {
     ApiError::unavailable(format!("{error:#}"))
 }
 
+/// Takes the tenant's lock on uploads, without waiting for a seal or a merge to end.
+async fn interrupt_uploads(tenant: &Tenant) -> MutexGuard<'_, UploadState> {
+    tenant.deletions.fetch_add(1, Relaxed);
+    let state = tenant.uploading.lock().await;
+    tenant.deletions.fetch_sub(1, Relaxed);
+    state
+}
+
+fn outdated(tenant: TenantId, given: u64, seen: u64) -> ApiError {
+    ApiError::conflict(format!(
+        "tenant {tenant} is at generation {seen}, and the request at {given}"
+    ))
+}
+
 impl Server {
-    /// Finds a branch. If this server has nothing of its tenant, it looks in the object store, so
-    /// that a server with an empty disk serves without the controller.
+    /// The highest generation that this server has been told of. With one and no branches, the
+    /// tenant has been detached.
+    fn placement(&self, tenant: TenantId) -> ApiResult<Option<u64>> {
+        block_in_place(|| self.tenants.stores.catalog.placement(tenant)).map_err(ApiError::internal)
+    }
+
+    fn put_placement(&self, tenant: &Tenant, generation: Option<u64>) -> ApiResult<()> {
+        let put = || self.tenants.stores.catalog.put_placement(tenant.id, generation);
+        block_in_place(put).map_err(ApiError::unavailable)?;
+        tenant.placement.store(generation.unwrap_or(0), Relaxed);
+        Ok(())
+    }
+
+    /// Finds a branch. If this server has never heard of its tenant, it looks in the object store,
+    /// so that a server with an empty disk serves without the controller.
     pub async fn find(&self, tenant: TenantId, id: BranchId) -> ApiResult<Arc<Branch>> {
         if self.branches.get(id).is_none() && self.branches.of(tenant).is_empty() {
             let tenant = self.tenants.get(tenant);
             let state = &mut tenant.uploading.lock().await;
-            if self.branches.of(tenant.id).is_empty() {
+            if self.branches.of(tenant.id).is_empty() && self.placement(tenant.id)?.is_none() {
                 self.uploader.refresh(&tenant, state).await.map_err(unavailable)?;
             }
         }
@@ -67,16 +98,18 @@ impl Server {
     ) -> ApiResult<Arc<Branch>> {
         let shares = self.tenants.get(tenant);
         let _lock = shares.changing.lock().await;
+        // A detachment can have failed halfway.
+        if self.branches.of(tenant).first().is_some_and(|root| root.removed.is_cancelled()) {
+            self.evict(&shares, &mut *interrupt_uploads(&shares).await).await?;
+        }
+        let (seen, was_here) = (self.placement(tenant)?, !self.branches.of(tenant).is_empty());
+        let later = seen.filter(|seen| *seen > request.generation);
+        if let Some(later) = later.filter(|_| !was_here) {
+            return Err(outdated(tenant, request.generation, later));
+        }
         if self.attached(tenant, id)?.is_none() {
             match request.parent {
-                Some(point) => {
-                    let missing = |_| ApiError::unavailable("its parent is not attached yet");
-                    let parent = self.find(tenant, point.branch).await.map_err(missing)?;
-                    let stored =
-                        StoredBranch::new(block_in_place(|| origin_at(&parent, point))?, &request);
-                    let attach = || self.uploader.attachments.attach(&shares, id, stored);
-                    block_in_place(attach).map_err(ReadError::from)?;
-                }
+                Some(point) => self.attach_child(&shares, id, point, &request).await?,
                 None => self.attach_root(&shares, id, &request).await?,
             }
         }
@@ -85,8 +118,90 @@ impl Server {
         if branch.origin.branch_point() != request.parent {
             return Err(ApiError::conflict(format!("branch {id} has another origin")));
         }
+        if later.is_some() {
+            return Ok(branch);
+        }
+        shares.placement.store(request.generation, Relaxed);
+        if seen != Some(request.generation) {
+            self.put_placement(&shares, Some(request.generation))?;
+            if was_here {
+                // This server may have been out of the placement, and far behind the others.
+                shares.has_new_peers.store(true, Relaxed);
+                shares.store.files.is_stale.store(true, Relaxed);
+                block_in_place(|| shares.store.snapshot()).map_err(ReadError::from)?;
+            }
+        }
         block_in_place(|| branch.reattach(request)).map_err(ApiError::internal)?;
         Ok(branch)
+    }
+
+    async fn attach_child(
+        &self,
+        tenant: &Tenant,
+        id: BranchId,
+        point: BranchPoint,
+        how: &AttachBranch,
+    ) -> ApiResult<()> {
+        if self.branches.of(tenant.id).is_empty() {
+            let state = &mut tenant.uploading.lock().await;
+            self.uploader.refresh(tenant, state).await.map_err(unavailable)?;
+            if self.attached(tenant.id, id)?.is_some() {
+                return Ok(());
+            }
+        }
+        let missing = || ApiError::unavailable("its parent is not attached yet");
+        let parent = self.branches.of_tenant(tenant.id, point.branch).ok_or_else(missing)?;
+        block_in_place(|| {
+            if tenant.store.snapshot().map_err(ReadError::from)?.manifest.deleted.contains(&id) {
+                return Err(ApiError::conflict(format!("branch {id} has been deleted")));
+            }
+            let stored = StoredBranch::new(origin_at(&parent, point)?, how);
+            self.uploader.attachments.attach(tenant, id, stored).map_err(ReadError::from)?;
+            Ok(())
+        })
+    }
+
+    /// Gives a tenant up, and leaves the object store as it is. The call is safe to repeat.
+    pub async fn detach(self: Arc<Self>, tenant: TenantId, generation: u64) -> ApiResult<()> {
+        let tenant = self.tenants.get(tenant);
+        let _lock = tenant.changing.lock().await;
+        if let Some(seen) = self.placement(tenant.id)?.filter(|seen| *seen > generation) {
+            return Err(outdated(tenant.id, generation, seen));
+        }
+        if tenant.store.is_migrating() {
+            return Err(ApiError::unavailable("its pages are not yet in the object store"));
+        }
+        self.put_placement(&tenant, Some(generation))?;
+        self.evict(&tenant, &mut *interrupt_uploads(&tenant).await).await?;
+        tracing::info!("tenant {} is detached", tenant.id);
+        Ok(())
+    }
+
+    async fn evict(&self, tenant: &Tenant, state: &mut UploadState) -> ApiResult<()> {
+        self.uploader.attachments.detach(tenant, state).await.map_err(ApiError::unavailable)?;
+        self.connections.close_those_of(tenant.id);
+        Ok(())
+    }
+
+    /// Fetches what another server has cached of a tenant.
+    pub async fn warm(self: Arc<Self>, tenant: TenantId, list: &[u8]) -> ApiResult<()> {
+        let root = self.root_of(tenant)?;
+        // The list may name extents that are newer than this server's manifest.
+        if let Ok(mut state) = root.tenant.uploading.clone().try_lock_owned() {
+            let (uploader, root) = (self.uploader.clone(), root.clone());
+            let refresh = async move {
+                root.check_open()?;
+                uploader.refresh(&root.tenant, &mut state).await
+            };
+            let refreshed = self.uploader.attachments.tasks.spawn(refresh).await;
+            refreshed.map_err(ApiError::unavailable)?.map_err(unavailable)?;
+        }
+        warm::fetch(&root, list).await
+    }
+
+    pub fn root_of(&self, tenant: TenantId) -> ApiResult<Arc<Branch>> {
+        let missing = || ApiError::not_found(format!("tenant {tenant} is not attached"));
+        self.branches.of(tenant).into_iter().next().ok_or_else(missing)
     }
 
     /// Takes over the tenant's manifest, or makes its first one from its first state.
@@ -126,10 +241,27 @@ impl Server {
     pub async fn delete(self: Arc<Self>, tenant: TenantId, id: BranchId) -> ApiResult<()> {
         let tenant = self.tenants.get(tenant);
         let _lock = tenant.changing.lock().await;
-        tenant.deletions.fetch_add(1, Relaxed);
-        let state = &mut tenant.uploading.lock().await;
-        tenant.deletions.fetch_sub(1, Relaxed);
-        self.uploader.refresh(&tenant, state).await.map_err(unavailable)?;
+        let state = &mut interrupt_uploads(&tenant).await;
+        let is_away =
+            self.branches.of(tenant.id).is_empty() && self.placement(tenant.id)?.is_some();
+        let outcome = self.delete_branch(&tenant, state, id).await;
+        // A deletion attaches the tenant, to work on its manifest.
+        if is_away {
+            self.evict(&tenant, state).await?;
+        }
+        outcome
+    }
+
+    async fn delete_branch(
+        &self,
+        tenant: &Tenant,
+        state: &mut UploadState,
+        id: BranchId,
+    ) -> ApiResult<()> {
+        let has_objects = match self.uploader.refresh(tenant, state).await {
+            Err(error) if error.is::<TenantDeleted>() => false,
+            outcome => outcome.map(|()| true).map_err(unavailable)?,
+        };
         // Without a manifest, another server may be writing the extents for the first.
         let is_root = self.attached(tenant.id, id)?.is_some_and(|it| it.origin.parent.is_none());
         let is_last = is_root
@@ -140,38 +272,41 @@ impl Server {
                 if !self.branches.forks(&branch).is_empty() {
                     return Err(ApiError::conflict(format!("branch {id} has branches of its own")));
                 }
-                self.uploader.attachments.detach(&branch).await.map_err(ApiError::internal)?;
+                self.uploader.attachments.remove(&branch).await.map_err(ApiError::internal)?;
             }
-            if self.delete_extents(&tenant, state, id, is_last).await.map_err(unavailable)? {
+            if is_last {
+                let objects = self.uploader.objects();
+                Manifest::delete_all(objects, tenant.id).await.map_err(unavailable)?;
+                objects.delete_folder(&Extent::folder(tenant.id)).await.map_err(unavailable)?;
+                self.evict(tenant, state).await?;
+                return self.put_placement(tenant, None);
+            }
+            if !has_objects
+                || self.publish_deletion(tenant, state, id).await.map_err(unavailable)?
+            {
                 return Ok(());
             }
         }
     }
 
-    /// Returns false if another server's manifest has come between.
-    async fn delete_extents(
+    /// Returns false if another server's manifest has come between. A branch that no manifest has is
+    /// listed as deleted too, since a server that does not hear of this could still add it.
+    async fn publish_deletion(
         &self,
         tenant: &Tenant,
         state: &mut UploadState,
         id: BranchId,
-        is_last: bool,
     ) -> anyhow::Result<bool> {
         let mut manifest = Manifest::clone(&block_in_place(|| tenant.store.snapshot())?.manifest);
-        let mut extents = manifest.branches.remove(&id).map(|it| it.extents);
-        if is_last {
-            for folder in [Manifest::folder(tenant.id), Extent::folder(tenant.id)] {
-                self.uploader.objects().delete_folder(&folder).await?;
-            }
-            block_in_place(|| tenant.store.install(Arc::default(), None))?;
-            extents
-                .get_or_insert_default()
-                .extend(state.leftovers.drain(..).flat_map(|it| it.extents));
-        } else if extents.is_some() && !self.uploader.replace(tenant, state, manifest, None).await?
-        {
+        if manifest.number == 0 || manifest.deleted.contains(&id) {
+            return Ok(true);
+        }
+        let mut extents = manifest.delete(id);
+        if !self.uploader.replace(tenant, state, manifest, None).await? {
             return Ok(false);
         }
-        let own = extents.into_iter().flatten().filter(|extent| extent.owner == tenant.id);
-        tenant.store.files.discard(own.collect()).await?;
+        extents.retain(|extent| extent.owner == tenant.id);
+        tenant.store.files.discard(extents).await?;
         Ok(true)
     }
 

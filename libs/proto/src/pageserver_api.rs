@@ -48,7 +48,8 @@ pub struct AttachBranch {
     /// The tenant's name, for use in messages to people. It is not stored.
     pub tenant_name: Option<Name>,
     /// The number of the tenant's placement, which the controller raises with each change. A
-    /// request with a lower number than the server has seen for the tenant changes nothing.
+    /// request with a lower number than the server has seen changes no branch that is attached, and
+    /// gets 409 if the tenant has been detached.
     #[serde(default)]
     pub generation: u64,
 }
@@ -66,7 +67,7 @@ pub struct DetachQuery {
     pub generation: u64,
 }
 
-/// What a page server has done for a tenant since its process started.
+/// What a page server has done for a tenant since its process started, or it was last detached.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TenantLoad {
     pub read_pages: u64,

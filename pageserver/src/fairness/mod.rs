@@ -9,7 +9,7 @@ mod time_slice;
 mod turns;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use flint_proto::TenantId;
@@ -63,8 +63,14 @@ pub struct Tenant {
     pub uploading: Arc<tokio::sync::Mutex<UploadState>>,
     /// Extents may have to be merged or removed.
     pub wants_merging: AtomicBool,
-    /// An upload gives way while any deletion waits for its lock.
+    /// An upload gives way while any deletion or detachment waits for its lock.
     pub deletions: AtomicUsize,
+    /// A copy of the catalog's number of the tenant's placement, while the tenant is attached.
+    pub placement: AtomicU64,
+    /// The placement has changed, so the server that did the uploads may have left.
+    pub has_new_peers: AtomicBool,
+    pub read_pages: AtomicU64,
+    pub ingested_bytes: AtomicU64,
     pub reads: ReadShare,
     pub memory: MemoryShare,
     pub pace: WritePace,
@@ -132,6 +138,10 @@ impl Tenants {
             uploading: Arc::default(),
             wants_merging: AtomicBool::default(),
             deletions: AtomicUsize::default(),
+            placement: AtomicU64::default(),
+            has_new_peers: AtomicBool::default(),
+            read_pages: AtomicU64::default(),
+            ingested_bytes: AtomicU64::default(),
             reads: ReadShare::new(self.read_turns.clone(), id),
             memory: self.budget.share(),
             pace: WritePace::default(),

@@ -136,20 +136,35 @@ impl FirstStates {
     ) -> Result<()> {
         ControlFile::parse(&control_file).map_err(|it| FirstStateError::Invalid(it.to_string()))?;
         let _one_conversion = template.changing.lock().await;
-        if self.objects.list(&store::Manifest::folder(template.id)).await?.is_empty() {
-            let (end, extents) = self.convert(template, &self.manifest(template.id).await?).await?;
-            let sealed = SealedBranch { end, extents, ..SealedBranch::default() };
-            let branches = [(BranchId::from_bytes(*template.id.as_bytes()), sealed)].into();
-            store::Manifest { number: 1, writer: 0, branches }
-                .publish(&self.objects, template.id)
-                .await?;
-            self.objects.delete_folder(&path(template.id, "")).await?;
+        let folder = store::Manifest::folder(template.id);
+        let is_converted = async || anyhow::Ok(!self.objects.list(&folder).await?.is_empty());
+        // Another server may convert it meanwhile, and take the tar away.
+        if !is_converted().await?
+            && let Err(error) = self.convert_template(template).await
+            && !is_converted().await?
+        {
+            return Err(error);
         }
         drop(_one_conversion);
         let (version, template, (tar_name, tar_crc, tar_pieces)) =
             (MANIFEST_VERSION, Some(template.id), Default::default());
         let manifest = Manifest { version, tar_name, tar_crc, control_file, tar_pieces, template };
         check_same(tenant, self.create(tenant, &manifest).await?, &manifest)
+    }
+
+    async fn convert_template(&self, template: &Tenant) -> Result<()> {
+        let (end, mut extents) = self.convert(template, &self.manifest(template.id).await?).await?;
+        let sealed = SealedBranch { end, extents: extents.clone(), ..SealedBranch::default() };
+        let branches = [(BranchId::from_bytes(*template.id.as_bytes()), sealed)].into();
+        let manifest = store::Manifest { number: 1, branches, ..Default::default() };
+        // No scrubber looks after a template, so the loser of a race removes its own extents.
+        if !manifest.publish(&self.objects, template.id).await?
+            && let Some(winner) = store::Manifest::newest(&self.objects, template.id, 0).await?
+        {
+            extents.retain(|own| winner.extents().all(|it| it.id != own.id));
+            template.store.files.discard(extents).await.ok();
+        }
+        Ok(self.objects.delete_folder(&path(template.id, "")).await?)
     }
 
     /// Returns the manifest that the tenant had already, if it had one.
@@ -219,7 +234,7 @@ impl FirstStates {
     }
 
     pub async fn exists(&self, tenant: TenantId) -> anyhow::Result<bool> {
-        Ok(self.objects.get(&path(tenant, "manifest")).await?.is_some())
+        store::has_first_state(&self.objects, tenant).await
     }
 
     /// Removes the tars of interrupted uploads, and the tenant's own unless it `keeps_tar`. Returns

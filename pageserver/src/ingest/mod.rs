@@ -60,14 +60,14 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Runs the branch's ingest and its upkeep until shutdown or deletion.
+    /// Runs the branch's ingest and its upkeep until shutdown or its removal.
     pub fn start(self: &Arc<Self>, branch: &Arc<Branch>, tasks: &TaskTracker) {
         let (images_wanted, image_queue) = mpsc::channel(IMAGES_WANTED_MAX);
         let ingest = self.clone().follow(branch.clone(), images_wanted).boxed();
         let upkeep = self.clone().keep_up(branch.clone(), image_queue).boxed();
         for work in [ingest, upkeep] {
             // Ingest can only be dropped between batches, since nothing in a batch awaits.
-            let work = branch.deleted.clone().run_until_cancelled_owned(work);
+            let work = branch.removed.clone().run_until_cancelled_owned(work);
             let work = self.shutdown.clone().run_until_cancelled_owned(work);
             tasks.spawn(branch.tasks.track_future(work));
         }
@@ -144,9 +144,15 @@ impl Ingest {
             let before = branch.ingested();
             for address in branch.attachment().safekeepers {
                 let from = branch.ingested();
-                let Err(error) = self.follow_one(branch, &mut writer, &address, images).await
-                else {
-                    return Ok(());
+                let error = tokio::select! {
+                    biased;
+                    () = branch.left(&address) => {
+                        IngestError::Connection(anyhow::anyhow!("it no longer has the branch"))
+                    }
+                    outcome = self.follow_one(branch, &mut writer, &address, images) => {
+                        let Err(error) = outcome else { return Ok(()) };
+                        error
+                    }
                 };
                 let IngestError::Connection(_) = error else { return Err(error) };
                 branch.note_ingest(false);
@@ -209,6 +215,7 @@ impl Ingest {
             let wal_bytes =
                 events.iter().map(|it| if let Event::Wal(wal) = it { wal.len() } else { 0 });
             let wal_bytes: usize = wal_bytes.sum();
+            branch.tenant.ingested_bytes.fetch_add(wal_bytes as u64, Relaxed);
             if (1..LINGER_BYTES_MAX).contains(&wal_bytes) {
                 branch.linger(LINGER).await;
             }

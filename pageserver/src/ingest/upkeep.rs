@@ -43,7 +43,7 @@ impl Ingest {
             if let Err(error) = block_in_place(|| branch.contain("image", read)) {
                 tracing::debug!(branch = %branch.id, "made no image of {tag}: {error}");
             }
-            if self.shutdown.is_cancelled() || branch.deleted.is_cancelled() {
+            if self.shutdown.is_cancelled() || branch.removed.is_cancelled() {
                 return;
             }
         }

@@ -8,6 +8,7 @@
 //! 3 branch[16]     a summary of the branch, as of when it last came to rest
 //! 4 tenant[16]     a copy of the tenant's manifest
 //! 5                present until the migration from format 3 or earlier is complete
+//! 6 tenant[16]     the highest number of a placement that was seen; it outlives a detachment
 //! ```
 
 use std::path::Path;
@@ -37,6 +38,7 @@ pub enum Space {
     Attachments = 1,
     Summaries = 3,
     Manifests = 4,
+    Placements = 6,
 }
 
 fn key_in(space: Space, id: &[u8; 16]) -> Vec<u8> {
@@ -104,6 +106,33 @@ impl Catalog {
         self.write(|write| {
             write.delete(key_in(Space::Attachments, branch.as_bytes()));
             write.delete(key_in(Space::Summaries, branch.as_bytes()));
+        })
+    }
+
+    pub(super) fn forget_tenant(
+        &self,
+        tenant: TenantId,
+        branches: impl Iterator<Item = BranchId>,
+    ) -> Result<()> {
+        self.write(|write| {
+            write.delete(key_in(Space::Manifests, tenant.as_bytes()));
+            for branch in branches {
+                write.delete(key_in(Space::Attachments, branch.as_bytes()));
+                write.delete(key_in(Space::Summaries, branch.as_bytes()));
+            }
+        })
+    }
+
+    pub fn placement(&self, tenant: TenantId) -> Result<Option<u64>> {
+        let stored = self.db.get(key_in(Space::Placements, tenant.as_bytes()))?;
+        stored.map(|stored| decode(&stored)).transpose()
+    }
+
+    pub fn put_placement(&self, tenant: TenantId, number: Option<u64>) -> Result<()> {
+        let key = key_in(Space::Placements, tenant.as_bytes());
+        self.write(|write| match number {
+            Some(number) => write.put(key, encode(&number)),
+            None => write.delete(key),
         })
     }
 

@@ -281,6 +281,14 @@ impl Files {
         })
     }
 
+    /// Frees what is cached of the tenant. A template's extents stay for its other tenants.
+    pub fn forget<'a>(&self, extents: impl Iterator<Item = &'a Extent>) {
+        let own = extents.filter(|extent| extent.owner == self.owner.tenant);
+        let chunks = own.flat_map(|extent| chunks_of(extent, 0..extent.bytes));
+        chunks.for_each(|chunk| self.shared.disk.remove(chunk));
+        self.shared.decoded.forget(self.owner.tenant);
+    }
+
     /// Removes extents that no manifest will name. What a failure leaves is the scrubber's.
     pub fn discard(&self, extents: Vec<Extent>) -> JoinHandle<()> {
         let shared = self.shared.clone();

@@ -9,23 +9,42 @@
 //! use what another has written. A conditional write decides who does. The loser's extents are of
 //! no use, and neither are any others that a manifest of their number or a later one leaves out.
 //! So deleting those needs no lease and no clock.
+//!
+//! That holds for a server that the tenant has left without its knowing, too. But such a server
+//! hears of no deletion. So a manifest lists the last deleted branches, and none is published for a
+//! tenant that has neither a manifest nor a first state.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use flint_objects::Objects;
-use flint_objects::stamp::Format;
+use flint_objects::stamp::{Format, Upgrade, convert};
 use flint_pg::Lsn;
 use flint_proto::{BranchId, TenantId};
 use serde::{Deserialize, Serialize};
 
 use super::extent::Extent;
 
-const FORMAT: Format = Format::new("tenant's manifest", *b"FLTM");
+const FORMAT: Format = Format::new("tenant's manifest", *b"FLTM").with_upgrades(&[ADD_DELETIONS]);
+/// A second zstd frame has the two new fields, each of which is a zero.
+const ADD_DELETIONS: Upgrade = |body| {
+    let fields = zstd::bulk::compress(&[0, 0], ZSTD_LEVEL)?;
+    convert(body, |compressed: Vec<u8>| [compressed, fields].concat())
+};
 const ZSTD_LEVEL: i32 = 1;
 /// With two, a listing that runs beside a publication finds one of them.
 const MANIFESTS_KEPT: usize = 2;
+const DELETED_KEPT: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the object store has nothing of the tenant, so it has been deleted or lost")]
+pub struct TenantDeleted;
+
+/// A tenant's deletion begins with this object.
+pub async fn has_first_state(objects: &Objects, tenant: TenantId) -> Result<bool> {
+    Ok(objects.get(&format!("v1/tenants/{tenant}/first-state/manifest")).await?.is_some())
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -34,6 +53,10 @@ pub struct Manifest {
     /// The page server that wrote it.
     pub writer: u32,
     pub branches: BTreeMap<BranchId, SealedBranch>,
+    /// The last branches that were deleted, oldest first, whether or not a manifest had them.
+    pub deleted: Vec<BranchId>,
+    /// How many have been deleted in all.
+    pub deletions: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -58,6 +81,24 @@ impl Manifest {
         self.branches.values().flat_map(|branch| &branch.extents)
     }
 
+    /// Returns the branch's extents.
+    pub fn delete(&mut self, branch: BranchId) -> Vec<Extent> {
+        self.deleted.drain(..self.deleted.len().saturating_sub(DELETED_KEPT - 1));
+        self.deleted.push(branch);
+        self.deletions += 1;
+        self.branches.remove(&branch).map(|it| it.extents).unwrap_or_default()
+    }
+
+    /// Whether a server that goes from `old` to this manifest must give up a branch. If it has missed
+    /// too many deletions to tell, it does, and the controller attaches the branch again.
+    pub fn ends(&self, branch: BranchId, old: &Manifest) -> bool {
+        let has_missed_some = self.deletions > old.deletions + self.deleted.len() as u64;
+        !self.branches.contains_key(&branch)
+            && (old.branches.contains_key(&branch)
+                || self.deleted.contains(&branch)
+                || has_missed_some)
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let raw = postcard::to_stdvec(self).expect("writing to memory cannot fail");
         FORMAT.encode(&zstd::bulk::compress(&raw, ZSTD_LEVEL).expect("the level is valid"))
@@ -73,9 +114,13 @@ impl Manifest {
         Ok(names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).collect())
     }
 
-    /// Returns the newest manifest, if its number is above `known`.
+    /// Returns the newest manifest, if its number is above `known`. It fails with [`TenantDeleted`]
+    /// only if the caller knows of one.
     pub async fn newest(objects: &Objects, tenant: TenantId, known: u64) -> Result<Option<Self>> {
         let newest = Manifest::numbers(objects, tenant).await?.pop();
+        if newest.is_none() && known > 0 {
+            ensure!(has_first_state(objects, tenant).await?, TenantDeleted);
+        }
         let Some(number) = newest.filter(|number| *number > known) else { return Ok(None) };
         let path = Manifest::path(tenant, number);
         let stored = objects.get(&path).await?.context("a later manifest has just replaced it");
@@ -92,9 +137,61 @@ impl Manifest {
             return Ok(false);
         }
         // A server that is far behind can create a number again that has been deleted.
-        let numbers = Manifest::numbers(objects, tenant).await?;
+        let numbers = self.withdraw_if_deleted(objects, tenant).await?;
         let old = numbers.iter().rev().skip(MANIFESTS_KEPT).map(|it| Manifest::path(tenant, *it));
         objects.delete_all(old.collect()).await.ok();
         Ok(numbers.last() == Some(&self.number))
+    }
+
+    /// Call this after writing the manifest. Returns the numbers of all the tenant's manifests.
+    pub async fn withdraw_if_deleted(
+        &self,
+        objects: &Objects,
+        tenant: TenantId,
+    ) -> Result<Vec<u64>> {
+        let numbers = Manifest::numbers(objects, tenant).await?;
+        if numbers.iter().all(|it| *it == self.number) && !has_first_state(objects, tenant).await? {
+            objects.delete(&Manifest::path(tenant, self.number)).await?;
+            return Err(TenantDeleted.into());
+        }
+        Ok(numbers)
+    }
+
+    /// A server that publishes meanwhile either finds no other manifest, or has its own found here.
+    pub async fn delete_all(objects: &Objects, tenant: TenantId) -> Result<()> {
+        loop {
+            objects.delete_folder(&Manifest::folder(tenant)).await?;
+            if Manifest::numbers(objects, tenant).await?.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_gives_up_the_branches_that_may_have_been_deleted() {
+        let [sealed, unsealed, deleted] = [(); 3].map(|()| BranchId::random());
+        let old =
+            Manifest { branches: [(sealed, Default::default())].into(), ..Default::default() };
+        let ended = |new: &Manifest| [sealed, unsealed, deleted].map(|it| new.ends(it, &old));
+        let mut new = old.clone();
+        new.delete(deleted);
+        (1..DELETED_KEPT).for_each(|_| drop(new.delete(BranchId::random())));
+        assert_eq!(ended(&new), [false, false, true]);
+        new.delete(BranchId::random());
+        assert_eq!((ended(&new), new.deleted.len()), ([false, true, true], DELETED_KEPT));
+    }
+
+    #[test]
+    fn version_1_is_read() {
+        let branches = BTreeMap::from([(BranchId::random(), SealedBranch::default())]);
+        let raw = postcard::to_stdvec(&(7u64, 2u32, &branches)).unwrap();
+        let stored = Format::new("", *b"FLTM").encode(&zstd::bulk::compress(&raw, 1).unwrap());
+        let expected = Manifest { number: 7, writer: 2, branches, ..Manifest::default() };
+        assert_eq!(Manifest::decode(&stored).unwrap(), expected);
     }
 }

@@ -36,12 +36,12 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 pub use self::batch::Batch;
 pub use self::catalog::{Catalog, Space};
 pub use self::chain::Chain;
-pub use self::error::{Result, StoreError, unless_damaged};
+pub use self::error::{Chunk, Result, StoreError, unless_damaged};
 pub use self::extent::Extent;
 pub use self::extent_writer::ExtentWriter;
 pub use self::files::{Files, SharedFiles, chunks_of, range_of};
 pub use self::key::{Key, KeyId, TableId};
-pub use self::manifest::{Manifest, SealedBranch};
+pub use self::manifest::{Manifest, SealedBranch, TenantDeleted, has_first_state};
 pub use self::recent::Generation;
 pub use self::rewrite::{Meaning, Rewrite};
 use self::snapshot::BranchFiles;
@@ -161,6 +161,26 @@ impl Store {
         }
         snapshot.branches.remove(&branch);
         self.replace(snapshot).generations.iter().try_for_each(|it| it.remove_branch(branch))
+    }
+
+    /// Removes all that this server has of the tenant, apart from the number of its placement. A
+    /// crash leaves all of it or none, except that the generations may be gone first.
+    pub fn clear(&self) -> Result<()> {
+        let (mut parents, old) = self.lock()?;
+        // One that came back after a power loss would repeat the versions of a later attachment.
+        old.generations.iter().rev().try_for_each(|generation| generation.spend_durably())?;
+        self.stores.catalog.forget_tenant(self.tenant(), parents.keys().copied())?;
+        parents.clear();
+        self.replace(Snapshot::default());
+        drop(parents);
+        self.files.forget(old.manifest.extents());
+        Ok(())
+    }
+
+    /// Whether a later manifest than this store had a moment ago may have left the extent out.
+    pub fn may_have_replaced(&self, extent: &Extent) -> bool {
+        let has_it = |it: Arc<Snapshot>| it.manifest.extents().any(|it| it.id == extent.id);
+        self.files.is_stale.load(Relaxed) || !self.snapshot().is_ok_and(has_it)
     }
 
     /// The end of the branch's last whole record, if that is known without its parent.

@@ -8,6 +8,7 @@
 //! written last shows whether a frozen one is complete, and so whether the next continues it.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -185,6 +186,15 @@ impl Generation {
         if let Place::Folder(folder) = &self.remover.place {
             std::fs::write(folder.join(SPENT), "").ok();
         }
+    }
+
+    pub fn spend_durably(&self) -> Result<()> {
+        if let Place::Folder(folder) = &self.remover.place {
+            File::create(folder.join(SPENT))?;
+            File::open(folder)?.sync_all()?;
+        }
+        self.spend();
+        Ok(())
     }
 
     /// Keeps the generation from opening again, so that the next start ingests its WAL anew.

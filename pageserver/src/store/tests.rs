@@ -229,10 +229,14 @@ fn a_view_from_before_a_closing_does_not_take_a_later_page_for_its_own() {
 #[test]
 fn only_the_next_manifest_can_be_published() {
     let site = Site::new();
-    let publish = |number| {
+    let attempt = |number| {
         let manifest = Manifest { number, ..Manifest::default() };
-        site.runtime.block_on(manifest.publish(&site.objects(), TENANT)).unwrap()
+        site.runtime.block_on(manifest.publish(&site.objects(), TENANT))
     };
+    assert!(attempt(1).unwrap_err().is::<TenantDeleted>());
+    let first_state = format!("v1/tenants/{TENANT}/first-state/manifest");
+    site.runtime.block_on(site.objects().put(&first_state, vec![0])).unwrap();
+    let publish = |number| attempt(number).unwrap();
     // The first has been deleted by the time that it is created again.
     assert_eq!([1, 1, 2, 3, 1].map(publish), [true, false, true, true, false]);
 }

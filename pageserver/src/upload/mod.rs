@@ -22,7 +22,7 @@ use crate::attachments::Attachments;
 use crate::fairness::{Tenant, in_background};
 use crate::health::Health;
 use crate::pages::Pages;
-use crate::store::{GENERATIONS_MAX, Generation, Snapshot};
+use crate::store::{GENERATIONS_MAX, Generation, Snapshot, TenantDeleted};
 use crate::upload_state::UploadState;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
@@ -39,6 +39,8 @@ const FLUSH_AGE: Duration = Duration::from_secs(120);
 const FLUSH_INTERVAL: Duration = Duration::from_secs(15);
 /// The safekeepers can take this long to offload the WAL that another server's upload waits for.
 const OFFLOAD_TIME: Duration = Duration::from_secs(30);
+/// A tenant's deletion reaches its servers within this many rounds after the object store.
+const DELETION_ROUNDS: u32 = 16;
 
 pub struct Uploader {
     pub server_id: u32,
@@ -94,7 +96,9 @@ impl Uploader {
             Some(Err(error))
                 if tenant.deletions.load(Relaxed) == 0 && !self.shutdown.is_cancelled() =>
             {
-                self.error_log.lock().failed(format_args!("tenant {}: {error:#}", tenant.id));
+                if !error.is::<TenantDeleted>() || state.failures > DELETION_ROUNDS {
+                    self.error_log.lock().failed(format_args!("tenant {}: {error:#}", tenant.id));
+                }
                 state.failures += 1;
                 FAILURE_PAUSE_MAX.min(ROUND_INTERVAL / 2 * state.failures)
             }
@@ -117,11 +121,20 @@ impl Uploader {
         let Some(has_frozen) = store.if_open().map(|it| first_frozen(&it).is_some()) else {
             return Ok(ROUND_INTERVAL);
         };
+        // A refresh would attach a tenant again that has just been detached.
+        if self.attachments.branches.of(tenant.id).is_empty() {
+            store.files.is_stale.store(false, Relaxed);
+            tenant.wants_merging.store(false, Relaxed);
+            return Ok(ROUND_INTERVAL);
+        }
         if !has_frozen && !tenant.wants_merging.load(Relaxed) && !store.files.is_stale.load(Relaxed)
         {
             return Ok(ROUND_INTERVAL);
         }
         self.refresh(tenant, state).await?;
+        if tenant.has_new_peers.swap(false, Relaxed) {
+            state.followed_at = None;
+        }
         let snapshot = block_in_place(|| store.snapshot())?;
         let (frozen, count) = (first_frozen(&snapshot), snapshot.generations.len());
         drop(snapshot);

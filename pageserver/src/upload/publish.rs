@@ -97,7 +97,10 @@ impl Uploader {
         let started = Instant::now();
         while !Tail::newest(&self.objects().list(&Tail::folder(branch)).await?).is_some_and(covers)
         {
-            ensure!(tenant.deletions.load(Relaxed) == 0, "a branch is being deleted");
+            ensure!(
+                tenant.deletions.load(Relaxed) == 0,
+                "a deletion or a detachment has interrupted it"
+            );
             if started.elapsed() > WAL_WAIT {
                 bail!("the safekeepers have not offloaded branch {branch} up to {}", at_least.end);
             } else if started.elapsed() > WAL_WAIT_PACED {
