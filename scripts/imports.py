@@ -15,7 +15,7 @@ Module = tuple[str, ...]
 ROOT = Path(__file__).resolve().parent.parent
 CRATES = ("libs/*/src", "*/src", "compute/*/src", "control/src/*", "*/src/bin/*")
 # Each of the controller's layers may import only those before it.
-LAYERS = ("model", "store", "clients", "plan", "actuate", "ops", "loops", "api", "lead")
+LAYERS = ("model", "store", "clients", "plan", "actuate", "ops", "loops", "api", "lead", "election")
 # `plan` is pure, so it may not import the two layers of I/O before it either.
 FORBIDDEN = {("plan", "store"), ("plan", "clients")}
 IO_CRATES = re.compile(r"\b(flint_client|flint_host|flint_objects|rusqlite|tokio|std::fs)\b")

@@ -1,4 +1,6 @@
 //! The controller's backups in the object store: its database, and which services it had.
+//!
+//! A backup is the database after the entry of the controllers' log that has the same number.
 
 use std::fmt;
 
@@ -9,9 +11,12 @@ use flint_objects::stamp::{Format, convert};
 use serde::{Deserialize, Serialize};
 
 /// The backups in this folder are numbered, and the one with the highest number is current.
-const FOLDER: &str = "v1/controller";
-const FORMAT: Format =
-    Format::new("controller's backup", *b"FLCB").with_upgrades(&[add_shape, compress]);
+pub const FOLDER: &str = "v1/controller";
+const FORMAT: Format = Format::new("controller's backup", *b"FLCB").with_upgrades(&[
+    add_shape,
+    compress,
+    count_controllers,
+]);
 const ZSTD_LEVEL: i32 = 1;
 
 /// How many services of each kind the controller's settings list, and where TLS is used. Agents
@@ -23,7 +28,11 @@ pub struct Shape {
     pub agents: usize,
     pub service_tls: bool,
     pub api_tls: bool,
+    pub controllers: usize,
 }
+
+/// A [`Shape`] before version 4.
+type OldShape = (usize, usize, usize, bool, bool);
 
 impl Shape {
     /// Whether this shape has fewer services of some kind than `other`, or lacks TLS that `other`
@@ -55,7 +64,7 @@ impl fmt::Display for Shape {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Backup {
     /// This is `None` in a backup of version 1, which had only the database.
     pub shape: Option<Shape>,
@@ -67,18 +76,22 @@ fn add_shape(body: &[u8]) -> anyhow::Result<Vec<u8>> {
 }
 
 fn compress(body: &[u8]) -> anyhow::Result<Vec<u8>> {
-    convert(body, Backup::compressed)
+    convert(body, |(shape, database): (Option<OldShape>, Bytes)| (shape, compressed(&database)))
+}
+
+fn count_controllers(body: &[u8]) -> anyhow::Result<Vec<u8>> {
+    convert(body, |(shape, database): (Option<OldShape>, Bytes)| {
+        (shape.map(|it| (it, 1usize)), database)
+    })
+}
+
+pub fn compressed(bytes: &[u8]) -> Bytes {
+    zstd::bulk::compress(bytes, ZSTD_LEVEL).expect("the level is valid").into()
 }
 
 impl Backup {
-    fn compressed(self) -> Backup {
-        let database =
-            zstd::bulk::compress(&self.database, ZSTD_LEVEL).expect("the level is valid");
-        Backup { database: database.into(), ..self }
-    }
-
     pub fn encode(self) -> Vec<u8> {
-        FORMAT.encode(&self.compressed())
+        FORMAT.encode(&Backup { database: compressed(&self.database), ..self })
     }
 
     pub fn decode(object: &[u8]) -> anyhow::Result<Backup> {
@@ -88,18 +101,19 @@ impl Backup {
     }
 }
 
-pub fn path(number: u64) -> String {
-    format!("{FOLDER}/{number:016X}")
+pub fn path(folder: &str, number: u64) -> String {
+    format!("{folder}/{number:016X}")
 }
 
-/// Returns the numbers of the backups, oldest first.
-pub async fn numbers(objects: &Objects) -> anyhow::Result<Vec<u64>> {
-    let names = objects.list(FOLDER).await?;
+/// Returns the numbers of the folder's objects, oldest first.
+pub async fn numbers(objects: &Objects, folder: &str) -> anyhow::Result<Vec<u64>> {
+    let names = objects.list(folder).await?;
     Ok(names.iter().filter_map(|name| u64::from_str_radix(name, 16).ok()).collect())
 }
 
 /// Returns the object for [`Backup::decode`], or `None` if no controller has used this store.
 pub async fn newest(objects: &Objects) -> anyhow::Result<Option<Bytes>> {
-    let Some(path) = numbers(objects).await?.pop().map(path) else { return Ok(None) };
+    let Some(number) = numbers(objects, FOLDER).await?.pop() else { return Ok(None) };
+    let path = path(FOLDER, number);
     objects.get(&path).await?.with_context(|| format!("{path} is gone")).map(Some)
 }

@@ -129,6 +129,7 @@ enum End {
 
 async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     let _lock = DirLock::acquire(&settings.dir)?;
+    flint_service::term::keep_in(&settings.dir)?;
     let token = Token::load_or_create(&settings.token_file)?;
     let http_listener = bind(&settings.listen_http).await?;
     let page_listener = bind(&settings.listen_pages).await?;

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use flint_client::{Client, Controller};
+use flint_client::{Client, Controller, parse_origin};
 use flint_host::{DirLock, descriptors};
 use flint_proto::agent_api::Name;
 use flint_service::accept::Acceptor;
@@ -41,6 +41,7 @@ use crate::table::Table;
 use crate::wire::sqlstate::{OVER_LIMIT, TOO_MANY_CONNECTIONS};
 
 const ROUTES_FILE: &str = "routes.json";
+const CONTROLLERS_FILE: &str = "controllers.json";
 const BACKLOG: u32 = 4096;
 /// Room for clients that have not named a branch, so that one past a limit can be told which.
 const STRANGERS_MIN: u32 = 256;
@@ -56,9 +57,9 @@ struct Settings {
     /// The token that `flint token router` prints
     #[arg(long)]
     token_file: PathBuf,
-    /// The origin of the controller, such as http://127.0.0.1:7400
-    #[arg(long, value_name = "URL")]
-    controller: String,
+    /// The origin of a controller, such as http://127.0.0.1:7400; it learns of the others
+    #[arg(long, required = true, value_name = "URL", value_delimiter = ',', value_parser = parse_origin)]
+    controller: Vec<String>,
     /// The authority that signed the controller's certificate [default: the machine's]
     #[arg(long, value_name = "FILE")]
     ca_file: Option<String>,
@@ -95,7 +96,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let sql =
         bind(&settings).with_context(|| format!("cannot listen on {}", settings.listen_sql))?;
     let token = Token::load(&settings.token_file)?;
-    let (origin, sql_tls) = (&settings.controller, tls::chosen(&settings.sql_tls));
+    let (origin, sql_tls) = (&settings.controller[0], tls::chosen(&settings.sql_tls));
     let controller = Client::for_api(origin, token.clone(), tls::chosen(&settings.ca_file))?;
 
     let for_clients = descriptors::share("clients", settings.router_connections + STRANGERS_MIN, 5);
@@ -110,7 +111,11 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     follow::load(&file)?.map(|saved| table.apply(saved));
     let router = Arc::new(Router {
         address: reachable(http.local_addr()?, &table, origin).await?.to_string(),
-        controller: Controller(controller.server(origin)),
+        controller: Controller(
+            controller
+                .any_of(&settings.controller)
+                .remembering(settings.dir.join(CONTROLLERS_FILE)),
+        ),
         peers: Client::for_agents(token.clone())?,
         identity: sql_tls.map(|it| tls::Identity::load_for(it, dial::ALPN)).transpose()?,
         dialer: Dialer::new(token.clone(), sql_tls.is_some(), sockets)?,

@@ -220,6 +220,7 @@ pub fn main() -> ExitCode {
     // thread. The log has a thread of its own, and bulk work leaves the worker.
     let code = flint_service::run(Builder::new_multi_thread().worker_threads(1), async {
         lock = Some(DirLock::acquire(&settings.dir)?);
+        flint_service::term::keep_in(&settings.dir)?;
         run(settings, readers.handle().clone()).await
     });
     readers.shutdown_timeout(READERS_STOP_WAIT);

@@ -1,6 +1,7 @@
 """What the object store has, and what can be brought back from it."""
 
 import contextlib
+import re
 import shutil
 import signal
 import subprocess
@@ -110,8 +111,10 @@ def test_a_run_that_the_object_store_missed_is_not_taken_for_none(cluster):
 def test_a_controller_that_lost_its_disk_disturbs_nothing(cluster):
     cluster.start("replica")
     computes = cluster.processes("compute")
-    backups = cluster.dir / "objects/v1/controller"
-    wait_until(lambda: b"replica" in contents(max(backups.glob("*[0-9A-F]"))), "the backup")
+    log = cluster.dir / "objects/v1/controller/log"
+    # The endpoint's row has its name and then its branch's id.
+    row = re.compile(b"replica.." + main_branch(cluster).id.encode(), re.DOTALL)
+    wait_until(lambda: any(row.search(contents(it)) for it in log.glob("*[0-9A-F]")), "the entry")
     cluster.kill("controller")
     cluster.wipe("controller")
     assert cluster.up().processes("compute") == computes

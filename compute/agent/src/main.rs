@@ -93,6 +93,7 @@ fn main() -> ExitCode {
 
 async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let _lock = DirLock::acquire(&settings.dir)?;
+    flint_service::term::keep_in(&settings.dir)?;
     let listener = flint_service::bind(&settings.listen_http).await?;
     let postgres = settings.postgres.open(&settings.dir)?;
     let sql_tls = tls::chosen(&settings.sql_tls);

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use flint_client::{Client, ClientError};
+use flint_client::{Client, ClientError, parse_origin};
 use flint_proto::agent_api::Name;
 use flint_service::Token;
 
@@ -15,7 +15,7 @@ pub struct Flags {
     /// The folder of a Flint on this machine [default: FLINT_DIR, or else .flint]
     #[arg(long, global = true, conflicts_with = "api")]
     dir: Option<PathBuf>,
-    /// The origin of a controller, such as http://127.0.0.1:7400 [default: FLINT_API]
+    /// The origin of a controller, such as http://127.0.0.1:7400, or several with commas [default: FLINT_API]
     #[arg(long, global = true, value_name = "URL")]
     api: Option<String>,
     /// A file with the API's token [default: the token in FLINT_TOKEN, or else FLINT_TOKEN_FILE]
@@ -44,8 +44,8 @@ impl Target {
             let dir = dir.clone().or(variable("FLINT_DIR").map(PathBuf::from));
             return Ok(Target::Local(std::path::absolute(dir.unwrap_or(".flint".into()))?));
         };
-        let is_origin = origin.starts_with("http://") || origin.starts_with("https://");
-        ensure!(is_origin, "--api takes an origin like http://127.0.0.1:7400");
+        let origins = origin.split(',').map(parse_origin).collect::<Result<Vec<_>, _>>().ok();
+        let origins = origins.context("--api takes an origin like http://127.0.0.1:7400")?;
         let token = match (token_file, variable("FLINT_TOKEN"), variable("FLINT_TOKEN_FILE")) {
             (Some(file), ..) => Token::load(file)?,
             (_, Some(text), _) => Token::new(&text).context("FLINT_TOKEN is not a token")?,
@@ -53,8 +53,8 @@ impl Target {
             _ => bail!("--api needs a token: set FLINT_TOKEN, or give --token-file"),
         };
         let authority = ca_file.clone().or(variable("FLINT_CA_FILE").map(PathBuf::from));
-        let client = Client::for_api(&origin, token, authority.as_deref())?;
-        Ok(Target::Remote(Api(client.server(&origin))))
+        let client = Client::for_api(&origins[0], token, authority.as_deref())?;
+        Ok(Target::Remote(Api(client.any_of(&origins))))
     }
 
     pub fn local_dir(&self, command: &str) -> anyhow::Result<&Path> {

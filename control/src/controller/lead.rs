@@ -19,7 +19,7 @@ use parking_lot::RwLock;
 
 use crate::actuate::{self, Fleet};
 use crate::api::Api;
-use crate::clients::{AgentTokens, Agents, Initdb, Storage};
+use crate::clients::{AgentTokens, Agents, Controllers, Initdb, Storage};
 use crate::loops::{self, reconcile};
 use crate::model::default_group;
 use crate::model::urls::Front;
@@ -151,6 +151,7 @@ impl Settings {
             agents: self.agent.len(),
             service_tls: tls::services().is_some(),
             api_tls,
+            controllers: 1,
         }
     }
 }
@@ -161,12 +162,13 @@ pub struct Own {
     pub token_file: PathBuf,
     pub identity: Option<tls::Identity>,
     pub storage_token: Token,
+    pub controllers: Controllers,
 }
 
 /// Starts the loops, which run until `shutdown`.
 pub fn start(
     settings: Settings,
-    Own { dir, token_file, identity, storage_token }: Own,
+    Own { dir, token_file, identity, storage_token, controllers }: Own,
     store: Store,
     objects: Objects,
     shutdown: &Shutdown,
@@ -185,6 +187,7 @@ pub fn start(
     let fleet = Arc::new(Fleet {
         agents: Agents::new(agent_client, tokens, layout.clone()),
         storage: Storage { client, layout, objects, silent: Default::default() },
+        controllers,
         routers: Default::default(),
         initdb: Initdb::new(settings.postgres.open(&dir)?, &dir)?,
         store,

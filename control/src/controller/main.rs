@@ -5,6 +5,7 @@
 mod actuate;
 mod api;
 mod clients;
+mod election;
 mod lead;
 mod loops;
 mod model;
@@ -12,13 +13,20 @@ mod ops;
 mod plan;
 mod store;
 
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 
+use anyhow::Context;
 use flint_host::DirLock;
-use flint_objects::{ObjectSettings, Objects};
+use flint_objects::ObjectSettings;
+use flint_proto::agent_api::Name;
 use flint_service::{Shutdown, Token, tls};
 
-use crate::store::{Keys, Store, backup};
+use crate::clients::Controllers;
+use crate::election::{End, Setup};
+use crate::model::ControllerRow;
 
 /// Keeps tenants, branches and endpoints, and serves the management API.
 #[derive(Debug, clap::Parser)]
@@ -43,36 +51,73 @@ struct Settings {
     /// Makes the API use TLS: a folder with tls.crt and tls.key
     #[arg(long, value_name = "FOLDER")]
     api_tls: Option<String>,
+    /// Its name among the controllers; one with a new name becomes a standby
+    #[arg(long, default_value = "controller")]
+    name: Name,
+    /// What fails together with it, such as a rack or an availability zone
+    #[arg(long, default_value = "", hide_default_value = true)]
+    zone: String,
+    /// Where the other controllers and the services reach its API [default: --listen-http, with the
+    /// host's name for a wildcard]
+    #[arg(long, value_name = "HOST:PORT", value_parser = ops::nodes::check_address)]
+    advertise_http: Option<String>,
+    /// The authority that signed the other controllers' certificates [default: ca.crt in the folder
+    /// of --api-tls, or else the machine's]
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<String>,
     #[command(flatten)]
     objects: ObjectSettings,
     #[command(flatten)]
     lead: lead::Settings,
 }
 
-async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
-    let _lock = DirLock::acquire(&settings.dir)?;
-    Token::load_or_create(&settings.token_file)?;
-    let identity = tls::chosen(&settings.api_tls).map(tls::Identity::load).transpose()?;
-    let storage_token = Token::load_or_create(&settings.storage_token_file)?;
-    let keys = Keys::load(settings.password_key_file.as_deref(), &settings.storage_token_file)?;
+/// The others cannot call a wildcard, so that stands for the host's name.
+fn own_address(listening: SocketAddr) -> anyhow::Result<String> {
+    Ok(match listening.ip().is_unspecified() {
+        true => format!("{}:{}", dns_lookup::get_hostname()?, listening.port()),
+        false => listening.to_string(),
+    })
+}
+
+async fn serve(settings: Settings, shutdown: &Shutdown) -> anyhow::Result<End> {
+    let Settings { dir, token_file, storage_token_file, password_key_file, .. } = settings;
+    let _lock = DirLock::acquire(&dir)?;
+    Token::load_or_create(&token_file)?;
+    let api_tls = tls::chosen(&settings.api_tls);
+    let identity = api_tls.map(tls::Identity::load).transpose()?;
+    let storage_token = Token::load_or_create(&storage_token_file)?;
+    let beside = api_tls.map(|it| it.join(tls::AUTHORITY)).filter(|it| it.exists());
+    let authority = tls::chosen(&settings.ca_file).map(PathBuf::from).or(beside);
+    let controllers = Controllers::new(storage_token.clone(), identity.is_some(), authority)?;
     let listener = flint_service::bind(&settings.listen_http).await?;
-    let database = settings.dir.join("controller.db");
-    let objects = Objects::open(&settings.objects.object_store, !database.exists())?;
-    let (agents, shape) = (settings.lead.agents(), settings.lead.shape(identity.is_some()));
-    let prepare = backup::prepare(&objects, (&database, &keys), &agents, shape);
-    let Some(()) = shutdown.run_until_cancelled(prepare).await.transpose()? else { return Ok(()) };
-    let store = Store::open(&database, &keys)?;
-    let own =
-        lead::Own { dir: settings.dir, token_file: settings.token_file, identity, storage_token };
-    let api = lead::start(settings.lead, own, store, objects, &shutdown)?;
-    let fleet = api.fleet.clone();
-    let stopped = Shutdown::new();
-    let serve = async {
-        let _at_the_end = stopped.drop_guard_ref();
-        flint_service::http::serve(listener, api::router(api.clone()), api, shutdown).await
+    let listening = listener.local_addr()?;
+    let address = settings.advertise_http.map_or_else(|| own_address(listening), Ok)?;
+    let setup = Setup {
+        row: ControllerRow { name: settings.name, address, zone: settings.zone, leads: false },
+        own: lead::Own { dir, token_file, identity, storage_token, controllers },
+        settings: settings.lead,
+        object_store: settings.objects.object_store,
+        password_key_file,
+        storage_token_file,
     };
-    let back_up = backup::follow_changes(&fleet.store, &fleet.storage.objects, shape, &stopped);
-    tokio::join!(serve, back_up).0
+    election::run(setup, listener, shutdown).await
+}
+
+async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
+    // The path is looked up now, before an upgrade can replace the file.
+    let program = std::env::current_exe()?;
+    match serve(settings, &shutdown).await? {
+        End::Removed => {
+            tracing::info!("this controller has been removed; with an empty folder it joins again")
+        }
+        End::Deposed if !shutdown.is_cancelled() => {
+            tracing::warn!("this controller has lost its lease, and starts again as a standby");
+            let error = Command::new(&program).args(std::env::args_os().skip(1)).exec();
+            return Err(error).with_context(|| format!("cannot run {} again", program.display()));
+        }
+        _ => {}
+    }
+    Ok(())
 }
 
 fn main() -> std::process::ExitCode {

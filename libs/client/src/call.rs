@@ -1,16 +1,22 @@
 //! One HTTP call to one server.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Body;
+use axum::http;
 use bytes::Bytes;
 use flint_service::{ApiError, Token, tar, tls};
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
-use reqwest::{Method, StatusCode};
+use reqwest::{Method, StatusCode, header};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::controllers::Controllers;
+use crate::gate::{self, GATE};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const CALL_TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
@@ -103,7 +109,13 @@ impl Client {
 
     /// `address` is `host:port` or an origin.
     pub fn server(&self, address: &str) -> Server {
-        Server { client: self.clone(), address: address.to_owned() }
+        Server { client: self.clone(), address: address.to_owned(), controllers: None }
+    }
+
+    /// Whichever of these controllers answers. Calls move on from one that is dead or frozen.
+    pub fn any_of(&self, origins: &[String]) -> Server {
+        let controllers = Some(Arc::new(Controllers::new(origins)));
+        Server { controllers, ..self.server(&origins.join(",")) }
     }
 }
 
@@ -112,28 +124,60 @@ impl Client {
 pub struct Server {
     client: Client,
     pub address: String,
+    controllers: Option<Arc<Controllers>>,
 }
 
 impl Server {
+    /// Makes [`Client::any_of`] also use the controllers that the answers name, and keep those in
+    /// `file`. So all that it was given can be replaced.
+    pub fn remembering(self, file: PathBuf) -> Server {
+        self.controllers.as_ref().inspect(|it| it.remember_in(file.clone()));
+        self
+    }
+
+    /// Passes a request on with its own token, and returns the answer as it is. The server must be
+    /// an origin.
+    pub async fn relay(
+        &self,
+        head: &http::request::Parts,
+        body: Body,
+    ) -> Result<http::Response<Body>, ClientError> {
+        let for_one_hop = [header::HOST, header::CONNECTION, header::TRANSFER_ENCODING];
+        let mut headers = head.headers.clone();
+        for_one_hop.iter().for_each(|name| drop(headers.remove(name)));
+        let path = head.uri.path_and_query().map_or("/", |it| it.as_str());
+        let request =
+            self.client.http.request(head.method.clone(), format!("{}{path}", self.address));
+        let request = match axum::body::HttpBody::is_end_stream(&body) {
+            true => request,
+            false => request.body(reqwest::Body::wrap_stream(body.into_data_stream())),
+        };
+        let answer = request.headers(headers).timeout(TRANSFER_TIMEOUT).send().await;
+        let mut answer = http::Response::from(answer.map_err(|it| unreachable(&self.address, it))?);
+        for_one_hop.iter().for_each(|name| drop(answer.headers_mut().remove(name)));
+        Ok(answer.map(Body::new))
+    }
+
     pub fn health(&self) -> Call<()> {
         self.call(Method::GET, "/health")
     }
 
     /// A call whose answer has no body. [`Call::json_answer`] and [`Call::raw_answer`] change that.
     pub fn call(&self, method: Method, path: &str) -> Call<()> {
-        let Server { client: Client { http, token, scheme }, address } = self;
+        let Server { client: Client { http, token, scheme }, address, controllers } = self;
+        let address = controllers.as_ref().map_or(address.as_str(), |it| it.first());
         let scheme = if address.contains("://") { "" } else { scheme };
         let url = format!("{scheme}{}{path}", address.trim_end_matches('/'));
         let request = http.request(method, url).bearer_auth(token.expose());
         let request = request.timeout(CALL_TIMEOUT_DEFAULT);
-        Call { server: address.clone(), request, decode: |_| Ok(()) }
+        Call { server: self.clone(), request, decode: |_| Ok(()) }
     }
 }
 
 /// A request that is sent when it is awaited. A status other than 2xx is an error.
 #[must_use]
 pub struct Call<T> {
-    server: String,
+    server: Server,
     request: reqwest::RequestBuilder,
     decode: fn(Bytes) -> serde_json::Result<T>,
 }
@@ -176,8 +220,19 @@ impl<T> Call<T> {
     }
 
     async fn begin(self) -> Result<reqwest::Response, ClientError> {
-        let Call { server, request, .. } = self;
-        let response = request.send().await.map_err(|error| unreachable(&server, error))?;
+        let Server { client, address: server, controllers } = self.server;
+        let (http, request) = self.request.build_split();
+        let request = request.map_err(|error| unreachable(&server, error))?;
+        // Calls to the API, whose client has no scheme, are not orders.
+        let response = match (controllers, GATE.get().filter(|_| !client.scheme.is_empty())) {
+            (Some(controllers), _) => controllers.send(&http, request).await,
+            (_, Some(gate)) => {
+                let passed = gate::send(&**gate, &http, request).await;
+                passed.map_err(ClientError::Api)?.map_err(Into::into)
+            }
+            _ => http.execute(request).await.map_err(Into::into),
+        };
+        let response = response.map_err(|error| unreachable(&server, error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -194,7 +249,7 @@ impl<T: 'static> IntoFuture for Call<T> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let (server, decode) = (self.server.clone(), self.decode);
+        let (server, decode) = (self.server.address.clone(), self.decode);
         Box::pin(async move {
             decode(whole(&server, self.begin().await?).await?)
                 .map_err(|error| ClientError::BadAnswer { server, cause: error.to_string() })
@@ -202,8 +257,8 @@ impl<T: 'static> IntoFuture for Call<T> {
     }
 }
 
-fn unreachable(server: &str, error: reqwest::Error) -> ClientError {
-    let cause = anyhow::Error::from(error).root_cause().to_string();
+fn unreachable(server: &str, error: impl Into<anyhow::Error>) -> ClientError {
+    let cause = error.into().root_cause().to_string();
     ClientError::Unreachable { server: server.to_owned(), cause }
 }
 

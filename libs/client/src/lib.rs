@@ -5,6 +5,8 @@
 
 mod agent;
 mod call;
+mod controllers;
+mod gate;
 mod pageserver;
 mod registration;
 mod retry;
@@ -13,6 +15,8 @@ mod safekeeper;
 
 pub use agent::Agent;
 pub use call::{Call, Chunks, Client, ClientError, Server, TRANSFER_TIMEOUT};
+pub use controllers::{CONTROLLERS_HEADER, NO_LEADER_HEADER, TAKEOVER_WAIT, parse_origin};
+pub use gate::{Gate, install_gate};
 pub use pageserver::Pageserver;
 pub use registration::RegistrationSettings;
 pub use retry::{Failures, ask_any, first_answer};

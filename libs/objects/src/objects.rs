@@ -30,8 +30,6 @@ const BACKOFF: BackoffConfig = BackoffConfig {
     max_backoff: Duration::from_secs(2),
     base: 3.0,
 };
-/// Every probe uses this name, so that restarts do not fill a store which cannot delete.
-const PROBE: &str = "v1/probe";
 const PROBE_ROUNDS: usize = 2;
 
 #[derive(Debug, Clone, clap::Args)]
@@ -120,30 +118,32 @@ impl Objects {
         Objects { store: self.patient_store.clone(), ..self.clone() }
     }
 
-    /// Tries conditional writes and deletes. Only one process at a time may call it.
+    /// Tries conditional writes and deletes. Only one process at a time may call it with one
+    /// `name`. The name does not vary, so that restarts do not fill a store which cannot delete.
     ///
     /// The outer error means that the store is away, and the inner one that Flint cannot use it.
     /// Services report a missing feature in many ways, so what counts is that it fails repeatedly
     /// while plain writes before and after it succeed.
-    pub async fn probe(&self) -> Result<Result<()>> {
-        self.put(PROBE, "").await?;
+    pub async fn probe(&self, name: &str) -> Result<Result<()>> {
+        let path = &format!("v1/probe-{name}");
+        self.put(path, "").await?;
         let mut verdict = Ok(());
         for _ in 0..PROBE_ROUNDS {
-            verdict = self.try_features().await;
+            verdict = self.try_features(path).await;
             if verdict.is_ok() {
                 break;
             }
-            self.put(PROBE, "").await?;
+            self.put(path, "").await?;
         }
         Ok(verdict.context("cannot use this object store"))
     }
 
-    /// [`PROBE`] exists before, and is gone after a success.
-    async fn try_features(&self) -> Result<()> {
+    /// `path` exists before, and is gone after a success.
+    async fn try_features(&self, path: &str) -> Result<()> {
         let create = async || {
-            self.create(PROBE, "").await.context("it refuses conditional writes (If-None-Match)")
+            self.create(path, "").await.context("it refuses conditional writes (If-None-Match)")
         };
-        let delete = async || self.delete(PROBE).await.context("it refuses to delete objects");
+        let delete = async || self.delete(path).await.context("it refuses to delete objects");
         ensure!(
             !create().await?,
             "it ignores If-None-Match, so one writer could overwrite another's object"

@@ -24,7 +24,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use crate::accept::{Acceptor, AtLimit};
 use crate::metrics::{self, Scrape, Timings};
 use crate::tls::{self, Identity};
-use crate::{ApiError, ApiResult, BadToken, Shutdown, Token};
+use crate::{ApiError, ApiResult, BadToken, Shutdown, Token, term};
 
 /// How long requests in progress get to finish at shutdown.
 const DRAIN_WAIT: Duration = Duration::from_secs(2);
@@ -55,6 +55,11 @@ pub trait Service: Send + Sync + 'static {
     /// Routes that need no token.
     fn open_routes(self: Arc<Self>) -> Router {
         Router::new()
+    }
+
+    /// Adds what every request passes first, except those for `/health` and `/metrics`.
+    fn wrap(self: Arc<Self>, routes: Router) -> Router {
+        routes
     }
 
     fn identity(&self) -> Option<Identity> {
@@ -141,13 +146,14 @@ pub async fn serve(
     shutdown: Shutdown,
 ) -> anyhow::Result<()> {
     // The routes are nested whole, so that the token check comes even before the choice of one.
-    let guarded = Router::new()
-        .route("/metrics", get(scrape).with_state(service.clone()))
-        .fallback_service(routes)
-        .layer(middleware::from_fn_with_state(service.clone(), admit));
-    let app = (service.clone().open_routes())
+    let check_token = middleware::from_fn_with_state(service.clone(), admit);
+    let guarded = Router::new().fallback_service(routes).layer(check_token.clone());
+    let app = Router::new()
+        .route("/metrics", get(scrape).with_state(service.clone()).layer(check_token))
         .route("/health", get(health).with_state(service.clone()))
-        .fallback_service(guarded)
+        .fallback_service(
+            service.clone().wrap(service.clone().open_routes().fallback_service(guarded)),
+        )
         .layer(middleware::from_fn(errors_as_json));
 
     tracing::info!("serving HTTP on {}", listener.local_addr()?);
@@ -229,6 +235,12 @@ async fn admit(service: State<Arc<dyn Service>>, mut request: Request, next: Nex
             "the request has no token; send the header \"Authorization: Bearer TOKEN\"",
         )),
     };
+    // Only the controller's token can raise the term, or a compute could lock the controller out.
+    if request.extensions().get() == Some(&Caller::Operator)
+        && let Some(refusal) = term::refusal(request.headers()).await
+    {
+        return refusal;
+    }
     match verdict {
         Ok(()) => next.run(request).await,
         Err(error) => ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response(),

@@ -10,6 +10,7 @@ pub mod metrics;
 mod runtime;
 mod settings;
 pub mod tar;
+pub mod term;
 pub mod tls;
 mod token;
 

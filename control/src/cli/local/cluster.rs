@@ -87,7 +87,7 @@ impl Cluster {
     /// The plan is saved last, so after an `up` that fails here the next can still choose another.
     async fn create(dir: &Path, flags: &ShapeFlags, store: Option<String>) -> anyhow::Result<()> {
         let objects = Objects::open(&store_location(dir, &store), true)?;
-        objects.probe().await??;
+        objects.probe("controller").await??;
         let backup = backups::newest(&objects).await?.map(|it| Backup::decode(&it)).transpose()?;
         let shape = shape::choose(flags, &objects, backup.as_ref()).await?;
         // With a backup, the controller restores the tenants that there were.

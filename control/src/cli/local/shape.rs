@@ -8,8 +8,14 @@ use crate::output::progress;
 const COUNT_MAX: u8 = 9;
 /// Three is the fewest safekeepers that survive the loss of one.
 const SAFEKEEPERS_IF_UNKNOWN: usize = 3;
-const SMALLEST: Shape =
-    Shape { safekeepers: 1, pageservers: 1, agents: 1, service_tls: false, api_tls: false };
+const SMALLEST: Shape = Shape {
+    safekeepers: 1,
+    pageservers: 1,
+    agents: 1,
+    service_tls: false,
+    api_tls: false,
+    controllers: 1,
+};
 
 fn count() -> impl clap::builder::TypedValueParser<Value = u8> {
     clap::value_parser!(u8).range(1..=i64::from(COUNT_MAX))
@@ -57,6 +63,7 @@ impl ShapeFlags {
             agents: count(self.agents, earlier.agents),
             service_tls: tls,
             api_tls: tls,
+            ..earlier
         }
     }
 }

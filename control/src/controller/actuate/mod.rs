@@ -31,7 +31,7 @@ use self::pins::Pins;
 use self::retries::Retries;
 use self::route_sources::RouteSources;
 use self::shares::Shares;
-use crate::clients::{Agents, Initdb, Routers, Storage};
+use crate::clients::{Agents, Controllers, Initdb, Routers, Storage};
 use crate::plan::copies::Weights;
 use crate::store::Store;
 
@@ -41,6 +41,7 @@ pub struct Fleet {
     pub agents: Agents,
     pub storage: Storage,
     pub routers: Routers,
+    pub controllers: Controllers,
     pub initdb: Initdb,
     /// Signs the credentials for storage.
     pub storage_token: Token,

@@ -1,12 +1,14 @@
 //! The other services and programs, as the controller calls them. Nothing here uses the database.
 
 mod agents;
+mod controllers;
 pub mod first_state;
 mod initdb;
 mod routers;
 mod storage;
 
 pub use self::agents::{AgentTokens, Agents};
+pub use self::controllers::{Controllers, JOIN_PATH};
 pub use self::initdb::Initdb;
 pub use self::routers::Routers;
 pub use self::storage::{HALTED, Storage};

@@ -2,6 +2,7 @@
 
 mod access;
 mod account;
+mod controller;
 mod layout;
 mod policy;
 mod rows;
@@ -13,6 +14,7 @@ pub mod urls;
 
 pub use self::access::{ADMIN, Access, forbidden};
 pub use self::account::{Account, CountedRun, Fall};
+pub use self::controller::ControllerRow;
 pub use self::layout::{CopyChange, Layout, NodeRow, NodeState, Placement, WalHome, default_group};
 pub use self::policy::{Policy, over_limit};
 pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};

@@ -1,6 +1,7 @@
 //! What the API does. Operations take the locks that they need, and return rows.
 
 pub mod branches;
+pub mod controllers;
 pub mod credentials;
 pub mod drain;
 pub mod endpoints;

@@ -11,7 +11,7 @@ use flint_service::{ApiError, ApiResult};
 use rusqlite::{Connection, Params, Row, Transaction, params};
 use serde_json::to_string;
 
-use super::{Backup, Store, Window, accounts, json, optional, parsed, select};
+use super::{Store, Window, accounts, json, optional, parsed, select};
 use crate::model::{BranchRow, Discarded, Stage, Writer, branch_is_gone};
 
 pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer";
@@ -201,12 +201,9 @@ impl Store {
         self.exists("SELECT 1 FROM discarded WHERE branch = ?", [branch.to_string()])
     }
 
-    /// This needs no backup of its own, since a restore forgets what was discarded.
     pub fn discard_root(&self, tenant: TenantId, branch: BranchId) -> Result<()> {
         let values = [branch.to_string(), tenant.to_string()];
-        self.with_backup(Backup::Later, |db| {
-            Ok(db.execute("INSERT INTO discarded VALUES (?, ?, 1)", values).map(drop)?)
-        })
+        self.change("INSERT INTO discarded VALUES (?, ?, 1)", values)
     }
 
     pub fn note_purged(&self, branch: BranchId) -> Result<()> {

@@ -4,11 +4,14 @@ mod access;
 mod accounts;
 mod active;
 mod audit;
-pub mod backup;
 mod branches;
+mod controllers;
 mod endpoints;
+mod journal;
 mod layout;
 mod passwords;
+mod replica;
+mod restore;
 mod role_passwords;
 mod seal;
 mod tenants;
@@ -24,17 +27,20 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, Params, Row, Transaction};
 use tokio::sync::watch;
 
+pub use self::journal::Taken;
+pub use self::replica::Replica;
 pub use self::seal::Keys;
 use crate::model::{Access, Active};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 6] = [
+const MIGRATIONS: [&str; 7] = [
     include_str!("schema.sql"),
     include_str!("schema-2.sql"),
     include_str!("schema-3.sql"),
     include_str!("schema-4.sql"),
     include_str!("schema-5.sql"),
     include_str!("schema-6.sql"),
+    include_str!("schema-7.sql"),
 ];
 
 type Read<T> = fn(&Row) -> Result<T>;
@@ -67,6 +73,7 @@ pub struct Store {
     db: Mutex<Connection>,
     keys: Keys,
     changes: watch::Sender<u64>,
+    was_migrated: bool,
     has_deferred_changes: AtomicBool,
     active: Mutex<Arc<Active>>,
 }
@@ -77,7 +84,7 @@ impl Store {
     }
 
     /// A backup must be of use without any key, so passwords that none opens are replaced.
-    fn open_restored(path: &Path, keys: &Keys) -> Result<Store> {
+    pub fn open_restored(path: &Path, keys: &Keys) -> Result<Store> {
         Store::open_with(path, keys, true)
     }
 
@@ -86,9 +93,7 @@ impl Store {
             // SQLite gives its other files the mode of this one.
             std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
             let mut db = Connection::open(path)?;
-            let found: usize = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            let known = MIGRATIONS.len();
-            ensure!(found <= known, "it has version {found}, and this build reads version {known}");
+            let found = version(&db)?;
             db.execute_batch(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON",
             )?;
@@ -99,10 +104,13 @@ impl Store {
                 transaction.commit()?;
             }
             queue_changes(&db)?;
+            queue_unlogged_rows(&db)?;
             let store = Store {
                 db: db.into(),
                 keys: keys.clone(),
-                changes: watch::Sender::new(0),
+                // Opening counts as a change, so nothing rests on it before it is in the log.
+                changes: watch::Sender::new(1),
+                was_migrated: found < MIGRATIONS.len(),
                 has_deferred_changes: false.into(),
                 active: Mutex::default(),
             };
@@ -118,14 +126,9 @@ impl Store {
         Store::open(&dir.join("controller.db"), &keys).unwrap()
     }
 
-    /// A number that rises with every change that needs a backup now.
+    /// A number that rises with every change that must go to the log at once.
     pub fn changes(&self) -> watch::Receiver<u64> {
         self.changes.subscribe()
-    }
-
-    /// The bytes of a file that opens as the database is now.
-    pub fn serialize(&self) -> Result<Vec<u8>> {
-        self.with(|db| Ok(db.serialize(rusqlite::MAIN_DB)?.to_vec()))
     }
 
     /// Whether a step that is taken only once has been taken.
@@ -189,6 +192,14 @@ impl Store {
     }
 }
 
+/// Refuses a database that a later build has written.
+fn version(db: &Connection) -> Result<usize> {
+    let found: usize = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    let known = MIGRATIONS.len();
+    ensure!(found <= known, "it has version {found}, and this build reads version {known}");
+    Ok(found)
+}
+
 /// Sets up the queue of changed tenants, which exists only in this connection's memory.
 fn queue_changes(db: &Connection) -> rusqlite::Result<()> {
     db.execute_batch(
@@ -200,6 +211,28 @@ fn queue_changes(db: &Connection) -> rusqlite::Result<()> {
             db.execute_batch(&format!(
                 "CREATE TEMP TRIGGER {table}_{event} AFTER {event} ON {table}
                  BEGIN INSERT INTO changed VALUES ({row}.{tenant}) ON CONFLICT DO NOTHING; END"
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+/// Sets up the list of rows that `journal` has yet to give to the log.
+fn queue_unlogged_rows(db: &Connection) -> Result<()> {
+    // Without recursive triggers, none would fire for a row that REPLACE deletes.
+    db.execute_batch(
+        "PRAGMA recursive_triggers = ON;
+         CREATE TEMP TABLE unlogged (name TEXT, id INTEGER, PRIMARY KEY (name, id)) WITHOUT ROWID",
+    )?;
+    let tables =
+        "SELECT name FROM main.sqlite_schema WHERE type = 'table' AND name NOT GLOB 'sqlite_*'";
+    for table in select(db, tables, [], |row| Ok(row.get::<_, String>(0)?))? {
+        let [old, new] = ["old", "new"].map(|row| format!("('{table}', {row}.rowid)"));
+        for (event, rows) in [("UPDATE", format!("{old}, {new}")), ("INSERT", new), ("DELETE", old)]
+        {
+            db.execute_batch(&format!(
+                "CREATE TEMP TRIGGER log_{table}_{event} AFTER {event} ON {table}
+                 BEGIN INSERT INTO unlogged VALUES {rows} ON CONFLICT DO NOTHING; END"
             ))?;
         }
     }
@@ -233,7 +266,7 @@ mod tests {
         let path = dir.path().join("controller.db");
         Store::for_test(dir.path()).db.lock().pragma_update(None, "user_version", 99).unwrap();
         let error = format!("{:#}", Store::open(&path, &Keys::new(&[])).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 6"), "{error}");
+        assert!(error.contains("has version 99, and this build reads version 7"), "{error}");
     }
 
     #[test]
