@@ -182,3 +182,46 @@ def test_renewal_by_hand_and_files_that_are_not_in_order(flint, work_dir):
     renew = "certificate", "--renew", "--authority-key", key
     assert "finish that with --step" in cluster.error(*renew, sql)
     assert "does not have the key" in cluster.error(*renew, cluster.dir / "tls/api")
+
+
+def test_storage_token_by_hand_with_the_routers_a_step_ahead(flint):
+    storage, routers = flint.dir / "storage-token", flint.dir / "router-token"
+    cluster = flint.configure(router_token_file=routers).up()
+    primary, routed = cluster.primary, cluster.routed("--write")
+    [old], new = storage.read_text().split(), "a-new-token"
+    credential = (primary.dir / "flint_token").read_text()
+    scraper = cluster.run("token", "metrics").stdout.strip()
+
+    def fingerprints(service):
+        found = cluster.metrics(service, scraper)
+        secret = "flint_secret_info", "storage-token"
+        [it] = [it for it in found if (it.name, it.labels.get("secret")) == secret]
+        return it.labels["fingerprints"]
+
+    def take_step(*lines):
+        before = fingerprints("controller")
+        storage.write_text("\r\n".join(lines))
+        wait_until(lambda: fingerprints("controller") != before, "the controller")
+        (cluster.dir / "agent-1-token").write_text(cluster.run("node", "token", "agent-1").stdout)
+        names = services(cluster)
+        wait_until(lambda: len(set(map(fingerprints, names))) == 1, "every service")
+
+        def pending():
+            return [it for it in cluster.metrics("controller", scraper) if "rotation" in it.name]
+
+        wait_until(lambda: not pending(), "the compute")
+        assert routed.value("select 1") == 1
+
+    take_step(old, new)
+    both = routers.read_text().split()
+    routers.write_text("\n".join(reversed(both)))
+    wait_until(lambda: fingerprints("router-1") != fingerprints("controller"), "the router")
+    assert routed.value("select 1") == 1
+
+    take_step(new, old)
+    scraper = cluster.run("token", "metrics").stdout.strip()
+    assert cluster.http("pageserver-1", "GET", "/v1/branches", token=credential)[0] == 403
+    take_step(new)
+    assert cluster.http("pageserver-1", "GET", "/v1/branches", token=credential)[0] == 401
+    assert routers.read_text().split() == both[1:]
+    assert primary.dir.joinpath("flint_router_keys").stat().st_size == 128

@@ -111,3 +111,16 @@ impl Keys {
         Some((opened.pop().or_else(|| former.iter().find_map(open))?, is_current))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_for_a_key_that_has_gone_is_not_left_behind() {
+        let keys = |text| Keys::new(&[&Token::new(text).unwrap()]);
+        let sealed = keys("old\nnew").seal("branch", "secret").unwrap();
+        let open = |text| keys(text).open("branch", &sealed).map(|it| it.1);
+        assert_eq!(["new\nold", "new", "other"].map(open), [Some(true), Some(false), None]);
+    }
+}
