@@ -3,6 +3,7 @@
 //! One thread looks at all such files, so a slow disk holds up no user of a value. It takes a change
 //! only when two looks in a row find the same, because the files may still be being written.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Once};
@@ -19,7 +20,11 @@ pub type Followed<T> = watch::Receiver<Arc<T>>;
 /// Returns false once nobody has the value.
 type Look = Box<dyn FnMut() -> bool + Send>;
 
+type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
+
 static NEW_LOOKS: Mutex<Vec<Look>> = Mutex::new(Vec::new());
+/// The state in which some files were last warned of. Several values can follow the same files.
+static REFUSED: Mutex<BTreeMap<Vec<PathBuf>, Stamps>> = Mutex::new(BTreeMap::new());
 
 /// Fails if `read` does now. When it fails later, the value stays as it was.
 pub fn follow<T: Send + Sync + 'static>(
@@ -49,7 +54,7 @@ fn start<T: Send + Sync + 'static>(
     let first = stamps(&files);
     let (value, followed) = watch::channel(Arc::new(read()?));
     // Times of files are coarse, so a stamp vouches for the contents only once it has lasted.
-    let (mut seen, mut taken, mut refused) = (first.clone(), None, None);
+    let (mut seen, mut taken) = (first.clone(), None);
     let look = move || {
         if value.is_closed() {
             return false;
@@ -68,7 +73,7 @@ fn start<T: Send + Sync + 'static>(
                 }
                 taken = Some(now);
             }
-            Err(_) if refused.replace(now.clone()) == Some(now) => {}
+            Err(_) if REFUSED.lock().insert(files.clone(), now.clone()) == Some(now) => {}
             Err(error) => tracing::warn!("keeping what it read before: {error:#}"),
         }
         true
@@ -76,7 +81,7 @@ fn start<T: Send + Sync + 'static>(
     Ok((followed, Box::new(look)))
 }
 
-fn stamps(files: &[PathBuf]) -> Vec<Option<(u64, u64, i64, i64)>> {
+fn stamps(files: &[PathBuf]) -> Stamps {
     let stamp = |it: std::fs::Metadata| (it.ino(), it.len(), it.ctime(), it.ctime_nsec());
     files.iter().map(|file| file.metadata().ok().map(stamp)).collect()
 }
