@@ -2,8 +2,8 @@
 MODULE_big = flint
 OBJS = activity.o admission.o alter_system.o branch_end.o commit_order.o counters.o creation.o disk_share.o \
 	epoch.o feedback.o flint.o fresh_reads.o full_disk.o functions.o handover.o held.o hold_rules.o index_hints.o \
-	janitor.o kept.o leftovers.o local_cache.o login_check.o lsn_wait.o node_map.o old_wal.o oldest_snapshot.o \
-	orders.o orphans.o page_client.o page_servers.o password.o pooled.o port_guard.o pusher.o quorum.o \
+	janitor.o kept.o leader_search.o leftovers.o local_cache.o login_check.o lsn_wait.o node_map.o old_wal.o \
+	oldest_snapshot.o orders.o orphans.o page_client.o page_servers.o password.o pooled.o port_guard.o pusher.o quorum.o \
 	read_ahead.o relations.o replay.o report.o routed.o shared.o signer.o slots.o slru.o standbys.o \
 	statistics.o storage.o subscriptions.o tenant_limits.o throttle.o tls.o trial_start.o unlogged.o versions.o \
 	warm.o wire.o

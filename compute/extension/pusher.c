@@ -34,6 +34,7 @@
 #include "commit_order.h"
 #include "feedback.h"
 #include "full_disk.h"
+#include "leader_search.h"
 #include "pusher.h"
 #include "quorum.h"
 #include "shared.h"
@@ -54,7 +55,10 @@
 #define GATHER_WRITERS_MIN 5
 #define GATHER_MS_MAX 2
 
+/* A leader speaks at least this often, and a connection that is silent for much longer is closed. */
+#define LEADER_INTERVAL_MS 500
 #define SILENCE_MS_MAX 2500
+
 #define RETRY_PAUSE_MS_MAX 50
 #define COMPLAINT_INTERVAL_MS 10000
 
@@ -102,10 +106,10 @@ typedef struct Shared
 	SharedText	error;
 } Shared;
 
-static void exit_if_done(void);
+static void while_waiting(void);
 
 static Shared *shared;
-static Wire wire = {"FLWP", 2, PORT_PUSH, SILENCE_MS_MAX, exit_if_done};
+static Wire wire = {"FLWP", 2, PORT_PUSH, SILENCE_MS_MAX, while_waiting};
 static XLogReaderState *reader;
 static char *wal;
 
@@ -114,6 +118,8 @@ static XLogRecPtr sent;
 static TimestampTz heard_at;
 static TimestampTz keepalive_due;
 static uint64 window;
+
+static unsigned next_member;
 
 /* The last member that was tried will not take our WAL, however long we wait. */
 static bool refused;
@@ -193,6 +199,22 @@ exit_if_done(void)
 				errdetail("Only unlogged tables, and commits made with \"synchronous_commit\" off, can be lost."));
 		proc_exit(0);
 	}
+}
+
+static void
+while_waiting(void)
+{
+	exit_if_done();
+	(void) leader_search_if_due(&wire, &next_member);
+}
+
+/* While writes are refused, WAL can wait for long without the leader's being silent. */
+static void
+expect_answer(void)
+{
+	bool		is_prompt = sent > quorum_lsn() && window == UNACKNOWLEDGED_BYTES_MAX;
+
+	leader_search_expect_answer(is_prompt ? 0 : LEADER_INTERVAL_MS);
 }
 
 /* The names arrive before the progress message that they belong to. */
@@ -280,6 +302,8 @@ receive_progress(void)
 	/* An append from before a reconnection can still have got in. */
 	sent = Max(sent, progress.accepted);
 	heard_at = now;
+	leader_search_note_answer();
+	expect_answer();
 	return true;
 }
 
@@ -295,6 +319,7 @@ send_wal(Size bytes, TimeLineID timeline)
 	if (!wire_send(&wire, TAG_APPEND, &sent, sizeof(sent), wal, bytes))
 		return false;
 	sent += bytes;
+	expect_answer();
 	return true;
 }
 
@@ -342,6 +367,7 @@ push(WaitEventSet *events)
 		{
 			long		wait_ms = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), keepalive_due);
 
+			wait_ms = Min(wait_ms, leader_search_due_in_ms());
 			(void) WaitEventSetWait(events, Min(wait_ms, KEEPALIVE_INTERVAL_MS), &event, 1, PG_WAIT_EXTENSION);
 		}
 
@@ -350,6 +376,8 @@ push(WaitEventSet *events)
 			if (!receive_progress())
 				return;
 		now = GetCurrentTimestamp();
+		if (leader_search_if_due(&wire, &next_member))
+			return;
 		if (TimestampDifferenceExceeds(heard_at, now, SILENCE_MS_MAX))
 		{
 			wire_fail(&wire, "no answer in %d ms", SILENCE_MS_MAX);
@@ -374,6 +402,9 @@ push_to_member(unsigned member)
 
 	sent = InvalidXLogRecPtr;
 	refused = false;
+	next_member = member + 1;
+	leader_search_note_answer();
+	leader_search_expect_answer(0);
 	if (!wire_connect(&wire, member) || !receive_progress())
 		return;
 	ereport(LOG,
@@ -416,7 +447,7 @@ flint_pusher_main(Datum argument)
 	if (reader == NULL)
 		ereport(ERROR, errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"));
 
-	for (unsigned member = 0;; member++)
+	for (unsigned member = 0;; member = next_member)
 	{
 		XLogRecPtr	before = quorum_lsn();
 		char		error[sizeof(wire.address) + sizeof(wire.error) + 16];

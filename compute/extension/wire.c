@@ -159,7 +159,6 @@ bool
 wire_connect(Wire *wire, unsigned choice)
 {
 	const struct addrinfo wanted = {.ai_socktype = SOCK_STREAM};
-	static struct addrinfo *peers;	/* static, in case while_waiting throws */
 	char		host[sizeof(wire->address)];
 	const char *port;
 	int			status;
@@ -174,13 +173,13 @@ wire_connect(Wire *wire, unsigned choice)
 	if (!node_map_split(wire->address, host, &port))
 		return wire_fail(wire, "the address is not host:port");
 
-	if (peers)
-		freeaddrinfo(peers);
-	peers = NULL;
-	status = getaddrinfo(host, port, &wanted, &peers);
+	if (wire->peers)
+		freeaddrinfo(wire->peers);
+	wire->peers = NULL;
+	status = getaddrinfo(host, port, &wanted, &wire->peers);
 	if (status != 0)
 		return wire_fail(wire, "%s", gai_strerror(status));
-	for (struct addrinfo *peer = peers; !connect_socket(wire, peer);)
+	for (struct addrinfo *peer = wire->peers; !connect_socket(wire, peer);)
 		if ((peer = peer->ai_next) == NULL)
 			return false;
 

@@ -20,7 +20,7 @@ const PIECE_BYTES_MIN: usize = 8 << 10;
 /// The allowance grows with a tenant's primaries up to this many.
 const PRIMARIES_MAX: u32 = 8;
 /// A record with less than this still to come is left to the trickle.
-const LARGE_RECORD_BYTES: u64 = 1 << 20;
+pub const LARGE_RECORD_BYTES: u64 = 1 << 20;
 /// Where a page header has `xlp_rem_len`.
 const REMAINING_LENGTH_OFFSET: usize = 16;
 
@@ -133,6 +133,10 @@ impl Allowances {
     /// Gives a tenant that is no longer refused on any branch its whole allowance back.
     pub fn forgive_unless(&mut self, is_refused: impl Fn(TenantId) -> bool) {
         self.balances.retain(|(tenant, _), _| is_refused(*tenant));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.balances.is_empty()
     }
 }
 

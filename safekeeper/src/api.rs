@@ -15,8 +15,8 @@ use flint_proto::BranchId;
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::push::APPEND_BYTES_MAX;
 use flint_proto::safekeeper_api::{
-    BranchStatus, ComputePort, CreateBranch, KeptWal, NewEpoch, Offload, Refusals, StatusQuery,
-    WalRange, WalUsage,
+    BranchMove, BranchStatus, ComputePort, CreateBranch, Handover, Identity, KeptWal, Members,
+    NewEpoch, Offload, Refusals, StatusQuery, WalRange, WalUsage,
 };
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::Scrape;
@@ -25,12 +25,13 @@ use tokio::sync::Semaphore;
 use tokio::time::{Duration, timeout};
 
 use crate::branch::{Action, Command, Rejection, WalOrigin};
-use crate::disk;
 use crate::handle::BranchHandle;
 use crate::listen::log_client_event;
 use crate::member::Member;
+use crate::membership::{Addresses, check_wanted};
 use crate::offload::{OffloadScope, SharedOffloader};
 use crate::slots::Slots;
+use crate::{disk, moves};
 
 /// A prefix has at most a segment, and the page into which its last record may run.
 const PREFIX_BYTES_MAX: usize = SEGMENT_SIZE + WAL_PAGE_SIZE;
@@ -64,8 +65,7 @@ impl Service for Member {
     }
 
     fn outage(&self) -> Option<String> {
-        (!*self.in_touch.borrow())
-            .then(|| "it is not in step with a leader that has a quorum".into())
+        Member::outage(self)
     }
 
     fn measure(&self, scrape: &mut Scrape) {
@@ -91,6 +91,12 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
         .route("/v1/branches/{branch}/restore", post(restore))
         .route("/v1/branches/{branch}/expire", post(expire))
         .route("/v1/branches/{branch}/slots", get(slots))
+        .route("/v1/branches/{branch}/release", post(release))
+        .route("/v1/branches/{branch}/adopt", post(adopt))
+        .route("/v1/branches/{branch}/forget", post(forget))
+        .route("/v1/statuses", post(statuses))
+        .route("/v1/identity", get(identity))
+        .route("/v1/members", get(members).put(set_members))
         .route("/v1/offload", post(offload).with_state((member.clone(), offloader)))
         .route("/v1/scrub", post(scrub))
         .route("/v1/stock-readers", get(stock_readers))
@@ -102,24 +108,66 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
 }
 
 async fn propose(member: &Member, branch: BranchId, action: Action) -> Reply {
-    match member.propose(Command { branch, action }).await.map_err(ApiError::unavailable)? {
-        Ok(now) => {
-            Ok(Json(BranchStatus { epoch: now.epoch, end_lsn: now.end, ..Default::default() }))
-        }
-        Err(rejection @ Rejection::NoBranch(_)) => Err(ApiError::not_found(rejection)),
-        Err(rejection) => Err(ApiError::conflict(rejection)),
-    }
+    let now = member.propose(Command { branch, action }).await.map_err(ApiError::unavailable)??;
+    Ok(Json(BranchStatus { epoch: now.epoch, end_lsn: now.end, ..Default::default() }))
 }
 
 /// The branch on this member, with all that was acknowledged before the call.
 async fn current_handle(member: &Member, branch: BranchId) -> ApiResult<Arc<BranchHandle>> {
     member.catch_up().await.map_err(ApiError::unavailable)?;
-    member.handles.get(branch).ok_or_else(|| ApiError::not_found(Rejection::NoBranch(branch)))
+    Ok(member.handles.find(branch)?)
 }
 
 async fn status(member: AppState, Path(branch): Path<BranchId>) -> Reply {
-    let status = member.status(branch).await.map_err(ApiError::unavailable)?;
-    status.map(Json).ok_or_else(|| ApiError::not_found(Rejection::NoBranch(branch)))
+    let mut all = member.statuses(vec![branch]).await.map_err(ApiError::unavailable)?;
+    Ok(Json(all.remove(&branch).ok_or(Rejection::NoBranch(branch))??))
+}
+
+async fn statuses(
+    member: AppState,
+    Json(branches): Json<Vec<BranchId>>,
+) -> ApiResult<Json<BTreeMap<BranchId, BranchStatus>>> {
+    let all = member.statuses(branches).await.map_err(ApiError::unavailable)?;
+    Ok(Json(all.into_iter().filter_map(|(id, status)| Some((id, status.ok()?))).collect()))
+}
+
+async fn identity(member: AppState) -> Json<Identity> {
+    let (raft, group) = (member.peers.own.address.clone(), member.admission.group());
+    Json(Identity { id: member.id, raft, group })
+}
+
+async fn members(member: AppState) -> ApiResult<Json<Members>> {
+    member.members().await.map(Json).map_err(ApiError::unavailable)
+}
+
+async fn set_members(member: AppState, Json(wanted): Json<Addresses>) -> ApiResult<StatusCode> {
+    check_wanted(&wanted).map_err(ApiError::bad_request)?;
+    member.set_members(wanted).await.map_err(ApiError::unavailable)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn release(
+    member: AppState,
+    Path(branch): Path<BranchId>,
+    Query(BranchMove { serial }): Query<BranchMove>,
+) -> ApiResult<Json<Handover>> {
+    moves::release(&member, branch, serial).await.map(Json)
+}
+
+async fn adopt(
+    member: AppState,
+    Path(branch): Path<BranchId>,
+    Json(handover): Json<Handover>,
+) -> ApiResult<StatusCode> {
+    moves::adopt(&member, branch, &handover).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+async fn forget(
+    member: AppState,
+    Path(branch): Path<BranchId>,
+    Query(BranchMove { serial }): Query<BranchMove>,
+) -> ApiResult<StatusCode> {
+    propose(&member, branch, Action::Forget { serial }).await.map(|_| StatusCode::NO_CONTENT)
 }
 
 async fn status_with_room(
@@ -223,8 +271,9 @@ async fn scrub(member: AppState) -> ApiResult<StatusCode> {
 /// Continues a branch from the object store. The caller promises that nobody saw it go further.
 async fn restore(member: AppState, Path(branch): Path<BranchId>) -> Reply {
     let _turn = CREATIONS.acquire().await;
-    if let Some(status) = member.status(branch).await.map_err(ApiError::unavailable)? {
-        return Ok(Json(status));
+    match status(member.clone(), Path(branch)).await {
+        Err(error) if error.status == StatusCode::NOT_FOUND => {}
+        known => return known,
     }
     let archive = member.sources.archive(branch);
     let missing = || ApiError::not_found(format!("the object store has no WAL of branch {branch}"));

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use derive_more::Display;
 use flint_pg::{Lsn, WalScanner};
 use flint_proto::{BranchId, TenantId};
+use flint_service::ApiError;
 use serde::{Deserialize, Serialize};
 
 use crate::checksums::{Checksums, chunk_start};
@@ -67,6 +68,47 @@ pub enum Action {
     /// Forgets the branch, whether or not it exists, and refuses its id from now on.
     #[display("delete")]
     Delete,
+    /// Stops serving the branch, so that another group can continue it.
+    #[display("release for move {serial}")]
+    Release { serial: u64 },
+    /// Takes up a branch that another group has released. Appends then bring its partial record.
+    #[display("adopt in move {}", _0.serial)]
+    Adopt(Box<Handover>),
+    /// Drops the WAL of a branch that has been released.
+    #[display("forget after move {serial}")]
+    Forget { serial: u64 },
+}
+
+/// The state of a branch when it was released. The object store has all its WAL.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handover {
+    pub branch: BranchId,
+    pub serial: u64,
+    origin: WalOrigin,
+    claim: Option<u64>,
+    pub position: WalPosition,
+}
+
+/// The last move of a branch in which this group had a part. Serials rise with each move.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Move {
+    pub serial: u64,
+    pub stage: Stage,
+}
+
+/// `accepted` is where the branch's partial record ended when it was released.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    #[default]
+    Serving,
+    Arriving {
+        accepted: Lsn,
+    },
+    Released,
+    /// The branch is as if it had been trimmed to its end, and stays so until it comes back.
+    Forgotten {
+        accepted: Lsn,
+    },
 }
 
 impl Command {
@@ -108,6 +150,20 @@ pub enum Rejection {
     WrongStart { offered: Lsn, expected: Lsn },
     #[error("{0}")]
     InvalidWal(String),
+    #[error("branch {0} does not exist in this group, or is being moved")]
+    Elsewhere(BranchId),
+    #[error("move {offered} is out of turn: the branch's last move in this group is {last}")]
+    OtherMove { offered: u64, last: u64 },
+}
+
+impl From<Rejection> for ApiError {
+    fn from(rejection: Rejection) -> ApiError {
+        match rejection {
+            Rejection::NoBranch(_) => ApiError::not_found(rejection),
+            Rejection::Elsewhere(_) => ApiError::unavailable(rejection),
+            _ => ApiError::conflict(rejection),
+        }
+    }
 }
 
 pub type Outcome = Result<WalPosition, Rejection>;
@@ -122,12 +178,48 @@ pub struct Branch {
     claim: Option<u64>,
     scanner: WalScanner,
     sums: Checksums,
+    pub last_move: Move,
 }
 
 impl Branch {
     fn new(origin: WalOrigin) -> Branch {
         let (filled, epoch, scanner) = (origin.prefix, origin.epoch, origin.scanner());
-        Branch { origin, filled, epoch, claim: None, scanner, sums: Checksums::new(filled) }
+        let (sums, last_move) = (Checksums::new(filled), Move::default());
+        Branch { origin, filled, epoch, claim: None, scanner, sums, last_move }
+    }
+
+    /// The branch as it was handed over, with no WAL and without its partial record.
+    fn trimmed(
+        &Handover { serial, origin, claim, position, .. }: &Handover,
+        stage: Stage,
+    ) -> Branch {
+        let WalPosition { epoch, end, last_record, .. } = position;
+        let scanner = WalScanner::new(end, Some(last_record), Some(origin.system_id));
+        let (sums, last_move) = (Checksums::new(end), Move { serial, stage });
+        Branch { origin, filled: origin.start, epoch, claim, scanner, sums, last_move }
+    }
+
+    /// Fails unless the branch has been released in this move, and has not come back.
+    pub fn handover(&self, branch: BranchId, serial: u64) -> Result<Handover, Rejection> {
+        let position = match self.last_move.stage {
+            _ if serial != self.last_move.serial => return Err(self.out_of_turn(serial)),
+            Stage::Released => self.position(),
+            Stage::Forgotten { accepted } => WalPosition { accepted, ..self.position() },
+            Stage::Serving | Stage::Arriving { .. } => return Err(self.out_of_turn(serial)),
+        };
+        Ok(Handover { branch, serial, origin: self.origin, claim: self.claim, position })
+    }
+
+    fn out_of_turn(&self, offered: u64) -> Rejection {
+        Rejection::OtherMove { offered, last: self.last_move.serial }
+    }
+
+    fn finish_arrival(&mut self) {
+        if let Stage::Arriving { accepted } = self.last_move.stage
+            && self.scanner.position() >= accepted
+        {
+            self.last_move.stage = Stage::Serving;
+        }
     }
 
     pub fn exists(&self) -> bool {
@@ -202,12 +294,39 @@ impl Branches {
     /// The result depends only on the state and the command, so all members agree on it.
     pub fn apply(&mut self, command: &Command) -> Result<Accepted<'_>, Rejection> {
         let id = command.branch;
+        let stage = self.live.get(&id).map_or(Stage::Serving, |branch| branch.last_move.stage);
         match &command.action {
             _ if self.deleted.contains(&id) => Err(Rejection::NoBranch(id)),
             Action::Delete => {
                 self.live.remove(&id);
                 self.deleted.insert(id);
                 Err(Rejection::NoBranch(id))
+            }
+            &Action::Release { serial } => {
+                let branch = self.existing_mut(id)?;
+                if stage == Stage::Serving && serial > branch.last_move.serial {
+                    branch.last_move = Move { serial, stage: Stage::Released };
+                }
+                branch.handover(id, serial)?;
+                Ok(Accepted { branch, store_at: None })
+            }
+            Action::Adopt(handover) => self.adopt(id, handover),
+            &Action::Forget { serial } => {
+                let branch = self.existing_mut(id)?;
+                if serial >= branch.last_move.serial {
+                    let handover = branch.handover(id, serial)?;
+                    let accepted = handover.position.accepted;
+                    *branch = Branch::trimmed(&handover, Stage::Forgotten { accepted });
+                }
+                Ok(Accepted { branch, store_at: None })
+            }
+            action
+                if !matches!(
+                    (stage, action),
+                    (Stage::Serving, _) | (Stage::Arriving { .. }, Action::Append { .. })
+                ) =>
+            {
+                Err(Rejection::Elsewhere(id))
             }
             Action::Create { origin, start, wal } => self.create(id, *origin, *start, wal),
             &Action::NewEpoch { after, claim } => {
@@ -256,6 +375,7 @@ impl Branches {
                     branch.sums.settle();
                 }
                 branch.sums.add(rest);
+                branch.finish_arrival();
                 Ok(Accepted { branch, store_at: Some(*start) })
             }
         }
@@ -263,6 +383,30 @@ impl Branches {
 
     fn existing_mut(&mut self, id: BranchId) -> Result<&mut Branch, Rejection> {
         self.live.get_mut(&id).filter(|branch| branch.exists()).ok_or(Rejection::NoBranch(id))
+    }
+
+    fn adopt(&mut self, id: BranchId, handover: &Handover) -> Result<Accepted<'_>, Rejection> {
+        let &Handover { serial, position, .. } = handover;
+        let progress = |at: WalPosition| (at.epoch, at.end);
+        let is_here = |it: Move| matches!(it.stage, Stage::Serving | Stage::Arriving { .. });
+        match self.existing_mut(id) {
+            Ok(old) if old.last_move.serial == serial && is_here(old.last_move) => {}
+            Ok(old) if old.last_move.serial >= serial => return Err(old.out_of_turn(serial)),
+            // The group has lost its disks since it adopted the branch, and has restored it.
+            Ok(old) if is_here(old.last_move) && old.epoch > position.epoch => {
+                old.last_move.serial = serial;
+            }
+            Ok(old) if is_here(old.last_move) || progress(old.position()) > progress(position) => {
+                return Err(Rejection::OtherOrigin(id));
+            }
+            _ => {
+                let mut new =
+                    Branch::trimmed(handover, Stage::Arriving { accepted: position.accepted });
+                new.finish_arrival();
+                self.live.insert(id, new);
+            }
+        }
+        Ok(Accepted { branch: &self.live[&id], store_at: None })
     }
 
     fn create(

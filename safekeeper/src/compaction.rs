@@ -28,14 +28,12 @@ pub struct Compaction {
     snapshots: Arc<SnapshotStore>,
     due: Arc<Notify>,
     log_bytes: usize,
-    /// This much of the log before the snapshot stays, for members that are a little behind.
-    keep_bytes: usize,
 }
 
 impl Compaction {
-    pub fn new(machine: &StateMachine, log_bytes: usize, keep_bytes: usize) -> Compaction {
+    pub fn new(machine: &StateMachine, log_bytes: usize) -> Compaction {
         let (deferred, due) = (machine.segments.deferred.clone(), machine.snapshot_due.clone());
-        Compaction { deferred, snapshots: machine.snapshots.clone(), due, log_bytes, keep_bytes }
+        Compaction { deferred, snapshots: machine.snapshots.clone(), due, log_bytes }
     }
 
     /// No entry is kept for more than one or two [`SNAPSHOT_INTERVAL`]s. Returns when Raft has stopped.
@@ -66,7 +64,10 @@ impl Compaction {
                 }
             }
             raft.with_state_machine(|own| Box::pin(async { own.remove_emptied_files() })).await?;
-            if let Some(last) = log.purge_point(applied.index, self.keep_bytes).max(expired) {
+            // Some of the log before the snapshot stays, for members that are a little behind.
+            let is_alone = metrics.borrow_watched().membership_config.nodes().count() == 1;
+            let keep_bytes = if is_alone { 0 } else { self.log_bytes };
+            if let Some(last) = log.purge_point(applied.index, keep_bytes).max(expired) {
                 let needed = self.snapshots.first_entry_needed().unwrap_or(u64::MAX);
                 raft.trigger().purge_log(last.min(needed - 1)).await?;
             }

@@ -1,9 +1,14 @@
 //! Tells computes where their branch ends, for fresh reads. This protocol shares the push port.
 //!
 //! An answer must cover all that any leader had acknowledged when the question arrived. The leader
-//! gives it from a lease. A follower that has answered it votes for nobody else for
-//! `election_timeout_max`, even if it restarts or loses its disk. So no other leader can exist
-//! yet, if a quorum has answered a message that was sent less than [`LEASE`] ago.
+//! gives it from a lease. A follower that has answered it votes for nobody else for `VOTE_LEASE`,
+//! even if it restarts or loses its disk. So no other leader can exist yet, if a quorum has
+//! answered a message that was sent less than [`LEASE`] ago.
+//!
+//! That holds while the members change. openraft counts the quorum of the leader's newest
+//! membership, both halves of a joint one, and no learner. Any membership that can still elect a
+//! leader shares a majority with it. A leader that has been removed hands over, which frees the
+//! followers early. It stops answering first, and `network` then waits out its last `lull`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,9 +32,12 @@ pub const PROTOCOL: Protocol = Protocol { name: "fresh read", magic: *b"FLFR", v
 const TAG_QUESTION: u8 = b'Q';
 const TAG_ANSWER: u8 = b'q';
 
-/// This outlasts the pause between heartbeats. It is less than a quarter of what the followers
-/// promise, so their clocks may run four times as fast as the leader's.
-const LEASE: Duration = Duration::from_millis(150);
+/// This outlasts the pause between heartbeats. It is a third of what the followers promise, so their
+/// clocks may run nearly three times as fast as the leader's.
+const LEASE: Duration = Duration::from_millis(80);
+const _: () = assert!(3 * LEASE.as_millis() <= crate::raft::VOTE_LEASE.as_millis());
+/// A leader whose quorum does not answer in this time may have been replaced.
+const QUORUM_WAIT: Duration = Duration::from_millis(650);
 /// A connection that is silent for this long gives up its seat.
 const IDLE_WAIT: Duration = Duration::from_secs(10);
 
@@ -103,14 +111,18 @@ fn check_credential(member: &Member, hello: &Hello) -> Result<(), String> {
 async fn current_handle(member: &Member, hello: &Hello) -> Result<Arc<BranchHandle>, Farewell> {
     let catch_up = async {
         // Once the lease has run out, this sends heartbeats and waits for a quorum's answers.
-        let lease = LinearizerOption::new(Some(LEASE), true);
+        let lease = LinearizerOption::new(Some(LEASE), true).with_wait_timeout(QUORUM_WAIT);
         let committed = member.raft.get_local_read_linearizer(lease).await.ok()?;
         committed.await_ready(&member.raft).await.ok()
     };
     if !matches!(timeout(LEADER_WAIT, catch_up).await, Ok(Some(_))) {
         return Err((ErrorCode::Retry, "this safekeeper is not a leader with a quorum".into()));
     }
-    let handle = member.handles.get(hello.branch).filter(|it| it.origin.tenant == hello.tenant);
-    let missing = || (ErrorCode::Refused, Rejection::NoBranch(hello.branch).to_string());
-    handle.ok_or_else(missing)
+    match member.handles.get(hello.branch) {
+        Some(handle) if handle.origin.tenant == hello.tenant => Ok(handle),
+        None if !member.handles.is_deleted(hello.branch) => {
+            Err((ErrorCode::Retry, Rejection::Elsewhere(hello.branch).to_string()))
+        }
+        _ => Err((ErrorCode::Refused, Rejection::NoBranch(hello.branch).to_string())),
+    }
 }

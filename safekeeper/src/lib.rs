@@ -9,6 +9,7 @@ mod checksums;
 mod compaction;
 mod deferred;
 mod disk;
+mod election;
 mod feedback;
 mod fresh;
 mod handle;
@@ -19,6 +20,8 @@ mod log;
 mod lull;
 mod machine;
 mod member;
+mod membership;
+mod moves;
 mod network;
 mod offload;
 mod peer;
@@ -26,11 +29,14 @@ mod peer_port;
 mod push;
 mod raft;
 mod reader;
+mod regroup;
 mod replication;
+mod roster;
 mod scrub;
 mod seats;
 mod segments;
 mod shares;
+mod silence;
 mod slots;
 mod snapshot;
 mod space;
@@ -39,8 +45,9 @@ mod standbys;
 mod testing;
 mod transfer;
 mod usage;
+mod vigil;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -58,7 +65,7 @@ use tokio::task::JoinSet;
 
 use crate::allowance::Allowances;
 use crate::listen::ClientPorts;
-use crate::member::{Limits, Member};
+use crate::member::{Limits, Member, Place};
 use crate::offload::{OffloadSettings, Offloader};
 use crate::raft::MemberId;
 
@@ -91,7 +98,13 @@ struct Settings {
     /// The address for the other members
     #[arg(long, default_value = "127.0.0.1:7103")]
     listen_raft: String,
-    /// Each member of the group, this one included; none makes a group of one
+    /// The address at which the other members reach this one [default: its own --member, or --listen-raft]
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
+    advertise_raft: Option<String>,
+    /// With an empty data directory, wait to be added to a group instead of founding one
+    #[arg(long)]
+    join: bool,
+    /// Each member of a new group, this one included; none makes a group of one. Later it only overrides stored addresses
     #[arg(long, value_name = "ID=RAFT_ADDRESS", value_parser = parse_member)]
     member: Vec<(MemberId, String)>,
     /// Megabytes of Raft log between snapshots; as much again is kept for members that are behind, and up to five times as much while it holds bulk WAL
@@ -123,22 +136,29 @@ struct Settings {
     registration: RegistrationSettings,
 }
 
+fn parse_address(text: &str) -> Result<String, &'static str> {
+    membership::is_address(text).then(|| text.to_owned()).ok_or("write it like 10.0.0.1:7103")
+}
+
 fn parse_member(text: &str) -> Result<(MemberId, String), &'static str> {
     let parse = || {
         let (id, address) = text.split_once('=')?;
-        address.rsplit_once(':')?.1.parse::<u16>().ok()?;
-        Some((id.parse().ok()?, address.to_owned()))
+        Some((id.parse().ok()?, parse_address(address).ok()?))
     };
     parse().ok_or("write a member like 2=127.0.0.1:7103")
 }
 
-/// `readers` is the runtime for the work that reads WAL, which no commit waits for.
-async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
+/// `readers` is the runtime for the work that reads WAL, which no commit waits for, and `pulses`
+/// the one that shows the followers that their leader is alive.
+async fn run(settings: Settings, readers: Handle, pulses: Handle) -> anyhow::Result<()> {
     let shutdown = flint_service::shutdown_signal()?;
     let Settings { dir, id, .. } = settings;
-    let mut others: BTreeMap<_, _> = settings.member.iter().cloned().collect();
-    ensure!(others.len() == settings.member.len(), "--member gives an id twice");
-    ensure!(others.is_empty() || others.remove(&id).is_some(), "--member lacks this member, {id}");
+    let given = BTreeMap::from_iter(settings.member.iter().cloned());
+    ensure!(given.len() == settings.member.len(), "--member gives an id twice");
+    let is_listed = given.is_empty() || given.contains_key(&id);
+    ensure!(is_listed || settings.join, "--member lacks this member, {id}");
+    let founders = given.keys().copied().chain([id]).filter(|_| !settings.join);
+    let founders = BTreeSet::from_iter(founders);
     let token = Token::load_or_create(&settings.token_file)?;
     let http_port = bind(&settings.listen_http).await?;
     let push_port = bind(&settings.listen_push).await?;
@@ -148,9 +168,16 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     let (push, replication) =
         (address(push_port.local_addr()?)?, address(replication_port.local_addr()?)?);
     let kind = NodeKind::Safekeeper { id: Some(id), group: settings.group, push, replication };
-    let founders = others.keys().copied().chain([id]).collect();
-    let node =
-        Registration { founders, ..Registration::new(address(http_port.local_addr()?)?, kind) };
+    let raft_address = match settings.advertise_raft.or(given.get(&id).cloned()) {
+        Some(advertised) => advertised,
+        None if raft_port.local_addr()?.ip().is_unspecified() => address(raft_port.local_addr()?)?,
+        None => settings.listen_raft,
+    };
+    let place = Place { id, address: raft_address, given, founders: &founders };
+    let node = Registration {
+        founders: founders.iter().copied().collect(),
+        ..Registration::new(address(http_port.local_addr()?)?, kind)
+    };
 
     let log_bytes = usize::from(settings.log_megabytes) << 20;
     let reserve_bytes = settings.space.reserve_bytes();
@@ -162,7 +189,7 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
     let limits = Limits { log_bytes, ports, allowances };
     let objects = Objects::open(&settings.objects.object_store, !dir.join("log").exists())?;
     disk::SHUTDOWN.get_or_init(|| shutdown.clone());
-    let member = Member::start(&dir, id, others, limits, objects, token, shutdown.clone()).await?;
+    let member = Member::start(&dir, place, limits, objects, token, shutdown.clone()).await?;
     let offload_settings = OffloadSettings {
         keep_bytes: u64::from(settings.keep_megabytes) << 20,
         tail_interval: Duration::from_secs(settings.offload_seconds.into()),
@@ -191,8 +218,16 @@ async fn run(settings: Settings, readers: Handle) -> anyhow::Result<()> {
         }
         anyhow::Ok(())
     };
+    let taking_part = async {
+        let joined = joining::join(&member, &founders);
+        let following = vigil::follow_members(&member, &pulses);
+        tokio::try_join!(biased; following, joined, vigil::watch_for_removal(&member))
+    };
+    // The clock is a task beside Raft's, so that whatever stalls Raft's thread stops it too.
+    let timed = member.clone();
+    tokio::spawn(async move { vigil::keep_time(&timed).await });
     tokio::select! {
-        error = joining::run(&member) => return Err(error),
+        Err(error) = taking_part => return Err(error),
         result = serving => result?,
     }
     member.raft.shutdown().await?;
@@ -213,16 +248,19 @@ pub fn main() -> ExitCode {
     let settings: Settings = flint_service::prepare("info,openraft=off");
     // The lock is held until the runtime, and so every writer, has stopped.
     let mut lock = None;
-    let mut readers = Builder::new_multi_thread();
-    let readers = readers.worker_threads(1).thread_name("readers").enable_all().build();
-    let readers = readers.expect("a thread can be started");
+    let [readers, pulses] = ["readers", "pulses"].map(|name| {
+        let runtime =
+            Builder::new_multi_thread().worker_threads(1).thread_name(name).enable_all().build();
+        runtime.expect("a thread can be started")
+    });
     // A commit passes through five tasks, and with one worker none of those steps wakes a
     // thread. The log has a thread of its own, and bulk work leaves the worker.
     let code = flint_service::run(Builder::new_multi_thread().worker_threads(1), async {
         lock = Some(DirLock::acquire(&settings.dir)?);
         flint_service::term::keep_in(&settings.dir)?;
-        run(settings, readers.handle().clone()).await
+        run(settings, readers.handle().clone(), pulses.handle().clone()).await
     });
+    pulses.shutdown_background();
     readers.shutdown_timeout(READERS_STOP_WAIT);
     code
 }

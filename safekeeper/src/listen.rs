@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -23,20 +24,21 @@ const GOODBYE_WAIT: Duration = Duration::from_secs(2);
 const DRAIN_WAIT: Duration = Duration::from_millis(100);
 const LOBBY_SIZE_MAX: u32 = 256;
 const LOG_LINES_A_SECOND_MAX: u32 = 50;
+/// Each of the two ports for computes takes this many connections, if there are open files enough.
+const CLIENT_CONNECTIONS_MAX: u32 = 32768;
 
 #[derive(Clone, Copy)]
 pub struct Port {
     name: &'static str,
     connections_max: u32,
+    /// The port's share of the limit on open files.
+    eighths: u32,
 }
 
 impl Port {
-    /// A port gets only an eighth of the open files, because a reader also opens a segment file.
-    pub fn new(name: &'static str, wanted: u32) -> Port {
-        Port {
-            name,
-            connections_max: descriptors::share(&format!("{name} connections"), wanted, 1),
-        }
+    pub fn new(name: &'static str, wanted: u32, eighths: u32) -> Port {
+        let connections_max = descriptors::share(&format!("{name} connections"), wanted, eighths);
+        Port { name, connections_max, eighths }
     }
 
     fn lobby_size(self) -> u32 {
@@ -60,7 +62,11 @@ impl Port {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let acceptor = Acceptor::new(self.name, self.connections_max, 1);
+        let acceptor = Acceptor::new(self.name, self.connections_max, self.eighths);
+        // After an election every primary connects at once, and one that finds the kernel's queue
+        // full tries again only after a second.
+        // SAFETY: the descriptor is open, and a second `listen` only sets the queue's length.
+        unsafe { nix::libc::listen(listener.as_raw_fd(), self.connections_max as i32) };
         let lobby = Lobby::new(self.lobby_size());
         tracing::info!("serving the {} protocol on {}", self.name, listener.local_addr()?);
         let start = |socket: TcpStream, permit| {
@@ -98,15 +104,20 @@ pub struct ClientPorts {
 
 impl ClientPorts {
     pub fn new(tenant_max: u32) -> ClientPorts {
-        let (push, replication) = (Port::new("push", 8192), Port::new("replication", 8192));
-        let half = replication.seats() / 2;
+        let [push, replication] =
+            ["push", "replication"].map(|name| Port::new(name, CLIENT_CONNECTIONS_MAX, 2));
+        let is_lowered = push.connections_max < CLIENT_CONNECTIONS_MAX;
+        let cause = if is_lowered { " (a higher limit on its open files raises that)" } else { "" };
+        let half = |name, tenant_max, per_free| {
+            Seats::new(name, (push.seats() / 2, cause), tenant_max, per_free)
+        };
         ClientPorts {
             push,
             replication,
-            primaries: Seats::new("connections of primaries", push.seats() / 2, tenant_max, 1),
-            askers: Seats::new("connections for fresh reads", push.seats() / 2, tenant_max, 1),
-            readers: Seats::new("replication connections", half, tenant_max, 1),
-            page_servers: Seats::new("connections of page servers", half, u32::MAX, 7),
+            primaries: half("connections of primaries", tenant_max, 1),
+            askers: half("connections for fresh reads", tenant_max, 1),
+            readers: half("replication connections", tenant_max, 1),
+            page_servers: half("connections of page servers", u32::MAX, 7),
         }
     }
 }

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use flint_pg::Lsn;
 
 const PROMISE: Duration = Duration::from_millis(3);
+/// Whoever passes a branch on to another leader waits this long after its last answer.
+pub const PROMISES_END: Duration = PROMISE.saturating_mul(3);
 const IDLE_MIN: Duration = Duration::from_millis(300);
 
 #[derive(Default)]

@@ -114,7 +114,7 @@ impl StateMachine {
             let discard = || self.segments.discard(command.branch, now..before);
             disk::run_sized((before - now) as usize, discard);
         }
-        if let Action::Trim { .. } = command.action {
+        if let Action::Trim { .. } | Action::Forget { .. } = command.action {
             self.snapshot_due.notify_one();
         }
         self.handles.publish(command.branch, branch);

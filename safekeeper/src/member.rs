@@ -3,35 +3,37 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use flint_host::files::missing_is_fine;
 use flint_objects::Objects;
 use flint_proto::BranchId;
-use flint_proto::safekeeper_api::{BranchStatus, WalUsage};
+use flint_proto::safekeeper_api::{BranchStatus, Members, WalUsage};
 use flint_service::{Shutdown, Token};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, RaftError};
-use openraft::{Instant as _, ReadPolicy};
+use openraft::{Instant as _, LinearizerOption, ReadPolicy};
 use tokio::sync::{Mutex, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::admission::{Admission, LogStatus};
+use crate::admission::{Admission, LogStatus, Report};
 use crate::allowance::Allowances;
-use crate::branch::{Command, Outcome};
+use crate::branch::{Command, Outcome, Rejection};
 use crate::compaction::Compaction;
 use crate::disk;
-use crate::feedback::{FeedbackRegistry, REPORT_INTERVAL};
-use crate::handle::BranchHandles;
+use crate::feedback::FeedbackRegistry;
+use crate::handle::{BranchHandle, BranchHandles};
 use crate::listen::ClientPorts;
 use crate::log::{LogReader, LogStore};
 use crate::machine::{Raft, StateMachine};
+use crate::membership::{Addresses, is_sole_voter};
 use crate::network::Network;
-use crate::peer::{Answer, Call, Peer, Request, Unavailable};
-use crate::raft::{self, MemberId};
+use crate::peer::{Answer, Call, OwnIdentity, Peers, Unavailable};
+use crate::raft::{self, HEARTBEAT_INTERVAL, MemberId, StoredMembership, VOTE_LEASE};
 use crate::reader::WalSources;
+use crate::regroup::{self, Regrouping};
 use crate::standbys::Standbys;
 use crate::usage::Usage;
 
@@ -39,13 +41,15 @@ use crate::usage::Usage;
 pub const LEADER_WAIT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// A leader that no quorum has answered for this long sends its primaries away.
-const QUORUM_SILENCE_MAX: Duration = Duration::from_secs(3);
-/// However often a reader changes its feedback, reports are at least this far apart.
-const REPORT_PAUSE: Duration = Duration::from_millis(10);
+pub const QUORUM_SILENCE_MAX: Duration = Duration::from_secs(3);
+/// An election has normally ended this long after the leader is first missed.
+const ELECTION_WAIT: Duration = Duration::from_millis(400);
+/// How long a call to change the members keeps trying.
+const CHANGE_WAIT: Duration = Duration::from_secs(8);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Two probes of this length outlast an election.
 const PROBE_WAIT: Duration = Duration::from_secs(2);
-/// A primary that is silent for this long counts as gone. A live one speaks twice a second.
+/// A primary that is silent for this long counts as gone. A live one speaks five times a second.
 const PRIMARY_SILENCE_MAX: Duration = Duration::from_secs(2);
 const WRONG_ANSWER: &str = "the leading safekeeper answered another call";
 
@@ -56,12 +60,23 @@ pub struct Limits {
     pub allowances: Allowances,
 }
 
+/// What the flags say of a member's place in its group.
+pub struct Place<'a> {
+    pub id: MemberId,
+    /// The Raft address that it advertises.
+    pub address: String,
+    /// The addresses that take the place of the stored ones.
+    pub given: Addresses,
+    /// The voters of the group that it founds if there is none yet. With none, it waits to be added.
+    pub founders: &'a BTreeSet<MemberId>,
+}
+
 pub struct Member {
     pub id: MemberId,
     pub token: Token,
     pub shutdown: Shutdown,
     pub raft: Raft,
-    pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
+    pub peers: Arc<Peers>,
     pub admission: Arc<Admission>,
     pub sources: WalSources,
     pub handles: BranchHandles,
@@ -73,18 +88,26 @@ pub struct Member {
     pub incoming: Arc<Mutex<PathBuf>>,
     /// Whether this member has lately caught up with a leader that has a quorum.
     pub in_touch: watch::Sender<bool>,
+    /// Whether this member leads, or has just heard from a leader.
+    pub hears_leader: watch::Sender<bool>,
+    /// The sender of a pulse that the election timer has yet to see.
+    pub pulse_from: parking_lot::Mutex<Option<MemberId>>,
+    /// Whether this member's log lacks nothing that it may have promised.
+    pub may_stand: AtomicBool,
+    pub is_removed: AtomicBool,
+    /// Why this member has not joined its group yet.
+    pub obstacle: parking_lot::Mutex<Option<String>>,
     /// How often the scrubber has found damage that it could not repair.
     pub unrepaired: AtomicU64,
     log: LogReader,
     usage: Usage,
+    regrouping: Regrouping,
 }
 
 impl Member {
-    /// `others` has the Raft address of every other member.
     pub async fn start(
         dir: &Path,
-        id: MemberId,
-        others: BTreeMap<MemberId, String>,
+        Place { id, address, given, founders }: Place<'_>,
         Limits { log_bytes, ports, allowances }: Limits,
         objects: Objects,
         token: Token,
@@ -110,24 +133,26 @@ impl Member {
             "the newest Raft log file in {place} is missing"
         );
 
-        let voters: BTreeSet<_> = others.keys().copied().chain([id]).collect();
-        let keep_bytes = if others.is_empty() { 0 } else { log_bytes };
-        let compaction = Compaction::new(&machine, log_bytes, keep_bytes);
+        let compaction = Compaction::new(&machine, log_bytes);
         let admission = Arc::new(Admission::open(dir, has_voted)?);
         let (handles, snapshot_due) = (machine.handles.clone(), machine.snapshot_due.clone());
-        let peer = |to, at| Arc::new(Peer::new(id, to, at, token.clone(), admission.clone()));
-        let peers = Arc::new(others.into_iter().map(|(to, at)| (to, peer(to, at))).collect());
+        let own = OwnIdentity { id, address, token: token.clone(), admission: admission.clone() };
+        let peers = Arc::new(Peers::new(own, given));
         let segments = machine.segments.clone();
         let sources = WalSources { segments, peers, objects, handles: handles.clone() };
         let network = Network { sources: sources.clone(), snapshot_due };
         let raft = Raft::new(id, Arc::new(raft::config()), network, log, machine).await?;
 
-        let stored: BTreeSet<_> = raft
-            .with_raft_state(|state| state.membership_state.effective().voter_ids().collect())
-            .await?;
+        let stored = raft.with_raft_state(|it| it.membership_state.effective().clone()).await?;
+        sources.peers.follow(stored.membership());
+        // A group that has never changed has stored no addresses, so it still needs its flags.
+        let voters = BTreeSet::from_iter(stored.voter_ids());
         ensure!(
-            stored.is_empty() || stored == voters,
-            "the group in {place} has the members {stored:?}, and --member gives {voters:?}"
+            stored.log_id().is_none_or(|at| at.index > 0)
+                || founders.is_empty()
+                || admission.floor().is_some_and(|floor| floor.has_history())
+                || voters == *founders,
+            "the group in {place} has the members {voters:?}, and --member gives {founders:?}"
         );
 
         let member = Arc::new(Member {
@@ -145,14 +170,17 @@ impl Member {
             allowances: allowances.into(),
             incoming: Arc::new(Mutex::new(incoming)),
             in_touch: watch::Sender::new(false),
+            hears_leader: watch::Sender::new(false),
+            pulse_from: None.into(),
+            may_stand: false.into(),
+            is_removed: false.into(),
+            obstacle: None.into(),
             unrepaired: AtomicU64::new(0),
             log: reader,
             usage: Usage::default(),
+            regrouping: Regrouping::default(),
         });
         tokio::spawn(compaction.run(raft));
-        for peer in member.peers.values() {
-            tokio::spawn(member.clone().report_feedback(peer.clone()));
-        }
         Ok(member)
     }
 
@@ -161,9 +189,32 @@ impl Member {
         LogStatus { group: None, term, last: self.log.state().last_log_id }
     }
 
-    /// This member's status, including what it may have promised before it lost its disk.
-    pub fn log_status(&self) -> LogStatus {
-        self.own_log().max(self.admission.floor().unwrap_or_default())
+    pub fn membership(&self) -> Arc<StoredMembership> {
+        self.raft.server_metrics().borrow_watched().membership_config.clone()
+    }
+
+    pub async fn report(&self) -> Report {
+        let leads =
+            self.raft.is_leader() && self.raft.get_read_log_id(ReadPolicy::ReadIndex).await.is_ok();
+        let memberships = self.raft.with_raft_state(|state| {
+            let both = &state.membership_state;
+            ((**both.effective()).clone(), (**both.committed()).clone())
+        });
+        let (effective, committed) = memberships.await.unwrap_or_default();
+        // The log is read last, so it has all that was acknowledged under those memberships.
+        let log = self.own_log().max(self.admission.floor().unwrap_or_default());
+        let addresses = self.peers.addresses(effective.membership());
+        let address = self.peers.own.address.clone();
+        Report { log, leads, effective, committed, address, addresses }
+    }
+
+    /// Why this member serves nobody.
+    pub fn outage(&self) -> Option<String> {
+        if self.is_removed.load(Ordering::Relaxed) {
+            return Some(Unavailable::Removed.to_string());
+        }
+        let lost = || "it is not in step with a leader that has a quorum".into();
+        (!*self.in_touch.borrow()).then(|| self.obstacle.lock().clone().unwrap_or_else(lost))
     }
 
     /// This must not run on Raft's thread, which a stalled disk can stop.
@@ -176,55 +227,63 @@ impl Member {
                 tracing::info!("{} the leader", if now { "in step with" } else { "cut off from" });
             }
             self.feedback.expire_reports();
-            if now {
-                sleep(PROBE_INTERVAL).await;
-            }
-        }
-    }
-
-    async fn report_feedback(self: Arc<Self>, peer: Arc<Peer>) {
-        let mut own = self.feedback.own.subscribe();
-        loop {
-            let report = own.borrow_and_update().clone();
-            // The next report makes up for one that is lost.
-            peer.request::<()>(Request::Feedback(report, self.standbys.own())).await.ok();
-            sleep(REPORT_PAUSE).await;
-            timeout(REPORT_INTERVAL, own.changed()).await.ok();
+            sleep(if now { PROBE_INTERVAL } else { RETRY_PAUSE }).await;
         }
     }
 
     /// Whether this member leads, and a quorum still answers it.
     pub fn leads(&self) -> bool {
+        self.has_had_quorum_within(QUORUM_SILENCE_MAX)
+    }
+
+    pub fn has_had_quorum_within(&self, age: Duration) -> bool {
         self.raft.as_leader().is_ok_and(|leader| {
-            let answered = leader.last_quorum_acked();
-            self.peers.is_empty() || answered.is_some_and(|at| at.elapsed() < QUORUM_SILENCE_MAX)
+            leader.last_quorum_acked().is_some_and(|at| at.elapsed() < age)
+                || is_sole_voter(self.membership().membership(), self.id)
         })
+    }
+
+    /// openraft refuses writes while its lease has lapsed, as after a short stall. This waits for
+    /// the next heartbeats instead. It returns at once on a member that does not lead.
+    pub async fn await_lease(&self, wait: Duration) {
+        let lease = LinearizerOption::new(Some(VOTE_LEASE - HEARTBEAT_INTERVAL), true);
+        self.raft.get_local_read_linearizer(lease.with_wait_timeout(wait)).await.ok();
+    }
+
+    /// Keeps a client for a moment during an election, which this member may be about to win.
+    pub async fn await_election(&self) {
+        if !self.is_removed.load(Ordering::Relaxed) {
+            timeout(ELECTION_WAIT, self.hears_leader.subscribe().wait_for(|it| *it)).await.ok();
+        }
     }
 
     /// Answers a call if this member leads. The caller bounds the wait.
     pub async fn answer(&self, call: Call) -> Result<Answer, Unavailable> {
         match call {
-            Call::Propose(command) => match self.raft.client_write(command).await {
-                Ok(done) => Ok(Answer::Outcome(done.data.expect("a command has an outcome"))),
-                Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => {
-                    Err(Unavailable::NoLeader)
-                }
-                Err(error) => Err(Unavailable::NoAnswer(error.to_string())),
-            },
-            Call::Status(branch) => {
-                self.confirm_term().await?;
-                Ok(Answer::Status(self.handles.get(branch).map(|handle| {
-                    let now = *handle.position.borrow();
-                    let has_primary = handle.heard.lock().is_some_and(|(epoch, at)| {
-                        epoch == now.epoch && at.elapsed() < PRIMARY_SILENCE_MAX
-                    });
-                    BranchStatus {
-                        epoch: now.epoch,
-                        end_lsn: now.end,
-                        has_primary,
-                        silent_millis: 0,
+            Call::Propose(command) => {
+                self.await_lease(VOTE_LEASE).await;
+                match self.raft.client_write(command).await {
+                    Ok(done) => Ok(Answer::Outcome(done.data.expect("a command has an outcome"))),
+                    Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => {
+                        Err(Unavailable::NoLeader)
                     }
-                })))
+                    Err(error) => Err(Unavailable::NoAnswer(error.to_string())),
+                }
+            }
+            Call::Statuses(branches) => {
+                self.confirm_term().await?;
+                let status = |id| (id, self.handles.find(id).map(|it| self.status_of(&it)));
+                Ok(Answer::Statuses(branches.into_iter().map(status).collect()))
+            }
+            Call::Members => {
+                self.confirm_term().await?;
+                Ok(Answer::Members(regroup::members(&self.raft, &self.peers)))
+            }
+            Call::SetMembers { wanted, is_new } => {
+                self.confirm_term().await?;
+                let parts = (&self.raft, &*self.peers, &self.sources.objects);
+                let outcome = self.regrouping.advance(parts, &wanted, is_new).await;
+                Ok(Answer::Changed(outcome.map_err(|cause| format!("{cause:#}"))))
             }
             Call::ReadIndex => {
                 let confirmed = self.raft.get_read_log_id(ReadPolicy::ReadIndex).await;
@@ -241,6 +300,17 @@ impl Member {
         }
     }
 
+    fn status_of(&self, handle: &BranchHandle) -> BranchStatus {
+        let now = *handle.position.borrow();
+        let is_recent = |(epoch, at): (u64, std::time::Instant)| {
+            epoch == now.epoch && at.elapsed() < PRIMARY_SILENCE_MAX
+        };
+        let has_primary = handle.heard.lock().is_some_and(is_recent);
+        let silent_millis =
+            self.handles.silence.millis_since(handle.silent_since.load(Ordering::Relaxed));
+        BranchStatus { epoch: now.epoch, end_lsn: now.end, has_primary, silent_millis }
+    }
+
     /// Returns the term, once this member is sure that it leads and has applied all before the call.
     async fn confirm_term(&self) -> Result<u64, Unavailable> {
         let confirmed = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
@@ -251,9 +321,9 @@ impl Member {
     async fn ask_leader(&self, call: Call, wait: Duration) -> Result<Answer, Unavailable> {
         let mut metrics = self.raft.server_metrics();
         let attempts = async {
-            loop {
+            while !self.is_removed.load(Ordering::Relaxed) {
                 let leader = metrics.borrow_watched().current_leader;
-                let answer = match leader.and_then(|id| self.peers.get(&id)) {
+                let answer = match leader.and_then(|id| self.peers.get(id)) {
                     // A leader that is frozen or cut off leaves its connections open.
                     Some(peer) => tokio::select! {
                         answer = peer.call(call.clone()) => answer,
@@ -262,15 +332,16 @@ impl Member {
                     None => self.answer(call.clone()).await.ok(),
                 };
                 if let Some(answer) = answer {
-                    return answer;
+                    return Ok(answer);
                 }
                 if let Ok(Err(_stopped)) = timeout(RETRY_PAUSE, metrics.changed()).await {
                     sleep(RETRY_PAUSE).await;
                 }
             }
+            Err(Unavailable::Removed)
         };
         let late = |_| Unavailable::NoAnswer(format!("no quorum within {wait:?}"));
-        timeout(wait, attempts).await.map_err(late)
+        timeout(wait, attempts).await.map_err(late)?
     }
 
     async fn another_leader(&self, old: MemberId) {
@@ -286,11 +357,35 @@ impl Member {
         }
     }
 
-    /// Asks the leader for a branch's status. Returns `None` if the branch does not exist.
-    pub async fn status(&self, branch: BranchId) -> anyhow::Result<Option<BranchStatus>> {
-        match self.ask_leader(Call::Status(branch), LEADER_WAIT).await? {
-            Answer::Status(status) => Ok(status),
+    /// Asks the leader for the status of each branch, or why it has none.
+    pub async fn statuses(
+        &self,
+        branches: Vec<BranchId>,
+    ) -> anyhow::Result<BTreeMap<BranchId, Result<BranchStatus, Rejection>>> {
+        match self.ask_leader(Call::Statuses(branches), LEADER_WAIT).await? {
+            Answer::Statuses(all) => Ok(all),
             _ => bail!(WRONG_ANSWER),
+        }
+    }
+
+    pub async fn members(&self) -> anyhow::Result<Members> {
+        match self.ask_leader(Call::Members, LEADER_WAIT).await? {
+            Answer::Members(members) => Ok(members),
+            _ => bail!(WRONG_ANSWER),
+        }
+    }
+
+    /// Returns once these are the only members, or fails with what is still in the way.
+    pub async fn set_members(&self, wanted: Addresses) -> anyhow::Result<()> {
+        let (started, mut is_new) = (Instant::now(), true);
+        loop {
+            let call = Call::SetMembers { wanted: wanted.clone(), is_new };
+            match self.ask_leader(call, LEADER_WAIT).await? {
+                Answer::Changed(Err(_)) if started.elapsed() < CHANGE_WAIT => is_new = false,
+                Answer::Changed(outcome) => return outcome.map_err(anyhow::Error::msg),
+                _ => bail!(WRONG_ANSWER),
+            }
+            sleep(RETRY_PAUSE).await;
         }
     }
 

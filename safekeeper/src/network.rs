@@ -7,16 +7,17 @@ use openraft::base::{BoxFuture, BoxStream};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{RPCOption, RaftNetworkV2};
 use openraft::raft::{
-    AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use openraft::{EmptyNode, RaftNetworkFactory};
+use openraft::{BasicNode, RaftNetworkFactory};
 use tokio::sync::Notify;
 
 use crate::machine::{Snapshot, SnapshotData};
 use crate::peer::{Connection, Peer, Purpose, Request, appends};
 use crate::raft::{MemberId, Types, Vote};
 use crate::reader::WalSources;
-use crate::transfer;
+use crate::{lull, transfer};
 
 type RpcResult<T> = Result<T, RPCError<Types>>;
 type VoteResult = RpcResult<VoteResponse<Types>>;
@@ -30,8 +31,8 @@ pub struct Network {
 impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
-    async fn new_client(&mut self, target: MemberId, _: &EmptyNode) -> Link {
-        let peer = self.sources.peers.get(&target).expect("the start checked the members").clone();
+    async fn new_client(&mut self, target: MemberId, node: &BasicNode) -> Link {
+        let peer = self.sources.peers.get_at(target, &node.addr);
         Link { peer, appends: None, network: self.clone() }
     }
 }
@@ -42,6 +43,13 @@ pub struct Link {
     peer: Arc<Peer>,
     appends: Option<Connection>,
     network: Network,
+}
+
+impl Link {
+    fn is_outgoing(&self) -> bool {
+        let peers = &self.network.sources.peers;
+        !peers.is_voter(peers.own.id)
+    }
 }
 
 impl RaftNetworkV2<Types> for Link {
@@ -69,11 +77,21 @@ impl RaftNetworkV2<Types> for Link {
     }
 
     async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> VoteResult {
-        Ok(self.peer.request(Request::Vote(request)).await?)
+        Ok(self.peer.request(Request::Vote(request, self.is_outgoing())).await?)
     }
 
     async fn pre_vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> VoteResult {
-        Ok(self.peer.request(Request::PreVote(request)).await?)
+        Ok(self.peer.request(Request::PreVote(request, self.is_outgoing())).await?)
+    }
+
+    /// This frees the followers from their lease. openraft has stopped answering from it by now.
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> RpcResult<TransferLeaderResponse<Types>> {
+        tokio::time::sleep(lull::PROMISES_END).await;
+        Ok(self.peer.request(Request::TransferLeader(request)).await?)
     }
 
     async fn full_snapshot(

@@ -31,6 +31,8 @@ const LAST_ROUND_WAIT: Duration = Duration::from_secs(20);
 
 /// What the object store is known to have of a branch. It may have more.
 struct Uploaded {
+    /// The handle's serial. What was known before the branch went away no longer holds.
+    serial: u64,
     /// The object store has every segment before this LSN.
     segments_end: Lsn,
     tail: Option<Tail>,
@@ -135,7 +137,7 @@ impl Offloader {
             unknown => (archive::branches(objects).await?, unknown.insert(HashMap::new())),
         };
         self.gone.extend(known.into_iter().filter(|id| handles.is_deleted(*id)));
-        all.retain(|id, _| !self.gone.contains(id));
+        all.retain(|id, known| handles.get(*id).is_some_and(|it| it.serial == known.serial));
 
         let (mut outcome, mut listing_time) = (Ok(()), Duration::ZERO);
         for (id, handle) in handles.all() {
@@ -150,22 +152,13 @@ impl Offloader {
                         continue;
                     }
                     let started = Instant::now();
-                    let tail = archive.newest_tail().await?;
+                    let listed = Uploaded::list(&self.sources, id, &handle).await?;
                     listing_time += started.elapsed();
-                    let kept = handle.sums.lock().first();
-                    let segments_end = tail.map_or(kept, |tail| tail.end.max(kept)).segment_start();
-                    unknown.insert(Uploaded {
-                        segments_end,
-                        tail,
-                        tail_written: started,
-                        has_older_tails: true,
-                        has_backlog: false,
-                        seen: (*handle.position.borrow(), started),
-                    })
+                    unknown.insert(listed)
                 }
             };
             if let Err(error) = stored.extend(&self.sources, id, &handle, scope).await
-                && !handles.is_deleted(id)
+                && !handle.is_withdrawn()
             {
                 if archive.newest_tail().await.is_err() {
                     return Err(error);
@@ -189,7 +182,7 @@ impl Offloader {
         let started = Instant::now();
         for (&branch, stored) in self.stored.iter_mut().flatten() {
             let handle = member.handles.get(branch).filter(|handle| handle.bytes_on_disk() > 0);
-            let Some(handle) = handle else { continue };
+            let Some(handle) = handle.filter(|it| it.serial == stored.serial) else { continue };
             let needs = member.feedback.needs(handle.origin.tenant, branch);
             let (now, kept) = (stored.seen.0, handle.sums.lock().first());
             let is_idle = stored.is_idle(&handle, settings)
@@ -221,7 +214,36 @@ impl Offloader {
     }
 }
 
+/// Uploads all that the object store lacks of one branch, beside the rounds. Returns its newest tail.
+pub async fn upload_all(
+    sources: &WalSources,
+    id: BranchId,
+    handle: &Arc<BranchHandle>,
+) -> anyhow::Result<Tail> {
+    let mut stored = Uploaded::list(sources, id, handle).await?;
+    stored.extend(sources, id, handle, OffloadScope::Everything { at_rest: false }).await?;
+    Ok(stored.tail.expect("a branch that had no tail has been given one"))
+}
+
 impl Uploaded {
+    async fn list(
+        sources: &WalSources,
+        id: BranchId,
+        handle: &BranchHandle,
+    ) -> anyhow::Result<Self> {
+        let (started, tail) = (Instant::now(), sources.archive(id).newest_tail().await?);
+        let kept = handle.sums.lock().first();
+        Ok(Uploaded {
+            serial: handle.serial,
+            segments_end: tail.map_or(kept, |tail| tail.end.max(kept)).segment_start(),
+            tail,
+            tail_written: started,
+            has_older_tails: true,
+            has_backlog: false,
+            seen: (*handle.position.borrow(), started),
+        })
+    }
+
     fn is_idle(&self, handle: &BranchHandle, settings: OffloadSettings) -> bool {
         let heard = handle.heard.lock().map_or(self.seen.1, |(_, at)| at);
         heard.max(self.seen.1).elapsed() >= settings.idle_wait
@@ -315,6 +337,7 @@ pub async fn check_tail(
     tail: Tail,
 ) -> anyhow::Result<()> {
     if let Err(error) = sources.archive(id).get_tail(tail).await
+        && !handle.is_withdrawn()
         && !sources.handles.is_deleted(id)
     {
         put_tail(sources, id, handle, at, tail).await?;

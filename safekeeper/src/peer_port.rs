@@ -9,12 +9,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
+use crate::admission::may_vote;
 use crate::checksums::CHUNK_BYTES;
 use crate::listen::{HANDSHAKE_WAIT, Port, log_client_event, say_goodbye, secure};
 use crate::lobby::Visitor;
 use crate::member::{LEADER_WAIT, Member};
 use crate::peer::{
-    Connection, IDLE_WAIT, PROTOCOL, PeerError, PeerHello, Purpose, Request, Unavailable, appends,
+    Answer, Connection, IDLE_WAIT, PROTOCOL, PeerError, PeerHello, Purpose, Request, Unavailable,
+    appends,
 };
 use crate::transfer;
 
@@ -22,7 +24,9 @@ const CONNECTIONS_MAX: u32 = 256;
 
 pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
     let handle = |socket, visitor| handle(member.clone(), socket, visitor);
-    Port::new(PROTOCOL.name, CONNECTIONS_MAX).serve(listener, member.shutdown.clone(), handle).await
+    Port::new(PROTOCOL.name, CONNECTIONS_MAX, 1)
+        .serve(listener, member.shutdown.clone(), handle)
+        .await
 }
 
 async fn handle(member: Arc<Member>, socket: TcpStream, visitor: Visitor) {
@@ -58,6 +62,10 @@ async fn converse(
     let hello = hello.map_err(|error| PeerError::Refused(error.to_string()))?;
     let hello = check_hello(member, hello.ok_or(PeerError::Closed)?).map_err(PeerError::Refused)?;
     visitor.leave();
+    // This is how a member that waits to be added learns whom to ask.
+    if hello.group.is_some() {
+        member.peers.get_at(hello.from, &hello.address);
+    }
     connection.send(&()).await?;
     match hello.purpose {
         Purpose::Appends | Purpose::Snapshot if !is_own(member, hello.group) => Err(not_admitted()),
@@ -78,8 +86,8 @@ fn check_hello(member: &Member, frame: Frame) -> Result<PeerHello, String> {
         Err("the token is wrong".into())
     } else if to != member.id {
         Err(format!("this is member {}, not member {to}", member.id))
-    } else if !member.peers.contains_key(&from) {
-        Err(format!("member {from} is not in this group"))
+    } else if from == member.id {
+        Err(format!("both have the id {from}"))
     } else if group.zip(member.admission.group()).is_some_and(|(theirs, ours)| theirs != ours) {
         Err("the two have disks of different groups; empty the one that is out of date".into())
     } else {
@@ -98,27 +106,43 @@ async fn answer_requests(
 ) -> Result<(), PeerError> {
     loop {
         match connection.receive(IDLE_WAIT).await? {
-            Request::LogStatus => connection.send(&member.log_status()).await?,
+            Request::Report => connection.send(&member.report().await).await?,
             _ if !is_own(member, group) => return Err(not_admitted()),
-            Request::PreVote(request) | Request::Vote(request)
-                if !member.admission.may_vote(&request) =>
+            Request::PreVote(request, is_outgoing) | Request::Vote(request, is_outgoing)
+                if !may_vote(
+                    member.admission.floor(),
+                    member.membership().membership(),
+                    (&request, is_outgoing),
+                ) =>
             {
                 return Err(not_admitted());
             }
+            Request::Pulse => *member.pulse_from.lock() = Some(from),
+            Request::TransferLeader(request) => {
+                let answer = member.raft.handle_transfer_leader(request).await;
+                connection.send(&answer.map_err(PeerError::stopping)?).await?;
+            }
+            // A member that has been removed must serve nobody, and its disk must stop no writes.
+            Request::Call(_) if !member.peers.is_member(from) => {
+                connection.send(&Err::<Answer, _>(Unavailable::NoLeader)).await?;
+            }
+            Request::Feedback(..) if !member.peers.is_member(from) => connection.send(&()).await?,
             Request::Chunk(branch, range) => {
                 let mut wal =
                     vec![0; range.end.saturating_sub(range.start).min(CHUNK_BYTES) as usize];
-                let known = member.handles.get(branch);
-                let known = known.is_some_and(|handle| range.start < handle.position.borrow().end);
+                let known = match member.handles.find(branch) {
+                    Ok(handle) => range.start < handle.position.borrow().end,
+                    Err(_) => member.handles.is_moving(branch),
+                };
                 let mut files = member.sources.segments.reader(branch);
                 let found = known && block_in_place(|| files.read(range.start, &mut wal)).is_ok();
                 connection.send(&found.then(|| Bytes::from(wal))).await?;
             }
-            Request::PreVote(request) => {
+            Request::PreVote(request, _) => {
                 let answer = member.raft.pre_vote(request).await.map_err(PeerError::stopping)?;
                 connection.send(&answer).await?;
             }
-            Request::Vote(request) => {
+            Request::Vote(request, _) => {
                 let answer = member.raft.vote(request).await.map_err(PeerError::stopping)?;
                 connection.send(&answer).await?;
             }
@@ -128,11 +152,13 @@ async fn answer_requests(
                 connection.send(&answer.unwrap_or_else(|_| Err(late()))).await?;
             }
             Request::Feedback(report, streams) => {
-                if let Some(peer) = member.peers.get(&from) {
+                if let Some(peer) = member.peers.get(from) {
                     peer.has_readers.store(report.streams > 0, Ordering::Relaxed);
                 }
                 member.feedback.receive(report);
-                member.standbys.receive(from, streams);
+                if let Some(streams) = streams {
+                    member.standbys.receive(from, streams);
+                }
                 connection.send(&()).await?;
             }
         }

@@ -26,18 +26,19 @@ use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::allowance::{RecordTooLarge, Request, record_rest};
+use crate::allowance::{LARGE_RECORD_BYTES, RecordTooLarge, Request, record_rest};
 use crate::branch::{Action, Command, Rejection, WalPosition};
 use crate::feedback::ReaderNeeds;
 use crate::fresh;
 use crate::handle::BranchHandle;
 use crate::listen::{HANDSHAKE_WAIT, flush, log_client_event, say_goodbye, secure};
 use crate::lobby::Visitor;
-use crate::member::{LEADER_WAIT, Member};
+use crate::member::{LEADER_WAIT, Member, QUORUM_SILENCE_MAX};
 use crate::peer::{Answer, Call};
 use crate::raft::{Receipt, Types};
 use crate::seats::Seat;
 use crate::shares::Shares;
+use crate::silence::SilenceClock;
 
 const IN_FLIGHT_APPENDS_MAX: usize = 4096;
 /// This interval is half of the silence that the protocol allows.
@@ -75,7 +76,7 @@ impl From<Rejection> for Disconnect {
     fn from(rejection: Rejection) -> Disconnect {
         let code = match rejection {
             Rejection::Fenced { .. } => ErrorCode::Fenced,
-            Rejection::WrongStart { .. } => ErrorCode::Retry,
+            Rejection::WrongStart { .. } | Rejection::Elsewhere(_) => ErrorCode::Retry,
             _ => ErrorCode::Refused,
         };
         Disconnect::Error(code, rejection.to_string())
@@ -90,6 +91,7 @@ struct Primary<'a> {
     hello: &'a Hello,
     handle: &'a BranchHandle,
     seat: &'a Seat,
+    silence: &'a SilenceClock,
     needs: watch::Receiver<ReaderNeeds>,
     /// Whether an append waits for its turn, so that the keepalives behind it are not read.
     is_waiting: AtomicBool,
@@ -171,10 +173,18 @@ impl Server {
         let Hello { tenant, branch, epoch, .. } = hello;
         log_client_event(format_args!("epoch {epoch} of branch {branch} continues at {accepted}"));
 
-        let handle = self.member.handles.get(branch).ok_or(Rejection::NoBranch(branch))?;
+        let handles = &self.member.handles;
+        let handle = handles.get(branch).ok_or_else(|| handles.absence(branch))?;
         let needs = self.member.feedback.watch(tenant, branch);
-        let primary =
-            Primary { hello: &hello, handle: &handle, seat, needs, is_waiting: false.into() };
+        let silence = &handles.silence;
+        let primary = Primary {
+            hello: &hello,
+            handle: &handle,
+            seat,
+            silence,
+            needs,
+            is_waiting: false.into(),
+        };
         primary.note_heartbeat();
         let (proposals, pending) = mpsc::channel(IN_FLIGHT_APPENDS_MAX);
         tokio::select! {
@@ -201,7 +211,9 @@ impl Server {
             // The earlier connection stops proposing, and the greeting follows its appends
             // through the log. So none of them can move the position after it is reported.
             let mut newest = self.newest.lock();
-            newest.retain(|_, (ended, _)| !ended.is_cancelled());
+            if newest.len() == newest.capacity() {
+                newest.retain(|_, (ended, _)| !ended.is_cancelled());
+            }
             newest.insert((branch, epoch), (ended.clone(), ended.clone().drop_guard()));
         }
         self.member.ports.primaries.take(tenant).map_err(refused)
@@ -210,7 +222,11 @@ impl Server {
     /// Returns where the primary continues.
     async fn greet(&self, &Hello { tenant, branch, epoch, .. }: &Hello) -> Result<Lsn, Disconnect> {
         let greeting = Call::Propose(Command { branch, action: Action::Greet { tenant, epoch } });
+        self.member.await_election().await;
         match timeout(LEADER_WAIT, self.member.answer(greeting)).await {
+            Ok(Ok(Answer::Outcome(Err(Rejection::NoBranch(_))))) => {
+                Err(self.member.handles.absence(branch).into())
+            }
             Ok(Ok(Answer::Outcome(outcome))) => Ok(outcome?.accepted),
             _ => Err(not_leader()),
         }
@@ -249,6 +265,7 @@ impl Server {
                 }
                 let room = proposals.reserve().await.map_err(|_| closed())?;
                 let ticket = share.admit(allowed).await;
+                self.member.await_lease(QUORUM_SILENCE_MAX).await;
                 let mut piece = wal.split_to(ticket.bytes);
                 // The log's bound on memory counts only the piece, so it must not keep the frame.
                 if piece.len() < sent_bytes {
@@ -281,6 +298,7 @@ impl Server {
                 return Ok(wal.len());
             }
             let WalPosition { end, accepted, .. } = *primary.handle.position.borrow();
+            let record_rest = record_rest(start, wal);
             let request = Request {
                 tenant,
                 branch,
@@ -288,9 +306,13 @@ impl Server {
                 primaries: primary.seat.tenant_count(),
                 wanted: wal.len(),
                 record_stored: accepted - end,
-                record_rest: record_rest(start, wal),
+                record_rest,
                 room: self.member.feedback.room(),
-                trimmable_bytes: self.member.handles.trimmable_bytes(tenant),
+                // This sum looks at every branch, and matters only for a large record.
+                trimmable_bytes: match record_rest > LARGE_RECORD_BYTES {
+                    true => self.member.handles.trimmable_bytes(tenant),
+                    false => 0,
+                },
             };
             let allowed = self.member.allowances.lock().take(request, Instant::now());
             match allowed {
@@ -327,40 +349,43 @@ impl Server {
         loop {
             // Everything that is ready comes before the write, so one message covers a whole group.
             tokio::select! {
-                biased;
-                Ok(()) = epoch.changed() => {
-                    let current = *epoch.borrow();
-                    if current != hello.epoch {
-                        return Err(Rejection::Fenced { offered: hello.epoch, current }.into());
-                    }
-                }
-                Some(proposal) = pending.recv(), if oldest.is_none() => oldest = Some(proposal),
-                Some(result) = async { Some(oldest.as_mut()?.await) } => {
-                    let Ok(Ok(applied)) = result else { return Err(not_leader()) };
-                    accepted = applied.data.expect("a command has an outcome")?.accepted;
-                    (oldest, news) = (None, true);
-                }
-                Ok(()) = feedback.changed() => news = true,
-                () = std::future::ready(()), if news => {
-                    put_progress(out, accepted, &feedback.borrow_and_update(), &mut names);
-                    flush(&mut writer, out, WRITE_WAIT).await?;
-                    news = false;
-                }
-                _ = ticks.tick() => {
-                    if !self.member.leads() {
-                        return Err(not_leader());
-                    }
-                    // The primary's keepalives may be stuck behind appends that are waiting.
-                    if oldest.is_some() || primary.is_waiting.load(Ordering::Relaxed) {
-                        primary.note_heartbeat();
-                    }
-                    let now = self.member.standbys.of(hello.branch);
-                    if now != standbys {
-                        Standby::encode_all(&now, out);
-                    }
-                    (standbys, news) = (now, true);
-                }
+                           biased;
+                           Ok(()) = epoch.changed() => {
+                               if handle.is_withdrawn() {
+            return Err(self.member.handles.absence(hello.branch).into());
             }
+                               let current = *epoch.borrow();
+                               if current != hello.epoch {
+                                   return Err(Rejection::Fenced { offered: hello.epoch, current }.into());
+                               }
+                           }
+                           Some(proposal) = pending.recv(), if oldest.is_none() => oldest = Some(proposal),
+                           Some(result) = async { Some(oldest.as_mut()?.await) } => {
+                               let Ok(Ok(applied)) = result else { return Err(not_leader()) };
+                               accepted = applied.data.expect("a command has an outcome")?.accepted;
+                               (oldest, news) = (None, true);
+                           }
+                           Ok(()) = feedback.changed() => news = true,
+                           () = std::future::ready(()), if news => {
+                               put_progress(out, accepted, &feedback.borrow_and_update(), &mut names);
+                               flush(&mut writer, out, WRITE_WAIT).await?;
+                               news = false;
+                           }
+                           _ = ticks.tick() => {
+                               if !self.member.leads() {
+                                   return Err(not_leader());
+                               }
+                               // The primary's keepalives may be stuck behind appends that are waiting.
+                               if oldest.is_some() || primary.is_waiting.load(Ordering::Relaxed) {
+                                   primary.note_heartbeat();
+                               }
+                               let now = self.member.standbys.of(hello.branch);
+                               if now != standbys {
+                                   Standby::encode_all(&now, out);
+                               }
+                               (standbys, news) = (now, true);
+                           }
+                       }
         }
     }
 }
@@ -379,6 +404,9 @@ impl Primary<'_> {
     fn note_heartbeat(&self) {
         let mut heard = self.handle.heard.lock();
         *heard = (*heard).max(Some((self.hello.epoch, Instant::now())));
+        if *self.handle.epoch.borrow() == self.hello.epoch {
+            self.handle.silent_since.store(self.silence.now(), Ordering::Relaxed);
+        }
     }
 }
 

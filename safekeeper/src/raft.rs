@@ -1,8 +1,10 @@
 //! Our types for openraft, and its settings.
 
+use std::time::Duration;
+
 use openraft::raft::responder::Responder;
 use openraft::type_config::alias;
-use openraft::{Config, SnapshotPolicy};
+use openraft::{Config, EmptyNode, SnapshotPolicy, StepDownPolicy};
 use tokio::sync::oneshot;
 
 use crate::branch::{Command, Outcome};
@@ -12,7 +14,7 @@ openraft::declare_raft_types!(
     pub Types:
         D = Command,
         R = Option<Outcome>,
-        Node = openraft::EmptyNode,
+        Node = openraft::BasicNode,
         LeaderId = openraft::impls::leader_id_std::LeaderId<u64, u64>,
         Responder<T> = Receipt<T>,
 );
@@ -23,6 +25,20 @@ pub type LogId = alias::LogIdOf<Types>;
 pub type Flushed = openraft::storage::IOFlushed<Types>;
 pub type Vote = alias::VoteOf<Types>;
 pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
+pub type Membership = alias::MembershipOf<Types>;
+pub type StoredMembership = alias::StoredMembershipOf<Types>;
+/// A membership as it was stored before members had addresses.
+pub type MembershipV1 = openraft::Membership<MemberId, EmptyNode>;
+
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
+/// A follower that has answered its leader votes for nobody else for this long.
+pub const VOTE_LEASE: Duration = Duration::from_millis(250);
+
+pub fn upgrade_membership(old: &MembershipV1) -> Membership {
+    let nodes = old.nodes().map(|(id, _)| (*id, openraft::BasicNode { addr: String::new() }));
+    Membership::new(old.get_joint_config().clone(), std::collections::BTreeMap::from_iter(nodes))
+        .expect("it has the same members")
+}
 
 /// Where the outcome of a primary's append goes. Raft keeps it for as long as the entry is in flight.
 pub struct Receipt<T> {
@@ -54,14 +70,13 @@ pub fn weight(entry: &Entry) -> usize {
 pub fn config() -> Config {
     let config = Config {
         cluster_name: "safekeepers".into(),
-        // A follower stands for election after the leader's lease, which is the
-        // maximum here, and a random timeout: 1.1 to 1.3 s of silence.
-        heartbeat_interval: 100,
-        election_timeout_min: 450,
-        election_timeout_max: 650,
-        // `joining` turns elections on once this member's log lacks nothing that it promised.
+        heartbeat_interval: HEARTBEAT_INTERVAL.as_millis() as u64,
+        // `election` decides when to stand, so only the maximum matters, which is the lease.
         enable_elect: false,
-        enable_pre_vote: Some(true),
+        election_timeout_min: VOTE_LEASE.as_millis() as u64 - 1,
+        election_timeout_max: VOTE_LEASE.as_millis() as u64,
+        // A leader hands over as soon as its removal is committed.
+        removed_leader_step_down: StepDownPolicy::After(0),
         // The commit index is not stored. A restarted leader must win a new term
         // and commit in it before it knows what was acknowledged.
         enable_leader_restore: Some(false),

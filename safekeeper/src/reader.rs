@@ -1,6 +1,5 @@
 //! Reads settled WAL from whichever copy has it, and checks it. All WAL leaves a member this way.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +16,7 @@ use crate::archive::{Archive, Head};
 use crate::checksums::PartialChecksum;
 use crate::disk;
 use crate::handle::{BranchHandle, BranchHandles};
-use crate::peer::{Peer, Request};
-use crate::raft::MemberId;
+use crate::peer::{Peers, Request};
 use crate::segments::{SegmentReader, Segments};
 
 const PEER_WAIT: Duration = Duration::from_secs(2);
@@ -27,7 +25,7 @@ const PEER_WAIT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct WalSources {
     pub segments: Segments,
-    pub peers: Arc<BTreeMap<MemberId, Arc<Peer>>>,
+    pub peers: Arc<Peers>,
     pub objects: Objects,
     pub handles: BranchHandles,
 }
@@ -37,8 +35,6 @@ pub struct WalReader {
     branch: BranchId,
     handle: Arc<BranchHandle>,
     files: SegmentReader,
-    /// Where the kept WAL began when `files` was made. A trim can lead to a new file of the same name.
-    first: Lsn,
     /// Where the last read ended. A read that goes on from there need not read its chunk again.
     checked: PartialChecksum,
     archived_head: Option<Head>,
@@ -51,8 +47,7 @@ impl WalSources {
 
     pub fn reader(&self, branch: BranchId, handle: Arc<BranchHandle>) -> WalReader {
         let (sources, files) = (self.clone(), self.segments.reader(branch));
-        let (first, checked) = (Lsn::ZERO, (Lsn::ZERO, 0));
-        WalReader { sources, branch, handle, files, first, checked, archived_head: None }
+        WalReader { sources, branch, handle, files, checked: (Lsn::ZERO, 0), archived_head: None }
     }
 }
 
@@ -60,14 +55,8 @@ impl WalReader {
     /// Reads from `start` to a chunk's end or the branch's. That may be further than the caller has
     /// seen the branch go, and in a later epoch.
     pub async fn read(&mut self, start: Lsn) -> anyhow::Result<Bytes> {
-        let (covering, first) = {
-            let sums = self.handle.sums.lock();
-            (sums.covering(start), sums.first())
-        };
+        let covering = self.handle.sums.lock().covering(start);
         let Some((chunk, sum)) = covering else { return self.read_trimmed(start).await };
-        if std::mem::replace(&mut self.first, first) != first {
-            self.files = self.sources.segments.reader(self.branch);
-        }
         let (from, seed) = match self.checked {
             (at, seed) if at == start && start > chunk.start => (start, seed),
             _ => (chunk.start, 0),
@@ -121,7 +110,7 @@ impl WalReader {
             (wal.len() == length && crc32c::crc32c(&wal) == sum).then_some(wal)
         };
         let mut found = None;
-        for peer in self.sources.peers.values() {
+        for peer in self.sources.peers.others() {
             let copy = peer.request::<Option<Bytes>>(Request::Chunk(branch, chunk.clone()));
             if found.is_none()
                 && let Ok(Ok(copy)) = timeout(PEER_WAIT, copy).await

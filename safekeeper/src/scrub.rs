@@ -86,7 +86,7 @@ async fn check_offloaded(
 fn note(member: &Member, id: BranchId, outcome: anyhow::Result<()>) {
     if let Err(error) = outcome
         && !error.is::<Removed>()
-        && !member.handles.is_deleted(id)
+        && member.handles.get(id).is_some()
     {
         tracing::error!("cannot repair the WAL of branch {id}: {error:#}");
         member.unrepaired.fetch_add(1, Ordering::Relaxed);

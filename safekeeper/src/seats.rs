@@ -4,60 +4,70 @@
 //! still free. So one that is alone gets a large part, and always leaves room for the next.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use flint_proto::TenantId;
 use parking_lot::Mutex;
 
 /// A tenant's connections take this in turns, so that many get no more time than one.
 type Turn = tokio::sync::Mutex<()>;
-/// Only seats hold strong references, so a tenant's strong count is its number of connections.
-type Tenants = HashMap<TenantId, Weak<Turn>>;
+
+#[derive(Default)]
+struct Taken {
+    /// Each tenant that has any connection, with their number.
+    tenants: HashMap<TenantId, (u32, Arc<Turn>)>,
+    count: u32,
+}
 
 pub struct Seats {
     /// What the connections are, in the plural, for errors.
     name: &'static str,
-    total: u32,
+    /// The limit, and a remark on where it comes from.
+    total: (u32, &'static str),
     tenant_max: u32,
     /// A tenant may have this many connections for each one that is free.
     per_free: u32,
-    tenants: Mutex<Tenants>,
+    taken: Arc<Mutex<Taken>>,
 }
 
 impl Seats {
-    pub fn new(name: &'static str, total: u32, tenant_max: u32, per_free: u32) -> Seats {
-        Seats { name, total, tenant_max, per_free, tenants: Mutex::default() }
+    pub fn new(
+        name: &'static str,
+        total: (u32, &'static str),
+        tenant_max: u32,
+        per_free: u32,
+    ) -> Seats {
+        Seats { name, total, tenant_max, per_free, taken: Arc::default() }
     }
 
     /// Fails with a sentence that names the limit, if the tenant could not take a seat now.
     pub fn check(&self, tenant: TenantId) -> Result<(), String> {
-        self.check_limits(&self.tenants.lock(), tenant)
+        self.check_limits(&self.taken.lock(), tenant)
     }
 
     pub fn take(&self, tenant: TenantId) -> Result<Seat, String> {
-        let mut tenants = self.tenants.lock();
-        tenants.retain(|_, turn| turn.strong_count() > 0);
-        self.check_limits(&tenants, tenant)?;
-        let turn = tenants.get(&tenant).and_then(Weak::upgrade).unwrap_or_default();
-        tenants.insert(tenant, Arc::downgrade(&turn));
-        Ok(Seat(turn))
+        let mut taken = self.taken.lock();
+        self.check_limits(&taken, tenant)?;
+        taken.count += 1;
+        let (own, turn) = taken.tenants.entry(tenant).or_default();
+        *own += 1;
+        Ok(Seat { tenant, turn: turn.clone(), taken: self.taken.clone() })
     }
 
-    fn check_limits(&self, tenants: &Tenants, tenant: TenantId) -> Result<(), String> {
-        let Seats { name, total, tenant_max, per_free, .. } = *self;
-        let own = tenants.get(&tenant).map_or(0, Weak::strong_count) as u32;
-        let taken = tenants.values().map(Weak::strong_count).sum::<usize>() as u32;
+    fn check_limits(&self, all: &Taken, tenant: TenantId) -> Result<(), String> {
+        let Seats { name, total: (total, remark), tenant_max, per_free, .. } = *self;
+        let (own, taken) = (all.tenants.get(&tenant).map_or(0, |(own, _)| *own), all.count);
         if own >= tenant_max {
             Err(format!(
                 "the tenant has {own} {name}, which is a safekeeper's limit for one tenant \
                  (--tenant-connections)"
             ))
         } else if taken >= total {
-            Err(format!("the safekeeper has reached its limit of {total} {name}"))
+            Err(format!("the safekeeper has reached its limit of {total} {name}{remark}"))
         } else if own >= (total - taken) * per_free {
             Err(format!(
                 "the tenant has {own} {name}, which is its share of the safekeeper's limit of \
-                 {total}"
+                 {total}{remark}"
             ))
         } else {
             Ok(())
@@ -66,17 +76,32 @@ impl Seats {
 }
 
 /// One connection of a tenant.
-pub struct Seat(Arc<Turn>);
+pub struct Seat {
+    tenant: TenantId,
+    turn: Arc<Turn>,
+    taken: Arc<Mutex<Taken>>,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let Taken { tenants, count } = &mut *self.taken.lock();
+        let (own, _) = tenants.get_mut(&self.tenant).expect("it has this seat");
+        (*count, *own) = (*count - 1, *own - 1);
+        if *own == 0 {
+            tenants.remove(&self.tenant);
+        }
+    }
+}
 
 impl Seat {
     /// How many connections the tenant has, including this one.
     pub fn tenant_count(&self) -> u32 {
-        Arc::strong_count(&self.0) as u32
+        self.taken.lock().tenants[&self.tenant].0
     }
 
     /// Lets every other tenant do a piece of work before this tenant does its next.
     pub async fn wait_for_turn(&self) {
-        let _turn = self.0.lock().await;
+        let _turn = self.turn.lock().await;
         tokio::task::yield_now().await;
     }
 }
@@ -87,7 +112,7 @@ mod tests {
 
     #[test]
     fn each_tenant_leaves_room_for_the_next_and_the_error_names_the_limit() {
-        let seats = Seats::new("seats", 16, 6, 1);
+        let seats = Seats::new("seats", (16, ""), 6, 1);
         let mut held = Vec::new();
         for (expected, cause) in [
             (6, "limit for one tenant"),
@@ -104,6 +129,6 @@ mod tests {
         }
         drop(held);
         let _seat = seats.take(TenantId::random()).unwrap();
-        assert_eq!(seats.tenants.lock().len(), 1, "the tenants that have left are forgotten");
+        assert_eq!(seats.taken.lock().tenants.len(), 1, "the tenants that have left are forgotten");
     }
 }

@@ -56,6 +56,12 @@ impl Segments {
         if range.is_empty() {
             return Ok(());
         }
+        self.sync_contents(branch, range)?;
+        disk::sync(&self.folder(branch))?;
+        disk::sync(&self.root)
+    }
+
+    pub fn sync_contents(&self, branch: BranchId, range: Range<Lsn>) -> io::Result<()> {
         for part in by_segment(range) {
             disk::sync(&self.path(branch, part.start))?;
             let older = part.start.get().checked_sub(CACHED_BYTES).map(Lsn::new);
@@ -63,8 +69,7 @@ impl Segments {
                 disk::uncache(&file, SEGMENT_SIZE);
             }
         }
-        disk::sync(&self.folder(branch))?;
-        disk::sync(&self.root)
+        Ok(())
     }
 
     /// Fails if a file that should have these bytes is missing or too short.
@@ -123,7 +128,7 @@ impl Segments {
     }
 
     pub fn reader(&self, branch: BranchId) -> SegmentReader {
-        SegmentReader { segments: self.clone(), branch, open: None, loaded: None }
+        SegmentReader { segments: self.clone(), branch, loaded: None }
     }
 }
 
@@ -166,12 +171,14 @@ impl SegmentWriter {
     fn file(&mut self, branch: BranchId, lsn: Lsn) -> io::Result<&File> {
         if self.open.get(&branch).is_none_or(|(number, _)| *number != lsn.segment_number()) {
             if self.open.len() >= OPEN_FILES_MAX {
-                self.open.clear();
+                self.open.extract_if(|_, _| true).next();
             }
-            fs::create_dir_all(self.segments.folder(branch))?;
             let mut options = File::options();
             options.write(true).create(true).truncate(false).mode(0o600);
-            let file = options.open(self.segments.path(branch, lsn))?;
+            let open = || options.open(self.segments.path(branch, lsn));
+            let file = open().or_else(|_| {
+                fs::create_dir_all(self.segments.folder(branch)).and_then(|()| open())
+            })?;
             self.open.insert(branch, (lsn.segment_number(), file));
         }
         Ok(&self.open[&branch].1)
@@ -181,7 +188,6 @@ impl SegmentWriter {
 pub struct SegmentReader {
     segments: Segments,
     branch: BranchId,
-    open: Option<(u64, File)>,
     /// A piece that the last read ended in, and the next is likely to go on with.
     loaded: Option<(Piece, Bytes)>,
 }
@@ -206,22 +212,15 @@ impl SegmentReader {
         self.read_files(done, &mut wal[within(done..end, start)])
     }
 
-    fn read_files(&mut self, start: Lsn, wal: &mut [u8]) -> io::Result<()> {
+    /// No file stays open between reads, so thousands of readers need no more than their sockets.
+    fn read_files(&self, start: Lsn, wal: &mut [u8]) -> io::Result<()> {
         for part in by_segment(start..start + wal.len() as u64) {
             let bytes = &mut wal[(part.start - start) as usize..(part.end - start) as usize];
-            let offset = part.start.segment_offset() as u64;
-            self.file(part.start).and_then(|file| file.read_exact_at(bytes, offset)).map_err(
-                |error| failed("read", &self.segments.path(self.branch, part.start))(error),
-            )?;
+            let path = self.segments.path(self.branch, part.start);
+            File::open(&path)
+                .and_then(|file| file.read_exact_at(bytes, part.start.segment_offset() as u64))
+                .map_err(failed("read", &path))?;
         }
         Ok(())
-    }
-
-    fn file(&mut self, lsn: Lsn) -> io::Result<&File> {
-        let open = match self.open.take() {
-            Some(open) if open.0 == lsn.segment_number() => open,
-            _ => (lsn.segment_number(), File::open(self.segments.path(self.branch, lsn))?),
-        };
-        Ok(&self.open.insert(open).1)
     }
 }

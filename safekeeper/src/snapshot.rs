@@ -1,5 +1,6 @@
 //! A snapshot is a manifest of the branches' states, stored once the WAL that it names is durable.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -7,23 +8,38 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use flint_host::files::{missing_is_fine, write_durably};
-use flint_objects::stamp::Format;
-use flint_pg::Lsn;
+use flint_objects::stamp::{Format, convert};
+use flint_pg::wal::SEGMENT_SIZE;
+use flint_pg::{Lsn, WalScanner};
 use flint_proto::BranchId;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
-use crate::branch::{Branch, Branches};
+use crate::branch::{Branch, Branches, Move, WalOrigin};
+use crate::checksums::Checksums;
 use crate::deferred::{Deferred, Piece};
 use crate::disk::{self, failed};
-use crate::raft::SnapshotMeta;
+use crate::raft::{LogId, MembershipV1, SnapshotMeta, upgrade_membership};
 use crate::segments::{Segments, by_segment};
 
 /// Version 2 is encoded as version 1 is, but a branch's kept WAL may begin inside a segment.
 /// Version 3 adds the list of pieces, and an empty list is a zero byte.
-pub const FORMAT: Format = Format::new("safekeeper snapshot", *b"FLSM")
-    .with_upgrades(&[|body| Ok(body.to_vec()), |body| Ok([body, &[0]].concat())]);
+/// Version 4 adds the members' addresses and each branch's last move.
+pub const FORMAT: Format = Format::new("safekeeper snapshot", *b"FLSM").with_upgrades(&[
+    |body| Ok(body.to_vec()),
+    |body| Ok([body, &[0]].concat()),
+    |body| convert(body, upgrade_version_3),
+]);
+
+type MetaV3 = (Option<LogId>, Option<LogId>, MembershipV1, String);
+type BranchV3 = (WalOrigin, Lsn, u64, Option<u64>, WalScanner, Checksums);
+type StoredV3 = (MetaV3, BTreeMap<BranchId, BranchV3>, Vec<BranchId>, Vec<Piece>);
+
+fn upgrade_version_3((meta, live, deleted, pieces): StoredV3) -> impl Serialize {
+    let live = BTreeMap::from_iter(live.into_iter().map(|(id, it)| (id, (it, Move::default()))));
+    ((meta.0, meta.1, upgrade_membership(&meta.2), meta.3), live, deleted, pieces)
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -94,15 +110,28 @@ impl SnapshotStore {
         if (new.meta.last_log_id, old_pieces.len()) < (old.meta.last_log_id, pieces.len()) {
             return Ok(());
         }
+        let oldest_pieces = BTreeMap::from_iter(old_pieces.iter().rev().map(|it| (it.branch, it)));
         for (id, branch) in new.branches.iter() {
             let before = old.branches.existing(id);
-            let added = branch.since(before);
-            // The old snapshot's pieces may have been copied to the files since.
-            if let Some(piece) = old_pieces.iter().find(|piece| piece.branch == id) {
-                let start = piece.start.max(branch.sums().first()).min(added.start);
-                self.segments.sync(id, start..added.end)?;
-            } else if before != Some(branch) {
-                self.segments.sync(id, added)?;
+            let mut added = branch.since(before);
+            match oldest_pieces.get(&id) {
+                // The old snapshot's pieces may have been copied to the files since.
+                Some(piece) => {
+                    added.start = piece.start.max(branch.sums().first()).min(added.start)
+                }
+                None if before == Some(branch) => continue,
+                None => {}
+            }
+            // The names are durable already, if the branch is still in a file that the old one had.
+            let had = before.map(|old| old.since(None)).filter(|had| !had.is_empty());
+            let last_segment =
+                |range: &Range<Lsn>| range.end.get().saturating_sub(1) / SEGMENT_SIZE as u64;
+            let is_same_file = had.is_some_and(|had| {
+                had.start == branch.sums().first() && last_segment(&had) == last_segment(&added)
+            });
+            match is_same_file {
+                true => self.segments.sync_contents(id, added)?,
+                false => self.segments.sync(id, added)?,
             }
         }
         let bytes = FORMAT.encode(stored);

@@ -101,10 +101,12 @@ pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
                 before = now;
             }
         }
-        let refused = branches.iter().map(|(_, branch, tenant)| (*tenant, *branch));
-        let refused = refused.filter(|&(of, id)| member.feedback.needs(of, id).full.is_some());
-        let refused: HashSet<_> = refused.map(|(tenant, _)| tenant).collect();
-        member.allowances.lock().forgive_unless(|tenant| refused.contains(&tenant));
+        if !member.allowances.lock().is_empty() {
+            let refused = branches.iter().map(|(_, branch, tenant)| (*tenant, *branch));
+            let refused = refused.filter(|&(of, id)| member.feedback.needs(of, id).full.is_some());
+            let refused: HashSet<_> = refused.map(|(tenant, _)| tenant).collect();
+            member.allowances.lock().forgive_unless(|tenant| refused.contains(&tenant));
+        }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

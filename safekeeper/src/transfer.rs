@@ -51,7 +51,7 @@ pub async fn send(
                 anyhow::Ok(Bytes::from(wal))
             };
             let wal = read.await.map_err(|error| {
-                if !sources.handles.is_deleted(id) {
+                if sources.handles.get(id).is_some() {
                     tracing::error!("cannot send a snapshot to member {to}: {error:#}");
                 }
                 PeerError::Closed

@@ -52,7 +52,7 @@ impl Usage {
         term: u64,
         sources: &WalSources,
     ) -> anyhow::Result<BTreeMap<BranchId, WalUsage>> {
-        self.expired.lock().1.retain(|id, _| !sources.handles.is_deleted(*id));
+        self.expired.lock().1.retain(|id, _| sources.handles.get(*id).is_some());
         let each = sources.handles.all().into_iter().map(|(id, handle)| async move {
             let (origin, now) = (handle.origin, *handle.position.borrow());
             if self.expired(term, id).is_none() {

@@ -1,6 +1,5 @@
 """How long each kind of failure holds things up. Stock Postgres has nothing to compare with."""
 
-import re
 import signal
 from functools import partial
 
@@ -23,19 +22,22 @@ def report_with_worst(title: str, samples: Samples) -> None:
         report(f"{title}, at worst {max(values):.3f}", "s", {name: values})
 
 
-def test_leader_is_killed(flint: Flint) -> None:
+def test_leader_is_lost(flint: Flint) -> None:
     primary = flint.up("--safekeepers", 3).primary
     flint.allow_log("could not .* (WAL stream|primary server)")
     primary.sql("create table t (k int)")
-    times = []
+    samples: Samples = {"killed": [], "frozen": []}
     with primary.connect() as session:
-        for _ in range(2 * ROUNDS):
-            session.execute("insert into t values (1)")
-            leader = re.findall(r"member (\d) leads", flint.service_log("safekeeper-1"))[-1]
-            send_signal(flint.process("safekeeper", f"safekeeper-{leader}")["pid"], signal.SIGKILL)
-            times.append(seconds(lambda: session.execute("insert into t values (1)")))
+        commit = partial(session.execute, "insert into t values (1)")
+        for how in ["killed", "frozen"] * 2 * ROUNDS:
+            commit()
+            leader = flint.http("safekeeper-1", "GET", "/v1/members")[1]["leader"]
+            pid = flint.process("safekeeper", f"safekeeper-{leader}")["pid"]
+            send_signal(pid, signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+            samples[how].append(seconds(commit))
+            send_signal(pid, signal.SIGCONT)
             flint.up()
-    report_with_worst("From killing the Raft leader", {"to the next commit": times})
+    report_with_worst("From losing the Raft leader to the next commit", samples)
 
 
 def test_promotion(flint: Flint) -> None:

@@ -74,14 +74,14 @@ def test_wrong_token_and_newer_version(member, branch):
         Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=3)
 
     for version, sender, receiver, offered, expected in [
-        (4, 2, 1, "wrong", "the token is wrong"),
-        (5, 2, 1, token, "version 5 of the peer protocol.* version 4"),
-        (4, 2, 3, token, "this is member 1, not member 3"),
-        (4, 2, 1, token, "member 2 is not in this group"),
+        (5, 2, 1, "wrong", "the token is wrong"),
+        (6, 2, 1, token, "version 6 of the peer protocol.* version 5"),
+        (5, 2, 3, token, "this is member 1, not member 3"),
+        (5, 1, 1, token, "both have the id 1"),
     ]:
         peer = Frames(member.raft_port)
         with peer, pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):
-            hello = struct.pack("<4sIBBBB", b"FLRP", version, sender, receiver, 0, 0)
+            hello = struct.pack("<4sIBBBBB", b"FLRP", version, sender, 0, receiver, 0, 0)
             peer.send(b"H", hello + offered.encode())
             peer.receive(b"")
     assert token not in member.log.read_text()

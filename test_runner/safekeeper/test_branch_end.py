@@ -77,7 +77,7 @@ def test_a_member_that_lost_its_disk_outwaits_the_lease_that_it_gave(new_group, 
     member.wipe()
     began = time.monotonic()
     member.start()
-    assert time.monotonic() - began > 0.65
+    assert time.monotonic() - began > 0.25
 
 
 def test_credentials_bad_input_and_a_tenant_without_a_seat(new_group, wal):

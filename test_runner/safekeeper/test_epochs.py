@@ -87,10 +87,12 @@ def test_hello_must_name_a_branch_its_tenant_and_an_epoch_that_began(branch):
         (branch.tenant, branch.id, 0, "epoch 0 was never begun"),
         (branch.tenant, branch.id, 1, "epoch 1 was never begun"),
         (new_id(), branch.id, 1, "does not belong to tenant"),
-        (branch.tenant, new_id(), 1, "does not exist"),
     ]:
         with pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):
             member.pusher(tenant, branch_id, epoch)
+    # The branch may be on its way from another group.
+    with pytest.raises(FrameError, match="RETRY: .*does not exist in this group"):
+        member.pusher(branch.tenant, new_id(), 1)
 
 
 def test_creating_a_branch_is_repeatable_and_checked(branch, wal):

@@ -32,7 +32,7 @@ def test_emptied_member_does_not_elect_one_that_lacks_a_commit(new_group, wal):
         behind.status(branch.id)
 
     leader.start()
-    wait_until(lambda: "has all that the lost one had" in emptied.log.read_text(), "the catch-up")
+    wait_until(lambda: "has all that the group had" in emptied.log.read_text(), "the catch-up")
     leader.kill()
     assert emptied.status(branch.id) == Status(1, wal.end)
     branch.assert_served_by(emptied)

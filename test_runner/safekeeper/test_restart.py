@@ -110,9 +110,9 @@ def test_damage_and_wrong_settings_are_refused(new_group, wal):
     last_append = log.read_bytes().rindex(wal.between(wal.ends[99], wal.ends[100]))
     for path, damage, expected in [
         (log, flip(last_append), "is damaged, and it is not a torn last write"),
-        (log, flip(4), "has version 5, and this build reads version 1"),
+        (log, flip(4), "has version 6, and this build reads version 2"),
         (member.dir / "snapshot", flip(20), "its checksum is wrong"),
-        (member.dir / "snapshot", flip(4), "has version 7, and this build reads version 3"),
+        (member.dir / "snapshot", flip(5), "version 1028, and this build reads version 4"),
         (min((member.dir / "wal" / branch.id).iterdir()), lambda data: data[:100], "ends before"),
     ]:
         original = path.read_bytes()

@@ -61,11 +61,15 @@ pub struct Identity {
     pub id: u64,
     /// The address at which the other members reach this one.
     pub raft: String,
+    /// The random id of its Raft group, once it has joined one.
+    pub group: Option<u64>,
 }
 
 /// A group's members, each with its Raft address.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Members {
+    /// The random id of the Raft group. A group that is founded again gets another.
+    pub group: u64,
     pub leader: u64,
     /// While `is_joint`, this has both the old and the new voters.
     pub voters: BTreeMap<u64, String>,

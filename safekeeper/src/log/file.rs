@@ -9,11 +9,15 @@
 use anyhow::{Context, bail};
 use bytes::Buf;
 use flint_objects::stamp::Format;
+use openraft::EntryPayload;
 use serde::{Deserialize, Serialize};
 
-use crate::raft::{Entry, LogId, MemberId, Vote};
+use crate::branch::Command;
+use crate::raft::{Entry, LogId, MemberId, MembershipV1, Vote, upgrade_membership};
 
-const FORMAT: Format = Format::new("Raft log file", *b"FLRL");
+/// Version 2 has the same header, and more kinds of records and commands.
+const FORMAT: Format =
+    Format::new("Raft log file", *b"FLRL").with_upgrades(&[|body| Ok(body.to_vec())]);
 const HEAD_BYTES: usize = 16;
 const ALIGNMENT: usize = 8;
 
@@ -32,12 +36,27 @@ pub struct Header {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Record {
-    Entry(Entry),
+    /// An entry in version 1, whose membership has no addresses. It is read as an `Entry`.
+    EntryV1(LogId, EntryPayload<Command, MembershipV1>),
     Vote(Vote),
     /// The entries with this index and above are gone.
     Truncate(u64),
     /// The entries up to this one are gone.
     Purge(LogId),
+    Entry(Entry),
+}
+
+fn decode(body: &[u8]) -> postcard::Result<Record> {
+    let (log_id, payload) = match postcard::from_bytes(body)? {
+        Record::EntryV1(log_id, payload) => (log_id, payload),
+        record => return Ok(record),
+    };
+    let payload = match payload {
+        EntryPayload::Blank => EntryPayload::Blank,
+        EntryPayload::Normal(command) => EntryPayload::Normal(command),
+        EntryPayload::Membership(old) => EntryPayload::Membership(upgrade_membership(&old)),
+    };
+    Ok(Record::Entry(Entry { log_id, payload }))
 }
 
 pub fn name(sequence: u64) -> String {
@@ -124,7 +143,7 @@ fn read_body(salt: u64, offset: u32, bytes: &[u8]) -> Option<(&[u8], usize)> {
 
 /// Decodes the record that was read from `offset`.
 pub fn read_record(salt: u64, offset: u32, bytes: &[u8]) -> Option<Record> {
-    postcard::from_bytes(read_body(salt, offset, bytes)?.0).ok()
+    decode(read_body(salt, offset, bytes)?.0).ok()
 }
 
 /// Visits each record from `start` with its offset and length, and returns where the good ones end.
@@ -138,7 +157,7 @@ pub fn scan(
     let mut end = start;
     while let Some((body, length)) = read_body(salt, end as u32, rest(end)) {
         if !body.is_empty() {
-            let record = postcard::from_bytes(body)
+            let record = decode(body)
                 .with_context(|| format!("the record at byte {end} cannot be decoded"))?;
             visit(record, end as u32, length as u32);
         }

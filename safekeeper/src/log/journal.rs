@@ -55,25 +55,28 @@ impl Journal {
 
         let header = Header { member, ..Header::default() };
         let mut journal = Journal { folder: folder.into(), file_bytes, header, ..Self::default() };
-        let mut index = Index::default();
+        let (mut index, mut is_current) = (Index::default(), false);
         for &sequence in &sequences {
             let path = folder.join(file::name(sequence));
-            journal.replay(&path, &mut index).with_context(|| path.display().to_string())?;
+            is_current =
+                journal.replay(&path, &mut index).with_context(|| path.display().to_string())?;
         }
         if let Some(hole) = index.first_hole() {
             bail!("the Raft log in {} lacks entry {hole}; a file is missing", folder.display());
         }
         (journal.header.vote, journal.header.purged) = (index.vote, index.purged());
         // What a killed process left in the page cache must be durable before it is relied on.
-        if sequences.is_empty() {
-            journal.start_file()?
-        } else {
-            journal.trim()?
+        if !sequences.is_empty() {
+            journal.trim()?;
+        }
+        if !is_current {
+            journal.start_file()?;
         }
         Ok((journal, index))
     }
 
-    fn replay(&mut self, path: &Path, index: &mut Index) -> anyhow::Result<()> {
+    /// Returns whether the file is of the version that this build writes.
+    fn replay(&mut self, path: &Path, index: &mut Index) -> anyhow::Result<bool> {
         let bytes = fs::read(path)?;
         let (header, start) = Header::decode(&bytes)?;
         let (owner, id) = (header.member, self.header.member);
@@ -95,13 +98,14 @@ impl Journal {
                 next_index = next_index.max(entry.log_id.index + 1);
                 index.insert(&entry, Some(Location { file: file.clone(), offset, length }));
             }
+            Record::EntryV1(..) => unreachable!("it is read as an entry"),
             Record::Vote(vote) => index.vote = Some(vote),
             Record::Truncate(first_gone) => index.truncate(first_gone),
             Record::Purge(last_gone) => index.purge(last_gone),
         })?;
         self.files.push_back((file, next_index));
         self.header = header;
-        Ok(())
+        Ok(bytes.starts_with(&self.header.encode()))
     }
 
     fn newest(&mut self) -> &mut (Arc<LogFile>, u64) {
@@ -156,7 +160,7 @@ impl Journal {
                 }
                 Record::Vote(vote) => self.header.vote = Some(*vote),
                 Record::Purge(last) => self.header.purged = self.header.purged.max(Some(*last)),
-                Record::Truncate(_) => {}
+                Record::Truncate(_) | Record::EntryV1(..) => {}
             }
         }
         let (end, LogFile { path, handle, .. }) = (group.end(), &*file);

@@ -311,6 +311,53 @@ proptest! {
 }
 
 #[test]
+fn a_branch_moves_there_and_back_and_calls_out_of_turn_change_nothing() {
+    let mut primary = Primary::default();
+    [100, 9000, 9000].into_iter().for_each(|length| primary.write(length, 5));
+    let (wal, [first, second]) = (&primary.wal, [0, 1].map(|at| primary.records[at].1));
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let execute = |node: &mut Node, command: Command| {
+        let outcome = node.machine.execute(0, &command).unwrap();
+        outcome.map(|now| (now.accepted - FIRST) as usize)
+    };
+    let release = |node: &mut Node, serial| {
+        execute(node, command(Action::Release { serial }))?;
+        let handover =
+            node.machine.state.branches.existing(BRANCH).unwrap().handover(BRANCH, serial);
+        handover.map(|it| command(Action::Adopt(Box::new(it))))
+    };
+    let greet = || command(Action::Greet { tenant: ORIGIN.tenant, epoch: 1 });
+    let forget = |serial| command(Action::Forget { serial });
+    let elsewhere = Err(Rejection::Elsewhere(BRANCH));
+    a.apply(&[create(), new_epoch(0), append(1, 0, &wal[..1000])]).unwrap().unwrap();
+    assert!(execute(&mut a, forget(1)).is_err());
+
+    let there = release(&mut a, 1).unwrap();
+    for command in [greet(), new_epoch(1), create(), append(1, 1000, &wal[1000..])] {
+        assert_eq!(execute(&mut a, command), elsewhere);
+    }
+    assert!(execute(&mut a, there.clone()).is_err(), "a move cannot be taken back");
+    assert_eq!(execute(&mut b, there.clone()), Ok(first));
+    assert_eq!(execute(&mut b, greet()), elsewhere, "the partial record is still to come");
+    assert!(a.machine.handles.get(BRANCH).is_none() && b.machine.handles.get(BRANCH).is_none());
+    assert_eq!(execute(&mut b, append(1, first, &wal[first..1000])), Ok(1000));
+    assert_eq!(execute(&mut b, append(1, 1000, &wal[1000..second])), Ok(second));
+    assert_eq!(execute(&mut b, there.clone()), Ok(second));
+    assert_eq!(execute(&mut a, forget(1)), Ok(first));
+    assert_eq!(release(&mut a, 1).unwrap().to_string(), there.to_string());
+
+    let back = release(&mut b, 2).unwrap();
+    assert!(execute(&mut b, there).is_err());
+    assert_eq!(execute(&mut a, back), Ok(second));
+    assert!(release(&mut a, 1).is_err() && release(&mut a, 2).is_err());
+    assert_eq!(execute(&mut a, forget(1)), Ok(second));
+    assert_eq!(execute(&mut a, new_epoch(0)), Ok(second), "the claim of the epoch is kept");
+    assert_eq!(execute(&mut a, append(1, second, &wal[second..])), Ok(wal.len()));
+    assert_eq!(execute(&mut b, greet()), elsewhere);
+    assert!(a.served(wal) == *wal);
+}
+
+#[test]
 fn an_interrupted_creation_can_be_repeated_or_replaced() {
     let piece = |checksum, offset, fill| {
         let origin = WalOrigin { start: FIRST + 200, prefix_checksum: checksum, ..ORIGIN };
@@ -345,5 +392,5 @@ fn encodings_have_not_changed() {
         log.map(|each| crate::raft::Entry { log_id, payload: EntryPayload::Normal(each) });
     let entries = postcard::to_stdvec(&(entries, crate::raft::Vote::new(4, 5))).unwrap();
     let snapshot = FORMAT.encode(&node.stored());
-    assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 1237421916));
+    assert_eq!((crc32c::crc32c(&entries), crc32c::crc32c(&snapshot)), (1210809187, 113016966));
 }

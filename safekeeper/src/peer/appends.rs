@@ -1,8 +1,7 @@
 //! Pipelined replication of log entries, from both sides.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -13,9 +12,9 @@ use openraft::raft::{AppendEntriesRequest, AppendResult, StreamAppendResult};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{ANSWER_WAIT, Connection, IDLE_WAIT, Peer, PeerError, Purpose};
+use super::{ANSWER_WAIT, Connection, IDLE_WAIT, Peer, PeerError, Peers, Purpose};
 use crate::machine::Raft;
-use crate::raft::{LogId, MemberId, Types, weight};
+use crate::raft::{LogId, Types, weight};
 
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
 /// The follower takes this many requests without having answered one, and their answers
@@ -36,7 +35,7 @@ type SentAnswer = StreamAppendResult<Types>;
 
 struct Pipeline<'a, S> {
     peer: &'a Peer,
-    peers: &'a BTreeMap<MemberId, Arc<Peer>>,
+    peers: &'a Peers,
     /// This slot gets the connection back only if every request on it succeeded.
     kept: &'a mut Option<Connection>,
     connection: Option<Connection>,
@@ -50,7 +49,7 @@ struct Pipeline<'a, S> {
 /// Sends the requests as they come and yields their answers, up to the first failure.
 pub fn send<'a>(
     peer: &'a Peer,
-    peers: &'a BTreeMap<MemberId, Arc<Peer>>,
+    peers: &'a Peers,
     kept: &'a mut Option<Connection>,
     requests: impl Stream<Item = Request> + Send + Unpin + 'static,
 ) -> BoxStream<'a, Result<Answer, RPCError<Types>>> {
@@ -87,15 +86,9 @@ fn with_fewer_notices<'a>(
 
 /// Notes that `peer` has synced the entries up to `last`, and returns when its pause ends, if it is
 /// spare: nobody reads from it, and the followers that were quicker make a quorum with the leader.
-fn note_synced(
-    peer: &Peer,
-    peers: &BTreeMap<MemberId, Arc<Peer>>,
-    last: Option<LogId>,
-) -> Option<Instant> {
+fn note_synced(peer: &Peer, peers: &Peers, last: Option<LogId>) -> Option<Instant> {
     *peer.synced.lock() = last;
-    let quicker =
-        peers.values().filter(|other| other.id != peer.id && *other.synced.lock() >= last);
-    let is_spare = quicker.count() >= peers.len().div_ceil(2);
+    let is_spare = peers.is_synced_without(peer.id, last);
     (is_spare && !peer.has_readers.load(Ordering::Relaxed)).then(|| Instant::now() + SPARE_PAUSE)
 }
 

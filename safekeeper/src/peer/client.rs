@@ -1,7 +1,8 @@
-//! Connections to one other member. Its address comes from the settings, so it can change.
+//! Connections to one other member.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use bytes::BufMut;
 use flint_service::{Token, tls};
@@ -15,7 +16,7 @@ use super::{
     ANSWER_WAIT, Answer, Call, Connection, PROTOCOL, PeerError, PeerHello, Purpose, Request,
     Unavailable,
 };
-use crate::admission::{Admission, LogStatus};
+use crate::admission::{Admission, Report};
 use crate::listen::HANDSHAKE_WAIT;
 use crate::raft::{LogId, MemberId};
 
@@ -24,6 +25,16 @@ use crate::raft::{LogId, MemberId};
 const CALLS_MAX: usize = 16;
 /// With fewer, a rush of calls would keep opening and closing connections.
 const IDLE_CONNECTIONS_MAX: usize = CALLS_MAX;
+/// A report is asked of several members at once, and a silent one must not hold up the rest.
+const REPORT_WAIT: Duration = Duration::from_secs(1);
+
+/// What this member says of itself to the others.
+pub struct OwnIdentity {
+    pub id: MemberId,
+    pub address: String,
+    pub token: Token,
+    pub admission: Arc<Admission>,
+}
 
 pub struct Peer {
     pub id: MemberId,
@@ -31,10 +42,8 @@ pub struct Peer {
     pub has_readers: AtomicBool,
     /// The last entry that the member has told us, as its leader, that it has synced.
     pub synced: Mutex<Option<LogId>>,
-    address: String,
-    own_id: MemberId,
-    token: Token,
-    admission: Arc<Admission>,
+    address: Mutex<String>,
+    own: Arc<OwnIdentity>,
     calls: Semaphore,
     /// The open connections that wait for the next request.
     idle: Mutex<Vec<Connection>>,
@@ -43,16 +52,20 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(
-        own_id: MemberId,
-        id: MemberId,
-        address: String,
-        token: Token,
-        admission: Arc<Admission>,
-    ) -> Peer {
+    pub fn new(own: Arc<OwnIdentity>, id: MemberId) -> Peer {
         let (has_readers, calls) = (true.into(), Semaphore::new(CALLS_MAX));
-        let (synced, idle, last_error) = Default::default();
-        Peer { id, has_readers, synced, address, own_id, token, admission, calls, idle, last_error }
+        let (synced, address, idle, last_error) = Default::default();
+        Peer { id, has_readers, synced, address, own, calls, idle, last_error }
+    }
+
+    pub fn address(&self) -> String {
+        self.address.lock().clone()
+    }
+
+    pub fn set_address(&self, address: &str) {
+        if std::mem::replace(&mut *self.address.lock(), address.to_owned()) != address {
+            self.idle.lock().clear();
+        }
     }
 
     pub async fn connect(&self, purpose: Purpose) -> Result<Connection, PeerError> {
@@ -60,7 +73,7 @@ impl Peer {
         let result = result.unwrap_or(Err(PeerError::Silent(HANDSHAKE_WAIT)));
         let error = result.as_ref().err().map(ToString::to_string);
         if std::mem::replace(&mut *self.last_error.lock(), error.clone()) != error {
-            let Peer { id, address, .. } = self;
+            let (id, address) = (self.id, self.address());
             match &result {
                 Ok(_) => tracing::info!("reached member {id} at {address}"),
                 Err(PeerError::Refused(why)) => {
@@ -73,14 +86,14 @@ impl Peer {
     }
 
     async fn greet(&self, purpose: Purpose) -> Result<Connection, PeerError> {
-        let socket = TcpStream::connect(&self.address).await?;
+        let socket = TcpStream::connect(self.address()).await?;
         socket.set_nodelay(true)?;
         let mut connection = Connection::new(tls::connect(socket).await?);
         PROTOCOL.put_hello(&mut connection.out, |out| {
-            let group = self.admission.group();
-            let hello = PeerHello { from: self.own_id, to: self.id, purpose, group };
+            let (address, group) = (self.own.address.clone(), self.own.admission.group());
+            let hello = PeerHello { from: self.own.id, address, to: self.id, purpose, group };
             postcard::to_io(&hello, out.writer()).expect("writing to memory cannot fail");
-            out.put_slice(self.token.expose().as_bytes());
+            out.put_slice(self.own.token.expose().as_bytes());
         });
         connection.flush().await?;
         connection.receive::<()>(HANDSHAKE_WAIT).await?;
@@ -114,11 +127,14 @@ impl Peer {
         self.request::<Result<Answer, Unavailable>>(Request::Call(call)).await.ok()?.ok()
     }
 
-    pub async fn log_status(&self) -> Result<LogStatus, PeerError> {
+    pub async fn report(&self) -> Result<Report, PeerError> {
         // This connection is not kept for other requests, because its hello may have named no
         // group.
-        let mut connection = self.connect(Purpose::Requests).await?;
-        connection.send(&Request::LogStatus).await?;
-        connection.receive(ANSWER_WAIT).await
+        let ask = async {
+            let mut connection = self.greet(Purpose::Requests).await?;
+            connection.send(&Request::Report).await?;
+            connection.receive(ANSWER_WAIT).await
+        };
+        timeout(REPORT_WAIT, ask).await.unwrap_or(Err(PeerError::Silent(REPORT_WAIT)))
     }
 }

@@ -5,6 +5,7 @@
 
 pub mod appends;
 mod client;
+mod set;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,24 +16,26 @@ use bytes::{Buf, BufMut, BytesMut};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::frame::{ErrorCode, Protocol, TAG_ERROR, put_frame};
-use flint_proto::safekeeper_api::{BranchStatus, WalUsage};
+use flint_proto::safekeeper_api::{BranchStatus, Members, WalUsage};
 use flint_service::tls;
 use futures_util::{FutureExt, StreamExt};
 use openraft::errors::{RPCError, Unreachable};
-use openraft::raft::VoteRequest;
+use openraft::raft::{TransferLeaderRequest, VoteRequest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-pub use self::client::Peer;
-use crate::branch::{Command, Outcome};
+pub use self::client::{OwnIdentity, Peer};
+pub use self::set::Peers;
+use crate::branch::{Command, Outcome, Rejection};
 use crate::feedback::FeedbackReport;
 use crate::listen::flush;
+use crate::membership::Addresses;
 use crate::raft::{MemberId, Types};
 use crate::standbys::StandbyReport;
 
-pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 4 };
+pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 5 };
 const TAG_MESSAGE: u8 = b'M';
 /// This limit bounds a snapshot, which has 20 kB of checksums for each untrimmed gigabyte.
 const FRAME_BYTES_MAX: usize = 64 << 20;
@@ -45,9 +48,11 @@ pub const IDLE_WAIT: Duration = Duration::from_secs(60);
 #[derive(Serialize, Deserialize)]
 pub struct PeerHello {
     pub from: MemberId,
+    /// The address that the sender advertises.
+    pub address: String,
     pub to: MemberId,
     pub purpose: Purpose,
-    /// A member that has not joined yet has no group, and may only ask for `LogStatus`.
+    /// A member that has not joined yet has no group, and may only ask for a `Report`.
     pub group: Option<u64>,
 }
 
@@ -63,11 +68,15 @@ pub enum Purpose {
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    PreVote(VoteRequest<Types>),
-    Vote(VoteRequest<Types>),
+    /// The flag says that the candidate is not a voter in its own newest membership.
+    PreVote(VoteRequest<Types>, bool),
+    Vote(VoteRequest<Types>, bool),
+    TransferLeader(TransferLeaderRequest<Types>),
+    /// Says that the leader's process is running. It gets no answer.
+    Pulse,
     Call(Call),
-    Feedback(FeedbackReport, StandbyReport),
-    LogStatus,
+    Feedback(FeedbackReport, Option<StandbyReport>),
+    Report,
     /// Asks for the member's own copy of a chunk of WAL, which it does not check.
     Chunk(BranchId, Range<Lsn>),
 }
@@ -76,22 +85,31 @@ pub enum Request {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Call {
     Propose(Command),
-    Status(BranchId),
+    Statuses(Vec<BranchId>),
     /// Asks for an index at or after that of every entry acknowledged so far.
     ReadIndex,
     Usage,
     /// Says how many bytes of the branch's WAL have left the object store in all.
     Expired(BranchId, u64),
+    Members,
+    /// Takes the steps towards these voters that are possible now.
+    SetMembers {
+        wanted: Addresses,
+        is_new: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
     Outcome(Outcome),
-    Status(Option<BranchStatus>),
+    Statuses(BTreeMap<BranchId, Result<BranchStatus, Rejection>>),
     Index(u64),
     /// Every branch's usage, or why the object store could not say what it has.
     Usage(Result<BTreeMap<BranchId, WalUsage>, String>),
     Noted,
+    Members(Members),
+    /// The change is complete, or this is in its way.
+    Changed(Result<(), String>),
 }
 
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]
@@ -102,6 +120,8 @@ pub enum Unavailable {
     /// The call may have had its effect, or may yet have it.
     #[error("the leading safekeeper did not answer: {0}")]
     NoAnswer(String),
+    #[error("this safekeeper has been removed from its group")]
+    Removed,
 }
 
 /// The WAL that a follower needs with a snapshot.
@@ -193,5 +213,5 @@ pub fn decode_as_every_message(bytes: &[u8]) {
     decode::<openraft::raft::StreamAppendResult<Types>>(bytes);
     decode::<(crate::raft::Vote, crate::snapshot::Manifest)>(bytes);
     decode::<MissingWal>(bytes);
-    decode::<crate::admission::LogStatus>(bytes);
+    decode::<crate::admission::Report>(bytes);
 }

@@ -74,7 +74,11 @@ async fn converse(
     let branch: BranchId = login.user.parse().map_err(|_| {
         unknown("the user name must be a branch's id, of 32 hexadecimal digits".into())
     })?;
-    let missing = || unknown(format!("branch {branch} does not exist"));
+    let foreign = || unknown(format!("branch {branch} does not exist"));
+    let missing = || match member.handles.get(branch) {
+        None if !member.handles.is_deleted(branch) => session::withdrawn(member, branch),
+        _ => foreign(),
+    };
     let find = || {
         let handle = member.handles.get(branch);
         handle.filter(|found| login.claims.is_none_or(|it| it.is_for(found.origin.tenant, branch)))
@@ -82,7 +86,7 @@ async fn converse(
     // The seat is taken before the wait for the leader, during which the lobby could turn over.
     // Only the storage token can ask for a branch whose tenant is not known yet.
     let (seats, tenant) = match (login.claims, find()) {
-        (Some(claims), _) if claims.branch != branch => return Err(missing()),
+        (Some(claims), _) if claims.branch != branch => return Err(foreign()),
         (Some(claims), _) => (&member.ports.readers, claims.tenant),
         (None, Some(handle)) => (&member.ports.page_servers, handle.origin.tenant),
         (None, None) => {
@@ -127,6 +131,11 @@ impl Session<'_> {
         }
     }
 
+    async fn catch_up(&self) -> Result<(), Stop> {
+        catch_up(self.member).await?;
+        self.check_branch()
+    }
+
     async fn next_query(&mut self) -> Result<String, Stop> {
         loop {
             let message = timeout(IDLE_WAIT, self.wire.read()).await.map_err(|_| {
@@ -151,7 +160,7 @@ impl Session<'_> {
         match command::parse(query)? {
             Command::Empty => self.wire.out.message(b'I', |_| {}),
             Command::IdentifySystem => {
-                catch_up(self.member).await?;
+                self.catch_up().await?;
                 let system_id = self.handle.origin.system_id.to_string();
                 let end = self.handle.position.borrow().end.to_string();
                 self.wire.out.row(&[
@@ -164,7 +173,7 @@ impl Session<'_> {
             }
             Command::Show(name, value) => self.show(name, value),
             Command::ShowEpoch => {
-                catch_up(self.member).await?;
+                self.catch_up().await?;
                 let epoch = self.handle.epoch.borrow().to_string();
                 self.show(EPOCH, &epoch);
             }
@@ -174,7 +183,7 @@ impl Session<'_> {
             }
             Command::StartWithSlot(slot, start) => self.stream_with_slot(&slot, start).await?,
             Command::CreateSlot { name, reserves_wal } => {
-                catch_up(self.member).await?;
+                self.catch_up().await?;
                 self.create_slot(&name, reserves_wal).await?;
             }
             Command::ReadSlot(name) => self.read_slot(&name).await?,

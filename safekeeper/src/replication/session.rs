@@ -6,7 +6,8 @@ use flint_proto::BranchId;
 
 use super::command::EPOCH;
 use super::login::Login;
-use super::wire::Wire;
+use super::wire::{Stop, Wire, sqlstate};
+use crate::branch::Rejection;
 use crate::handle::BranchHandle;
 use crate::member::Member;
 use crate::seats::Seat;
@@ -21,7 +22,24 @@ pub struct Session<'a> {
     pub reported_epoch: Option<u64>,
 }
 
+/// The error for a branch that this group does not serve. A reader tries again after either.
+pub fn withdrawn(member: &Member, branch: BranchId) -> Stop {
+    match member.handles.is_deleted(branch) {
+        true => Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, "the branch has been deleted".into()),
+        false => {
+            Stop::Fatal(sqlstate::CANNOT_CONNECT_NOW, Rejection::Elsewhere(branch).to_string())
+        }
+    }
+}
+
 impl Session<'_> {
+    pub fn check_branch(&self) -> Result<(), Stop> {
+        match self.handle.is_withdrawn() {
+            true => Err(withdrawn(self.member, self.branch)),
+            false => Ok(()),
+        }
+    }
+
     pub fn report_epoch(&mut self, epoch: u64) {
         if self.reported_epoch < Some(epoch) {
             self.reported_epoch = Some(epoch);

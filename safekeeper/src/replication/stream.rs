@@ -14,6 +14,7 @@ use super::lag::Lags;
 use super::session::Session;
 use super::wire::{self, Stop, sqlstate, violation};
 use crate::archive::Removed;
+use crate::branch::WalPosition;
 use crate::feedback::ReaderNeeds;
 use crate::member::LEADER_WAIT;
 use crate::reader::WalReader;
@@ -57,6 +58,7 @@ impl Session<'_> {
         let mut is_page_server = false;
         loop {
             let now = *position.borrow_and_update();
+            self.check_branch()?;
             self.report_epoch(now.epoch);
             lags.note_end(now.end, Instant::now());
             let pauses = is_page_server && sent < now.end;
@@ -110,10 +112,6 @@ impl Session<'_> {
                     }
                 }
                 () = &mut keepalive => {
-                    if self.member.handles.get(self.branch).is_none() {
-                        let text = "the branch has been deleted";
-                        return Err(Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into()));
-                    }
                     // The reader can then find a member that gets new WAL.
                     if !*self.member.in_touch.borrow() {
                         let text = "this safekeeper is cut off from its leader";
@@ -166,8 +164,9 @@ impl Session<'_> {
         }
         // The reader may have been on a member that is ahead of this one.
         let mut position = self.handle.position.subscribe();
-        if timeout(LEADER_WAIT, position.wait_for(|now| now.end >= start)).await.is_ok() {
-            return Ok(());
+        let is_settled = |now: &WalPosition| now.end >= start || self.handle.is_withdrawn();
+        if timeout(LEADER_WAIT, position.wait_for(is_settled)).await.is_ok() {
+            return self.check_branch();
         }
         let end = position.borrow().end;
         let text =
@@ -180,7 +179,7 @@ impl Session<'_> {
         let wal = reader.read(start).await.map_err(|error| {
             // Retention waits for page servers, and for no other reader beyond its lease.
             let is_expected = error.is::<Removed>() && self.login.claims.is_some();
-            if !is_expected && !self.member.handles.is_deleted(self.branch) {
+            if !is_expected && !self.handle.is_withdrawn() {
                 tracing::error!("{error:#}");
             }
             Stop::Fatal(sqlstate::IO_ERROR, format!("cannot read the WAL at {start}: {error:#}"))
