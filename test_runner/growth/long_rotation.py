@@ -10,6 +10,8 @@ import pytest
 from psycopg import pq
 
 from fixtures.computes import NO_CACHES, run
+from fixtures.controllers import own_controllers
+from fixtures.flint import Routed
 from fixtures.rotation import pgbench_throughout, rotate_every_secret, samples, services, verified
 from fixtures.wait import wait_until
 
@@ -225,3 +227,15 @@ def test_storage_token_by_hand_with_the_routers_a_step_ahead(flint):
     assert cluster.http("pageserver-1", "GET", "/v1/branches", token=credential)[0] == 401
     assert routers.read_text().split() == both[1:]
     assert primary.dir.joinpath("flint_router_keys").stat().st_size == 128
+
+
+def test_a_standby_takes_over_with_the_new_keys(cluster):
+    url = cluster.routed("--write").url
+    with own_controllers(cluster) as controllers:
+        leader, standby = controllers.start(2)
+        cluster.run("rotate", "storage-token", "password-key")
+        leader.kill()
+        standby.wait_until_leading()
+        assert controllers.flint("branch", "url", "main", "--write") == url
+        controllers.flint("endpoint", "start", "replica")
+        assert Routed(controllers.flint("branch", "url", "main", "--read")).value("select 1") == 1

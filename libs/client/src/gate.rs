@@ -24,6 +24,14 @@ pub fn install_gate(gate: Arc<dyn Gate>) {
     assert!(GATE.set(gate).is_ok(), "a process leads only once");
 }
 
+/// Returns once an order could rest on the controller's database as it is now.
+pub async fn await_gate() -> Result<(), ApiError> {
+    match GATE.get() {
+        Some(gate) => gate.pass().await.map(drop),
+        None => Ok(()),
+    }
+}
+
 /// A `GET` orders nothing, so it does not wait. Otherwise an outage of the object store would look
 /// like one of every service.
 pub(crate) async fn send(

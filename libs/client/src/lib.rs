@@ -16,7 +16,7 @@ mod safekeeper;
 pub use agent::Agent;
 pub use call::{Call, Chunks, Client, ClientError, Server, TRANSFER_TIMEOUT};
 pub use controllers::{CONTROLLERS_HEADER, NO_LEADER_HEADER, TAKEOVER_WAIT, parse_origin};
-pub use gate::{Gate, install_gate};
+pub use gate::{Gate, await_gate, install_gate};
 pub use pageserver::Pageserver;
 pub use registration::RegistrationSettings;
 pub use retry::{Failures, ask_any, first_answer};

@@ -115,6 +115,7 @@ impl Store {
                 active: Mutex::default(),
             };
             store.reseal_passwords(may_replace_passwords)?;
+            store.wipe_clear_passwords()?;
             store.reseal_role_passwords().map(|()| store)
         };
         open().with_context(|| format!("cannot open {}", path.display()))

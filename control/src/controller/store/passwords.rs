@@ -106,10 +106,16 @@ impl Store {
         Ok(sealed.map(open).transpose()?.map(|(password, _)| password))
     }
 
-    /// Encrypts every password anew, if the files of the keys have changed.
-    pub fn follow_keys(&self) -> Result<()> {
-        self.keys
-            .follow(|| self.reseal_passwords(false).and_then(|()| self.reseal_role_passwords()))
+    /// Encrypts every password anew, if the files of the keys have changed. That is complete once
+    /// `saved` says that the next leader would have it too.
+    pub async fn follow_keys(&self, saved: impl Future<Output = ApiResult<()>>) -> Result<()> {
+        if self.keys.follow() {
+            self.reseal_passwords(false)?;
+            self.reseal_role_passwords()?;
+            saved.await?;
+            self.keys.forget_former();
+        }
+        Ok(())
     }
 
     pub fn measure_keys(&self, scrape: &mut Scrape) {
@@ -159,6 +165,10 @@ impl Store {
                 row.tenant
             );
         }
+        Ok(())
+    }
+
+    pub(super) fn wipe_clear_passwords(&self) -> Result<()> {
         if self.is_done(CLEAR_BACKUPS)? {
             // The old values are still in free parts of the file and in its WAL.
             self.with(|db| Ok(db.execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")?))?;

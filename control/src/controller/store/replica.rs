@@ -86,7 +86,8 @@ impl Replica {
 impl Keys {
     /// A standby has nothing to encrypt anew, since the leader does that.
     pub fn measure_on_standby(&self, scrape: &mut Scrape) {
-        self.follow(|| Ok(())).ok();
+        self.follow();
+        self.forget_former();
         self.measure(scrape);
     }
 }

@@ -43,19 +43,18 @@ impl Keys {
         Keys { secrets, state: Arc::new(state.into()) }
     }
 
-    /// Takes the secrets as they are now, and then calls `reseal` if they have changed.
-    pub(super) fn follow(&self, reseal: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Takes the secrets as they are now. Returns whether passwords may have copies for other keys.
+    pub(super) fn follow(&self) -> bool {
         let (now, mut state) = (derive(&self.secrets), self.state.lock());
         if now != state.present {
             let before = std::mem::replace(&mut state.present, now);
             state.former.extend(before);
         }
-        if !state.former.is_empty() {
-            drop(state);
-            reseal()?;
-            self.state.lock().former.clear();
-        }
-        Ok(())
+        !state.former.is_empty()
+    }
+
+    pub(super) fn forget_former(&self) {
+        self.state.lock().former.clear();
     }
 
     pub(super) fn measure(&self, scrape: &mut Scrape) {
