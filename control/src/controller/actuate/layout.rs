@@ -78,7 +78,7 @@ impl Fleet {
         let change = |placement: &mut Option<Placement>| {
             let (before, outcome) = (placement.clone(), change(placement));
             if let Some(after) = placement.as_mut().filter(|it| Some(&**it) != before.as_ref()) {
-                after.generation = before.map_or(0, |it| it.generation) + 1;
+                after.generation = after.generation.max(before.map_or(0, |it| it.generation) + 1);
             }
             outcome
         };

@@ -13,7 +13,7 @@ use flint_service::{ApiError, ApiResult};
 
 use super::Fleet;
 use super::locks::Lock;
-use crate::model::{ActiveTenant, BranchRow, Discarded, Stage, WalHome};
+use crate::model::{ActiveTenant, BranchRow, Discarded, Placement, Stage, WalHome};
 use crate::plan::copies::Reach;
 
 const CALL_WAIT: Duration = Duration::from_secs(2);
@@ -101,7 +101,12 @@ pub async fn remove_strays(
     known: &HashMap<BranchId, Attached>,
 ) -> ApiResult<()> {
     let mut elsewhere = BTreeMap::new();
-    for (&branch, Attached { tenant, .. }) in known {
+    for (&branch, Attached { tenant, how }) in known {
+        // After a restore from an older backup, the server would ignore our orders.
+        if fleet.layout().placements.get(tenant).is_some_and(|it| it.generation < how.generation) {
+            let raise = |it: &mut Placement| it.generation = how.generation + 1;
+            fleet.update_placement(*tenant, |it| it.as_mut().map(raise))?;
+        }
         // The server's uploads would wait for ever for the WAL of such a branch.
         let has_home = fleet.layout().homes.contains_key(&branch);
         if !has_home && fleet.store.purged(branch)?.is_some() {
