@@ -1,6 +1,7 @@
 """Bank transfers, readers and consumers behind routers, while hosts are lost in many ways."""
 
 import contextlib
+import os
 import random
 import time
 from collections import Counter
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from faults.bank import SCHEMA, Bank
+from faults.changes import Changes
 from faults.consumers import Consumers
 from faults.recorder import COUNTERS, Recorder
 from fixtures.computes import running
@@ -37,22 +39,24 @@ EXPECTED_IN_LOGS = [
     r"cannot ingest, and will keep trying: branch \w+: the object store failed",
     r"cannot read v1/wal/.*Not a directory",
     r"before the object store has the newest WAL|branch \w+ does not exist",
+    r"has lost its lease",
     r"can join only when all the others answer",
 ]
 
 
-class Faults:
+class Faults(Changes):
     """Each method is a kind of fault, which it adds to the stack. Commits go on meanwhile,
     unless it returns False."""
 
     def __init__(self, fleet, dice, stack):
         self.fleet, self.dice, self.stack = fleet, dice, stack
+        self.members, self.rest = fleet.members("default"), []
 
     def _member(self):
-        return self.dice.choice([self.fleet.leader(), self.dice.choice(self.fleet.safekeepers)])
+        return self.dice.choice([self.fleet.leader(), self.dice.choice(self.members)])
 
     def _page_server(self):
-        return self.dice.choice(self.fleet.pageservers)
+        return self.fleet.named(self.dice.choice(self.fleet.api("GET", "")["pageservers"]))
 
     def _replica_host(self):
         primary = self.fleet.primary_host()
@@ -75,14 +79,14 @@ class Faults:
         self._cut(self._member())
 
     def cut_leader_from_followers(self):
-        self._cut(self.fleet.leader(), self.fleet.safekeepers, self.dice.random() < 0.5)
+        self._cut(self.fleet.leader(), self.members, self.dice.random() < 0.5)
 
     def cut_one_link_between_safekeepers(self):
-        one, other = self.dice.sample(self.fleet.safekeepers, 2)
+        one, other = self.dice.sample(self.members, 2)
         self._cut(one, [other])
 
     def kill_most_safekeepers(self):
-        for node in self.dice.sample(self.fleet.safekeepers, self.dice.choice([2, 3])):
+        for node in self.dice.sample(self.members, self.dice.choice([2, 3])):
             node.kill()
         return False
 
@@ -98,7 +102,7 @@ class Faults:
     def isolate_page_server(self):
         self._cut(self._page_server())
 
-    def kill_both_page_servers(self):
+    def kill_all_page_servers(self):
         for node in self.fleet.pageservers:
             node.kill()
         return False
@@ -109,7 +113,7 @@ class Faults:
     def kill_primary_behind_a_cut_leader(self):
         """What only that leader has must not have been acknowledged."""
         host = self.fleet.primary_host()
-        self._cut(self.fleet.leader(), self.fleet.safekeepers)
+        self._cut(self.fleet.leader(), self.members)
         time.sleep(self.dice.uniform(0, 0.5))
         kill_trees(host.computes())
 
@@ -133,7 +137,7 @@ class Faults:
         host = self._replica_host().host
         for _ in range(5):
             with contextlib.ExitStack() as gap:
-                for node in self.fleet.safekeepers:
+                for node in self.members:
                     gap.enter_context(self.fleet.network.cut(node.host, [host], both_ways=False))
                 time.sleep(0.3)
             time.sleep(self.dice.uniform(0.4, 0.6))
@@ -142,13 +146,13 @@ class Faults:
         self.dice.choice(self.fleet.agents).kill(with_computes=False)
 
     def kill_controller(self):
-        self.fleet.controller.kill()
+        self.fleet.leading_controller().kill()
 
     def kill_router(self):
         self.dice.choice(self.fleet.routers).kill()
 
     def kill_router_and_controller(self):
-        self.fleet.controller.kill()
+        self.kill_controller()
         self.kill_router()
 
     def isolate_router(self):
@@ -177,7 +181,9 @@ class Faults:
         return False
 
 
-KINDS = [name for name in vars(Faults) if not name.startswith("_")]
+# The changes need more nodes and more time than the short form has.
+KINDS = [name for name in vars(Faults) | (vars(Changes) if LONG else {}) if name[0] != "_"]
+COUNT = int(os.environ.get("FLINT_FAULTS", 2000)) if LONG else len(KINDS)
 # Any one of the first can be combined with a fault of the computes.
 OF_STORAGE = [kind for kind in KINDS if kind.endswith(("safekeeper", "page_server"))]
 OF_COMPUTES = ["kill_primary", *(kind for kind in KINDS if kind.endswith("_host"))]
@@ -210,13 +216,13 @@ def check_readiness(servers):
 
 @pytest.fixture
 def fleet(network, work_dir):
-    fleet = Fleet(work_dir, network)
+    fleet = Fleet(work_dir, network, register=True)
+    if LONG:
+        fleet.add("pageserver"), fleet.add("controller"), fleet.add("safekeeper", group="spare")
     # So that snapshots, uploads and trimming all happen.
-    for node in fleet.safekeepers:
-        node.flags += ["--log-megabytes=1", "--keep-megabytes=0"]
-    for node in fleet.pageservers:
-        node.flags += ["--upload-seconds=5", "--disk-megabytes=8"]
-    fleet.controller.flags += ["--failover-seconds=1"]
+    fleet.flags["safekeeper"] += ["--log-megabytes=1", "--keep-megabytes=0"]
+    fleet.flags["pageserver"] += ["--upload-seconds=5", "--disk-megabytes=8"]
+    fleet.flags["controller"] += ["--failover-seconds=1", "--lost-seconds=4"]
     try:
         fleet.start()
         yield fleet
@@ -225,7 +231,7 @@ def fleet(network, work_dir):
 
 
 @pytest.mark.has_long_form
-@pytest.mark.timeout(7200 if LONG else 600)
+@pytest.mark.timeout(COUNT * 20 + 1200 if LONG else 600)
 def test_no_acknowledged_commit_is_lost(fleet, plain):
     fleet.api("PUT", "")
     settings = {"shared_buffers": "1MB", "flint.local_cache_size": "0", "wal_level": "logical"}
@@ -244,8 +250,8 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
         return found
 
     def has_settled():
-        wanted = fleet.api("GET", "/endpoints")["items"]
         with contextlib.suppress(Exception):
+            wanted = fleet.api("GET", "/endpoints")["items"]
             roles = [it.value("select pg_is_in_recovery()") for it in servers]
             all_run = all(it["state"] == "running" for it in wanted)
             return all_run and roles == [it["role"] == "replica" for it in wanted]
@@ -265,7 +271,7 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
         recorder.add_fresh_reader(query, fleet.routed("read", query)[number], has_fresh_url=True)
 
     def run_faults():
-        while done.total() < (500 if LONG else len(KINDS)):
+        while done.total() < COUNT:
             for kind in dice.sample(KINDS, len(KINDS)):
                 bank.wait_for_commits()
                 kinds = [kind]
@@ -280,6 +286,8 @@ def test_no_acknowledged_commit_is_lost(fleet, plain):
                     # The fault's length is part of the input.
                     time.sleep(dice.uniform(0, 0.5))
                 fleet.start()
+                for step in faults.rest:
+                    step()
                 bank.wait_for(has_settled, "one primary and two replicas")
                 bank.wait_for_looks()
                 recorder.wait_for_steps()
