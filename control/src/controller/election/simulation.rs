@@ -440,10 +440,12 @@ impl Simulation {
             .for_each(|at| *at = soon.min(*at));
         self.run_for(millis(30_000));
         let before = (self.takeovers, self.acknowledged);
+        self.ask_for_a_change(self.last_leader);
         self.run_for(millis(5000));
         assert!(
             self.takeovers == before.0 && self.acknowledged > before.1,
-            "nobody leads steadily"
+            "nobody leads steadily; the disks have {:?}",
+            Vec::from_iter(self.machines.iter().map(|it| it.standing.get()))
         );
         self.shared.is_calm.set(false);
     }
