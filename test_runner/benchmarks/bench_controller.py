@@ -1,14 +1,18 @@
-"""What an idle controller costs."""
+"""What an idle controller costs, and how long a takeover takes."""
 
 import sqlite3
+import statistics
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
+from fixtures.controllers import DEPOSED, own_controllers
 from fixtures.flint import Flint
 from fixtures.measure import cpu_milliseconds
+from fixtures.processes import frozen
 
+ROUNDS = 9
 # Retention and the check for lost branches each run once a minute.
 IDLE_SECONDS = 125
 # Starting and stopping so many endpoints would take an hour, so one's row is copied.
@@ -41,3 +45,26 @@ def test_ten_thousand_stopped_endpoints(cluster: Flint) -> None:
         db.executemany(COPY, [{"tenant": it, "port": 500 * n} for n, it in enumerate(tenants)])
     cluster.up()
     report_idle_cpu()
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze", "stop"])
+def test_takeover(cluster: Flint, fault: str) -> None:
+    """From the fault to the end of a command that changes something."""
+    cluster.allow_log(DEPOSED)
+    times = []
+    with own_controllers(cluster) as controllers:
+        controllers.start(2)
+        for number in range(ROUNDS):
+            leader = controllers.leader()
+            with ExitStack() as thaw:
+                began = time.monotonic()
+                if fault == "freeze":
+                    thaw.enter_context(frozen(leader.pid))
+                else:
+                    leader.stop(kill=fault == "kill")
+                controllers.flint("branch", "create", f"b{number}")
+                times.append(time.monotonic() - began)
+            if fault != "freeze":
+                leader.launch()
+            leader.wait_until_ready()
+    print(f"\nTakeover, {fault}: median {statistics.median(times):.2f} s, worst {max(times):.2f} s")

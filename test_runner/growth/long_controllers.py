@@ -2,20 +2,25 @@
 
 import contextlib
 import itertools
+import os
 import random
 import shutil
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 
 import pytest
 
-from fixtures.controllers import DEPOSED, own_controllers
+from fixtures import seaweedfs
+from fixtures.controllers import DEPOSED, Controller, own_controllers
+from fixtures.flint import Flint
 from fixtures.hosts import unreachable
 from fixtures.http import HttpError, request
 from fixtures.paths import stock_pg
-from fixtures.processes import frozen
+from fixtures.ports import free_port
+from fixtures.processes import arguments, frozen
 from fixtures.seeds import SEED
 from fixtures.transfer import start_tenant
 from fixtures.wait import wait_until
@@ -96,6 +101,26 @@ def test_those_that_wake_after_their_entries_are_gone_catch_up(cluster, controll
         assert controllers.leader().token_names() == names
 
 
+def test_a_deposed_leader_that_cannot_find_that_out_orders_nothing(cluster, controllers):
+    first, second = controllers.start(2)
+    with frozen(first.pid):
+        claim = cluster.dir / LOG / f"{entries(cluster)[-1] + 1:016X}"
+        second.wait_until_leading()
+        second.call("POST", "/v1/tenants/default/endpoints/replica/start")
+        # The old leader will hang when it reads this, as on an object store that does not answer.
+        claim.unlink()
+        os.mkfifo(claim)
+
+    def compute():
+        status = second.call("GET", "/v1/tenants/default/endpoints/replica").json()
+        return status["state"], status["pid"]
+
+    before = compute()
+    # It has no row for the replica, and its loops run for as long as this request waits.
+    answer = request(first.http, "GET", "/v1/tenants/default/endpoints", token=first.token)
+    assert compute() == before and answer.status == 503 and not first.is_ready()
+
+
 def test_services_refuse_a_lower_term_also_after_a_restart(cluster, controllers):
     first, second = controllers.start(2)
     first.stop()
@@ -166,6 +191,50 @@ def test_a_controller_with_the_wrong_name_or_secret_stays_out(cluster, controlle
     wait_until(lambda: "the same storage token" in stranger.log.read_text(), "the refusal")
     assert not stranger.is_ready()
     assert first.leads() and (first.metric("term"), first.metric("members")) == (1, 1)
+
+
+def test_a_restore_under_a_new_name_needs_the_flag_and_no_running_controller(controllers):
+    [first] = controllers.start(1)
+    second = controllers.new()
+    second.command.append("--restore")
+    second.start()
+    first.call("PUT", "/v1/tokens/kept", {})
+    assert first.leads() and first.metric("members") == 2
+    first.wipe()
+    second.wipe()
+
+    waiting, restoring = controllers.new(), controllers.new()
+    waiting.launch()
+    restoring.command.append("--restore")
+    restoring.start()
+    waiting.wait_until_ready()
+    assert restoring.leads() and restoring.metric("members") == 2
+    assert waiting.token_names() == {"kept"}
+
+
+def test_a_takeover_with_tls_and_a_bucket(network, work_dir):
+    with (
+        seaweedfs.seaweedfs(work_dir / "s3") as environment,
+        contextlib.closing(Flint(work_dir / "flint", env=environment)) as cluster,
+    ):
+        cluster.up("--tls", "--object-store", seaweedfs.URL)
+        command = arguments(cluster.process("controller")["pid"]).split()
+        second = Controller(cluster, command, "controller-2", f"127.0.0.1:{free_port()}")
+        second.launch()
+        try:
+            wait_until((cluster.dir / "router-1/controllers.json").exists, "it to join")
+            cluster.run("branch", "create", "before")
+            origins = f"{cluster.status()['api']},https://{second.http}"
+            cluster.kill("controller")
+            flags = "--api", origins, "--ca-file", cluster.dir / "tls/api/ca.crt"
+            flags += "--token-file", cluster.dir / "api-token"
+            listing = [cluster.bin / "flint", *flags, "branch", "list"]
+            assert "before" in subprocess.check_output(listing, text=True)
+            # This one is a standby now, and forwards.
+            assert cluster.up().start("replica").value("select 1") == 1
+            assert "controller leads, in term 3" not in cluster.service_log("controller")
+        finally:
+            second.kill()
 
 
 def test_transfers_pass_a_standby_and_a_takeover_leaves_nothing_of_an_import(

@@ -65,6 +65,9 @@ struct Settings {
     /// of --api-tls, or else the machine's]
     #[arg(long, value_name = "FILE")]
     ca_file: Option<String>,
+    /// With an empty folder, replace the controllers that the object store names, if none is running
+    #[arg(long)]
+    restore: bool,
     #[command(flatten)]
     objects: ObjectSettings,
     #[command(flatten)]
@@ -96,6 +99,7 @@ async fn serve(settings: Settings, shutdown: &Shutdown) -> anyhow::Result<End> {
         row: ControllerRow { name: settings.name, address, zone: settings.zone, leads: false },
         own: lead::Own { dir, token_file, identity, storage_token, controllers },
         settings: settings.lead,
+        restore: settings.restore,
         object_store: settings.objects.object_store,
         password_key_file,
         storage_token_file,

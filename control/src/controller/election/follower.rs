@@ -108,18 +108,21 @@ impl Follower {
             "the object store has lost the controllers' log; to go on from this controller's \
              database, remove the file \"standing\" from its folder"
         );
-        if !is_named {
+        let replaces_all = world.replaces_all() && !self.is_member;
+        let is_running =
+            match last.as_ref().filter(|it| it.is_alone() && (is_named || replaces_all)) {
+                Some(it) => it.leader.address != own.address && world.is_running(&it.leader).await,
+                None => false,
+            };
+        ensure!(
+            !(is_running && is_named),
+            "a controller with the name \"{}\" is running already; give each controller a --name \
+             of its own",
+            own.name
+        );
+        if is_running || !is_named && !replaces_all {
             self.start_waiting(world.now());
             return Ok(if self.is_member { Step::Removed } else { Step::Current });
-        }
-
-        if let Some(Head { leader, .. }) = last.as_ref().filter(|it| it.is_alone()) {
-            let (name, address) = (&leader.name, &leader.address);
-            ensure!(
-                *address == own.address || !world.is_running(leader).await,
-                "a controller with the name \"{name}\" is running at {address}; give each \
-                 controller a --name of its own"
-            );
         }
 
         let may_lack_changes = last.as_ref().is_none_or(Head::is_alone);
@@ -132,7 +135,9 @@ impl Follower {
             run: world.random(),
             previous_run: last.as_ref().map_or(0, |it| it.run),
             leader: own.clone(),
-            members: last.map_or_else(|| vec![own.clone()], |it| it.members),
+            members: last
+                .filter(|_| !replaces_all)
+                .map_or_else(|| vec![own.clone()], |it| it.members),
             has_resigned: false,
         };
         // A claim whose outcome stays unknown is then read like anyone else's entry.

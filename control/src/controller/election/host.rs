@@ -62,6 +62,7 @@ fn save_standing(dir: &Path, standing: Standing) -> Result<()> {
 
 pub struct Host {
     pub dir: PathBuf,
+    pub restore: bool,
     pub objects: Objects,
     pub peer: Arc<Peer>,
     pub gate: Arc<Gate>,
@@ -101,6 +102,10 @@ impl World for Host {
 
     fn own(&self) -> &ControllerRow {
         &self.peer.own
+    }
+
+    fn replaces_all(&self) -> bool {
+        self.restore
     }
 
     fn now(&self) -> Duration {
@@ -174,9 +179,9 @@ impl World for Host {
         }
     }
 
-    async fn is_running(&self, namesake: &ControllerRow) -> bool {
-        let answer = self.peer.controllers.join(&namesake.address, self.own()).await;
-        answer.is_err_and(|error| error.status() == Some(StatusCode::CONFLICT))
+    async fn is_running(&self, leader: &ControllerRow) -> bool {
+        let answer = self.peer.controllers.join(&leader.address, self.own()).await;
+        answer.err().is_none_or(|error| error.status() == Some(StatusCode::CONFLICT))
     }
 
     fn lead(&self, source: Source) {

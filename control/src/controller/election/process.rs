@@ -33,6 +33,7 @@ pub struct Setup {
     pub row: ControllerRow,
     pub own: lead::Own,
     pub settings: lead::Settings,
+    pub restore: bool,
     pub object_store: String,
     pub password_key_file: Option<PathBuf>,
     pub storage_token_file: PathBuf,
@@ -53,6 +54,7 @@ pub async fn run(setup: Setup, listener: TcpListener, shutdown: &Shutdown) -> Re
     };
     let host = Host {
         dir: own.dir.clone(),
+        restore: setup.restore,
         objects: Objects::open(&setup.object_store, may_be_new)?,
         peer: Arc::new(peer),
         gate: Arc::new(Gate::new()),
@@ -173,6 +175,7 @@ async fn open(host: &Host, setup: Setup, source: Source) -> Result<Arc<Api>> {
     let Setup { row, own, settings, password_key_file, storage_token_file, .. } = setup;
     let (objects, gate, work) = (host.objects.clone(), host.gate.clone(), host.work.clone());
     let (replica, earlier) = (host.replica.take(), host.last_shape.get());
+    let is_alone = source == Source::OwnDisk || host.peer.head().is_some_and(|it| it.is_alone());
     let mut with_wal = None;
     if source == (Source::Restore { may_lack_changes: true }) {
         let mut error_log = RepeatedErrorLog::new("restore the database");
@@ -191,8 +194,8 @@ async fn open(host: &Host, setup: Setup, source: Source) -> Result<Arc<Api>> {
         if is_restored {
             store.adapt(&settings.agents())?;
         }
-        if source == Source::OwnDisk {
-            store.forget_last_leader(&row.name)?;
+        if is_alone {
+            store.forget_other_controllers(&row.name)?;
         }
         store.save_controller(&ControllerRow { leads: true, ..row })?;
         gate.changes.get_or_init(|| store.changes());

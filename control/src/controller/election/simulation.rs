@@ -135,6 +135,10 @@ impl World for Process {
         &self.machine.row
     }
 
+    fn replaces_all(&self) -> bool {
+        false
+    }
+
     fn now(&self) -> Duration {
         self.shared.now.get().mul_f64(self.machine.clock_rate)
     }

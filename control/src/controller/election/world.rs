@@ -86,6 +86,8 @@ pub trait World {
     const SNAPSHOT_ENTRIES: u64;
 
     fn own(&self) -> &ControllerRow;
+    /// Whether the operator has said that the controllers which the log names are gone.
+    fn replaces_all(&self) -> bool;
     fn now(&self) -> Duration;
     /// This may end early, and does so if there is [`News`].
     async fn pause(&self, time: Duration);
@@ -105,8 +107,8 @@ pub trait World {
     fn apply(&self, changes: &[u8]) -> Result<()>;
     /// This is the head of the last entry, just now.
     fn show(&self, head: &Head);
-    /// Whether a lone leader of this controller's name answers at its address.
-    async fn is_running(&self, namesake: &ControllerRow) -> bool;
+    /// Whether a leader answers at its address.
+    async fn is_running(&self, leader: &ControllerRow) -> bool;
 
     /// Opens the database and starts the leader's work, without waiting for either.
     fn lead(&self, source: Source);

@@ -37,8 +37,8 @@ impl Store {
         self.change("DELETE FROM controllers WHERE name = ?", [name.as_str()])
     }
 
-    /// A lone controller can be started under a new name.
-    pub fn forget_last_leader(&self, own: &Name) -> Result<()> {
-        self.change("DELETE FROM controllers WHERE leads AND name != ?", [own.as_str()])
+    /// A standby that the log did not name yet asks again.
+    pub fn forget_other_controllers(&self, own: &Name) -> Result<()> {
+        self.change("DELETE FROM controllers WHERE name != ?", [own.as_str()])
     }
 }
