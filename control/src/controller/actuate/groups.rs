@@ -85,10 +85,10 @@ async fn announce(fleet: &Fleet, group: &Name) -> ApiResult<()> {
     let is_served = |row: &&EndpointRow| fleet.layout().home(row.stored_branch()).group == *group;
     let rows = Vec::from_iter(active.running().filter(is_served));
     let tenants = BTreeSet::from_iter(rows.iter().map(|row| row.tenant.name.clone()));
-    let tell = |tenant: Name| async move {
-        moves::tell_pageservers(fleet, &tenant).await.ok();
-        moves::tell_computes(fleet, &tenant).await.ok();
-    };
+    // The two take locks of different kinds, so one task must not mix them.
+    let tell = |tenant: Name| async move { drop(moves::tell_pageservers(fleet, &tenant).await) };
+    stream::iter(tenants.clone()).for_each_concurrent(TENANTS_AT_A_TIME, tell).await;
+    let tell = |tenant: Name| async move { drop(moves::tell_computes(fleet, &tenant).await) };
     stream::iter(tenants).for_each_concurrent(TENANTS_AT_A_TIME, tell).await;
     routing::synchronize(fleet).await?;
     let survey = fleet.agents.survey().await;

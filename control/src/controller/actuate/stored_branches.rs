@@ -13,7 +13,7 @@ use flint_service::{ApiError, ApiResult};
 
 use super::Fleet;
 use super::locks::Lock;
-use crate::model::{ActiveTenant, BranchRow, Discarded, Placement, Stage, WalHome};
+use crate::model::{Active, ActiveTenant, BranchRow, Discarded, Placement, Stage, WalHome};
 use crate::plan::copies::Reach;
 
 const CALL_WAIT: Duration = Duration::from_secs(2);
@@ -43,8 +43,8 @@ pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
 }
 
 /// Every page server, even one that is drained, with the tenants that it should have.
-pub fn by_server(fleet: &Fleet) -> anyhow::Result<BTreeMap<Name, Vec<Arc<ActiveTenant>>>> {
-    let (active, layout) = (fleet.store.active()?, fleet.layout());
+pub fn by_server(fleet: &Fleet, active: &Active) -> BTreeMap<Name, Vec<Arc<ActiveTenant>>> {
+    let layout = fleet.layout();
     let servers = layout.nodes.values().filter(|it| it.is_pageserver());
     let mut all = BTreeMap::from_iter(servers.map(|it| (it.name.clone(), Vec::new())));
     for tenant in active.0.values() {
@@ -52,7 +52,7 @@ pub fn by_server(fleet: &Fleet) -> anyhow::Result<BTreeMap<Name, Vec<Arc<ActiveT
             all.get_mut(name).into_iter().for_each(|tenants| tenants.push(tenant.clone()));
         }
     }
-    Ok(all)
+    all
 }
 
 /// Tells the page server of each of the tenants' awake branches that is not right in `known`.

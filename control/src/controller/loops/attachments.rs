@@ -11,30 +11,42 @@ use flint_service::{ApiResult, RepeatedErrorLog};
 use tokio::task::JoinHandle;
 
 use crate::actuate::{Fleet, stored_branches};
-use crate::model::ActiveTenant;
+use crate::model::{Active, ActiveTenant};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const CALL_WAIT: Duration = Duration::from_secs(2);
+/// A server with more tenants than this is compared in full less often, in proportion. In between,
+/// it hears only of those whose rows have changed.
+const TENANTS_PER_ROUND: usize = 200;
 
 /// Each server has tasks of its own, so that one that hangs holds up no other.
 pub async fn forever(fleet: Arc<Fleet>) {
     let mut error_log = RepeatedErrorLog::new("compare the page servers with the database");
-    let mut tasks = HashMap::<Name, JoinHandle<()>>::new();
-    loop {
+    let (mut tasks, mut before) =
+        (HashMap::<Name, JoinHandle<()>>::new(), Arc::<Active>::default());
+    for round in 0usize.. {
         tasks.retain(|_, task| !task.is_finished());
-        for (name, tenants) in
-            error_log.note(stored_branches::by_server(&fleet)).unwrap_or_default()
+        let active = error_log.note(fleet.store.active()).unwrap_or(before.clone());
+        for (number, (name, mut tenants)) in
+            stored_branches::by_server(&fleet, &active).into_iter().enumerate()
         {
+            let is_full = (round + number).is_multiple_of(1 + tenants.len() / TENANTS_PER_ROUND)
+                || fleet.storage.silent_for(&name).is_some();
+            let is_old = |it: &Arc<ActiveTenant>| {
+                before.0.get(&it.row.name).is_some_and(|old| Arc::ptr_eq(old, it))
+            };
+            tenants.retain(|it| is_full || !is_old(it));
             tokio::spawn(note_reach(fleet.clone(), name.clone()));
             let fleet = fleet.clone();
             tasks.entry(name.clone()).or_insert_with(|| {
                 tokio::spawn(async move {
-                    if let Err(error) = mend(&fleet, &name, &tenants).await {
+                    if let Err(error) = mend(&fleet, &name, &tenants, is_full).await {
                         tracing::info!("{name} differs from the database for now: {error}");
                     }
                 })
             });
         }
+        before = active;
         tokio::time::sleep(INTERVAL).await;
     }
 }
@@ -51,9 +63,16 @@ async fn note_reach(fleet: Arc<Fleet>, name: Name) {
     }
 }
 
-async fn mend(fleet: &Fleet, name: &Name, tenants: &[Arc<ActiveTenant>]) -> ApiResult<()> {
+async fn mend(
+    fleet: &Fleet,
+    name: &Name,
+    tenants: &[Arc<ActiveTenant>],
+    is_full: bool,
+) -> ApiResult<()> {
     let Some(server) = fleet.storage.pageserver(name) else { return Ok(()) };
-    let Ok(known) = server.branches().timeout(CALL_WAIT).await else { return Ok(()) };
+    let known =
+        if is_full { server.branches().timeout(CALL_WAIT).await } else { Ok(HashMap::new()) };
+    let Ok(known) = known else { return Ok(()) };
     let failures = stored_branches::attach_all(fleet, &server, tenants, &known).await?;
     failures.iter().for_each(|error| tracing::info!("{error}"));
     stored_branches::remove_strays(fleet, (name, &server), &known).await

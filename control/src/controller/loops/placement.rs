@@ -9,7 +9,7 @@ use flint_proto::agent_api::Name;
 use flint_proto::pageserver_api::TenantLoad;
 use flint_service::{ApiResult, RepeatedErrorLog};
 use futures_util::future::join_all;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use tokio::task::JoinSet;
 
 use crate::actuate::locks::Lock;
@@ -92,7 +92,7 @@ pub async fn keep_balancing(fleet: Arc<Fleet>, interval: Duration) {
     }
 }
 
-async fn balance(fleet: &Fleet, scale: &mut Scale, round: usize) -> anyhow::Result<()> {
+async fn balance(fleet: &Arc<Fleet>, scale: &mut Scale, round: usize) -> anyhow::Result<()> {
     let active = fleet.store.active()?;
     let weights = scale.weigh(fleet).await;
     *fleet.weights.lock() = weights.into();
@@ -103,8 +103,9 @@ async fn balance(fleet: &Fleet, scale: &mut Scale, round: usize) -> anyhow::Resu
         });
         Vec::from_iter(moves)
     });
-    let each = |(tenant, decision): (Arc<ActiveTenant>, _)| async move {
-        attempt(fleet, &tenant, Some(decision)).await;
+    let each = |(tenant, decision): (Arc<ActiveTenant>, _)| {
+        let fleet = fleet.clone();
+        tokio::spawn(async move { attempt(&fleet, &tenant, Some(decision)).await }).map(drop)
     };
     stream::iter(moves).for_each_concurrent(BALANCING_MOVES_AT_A_TIME, each).await;
 

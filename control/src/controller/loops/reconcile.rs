@@ -32,9 +32,8 @@ pub async fn now(fleet: &Fleet, accept_loss: bool) -> ApiResult<()> {
     restored.map_err(|error| ApiError::unavailable(error.message))?;
 
     let mut failures = Vec::new();
-    for (name, tenants) in stored_branches::by_server(fleet)? {
+    for (name, tenants) in stored_branches::by_server(fleet, &*fleet.store.active()?) {
         let Some(server) = fleet.storage.pageserver(&name) else { continue };
-        // The tenants of one that is lost for good have moved.
         let errors = stored_branches::attach_all(fleet, &server, &tenants, &HashMap::new()).await?;
         failures.extend(errors.into_iter().map(|error| error.message));
     }

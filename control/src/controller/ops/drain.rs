@@ -97,7 +97,7 @@ async fn empty_safekeeper(fleet: &Fleet, name: &Name, group: &Name) -> ApiResult
 }
 
 /// Restarts each endpoint on another host. Pooled clients only pause.
-async fn empty_agent(fleet: &Fleet, name: &Name) -> ApiResult<()> {
+pub async fn empty_agent(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     let Fleet { agents, store, locks, .. } = fleet;
     while let Some(key) = store.any_endpoint_at(name)?.map(|row| row.key()) {
         let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;

@@ -78,7 +78,13 @@ fn view(row: &NodeRow) -> Node {
 }
 
 pub fn find(fleet: &Fleet, name: &Name) -> ApiResult<NodeRow> {
-    fleet.layout().nodes.get(name).cloned().ok_or_else(|| missing(name))
+    let absent = || match fleet.routers.all().iter().any(|it| it.0 == *name) {
+        true => {
+            ApiError::conflict(format!("\"{name}\" is a router, which holds nothing; just stop it"))
+        }
+        false => missing(name),
+    };
+    fleet.layout().nodes.get(name).cloned().ok_or_else(absent)
 }
 
 pub fn missing(name: &Name) -> ApiError {
@@ -200,6 +206,10 @@ async fn check_agent(agents: &Agents, name: &Name, address: &str) -> ApiResult<(
 /// Drains a node and forgets it, so that its name can register again.
 pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     refuse_fixed(fleet, name)?;
+    // An earlier release kept no row of an agent that was in the settings.
+    if find(fleet, name).is_err() && fleet.store.any_endpoint_at(name)?.is_some() {
+        return drain::empty_agent(fleet, name).await;
+    }
     drain::drain(fleet, &find(fleet, name)?).await?;
     fleet.update_node(name, |row| row.take_if(|it| it.state == NodeState::Drained))?;
     tracing::info!("removed node {name}");
