@@ -97,6 +97,30 @@ def test_tenants_are_spread_over_zones_and_survive_a_lost_server(fleet):
     )
 
 
+def test_a_server_that_was_drained_while_dead_is_emptied_and_its_address_can_be_reused(fleet):
+    dead, other = fleet.add("pageserver"), fleet.add("pageserver")
+    fleet.start()
+    fleet.api("PUT", "")
+    dead.kill()
+    fleet.admin("POST", f"/nodes/{dead.name}/drain")
+    fleet.start()
+    wait_until(lambda: not tenants_on(dead), "it to be emptied")
+    assert placements(fleet) == {"default": {other.name}}
+
+    fleet.discard(dead)
+    new = fleet.add("pageserver")
+    new.host, new.http = dead.host, dead.http
+    fleet.start()
+    wait_until(lambda: new.name in placements(fleet)["default"], "a copy on the new server")
+    # Each new tenant's attachment takes a round of the loop that would detach the others.
+    for name in "a", "b", "c":
+        fleet.admin("PUT", f"/tenants/{name}")
+        tenant = fleet.admin("GET", f"/tenants/{name}")["id"]
+        new.call("DELETE", f"/v1/tenants/{tenant}/attachment?generation=1")
+        await_attachments(fleet)
+    assert new.log.read_text().count("detached") == 3
+
+
 def test_more_copies_share_the_reads(fleet):
     servers = [fleet.add("pageserver") for _ in range(3)]
     fleet.start()
@@ -243,7 +267,8 @@ def test_a_registration_that_would_do_harm_is_refused(fleet, allowed):
         ("pageserver-9", storage, fleet.routers[0].token_file.read_text().strip()),
         ("pageserver-9", storage, ""),
     ]:
-        assert request(fleet.controller.http, "PUT", f"/node/{name}", body, token).status == 401
+        call = "PUT", f"/node/{name}", body, token, {"Content-Type": "application/json"}
+        assert request(fleet.controller.http, *call).status == 401
     assert fleet.listed().keys() == known
 
 

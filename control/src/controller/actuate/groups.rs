@@ -41,7 +41,11 @@ pub async fn settle(fleet: &Fleet, group: &Name) -> ApiResult<()> {
     };
     let active = rows().into_iter().filter(|it| it.state != NodeState::Drained);
     let answers = join_all(active.map(async |row| {
-        server(&row).identity().timeout(CALL_WAIT).await.map(|identity| (row.name, identity))
+        let identity = server(&row).identity().timeout(CALL_WAIT).await.ok()?;
+        // Another may have taken over the address of one that has died.
+        let is_vouched_for = row.in_settings && row.state == NodeState::Active;
+        (is_vouched_for || row.kind.id().is_none_or(|id| id == identity.id))
+            .then_some((row.name, identity))
     }));
     let answering = BTreeMap::from_iter(answers.await.into_iter().flatten());
     for (name, identity) in &answering {

@@ -13,7 +13,9 @@ use flint_service::{ApiError, ApiResult};
 
 use super::Fleet;
 use super::locks::Lock;
-use crate::model::{Active, ActiveTenant, BranchRow, Discarded, Placement, Stage, WalHome};
+use crate::model::{
+    Active, ActiveTenant, BranchRow, Discarded, NodeState, Placement, Stage, WalHome,
+};
 use crate::plan::copies::Reach;
 
 const CALL_WAIT: Duration = Duration::from_secs(2);
@@ -42,10 +44,14 @@ pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     store.raise_stage(branch.id, Stage::Awake)
 }
 
-/// Every page server, even one that is drained, with the tenants that it should have.
+/// Each page server with the tenants that it should have. The address of one that is drained may
+/// be another's by now, unless the settings still list it.
 pub fn by_server(fleet: &Fleet, active: &Active) -> BTreeMap<Name, Vec<Arc<ActiveTenant>>> {
     let layout = fleet.layout();
-    let servers = layout.nodes.values().filter(|it| it.is_pageserver());
+    let servers = layout
+        .nodes
+        .values()
+        .filter(|it| it.is_pageserver() && (it.in_settings || it.state != NodeState::Drained));
     let mut all = BTreeMap::from_iter(servers.map(|it| (it.name.clone(), Vec::new())));
     for tenant in active.0.values() {
         for name in layout.placements.get(&tenant.row.id).into_iter().flat_map(|it| it.attached()) {

@@ -69,7 +69,11 @@ async fn empty_pageserver(fleet: &Fleet, name: &Name) -> ApiResult<()> {
             "a tenant is being made or deleted there, or no other page server that answers can take it",
         ));
     }
-    // If it is away, a loop does this when it is back.
+    detach_all(fleet, name).await
+}
+
+/// Does nothing if the page server is away.
+pub async fn detach_all(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     let Some(server) = fleet.storage.pageserver(name) else { return Ok(()) };
     let Ok(known) = server.branches().timeout(Duration::from_secs(2)).await else { return Ok(()) };
     stored_branches::remove_strays(fleet, (name, &server), &known).await

@@ -124,7 +124,12 @@ pub async fn register(fleet: &Fleet, name: &Name, node: Registration) -> ApiResu
     let wrong = |it: anyhow::Error| ApiError::bad_request(it.context("an address is wrong"));
     addresses.into_iter().try_for_each(|it| check_address(it).map(drop)).map_err(wrong)?;
     let decide = || registered(&fleet.layout(), name, node.clone()).map_err(ApiError::conflict);
-    if Some(decide()?) == find(fleet, name).ok() {
+    let row = decide()?;
+    if row.is_pageserver() && row.state == NodeState::Drained && row.http == node.http {
+        // It may have been away when it was drained.
+        return drain::detach_all(fleet, name).await;
+    }
+    if Some(row) == find(fleet, name).ok() {
         return Ok(());
     }
     let _lock = fleet.locks.lock(Lock::Nodes).await?;

@@ -73,7 +73,10 @@ pub fn registered(layout: &Layout, name: &Name, node: Registration) -> Result<No
         _ => {}
     }
     if let Some(other) = others().find(|it| it.http == http) {
-        return Err(format!("{http} is the address of the node \"{}\"", other.name));
+        return Err(format!(
+            "{http} is the address of the node \"{}\"; drain that first",
+            other.name
+        ));
     }
     let mut peers = others().filter(|it| is_peer(&it.kind) && it.kind.id().is_some());
     if let Some(other) =
