@@ -330,6 +330,9 @@ pub struct Node {
     /// How many tenants a page server has
     pub tenants: Option<u32>,
     pub drain: Option<DrainState>,
+    /// Whether it is the leading controller
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub leads: bool,
 }
 
 #[derive(Debug, Display, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -344,7 +347,7 @@ pub enum DrainState {
 
 impl Node {
     pub fn new(role: &str, name: Name, address: String) -> Node {
-        let (zone, group, tenants, drain) = Default::default();
+        let (zone, group, tenants, drain, leads) = Default::default();
         Node {
             role: role.into(),
             name,
@@ -355,6 +358,7 @@ impl Node {
             group,
             tenants,
             drain,
+            leads,
         }
     }
 

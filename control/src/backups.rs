@@ -19,8 +19,7 @@ const FORMAT: Format = Format::new("controller's backup", *b"FLCB").with_upgrade
 ]);
 const ZSTD_LEVEL: i32 = 1;
 
-/// How many services of each kind the controller's settings list, and where TLS is used. Agents
-/// that were added later are only in its database.
+/// How many services of each kind are in use, and where TLS is used.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     pub safekeepers: usize,

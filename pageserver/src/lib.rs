@@ -219,7 +219,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     tasks.spawn(shutdown.clone().run_until_cancelled_owned(migration::finish(tenants, id)));
 
     tracing::info!("serving pages on {}", page_listener.local_addr()?);
-    settings.registration.start(settings.token_file, node)?;
+    settings.registration.start(&settings.dir, settings.token_file, node)?;
     let routes = http::routes(server.clone());
     let api = flint_service::http::serve(http_listener, routes, server.clone(), shutdown.clone());
     let (store_failure, served, ()) = tokio::join!(

@@ -200,10 +200,10 @@ async fn run(settings: Settings, readers: Handle, pulses: Handle) -> anyhow::Res
         readers.spawn(offload::run(member.clone(), offloader.clone(), offload_settings));
     let routes = api::routes(member.clone(), offloader.clone());
     readers.spawn(member.clone().keep_in_touch());
-    readers.spawn(space::watch(member.clone(), dir, reserve_bytes));
+    readers.spawn(space::watch(member.clone(), dir.clone(), reserve_bytes));
     readers.spawn(scrub::run(member.clone()));
 
-    settings.registration.start(settings.token_file, node)?;
+    settings.registration.start(&dir, settings.token_file, node)?;
     let mut servers = JoinSet::new();
     servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));
     servers.spawn(push::serve(member.clone(), push_port, readers.clone()));

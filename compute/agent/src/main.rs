@@ -126,7 +126,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     watch::start(&registry);
     let node =
         Registration::new(settings.registration.address(listener.local_addr()?)?, NodeKind::Agent);
-    settings.registration.start(settings.token_file, node)?;
+    settings.registration.start(&settings.dir, settings.token_file, node)?;
     let routes = routes::router(registry.clone());
     flint_service::http::serve(listener, routes, Arc::new(registry.clone()), shutdown).await?;
     limits::end_pauses();

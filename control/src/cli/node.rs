@@ -41,7 +41,15 @@ pub async fn run(target: &Target, command: Command) -> anyhow::Result<()> {
             let rows = all.iter().map(|it| {
                 let [zone, group] = [&it.zone, &it.group].map(|it| output::or_dash(it.as_ref()));
                 let (name, tenants) = (it.name.to_string(), output::or_dash(it.tenants));
-                [name, it.role.clone(), it.address.clone(), zone, group, tenants, it.state()]
+                [
+                    name,
+                    it.role.clone(),
+                    it.address.clone(),
+                    zone,
+                    group,
+                    tenants,
+                    it.state() + if it.leads { ", leads" } else { "" },
+                ]
             });
             output::table(["NODE", "ROLE", "ADDRESS", "ZONE", "GROUP", "TENANTS", "STATE"], rows)
         }),

@@ -48,6 +48,10 @@ impl Process {
     }
 }
 
+fn first_origin(api: &Api) -> String {
+    api.0.address.split(',').take(1).collect()
+}
+
 async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
     let Status { services, endpoints, held_history } =
         match api.status().timeout(STATUS_TIMEOUT).await {
@@ -60,7 +64,7 @@ async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
     let computes = endpoints.iter().cloned().filter_map(|it| {
         Process::compute(ComputeKey { tenant: it.tenant, endpoint: it.name }, it.pid, it.dir)
     });
-    let (api, processes) = (api.0.address.clone(), computes.collect());
+    let (api, processes) = (first_origin(api), computes.collect());
     Ok(Report { api, processes, services, endpoints: Some(endpoints), held_history })
 }
 
@@ -98,7 +102,7 @@ async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
         }
         (Some(status.endpoints), status.held_history)
     });
-    Ok(Report { api: api.0.address, processes, services, endpoints, held_history })
+    Ok(Report { api: first_origin(&api), processes, services, endpoints, held_history })
 }
 
 pub async fn show(target: &Target, tenant: &Name) -> anyhow::Result<()> {

@@ -21,9 +21,9 @@ use crate::actuate::{self, Fleet};
 use crate::api::Api;
 use crate::clients::{AgentTokens, Agents, Controllers, Initdb, Storage};
 use crate::loops::{self, reconcile};
-use crate::model::default_group;
 use crate::model::urls::Front;
-use crate::ops::nodes::{self, check_address as address};
+use crate::model::{check_address as address, default_group};
+use crate::ops::nodes;
 use crate::plan::nodes::Listed;
 use crate::store::Store;
 
@@ -143,16 +143,18 @@ impl Settings {
     pub fn agents(&self) -> Vec<Name> {
         self.agent.iter().map(|(name, _)| name.clone()).collect()
     }
+}
 
-    pub fn shape(&self, api_tls: bool) -> Shape {
-        Shape {
-            safekeepers: self.safekeeper_http.len(),
-            pageservers: self.pageserver_http.len(),
-            agents: self.agent.len(),
-            service_tls: tls::services().is_some(),
-            api_tls,
-            controllers: 1,
-        }
+/// The services that `flint up` would bring back. The caller counts the controllers.
+pub fn shape(api: &Api) -> Shape {
+    let count = |role| api.fleet.layout().in_use().filter(|it| it.kind.role() == role).count();
+    Shape {
+        safekeepers: count("safekeeper"),
+        pageservers: count("pageserver"),
+        agents: count("agent"),
+        service_tls: tls::services().is_some(),
+        api_tls: api.identity.is_some(),
+        controllers: 1,
     }
 }
 

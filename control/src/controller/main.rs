@@ -59,7 +59,7 @@ struct Settings {
     zone: String,
     /// Where the other controllers and the services reach its API [default: --listen-http, with the
     /// host's name for a wildcard]
-    #[arg(long, value_name = "HOST:PORT", value_parser = ops::nodes::check_address)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = model::check_address)]
     advertise_http: Option<String>,
     /// The authority that signed the other controllers' certificates [default: ca.crt in the folder
     /// of --api-tls, or else the machine's]

@@ -1,7 +1,7 @@
 //! A service's side of [`flint_proto::node_api`].
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -11,7 +11,10 @@ use flint_service::{RepeatedErrorLog, Token, tls};
 use reqwest::Method;
 
 use crate::call::Client;
+use crate::controllers::parse_origin;
 
+/// The controllers that this service has learnt of.
+const CONTROLLERS_FILE: &str = "controllers.json";
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(20);
 /// A controller that has lost a registration gets it again within this time.
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -21,7 +24,7 @@ const QUIET_TIME: Duration = Duration::from_secs(60);
 #[derive(Debug, clap::Args)]
 pub struct RegistrationSettings {
     /// The origin of each controller, such as http://127.0.0.1:7400; with one, this service registers itself
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = parse_origin)]
     controller: Vec<String>,
     /// The authority that signed the controllers' certificate [default: the machine's]
     #[arg(long, value_name = "FILE")]
@@ -51,8 +54,8 @@ impl RegistrationSettings {
 
     /// Keeps the service registered for as long as it runs, if there is a controller to tell.
     /// `node` is given without its zone.
-    pub fn start(self, token_file: PathBuf, node: Registration) -> anyhow::Result<()> {
-        let Some(first) = self.controller.first().filter(|it| !it.is_empty()) else {
+    pub fn start(self, dir: &Path, token_file: PathBuf, node: Registration) -> anyhow::Result<()> {
+        let Some(first) = self.controller.first() else {
             return Ok(());
         };
         let default = match node.kind.id() {
@@ -62,6 +65,7 @@ impl RegistrationSettings {
         let name = self.name.map_or_else(|| default.parse(), Ok).context("give it a --name")?;
         let client = Client::for_api(first, Token::random(), tls::chosen(&self.ca_file))?;
         let (path, node) = (format!("/node/{name}"), Registration { zone: self.zone, ..node });
+        let file = dir.join(CONTROLLERS_FILE);
         tokio::spawn(async move {
             let (mut error_log, started) = (RepeatedErrorLog::new("register"), Instant::now());
             // An agent can be given its token after it has started.
@@ -73,7 +77,7 @@ impl RegistrationSettings {
                 }
             };
             let (controller, mut is_known) =
-                (client.with_token(token).server(&self.controller[0]), false);
+                (client.with_token(token).any_of(&self.controller).remembering(file), false);
             loop {
                 match controller.call(Method::PUT, &path).json(&node).timeout(INTERVAL).await {
                     // Nothing depends on a repetition.

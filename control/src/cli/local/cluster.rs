@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use flint_client::{Client, Server};
 use flint_control::backups::{self, Backup};
 use flint_objects::Objects;
@@ -90,10 +90,9 @@ impl Cluster {
         objects.probe("controller").await??;
         let backup = backups::newest(&objects).await?.map(|it| Backup::decode(&it)).transpose()?;
         let shape = shape::choose(flags, &objects, backup.as_ref()).await?;
-        // With a backup, the controller restores the tenants that there were.
         let mut plan = Plan::new(shape.service_tls, store, backup.is_some());
         for (role, count) in [
-            (Role::Controller, 1),
+            (Role::Controller, shape.controllers),
             (Role::Safekeeper, shape.safekeepers),
             (Role::Pageserver, shape.pageservers),
             (Role::Agent, shape.agents),
@@ -163,6 +162,15 @@ impl Cluster {
         if self.plan.services(&self.dir).len() > before { self.save() } else { Ok(()) }
     }
 
+    pub fn is_restoring(&self) -> bool {
+        self.plan.is_restoring
+    }
+
+    pub fn note_restored(&mut self) -> anyhow::Result<()> {
+        self.plan.is_restoring = false;
+        self.save()
+    }
+
     pub fn note_joined(&mut self) -> anyhow::Result<()> {
         if std::mem::take(&mut self.plan.joining).is_empty() { Ok(()) } else { self.save() }
     }
@@ -217,22 +225,30 @@ impl Cluster {
         }
     }
 
-    fn origin(&self) -> String {
-        format!("{}://{}", if self.plan.tls { "https" } else { "http" }, self.services()[0].http())
+    fn origin(&self, controller: &Service) -> String {
+        format!("{}://{}", if self.plan.tls { "https" } else { "http" }, controller.http())
+    }
+
+    fn api_client(&self, origin: &str) -> anyhow::Result<Client> {
+        let authority = self.plan.tls.then(|| self.tls_dir("api").join(tls::AUTHORITY));
+        Client::for_api(origin, Token::load(&self.dir.join(API_TOKEN))?, authority.as_deref())
     }
 
     pub fn api(&self) -> anyhow::Result<Api> {
-        let origin = self.origin();
-        let authority = self.plan.tls.then(|| self.tls_dir("api").join(tls::AUTHORITY));
-        let token = Token::load(&self.dir.join(API_TOKEN))?;
-        Ok(Api(Client::for_api(&origin, token, authority.as_deref())?.server(&origin)))
+        let mut controllers = Vec::from_iter(self.with_role(Role::Controller));
+        controllers.sort_by_cached_key(|it| !it.is_running());
+        let origins = Vec::from_iter(controllers.iter().map(|it| self.origin(it)));
+        let first = origins.first().context("every controller has been drained")?;
+        Ok(Api(self.api_client(first)?.any_of(&origins)))
     }
 
     /// The service's HTTP server, with the token that it takes.
     pub fn server(&self, service: &Service) -> anyhow::Result<Server> {
         let token = Token::load(&self.token_file(service))?;
         Ok(match service.role {
-            Role::Controller => self.api()?.0,
+            Role::Controller => {
+                self.api_client(&self.origin(service))?.server(&self.origin(service))
+            }
             Role::Agent | Role::Router => Client::for_agents(token)?.server(&service.http()),
             Role::Safekeeper | Role::Pageserver => Client::new(token).server(&service.http()),
         })
@@ -311,10 +327,7 @@ impl Cluster {
             Role::Controller => add("storage-token-file", &self.dir.join(STORAGE_TOKEN)),
             Role::Agent | Role::Router => {}
         }
-        if service.role != Role::Controller {
-            add("name", &service.name);
-            add("controller", &self.origin());
-        }
+        add("name", &service.name);
         if self.plan.tls {
             let services = self.tls_dir("services");
             add("tls", &if has_no_storage { services.join(tls::AGENT_FOLDER) } else { services });
@@ -353,9 +366,13 @@ impl Cluster {
                 (Role::Controller, Role::Router) if peer.number == 1 => {
                     add("router-address", &peer.address(SHARED_PORT).to_string())
                 }
+                (Role::Controller, _) => {}
+                (_, Role::Controller) => add("controller", &self.origin(&peer)),
                 _ => {}
             }
         }
+        let is_first = service.role == Role::Controller && service.number == 1;
+        command.args((is_first && self.plan.is_restoring).then_some("--restore"));
         command.args((service.role == Role::Router).then_some("--share-port"));
         command.args(joins(service).then_some("--join"));
         command

@@ -55,7 +55,6 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     if shape.tls {
         cluster.turn_on_tls()?;
     }
-    let api = cluster.api()?;
     let install = install.for_postgres_user(dir)?;
 
     let all = cluster.services();
@@ -63,7 +62,7 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     if routers.iter().all(|it| matches!(it.pid(), Ok(None))) {
         // The routers of another Flint would share the port without a word.
         let free = flint_service::http::wait_until_free(routers[0].address(SHARED_PORT)).await;
-        let has_started = routers.iter().any(|it| matches!(it.pid(), Ok(Some(_))));
+        let has_started = routers.iter().any(|it| it.is_running());
         free.or_else(|error| if has_started { Ok(()) } else { Err(error) })
             .context("the routers need their sql port")?;
     }
@@ -71,7 +70,10 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     // controller has added it, and the routers need the controller too.
     start(&cluster, &install, &[Role::Safekeeper, Role::Pageserver, Role::Agent], Goal::Answers)
         .await?;
-    start(&cluster, &install, &[Role::Controller], Goal::Ready).await?;
+    // On a new object store, whichever starts first leads.
+    for controller in cluster.with_role(Role::Controller) {
+        cluster.ensure(Goal::Ready, &controller, &install).await?;
+    }
     learn_drains(&mut cluster).await?;
     let all_but_routers = [Role::Safekeeper, Role::Pageserver, Role::Agent];
     start(&cluster, &install, &all_but_routers, Goal::Ready).await?;
@@ -79,6 +81,16 @@ pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()>
     await_registrations(&cluster).await?;
     start(&cluster, &install, &[Role::Router], Goal::Ready).await?;
 
+    let api = cluster.api()?;
+    if cluster.is_restoring() {
+        // Endpoints may be on hosts of the old Flint that had other names.
+        for node in api.nodes().await?.iter().filter(|it| it.role == "agent") {
+            if cluster.agents().all(|own| own.name != node.name.as_str()) {
+                api.delete_node(&node.name).await?;
+            }
+        }
+        cluster.note_restored()?;
+    }
     let tenant = api.tenant(&FIRST_TENANT.parse()?);
     if !cluster.has_first_tenant() {
         // Both calls are safe to repeat, so an `up` that was killed is finished by the next.
@@ -118,11 +130,18 @@ async fn start(
 
 /// A node can have been drained through the API, or by a command that was interrupted.
 async fn learn_drains(cluster: &mut Cluster) -> anyhow::Result<()> {
-    if cluster.with_role(Role::Controller).any(|it| matches!(it.pid(), Ok(Some(_))))
+    if cluster.with_role(Role::Controller).any(|it| it.is_running())
         && let Ok(Ok(nodes)) = tokio::time::timeout(NODES_WAIT, cluster.api()?.nodes()).await
     {
         for node in nodes.iter().filter(|it| it.drain == Some(DrainState::Drained)) {
             cluster.note_drained(node.name.as_str())?;
+        }
+        // A controller leaves the list. One that has never been started has no such file.
+        for own in cluster.with_role(Role::Controller).filter(|it| it.dir.join("standing").exists())
+        {
+            if !own.is_running() && nodes.iter().all(|it| it.name.as_str() != own.name) {
+                cluster.note_drained(&own.name)?;
+            }
         }
     }
     Ok(())
@@ -133,9 +152,7 @@ async fn await_registrations(cluster: &Cluster) -> anyhow::Result<()> {
     loop {
         let nodes = api.nodes().await?;
         let is_known = |own: &Service| {
-            own.role == Role::Router
-                || nodes.iter().any(|it| it.name.as_str() == own.name)
-                || own.role == Role::Controller
+            own.role == Role::Router || nodes.iter().any(|it| it.name.as_str() == own.name)
         };
         let Some(Service { name, log, .. }) =
             cluster.services().into_iter().find(|it| !is_known(it))
@@ -184,9 +201,7 @@ pub async fn down(dir: &Path) -> anyhow::Result<()> {
     let cluster = Cluster::load(dir)?;
     let services = cluster.all_services();
     let with_role = |role| services.iter().filter(move |service| service.role == role);
-    let running = |role| {
-        cluster.with_role(role).filter(|service| matches!(service.pid(), Ok(Some(_)))).count()
-    };
+    let running = |role| cluster.with_role(role).filter(|service| service.is_running()).count();
     let mut outcomes = Vec::new();
 
     // The controller and the agents would start the computes again.

@@ -41,11 +41,22 @@ pub struct Plan {
     /// The numbers of the safekeepers that have yet to be added to the group.
     #[serde(default)]
     pub joining: BTreeSet<u32>,
+    /// Whether the folder was made from a backup, and no `up` has yet finished.
+    #[serde(default)]
+    pub is_restoring: bool,
 }
 
 impl Plan {
-    pub fn new(tls: bool, object_store: Option<String>, has_first_tenant: bool) -> Plan {
-        Plan { version: VERSION, has_first_tenant, tls, object_store, ..Plan::default() }
+    pub fn new(tls: bool, object_store: Option<String>, is_restoring: bool) -> Plan {
+        // With a backup, the controller restores the tenants that there were.
+        Plan {
+            version: VERSION,
+            has_first_tenant: is_restoring,
+            is_restoring,
+            tls,
+            object_store,
+            ..Plan::default()
+        }
     }
 
     pub fn load(dir: &Path) -> anyhow::Result<Plan> {

@@ -114,10 +114,14 @@ impl Service {
         DirLock::holder(&self.dir)
     }
 
+    pub fn is_running(&self) -> bool {
+        matches!(self.pid(), Ok(Some(_)))
+    }
+
     /// `server` is this service's HTTP server. The lock is tested too, because another program may
     /// answer on the port.
     pub async fn health(&self, server: &Server) -> Result<(), ClientError> {
-        if !matches!(self.pid(), Ok(Some(_))) {
+        if !self.is_running() {
             let (server, cause) = (self.http(), "it is not running".into());
             return Err(ClientError::Unreachable { server, cause });
         }
@@ -143,11 +147,14 @@ impl Service {
             if self.pid()?.is_none() {
                 match &mut child {
                     None => child = self.start(&mut command).await?,
-                    Some(child) => {
-                        if let Some(status) = child.try_wait()? {
-                            bail!("{} did not start ({status}){}", self.name, self.log_tail());
+                    Some(child) => match child.try_wait()? {
+                        // It has found that it was drained.
+                        Some(status) if status.success() && self.role == Role::Controller => break,
+                        Some(status) => {
+                            bail!("{} did not start ({status}){}", self.name, self.log_tail())
                         }
-                    }
+                        None => {}
+                    },
                 }
             }
             if Instant::now() > deadline {

@@ -55,7 +55,9 @@ impl ShapeFlags {
     /// Returns `earlier`, except where a flag says otherwise. A folder has TLS everywhere or
     /// nowhere.
     fn applied_to(&self, earlier: Shape) -> Shape {
-        let count = |flag: Option<u8>, earlier: usize| flag.map_or(earlier.max(1), usize::from);
+        let count = |flag: Option<u8>, earlier: usize| {
+            flag.map_or(earlier.clamp(1, COUNT_MAX.into()), usize::from)
+        };
         let tls = self.tls || !self.no_tls && (earlier.service_tls || earlier.api_tls);
         Shape {
             safekeepers: count(self.safekeepers, earlier.safekeepers),
@@ -63,7 +65,7 @@ impl ShapeFlags {
             agents: count(self.agents, earlier.agents),
             service_tls: tls,
             api_tls: tls,
-            ..earlier
+            controllers: count(self.controllers, earlier.controllers),
         }
     }
 }

@@ -13,7 +13,7 @@ use super::extract::{Answer, Body, Caller, Done, Paged, Shared, page};
 use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
 use crate::loops::reconcile;
-use crate::ops::{credentials, drain, nodes};
+use crate::ops::{credentials, nodes};
 
 pub fn routes(routes: Routes) -> Routes {
     routes
@@ -37,7 +37,7 @@ async fn status(api: Shared, caller: Caller) -> Answer<Status> {
         nodes::list(&api.fleet, |_| true),
         views::endpoints(&api.fleet, &caller, &rows)
     );
-    Ok(Json(Status { services, endpoints, held_history: api.holds.all() }))
+    Ok(Json(Status { services: services?, endpoints, held_history: api.holds.all() }))
 }
 
 /// Start now whatever should be running
@@ -47,11 +47,11 @@ async fn reconcile_now(api: Shared, query: Query<Reconcile>) -> Done {
     reconcile::now(&api.fleet, query.accept_loss).await.map(|()| StatusCode::NO_CONTENT)
 }
 
-/// List the safekeepers, page servers, agents and routers
+/// List the safekeepers, page servers, agents, controllers and routers
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes", params(PageQuery),
     responses((status = 200, description = "A page of nodes", body = Page<Node>)))]
 async fn list_nodes(api: Shared, query: Query<PageQuery>) -> Paged<Node> {
-    let mut nodes = nodes::list(&api.fleet, |name| Some(name) > query.after.as_ref()).await;
+    let mut nodes = nodes::list(&api.fleet, |name| Some(name) > query.after.as_ref()).await?;
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     page(&query, |node: &Node| node.name.clone(), |_| Ok(nodes)).map(Json)
 }
@@ -60,7 +60,7 @@ async fn list_nodes(api: Shared, query: Query<PageQuery>) -> Paged<Node> {
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes/{node}", params(("node" = Name, Path)),
     responses((status = 200, description = "The node", body = Node)))]
 async fn get_node(api: Shared, node: Path<Name>) -> Answer<Node> {
-    nodes::list(&api.fleet, |it| *it == *node).await.pop().map(Json).ok_or(nodes::missing(&node))
+    nodes::list(&api.fleet, |it| *it == *node).await?.pop().map(Json).ok_or(nodes::missing(&node))
 }
 
 /// Add an agent, or change its address
@@ -81,8 +81,7 @@ async fn remove_node(api: Shared, node: Path<Name>) -> Done {
 #[utoipa::path(post, tag = "nodes", path = "/v1/nodes/{node}/drain", params(("node" = Name, Path)),
     responses((status = 204, description = "It holds nothing, and may be stopped")))]
 async fn drain_node(api: Shared, node: Path<Name>) -> Done {
-    let row = nodes::find(&api.fleet, &node)?;
-    drain::drain(&api.fleet, &row).await.map(|()| StatusCode::NO_CONTENT)
+    nodes::drain(&api.fleet, &node).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Show the token for the agent that has, or will have, this name

@@ -73,7 +73,6 @@ pub struct Host {
     /// This is set when the controller begins to lead, and `api` when its database is open.
     pub source: watch::Sender<Option<Source>>,
     pub api: OnceCell<Arc<Api>>,
-    pub shape: Box<dyn Fn(&Api) -> Shape>,
     pub unsaved: Unsaved,
     pub replica: RefCell<Option<Replica>>,
     /// The shape in the last snapshot that was loaded or taken.
@@ -86,7 +85,7 @@ pub struct Host {
 impl Host {
     fn present_shape(&self, api: &Api) -> Shape {
         let controllers = self.peer.view.borrow().as_ref().map_or(1, |it| it.0.members.len());
-        Shape { controllers, ..(self.shape)(api) }
+        Shape { controllers, ..crate::lead::shape(api) }
     }
 }
 

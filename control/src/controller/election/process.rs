@@ -40,7 +40,7 @@ pub struct Setup {
 }
 
 pub async fn run(setup: Setup, listener: TcpListener, shutdown: &Shutdown) -> Result<End> {
-    let (own, shape) = (&setup.own, setup.settings.shape(setup.own.identity.is_some()));
+    let own = &setup.own;
     let standing = standing_in(&own.dir)?;
     let may_be_new = standing == Standing::Outsider && !own.dir.join(DATABASE_FILE).exists();
     let peer = Peer {
@@ -62,7 +62,6 @@ pub async fn run(setup: Setup, listener: TcpListener, shutdown: &Shutdown) -> Re
         drained: Shutdown::new(),
         source: Default::default(),
         api: Default::default(),
-        shape: Box::new(move |_| shape),
         unsaved: Default::default(),
         replica: Default::default(),
         last_shape: Default::default(),
@@ -204,7 +203,7 @@ async fn open(host: &Host, setup: Setup, source: Source) -> Result<Arc<Api>> {
     let api = tokio::task::spawn_blocking(open).await??;
     if let Some(earlier) = earlier.filter(|_| source != Source::Takeover) {
         tracing::info!("restored the database from the object store");
-        let shape = (host.shape)(&api);
+        let shape = lead::shape(&api);
         if shape.is_weaker_than(&earlier) {
             tracing::warn!("this Flint had {earlier}; its settings now give it {shape}");
         }

@@ -2,11 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::{Context, ensure};
 use flint_proto::agent_api::{Name, Storage};
 use flint_proto::node_api::{DEFAULT_GROUP, NodeKind};
 use flint_proto::storage_nodes::{PageserverNode, SafekeeperNode};
 use flint_proto::{BranchId, TenantId};
 use serde::{Deserialize, Serialize};
+
+pub fn check_address(text: &str) -> anyhow::Result<String> {
+    let (host, port) = text.rsplit_once(':').context("write it as HOST:PORT")?;
+    let plain = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte));
+    let fits = (1..=255).contains(&host.len()) && port.parse::<u16>().is_ok();
+    ensure!(plain && fits, "write it as HOST:PORT");
+    Ok(text.to_owned())
+}
 
 pub fn default_group() -> Name {
     DEFAULT_GROUP.parse().expect("a valid name")

@@ -15,7 +15,9 @@ pub mod urls;
 pub use self::access::{ADMIN, Access, forbidden};
 pub use self::account::{Account, CountedRun, Fall};
 pub use self::controller::ControllerRow;
-pub use self::layout::{CopyChange, Layout, NodeRow, NodeState, Placement, WalHome, default_group};
+pub use self::layout::{
+    CopyChange, Layout, NodeRow, NodeState, Placement, WalHome, check_address, default_group,
+};
 pub use self::policy::{Policy, over_limit};
 pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};
 pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, Writer, branch_is_gone, main_branch};

@@ -4,9 +4,8 @@ use flint_proto::agent_api::Name;
 use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 
-use super::nodes::check_address;
 use crate::actuate::Fleet;
-use crate::model::ControllerRow;
+use crate::model::{ControllerRow, check_address};
 
 /// Every entry of the log lists them.
 const CONTROLLERS_MAX: usize = 9;
@@ -34,7 +33,6 @@ pub async fn join(fleet: &Fleet, row: ControllerRow) -> ApiResult<()> {
 }
 
 /// Removes a controller for good. It stops when it finds that in the log, and a leader hands over.
-#[expect(dead_code, reason = "`node drain` is to call it")]
 pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     let (_held, all) = (ONE_AT_A_TIME.lock().await, fleet.store.controllers()?);
     let (removed, others): (Vec<_>, Vec<_>) = all.iter().partition(|it| it.name == *name);

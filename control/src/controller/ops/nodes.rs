@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
 use axum::http::StatusCode;
 use flint_client::Agent;
 use flint_control::api::{DrainState, Node};
@@ -13,27 +12,19 @@ use flint_proto::node_api::{NodeKind, Registration};
 use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 
-use super::drain;
+use super::{controllers, drain};
 use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::clients::Agents;
-use crate::model::{NodeRow, NodeState, Placement};
+use crate::model::{NodeRow, NodeState, Placement, check_address};
 use crate::plan::nodes::{Listed, registered, with_settings};
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
 const NODES_MAX: usize = 10_000;
 const HOST_CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub fn check_address(text: &str) -> anyhow::Result<String> {
-    let (host, port) = text.rsplit_once(':').context("write it as HOST:PORT")?;
-    let plain = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte));
-    let fits = (1..=255).contains(&host.len()) && port.parse::<u16>().is_ok();
-    ensure!(plain && fits, "write it as HOST:PORT");
-    Ok(text.to_owned())
-}
-
 /// The nodes and routers whose names are `wanted`.
-pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> Vec<Node> {
+pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> ApiResult<Vec<Node>> {
     let Fleet { storage, agents, .. } = fleet;
     let mut nodes = Vec::new();
     {
@@ -52,6 +43,10 @@ pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> Vec<Node> {
             (Node { tenants, ..view(row) }, server)
         }));
     }
+    nodes.extend(fleet.store.controllers()?.into_iter().map(|row| {
+        let (server, zone) = (fleet.controllers.at(&row.address), row.zone.parse().ok());
+        (Node { zone, leads: row.leads, ..Node::new("controller", row.name, row.address) }, server)
+    }));
     let routers = fleet.routers.all().into_iter();
     nodes.extend(
         routers
@@ -64,7 +59,7 @@ pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> Vec<Node> {
             _ => node.with_health(server.health().timeout(HEALTH_TIMEOUT).await),
         }
     });
-    join_all(nodes).await
+    Ok(join_all(nodes).await)
 }
 
 fn view(row: &NodeRow) -> Node {
@@ -208,6 +203,18 @@ async fn check_agent(agents: &Agents, name: &Name, address: &str) -> ApiResult<(
     Ok(())
 }
 
+fn is_controller(fleet: &Fleet, name: &Name) -> ApiResult<bool> {
+    Ok(fleet.store.controllers()?.iter().any(|it| it.name == *name))
+}
+
+/// A controller is forgotten at once, since its own folder keeps it from coming back.
+pub async fn drain(fleet: &Fleet, name: &Name) -> ApiResult<()> {
+    match is_controller(fleet, name)? {
+        true => controllers::remove(fleet, name).await,
+        false => drain::drain(fleet, &find(fleet, name)?).await,
+    }
+}
+
 /// Drains a node and forgets it, so that its name can register again.
 pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     refuse_fixed(fleet, name)?;
@@ -215,7 +222,7 @@ pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     if find(fleet, name).is_err() && fleet.store.any_endpoint_at(name)?.is_some() {
         return drain::empty_agent(fleet, name).await;
     }
-    drain::drain(fleet, &find(fleet, name)?).await?;
+    drain(fleet, name).await?;
     fleet.update_node(name, |row| row.take_if(|it| it.state == NodeState::Drained))?;
     tracing::info!("removed node {name}");
     Ok(())
