@@ -91,7 +91,7 @@ async fn serve(settings: Settings, shutdown: &Shutdown) -> anyhow::Result<End> {
     let storage_token = Token::load_or_create(&storage_token_file)?;
     let beside = api_tls.map(|it| it.join(tls::AUTHORITY)).filter(|it| it.exists());
     let authority = tls::chosen(&settings.ca_file).map(PathBuf::from).or(beside);
-    let controllers = Controllers::new(storage_token.clone(), identity.is_some(), authority)?;
+    let controllers = Controllers::new(&storage_token, identity.is_some(), authority)?;
     let listener = flint_service::bind(&settings.listen_http).await?;
     let listening = listener.local_addr()?;
     let address = settings.advertise_http.map_or_else(|| own_address(listening), Ok)?;

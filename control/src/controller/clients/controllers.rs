@@ -9,9 +9,15 @@ use flint_service::Token;
 
 use crate::model::ControllerRow;
 
-/// A standby sends its [`ControllerRow`] there, with the storage token.
+/// A standby sends its [`ControllerRow`] there, with the [`join_token`].
 pub const JOIN_PATH: &str = "/controller/join";
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
+
+/// The API may have no TLS where storage has, so the storage token itself is not sent. No agent can
+/// have this name.
+pub fn join_token(storage_token: &Token) -> Token {
+    storage_token.for_agent("*controllers")
+}
 
 #[derive(Clone)]
 pub struct Controllers {
@@ -20,10 +26,17 @@ pub struct Controllers {
 }
 
 impl Controllers {
-    pub fn new(token: Token, has_tls: bool, authority: Option<PathBuf>) -> anyhow::Result<Self> {
+    pub fn new(
+        storage_token: &Token,
+        has_tls: bool,
+        authority: Option<PathBuf>,
+    ) -> anyhow::Result<Self> {
         let scheme = if has_tls { "https://" } else { "http://" };
         let authority = authority.as_deref().filter(|_| has_tls);
-        Ok(Controllers { client: Client::for_api(scheme, token, authority)?, scheme })
+        Ok(Controllers {
+            client: Client::for_api(scheme, join_token(storage_token), authority)?,
+            scheme,
+        })
     }
 
     pub fn origin(&self, address: &str) -> String {

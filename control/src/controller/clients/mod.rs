@@ -8,7 +8,7 @@ mod routers;
 mod storage;
 
 pub use self::agents::{AgentTokens, Agents};
-pub use self::controllers::{Controllers, JOIN_PATH};
+pub use self::controllers::{Controllers, JOIN_PATH, join_token};
 pub use self::initdb::Initdb;
 pub use self::routers::Routers;
 pub use self::storage::{HALTED, Storage};

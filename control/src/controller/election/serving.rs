@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::gate::Gate;
 use super::standby::{LEADER_WAIT, Peer, is_from_a_service, is_repeatable, no_leader};
 use crate::api::Api;
-use crate::clients::JOIN_PATH;
+use crate::clients::{JOIN_PATH, join_token};
 use crate::ops;
 
 pub struct Leading {
@@ -65,7 +65,7 @@ async fn hold_answer(leading: State<Arc<Leading>>, request: Request, next: Next)
 
 async fn join(leading: State<Arc<Leading>>, request: Request) -> ApiResult<StatusCode> {
     let offered = bearer_token(&request).unwrap_or_default();
-    if !leading.peer.storage_token.matches(offered.as_bytes()) {
+    if !join_token(&leading.peer.storage_token).matches(offered.as_bytes()) {
         return Err(ApiError::wrong_token().context("all controllers need the same storage token"));
     }
     let Json(row) = Json::from_request(request, &()).await.map_err(ApiError::bad_request)?;
