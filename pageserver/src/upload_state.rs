@@ -9,6 +9,8 @@ use flint_proto::{BranchId, TenantId};
 
 use crate::store::{Extent, Manifest};
 
+const READ_MEMORY: Duration = Duration::from_secs(600);
+
 #[derive(Default)]
 pub struct UploadState {
     pub next_look: Option<Instant>,
@@ -19,6 +21,8 @@ pub struct UploadState {
     pub failures: u32,
     /// The extents of a manifest that may or may not have been published.
     pub unsure: Vec<Extent>,
+    /// The tenant's count of pages read, and when it was last seen to have risen.
+    reads: (u64, Option<Instant>),
     /// Oldest first.
     pub leftovers: VecDeque<Leftover>,
 }
@@ -40,6 +44,14 @@ impl UploadState {
         extents.retain(|extent| extent.owner == tenant && !named.contains(&extent.id));
         let (manifest, since) = (Arc::downgrade(old), Instant::now());
         self.leftovers.push_back(Leftover { manifest, since, extents, collected: Vec::new() });
+    }
+
+    /// Whether computes have lately read the tenant from this server.
+    pub fn is_read(&mut self, pages_read: u64) -> bool {
+        if pages_read != self.reads.0 {
+            self.reads = (pages_read, Some(Instant::now()));
+        }
+        self.reads.1.is_some_and(|at| at.elapsed() < READ_MEMORY)
     }
 
     pub fn note_collected(&mut self, collected: Vec<(BranchId, Lsn)>) {

@@ -1,6 +1,7 @@
-//! Warming one server's disk cache for a tenant, from the list of what another has cached.
+//! Filling the disk cache ahead of a tenant's reads: with what another server has cached before a
+//! move, and with the extents that another server has just written.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use flint_objects::stamp::Format;
 use flint_service::{ApiError, ApiResult};
@@ -9,12 +10,12 @@ use tokio::task::block_in_place;
 
 use crate::branch::Branch;
 use crate::error::ReadResult;
-use crate::store::{Chunk, Extent, Store, StoreError, chunks_of, range_of};
+use crate::store::{Chunk, Extent, Manifest, Store, StoreError, chunks_of, range_of};
 
 const LIST: Format = Format::new("list of cached chunks", *b"FLCC");
 /// That is 64 GB of chunks, in a list that fits the limit on a request's body.
 const CHUNKS_MAX: usize = 1 << 17;
-/// The server warms one tenant at a time, with this many fetches.
+/// Warming has this many fetches under way, and is for one move at a time.
 const FETCHES: usize = 4;
 /// Warming fills the free part of the cache, or else pushes out at most this share of it.
 const CROWDED_SHARE: u64 = 4;
@@ -33,10 +34,22 @@ pub fn list(store: &Store) -> ReadResult<Vec<u8>> {
 pub async fn fetch(root: &Branch, list: &[u8]) -> ApiResult<()> {
     static TURN: Semaphore = Semaphore::const_new(1);
     let (listed, _) = LIST.decode::<Vec<Chunk>>(list).map_err(ApiError::bad_request)?;
-    let (_turn, store) = (TURN.acquire().await, &root.tenant.store);
+    let _turn = TURN.acquire().await;
+    Ok(fetch_chunks(root, &listed).await?)
+}
+
+/// The chunks of the current extents that `new` has added.
+pub fn added(old: &Manifest, new: &Manifest) -> Vec<Chunk> {
+    let known = HashSet::<_>::from_iter(old.extents().map(|it| it.id));
+    let extents = new.extents().filter(|it| it.is_current() && !known.contains(&it.id));
+    extents.flat_map(|extent| chunks_of(extent, 0..extent.bytes)).collect()
+}
+
+pub async fn fetch_chunks(root: &Branch, listed: &[Chunk]) -> ReadResult<()> {
+    let store = &root.tenant.store;
     let (files, disk) = (&store.files, &store.files.shared.disk);
     let room = disk.capacity().saturating_sub(disk.bytes()).max(disk.capacity() / CROWDED_SHARE);
-    let mut wanted = block_in_place(|| choose(store, &listed, room))?;
+    let mut wanted = block_in_place(|| choose(store, listed, room))?;
     wanted.retain(|(_, chunk)| !disk.contains(*chunk));
 
     let fetch = |(extent, chunk): &(Extent, Chunk)| match disk.contains(*chunk) {

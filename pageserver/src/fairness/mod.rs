@@ -31,6 +31,7 @@ const READ_BYTES: usize = 8 << 20;
 /// Ingest can take this much for a batch without asking the budget.
 pub const INGEST_BYTES: usize = 12 << 20;
 const CALLS_MAX: usize = 32;
+const FETCHES_AHEAD_MAX: usize = 3;
 /// Each export takes a thread and a few megabytes.
 const EXPORTS_MAX: usize = 8;
 /// A tenant can have this much unsent, and this much in an upload, whatever the others have.
@@ -78,6 +79,8 @@ pub struct Tenant {
     pub ingest_turns: Semaphore,
     /// A branch holds this while it makes images or adds up its relations.
     pub upkeep_turn: Semaphore,
+    /// Each task that fetches the extents of another server's manifest holds one of these.
+    pub fetches_ahead: Arc<Semaphore>,
     /// Each HTTP call that can wait for ingest holds one of these, since it takes a thread.
     pub calls: Semaphore,
     /// This lock is held while a bundle or an export has a branch's tables in memory.
@@ -147,6 +150,7 @@ impl Tenants {
             pace: WritePace::default(),
             ingest_turns: Semaphore::new(ingests_max),
             upkeep_turn: Semaphore::new(1),
+            fetches_ahead: Semaphore::new(FETCHES_AHEAD_MAX).into(),
             calls: Semaphore::new(CALLS_MAX),
             table_reader: Mutex::default(),
             batches: self.batches.tally(),

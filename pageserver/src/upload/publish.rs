@@ -13,8 +13,9 @@ use tokio::task::block_in_place;
 use super::Uploader;
 use super::draft::Draft;
 use crate::fairness::Tenant;
-use crate::store::{Generation, Manifest};
+use crate::store::{Chunk, Generation, Manifest};
 use crate::upload_state::UploadState;
+use crate::warm;
 
 /// The safekeepers offload at least once a minute.
 const WAL_WAIT: Duration = Duration::from_secs(90);
@@ -52,8 +53,25 @@ impl Uploader {
         self.attachments.adopt(tenant, manifest.clone(), sealed).await?;
         if manifest.number != old.number {
             state.note_manifest(tenant.id, &old, &manifest);
+            let is_others = old.number > 0 && manifest.writer != self.server_id;
+            if is_others && state.is_read(tenant.read_pages.load(Relaxed)) {
+                self.fetch_ahead(tenant, warm::added(&old, &manifest));
+            }
         }
         Ok(())
+    }
+
+    /// The writer of an extent has it cached. Without this, the sessions on the other servers would
+    /// wait for the object store to get pages that were in RocksDB a moment ago.
+    fn fetch_ahead(&self, tenant: &Tenant, chunks: Vec<Chunk>) {
+        let root = self.attachments.branches.of(tenant.id).into_iter().next();
+        if let (Some(root), Ok(turn)) = (root, tenant.fetches_ahead.clone().try_acquire_owned()) {
+            self.attachments.tasks.spawn(async move {
+                // A read that needs one of the chunks reports a failure.
+                warm::fetch_chunks(&root, &chunks).await.ok();
+                drop(turn);
+            });
+        }
     }
 
     /// Returns false if another server was first. The store then has that server's manifest.
