@@ -38,7 +38,10 @@
 
 /* The first timeout if there are several servers.  It doubles each time that all were tried. */
 #define REPLY_TIMEOUT_MS_MIN 1000
-#define PROBE_TIMEOUT_MS 250
+
+/* A server is avoided while it is this far behind the WAL. */
+#define LAG_MS_MAX 250
+
 #define RETRY_PAUSE_MS_MAX 200
 #define PAUSE_SLICE_MS 10
 #define COMPLAINT_INTERVAL_MS 10000
@@ -94,6 +97,10 @@ static uint32 wait_event;
 
 /* How long the request in progress waits for a server, if there is another to try */
 static int	patience_ms;
+
+/* When that request was first seen to wait, or 0, and how far the safekeepers had the WAL then */
+static TimestampTz slow_since;
+static XLogRecPtr durable_then;
 
 /* How many of our caller's holds on interrupts are safe to override */
 static uint32 harmless_holds;
@@ -156,10 +163,22 @@ handle_interrupts(void)
 	InterruptHoldoffCount = held;
 }
 
-/* A second server can join the map while we wait for the only one. */
+static XLogRecPtr
+durable_lsn(void)
+{
+	return RecoveryInProgress() ? versions_replayed_lsn() : quorum_lsn();
+}
+
 static void
 keep_waiting(void)
 {
+	if (slow_since == 0)
+	{
+		slow_since = GetCurrentTimestamp();
+		durable_then = durable_lsn();
+	}
+
+	/* A second server can join the map while we wait for the only one. */
 	wire.timeout_ms = node_map_count(PORT_PAGES) > 1 ? patience_ms : REPLY_TIMEOUT_MS_MAX;
 	handle_interrupts();
 }
@@ -185,6 +204,7 @@ begin_use(char tag)
 {
 	harmless_holds = (tag == 'R' || tag == 'S' || tag == 'U');
 	patience_ms = REPLY_TIMEOUT_MS_MIN;
+	slow_since = 0;
 
 	/* After a promotion, requests must fail if the new epoch is fenced. */
 	if (in_use || !wire_is_usable(&wire) || wire.epoch != epoch_current())
@@ -406,6 +426,11 @@ page_client_read(const BufferTag *first, int count, Version version, void **page
 	for (int i = 0; i < count; i++)
 		body.blocks[i] = first->blockNum + i;
 	request('R', version, &body, bytes, &reply);
+
+	/* A reply that was slow for another reason, such as the object store, has newer WAL. */
+	if (slow_since != 0 && lsn < Min(version.lsn, durable_then) &&
+		TimestampDifferenceExceeds(slow_since, GetCurrentTimestamp(), LAG_MS_MAX))
+		page_servers_note_lag(wire.address);
 	if (lsn < version.unchanged_since || lsn > version.lsn)
 		ereport(ERROR,
 				errcode(ERRCODE_DATA_CORRUPTED),
@@ -511,9 +536,8 @@ page_client_probe(int server)
 	Reply		reply = {'s', sizes, sizeof(sizes)};
 	Version		version = version_of_everything();
 
-	if (!RecoveryInProgress())
-		version.unchanged_since = quorum_lsn();
-	patience_ms = PROBE_TIMEOUT_MS;
+	version.unchanged_since = Min(version.lsn, durable_lsn());
+	patience_ms = LAG_MS_MAX / 2;
 	disconnect();
 	return try_request(server, 'S', version, &nothing, sizeof(nothing), &reply) == OUTCOME_DONE;
 }

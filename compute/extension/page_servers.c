@@ -148,6 +148,17 @@ page_servers_note_failure(const char *address)
 	SpinLockRelease(&shared->lock);
 }
 
+/* A server that lags still answers, so it stays in use if no other is sound. */
+void
+page_servers_note_lag(const char *address)
+{
+	int			own = node_map_find(PORT_PAGES, address);
+	int			other = own < 0 ? -1 : page_servers_choose(1U << own);
+
+	if (other >= 0 && !avoided(node_map_address(PORT_PAGES, other)))
+		page_servers_note_failure(address);
+}
+
 void
 page_servers_note_recovery(const char *address)
 {

@@ -12,6 +12,7 @@ extern void page_servers_start(void);
 extern int	page_servers_choose(uint32 tried);
 extern bool page_servers_should_leave(const char *address);
 extern void page_servers_note_failure(const char *address);
+extern void page_servers_note_lag(const char *address);
 extern void page_servers_note_recovery(const char *address);
 
 extern void page_servers_probe_if_due(void);

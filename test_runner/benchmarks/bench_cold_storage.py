@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.delay import delayed_link
 from benchmarks.peers import SEQUENTIAL, ingest_all, load, quiesce
 from fixtures import seaweedfs
 from fixtures.computes import upload
+from fixtures.delay import delayed_link
 from fixtures.flint import Flint
 from fixtures.measure import Sides, alternate, cpu_seconds, report, seconds
 from fixtures.ports import free_port

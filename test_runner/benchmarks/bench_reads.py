@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.delay import distant_page_server
 from benchmarks.peers import SEQUENTIAL, SERIAL, ingest_all, load, quiesce, stock_primary
 from fixtures.computes import run
+from fixtures.delay import distant_page_server
 from fixtures.flint import Flint
 from fixtures.measure import Sides, alternate, pgbench_rate, report, report_latencies, seconds
 from fixtures.postgres import PlainDisk, Postgres, Sql, value

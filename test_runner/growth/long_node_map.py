@@ -8,11 +8,12 @@ import psycopg
 import pytest
 
 from fixtures.by_hand import by_hand
-from fixtures.computes import NO_CACHES, restart_primary, upload, waits_for
+from fixtures.computes import NO_CACHES, evict_buffers, restart_primary, running, upload, waits_for
+from fixtures.delay import delayed_link
 from fixtures.ports import free_port
 from fixtures.postgres import value
 from fixtures.processes import frozen
-from fixtures.wait import wait_until
+from fixtures.wait import parse_lsn, wait_until
 
 ROWS = 32_000
 SCAN = "select count(*) from t"
@@ -143,6 +144,35 @@ def test_sessions_spread_leave_a_bad_server_and_come_back(cold):
         assert cold.log().count("again") == recoveries
         hand.attach(second)
         spread()
+
+
+def test_sessions_leave_a_server_that_lags_by_less_than_their_timeout(cold, work_dir):
+    cold.sql("create table hot as select 0 as k")
+    (script := work_dir / "commit.sql").write_text("select pg_logical_emit_message(true, 'x', '')")
+    with by_hand(cold.flint) as hand, ExitStack() as stack:
+        servers = [hand.first, hand.new_server()]
+        hand.attach(servers[1])
+        hand.point([cold], *servers)
+        sessions = [stack.enter_context(cold.connect()) for _ in range(4)]
+        wait_until(lambda: min(scans(hand, sessions, servers)) > 0, "the sessions to spread")
+        [safekeeper] = hand.branches[hand.main]["safekeepers"]
+        stack.enter_context(running("pgbench", "-n", "-T", 600, "-R", 100, "-f", script, cold.url))
+        link = free_port()
+        stack.enter_context(
+            delayed_link(link, int(safekeeper.split(":")[1]), 0.6, delays_replies=True)
+        )
+        hand.attach(servers[1], safekeepers=[f"127.0.0.1:{link}"])
+        wait_until(lambda: servers[1].log.read_text().count("following") > 1, "it to connect")
+        hand.on(servers[1]).wait_for(parse_lsn(cold.flush_wal()))
+
+        def have_left():
+            for session in sessions:
+                cold.sql("update hot set k = k + 1")
+                evict_buffers(cold, "hot")
+                session.execute("table hot")
+            return scans(hand, sessions, servers) == [4, 0]
+
+        wait_until(have_left, "the sessions to leave", 30)
 
 
 def test_the_map_outlives_the_agent_and_a_crash_and_sql_cannot_set_it(cold):
