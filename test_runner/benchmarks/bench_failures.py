@@ -113,8 +113,9 @@ def test_moves(flint: Flint) -> None:
     reads: Samples = {"while the tenant moves": [], "in a second without a move": []}
     with running("pgbench", "-n", "-T3600", "-R200", primary.url):
         for _ in range(2 * ROUNDS):
-            for times, change in zip(reads.values(), [move, partial(time.sleep, 1)], strict=True):
-                times.append(longest_pause(replica, read, change))
+            moving, still = reads.values()
+            moving.append(longest_pause(replica, read, move))
+            still.append(longest_pause(replica, read, partial(time.sleep, 1)))
     report_with_worst("The slowest read", reads)
     commits = [longest_pause(primary, write, replace_leader) for _ in range(ROUNDS)]
     report_with_worst("The slowest commit", {"while the Raft leader is replaced": commits})

@@ -47,6 +47,7 @@ class Changes:
     def _replace(self, old: Node, victims: list[Node]) -> bool:
         new = self.fleet.add(old.role)
         new.start()
+        old.may_be_drained = True
         wait_until(lambda: new.name in self.fleet.listed(), "it to register", 60, FAILURES)
         self._interrupt(f"/nodes/{old.name}/drain", None, [old, new, *victims])
         self.rest.append(lambda: self.fleet.discard(old))

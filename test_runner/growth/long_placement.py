@@ -164,6 +164,40 @@ def test_the_old_server_stays_until_every_compute_has_switched(fleet):
     assert primary.value("select count(*) from t") == 100000
 
 
+def test_a_new_leader_takes_no_copy_away_while_the_other_hangs(fleet):
+    leaving, hanging = fleet.add("pageserver"), fleet.add("pageserver")
+    fleet.start()
+    fleet.api("PUT", "")
+    with ThreadPoolExecutor() as threads, hanging.frozen():
+        up = b'flint_controller_pageserver_up{pageserver="pageserver-2"} 0'
+        wait_until(lambda: up in fleet.controller.call("GET", "/metrics").body, "it to be missed")
+        threads.submit(fleet.admin, "POST", f"/nodes/{leaving.name}/drain")
+        wait_until(lambda: fleet.listed()[leaving.name]["drain"], "the drain to be recorded")
+        fleet.controller.kill()
+        fleet.controller.start()
+        log = fleet.controller.log
+        wait_until(lambda: "cannot take tenant" in log.read_text() or not tenants_on(leaving), "it")
+        assert tenants_on(leaving) == {"default"}
+    wait_until(lambda: fleet.listed()[leaving.name]["drain"] == "drained", "the drain")
+
+
+def test_a_branch_does_not_move_under_a_primary_that_is_stopping(fleet):
+    fleet.add("pageserver"), fleet.add("safekeeper", group="second")
+    fleet.start()
+    fleet.api("PUT", "")
+    primary = start(fleet, "primary", "primary")
+    with ThreadPoolExecutor() as threads, primary.connect() as session:
+        session.execute("begin; create table t ()")
+        stop = threads.submit(fleet.api, "POST", "/endpoints/primary/stop?drain_seconds=60")
+        wait_until(lambda: fleet.api("GET", "/endpoints/primary")["state"] == "draining", "that")
+        with pytest.raises(HttpError, match="is being started or stopped"):
+            fleet.api("POST", "/branches/main/move", {"to": "second"})
+        session.execute("commit")
+        stop.result()
+    fleet.api("POST", "/branches/main/move", {"to": "second"})
+    assert start(fleet, "primary", "primary").sql("table t") == []
+
+
 def test_groups_share_new_tenants_and_a_branch_moves_between_them(fleet):
     fleet.add("pageserver")
     first, second = fleet.safekeepers[0], fleet.add("safekeeper", group="second")

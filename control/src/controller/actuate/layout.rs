@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use flint_proto::agent_api::Name;
 use flint_proto::{BranchId, TenantId};
+use flint_service::{ApiError, ApiResult};
 use parking_lot::RwLockReadGuard;
 
 use super::Fleet;
@@ -89,6 +90,15 @@ impl Fleet {
     pub fn set_home(&self, branch: BranchId, home: Option<WalHome>) -> Result<()> {
         let save = |row: Option<&_>| self.store.set_wal_home(branch, row);
         self.update(branch, (|it| &it.homes, |it| &mut it.homes), |old| *old = home, save)
+    }
+
+    /// Records a home that has a new group, unless the drain of that group's last member has begun.
+    pub fn enter_group(&self, branch: BranchId, home: WalHome) -> ApiResult<()> {
+        let group = home.moving_to.as_ref().unwrap_or(&home.group).clone();
+        let save = |row: Option<&_>| self.store.set_wal_home(branch, row);
+        let enter = |old: &mut _| self.layout().takes_branches(&group).then(|| *old = Some(home));
+        let entered = self.update(branch, (|it| &it.homes, |it| &mut it.homes), enter, save)?;
+        entered.ok_or_else(|| ApiError::unavailable(format!("group \"{group}\" is being drained")))
     }
 
     fn update<K: Ord, V: Clone + PartialEq, T>(

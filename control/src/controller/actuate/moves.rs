@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use flint_client::Pageserver;
+use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, Name};
 use flint_proto::pageserver_api::PositionQuery;
 use flint_service::{ApiError, ApiResult};
@@ -32,13 +33,26 @@ pub async fn settle_copies(fleet: &Fleet, tenant: &TenantRow) -> ApiResult<()> {
     };
     let placement = fleet.layout().placement(tenant.id);
     if let Some(CopyChange { add, remove }) = placement.change {
-        if let Some(name) = &add
-            && let Err(error) = fill(fleet, tenant, name, remove.as_ref()).await
-        {
-            update(|it| it.change = None)?;
-            return Err(error.context(format!("{name} cannot take tenant \"{}\"", tenant.name)));
+        // Without a new copy, one of those that stay must be able to serve.
+        let mut heirs = Vec::from_iter(add.clone());
+        heirs.extend(
+            placement.serving.into_iter().filter(|it| add.is_none() && Some(it) != remove.as_ref()),
+        );
+        let mut outcome = Err(ApiError::conflict("the tenant has no other page server"));
+        for name in &heirs {
+            let context = format!("{name} cannot take tenant \"{}\"", tenant.name);
+            if outcome.is_err() {
+                outcome = fill(fleet, tenant, name, remove.as_ref())
+                    .await
+                    .map_err(|it| it.context(context));
+            }
         }
-        update(Placement::switch)?;
+        update(if outcome.is_ok() { Placement::switch } else { |it| it.change = None })?;
+        outcome?;
+        // A branch may have been woken meanwhile.
+        if let Some(new) = add.and_then(|name| fleet.storage.pageserver(&name)) {
+            attach(fleet, &new, &tenant.name).await?;
+        }
         let serving = fleet.layout().placement(tenant.id).serving;
         let serving = Vec::from_iter(serving.iter().map(Name::as_str)).join(", ");
         tracing::info!("tenant {} is on {serving}", tenant.name);
@@ -69,19 +83,22 @@ fn rows_of(fleet: &Fleet, tenant: &Name) -> ApiResult<std::sync::Arc<ActiveTenan
     fleet.store.active()?.0.get(tenant).cloned().ok_or_else(gone)
 }
 
+async fn attach(fleet: &Fleet, server: &Pageserver, tenant: &Name) -> ApiResult<()> {
+    let rows = [rows_of(fleet, tenant)?];
+    let failures = stored_branches::attach_all(fleet, server, &rows, &HashMap::new()).await?;
+    failures.into_iter().find(|it| it.code != HALTED).map_or(Ok(()), Err)
+}
+
 /// Makes a page server as good as the one that it replaces: attached, warm and up to date.
 async fn fill(fleet: &Fleet, tenant: &TenantRow, to: &Name, from: Option<&Name>) -> ApiResult<()> {
     let target = fleet.storage.pageserver(to).ok_or(ApiError::conflict("it has been removed"))?;
-    let attach = async || {
-        let rows = [rows_of(fleet, &tenant.name)?];
-        let failures = stored_branches::attach_all(fleet, &target, &rows, &HashMap::new()).await?;
-        failures.into_iter().find(|it| it.code != HALTED).map_or(Ok(()), Err)
-    };
     let work = async {
         target.0.health().timeout(CALL_WAIT).await.map_err(ApiError::unavailable)?;
-        attach().await?;
+        let rows = rows_of(fleet, &tenant.name)?;
+        attach(fleet, &target, &tenant.name).await?;
         let serving = fleet.layout().placement(tenant.id).serving;
-        let source = from.into_iter().chain(&serving).find(|it| fleet.reach(it) == Reach::Answers);
+        let mut sources = from.into_iter().chain(&serving).filter(|_| !serving.contains(to));
+        let source = sources.find(|it| fleet.reach(it) == Reach::Answers);
         // If no copy can serve, a cold one is needed now.
         if let Some(source) = source.and_then(|name| fleet.storage.pageserver(name))
             && let Ok(list) = source.cached(tenant.id).timeout(CALL_WAIT).await
@@ -89,9 +106,6 @@ async fn fill(fleet: &Fleet, tenant: &TenantRow, to: &Name, from: Option<&Name>)
             let warmed = target.warm(tenant.id, list).timeout(WARMING_WAIT).await;
             warmed.map_err(|error| ApiError::unavailable(format!("cannot warm it: {error}")))?;
         }
-        // A branch that is woken from here on is attached by a loop within a second.
-        attach().await?;
-        let rows = rows_of(fleet, &tenant.name)?;
         let is_read = |it: &&BranchRow| {
             let mut running = rows.endpoints.iter().filter(|row| row.should_run);
             it.stage == Stage::Awake && running.any(|row| row.branch.id == it.id)
@@ -117,7 +131,10 @@ async fn fill(fleet: &Fleet, tenant: &TenantRow, to: &Name, from: Option<&Name>)
 async fn catch_up(fleet: &Fleet, target: &Pageserver, branch: &BranchRow) -> ApiResult<()> {
     let (started, mut last_lag) = (Instant::now(), Duration::MAX);
     loop {
-        let lsn = fleet.storage.known_status(branch.id).await?.end_lsn;
+        // A branch that the safekeepers have lost is restored only once its page servers answer.
+        let Some(lsn) = fleet.storage.branch_status(branch.id).await?.map(|it| it.end_lsn) else {
+            return Ok(());
+        };
         let status = target.status(branch.ids()).timeout(CALL_WAIT).await;
         if let Some(cause) = status.map_err(ApiError::unavailable)?.halted {
             // The branch is no worse off there, if every server stops at the same WAL.
@@ -181,29 +198,37 @@ pub async fn tell_pageservers(fleet: &Fleet, tenant: &Name) -> ApiResult<()> {
     join_all(calls).await.into_iter().try_for_each(|outcome| outcome.map(drop))
 }
 
-/// Returns once the branch is in one group alone. Its commits wait from the release until its
-/// primary has the new addresses.
+/// Has the new group take the branch over, if a move is recorded. Its commits wait from the release
+/// until its primary has the new addresses.
+pub async fn hand_over(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
+    let (storage, id) = (&fleet.storage, branch.id);
+    let _lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
+    let Some(WalHome { group, serial, moving_to: Some(to), .. }) = home_of(fleet, id)? else {
+        return Ok(());
+    };
+    let release = storage.change_group(&group, "release the branch", |it| it.release(id, serial));
+    let handover = release.await?;
+    storage.change_group(&to, "adopt the branch", |it| it.adopt(id, &handover)).await?;
+    tracing::info!("branch {} of tenant {} is in group {to}", branch.name, branch.tenant);
+    fleet.set_home(id, Some(WalHome { serial, left: Some(group), ..WalHome::new(to) }))?;
+    Ok(fleet
+        .update_placement(branch.tenant_id, |it| it.iter_mut().for_each(|it| it.generation += 1))?)
+}
+
+/// `None` for a branch that is deleted, whose purge empties every group that may have it.
+fn home_of(fleet: &Fleet, branch: BranchId) -> ApiResult<Option<WalHome>> {
+    Ok(fleet.store.branch_by_id(branch)?.map(|_| fleet.layout().home(branch)))
+}
+
+/// Returns once the branch is in one group alone.
 pub async fn settle_home(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     let (storage, id) = (&fleet.storage, branch.id);
-    let lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
-    // A purge empties every group that may have a deleted branch.
-    let home = || Ok::<_, ApiError>(fleet.store.branch_by_id(id)?.map(|_| fleet.layout().home(id)));
-    if let Some(WalHome { group, serial, moving_to: Some(to), .. }) = home()? {
-        let release =
-            storage.change_group(&group, "release the branch", |it| it.release(id, serial));
-        let handover = release.await?;
-        storage.change_group(&to, "adopt the branch", |it| it.adopt(id, &handover)).await?;
-        tracing::info!("branch {} of tenant {} is in group {to}", branch.name, branch.tenant);
-        fleet.set_home(id, Some(WalHome { serial, left: Some(group), ..WalHome::new(to) }))?;
-        fleet.update_placement(branch.tenant_id, |it| it.as_mut().map(|it| it.generation += 1))?;
-    }
-    drop(lock);
-    // The old group tells a compute that has not heard to try again, so it must not forget yet.
+    hand_over(fleet, branch).await?;
     let tenant = &branch.tenant;
-    let told = tokio::join!(tell_computes(fleet, tenant), tell_pageservers(fleet, tenant));
-    told.0.and(told.1)?;
+    let told = tell_computes(fleet, tenant).await;
+    tell_pageservers(fleet, tenant).await.and(told)?;
     let _lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
-    let Some(home @ WalHome { left: Some(_), .. }) = home()? else { return Ok(()) };
+    let Some(home @ WalHome { left: Some(_), .. }) = home_of(fleet, id)? else { return Ok(()) };
     if let Some(old) = home.left.as_ref().filter(|it| !storage.group(it).is_empty()) {
         storage.change_group(old, "forget the branch", |it| it.forget(id, home.serial)).await?;
     }

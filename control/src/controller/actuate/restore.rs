@@ -22,13 +22,23 @@ const STATUS_WAIT: Duration = Duration::from_secs(5);
 
 /// Returns once the safekeepers have every branch. A conflict needs the operator.
 pub async fn missing_branches(fleet: &Fleet, accept_loss: bool) -> ApiResult<()> {
-    let (mut failures, mut needs_operator) = (Vec::new(), false);
+    let (mut failures, mut away, mut needs_operator) = (Vec::new(), Vec::new(), false);
     let active = fleet.store.active()?;
     let ids = Vec::from_iter(active.awake().map(|it| it.id));
     let served = fleet.storage.statuses(ids, STATUS_WAIT).await;
     for branch in Vec::from_iter(active.awake().filter(|it| !served.contains_key(&it.id))) {
         let id = branch.id;
-        if is_lost(fleet, id).await? {
+        // A group without a quorum holds up no other's branches.
+        let group = fleet.layout().home(id).group;
+        if away.contains(&group) {
+            continue;
+        }
+        let is_missing = is_lost(fleet, id).await.unwrap_or_else(|error| {
+            failures.push(error.message);
+            away.push(group);
+            false
+        });
+        if is_missing {
             let _lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
             let still_missing =
                 fleet.store.branch_by_id(id)?.is_some() && is_lost(fleet, id).await?;

@@ -14,7 +14,7 @@ use flint_service::{ApiError, ApiResult};
 use super::Fleet;
 use super::locks::Lock;
 use crate::model::{
-    Active, ActiveTenant, BranchRow, Discarded, NodeState, Placement, Stage, WalHome,
+    Active, ActiveTenant, BranchRow, Discarded, NodeRow, NodeState, Placement, Stage, WalHome,
 };
 use crate::plan::copies::Reach;
 
@@ -30,8 +30,13 @@ pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     }
     store.raise_stage(branch.id, Stage::Waking)?;
     if !fleet.layout().homes.contains_key(&branch.id) {
-        let WalHome { group, moving_to, .. } = fleet.layout().home(base);
-        fleet.set_home(branch.id, Some(WalHome::new(moving_to.unwrap_or(group))))?;
+        let group = {
+            let layout = fleet.layout();
+            let WalHome { group, moving_to, .. } = layout.home(base);
+            let mut all = moving_to.iter().chain([&group]).chain(layout.groups());
+            all.find(|it| layout.takes_branches(it)).unwrap_or(&group).clone()
+        };
+        fleet.enter_group(branch.id, WalHome::new(group))?;
     }
     let Position { system_id, lsn, last_record, .. } = branch.origin;
     let wal = storage.wal(base, lsn.segment_start(), lsn).await?;
@@ -44,14 +49,13 @@ pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     store.raise_stage(branch.id, Stage::Awake)
 }
 
-/// Each page server with the tenants that it should have. The address of one that is drained may
-/// be another's by now, unless the settings still list it.
+/// Each page server with the tenants that it should have. One that is drained is left out, since its
+/// address may be another's by now, unless the settings still list it and it is not.
 pub fn by_server(fleet: &Fleet, active: &Active) -> BTreeMap<Name, Vec<Arc<ActiveTenant>>> {
     let layout = fleet.layout();
-    let servers = layout
-        .nodes
-        .values()
-        .filter(|it| it.is_pageserver() && (it.in_settings || it.state != NodeState::Drained));
+    let is_own = |row: &NodeRow| row.in_settings && layout.in_use().all(|it| it.http != row.http);
+    let servers = layout.nodes.values().filter(|it| it.is_pageserver());
+    let servers = servers.filter(|it| it.state != NodeState::Drained || is_own(it));
     let mut all = BTreeMap::from_iter(servers.map(|it| (it.name.clone(), Vec::new())));
     for tenant in active.0.values() {
         for name in layout.placements.get(&tenant.row.id).into_iter().flat_map(|it| it.attached()) {

@@ -22,31 +22,36 @@ const TENANTS_PER_ROUND: usize = 200;
 /// Each server has tasks of its own, so that one that hangs holds up no other.
 pub async fn forever(fleet: Arc<Fleet>) {
     let mut error_log = RepeatedErrorLog::new("compare the page servers with the database");
-    let (mut tasks, mut before) =
-        (HashMap::<Name, JoinHandle<()>>::new(), Arc::<Active>::default());
+    // Each server's last task, and the rows that it went by.
+    let mut last = HashMap::<Name, (JoinHandle<()>, Arc<Active>)>::new();
     for round in 0usize.. {
-        tasks.retain(|_, task| !task.is_finished());
-        let active = error_log.note(fleet.store.active()).unwrap_or(before.clone());
-        for (number, (name, mut tenants)) in
-            stored_branches::by_server(&fleet, &active).into_iter().enumerate()
-        {
-            let is_full = (round + number).is_multiple_of(1 + tenants.len() / TENANTS_PER_ROUND)
-                || fleet.storage.silent_for(&name).is_some();
-            let is_old = |it: &Arc<ActiveTenant>| {
-                before.0.get(&it.row.name).is_some_and(|old| Arc::ptr_eq(old, it))
-            };
-            tenants.retain(|it| is_full || !is_old(it));
+        let Some(active) = error_log.note(fleet.store.active()) else {
+            tokio::time::sleep(INTERVAL).await;
+            continue;
+        };
+        let servers = stored_branches::by_server(&fleet, &active);
+        last.retain(|name, _| servers.contains_key(name));
+        for (number, (name, mut tenants)) in servers.into_iter().enumerate() {
             tokio::spawn(note_reach(fleet.clone(), name.clone()));
-            let fleet = fleet.clone();
-            tasks.entry(name.clone()).or_insert_with(|| {
-                tokio::spawn(async move {
-                    if let Err(error) = mend(&fleet, &name, &tenants, is_full).await {
-                        tracing::info!("{name} differs from the database for now: {error}");
-                    }
-                })
+            if last.get(&name).is_some_and(|(task, _)| !task.is_finished()) {
+                continue;
+            }
+            let is_due = (round + number).is_multiple_of(1 + tenants.len() / TENANTS_PER_ROUND)
+                || fleet.storage.silent_for(&name).is_some();
+            let before = last.remove(&name).filter(|_| !is_due).map(|(_, rows)| rows);
+            let is_old = |it: &Arc<ActiveTenant>| {
+                let old = before.as_ref().and_then(|rows| rows.0.get(&it.row.name));
+                old.is_some_and(|old| Arc::ptr_eq(old, it))
+            };
+            tenants.retain(|it| !is_old(it));
+            let (fleet, server) = (fleet.clone(), name.clone());
+            let task = tokio::spawn(async move {
+                if let Err(error) = mend(&fleet, &server, &tenants, before.is_none()).await {
+                    tracing::info!("{server} differs from the database for now: {error}");
+                }
             });
+            last.insert(name, (task, active.clone()));
         }
-        before = active;
         tokio::time::sleep(INTERVAL).await;
     }
 }

@@ -41,7 +41,7 @@ pub async fn keep_repairing(fleet: Arc<Fleet>) {
         }
         busy.retain(|_, until| until.is_none_or(|until| until > Instant::now()));
         let Some(active) = error_log.note(fleet.store.active()) else { continue };
-        let mut due = fleet.with_pool(|mut pool| {
+        let due = fleet.with_pool(|mut pool| {
             let layout = fleet.layout();
             let free = active.0.values().filter(|it| !busy.contains_key(&it.row.id));
             let due = free.filter_map(|tenant| {
@@ -53,13 +53,21 @@ pub async fn keep_repairing(fleet: Arc<Fleet>) {
             });
             Vec::from_iter(due)
         });
+        // The commits of a branch that is between two groups wait, so it goes ahead of the limit.
+        let (urgent, mut due): (Vec<_>, Vec<_>) =
+            due.into_iter().partition(|it| is_between_groups(&fleet, &it.0));
         due.sort_by_key(|(tenant, _)| tenant.endpoints.iter().all(|row| !row.should_run));
-        for (tenant, decision) in due.into_iter().take(REPAIRS_AT_A_TIME - tasks.len()) {
+        due.truncate(REPAIRS_AT_A_TIME.saturating_sub(tasks.len()));
+        for (tenant, decision) in urgent.into_iter().chain(due) {
             busy.insert(tenant.row.id, None);
             let fleet = fleet.clone();
             tasks.spawn(async move { (tenant.row.id, !attempt(&fleet, &tenant, decision).await) });
         }
     }
+}
+
+fn is_between_groups(fleet: &Fleet, tenant: &ActiveTenant) -> bool {
+    tenant.branches.iter().any(|it| fleet.layout().home(it.id).moving_to.is_some())
 }
 
 /// Returns false after a failure. A tenant that a request is moving is left to it.
@@ -72,6 +80,7 @@ async fn attempt(fleet: &Fleet, tenant: &ActiveTenant, decision: Option<Decision
         }
     }
     let copies: ApiResult<()> = match decision {
+        _ if is_between_groups(fleet, tenant) => Ok(()),
         Some(decision) => placement::change_copies(fleet, &tenant.row, decision).await,
         None => moves::settle_copies(fleet, &tenant.row).await,
     };
@@ -128,7 +137,7 @@ struct Scale {
 
 impl Scale {
     async fn weigh(&mut self, fleet: &Fleet) -> Weights {
-        let ask = fleet.storage.all_pageservers().into_iter().map(async |(name, server)| {
+        let ask = fleet.storage.all_pageservers().into_iter().map(|(name, server)| async move {
             let load = server.load().timeout(CALL_WAIT).await.ok()?;
             Some((name, (Instant::now(), load)))
         });

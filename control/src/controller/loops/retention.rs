@@ -67,7 +67,7 @@ pub async fn forever(fleet: Arc<Fleet>, holds: Arc<Holds>) {
         if due.is_empty() {
             continue;
         }
-        let ask = async |(name, server): (Name, Pageserver)| {
+        let ask = |(name, server): (Name, Pageserver)| async move {
             (name, server.histories().timeout(CALL_WAIT).await.unwrap_or_default())
         };
         let histories = join_all(fleet.storage.all_pageservers().into_iter().map(ask)).await;

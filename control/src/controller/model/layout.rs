@@ -163,6 +163,15 @@ impl Layout {
         self.in_use().filter(move |it| it.kind.group() == Some(group))
     }
 
+    pub fn is_active(&self, node: &Name) -> bool {
+        self.nodes.get(node).is_some_and(|it| it.state == NodeState::Active)
+    }
+
+    /// Whether the group has a member that stays.
+    pub fn takes_branches(&self, group: &Name) -> bool {
+        self.members(group).any(|it| it.state == NodeState::Active)
+    }
+
     pub fn home(&self, branch: BranchId) -> WalHome {
         self.homes.get(&branch).cloned().unwrap_or_else(|| WalHome::new(default_group()))
     }

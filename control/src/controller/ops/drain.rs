@@ -1,5 +1,6 @@
 //! Emptying a node. A drain is recorded first, so a loop finishes one that was interrupted.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use flint_control::api::Drain;
@@ -10,7 +11,7 @@ use flint_service::{ApiError, ApiResult};
 use super::{endpoints, placement};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, computes, groups, routing, stored_branches, warming};
-use crate::model::{EndpointRow, NodeRow, NodeState};
+use crate::model::{BranchRow, EndpointRow, NodeRow, NodeState, Stage};
 
 /// A request gives up after failing for this long, and a loop goes on.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -80,7 +81,7 @@ pub async fn detach_all(fleet: &Fleet, name: &Name) -> ApiResult<()> {
 }
 
 async fn empty_safekeeper(fleet: &Fleet, name: &Name, group: &Name) -> ApiResult<()> {
-    if fleet.layout().members(group).any(|it| it.state == NodeState::Active) {
+    if fleet.layout().takes_branches(group) {
         groups::settle(fleet, group).await?;
         let is_member = fleet.layout().members(group).any(|it| it.name == *name);
         let stays = || ApiError::unavailable("no other member of its group can take its place");
@@ -88,10 +89,17 @@ async fn empty_safekeeper(fleet: &Fleet, name: &Name, group: &Name) -> ApiResult
     }
     // It is the group's last, so the group goes.
     let is_there = |id| fleet.layout().home(id).groups().any(|it| it == group);
-    for branch in Vec::from_iter(fleet.store.active()?.awake()) {
-        if is_there(branch.id) {
+    let mut branches = BTreeSet::from_iter(fleet.store.active()?.awake().map(|it| it.id));
+    branches.extend(fleet.layout().homes.keys());
+    for id in branches {
+        if is_there(id)
+            && let Some(branch) = fleet.store.branch_by_id(id)?
+        {
+            // Its waking may have been interrupted.
+            stored_branches::wake(fleet, &branch).await?;
             let to = placement::least_loaded_group(fleet).await?;
-            placement::move_branch(fleet, branch, &to).await?;
+            placement::move_branch(fleet, &BranchRow { stage: Stage::Awake, ..branch }, &to)
+                .await?;
         }
     }
     if fleet.layout().homes.values().flat_map(|it| it.groups()).any(|it| it == group) {

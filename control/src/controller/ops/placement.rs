@@ -7,10 +7,14 @@ use flint_control::api::MoveTenant;
 use flint_proto::agent_api::{Name, Role};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult};
+use futures_util::future::{join_all, try_join_all};
 
-use crate::actuate::locks::Lock;
-use crate::actuate::{Fleet, groups, moves};
-use crate::model::{BranchRow, CopyChange, NodeState, Placement, Stage, TenantRow, WalHome};
+use crate::actuate::locks::{Guard, Lock};
+use crate::actuate::{Fleet, computes, groups, moves};
+use crate::model::{
+    BranchRow, CopyChange, EndpointRow, NodeState, Placement, Stage, TenantRow, WalHome,
+    branch_is_gone,
+};
 
 const HEALTH_WAIT: Duration = Duration::from_secs(2);
 /// This is enough for a page server to restart.
@@ -38,7 +42,7 @@ pub async fn place_new(fleet: &Fleet, tenant: TenantId, main: BranchId) -> ApiRe
             break chosen;
         }
     };
-    fleet.set_home(main, Some(WalHome::new(least_loaded_group(fleet).await?)))?;
+    fleet.enter_group(main, WalHome::new(least_loaded_group(fleet).await?))?;
     Ok(fleet
         .update_placement(tenant, |it| *it = Some(Placement { serving, ..Default::default() }))?)
 }
@@ -51,10 +55,13 @@ pub async fn least_loaded_group(fleet: &Fleet) -> ApiResult<Name> {
         let mut loads = BTreeMap::from_iter(open.filter_map(|it| Some((it.kind.group()?, (0, 0)))));
         if loads.len() > 1 {
             for row in active.running().filter(|row| row.role == Role::Primary) {
-                loads.get_mut(&layout.home(row.branch.id).group).map(|load| load.0 += 1);
+                loads
+                    .get_mut(&layout.home(row.branch.id).group)
+                    .into_iter()
+                    .for_each(|it| it.0 += 1);
             }
             for row in active.awake() {
-                loads.get_mut(&layout.home(row.id).group).map(|load| load.1 += 1);
+                loads.get_mut(&layout.home(row.id).group).into_iter().for_each(|it| it.1 += 1);
             }
         }
         BTreeSet::from_iter(loads.into_iter().map(|(group, load)| (load, group.clone())))
@@ -77,7 +84,8 @@ pub async fn change_copies(
     (generation, change): (u64, CopyChange),
 ) -> ApiResult<()> {
     fleet.update_placement(tenant.id, |placement| {
-        let current = placement.as_mut().filter(|it| it.generation == generation);
+        let is_open = change.add.iter().all(|it| fleet.layout().is_active(it));
+        let current = placement.as_mut().filter(|it| it.generation == generation && is_open);
         current.map(|it| it.change = Some(change))
     })?;
     moves::settle_copies(fleet, tenant).await
@@ -129,6 +137,11 @@ pub async fn move_tenant(fleet: &Fleet, tenant: &TenantRow, request: MoveTenant)
         let change = CopyChange { add: Some(to.clone()), remove };
         change_copies(fleet, tenant, (generation, change)).await?;
     }
+    if !fleet.layout().placement(tenant.id).serving.contains(&to) {
+        return Err(ApiError::conflict(format!(
+            "\"{to}\" or the tenant has just changed; try again"
+        )));
+    }
     Ok(fleet.update_placement(tenant.id, |it| {
         it.iter_mut().for_each(|it| it.chosen = Some(to.clone()))
     })?)
@@ -137,7 +150,7 @@ pub async fn move_tenant(fleet: &Fleet, tenant: &TenantRow, request: MoveTenant)
 /// Returns once the branch's WAL is in that group of safekeepers alone.
 pub async fn move_branch(fleet: &Fleet, branch: &BranchRow, to: &Name) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Move(branch.tenant_id)).await?;
-    if !fleet.layout().members(to).any(|it| it.state == NodeState::Active) {
+    if !fleet.layout().takes_branches(to) {
         return Err(ApiError::not_found(format!("there is no group of safekeepers \"{to}\"")));
     }
     if branch.stage != Stage::Awake {
@@ -153,17 +166,50 @@ pub async fn move_branch(fleet: &Fleet, branch: &BranchRow, to: &Name) -> ApiRes
     }
     // The branch stands still until the move is done, so whatever that needs is checked first.
     groups::members(fleet, to).await?;
-    fleet.storage.known_status(branch.id).await?;
     fleet
         .storage
         .change_wal(branch.id, "offload the WAL", |it| it.offload(Default::default()))
         .await?;
-    for row in fleet.store.endpoints_on(branch.id)?.iter().filter(|row| row.should_run) {
-        let _lock = fleet.locks.lock(Lock::Endpoint(row.key())).await?;
-        fleet.agents.status(row).await?;
+    let locks = lock_endpoints(fleet, branch).await?;
+    let mut rows = fleet.store.endpoints_on(branch.id)?;
+    rows.retain(|row| row.should_run && row.role != Role::Reader);
+    try_join_all(rows.iter().map(|row| fleet.agents.status(row))).await?;
+    let purge_lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
+    fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?;
+    fleet.enter_group(
+        branch.id,
+        WalHome { serial: home.serial + 1, moving_to: Some(to.clone()), ..home },
+    )?;
+    drop(purge_lock);
+    let finish = async {
+        moves::hand_over(fleet, branch).await?;
+        let tell =
+            async |row: &EndpointRow| computes::settle(fleet, &row.agent, &row.key(), false).await;
+        // Whatever fails here is tried again below.
+        let _ = tokio::join!(
+            join_all(rows.iter().map(tell)),
+            moves::tell_pageservers(fleet, &branch.tenant)
+        );
+        drop(locks);
+        moves::settle_home(fleet, branch).await
+    };
+    finish
+        .await
+        .map_err(|error| error.context("the move is recorded, and will be finished once it can"))
+}
+
+/// An endpoint that is stopping or starting could not be given new addresses. A promotion locks two
+/// in an order of its own, so this waits while holding none.
+async fn lock_endpoints<'a>(fleet: &'a Fleet, branch: &BranchRow) -> ApiResult<Vec<Guard<'a>>> {
+    let started = Instant::now();
+    while started.elapsed() < OUTAGE_WAIT {
+        let rows = fleet.store.endpoints_on(branch.id)?;
+        if let Some(locks) =
+            rows.iter().map(|it| fleet.locks.try_lock(Lock::Endpoint(it.key()))).collect()
+        {
+            return Ok(locks);
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
     }
-    let home = WalHome { serial: home.serial + 1, moving_to: Some(to.clone()), ..home };
-    fleet.set_home(branch.id, Some(home))?;
-    let later = "the move is recorded, and will be finished once it can";
-    moves::settle_home(fleet, branch).await.map_err(|error| error.context(later))
+    Err(ApiError::unavailable("one of the branch's endpoints is being started or stopped"))
 }

@@ -169,12 +169,8 @@ impl<'a> Pool<'a> {
     pub fn balance(mut self) -> Vec<(TenantId, CopyChange)> {
         let usable = self.servers.values().filter(|it| it.takes_copies());
         let (count, sum) = usable.fold((0.0, 0.0), |(n, sum), it| (n + 1.0, sum + it.weight));
-        let mut tenants = Vec::from_iter(
-            self.layout
-                .placements
-                .iter()
-                .filter_map(|(id, it)| it.is_settled().then(|| (self.weight_of(*id), *id, it))),
-        );
+        let settled = self.layout.placements.iter().filter(|(_, it)| it.is_settled());
+        let mut tenants = Vec::from_iter(settled.map(|(id, it)| (self.weight_of(*id), *id, it)));
         tenants.sort_by(|a, b| b.0.total_cmp(&a.0));
         let mut moves = Vec::new();
         let mut lightest = self.lightest();

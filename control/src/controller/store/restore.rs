@@ -31,6 +31,12 @@ impl Store {
         for branch in self.with(|db| branches::load(db, "b.stage < ?", [Stage::Awake as u8]))? {
             if with_wal.binary_search(&branch.id.to_string()).is_ok() {
                 self.raise_stage(branch.id, Stage::Awake)?;
+                let beside_base = "INSERT OR IGNORE INTO wal_homes
+                    SELECT ?, json_object('group', home ->> 'group', 'serial', 0) FROM wal_homes WHERE branch = ?";
+                self.change(
+                    beside_base,
+                    [Some(branch.id), branch.base].map(|it| it.map(|id| id.to_string())),
+                )?;
             }
         }
         Ok(())
