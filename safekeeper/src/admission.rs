@@ -213,7 +213,7 @@ impl Admission {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::membership::tests::membership;
+    use crate::testing::membership;
 
     fn status(term: u64, index: u64) -> LogStatus {
         let last = Some(openraft::testing::log_id::<Types>(1, 1, index));

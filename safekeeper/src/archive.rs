@@ -3,6 +3,7 @@
 //! ```text
 //! v1/wal/BRANCH/segments/NAME         a whole segment
 //! v1/wal/BRANCH/tails/EPOCH-END-REST  all that a group needs to continue the branch from END
+//! v1/wal/BRANCH/stems/END             the whole megabytes of the segment in which a tail ends
 //! ```
 //!
 //! Each object is a head followed by pieces of WAL. Every piece is compressed and checked by
@@ -10,6 +11,9 @@
 //!
 //! An object's name fixes its WAL, so any number of members can upload at once. A tail is
 //! written after all the segments before its own, and deleted only for a later tail.
+//!
+//! A tail holds only the WAL after its stem, which is written before it. The tails of a branch that
+//! writes slowly share a stem, so each costs under a megabyte however full the segment is.
 
 use std::ops::Range;
 
@@ -29,7 +33,9 @@ use crate::checksums::{CHUNK_BYTES, chunk_start};
 /// A segment's head has its branch, its start, its pieces, and the length to which it is padded.
 const SEGMENT: Format = Format::new("offloaded segment", *b"FLWS").with_upgrades(&[PLAIN_SEGMENT]);
 /// A tail's head has the origin of a branch that would begin where it ends, and its pieces.
-const TAIL: Format = Format::new("offloaded tail", *b"FLWT").with_upgrades(&[PLAIN_TAIL]);
+/// From version 3, the pieces may begin where a stem ends. A stem has the format of a segment.
+const TAIL: Format =
+    Format::new("offloaded tail", *b"FLWT").with_upgrades(&[PLAIN_TAIL, |body| Ok(body.to_vec())]);
 /// In version 1, a segment's chunks follow a head of 512 bytes, and are not compressed.
 const PLAIN_SEGMENT: Upgrade = |body| {
     convert(body, |(branch, start, sums): (BranchId, Lsn, Vec<u32>)| {
@@ -43,6 +49,7 @@ const PLAIN_TAIL: Upgrade = |body| {
         (it, vec![Piece::plain(it.start - it.prefix, it.prefix_checksum)])
     })
 };
+const STEM_STEP_BYTES: u64 = 1 << 20;
 const HEAD_BYTES_MAX: u64 = 1024;
 const READ_PIECES_MAX: usize = 4;
 const ZSTD_LEVEL: i32 = 1;
@@ -91,6 +98,11 @@ pub struct Archive<'a> {
 #[error("the object store does not have it; WAL from before a tenant's history is removed")]
 pub struct Removed;
 
+/// Where the stem of a tail that ends at `end` ends. At a segment's start, the tail has no stem.
+pub fn stem_end(end: Lsn) -> Lsn {
+    Lsn::new(end.get() / STEM_STEP_BYTES * STEM_STEP_BYTES)
+}
+
 pub async fn branches(objects: &Objects) -> anyhow::Result<Vec<BranchId>> {
     Ok(objects.list("v1/wal").await?.iter().filter_map(|name| name.parse().ok()).collect())
 }
@@ -112,6 +124,14 @@ impl Archive<'_> {
 
     fn tail_path(&self, tail: Tail) -> String {
         format!("{}/{}", Tail::folder(self.branch), tail.name())
+    }
+
+    fn stem_folder(&self) -> String {
+        format!("v1/wal/{}/stems", self.branch)
+    }
+
+    fn stem_path(&self, end: Lsn) -> String {
+        format!("{}/{:016X}", self.stem_folder(), end.get())
     }
 
     pub async fn delete(&self) -> anyhow::Result<()> {
@@ -161,10 +181,13 @@ impl Archive<'_> {
         self.objects.put(path, object).await
     }
 
+    /// Uploads a whole segment, or a stem.
     pub async fn put_segment(&self, start: Lsn, wal: Bytes) -> anyhow::Result<()> {
-        assert_eq!((start.segment_offset(), wal.len()), (0, SEGMENT_SIZE));
-        let head = |pieces| SEGMENT.encode(&(self.branch, start, pieces, 0usize));
-        self.put(&self.segment_path(start), wal, head).await
+        let end = start + wal.len() as u64;
+        assert_eq!((start.segment_offset(), stem_end(end)), (0, end));
+        let path =
+            if wal.len() == SEGMENT_SIZE { self.segment_path(start) } else { self.stem_path(end) };
+        self.put(&path, wal, |pieces| SEGMENT.encode(&(self.branch, start, pieces, 0usize))).await
     }
 
     async fn get(&self, path: &str, range: Range<u64>) -> anyhow::Result<Bytes> {
@@ -172,22 +195,31 @@ impl Archive<'_> {
     }
 
     async fn segment_head(&self, lsn: Lsn) -> anyhow::Result<Head> {
-        let (path, start) = (self.segment_path(lsn), lsn.segment_start());
+        let start = lsn.segment_start();
+        self.head_of(self.segment_path(lsn), start..start + SEGMENT_SIZE as u64).await
+    }
+
+    async fn stem_head(&self, end: Lsn) -> anyhow::Result<Head> {
+        self.head_of(self.stem_path(end), end.segment_start()..end).await
+    }
+
+    async fn head_of(&self, path: String, wal: Range<Lsn>) -> anyhow::Result<Head> {
         let read = async { SEGMENT.decode(&self.get(&path, 0..HEAD_BYTES_MAX).await?) };
         let ((of, at, pieces, padded), length): ((BranchId, Lsn, _, usize), _) =
             read.await.with_context(|| format!("cannot read {path}"))?;
-        ensure!((of, at) == (self.branch, start), "{path} has {at} of branch {of}");
-        let (wal, offset) = (start..start + SEGMENT_SIZE as u64, length.max(padded) as u64);
-        Ok(Head { path, wal, offset, pieces })
+        ensure!((of, at) == (self.branch, wal.start), "{path} has {at} of branch {of}");
+        Ok(Head { path, wal, offset: length.max(padded) as u64, pieces })
     }
 
     async fn tail_head(&self, tail: Tail) -> anyhow::Result<(WalOrigin, Head)> {
         let path = self.tail_path(tail);
         let read = async { TAIL.decode(&self.get(&path, 0..HEAD_BYTES_MAX).await?) };
-        let ((origin, pieces), length): ((WalOrigin, _), _) =
+        let ((origin, pieces), length): ((WalOrigin, Vec<Piece>), _) =
             read.await.with_context(|| format!("cannot read {path}"))?;
-        let wal = origin.prefix..origin.start;
-        ensure!(wal == (tail.end.segment_start()..tail.end), "{path} ends at {}", wal.end);
+        let bytes = pieces.iter().map(|piece| piece.wal_bytes).sum();
+        let wal = Lsn::new(origin.start.get().saturating_sub(bytes))..origin.start;
+        let starts = [tail.end.segment_start(), stem_end(tail.end)];
+        ensure!(starts.contains(&wal.start) && wal.end == tail.end, "{path} has {wal:?}");
         Ok((origin, Head { path, wal, offset: length as u64, pieces }))
     }
 
@@ -198,7 +230,10 @@ impl Archive<'_> {
         let tail = self.newest_tail().await.with_context(failed)?.filter(|tail| lsn < tail.end);
         match tail.with_context(|| format!("no tail of branch {} reaches {lsn}", self.branch))? {
             tail if lsn < tail.end.segment_start() => self.segment_head(lsn).await,
-            tail => Ok(self.tail_head(tail).await?.1),
+            tail => match self.tail_head(tail).await?.1 {
+                head if lsn < head.wal.start => self.stem_head(head.wal.start).await,
+                head => Ok(head),
+            },
         }
     }
 
@@ -261,21 +296,43 @@ impl Archive<'_> {
         Ok(Tail::newest(&self.objects.list(&Tail::folder(self.branch)).await?))
     }
 
-    /// Uploads a tail. `origin` describes a branch that would begin where this one ends.
+    /// Whether this tail is stored, and has the stem that a tail up to `end` needs.
+    pub async fn shares_stem(&self, tail: Tail, end: Lsn) -> bool {
+        stem_end(tail.end) == stem_end(end)
+            && self.tail_head(tail).await.is_ok_and(|(_, head)| head.wal.start == stem_end(end))
+    }
+
+    /// Uploads a tail, after its stem. `origin` describes a branch that would begin where this one ends.
     pub async fn put_tail(&self, tail: Tail, origin: WalOrigin, wal: Bytes) -> anyhow::Result<()> {
         self.put(&self.tail_path(tail), wal, |pieces| TAIL.encode(&(origin, pieces))).await
     }
 
     pub async fn delete_tails_before(&self, tail: Tail) -> anyhow::Result<()> {
         let names = self.objects.list(&Tail::folder(self.branch)).await?;
-        for older in names.iter().filter_map(|name| Tail::parse(name)).filter(|old| *old < tail) {
-            self.objects.delete(&self.tail_path(older)).await?;
+        let older = names.iter().filter_map(|name| Tail::parse(name)).filter(|old| *old < tail);
+        if older.clone().any(|old| stem_end(old.end) < stem_end(tail.end)) {
+            for name in self.objects.list(&self.stem_folder()).await? {
+                let end = u64::from_str_radix(&name, 16).ok().map(Lsn::new);
+                if let Some(end) = end.filter(|end| *end < stem_end(tail.end)) {
+                    self.objects.delete(&self.stem_path(end)).await?;
+                }
+            }
+        }
+        for old in older {
+            self.objects.delete(&self.tail_path(old)).await?;
         }
         Ok(())
     }
 
+    /// Returns the WAL from the start of the tail's segment.
     pub async fn get_tail(&self, tail: Tail) -> anyhow::Result<(WalOrigin, Bytes)> {
         let (origin, head) = self.tail_head(tail).await?;
-        Ok((origin, self.read_whole(head).await?))
+        let mut wal = match head.wal.start > origin.prefix {
+            true => Vec::from(self.read_whole(self.stem_head(head.wal.start).await?).await?),
+            false => Vec::new(),
+        };
+        wal.extend_from_slice(&self.read_whole(head).await?);
+        let prefix_checksum = tokio::task::block_in_place(|| crc32c::crc32c(&wal));
+        Ok((WalOrigin { prefix_checksum, ..origin }, wal.into()))
     }
 }

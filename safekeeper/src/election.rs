@@ -86,7 +86,7 @@ impl ElectionTimer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::membership::tests::membership;
+    use crate::testing::membership;
 
     #[test]
     fn neither_a_stall_of_its_own_nor_a_short_one_of_the_leaders_raft_makes_a_follower_stand() {

@@ -34,7 +34,7 @@ const TAG_ANSWER: u8 = b'q';
 
 /// This outlasts the pause between heartbeats. It is a third of what the followers promise, so their
 /// clocks may run nearly three times as fast as the leader's.
-const LEASE: Duration = Duration::from_millis(80);
+pub const LEASE: Duration = Duration::from_millis(80);
 const _: () = assert!(3 * LEASE.as_millis() <= crate::raft::VOTE_LEASE.as_millis());
 /// A leader whose quorum does not answer in this time may have been replaced.
 const QUORUM_WAIT: Duration = Duration::from_millis(650);

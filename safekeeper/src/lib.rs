@@ -37,6 +37,8 @@ mod seats;
 mod segments;
 mod shares;
 mod silence;
+#[cfg(test)]
+mod simulation;
 mod slots;
 mod snapshot;
 mod space;

@@ -4,7 +4,7 @@
 //! log writes everything since into the segment files again. Large appends are `deferred`.
 
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::io;
 use std::path::Path;

@@ -99,6 +99,7 @@ pub struct Member {
     pub obstacle: parking_lot::Mutex<Option<String>>,
     /// How often the scrubber has found damage that it could not repair.
     pub unrepaired: AtomicU64,
+    founds_nothing: bool,
     log: LogReader,
     usage: Usage,
     regrouping: Regrouping,
@@ -176,6 +177,7 @@ impl Member {
             is_removed: false.into(),
             obstacle: None.into(),
             unrepaired: AtomicU64::new(0),
+            founds_nothing: founders.is_empty(),
             log: reader,
             usage: Usage::default(),
             regrouping: Regrouping::default(),
@@ -206,6 +208,17 @@ impl Member {
         let addresses = self.peers.addresses(effective.membership());
         let address = self.peers.own.address.clone();
         Report { log, leads, effective, committed, address, addresses }
+    }
+
+    /// Fails while this member belongs to no group, so that its clients try another at once.
+    fn check_belonging(&self) -> Result<(), Unavailable> {
+        if self.is_removed.load(Ordering::Relaxed) {
+            Err(Unavailable::Removed)
+        } else if self.founds_nothing && self.admission.floor().is_none() {
+            Err(Unavailable::NotJoined)
+        } else {
+            Ok(())
+        }
     }
 
     /// Why this member serves nobody.
@@ -252,7 +265,7 @@ impl Member {
 
     /// Keeps a client for a moment during an election, which this member may be about to win.
     pub async fn await_election(&self) {
-        if !self.is_removed.load(Ordering::Relaxed) {
+        if self.check_belonging().is_ok() {
             timeout(ELECTION_WAIT, self.hears_leader.subscribe().wait_for(|it| *it)).await.ok();
         }
     }
@@ -321,7 +334,8 @@ impl Member {
     async fn ask_leader(&self, call: Call, wait: Duration) -> Result<Answer, Unavailable> {
         let mut metrics = self.raft.server_metrics();
         let attempts = async {
-            while !self.is_removed.load(Ordering::Relaxed) {
+            loop {
+                self.check_belonging()?;
                 let leader = metrics.borrow_watched().current_leader;
                 let answer = match leader.and_then(|id| self.peers.get(id)) {
                     // A leader that is frozen or cut off leaves its connections open.
@@ -338,7 +352,6 @@ impl Member {
                     sleep(RETRY_PAUSE).await;
                 }
             }
-            Err(Unavailable::Removed)
         };
         let late = |_| Unavailable::NoAnswer(format!("no quorum within {wait:?}"));
         timeout(wait, attempts).await.map_err(late)?

@@ -100,18 +100,9 @@ pub fn next_step(
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use super::*;
-
-    pub fn addresses(ids: &[MemberId]) -> Addresses {
-        ids.iter().map(|id| (*id, format!("host:{id}"))).collect()
-    }
-
-    pub fn membership(configs: &[&[MemberId]], learners: &[MemberId]) -> Membership {
-        let nodes = to_nodes(addresses(&[&configs.concat(), learners].concat()));
-        Membership::new(configs.iter().map(|it| it.iter().copied().collect()).collect(), nodes)
-            .unwrap()
-    }
+    use crate::testing::{addresses, membership};
 
     #[test]
     fn a_voter_is_replaced_through_a_learner_and_never_at_the_cost_of_the_quorum() {

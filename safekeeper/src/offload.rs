@@ -1,7 +1,7 @@
 //! Copying WAL to the object store, and trimming what is there and no page server still needs.
 
-use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use flint_pg::wal::SEGMENT_SIZE;
 use flint_proto::BranchId;
 use flint_proto::safekeeper_api::Tail;
 use flint_service::RepeatedErrorLog;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Mutex;
 
 use crate::archive;
@@ -22,6 +23,8 @@ use crate::reader::WalSources;
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 /// A round uploads no more of one branch than this, so that a backlog delays no other's tail.
 const ROUND_SEGMENTS_MAX: u64 = 8;
+/// Most of the time for a branch that writes little is spent waiting for the object store.
+const BRANCHES_AT_ONCE: usize = 16;
 /// A round spends about this long on each kind of work for idle branches, which can be thousands.
 const ROUND_IDLE_WORK_MAX: Duration = Duration::from_millis(200);
 /// A branch that has been quiet for a round gets a tail if it has this much WAL beyond its last.
@@ -66,7 +69,7 @@ pub struct Offloader {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OffloadScope {
-    /// Whole segments, and the tails that are due. Each tail can be 16 MB, so not all are.
+    /// Whole segments, and the tails that are due. A tail can need a stem of 15 MB, so not all are.
     WhatIsDue(OffloadSettings),
     Everything {
         at_rest: bool,
@@ -116,12 +119,17 @@ impl Offloader {
 
     /// Deletes are apart from uploads, so that one which fails neither delays nor repeats any.
     async fn delete_leftovers(&mut self) -> anyhow::Result<()> {
-        for (id, stored) in self.stored.iter_mut().flatten() {
-            if let Some(tail) = stored.tail.filter(|_| stored.has_older_tails) {
-                self.sources.archive(*id).delete_tails_before(tail).await?;
+        let sources = &self.sources;
+        let due = self.stored.iter_mut().flatten().filter(|(_, stored)| stored.has_older_tails);
+        let deletes = due.map(|(id, stored)| async move {
+            if let Some(tail) = stored.tail {
+                sources.archive(*id).delete_tails_before(tail).await?;
                 stored.has_older_tails = false;
             }
-        }
+            anyhow::Ok(())
+        });
+        let deletes = stream::iter(Vec::from_iter(deletes)).buffer_unordered(BRANCHES_AT_ONCE);
+        deletes.try_collect::<()>().await?;
         for id in self.gone.clone() {
             self.sources.archive(id).delete().await?;
             self.gone.remove(&id);
@@ -139,34 +147,39 @@ impl Offloader {
         self.gone.extend(known.into_iter().filter(|id| handles.is_deleted(*id)));
         all.retain(|id, known| handles.get(*id).is_some_and(|it| it.serial == known.serial));
 
-        let (mut outcome, mut listing_time) = (Ok(()), Duration::ZERO);
-        for (id, handle) in handles.all() {
-            let archive = self.sources.archive(id);
-            let stored = match all.entry(id) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(unknown) => {
-                    // A new leader must not list every idle branch before it serves the busy ones.
-                    let can_wait = matches!(scope, OffloadScope::WhatIsDue(_));
-                    if can_wait && listing_time > ROUND_IDLE_WORK_MAX && handle.bytes_on_disk() == 0
-                    {
-                        continue;
-                    }
-                    let started = Instant::now();
-                    let listed = Uploaded::list(&self.sources, id, &handle).await?;
-                    listing_time += started.elapsed();
-                    unknown.insert(listed)
-                }
-            };
-            if let Err(error) = stored.extend(&self.sources, id, &handle, scope).await
-                && !handle.is_withdrawn()
-            {
-                if archive.newest_tail().await.is_err() {
-                    return Err(error);
-                }
-                outcome = Err(error);
-            }
+        // A new leader must not list every idle branch before it serves the busy ones.
+        let (sources, started) = (&self.sources, Instant::now());
+        let mut unknown = handles.all();
+        unknown.retain(|(id, _)| !all.contains_key(id));
+        let can_wait = |handle: &BranchHandle| {
+            matches!(scope, OffloadScope::WhatIsDue(_))
+                && started.elapsed() > ROUND_IDLE_WORK_MAX
+                && handle.bytes_on_disk() == 0
+        };
+        let listings = unknown.into_iter().map(|(id, handle)| async move {
+            anyhow::Ok(match can_wait(&handle) {
+                true => None,
+                false => Some((id, Uploaded::list(sources, id, &handle).await?)),
+            })
+        });
+        let mut listings =
+            stream::iter(Vec::from_iter(listings)).buffer_unordered(BRANCHES_AT_ONCE);
+        while let Some(listed) = listings.try_next().await? {
+            all.extend(listed);
         }
-        outcome
+
+        // The inner error is the branch's own, and the outer one an outage.
+        let uploads = all.iter_mut().map(|(&id, stored)| async move {
+            let handle = handles.get(id).filter(|it| it.serial == stored.serial);
+            let Some(handle) = handle else { return Ok(Ok(())) };
+            match stored.extend(sources, id, &handle, scope).await {
+                Err(_) if handle.is_withdrawn() => Ok(Ok(())),
+                Err(error) if sources.archive(id).newest_tail().await.is_err() => Err(error),
+                outcome => Ok(outcome),
+            }
+        });
+        let uploads = stream::iter(Vec::from_iter(uploads)).buffer_unordered(BRANCHES_AT_ONCE);
+        uploads.try_collect::<Vec<_>>().await?.into_iter().collect()
     }
 
     /// Trims the WAL that both the object store and every page server's disk have. Otherwise a page
@@ -269,8 +282,7 @@ impl Uploaded {
         self.has_backlog = false;
         while self.segments_end < round_end {
             let segment = self.segments_end..self.segments_end + SEGMENT_SIZE as u64;
-            let wal = sources.reader(id, handle.clone()).read_all(segment.clone()).await?;
-            sources.archive(id).put_segment(segment.start, wal).await?;
+            put_segment(sources, id, handle, segment.clone()).await?;
             self.segments_end = segment.end;
         }
         self.has_backlog = round_end < now.end.segment_start();
@@ -286,7 +298,7 @@ impl Uploaded {
             || !self.has_backlog && [handle.origin.epoch, ended_epoch].contains(&now.epoch);
         let tail = Tail { epoch: now.epoch, end: now.end, at_rest };
         if Some(tail) > self.tail && self.is_due(tail, handle, scope) {
-            put_tail(sources, id, handle, now, tail).await?;
+            put_tail(sources, id, handle, now, tail, self.tail).await?;
             (self.tail, self.tail_written, self.has_older_tails) =
                 (Some(tail), Instant::now(), true);
         }
@@ -308,21 +320,46 @@ impl Uploaded {
     }
 }
 
+/// Uploads a segment or a stem. They take turns, because each is held in memory twice.
+async fn put_segment(
+    sources: &WalSources,
+    id: BranchId,
+    handle: &Arc<BranchHandle>,
+    range: Range<Lsn>,
+) -> anyhow::Result<()> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let _turn = TURN.lock().await;
+    let wal = sources.reader(id, handle.clone()).read_all(range.clone()).await?;
+    sources.archive(id).put_segment(range.start, wal).await
+}
+
+/// `earlier` is a stored tail whose stem may do for this one too.
 async fn put_tail(
     sources: &WalSources,
     id: BranchId,
     handle: &Arc<BranchHandle>,
     at: WalPosition,
     tail: Tail,
+    earlier: Option<Tail>,
 ) -> anyhow::Result<()> {
     assert_eq!(tail.end, at.end);
-    let wal = sources.reader(id, handle.clone()).read_all(at.end.segment_start()..at.end).await?;
+    let stem = at.end.segment_start()..archive::stem_end(at.end);
+    let has_stem = match earlier {
+        _ if stem.is_empty() => true,
+        Some(earlier) => sources.archive(id).shares_stem(earlier, at.end).await,
+        None => false,
+    };
+    if !has_stem {
+        put_segment(sources, id, handle, stem.clone()).await?;
+    }
+    let wal = sources.reader(id, handle.clone()).read_all(stem.end..at.end).await?;
     let origin = WalOrigin {
         prefix: at.end.segment_start(),
         epoch: tail.epoch,
         last_record: at.last_record,
         start: at.end,
-        prefix_checksum: tokio::task::block_in_place(|| crc32c::crc32c(&wal)),
+        // It is worked out when the tail is read with its stem.
+        prefix_checksum: 0,
         ..handle.origin
     };
     sources.archive(id).put_tail(tail, origin, wal).await
@@ -340,7 +377,7 @@ pub async fn check_tail(
         && !handle.is_withdrawn()
         && !sources.handles.is_deleted(id)
     {
-        put_tail(sources, id, handle, at, tail).await?;
+        put_tail(sources, id, handle, at, tail, None).await?;
         if !error.is::<archive::Removed>() {
             tracing::warn!("{error:#}; repaired it from another copy");
         }

@@ -155,7 +155,7 @@ async fn answer_requests(
                 if let Some(peer) = member.peers.get(from) {
                     peer.has_readers.store(report.streams > 0, Ordering::Relaxed);
                 }
-                member.feedback.receive(report);
+                member.feedback.receive(*report);
                 if let Some(streams) = streams {
                     member.standbys.receive(from, streams);
                 }

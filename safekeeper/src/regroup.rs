@@ -7,14 +7,15 @@ use anyhow::{Context, bail, ensure};
 use flint_objects::Objects;
 use flint_proto::safekeeper_api::Members;
 use openraft::async_runtime::WatchReceiver;
+use openraft::storage::RaftStateMachine;
 use openraft::type_config::TypeConfigExt;
-use openraft::{ChangeMembers, EntryPayload, Precondition, RaftMetrics};
+use openraft::{ChangeMembers, EntryPayload, Precondition, RaftMetrics, RaftTypeConfig};
 use parking_lot::Mutex;
 
 use crate::machine::Raft;
 use crate::membership::{Addresses, Step, is_voter, next_step, to_nodes};
 use crate::peer::Peers;
-use crate::raft::{MemberId, Types};
+use crate::raft::MemberId;
 use crate::roster;
 
 /// A member counts as caught up if it gets all that is committed within this time.
@@ -105,14 +106,17 @@ impl Regrouping {
 }
 
 /// The wanted members that answer a message sent from now on, and have all that is committed now.
-async fn ready(raft: &Raft, wanted: &Addresses) -> BTreeSet<MemberId> {
-    let (since, committed) = (Types::now(), raft.metrics().borrow_watched().local_committed);
-    let is_ready = |now: &RaftMetrics<Types>, id: &MemberId| {
+pub async fn ready<C: RaftTypeConfig<NodeId = MemberId>>(
+    raft: &openraft::Raft<C, impl RaftStateMachine<C>>,
+    wanted: &Addresses,
+) -> BTreeSet<MemberId> {
+    let (since, committed) = (C::now(), raft.metrics().borrow_watched().local_committed.clone());
+    let is_ready = |now: &RaftMetrics<C>, id: &MemberId| {
         let answered = now.heartbeat.as_ref().and_then(|all| *all.get(id)?);
-        let matched = now.replication.as_ref().and_then(|all| *all.get(id)?);
+        let matched = now.replication.as_ref().and_then(|all| all.get(id)?.clone());
         *id == now.id || answered.is_some_and(|at| at.into_inner() >= since) && matched >= committed
     };
-    let all_are = |now: &RaftMetrics<Types>| wanted.keys().all(|id| is_ready(now, id));
+    let all_are = |now: &RaftMetrics<C>| wanted.keys().all(|id| is_ready(now, id));
     raft.wait(Some(CATCH_UP_WAIT)).metrics(all_are, "catching up").await.ok();
     let now = raft.metrics().borrow_watched().clone();
     wanted.keys().copied().filter(|id| is_ready(&now, id)).collect()

@@ -65,7 +65,7 @@ async fn report_feedback(member: Arc<Member>, peer: Arc<Peer>) {
         }
         let report = member.feedback.take_report(&changes, is_whole);
         let standbys = is_whole.then(|| member.standbys.own());
-        peer.request::<()>(Request::Feedback(report, standbys)).await.ok();
+        peer.request::<()>(Request::Feedback(report.into(), standbys)).await.ok();
         sleep(REPORT_PAUSE).await;
         timeout(next_whole - Instant::now(), changes.wait()).await.ok();
     }
@@ -127,13 +127,15 @@ pub async fn watch_for_removal(member: &Member) -> anyhow::Result<()> {
     let mut hears_leader = member.hears_leader.subscribe();
     loop {
         hears_leader.wait_for(|hears| !hears).await?;
-        let (own, others) = (member.report().await, member.peers.survey().await);
+        let (others, own) = (member.peers.survey().await, member.report().await);
         if is_removed(member.id, &own, member.admission.floor(), others.values().flatten()) {
             tracing::info!("this member has been removed from its group, and can be stopped");
             member.is_removed.store(true, Ordering::Relaxed);
             member.in_touch.send_replace(false);
             // It may be added again.
-            hears_leader.wait_for(|hears| *hears).await?;
+            let mut metrics = member.raft.server_metrics();
+            let known = own.effective.log_id();
+            metrics.wait_until(|now| now.membership_config.log_id() != known).await?;
             member.is_removed.store(false, Ordering::Relaxed);
         }
         timeout(SURVEY_PAUSE, hears_leader.wait_for(|hears| *hears)).await.ok();

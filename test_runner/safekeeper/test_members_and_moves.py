@@ -33,6 +33,8 @@ def test_group_of_one_grows_loses_its_founders_disk_and_shrinks_to_another(branc
     branch.push(pusher, wal.ends[1000])
     second, third = group.add(), group.add()
     wait_until(lambda: "no group has added" in outage(third), "a reason")
+    with pytest.raises(ServerError, match="57P03.*has not joined"):
+        Reader(third, branch.id)
     identity = third.call("GET", "/v1/identity").json()
     assert identity == {"id": 3, "raft": third.raft, "group": None}
     first.set_members([first, second, third])

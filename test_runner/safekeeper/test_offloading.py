@@ -124,13 +124,29 @@ def test_an_idle_branch_leaves_the_log_and_wakes_without_the_object_store(new_gr
     branch.assert_served_by(member)
 
 
-def test_a_damaged_tail_does_not_become_the_only_copy(new_group, wal):
+def test_tails_share_a_stem_from_which_the_branch_is_restored(branch, wal):
+    member, pusher = branch.new_primary()
+    stems = []
+    for end in wal.ends[5], wal.ends[10], wal.record_longer_than(3000000)[1]:
+        branch.push(pusher, end)
+        member.call("POST", "/v1/offload")
+        newest = offloaded(branch, "stems")[-1]
+        stems.append((newest.name, newest.stat().st_mtime_ns))
+    assert stems[0] == stems[1] != stems[2]
+    wait_until(lambda: offloaded(branch, "stems") == [newest], "the older stem to go")
+    member.wipe()
+    member.start().call("POST", f"/v1/branches/{branch.id}/restore")
+    branch.assert_served_by(member, end)
+
+
+@pytest.mark.parametrize("part", ["tails", "stems"])
+def test_a_damaged_tail_does_not_become_the_only_copy(new_group, wal, part):
     group = new_group(1).start()
     group.allow_log("is damaged.* repaired it")
     branch = Branch.create(group, wal)
     [member] = group.members
     member.stop()
-    damage(*offloaded(branch, "tails"))
+    damage(*offloaded(branch, part))
     group.flags.append(SOON_IDLE)
     member.start()
     wait_until_files_go(branch)
@@ -142,14 +158,15 @@ def test_a_segment_of_a_lost_history_is_not_served(new_group, wal, other_wal):
     lost = Branch.create(group, wal)
     [member] = group.members
     member.call("POST", "/v1/offload")
-    [tail] = offloaded(lost, "tails")
-    first_tail = tail.read_bytes()
+    earlier = {it: it.read_bytes() for it in offloaded(lost, "tails") + offloaded(lost, "stems")}
     lost.push(lost.new_primary()[1], wal.end)
     member.call("POST", "/v1/offload")
     member.wipe()
     for later in offloaded(lost, "tails"):
         later.unlink()
-    tail.write_bytes(first_tail)
+    for path, contents in earlier.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(contents)
 
     member.start().call("POST", f"/v1/branches/{lost.id}/restore")
     branch = Branch(group, other_wal, lost.tenant, lost.id)

@@ -11,9 +11,9 @@ use crate::branch::{Action, Rejection, WalOrigin, WalPosition};
 use crate::snapshot::FORMAT;
 use crate::testing::repeatable;
 
-const BRANCH: BranchId = BranchId::from_bytes([1; 16]);
-const FIRST: Lsn = Lsn::of_segment(1);
-const ORIGIN: WalOrigin = WalOrigin {
+pub const BRANCH: BranchId = BranchId::from_bytes([1; 16]);
+pub const FIRST: Lsn = Lsn::of_segment(1);
+pub const ORIGIN: WalOrigin = WalOrigin {
     tenant: TenantId::from_bytes([2; 16]),
     system_id: 3,
     first: FIRST,
@@ -24,7 +24,7 @@ const ORIGIN: WalOrigin = WalOrigin {
     prefix_checksum: 0,
 };
 
-fn command(action: Action) -> Command {
+pub fn command(action: Action) -> Command {
     Command { branch: BRANCH, action }
 }
 
@@ -32,7 +32,7 @@ fn new_epoch(after: u64) -> Command {
     command(Action::NewEpoch { after, claim: after })
 }
 
-fn create() -> Command {
+pub fn create() -> Command {
     command(Action::Create { origin: ORIGIN, start: FIRST, wal: Bytes::new() })
 }
 
@@ -42,13 +42,13 @@ fn append(epoch: u64, offset: usize, wal: &[u8]) -> Command {
 
 /// A primary's WAL from `FIRST`, and the start and end of each record in it.
 #[derive(Default)]
-struct Primary {
-    wal: Vec<u8>,
-    records: Vec<(Lsn, usize)>,
+pub struct Primary {
+    pub wal: Vec<u8>,
+    pub records: Vec<(Lsn, usize)>,
 }
 
 impl Primary {
-    fn write(&mut self, length: usize, fill: u8) {
+    pub fn write(&mut self, length: usize, fill: u8) {
         let previous = self.records.last().map_or(ORIGIN.last_record, |record| record.0);
         let (mut record, body) = (Vec::new(), vec![fill; length]);
         record.put_u64_le(24 + length as u64);

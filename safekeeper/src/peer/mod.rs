@@ -75,7 +75,7 @@ pub enum Request {
     /// Says that the leader's process is running. It gets no answer.
     Pulse,
     Call(Call),
-    Feedback(FeedbackReport, Option<StandbyReport>),
+    Feedback(Box<FeedbackReport>, Option<StandbyReport>),
     Report,
     /// Asks for the member's own copy of a chunk of WAL, which it does not check.
     Chunk(BranchId, Range<Lsn>),
@@ -122,6 +122,8 @@ pub enum Unavailable {
     NoAnswer(String),
     #[error("this safekeeper has been removed from its group")]
     Removed,
+    #[error("this safekeeper has not joined a group yet")]
+    NotJoined,
 }
 
 /// The WAL that a follower needs with a snapshot.
