@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -107,7 +108,7 @@ def test_branch_moves_in_the_middle_of_a_record_and_comes_back(branch, wal):
             pusher.wait_for(large_end)
         with pytest.raises(ServerError, match="57P03"):
             reader.read_to(large_end)
-        for call in (source.status, source.new_epoch):
+        for call in (source.status, partial(source.new_epoch, after=1)):
             with pytest.raises(HttpError, match="503"):
                 call(branch.id)
         assert source.call("POST", "/v1/statuses", [branch.id]).json() == {}

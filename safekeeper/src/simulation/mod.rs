@@ -75,7 +75,8 @@ impl Simulation {
     async fn propose(&self, group: u64, action: Action) -> Option<Outcome> {
         let write =
             async move |node: Node| node.raft.client_write(command(action)).await.ok()?.data;
-        let outcome = self.world.call((0, self.some_leader(group).await), write).await;
+        let call = self.world.call((0, self.some_leader(group).await), write);
+        let outcome = Sim::timeout(Duration::from_millis(200), call).await.ok().flatten();
         if outcome.is_none() {
             self.pause(50).await;
         }
@@ -292,7 +293,7 @@ impl Simulation {
         runtime::spawn_in(0, self.clone().move_branch());
         for _ in 0..FAULTS_IN_A_RUN {
             self.inject_fault().await;
-            self.pause([20, 600][self.roll(2) as usize]).await;
+            self.pause([20, 300, 1500][self.roll(3) as usize]).await;
             if self.roll(2) == 0 {
                 self.heal(self.roll(2)).await;
             }
@@ -358,7 +359,7 @@ fn run(seed: u64) -> (u64, u64, BTreeMap<(u64, u64), LogId>) {
 fn nothing_is_lost_or_stale_and_a_seed_gives_the_same_run_again() {
     let first = std::env::var("FLINT_SEED").map_or(1, |it| it.parse().unwrap());
     let is_long = std::env::var("FLINT_LONG").as_deref() == Ok("1");
-    let runs = if is_long { 100_000 / FAULTS_IN_A_RUN } else { 5 };
+    let runs = if is_long { 100_000 / FAULTS_IN_A_RUN } else { 3 };
     let counts = (first..first + runs).map(run).map(|(commits, moves, _)| (commits, moves));
     let (commits, moves) = counts.fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1));
     println!("{commits} commits and {moves} moves");

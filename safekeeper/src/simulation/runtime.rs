@@ -43,7 +43,8 @@ struct TaskWaker(u64);
 
 impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        with(|all| all.ready.insert(self.0));
+        // After a panic, tasks wake each other while the executor is dropped.
+        EXECUTOR.try_with(|all| all.borrow_mut().ready.insert(self.0)).ok();
     }
 }
 
