@@ -179,6 +179,29 @@ def test_a_lone_controller_works_without_the_object_store(cluster, controllers):
     assert second.token_names() == {"before"}
 
 
+def test_removed_controllers_stay_away_and_the_last_is_alone_again(cluster, controllers):
+    cluster.allow_log("and will keep trying")
+    first, second, third = controllers.start(3)
+    second.kill()
+    third.kill()
+    assert "ready to take over" in cluster.error("node", "drain", first.name)
+    controllers.flint("node", "drain", third.name)
+    second.start()
+    third.launch()
+    assert third.process.wait(60) == 0 and "has been removed" in third.log.read_text()
+
+    controllers.flint("node", "drain", first.name)
+    assert first.process.wait(60) == 0
+    second.wait_until_leading()
+    second.call("PUT", "/v1/tokens/before", {})
+    with unreachable(cluster.dir / "objects"):
+        second.call("PUT", "/v1/tokens/during", {})
+    third.wipe()
+    third.start()
+    second.kill()
+    assert third.token_names() == {"before", "during"}
+
+
 def test_a_controller_with_the_wrong_name_or_secret_stays_out(cluster, controllers, work_dir):
     cluster.allow_log("a --name of its own", "the same storage token")
     [first] = controllers.start(1)
