@@ -57,8 +57,8 @@ pub trait Service: Send + Sync + 'static {
         Router::new()
     }
 
-    /// Adds what every request passes first, except those for `/health` and `/metrics`.
-    fn wrap(self: Arc<Self>, routes: Router) -> Router {
+    /// What answers all requests but those for `/health` and `/metrics`.
+    fn answer_with(self: Arc<Self>, routes: Router) -> Router {
         routes
     }
 
@@ -145,15 +145,11 @@ pub async fn serve(
     service: Arc<dyn Service>,
     shutdown: Shutdown,
 ) -> anyhow::Result<()> {
-    // The routes are nested whole, so that the token check comes even before the choice of one.
     let check_token = middleware::from_fn_with_state(service.clone(), admit);
-    let guarded = Router::new().fallback_service(routes).layer(check_token.clone());
     let app = Router::new()
         .route("/metrics", get(scrape).with_state(service.clone()).layer(check_token))
         .route("/health", get(health).with_state(service.clone()))
-        .fallback_service(
-            service.clone().wrap(service.clone().open_routes().fallback_service(guarded)),
-        )
+        .fallback_service(service.clone().answer_with(guarded(routes, service.clone())))
         .layer(middleware::from_fn(errors_as_json));
 
     tracing::info!("serving HTTP on {}", listener.local_addr()?);
@@ -166,6 +162,19 @@ pub async fn serve(
     acceptor.run(listener, &shutdown, AtLimit::Queue, start).await;
     tokio::time::timeout(DRAIN_WAIT, acceptor.drained()).await.ok();
     Ok(())
+}
+
+/// The service's open routes, and `routes` behind its token check.
+pub fn guarded(routes: Router, service: Arc<dyn Service>) -> Router {
+    // The routes are nested whole, so that the token check comes even before the choice of one.
+    let check_token = middleware::from_fn_with_state(service.clone(), admit);
+    service
+        .open_routes()
+        .fallback_service(Router::new().fallback_service(routes).layer(check_token))
+}
+
+pub async fn dispatch(routes: Router, request: Request) -> Response {
+    hyper::service::Service::call(&TowerToHyperService::new(routes), request).await.into_response()
 }
 
 /// Serves one connection. Errors are dropped, as they are the client's: garbage or a hang-up.

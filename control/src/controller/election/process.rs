@@ -16,12 +16,11 @@ use tokio::time::{sleep, timeout};
 use super::career::{self, ANSWER_WAIT, End};
 use super::gate::Gate;
 use super::host::{DATABASE_FILE, Host, standing_in};
-use super::log::TAKEOVER;
-use super::serving::Leading;
+use super::serving::Front;
 use super::snapshots;
 use super::standby::Peer;
 use super::world::{Source, Standing};
-use crate::api::{self, Api};
+use crate::api::Api;
 use crate::lead;
 use crate::model::ControllerRow;
 use crate::store::{Keys, Store};
@@ -136,37 +135,25 @@ async fn serve(
     listener: TcpListener,
     finished: &Shutdown,
 ) -> Result<()> {
-    let (drained, standing_by) = (host.drained.clone().drop_guard(), host.work.child_token());
-    let listener = listener.into_std()?;
-    let stand_by = async {
-        // A controller that leads at once leaves its first clients in the kernel's queue.
-        let mut views = host.peer.view.subscribe();
-        standing_by.run_until_cancelled(timeout(TAKEOVER, views.changed())).await;
-        let (peer, copy) = (host.peer.clone(), TcpListener::from_std(listener.try_clone()?)?);
-        let server = tokio::spawn(http::serve(copy, Router::new(), peer, standing_by.clone()));
-        standing_by.run_until_cancelled(host.peer.keep_joining()).await;
-        server.await?
-    };
-    let mut sources = host.source.subscribe();
-    let source = tokio::select! {
-        biased;
-        source = sources.wait_for(Option::is_some) => source?.expect("it waited for one"),
-        outcome = stand_by => return outcome,
-    };
-    let api = open(host, setup, source).await?;
-    host.api.get_or_init(|| api.clone());
-    host.gate.news.notify_one();
-    standing_by.cancel();
-
-    let leading = Leading { api: api.clone(), peer: host.peer.clone(), gate: host.gate.clone() };
-    let (listener, routes) = (TcpListener::from_std(listener)?, api::router(api.clone()));
-    let server = http::serve(listener, routes, Arc::new(leading), host.work.clone());
+    let front = Arc::new(Front::new(host.peer.clone()));
     let server = async {
-        let _at_the_end = drained;
-        server.await
+        let _at_the_end = host.drained.drop_guard_ref();
+        http::serve(listener, Router::new(), front.clone(), host.work.clone()).await
     };
-    let save = snapshots::keep_saving(&host.objects, &api.fleet.store, &host.unsaved, finished);
-    tokio::join!(server, save).0
+    let lead = async {
+        let mut sources = host.source.subscribe();
+        let source = tokio::select! {
+            source = sources.wait_for(Option::is_some) => source?.expect("it waited for one"),
+            _ = host.work.run_until_cancelled(host.peer.keep_joining()) => return Ok(()),
+        };
+        let api = open(host, setup, source).await?;
+        host.api.get_or_init(|| api.clone());
+        host.gate.news.notify_one();
+        front.lead(api.clone(), host.gate.clone());
+        snapshots::keep_saving(&host.objects, &api.fleet.store, &host.unsaved, finished).await;
+        Ok(())
+    };
+    tokio::try_join!(server, lead).map(drop)
 }
 
 /// This takes seconds with a large database, so it runs apart from the heartbeats.

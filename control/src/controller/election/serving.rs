@@ -1,6 +1,6 @@
-//! What the election adds to the leader's API: the gate, and the route by which standbys join.
+//! A controller's HTTP server: first a standby's, and then the leader's API behind the gate.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::extract::{FromRequest, Request, State};
 use axum::http::StatusCode;
@@ -9,21 +9,21 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 use flint_client::CONTROLLERS_HEADER;
-use flint_service::http::{Caller, Service, bearer_token};
+use flint_service::http::{self, Caller, Service, bearer_token};
 use flint_service::metrics::Scrape;
 use flint_service::{ApiError, ApiResult, Token, tls};
 use tokio::time::timeout;
 
 use super::gate::Gate;
-use super::standby::{LEADER_WAIT, Peer, is_from_a_service, is_repeatable, no_leader};
-use crate::api::Api;
+use super::standby::{LEADER_WAIT, Peer, forward, is_from_a_service, is_repeatable, no_leader};
+use crate::api::{self, Api};
 use crate::clients::{JOIN_PATH, join_token};
 use crate::ops;
 
-pub struct Leading {
-    pub api: Arc<Api>,
-    pub peer: Arc<Peer>,
-    pub gate: Arc<Gate>,
+struct Leading {
+    api: Arc<Api>,
+    peer: Arc<Peer>,
+    gate: Arc<Gate>,
 }
 
 impl Leading {
@@ -72,34 +72,69 @@ async fn join(leading: State<Arc<Leading>>, request: Request) -> ApiResult<Statu
     ops::controllers::join(&leading.api.fleet, row).await.map(|()| StatusCode::NO_CONTENT)
 }
 
-impl Service for Leading {
+/// One server lasts through the takeover, so that no connection is dropped then.
+pub struct Front {
+    peer: Arc<Peer>,
+    leading: OnceLock<Arc<Leading>>,
+    own_api: OnceLock<Router>,
+}
+
+impl Front {
+    pub fn new(peer: Arc<Peer>) -> Front {
+        Front { peer, leading: OnceLock::new(), own_api: OnceLock::new() }
+    }
+
+    pub fn lead(&self, api: Arc<Api>, gate: Arc<Gate>) {
+        let routes = http::guarded(api::router(api.clone()), api.clone());
+        let leading = Arc::new(Leading { api, peer: self.peer.clone(), gate });
+        let routes = Router::new()
+            .route(JOIN_PATH, post(join).with_state(leading.clone()))
+            .fallback_service(routes)
+            .layer(middleware::from_fn_with_state(leading.clone(), hold_answer));
+        self.own_api.get_or_init(|| routes);
+        self.leading.get_or_init(|| leading);
+    }
+}
+
+impl Service for Front {
+    /// Only `/metrics` asks this. The leader's API checks the tokens of all else.
     fn authenticate(&self, token: &str) -> ApiResult<Caller> {
-        self.api.authenticate(token)
+        if let Some(leading) = self.leading.get() {
+            return leading.api.authenticate(token);
+        }
+        let admin = Token::load(&self.peer.token_file);
+        let is_admin = admin.is_ok_and(|it| it.matches(token.as_bytes()));
+        is_admin.then_some(Caller::Operator).ok_or_else(ApiError::wrong_token)
     }
 
     fn metrics_token(&self) -> Option<Token> {
-        self.api.metrics_token()
+        Some(self.peer.storage_token.for_metrics())
     }
 
     fn measure(&self, scrape: &mut Scrape) {
-        self.peer.measure_election(scrape, self.has_lease());
-        self.api.measure(scrape);
+        self.peer.measure_election(scrape, self.leading.get().is_some_and(|it| it.has_lease()));
+        match self.leading.get() {
+            Some(leading) => leading.api.measure(scrape),
+            None => self.peer.keys.measure_on_standby(scrape),
+        }
     }
 
     fn outage(&self) -> Option<String> {
-        let has_no_lease = || "it has not renewed its lease in the object store".into();
-        (!self.has_lease()).then(has_no_lease).or_else(|| self.api.outage())
-    }
-
-    fn open_routes(self: Arc<Self>) -> Router {
-        self.api.clone().open_routes().route(JOIN_PATH, post(join).with_state(self))
+        match self.leading.get() {
+            Some(leading) if leading.has_lease() => leading.api.outage(),
+            Some(_) => Some("it has not renewed its lease in the object store".into()),
+            None => self.peer.outage(),
+        }
     }
 
     fn identity(&self) -> Option<tls::Identity> {
-        self.api.identity()
+        self.peer.identity.clone()
     }
 
-    fn wrap(self: Arc<Self>, routes: Router) -> Router {
-        routes.layer(middleware::from_fn_with_state(self, hold_answer))
+    fn answer_with(self: Arc<Self>, _routes: Router) -> Router {
+        async fn answer(front: State<Arc<Front>>, request: Request) -> ApiResult<Response> {
+            forward(&front.peer, &front.own_api, request).await
+        }
+        Router::new().fallback(answer).with_state(self)
     }
 }

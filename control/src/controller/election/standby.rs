@@ -1,16 +1,16 @@
-//! What a controller serves while it does not lead: its health, and a way to the leader.
+//! What a controller does while it does not lead: it joins the leader, and forwards to it.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::body::{Body, HttpBody};
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::{HeaderName, HeaderValue, Method};
 use axum::response::{IntoResponse, Response};
 use flint_client::{ClientError, NO_LEADER_HEADER};
-use flint_service::http::{Caller, Service};
+use flint_service::http::dispatch;
 use flint_service::metrics::Scrape;
 use flint_service::{ApiError, ApiResult, RepeatedErrorLog, Token, tls};
 use tokio::sync::watch;
@@ -92,13 +92,33 @@ impl Peer {
         }
     }
 
+    /// Why it could not take over now.
+    pub fn outage(&self) -> Option<String> {
+        match &*self.view.borrow() {
+            Some((head, at)) if at.elapsed() < TAKEOVER => match head.member(&self.own.name) {
+                Some(_) if head.is_alone() => Some("it is taking over".into()),
+                Some(_) => None,
+                None => Some(format!("the leader, {}, has not recorded it", head.leader.name)),
+            },
+            _ => Some("it has not read the controllers' log in the object store".into()),
+        }
+    }
+
     async fn await_successor(&self, run: u64) {
         let is_new = |view: &Option<(Head, _)>| view.as_ref().is_some_and(|it| it.0.run != run);
         self.view.subscribe().wait_for(is_new).await.ok();
     }
 }
 
-async fn forward(peer: State<Arc<Peer>>, request: Request) -> ApiResult<Response> {
+/// Has the leader answer. `own_api` is set once that is this controller.
+pub async fn forward(
+    peer: &Peer,
+    own_api: &OnceLock<Router>,
+    request: Request,
+) -> ApiResult<Response> {
+    if let Some(api) = own_api.get() {
+        return Ok(dispatch(api.clone(), request).await);
+    }
     let (mut request, body) = request.into_parts();
     if request.headers.insert(FORWARDED, HeaderValue::from_static("1")).is_some() {
         return Ok(no_leader("this controller does not lead"));
@@ -114,7 +134,12 @@ async fn forward(peer: State<Arc<Peer>>, request: Request) -> ApiResult<Response
         (is_repeatable(&request.method, request.uri.path()), Instant::now());
     let mut cause = "none is known".to_owned();
     while started.elapsed() < LEADER_WAIT && (kept.is_some() || stream.is_some()) {
-        if let Some(Head { leader, run, .. }) = peer.head().filter(|it| !it.has_resigned) {
+        let mut body = || stream.take().or(kept.clone().map(Body::from)).unwrap_or_default();
+        if let Some(api) = own_api.get() {
+            return Ok(dispatch(api.clone(), Request::from_parts(request, body())).await);
+        }
+        let is_another = |it: &Head| !it.has_resigned && it.leader.name != peer.own.name;
+        if let Some(Head { leader, run, .. }) = peer.head().filter(is_another) {
             let mut was_sent = false;
             let attempt = async {
                 // What can be sent only once must not go to a leader that is dead or frozen.
@@ -125,9 +150,8 @@ async fn forward(peer: State<Arc<Peer>>, request: Request) -> ApiResult<Response
                     return Err(error.to_string());
                 }
                 was_sent = true;
-                let body = stream.take().or(kept.clone().map(Body::from)).unwrap_or_default();
                 let server = peer.controllers.at(&leader.address);
-                server.relay(&request, body).await.map_err(|error| error.to_string())
+                server.relay(&request, body()).await.map_err(|error| error.to_string())
             };
             let outcome = tokio::select! {
                 outcome = attempt => outcome,
@@ -148,40 +172,4 @@ async fn forward(peer: State<Arc<Peer>>, request: Request) -> ApiResult<Response
         sleep(POLL_INTERVAL / 2).await;
     }
     Ok(no_leader(format!("no controller leads: {cause}")))
-}
-
-impl Service for Peer {
-    /// Only `/metrics` asks this. The leader checks the tokens of all else.
-    fn authenticate(&self, token: &str) -> ApiResult<Caller> {
-        let is_admin = Token::load(&self.token_file).is_ok_and(|it| it.matches(token.as_bytes()));
-        is_admin.then_some(Caller::Operator).ok_or_else(ApiError::wrong_token)
-    }
-
-    fn metrics_token(&self) -> Option<Token> {
-        Some(self.storage_token.for_metrics())
-    }
-
-    fn measure(&self, scrape: &mut Scrape) {
-        self.measure_election(scrape, false);
-        self.keys.measure_on_standby(scrape);
-    }
-
-    fn outage(&self) -> Option<String> {
-        match &*self.view.borrow() {
-            Some((head, at)) if at.elapsed() < TAKEOVER => match head.member(&self.own.name) {
-                Some(_) if head.is_alone() => Some("it is taking over".into()),
-                Some(_) => None,
-                None => Some(format!("the leader, {}, has not recorded it", head.leader.name)),
-            },
-            _ => Some("it has not read the controllers' log in the object store".into()),
-        }
-    }
-
-    fn identity(&self) -> Option<tls::Identity> {
-        self.identity.clone()
-    }
-
-    fn wrap(self: Arc<Self>, _routes: Router) -> Router {
-        Router::new().fallback(forward).with_state(self)
-    }
 }
