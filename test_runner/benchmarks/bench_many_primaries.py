@@ -9,7 +9,6 @@ import itertools
 import os
 import random
 import resource
-import signal
 import struct
 import time
 from contextlib import closing, suppress
@@ -19,7 +18,7 @@ import pytest
 
 from fixtures.crafted_wal import XLOG, CraftedWal
 from fixtures.measure import cpu_seconds, memory_mb, p99, report
-from fixtures.safekeeper import SEGMENT_SIZE, Safekeeper, SafekeeperGroup
+from fixtures.safekeeper import SEGMENT_SIZE, SafekeeperGroup
 from fixtures.wait import format_lsn
 from fixtures.wire import new_id
 
@@ -39,11 +38,10 @@ class Branch:
         self.tenant, self.id = new_id(), new_id()
         self.accepted, self.xmin, self.ingested = START, 0, 0
         self.writer: asyncio.StreamWriter | None = None
-        self.leader: Safekeeper | None = None
         self.progress = asyncio.Event()
-        member = group.members[0]
-        member.create_branch(self.tenant, self.id, SYSTEM_ID, 40, START, b"")
-        member.new_epoch(self.id)
+        self.leader = group.members[0]
+        self.leader.create_branch(self.tenant, self.id, SYSTEM_ID, 40, START, b"")
+        self.leader.new_epoch(self.id)
 
     async def stay_connected(self) -> None:
         credential = self.group.credential(self.tenant, self.id, "primary").encode()
@@ -169,12 +167,12 @@ async def measure(group: SafekeeperGroup, branches: list[Branch]) -> None:
             f"{title}: memory", "MB", {name: [memory_mb(it.pid)] for name, it in members.items()}
         )
 
-        leader.process.send_signal(signal.SIGKILL)
+        leader.kill()
         times = await asyncio.gather(*(it.commit() for it in branches))
         report(f"From killing the leader, at worst {max(times):.3f}", "s", {"to a commit": times})
         await every_reader_has_answered(branches)
-        for client in clients:
-            client.cancel()
+        for task in clients:
+            task.cancel()
 
 
 def test_two_thousand_primaries(work_dir: Path) -> None:
