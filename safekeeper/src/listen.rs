@@ -22,7 +22,8 @@ pub const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
 const GOODBYE_WAIT: Duration = Duration::from_secs(2);
 /// How long connections get, at shutdown, to tell their clients.
 const DRAIN_WAIT: Duration = Duration::from_millis(100);
-const LOBBY_SIZE_MAX: u32 = 256;
+/// A small port gives up to a quarter of its connections to have a lobby of this size.
+const LOBBY_SIZE_WANTED: u32 = 256;
 const LOG_LINES_A_SECOND_MAX: u32 = 50;
 /// Each of the two ports for computes takes this many connections, if there are open files enough.
 const CLIENT_CONNECTIONS_MAX: u32 = 32768;
@@ -41,8 +42,9 @@ impl Port {
         Port { name, connections_max, eighths }
     }
 
+    /// After an election all primaries connect at once, and must not evict each other.
     fn lobby_size(self) -> u32 {
-        (self.connections_max / 4).clamp(1, LOBBY_SIZE_MAX)
+        (self.connections_max / 4).clamp(1, LOBBY_SIZE_WANTED).max(self.connections_max / 8)
     }
 
     /// How many clients may be logged in. One more than the lobby's size is left, so that there

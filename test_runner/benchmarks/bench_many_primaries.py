@@ -167,9 +167,13 @@ async def measure(group: SafekeeperGroup, branches: list[Branch]) -> None:
             f"{title}: memory", "MB", {name: [memory_mb(it.pid)] for name, it in members.items()}
         )
 
+        before, own = {it: cpu_seconds(it.pid) for it in leader.others()}, time.process_time()
         leader.kill()
         times = await asyncio.gather(*(it.commit() for it in branches))
         report(f"From killing the leader, at worst {max(times):.3f}", "s", {"to a commit": times})
+        used = {"the clients": [time.process_time() - own]}
+        used |= {f"member {it.id}": [cpu_seconds(it.pid) - was] for it, was in before.items()}
+        report("CPU time until all had committed", "s", used)
         await every_reader_has_answered(branches)
         for task in clients:
             task.cancel()

@@ -8,6 +8,7 @@ import pytest
 from fixtures.http import HttpError
 from fixtures.replication import Reader, ServerError, read_wal
 from fixtures.safekeeper import APPEND_BYTES_MAX, Pusher
+from fixtures.stock_wal import Branch
 from fixtures.wire import FrameError, Frames, Socket
 
 
@@ -87,10 +88,15 @@ def test_wrong_token_and_newer_version(member, branch):
     assert token not in member.log.read_text()
 
 
-def test_silent_clients_keep_nobody_out_and_are_sent_away(member, branch, wal):
+def test_silent_clients_keep_nobody_out_and_are_sent_away(new_group, wal):
+    group = new_group(1)
+    [member] = group.members
+    # This limit gives the ports lobbies of at most 256.
+    member.spawn(["prlimit", "--nofile=8192", *member.command()])
+    member.wait_until_ready()
     ports = [member.push_port, member.replication_port, member.raft_port]
     crowds = [[Socket(port) for _ in range(260)] for port in ports]
-    other = branch.create(branch.group, wal)
+    other = Branch.create(group, wal)
     other.push(other.new_primary()[1], wal.ends[10])
     other.assert_served_by(member, wal.ends[10])
     for crowd in crowds:
