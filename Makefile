@@ -63,7 +63,7 @@ test-load: build ## Run the tests that keep up a load for over a minute
 	scripts/pytest -o python_files='long_*.py' test_runner/system $(PYTEST_ARGS)
 
 test-growth: build ## Run the tests of moves, drains, takeovers and rotation that are too slow for "make test", and the long simulations
-	FLINT_LONG=1 scripts/cargo test --locked --release --workspace simulation
+	FLINT_LONG=1 scripts/cargo test --locked --release -p flint-control -p flint-safekeeper simulation
 	scripts/pytest -o python_files='long_*.py' test_runner/growth $(PYTEST_ARGS)
 
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each

@@ -3,16 +3,21 @@
 import sqlite3
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 
 from fixtures.controllers import DEPOSED, own_controllers
 from fixtures.flint import Flint
-from fixtures.measure import cpu_milliseconds
+from fixtures.history import up_with_quick_uploads
+from fixtures.measure import cpu_milliseconds, memory_mb, seconds
 from fixtures.processes import frozen
+from fixtures.wait import wait_until
 
 ROUNDS = 9
+TENANTS = 10_000
 # Retention and the check for lost branches each run once a minute.
 IDLE_SECONDS = 125
 # Starting and stopping so many endpoints would take an hour, so one's row is copied.
@@ -45,6 +50,33 @@ def test_ten_thousand_stopped_endpoints(cluster: Flint) -> None:
         db.executemany(COPY, [{"tenant": it, "port": 500 * n} for n, it in enumerate(tenants)])
     cluster.up()
     report_idle_cpu()
+
+
+@pytest.mark.timeout(3600)
+def test_ten_thousand_tenants(flint: Flint) -> None:
+    cluster = up_with_quick_uploads(flint, "--pageservers", 3)
+
+    def create(number: int) -> float:
+        began = time.perf_counter()
+        assert cluster.http("controller", "PUT", f"/v1/tenants/t{number}")[0] == 200
+        return time.perf_counter() - began
+
+    def loads() -> list[int]:
+        return [it["tenants"] for it in cluster.json("node", "list") if it["tenants"]]
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(create, range(TENANTS)))
+    last = statistics.median(map(create, range(TENANTS, TENANTS + 20)))
+    print(f"\nCreating one more tenant: {last:.3f} s; the page servers have {loads()}")
+    is_open = partial(cluster.metric, "pageserver-1", "flint_pageserver_open_tenants")
+    wait_until(lambda: (is_open() or 0) <= 1, "the stores to close", 600)
+    before = cpu_milliseconds()["controller"]
+    time.sleep(IDLE_SECONDS)
+    share = (cpu_milliseconds()["controller"] - before) / 1000 / IDLE_SECONDS
+    memory = memory_mb(cluster.process("controller")["pid"])
+    print(f"An idle controller: {share:.1%} of a core and {memory:.0f} MB")
+    count, drain = loads()[0], seconds(lambda: cluster.run("node", "drain", "pageserver-1"))
+    print(f"Draining {count} tenants: {drain:.0f} s; the others now have {loads()}")
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "stop"])
