@@ -87,7 +87,7 @@ async fn try_to_join(
     reports.values().flatten().for_each(|report| peers.hear_of(&report.addresses));
     let is_new = reports.values().flatten().all(|report| !report.log.has_history());
     if is_new && !founders.is_empty() && rosters.as_ref().is_none_or(|paths| !paths.is_empty()) {
-        let found = roster::naming(objects, member.id, &peers.own.address).await;
+        let found = roster::naming(objects, &peers.own, founders.len() == 1).await;
         let found = found.context("the object store cannot say whether this member has a group")?;
         // Whoever a roster names must answer too, for as long as the roster is there.
         for (_, members) in &found {

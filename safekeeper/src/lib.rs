@@ -131,7 +131,7 @@ struct Settings {
     tenant_connections: u32,
     #[command(flatten)]
     objects: ObjectSettings,
-    /// The name of its group, as it registers
+    /// The name of its group
     #[arg(long, default_value = DEFAULT_GROUP)]
     group: Name,
     #[command(flatten)]
@@ -169,13 +169,14 @@ async fn run(settings: Settings, readers: Handle, pulses: Handle) -> anyhow::Res
     let address = |local| settings.registration.address(local);
     let (push, replication) =
         (address(push_port.local_addr()?)?, address(replication_port.local_addr()?)?);
-    let kind = NodeKind::Safekeeper { id: Some(id), group: settings.group, push, replication };
+    let group_name = settings.group;
+    let kind = NodeKind::Safekeeper { id: Some(id), group: group_name.clone(), push, replication };
     let raft_address = match settings.advertise_raft.or(given.get(&id).cloned()) {
         Some(advertised) => advertised,
         None if raft_port.local_addr()?.ip().is_unspecified() => address(raft_port.local_addr()?)?,
         None => settings.listen_raft,
     };
-    let place = Place { id, address: raft_address, given, founders: &founders };
+    let place = Place { id, address: raft_address, group_name, given, founders: &founders };
     let node = Registration {
         founders: founders.iter().copied().collect(),
         ..Registration::new(address(http_port.local_addr()?)?, kind)

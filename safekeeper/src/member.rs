@@ -65,6 +65,7 @@ pub struct Place<'a> {
     pub id: MemberId,
     /// The Raft address that it advertises.
     pub address: String,
+    pub group_name: flint_proto::agent_api::Name,
     /// The addresses that take the place of the stored ones.
     pub given: Addresses,
     /// The voters of the group that it founds if there is none yet. With none, it waits to be added.
@@ -108,7 +109,7 @@ pub struct Member {
 impl Member {
     pub async fn start(
         dir: &Path,
-        Place { id, address, given, founders }: Place<'_>,
+        Place { id, address, group_name, given, founders }: Place<'_>,
         Limits { log_bytes, ports, allowances }: Limits,
         objects: Objects,
         token: Token,
@@ -137,7 +138,13 @@ impl Member {
         let compaction = Compaction::new(&machine, log_bytes);
         let admission = Arc::new(Admission::open(dir, has_voted)?);
         let (handles, snapshot_due) = (machine.handles.clone(), machine.snapshot_due.clone());
-        let own = OwnIdentity { id, address, token: token.clone(), admission: admission.clone() };
+        let own = OwnIdentity {
+            id,
+            address,
+            group_name,
+            token: token.clone(),
+            admission: admission.clone(),
+        };
         let peers = Arc::new(Peers::new(own, given));
         let segments = machine.segments.clone();
         let sources = WalSources { segments, peers, objects, handles: handles.clone() };

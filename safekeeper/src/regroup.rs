@@ -61,8 +61,7 @@ impl Regrouping {
             let roster = Some((term, members.clone()));
             if *stored_roster != roster {
                 *stored_roster = None;
-                let group = peers.own.admission.group().expect("a leader has joined");
-                roster::store(objects, group, &members).await?;
+                roster::store(objects, &peers.own, &members).await?;
                 *stored_roster = roster;
             }
             anyhow::Ok(())

@@ -269,6 +269,30 @@ def test_a_dead_safekeeper_is_replaced_and_a_drain_outlasts_the_controller(fleet
     assert primary.value(SUMS)
 
 
+def test_a_founder_that_comes_back_empty_at_another_address_rejoins(fleet):
+    fleet.add("pageserver")
+    fleet.start()
+    fleet.api("PUT", "")
+    primary, [founder] = start(fleet, "primary", "primary"), fleet.safekeepers
+    flags = [it for it in fleet.flags_of(founder) if not it.startswith("--member")]
+    second, _ = fleet.add("safekeeper"), fleet.add("safekeeper")
+    fleet.start()
+    wait_until(lambda: len(second.call("GET", "/v1/members").json()["voters"]) == 3, "that")
+    primary.sql("create table t as select 7 as n")
+
+    founder.wipe()
+    old, founder.host = founder.host, fleet.network.add_host()
+    founder.http = founder.at("http")
+    fleet.flags_of = lambda _: [
+        it.replace(f"={old.address}:", f"={founder.host.address}:") for it in flags
+    ]
+    founder.start()
+    founder.wait_until_ready()
+    assert len({it.call("GET", "/v1/identity").json()["group"] for it in fleet.safekeepers}) == 1
+    second.kill()
+    primary.sql("insert into t values (8)")
+
+
 def test_a_registration_that_would_do_harm_is_refused(fleet, allowed):
     fleet.add("pageserver")
     fleet.start()

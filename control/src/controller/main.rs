@@ -52,7 +52,7 @@ struct Settings {
     #[arg(long, value_name = "FOLDER")]
     api_tls: Option<String>,
     /// Its name among the controllers; one with a new name becomes a standby
-    #[arg(long, default_value = "controller")]
+    #[arg(long, default_value = model::DEFAULT_NAME)]
     name: Name,
     /// What fails together with it, such as a rack or an availability zone
     #[arg(long, default_value = "", hide_default_value = true)]

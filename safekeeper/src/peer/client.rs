@@ -32,6 +32,7 @@ const REPORT_WAIT: Duration = Duration::from_secs(1);
 pub struct OwnIdentity {
     pub id: MemberId,
     pub address: String,
+    pub group_name: flint_proto::agent_api::Name,
     pub token: Token,
     pub admission: Arc<Admission>,
 }

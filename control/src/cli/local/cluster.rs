@@ -90,6 +90,8 @@ impl Cluster {
         objects.probe("controller").await??;
         let backup = backups::newest(&objects).await?.map(|it| Backup::decode(&it)).transpose()?;
         let shape = shape::choose(flags, &objects, backup.as_ref()).await?;
+        // A new safekeeper would wait for the members of the old group.
+        objects.delete_folder("v1/safekeepers").await?;
         let mut plan = Plan::new(shape.service_tls, store, backup.is_some());
         for (role, count) in [
             (Role::Controller, shape.controllers),

@@ -230,7 +230,7 @@ pub async fn settle_home(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Storage(branch.tenant_id)).await?;
     let Some(home @ WalHome { left: Some(_), .. }) = home_of(fleet, id)? else { return Ok(()) };
     if let Some(old) = home.left.as_ref().filter(|it| !storage.group(it).is_empty()) {
-        storage.change_group(old, "forget the branch", |it| it.forget(id, home.serial)).await?;
+        storage.forget(old, id, home.serial).await?;
     }
     Ok(fleet.set_home(id, Some(WalHome { left: None, ..home }))?)
 }

@@ -72,12 +72,22 @@ async fn is_lost(fleet: &Fleet, branch: BranchId) -> ApiResult<bool> {
 
 async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult<()> {
     let (Fleet { storage, store, .. }, branch) = (fleet, row.id);
+    let home = fleet.layout().home(branch);
+    if let Some(to) = &home.moving_to {
+        let served = storage.change_group(to, "find it", |it| it.statuses(&[branch])).await?;
+        if served.contains_key(&branch) {
+            // It was lost where it was no longer needed.
+            return Ok(fleet.set_home(
+                branch,
+                Some(WalHome { serial: home.serial, ..WalHome::new(to.clone()) }),
+            )?);
+        }
+    }
     let tails = storage.objects.list(&Tail::folder(branch)).await;
     let tails = tails.map_err(|error| ApiError::unavailable(format!("{error:#}")))?;
     let Tail { end, at_rest, epoch } =
         Tail::newest(&tails).ok_or(ApiError::not_found("the object store has none of its WAL"))?;
     // A group of which no member is known may yet register, and one that is adopting may have it.
-    let home = fleet.layout().home(branch);
     let is_homeless = storage.group(&home.group).is_empty();
     let is_complete = at_rest && epoch >= row.epoch && !is_homeless && home.moving_to.is_none();
     if !is_complete && !accept_loss {

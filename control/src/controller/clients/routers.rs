@@ -19,6 +19,7 @@ pub struct Routers {
     table: watch::Sender<Table>,
     /// By name and address, since two routers of one host have the same name by default.
     polls: watch::Sender<BTreeMap<(Name, String), (Poll, Instant)>>,
+    since: Instant,
 }
 
 struct Table {
@@ -35,7 +36,11 @@ fn new_run() -> Version {
 impl Default for Routers {
     fn default() -> Routers {
         let table = Table { version: new_run(), routes: HashMap::new(), removed: 0 };
-        Routers { table: watch::Sender::new(table), polls: watch::Sender::default() }
+        Routers {
+            table: watch::Sender::new(table),
+            polls: watch::Sender::default(),
+            since: Instant::now(),
+        }
     }
 }
 
@@ -91,6 +96,10 @@ impl Routers {
     /// transaction left on those servers. Returns false if that takes longer than `patience`.
     pub async fn await_idle(&self, servers: &[String], patience: Duration) -> bool {
         let (wanted, mut polls) = (self.table.borrow().version, self.polls.subscribe());
+        // A router that is busy there may have yet to find this controller.
+        if !servers.is_empty() {
+            tokio::time::sleep_until((self.since + LEASE).into()).await;
+        }
         let is_done = |(poll, at): &(Poll, Instant)| {
             let is_current =
                 poll.version.run == wanted.run && poll.version.changes >= wanted.changes;

@@ -15,6 +15,7 @@ use flint_proto::pageserver_api::{AttachBranch, Micros, Position, PositionQuery}
 use flint_proto::safekeeper_api::{BranchStatus, NewEpoch, WalRange};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult};
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
@@ -191,6 +192,17 @@ impl Storage {
         call: impl Fn(&Safekeeper) -> Call<T>,
     ) -> ApiResult<T> {
         ask(purpose, || self.group(group), |it| call(it).timeout(LONG_CALL)).await
+    }
+
+    /// A group that has lost its disks since it released the branch has forgotten it too.
+    pub async fn forget(&self, group: &Name, branch: BranchId, serial: u64) -> ApiResult<()> {
+        let call = |it: &Safekeeper| {
+            it.forget(branch, serial).into_future().map(|answer| match answer {
+                Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Ok(()),
+                answer => answer,
+            })
+        };
+        ask("forget the branch", || self.group(group), call).await
     }
 
     /// Has one of `servers` make a change.

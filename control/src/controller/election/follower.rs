@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::log::{Entry, Head, TAKEOVER, Tail};
 use super::world::{Folder, Source, Standing, World, append, tail_at};
+use crate::model::DEFAULT_NAME;
 
 /// Of the time between two reads, only this much counts as the leader's silence. Whatever held
 /// the standby up may have held up the leader too.
@@ -85,7 +86,9 @@ impl Follower {
     /// Entry `number` has just been found missing.
     async fn at_the_end(&mut self, world: &impl World, number: u64) -> Result<Step> {
         let (own, last) = (world.own(), self.tail.as_ref().and_then(|it| it.head.clone()));
-        let is_named = last.as_ref().is_none_or(|it| it.member(&own.name).is_some());
+        // A backup from before the log is of a controller that had no other name.
+        let is_first = number == 1 || own.name.as_str() == DEFAULT_NAME;
+        let is_named = last.as_ref().map_or(is_first, |it| it.member(&own.name).is_some());
         // Only a lone leader's name is in its entries, so to bear it is to replace that leader.
         let is_vacant = last.as_ref().is_none_or(|it| it.has_resigned || it.is_alone());
         let is_due = self.silence >= TAKEOVER || if is_named { is_vacant } else { self.is_member };
@@ -126,7 +129,7 @@ impl Follower {
         }
 
         let may_lack_changes = last.as_ref().is_none_or(Head::is_alone);
-        let source = match may_lack_changes || !self.is_member {
+        let source = match may_lack_changes || replaces_all {
             true => Source::Restore { may_lack_changes },
             false => Source::Takeover,
         };

@@ -180,7 +180,10 @@ impl World for Host {
 
     async fn is_running(&self, leader: &ControllerRow) -> bool {
         let answer = self.peer.controllers.join(&leader.address, self.own()).await;
-        answer.err().is_none_or(|error| error.status() == Some(StatusCode::CONFLICT))
+        // It may refuse a controller that has other secrets. Only the operator can know that it is
+        // another program which does so.
+        let is_own = |status| status == StatusCode::CONFLICT || !self.restore;
+        answer.err().is_none_or(|error| error.status().is_some_and(is_own))
     }
 
     fn lead(&self, source: Source) {

@@ -12,3 +12,6 @@ pub struct ControllerRow {
     pub zone: String,
     pub leads: bool,
 }
+
+/// The name of a controller that is given none.
+pub const DEFAULT_NAME: &str = "controller";

@@ -14,7 +14,7 @@ pub mod urls;
 
 pub use self::access::{ADMIN, Access, forbidden};
 pub use self::account::{Account, CountedRun, Fall};
-pub use self::controller::ControllerRow;
+pub use self::controller::{ControllerRow, DEFAULT_NAME};
 pub use self::layout::{
     CopyChange, Layout, NodeRow, NodeState, Placement, WalHome, check_address, default_group,
 };

@@ -111,7 +111,7 @@ pub fn wanted_voters(
     for row in rows {
         match (row.state, answering.get(&row.name)) {
             (NodeState::Active, Some(Identity { id, raft, .. })) => {
-                wanted.entry(*id).or_insert(raft.clone());
+                wanted.insert(*id, raft.clone());
             }
             (NodeState::Active, None) => {}
             _ if rows
