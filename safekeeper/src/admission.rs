@@ -143,14 +143,17 @@ pub fn floor_from(
 /// `is_outgoing` says that the candidate is no voter in its own newest membership. openraft lets it
 /// stand until it knows that to be committed, which the members who are still in the joint
 /// membership may need. The others do not, and a member with an empty disk would not ask it.
+///
+/// One whose log is still empty may have that candidate's last entry as its floor, and could then
+/// elect nobody else. Its vote wins nothing without that of a member in the joint membership.
 pub fn may_vote(
     floor: Option<LogStatus>,
     membership: &Membership,
     (request, is_outgoing): (&VoteRequest<Types>, bool),
 ) -> bool {
-    let candidate = request.vote.leader_id;
+    let (candidate, is_empty) = (request.vote.leader_id, membership.nodes().next().is_none());
     floor.is_some_and(|floor| candidate.term > floor.term && request.last_log_id >= floor.last)
-        && (!is_outgoing || is_voter(membership, candidate.voted_for))
+        && (!is_outgoing || is_empty || is_voter(membership, candidate.voted_for))
 }
 
 /// Whether a membership without member `id` has been committed since the last one that it knows.
@@ -252,6 +255,15 @@ mod tests {
         // Member 1 may have finished this change, and committed by itself.
         let shrinking = || at(3, 9, &[three, &[1]], &[]);
         assert_eq!(floor(&[], &[shrinking(), shrinking()]), Err(Obstacle::MajorityLost));
+    }
+
+    #[test]
+    fn an_outgoing_candidate_gets_no_vote_from_those_who_know_that_it_has_left() {
+        let floor = status(3, 9);
+        let request = VoteRequest::new(crate::raft::Vote::new(4, 1), floor.last);
+        let votes = |configs| may_vote(Some(floor), &membership(configs, &[]), (&request, true));
+        assert!(votes(&[&[1, 2, 3], &[2, 3]]) && !votes(&[&[2, 3]]));
+        assert!(may_vote(Some(floor), &Membership::default(), (&request, true)));
     }
 
     #[test]

@@ -23,8 +23,8 @@ const CATCH_UP_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Regrouping {
-    /// The voters that the latest call has asked for.
-    wanted: Mutex<Option<Addresses>>,
+    /// The term of the latest call, and the voters that it has asked for.
+    wanted: Mutex<Option<(u64, Addresses)>>,
     /// The roster that this member last stored, and the term in which it did. Steps take turns.
     roster: tokio::sync::Mutex<Option<(u64, Addresses)>>,
 }
@@ -46,8 +46,9 @@ impl Regrouping {
         wanted: &Addresses,
         is_new: bool,
     ) -> anyhow::Result<()> {
-        self.wanted.lock().take_if(|_| is_new);
-        self.wanted.lock().get_or_insert_with(|| wanted.clone());
+        let now = raft.server_metrics().borrow_watched().vote.leader_id.term;
+        self.wanted.lock().take_if(|(term, _)| is_new || *term != now);
+        self.wanted.lock().get_or_insert_with(|| (now, wanted.clone()));
         let mut stored_roster = self.roster.lock().await;
         let (mut stored, committed, term) = raft
             .with_raft_state(|state| {
@@ -67,7 +68,7 @@ impl Regrouping {
             anyhow::Ok(())
         };
         loop {
-            let is_latest = self.wanted.lock().as_ref() == Some(wanted);
+            let is_latest = self.wanted.lock().as_ref().is_some_and(|(_, it)| it == wanted);
             ensure!(is_latest, "a later call has asked for other voters");
             let (current, addresses) = (stored.membership(), peers.addresses(stored.membership()));
             let mut step = next_step(current, &addresses, wanted, &BTreeSet::new());
