@@ -86,8 +86,11 @@ class Changes:
     def replace_a_dead_member(self) -> bool:
         old = self.dice.choice(self.fleet.members("default"))
         self.fleet.discard(old)
+        self.fleet.lost_members.append(old)
         self.fleet.add("safekeeper").start()
-        return self._interrupt(f"/nodes/{old.name}/drain", None, self.fleet.members("default"))
+        self._interrupt(f"/nodes/{old.name}/drain", None, self.fleet.members("default"))
+        self.rest.append(self.fleet.lost_members.clear)
+        return False
 
     def kill_controller_in_a_takeover(self) -> None:
         leader = self.fleet.leading_controller()

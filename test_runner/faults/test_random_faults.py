@@ -38,6 +38,7 @@ EXPECTED_IN_LOGS = [
     # Applying WAL reads stored values, which may have left the disk.
     r"cannot ingest, and will keep trying: branch \w+: the object store failed",
     r"cannot read v1/wal/.*Not a directory",
+    r"cannot read the controllers' log, and will keep trying: the object store failed",
     r"before the object store has the newest WAL|branch \w+ does not exist",
     r"has lost its lease",
     r"can join only when all the others answer",
