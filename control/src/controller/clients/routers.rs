@@ -96,16 +96,16 @@ impl Routers {
     /// transaction left on those servers. Returns false if that takes longer than `patience`.
     pub async fn await_idle(&self, servers: &[String], patience: Duration) -> bool {
         let (wanted, mut polls) = (self.table.borrow().version, self.polls.subscribe());
-        // A router that is busy there may have yet to find this controller.
-        if !servers.is_empty() {
-            tokio::time::sleep_until((self.since + LEASE).into()).await;
-        }
         let is_done = |(poll, at): &(Poll, Instant)| {
             let is_current =
                 poll.version.run == wanted.run && poll.version.changes >= wanted.changes;
             at.elapsed() > LEASE || is_current && !poll.busy.iter().any(|it| servers.contains(it))
         };
         let wait = async {
+            // A router that is busy there may have yet to find this controller.
+            if !servers.is_empty() && self.since.elapsed() < LEASE {
+                tokio::time::sleep_until((self.since + LEASE).into()).await;
+            }
             while !polls.borrow_and_update().values().all(is_done) {
                 timeout(POLL_INTERVAL / 4, polls.changed()).await.ok();
             }
@@ -120,7 +120,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_drain_waits_for_each_of_two_routers_with_one_name() {
-        let (routers, server) = (Routers::default(), ["server".to_owned()]);
+        let (mut routers, server) = (Routers::default(), ["server".to_owned()]);
+        assert!(!routers.await_idle(&server, Duration::ZERO).await);
+        routers.since -= LEASE;
+        assert!(routers.await_idle(&server, Duration::ZERO).await);
         let version = routers.table.borrow().version;
         for (address, busy) in [("first", server.to_vec()), ("second", vec![])] {
             let poll = Poll { name: "r".parse().unwrap(), address: address.into(), version, busy };
