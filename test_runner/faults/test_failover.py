@@ -54,7 +54,9 @@ def test_frozen_primary_is_replaced_and_shows_nothing_when_it_thaws(flint):
     wanted = {"primary": ("replica", "running"), "replica": ("primary", "running")}
     wait_until(lambda: roles(cluster) == wanted, "it to come back as a replica")
     assert primary.sql("table t") == [(1,), (3,)]
-    assert ports() == [replica.port, primary.port]
+    assert ports()[0] == replica.port
+    # The routes follow the controller's survey, which the status does not wait for.
+    wait_until(lambda: ports() == [replica.port, primary.port], "reads to go to the new replica")
 
 
 def test_fenced_primary_stops_itself_without_its_agent_or_the_controller(flint):

@@ -24,6 +24,7 @@ ROUTES = """
     GET     /nodes/{node}                               admin   read-only
     PUT     /nodes/{node}                               admin
     DELETE  /nodes/{node}                               admin
+    POST    /nodes/{node}/drain                         admin
     GET     /nodes/{node}/token                         admin
     GET     /router-token                               admin
     GET     /tokens                                     admin   read-only
@@ -33,6 +34,8 @@ ROUTES = """
     PUT     ~                                           admin
     DELETE  ~                                           admin
     POST    ~/import                                    admin
+    POST    ~/move                                      admin
+    POST    ~/branches/{branch}/move                    admin
     GET     ~                                           tenant  read-only
     PATCH   ~                                           tenant
     GET     ~/usage                                     tenant  read-only
