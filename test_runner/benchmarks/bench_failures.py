@@ -10,12 +10,13 @@ from contextlib import ExitStack
 from functools import partial
 
 import pytest
+from psycopg import OperationalError
 
 from fixtures.computes import NO_CACHES, restart_primary, run, running, transactions, upload
 from fixtures.flint import Endpoint, Flint
 from fixtures.measure import Samples, report, seconds
 from fixtures.postgres import Sql
-from fixtures.processes import send_signal
+from fixtures.processes import frozen, kill_trees, send_signal
 from fixtures.wait import wait_until
 
 ROUNDS = 9
@@ -49,32 +50,44 @@ def test_leader_is_lost(flint: Flint) -> None:
 
 
 def test_promotion(flint: Flint) -> None:
+    """A lost host's time is that of a client with a session at the router, which it opens again."""
     flint.up("--safekeepers", 3, "--agents", 2)
-    flint.allow_log("has stayed away", "fenced")
+    flint.allow_log("has stayed away", "fenced", "SIGQUIT", "immediate shutdown")
     old, new = flint.primary, flint.start("replica")
     run("pgbench", "-i", "-s", 10, old.url)
+    branch = flint.routed("--write")
     write = "update pgbench_branches set bbalance = 0 where bid = 1"
 
     def promote(replica: Endpoint) -> None:
         flint.run("endpoint", "promote", replica.name)
         replica.sql(write)
 
-    def fail_over(replica: Endpoint) -> None:
-        wait_until(lambda: not replica.value("select pg_is_in_recovery()"), "the failover")
-        replica.sql(write)
+    def commit() -> bool:
+        branch.sql(write)
+        return True
 
-    samples: Samples = {"flint endpoint promote": [], "from losing the primary's host": []}
-    for number in range(2 * ROUNDS):
+    samples: Samples = {"flint endpoint promote": [], "host killed": [], "host frozen": []}
+    for how in [*samples] * ROUNDS:
         run("pgbench", "-n", "-t", 500, "-c", 4, old.url)
-        if number % 2 == 0:
-            samples["flint endpoint promote"].append(seconds(partial(promote, new)))
+        if how == "flint endpoint promote":
+            samples[how].append(seconds(partial(promote, new)))
             old.start("--replica")
         else:
-            agent = "agent-1" if old.name == "primary" else "agent-2"
-            flint.kill("agent", agent)
-            flint.kill("compute", old.name)
-            samples["from losing the primary's host"].append(seconds(partial(fail_over, new)))
+            agent = flint.process("agent", "agent-1" if old.name == "primary" else "agent-2")
+            host = [agent["pid"], old.pid]
+            with branch.connect() as session, ExitStack() as thaw:
+                began = time.monotonic()
+                if how == "host killed":
+                    kill_trees(host)
+                else:
+                    thaw.enter_context(frozen(*host, with_children=True))
+                with pytest.raises(OperationalError):
+                    session.execute(write)
+                wait_until(commit, "a commit", despite=(OperationalError,))
+                samples[how].append(time.monotonic() - began)
             flint.up()
+            is_replica = partial(old.value, "select pg_is_in_recovery()")
+            wait_until(is_replica, "the old primary's return", despite=(OperationalError,))
         old, new = new, old
     report_with_worst("To a commit on the new primary", samples)
 
