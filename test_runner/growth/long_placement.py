@@ -121,6 +121,19 @@ def test_a_server_that_was_drained_while_dead_is_emptied_and_its_address_can_be_
     assert new.log.read_text().count("detached") == 3
 
 
+def test_a_node_that_would_register_again_is_not_forgotten_while_it_runs(fleet):
+    fleet.add("pageserver")
+    nodes = [fleet.add(role) for role in ("pageserver", "safekeeper", "agent")]
+    fleet.start()
+    for node in nodes:
+        with pytest.raises(HttpError, match="still runs"):
+            fleet.admin("DELETE", f"/nodes/{node.name}")
+        assert fleet.listed()[node.name]["drain"] == "drained"
+        fleet.discard(node)
+        fleet.admin("DELETE", f"/nodes/{node.name}")
+        assert node.name not in fleet.listed()
+
+
 def test_more_copies_share_the_reads(fleet):
     servers = [fleet.add("pageserver") for _ in range(3)]
     fleet.start()

@@ -199,6 +199,7 @@ pub fn start(
         default_copies: settings.tenant_copies,
         lost_after: Duration::from_secs(settings.lost_seconds.into()),
         weights: Default::default(),
+        registered: Default::default(),
         locks: Default::default(),
         pins: Default::default(),
         retries: Default::default(),

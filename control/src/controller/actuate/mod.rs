@@ -52,6 +52,8 @@ pub struct Fleet {
     /// A page server that has been silent for this long is lost.
     pub lost_after: Duration,
     pub weights: Mutex<Arc<Weights>>,
+    /// The nodes that have registered with this leader.
+    pub registered: Mutex<std::collections::HashSet<flint_proto::agent_api::Name>>,
     pub locks: Locks,
     pub pins: Pins,
     pub retries: Retries,

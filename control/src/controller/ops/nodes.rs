@@ -25,7 +25,7 @@ const HOST_CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The nodes and routers whose names are `wanted`.
 pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> ApiResult<Vec<Node>> {
-    let Fleet { storage, agents, .. } = fleet;
+    let agents = &fleet.agents;
     let mut nodes = Vec::new();
     {
         let (layout, mut tenants) = (fleet.layout(), HashMap::new());
@@ -35,12 +35,7 @@ pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> ApiResult<Ve
         rows.sort_by_key(|it| (it.is_agent(), it.is_pageserver()));
         nodes.extend(rows.into_iter().map(|row| {
             let tenants = row.is_pageserver().then(|| tenants.get(&row.name).copied().unwrap_or(0));
-            let server = if row.is_agent() {
-                agents.without_token(&row.http)
-            } else {
-                storage.client.server(&row.http)
-            };
-            (Node { tenants, ..view(row) }, server)
+            (Node { tenants, ..view(row) }, server_of(fleet, row))
         }));
     }
     nodes.extend(fleet.store.controllers()?.into_iter().map(|row| {
@@ -60,6 +55,14 @@ pub async fn list(fleet: &Fleet, wanted: impl Fn(&Name) -> bool) -> ApiResult<Ve
         }
     });
     Ok(join_all(nodes).await)
+}
+
+/// For the node's open routes.
+fn server_of(fleet: &Fleet, row: &NodeRow) -> flint_client::Server {
+    match row.is_agent() {
+        true => fleet.agents.without_token(&row.http),
+        false => fleet.storage.client.server(&row.http),
+    }
 }
 
 fn view(row: &NodeRow) -> Node {
@@ -120,6 +123,7 @@ pub async fn register(fleet: &Fleet, name: &Name, node: Registration) -> ApiResu
     addresses.into_iter().try_for_each(|it| check_address(it).map(drop)).map_err(wrong)?;
     let decide = || registered(&fleet.layout(), name, node.clone()).map_err(ApiError::conflict);
     let row = decide()?;
+    fleet.registered.lock().extend(find(fleet, name).map(|it| it.name));
     if row.is_pageserver() && row.state == NodeState::Drained && row.http == node.http {
         // It may have been away when it was drained.
         return drain::detach_all(fleet, name).await;
@@ -132,24 +136,17 @@ pub async fn register(fleet: &Fleet, name: &Name, node: Registration) -> ApiResu
     if old.is_none() && fleet.layout().nodes.len() >= NODES_MAX {
         return Err(ApiError::conflict(format!("a fleet has a limit of {NODES_MAX} nodes")));
     }
-    let moved_from = old.as_ref().map(|it| &it.http).filter(|it| **it != row.http);
+    let moved_from = old.as_ref().filter(|it| it.http != row.http);
     if row.is_agent() && (old.is_none() || moved_from.is_some()) {
         check_agent(&fleet.agents, name, &row.http).await?;
     }
     // Two that were given one name would otherwise take turns.
-    if let Some(address) = moved_from {
-        let Fleet { agents, storage, .. } = fleet;
-        let server = if row.is_agent() {
-            agents.without_token(address)
-        } else {
-            storage.client.server(address)
-        };
-        if server.health().timeout(HEALTH_TIMEOUT).await.is_ok() {
-            return Err(ApiError::conflict(format!(
-                "the node at {address} has that name, and answers"
-            )));
-        }
+    if let Some(old @ NodeRow { http, .. }) = moved_from
+        && server_of(fleet, old).health().timeout(HEALTH_TIMEOUT).await.is_ok()
+    {
+        return Err(ApiError::conflict(format!("the node at {http} has that name, and answers")));
     }
+    fleet.registered.lock().insert(name.clone());
     save(fleet, row)
 }
 
@@ -223,6 +220,19 @@ pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
         return drain::empty_agent(fleet, name).await;
     }
     drain(fleet, name).await?;
+    // An agent may have been added by hand, but storage that is not in the settings registers.
+    if let Ok(row) = find(fleet, name)
+        && (!row.is_agent() || fleet.registered.lock().contains(name))
+    {
+        let health = server_of(fleet, &row).health().timeout(HEALTH_TIMEOUT).await;
+        let is_reused = fleet.layout().in_use().any(|it| it.http == row.http);
+        if !is_reused && health.err().is_none_or(|it| it.status().is_some()) {
+            return Err(ApiError::conflict(format!(
+                "\"{name}\" is drained, but it still runs and would register again; stop it first"
+            )));
+        }
+    }
+    fleet.registered.lock().remove(name);
     fleet.update_node(name, |row| row.take_if(|it| it.state == NodeState::Drained))?;
     tracing::info!("removed node {name}");
     Ok(())
