@@ -154,7 +154,8 @@ def test_compose_keeps_its_data_and_credentials(compose):
     # The new replica counts as the branch's one, so the controller then removes its own.
     hosts = {it["agent"] for it in compose.flint("endpoint", "list")}
     compose.up("--scale", "compute=2")
-    wait_until(lambda: len(compose.flint("node", "list")) == 8, "the new host to be found")
+    # Three safekeepers, a page server, three agents, the controller and the router
+    wait_until(lambda: len(compose.flint("node", "list")) == 9, "the new host to be found")
     start = "/v1/tenants/default/endpoints/extra/start"
     answer = request(f"127.0.0.1:{compose.port}", "POST", start, {}, token)
     assert answer.status < 300, answer

@@ -37,9 +37,15 @@ EXPECTED_IN_LOGS = [
     r"cannot (offload WAL|trim idle WAL|upload pages|back up the database), and will keep trying",
     # Applying WAL reads stored values, which may have left the disk.
     r"cannot ingest, and will keep trying: branch \w+: the object store failed",
+    # A server that was away has an old manifest, and then loads the newest.
+    r"cannot ingest, and will keep trying: branch \w+: \S+/extents/\S+ has been replaced",
+    # With five seconds of history a snapshot can outlive its WAL, and the leader takes a newer one.
+    r"cannot send a snapshot to member \d+: .* WAL from before a tenant's history is removed",
     r"cannot read v1/wal/.*Not a directory",
     r"cannot read the controllers' log, and will keep trying: the object store failed",
     r"before the object store has the newest WAL|branch \w+ does not exist",
+    # As on stock, a consumer can be back before its old WAL sender has ended.
+    r'replication slot "(bank|decoded)" is active for PID',
     r"has lost its lease",
     r"can join only when all the others answer",
 ]
