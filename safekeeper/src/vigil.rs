@@ -87,7 +87,7 @@ async fn pulse(member: Arc<Member>, peer: Arc<Peer>) {
 
 /// Runs a follower's election timer, and a leader's clock for the silence of primaries.
 pub async fn keep_time(member: &Member) -> anyhow::Result<()> {
-    let (metrics, mut timer) = (member.raft.server_metrics(), ElectionTimer::default());
+    let (mut metrics, mut timer) = (member.raft.server_metrics(), ElectionTimer::default());
     let (mut last_tick, mut last_contact, mut has_led) = (Instant::now(), None, false);
     loop {
         let elapsed = std::mem::replace(&mut last_tick, Instant::now()).elapsed();
@@ -117,7 +117,7 @@ pub async fn keep_time(member: &Member) -> anyhow::Result<()> {
             (true, _) => sleep(HEARTBEAT_INTERVAL).await,
             (false, true) => sleep(TICK).await,
             // Primaries are waiting for the end of the election.
-            (false, false) => drop(timeout(TICK, member.raft.server_metrics().changed()).await),
+            (false, false) => drop(timeout(TICK, metrics.changed()).await),
         }
     }
 }

@@ -2,11 +2,13 @@
 
 import shutil
 import signal
+import time
 
 import pytest
 
 from fixtures.hosts import unreachable
 from fixtures.http import HttpError
+from fixtures.measure import cpu_seconds
 from fixtures.processes import freeze, send_signal
 from fixtures.replication import Reader, ServerError
 from fixtures.safekeeper import Status
@@ -50,6 +52,17 @@ def test_writes_go_on_with_one_down_and_stop_with_two(new_group, wal):
     for member in group.start().members:
         assert member.status(branch.id) == Status(1, wal.end)
         branch.assert_served_by(member, wal.end)
+
+
+def test_a_member_without_a_leader_does_not_spin(new_group, wal):
+    group = new_group(3).start()
+    leader, _ = Branch.create(group, wal).new_primary()
+    alone, other = leader.others()
+    leader.kill(), other.kill()
+    wait_until(lambda: not alone.is_ready(), "it to miss the others")
+    before = cpu_seconds(alone.pid)
+    time.sleep(1)
+    assert cpu_seconds(alone.pid) - before < 0.25
 
 
 def test_frozen_leader_neither_acknowledges_nor_reports_the_past(new_group, wal, other_wal):
