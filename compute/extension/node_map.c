@@ -9,8 +9,11 @@
  * In a sandbox the file is on a read-only mount.
  *
  * The file has a CRC in hexadecimal, then a line for each kind of port with
- * addresses that commas separate, and then zeros.  A process works from a copy
- * of its own, which it keeps if it finds the file half written.
+ * servers that commas separate, and then zeros.  A server is its host:port and
+ * then its IP addresses, each after a space.  The agent looks those up, because
+ * a lookup that hangs would keep a process from trying the other servers.
+ * A process works from a copy of the map, which it keeps if it finds the file
+ * half written.
  */
 #include "postgres.h"
 
@@ -41,6 +44,7 @@ static uint32 changes;
 static char copy[MAP_BYTES];
 static char words[MAP_BYTES];
 static const char *addresses[NODE_PORTS][NODES_MAX];
+static const char *ips[NODE_PORTS][NODES_MAX];
 static int	counts[NODE_PORTS];
 
 static WalReceiverFunctionsType receiver_functions;
@@ -80,7 +84,12 @@ refresh(void)
 		char	   *line = strsep(&rest, "\n");
 
 		for (counts[port] = 0; line != NULL && counts[port] < NODES_MAX; counts[port]++)
-			addresses[port][counts[port]] = strsep(&line, ",");
+		{
+			char	   *server = strsep(&line, ",");
+
+			addresses[port][counts[port]] = strsep(&server, " ");
+			ips[port][counts[port]] = server ? server : "";
+		}
 	}
 }
 
@@ -117,9 +126,18 @@ node_map_find(NodePort port, const char *address)
 	return position;
 }
 
+/* Returns a server's IP addresses, which spaces separate.  It is valid until the next call here. */
+const char *
+node_map_ips(NodePort port, const char *address)
+{
+	int			position = node_map_find(port, address);
+
+	return position < 0 ? "" : ips[port][position];
+}
+
 /* "host" needs room for NODE_ADDRESS_BYTES.  It gets an IPv6 address without its brackets. */
-bool
-node_map_split(const char *address, char *host, const char **port)
+static bool
+split(const char *address, char *host, const char **port)
 {
 	const char *colon = strrchr(address, ':');
 	int			brackets = address[0] == '[';
@@ -136,22 +154,34 @@ char *
 node_map_conninfo(void)
 {
 	StringInfoData hosts;
+	StringInfoData numbers;
 	StringInfoData ports;
+	char		own_ips[NODE_ADDRESS_BYTES];
 	char		host[NODE_ADDRESS_BYTES];
 	const char *port;
 	char	   *conninfo;
 
 	initStringInfo(&hosts);
+	initStringInfo(&numbers);
 	initStringInfo(&ports);
 	refresh();
 	for (int i = 0; i < counts[PORT_REPLICATION]; i++)
-		if (node_map_split(addresses[PORT_REPLICATION][i], host, &port))
+	{
+		char	   *rest = own_ips;
+
+		strlcpy(own_ips, ips[PORT_REPLICATION][i], sizeof(own_ips));
+		while (rest != NULL && split(addresses[PORT_REPLICATION][i], host, &port))
 		{
-			appendStringInfo(&hosts, "%s%s", hosts.len ? "," : "", host);
-			appendStringInfo(&ports, "%s%s", ports.len ? "," : "", port);
+			const char *comma = hosts.len ? "," : "";
+
+			appendStringInfo(&hosts, "%s%s", comma, host);
+			appendStringInfo(&numbers, "%s%s", comma, strsep(&rest, " "));
+			appendStringInfo(&ports, "%s%s", comma, port);
 		}
-	conninfo = psprintf("%s host=%s port=%s", PrimaryConnInfo, hosts.data, ports.data);
+	}
+	conninfo = psprintf("%s host=%s hostaddr=%s port=%s", PrimaryConnInfo, hosts.data, numbers.data, ports.data);
 	pfree(hosts.data);
+	pfree(numbers.data);
 	pfree(ports.data);
 	return conninfo;
 }

@@ -30,7 +30,7 @@ extern uint32 node_map_changes(void);
 extern int	node_map_count(NodePort port);
 extern const char *node_map_address(NodePort port, unsigned choice);
 extern int	node_map_find(NodePort port, const char *address);
-extern bool node_map_split(const char *address, char *host, const char **port);
+extern const char *node_map_ips(NodePort port, const char *address);
 
 extern char *node_map_conninfo(void);
 extern bool node_map_has_replication(const char *host, int port);

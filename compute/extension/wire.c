@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include "common/file_utils.h"
+#include "libpq/pqcomm.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
 #include "utils/timestamp.h"
@@ -109,13 +110,22 @@ should_repeat(Wire *wire, TimestampTz *waiting_since, int timeout_ms)
 }
 
 static bool
-connect_socket(Wire *wire, const struct addrinfo *peer)
+connect_socket(Wire *wire, const char *ip, const char *port)
 {
+	const struct addrinfo wanted = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV,.ai_socktype = SOCK_STREAM};
 	const struct timeval slice = {.tv_usec = WAIT_SLICE_MS * 1000};
 	const int	on = 1;
 	TimestampTz waiting_since = 0;
+	struct addrinfo *parsed;
+	SockAddr	peer;
 
-	wire->socket = socket(peer->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	if (getaddrinfo(ip, port, &wanted, &parsed) != 0)
+		return wire_fail(wire, "the agent finds no IP address for that name");
+	peer.salen = parsed->ai_addrlen;
+	memcpy(&peer.addr, parsed->ai_addr, peer.salen);
+	freeaddrinfo(parsed);
+
+	wire->socket = socket(peer.addr.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
 	if (wire->socket < 0)
 		return wire_fail(wire, "%m");
 	wire->connected = true;
@@ -126,7 +136,7 @@ connect_socket(Wire *wire, const struct addrinfo *peer)
 		setsockopt(wire->socket, SOL_SOCKET, SO_SNDTIMEO, &slice, sizeof(slice)) != 0)
 		return wire_fail(wire, "%m");
 
-	while (connect(wire->socket, peer->ai_addr, peer->ai_addrlen) != 0 && errno != EISCONN)
+	while (connect(wire->socket, (struct sockaddr *) &peer.addr, peer.salen) != 0 && errno != EISCONN)
 	{
 		if (errno == EINPROGRESS || errno == EALREADY)
 			errno = EAGAIN;
@@ -158,10 +168,9 @@ read_token(char *token)
 bool
 wire_connect(Wire *wire, unsigned choice)
 {
-	const struct addrinfo wanted = {.ai_socktype = SOCK_STREAM};
-	char		host[sizeof(wire->address)];
-	const char *port;
-	int			status;
+	char		ips[NODE_ADDRESS_BYTES];
+	char	   *untried = ips;
+	const char *colon;
 	char		token[TOKEN_BYTES_MAX];
 	ssize_t		token_length;
 	Hello		hello = {.version = wire->version, .epoch = epoch_current()};
@@ -170,17 +179,12 @@ wire_connect(Wire *wire, unsigned choice)
 	strlcpy(wire->address, node_map_address(wire->port, choice), sizeof(wire->address));
 	wire->epoch = hello.epoch;
 	wire->has_timed_out = false;
-	if (!node_map_split(wire->address, host, &port))
+	if ((colon = strrchr(wire->address, ':')) == NULL)
 		return wire_fail(wire, "the address is not host:port");
 
-	if (wire->peers)
-		freeaddrinfo(wire->peers);
-	wire->peers = NULL;
-	status = getaddrinfo(host, port, &wanted, &wire->peers);
-	if (status != 0)
-		return wire_fail(wire, "%s", gai_strerror(status));
-	for (struct addrinfo *peer = wire->peers; !connect_socket(wire, peer);)
-		if ((peer = peer->ai_next) == NULL)
+	strlcpy(ips, node_map_ips(wire->port, wire->address), sizeof(ips));
+	while (!connect_socket(wire, strsep(&untried, " "), colon + 1))
+		if (untried == NULL)
 			return false;
 
 	memcpy(hello.magic, wire->magic, sizeof(hello.magic));

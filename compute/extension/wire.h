@@ -38,7 +38,6 @@ typedef struct Wire
 	bool		connected;
 	bool		has_timed_out;	/* since the last wire_connect() */
 	int			socket;
-	struct addrinfo *peers;		/* kept here, in case while_waiting throws */
 	Tls		   *tls;			/* or NULL */
 	uint64		epoch;			/* as given in the hello */
 	char		address[NODE_ADDRESS_BYTES];

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use aws_lc_rs::hmac;
 use flint_proto::BranchId;
 use flint_proto::agent_api::Name;
-use flint_service::Token;
 use flint_service::tls::{self, Pair, Stream};
+use flint_service::{Token, names};
 use rustls::client::Resumption;
-use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, TlsStream};
 
 use crate::peer::{self, Peer};
@@ -66,7 +65,7 @@ impl Dialer {
     }
 
     async fn connect(&self, address: &str) -> Result<(Peer, u16)> {
-        let socket = TcpStream::connect(address).await?;
+        let socket = names::connect(address).await?;
         socket.set_nodelay(true)?;
         peer::watch_liveness(&socket);
         let to = socket.peer_addr()?;

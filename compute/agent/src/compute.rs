@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::launch::{self, START_FAILED};
 use crate::run::{CLEAN_STOP_WAIT, Run};
 use crate::settings_check::BAD_SETTING;
-use crate::{access, data_dir, delay, log, node_map, orders, reload};
+use crate::{access, data_dir, delay, log, node_map, orders, reach, reload};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -46,6 +46,7 @@ pub struct Compute {
 impl Compute {
     /// `run` is what an earlier agent left running, or fenced.
     pub fn new(host: Arc<Host>, key: ComputeKey, run: Option<Run>) -> Compute {
+        run.iter().filter(|it| !it.fenced).for_each(|it| host.reach.follow(it));
         Compute {
             host,
             key,
@@ -71,7 +72,7 @@ impl Compute {
 
     /// Returns when the compute takes queries with this spec.
     pub async fn start(&mut self, spec: ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
-        let has_moved = self.take_storage(&spec)?;
+        let has_moved = self.take_storage(&spec).await?;
         self.take_terms(&spec);
         match self.status() {
             Some(status) if status.spec == spec => {
@@ -135,21 +136,17 @@ impl Compute {
 
     /// Gives a running compute the order's storage, and returns whether that was a change. It comes
     /// before all else, because a reload, a promotion and a clean stop all need storage.
-    fn take_storage(&mut self, order: &ComputeSpec) -> ApiResult<bool> {
-        let (map, is_running) = (node_map::encode(&order.storage)?, self.is_running());
+    async fn take_storage(&mut self, order: &ComputeSpec) -> ApiResult<bool> {
+        reach::look_up(&order.storage).await;
+        node_map::encode(&order.storage, &reach::known(&order.storage))?;
+        let is_running = self.is_running();
         let is_due = |run: &&mut Run| {
             let is_live = is_running && run.is_alive() && run.has_data_dir();
             is_live && run.spec.branch == order.branch && run.spec.storage != order.storage
         };
         let Some(run) = self.run.as_mut().filter(is_due) else { return Ok(false) };
         let spec = ComputeSpec { storage: order.storage.clone(), ..run.spec.clone() };
-        let write = || {
-            if run.guard.is_some() {
-                self.host.sandbox.update(&spec, run.address, &run.data_dir)?;
-            }
-            node_map::replace(&run.data_dir, &map)
-        };
-        if let Err(error) = write() {
+        if let Err(error) = self.host.reach.change(&self.host.sandbox, run, &spec) {
             // The specs still differ, so the start restarts the compute if it may.
             tracing::info!("{} cannot take its new storage as it runs: {error:#}", self.key);
             return Ok(false);
@@ -172,7 +169,7 @@ impl Compute {
             return;
         }
         if let Some(guard) = run.guard.filter(|_| run.spec.outbound != order.outbound)
-            && let Err(error) = self.host.sandbox.update(order, run.address, &run.data_dir)
+            && let Err(error) = self.host.reach.change(&self.host.sandbox, run, order)
         {
             tracing::warn!("{} is restarted to change its destinations: {error:#}", self.key);
             guard.kill();
@@ -195,7 +192,7 @@ impl Compute {
         if spec.role != Role::Primary {
             return Err(ApiError::bad_request("a promotion needs the spec of a primary"));
         }
-        self.take_storage(&spec)?;
+        self.take_storage(&spec).await?;
         let runs = self.is_running();
         let fits = |run: &&mut Run| {
             runs && run.spec.role == Role::Replica && reload::is_same_server(&run.spec, &spec)
@@ -319,6 +316,7 @@ impl Compute {
         tracing::warn!("{} was fenced by another primary, and stays stopped", self.key);
         if let Some(run) = &mut self.run {
             run.fenced = true;
+            self.host.reach.forget(run);
             if let Err(error) = run.save(&self.host.layout) {
                 tracing::warn!("{error:#}");
             }
@@ -414,6 +412,7 @@ impl Compute {
         if let Some(run) = &self.run {
             let patience = if cleanly { CLEAN_STOP_WAIT } else { Duration::ZERO };
             run.stop(&self.host.layout, self.host.postgres.dir(), patience).await?;
+            self.host.reach.forget(run);
             let dir = run.data_dir.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(removal_delay).await;

@@ -10,6 +10,7 @@ use flint_service::{Token, tls};
 
 use crate::layout::Layout;
 use crate::limits::Limiter;
+use crate::reach::Reach;
 use crate::sandbox::Sandbox;
 
 pub struct Host {
@@ -23,6 +24,7 @@ pub struct Host {
     /// An agent can start before that file exists.
     pub token: OnceLock<Token>,
     pub sandbox: Sandbox,
+    pub reach: Reach,
     pub limiter: Limiter,
     pub listen_sql: IpAddr,
     /// The certificate and key for SQL connections, if they use TLS.

@@ -18,7 +18,7 @@ use crate::file_settings::{self, Verdict};
 use crate::host::Host;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{access, altered, config, data_dir, node_map, orders, settings_check};
+use crate::{access, altered, config, data_dir, node_map, orders, reach, settings_check};
 
 pub const START_FAILED: &str = "start_failed";
 const READY_WAIT: Duration = Duration::from_secs(60);
@@ -68,12 +68,12 @@ impl Host {
         }
         let started_with = setting_rules::chosen(spec, &altered, &primary_settings);
         bundle.directories.extend([altered::NOTES, node_map::FOLDER].map(String::from));
-        let mut files = bundle.files;
+        let (mut files, lookups) = (bundle.files, reach::known(&spec.storage));
         files.extend([
             BundleFile::whole(config::MAIN_FILE, config::defaults(spec)),
             BundleFile::whole(config::FIXED_FILE, setting_rules::render(&fixed)),
             BundleFile::whole(config::USERS_FILE, setting_rules::render(&started_with)),
-            BundleFile::whole(node_map::FILE, node_map::encode(&spec.storage)?),
+            BundleFile::whole(node_map::FILE, node_map::encode(&spec.storage, &lookups)?),
             BundleFile::whole("flint_reserved", setting_rules::reserved_list()),
         ]);
         files.extend(access::files(self, spec)?);
@@ -85,7 +85,7 @@ impl Host {
         let stdout = log_file.try_clone().context("cannot open the log")?;
         let address = SocketAddr::new(self.listen_sql, spec.port);
         let contents = (&bundle.directories[..], &files[..]);
-        let started = self.sandbox.start((spec, address), &dir, contents, |command| {
+        let started = self.sandbox.start((spec, address, &lookups), &dir, contents, |command| {
             self.limiter.confine(key, spec, &dir, command.stdout(stdout).stderr(log_file))
         });
         let postmaster = (started.map_err(ApiError::from))
@@ -107,6 +107,7 @@ impl Host {
             started: None,
             fenced: false,
         };
+        self.reach.follow(&run);
         Ok((run, log))
     }
 }

@@ -21,6 +21,7 @@ mod offline;
 mod orders;
 mod outage;
 mod page_servers;
+mod reach;
 mod registry;
 mod reload;
 mod report;
@@ -107,6 +108,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         layout: Layout(settings.dir.clone()),
         data_root,
         sandbox,
+        reach: Default::default(),
         postgres,
         // Each call to storage carries the credential of the compute that it is for.
         client: Client::new(Token::random()),

@@ -75,7 +75,7 @@ pub async fn for_promotion(
 fn apply_defaults_and_host_rules(host: &Host, run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
     put_secrets(run, spec)?;
     if run.guard.is_some() && spec.outbound != run.spec.outbound {
-        host.sandbox.update(spec, run.address, &run.data_dir)?;
+        host.reach.change(&host.sandbox, run, spec)?;
     }
     let defaults = config::defaults(spec);
     if defaults != config::defaults(&run.spec) || spec.host_rules != run.spec.host_rules {

@@ -1,6 +1,7 @@
 //! One HTTP call to one server.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,9 +9,10 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http;
 use bytes::Bytes;
-use flint_service::{ApiError, Token, tar, tls};
+use flint_service::{ApiError, Token, names, tar, tls};
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Method, StatusCode, header};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -62,10 +64,22 @@ pub struct Client {
     scheme: &'static str,
 }
 
+/// An order does not say which node it is meant for, so it never goes to a name's earlier address.
+struct Names;
+
+impl Resolve for Names {
+    fn resolve(&self, name: Name) -> Resolving {
+        Box::pin(async move {
+            let found = names::look_up(name.as_str()).await?;
+            Ok(Box::new(found.into_iter().map(|it| SocketAddr::new(it, 0))) as Addrs)
+        })
+    }
+}
+
 /// A proxy or a redirect would take the token somewhere it was not meant for.
 fn builder() -> reqwest::ClientBuilder {
     let direct = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    direct.connect_timeout(CONNECT_TIMEOUT)
+    direct.connect_timeout(CONNECT_TIMEOUT).dns_resolver(Names)
 }
 
 impl Client {

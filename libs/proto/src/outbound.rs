@@ -7,8 +7,6 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::storage_nodes::Storage;
-
 const DNS_PORT: u16 = 53;
 /// Where some clouds serve an instance's credentials over IPv6, outside the link-local range.
 const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
@@ -71,23 +69,20 @@ impl NetworkPolicy {
     /// reaches the host's name servers only if it may have a name to look up.
     pub fn new(
         listen: SocketAddr,
-        storage: &Storage,
+        storage: &[SocketAddr],
         allowed: Vec<OutboundRule>,
         resolv_conf: &str,
     ) -> NetworkPolicy {
         let own_ip =
             if listen.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { listen.ip() };
-        let own = SocketAddr::new(own_ip, listen.port()).to_string();
-        let wal = storage.safekeepers.iter().flat_map(|it| [&it.push, &it.replication]);
-        let needed = wal.chain(storage.pageservers.iter().map(|it| &it.pages)).chain([&own]);
-        let needed: Vec<OutboundRule> = needed.filter_map(|it| it.parse().ok()).collect();
-        let has_names =
-            !allowed.is_empty() || needed.iter().any(|it| matches!(it.target, Target::Name(_)));
+        let needed = storage.iter().copied().chain([SocketAddr::new(own_ip, listen.port())]);
+        let needed = needed.filter_map(|it| it.to_string().parse().ok());
+        let has_names = !allowed.is_empty();
         let lines = resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver"));
         let name_servers = lines.filter_map(|it| it.split_whitespace().next()?.parse().ok());
         NetworkPolicy {
             listen: Some(listen),
-            rules: [needed, allowed].concat(),
+            rules: needed.chain(allowed).collect(),
             name_servers: name_servers.filter(|_| has_names).collect(),
         }
     }

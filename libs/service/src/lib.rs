@@ -7,6 +7,7 @@ mod error_log;
 mod followed;
 pub mod http;
 pub mod metrics;
+pub mod names;
 mod runtime;
 mod settings;
 pub mod tar;

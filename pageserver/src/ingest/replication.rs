@@ -7,12 +7,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
 use flint_pg::Lsn;
-use flint_service::tls;
+use flint_service::{names, tls};
 use futures_util::FutureExt;
 use postgres_protocol::message::backend::{ErrorResponseBody, Header, Message};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 const EPOCH_PARAMETER: &str = "flint.epoch";
@@ -56,7 +55,7 @@ pub struct Replication {
 impl Replication {
     pub async fn start(address: &str, user: &str, password: &[u8], status: Status) -> Result<Self> {
         let start = async {
-            let mut socket = TcpStream::connect(address).await?;
+            let mut socket = names::connect(address).await?;
             socket.set_nodelay(true)?;
             if tls::services().is_some() {
                 let mut request = BytesMut::new();

@@ -5,10 +5,9 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::BufMut;
-use flint_service::{Token, tls};
+use flint_service::{Token, names, tls};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -87,7 +86,7 @@ impl Peer {
     }
 
     async fn greet(&self, purpose: Purpose) -> Result<Connection, PeerError> {
-        let socket = TcpStream::connect(self.address()).await?;
+        let socket = names::connect(&self.address()).await?;
         socket.set_nodelay(true)?;
         let mut connection = Connection::new(tls::connect(socket).await?);
         PROTOCOL.put_hello(&mut connection.out, |out| {

@@ -20,6 +20,7 @@ use flint_proto::outbound::{NetworkPolicy, OutboundRule};
 use flint_service::{ApiError, ApiResult};
 
 use crate::data_dir;
+use crate::node_map::{self, Lookups};
 
 const SETUP_WAIT: Duration = Duration::from_secs(30);
 const SETUP_POLL_INTERVAL: Duration = Duration::from_micros(250);
@@ -60,6 +61,9 @@ fn uids(text: &str) -> anyhow::Result<RangeInclusive<u32>> {
     ensure!(!range.is_empty() && *range.start() > 0, "it needs at least one id, and not root's");
     Ok(range)
 }
+
+/// A compute, the address that it listens on, and the IP addresses of its storage.
+pub type Subject<'a> = (&'a ComputeSpec, SocketAddr, &'a Lookups);
 
 pub struct Sandbox {
     settings: SandboxSettings,
@@ -171,10 +175,10 @@ impl Sandbox {
     }
 
     /// Writes a data directory, and returns the command that runs one of the install's programs on
-    /// it. `compute` has the address that it listens on. Any other program gets no network.
+    /// it. A program that is not a `compute` gets no network.
     pub fn prepare(
         &self,
-        compute: Option<(&ComputeSpec, SocketAddr)>,
+        compute: Option<Subject<'_>>,
         dir: &Path,
         program: &str,
         directories: &[String],
@@ -185,7 +189,7 @@ impl Sandbox {
             data_dir::write(&self.postgres, dir, directories, files.iter())?;
             return Ok(self.postgres.host_command(install.join(program)));
         }
-        let user = self.user_of(compute.map(|(spec, _)| spec.tenant));
+        let user = self.user_of(compute.map(|(spec, ..)| spec.tenant));
         let (uid, gid) = user.ids();
         let own = [
             BundleFile::whole(view::PASSWD, format!("postgres:x:{uid}:{gid}::/tmp:/bin/sh\n")),
@@ -208,7 +212,7 @@ impl Sandbox {
     /// command. Returns what [`find_postmaster`](Self::find_postmaster) does. This call blocks.
     pub fn start(
         &self,
-        compute: (&ComputeSpec, SocketAddr),
+        compute: Subject<'_>,
         dir: &Path,
         (directories, files): (&[String], &[BundleFile]),
         configure: impl FnOnce(&mut Command) -> anyhow::Result<()>,
@@ -232,14 +236,9 @@ impl Sandbox {
     }
 
     /// Gives a running sandbox the spec's destinations. Connections that are open stay so.
-    pub fn update(
-        &self,
-        spec: &ComputeSpec,
-        address: SocketAddr,
-        dir: &Path,
-    ) -> anyhow::Result<()> {
+    pub fn update(&self, compute: Subject<'_>, dir: &Path) -> anyhow::Result<()> {
         let (folder, name) = view::POLICY.split_once('/').expect("it is in a folder");
-        data_dir::put(&dir.join(folder), name, &self.policy(Some((spec, address)))?)
+        data_dir::put(&dir.join(folder), name, &self.policy(Some(compute))?)
     }
 
     /// Waits until the process that [`prepare`](Self::prepare)'s command started has a postmaster.
@@ -271,11 +270,12 @@ impl Sandbox {
         }
     }
 
-    fn policy(&self, compute: Option<(&ComputeSpec, SocketAddr)>) -> anyhow::Result<Vec<u8>> {
-        let policy = compute.map(|(spec, listen)| {
+    fn policy(&self, compute: Option<Subject<'_>>) -> anyhow::Result<Vec<u8>> {
+        let policy = compute.map(|(spec, listen, lookups)| {
             let allowed = self.settings.allow_outbound.iter().chain(&spec.outbound).cloned();
             let resolv_conf = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-            NetworkPolicy::new(listen, &spec.storage, allowed.collect(), &resolv_conf)
+            let storage = node_map::destinations(&spec.storage, lookups);
+            NetworkPolicy::new(listen, &storage, allowed.collect(), &resolv_conf)
         });
         Ok(serde_json::to_vec(&policy.unwrap_or_default())?)
     }

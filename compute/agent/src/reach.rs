@@ -1,0 +1,111 @@
+//! Where each running compute finds its storage, and what its sandbox lets it connect to.
+//!
+//! The agent looks up the host names of storage, and gives computes the IP addresses. A process of
+//! Postgres cannot leave a lookup that hangs, so the name of one lost safekeeper would keep it from
+//! the others.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use flint_proto::agent_api::{ComputeSpec, Storage};
+use flint_service::names;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+
+use crate::node_map::{self, Lookups};
+use crate::run::Run;
+use crate::sandbox::Sandbox;
+
+/// The runs whose storage has host names, by their data directories. Every change of a node map or
+/// of a sandbox's destinations is made under this lock, so an older one never replaces a newer.
+#[derive(Default)]
+pub struct Reach(Mutex<HashMap<PathBuf, Entry>>);
+
+struct Entry {
+    spec: ComputeSpec,
+    address: SocketAddr,
+    is_sandboxed: bool,
+    /// What its files were last written from, if that is known.
+    given: Option<Lookups>,
+}
+
+impl Entry {
+    fn new(run: &Run, spec: &ComputeSpec) -> Entry {
+        let is_sandboxed = run.guard.is_some();
+        Entry { spec: spec.clone(), address: run.address, is_sandboxed, given: None }
+    }
+
+    /// The sandbox comes first, so that it allows what the map has.
+    fn write(&mut self, sandbox: &Sandbox, dir: &Path, lookups: Lookups) -> anyhow::Result<()> {
+        let map = node_map::encode(&self.spec.storage, &lookups)?;
+        self.given = None;
+        if self.is_sandboxed {
+            sandbox.update((&self.spec, self.address, &lookups), dir)?;
+        }
+        node_map::replace(dir, &map)?;
+        self.given = Some(lookups);
+        Ok(())
+    }
+}
+
+/// Brings [`known`] up to date. A name that gets no answer delays only the first such call.
+pub async fn look_up(storage: &Storage) {
+    join_all(node_map::host_names(storage).into_iter().map(names::refresh)).await;
+}
+
+pub fn known(storage: &Storage) -> Lookups {
+    let hosts = node_map::host_names(storage).into_iter();
+    hosts.filter_map(|host| Some((host.to_owned(), names::last_known(host)?))).collect()
+}
+
+impl Reach {
+    /// From now on, the run is told when a name of its storage gets other addresses.
+    pub fn follow(&self, run: &Run) {
+        if !node_map::host_names(&run.spec.storage).is_empty() {
+            self.0.lock().insert(run.data_dir.clone(), Entry::new(run, &run.spec));
+        }
+    }
+
+    pub fn forget(&self, run: &Run) {
+        self.0.lock().remove(&run.data_dir);
+    }
+
+    /// Gives a run the spec's storage and destinations.
+    pub fn change(&self, sandbox: &Sandbox, run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
+        let (mut all, mut entry) = (self.0.lock(), Entry::new(run, spec));
+        all.entry(run.data_dir.clone()).and_modify(|old| old.given = None);
+        entry.write(sandbox, &run.data_dir, known(&spec.storage))?;
+        match node_map::host_names(&spec.storage).is_empty() {
+            true => all.remove(&run.data_dir),
+            false => all.insert(run.data_dir.clone(), entry),
+        };
+        Ok(())
+    }
+
+    /// Looks up every name again, and passes on the changes. One that fails is tried next time.
+    pub async fn refresh(&self, sandbox: &Sandbox) -> anyhow::Result<()> {
+        let mut hosts = BTreeSet::new();
+        for Entry { spec, .. } in self.0.lock().values() {
+            hosts.extend(node_map::host_names(&spec.storage).into_iter().map(String::from));
+        }
+        join_all(hosts.iter().map(|it| names::refresh(it))).await;
+        let mut outcome = Ok(());
+        tokio::task::block_in_place(|| {
+            let dirs = Vec::from_iter(self.0.lock().keys().cloned());
+            for dir in dirs {
+                let mut all = self.0.lock();
+                let Some(entry) = all.get_mut(&dir) else { continue };
+                let lookups = known(&entry.spec.storage);
+                // An agent that starts while the name server is down leaves what its computes have.
+                if !lookups.is_empty()
+                    && entry.given.as_ref() != Some(&lookups)
+                    && let Err(error) = entry.write(sandbox, &dir, lookups)
+                {
+                    outcome = Err(error.context(dir.display().to_string()));
+                }
+            }
+        });
+        outcome
+    }
+}
