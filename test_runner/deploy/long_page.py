@@ -64,7 +64,7 @@ def test_the_page_shows_a_flint_and_adds_and_promotes_a_replica(flint, browser):
     assert endpoints(browser)["reports"][7].endswith(" ms")
     tree = [row[0] for row in browser.execute_script(CELLS, "#branches tr")]
     assert tree == ["main", "├─ staging", "│  └─ migration-test", "└─ support"]
-    assert browser.find_element(By.ID, "services").text.count("ready") == 6
+    assert browser.find_element(By.ID, "services").text.count("ready") == 8
 
     click(browser, "add", "main")
     wait_until(lambda: "replica-1" in endpoints(browser), "the new replica")

@@ -10,6 +10,7 @@ from fixtures.processes import frozen
 
 # A statement that waits for a lookup fails.
 SETTINGS = NO_CACHES | {"flint.fresh_reads": "on", "statement_timeout": "30s"}
+EXPECTED_IN_LOGS = ["could not (receive data from WAL|connect to the primary)", "program .* failed"]
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def fleet(network, work_dir):
         fleet.api("PUT", "")
         yield fleet
     finally:
-        fleet.close(["could not (receive data from WAL stream|connect to the primary)", "program .* failed"])
+        fleet.close(EXPECTED_IN_LOGS)
 
 
 def start(fleet, name, role):
