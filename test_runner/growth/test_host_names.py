@@ -7,6 +7,7 @@ from fixtures.computes import NO_CACHES
 from fixtures.flint import Routed
 from fixtures.names import ADDRESS, NamedFleet
 from fixtures.processes import frozen
+from fixtures.wait import wait_until
 
 # A statement that waits for a lookup fails.
 SETTINGS = NO_CACHES | {"flint.fresh_reads": "on", "statement_timeout": "30s"}
@@ -58,14 +59,12 @@ def test_the_name_of_a_lost_safekeeper_holds_up_nothing(fleet, pair):
     write_and_read(*pair)
     assert computes(fleet) == before
 
-    # A new agent has never had an answer for that name.
-    for agent in fleet.agents:
-        agent.kill(with_computes=False)
-        agent.start()
-        agent.wait_until_ready()
-    write_and_read(*pair)
-    assert computes(fleet) == before
+    # A new agent on a new host has never had an answer for that name.
+    fleet.discard(lost)
+    agent = fleet.add("agent")
+    fleet.start()
     write_and_read(pair[0], start(fleet, "c", "replica"))
+    assert agent.computes()
 
 
 def test_a_leader_is_replaced_and_queries_go_on_while_the_name_server_is_down(fleet, pair):
@@ -73,6 +72,15 @@ def test_a_leader_is_replaced_and_queries_go_on_while_the_name_server_is_down(fl
     with frozen(fleet.name_server.pid):
         write_and_read(*pair)
         fleet.leader().kill()
+        write_and_read(*pair)
+
+        # New agents rewrite their computes' maps, which must keep the addresses.
+        maps = {it: it.stat().st_mtime_ns for it in fleet.dir.glob("agent-*/data/*/*/storage")}
+        for agent in fleet.agents:
+            agent.kill(with_computes=False)
+            agent.start()
+        wait_until(lambda: all(it.stat().st_mtime_ns > maps[it] for it in maps), "new maps")
+        assert len(maps) == 2 and not any(b"unresolved" in it.read_bytes() for it in maps)
         write_and_read(*pair)
     assert computes(fleet) == before
 

@@ -46,7 +46,7 @@ pub struct Compute {
 impl Compute {
     /// `run` is what an earlier agent left running, or fenced.
     pub fn new(host: Arc<Host>, key: ComputeKey, run: Option<Run>) -> Compute {
-        run.iter().filter(|it| !it.fenced).for_each(|it| host.reach.follow(it));
+        run.iter().filter(|it| !it.fenced).for_each(|it| host.reach.adopt(it));
         Compute {
             host,
             key,

@@ -91,6 +91,17 @@ fn is_address(text: &str) -> bool {
     is_host && port.parse::<u16>().is_ok() && text.len() <= ADDRESS_BYTES_MAX
 }
 
+/// The IP addresses in the map of the compute that runs in `dir`.
+pub fn lookups_in(dir: &Path) -> Lookups {
+    let (map, _) = data_dir::get(dir, FILE, BYTES as u64).unwrap_or_default();
+    let named = |entry: &str| {
+        let (address, ips) = entry.split_once(' ')?;
+        let ips = ips.split(' ').map(|it| it.parse().ok()).collect::<Option<_>>()?;
+        Some((names::split(address)?.0.to_owned(), ips))
+    };
+    String::from_utf8_lossy(&map).split([',', '\n', '\0']).filter_map(named).collect()
+}
+
 /// Gives the compute that runs in `dir` a map from [`encode`].
 pub fn replace(dir: &Path, map: &[u8]) -> anyhow::Result<()> {
     let write = || data_dir::open(dir, FILE, OFlag::O_WRONLY)?.write_all_at(map, 0);

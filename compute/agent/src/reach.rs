@@ -67,6 +67,14 @@ impl Reach {
         }
     }
 
+    /// Follows a run of an earlier agent. It keeps its addresses while the name server is down.
+    pub fn adopt(&self, run: &Run) {
+        for (host, addresses) in node_map::lookups_in(&run.data_dir) {
+            names::remember(host, addresses);
+        }
+        self.follow(run);
+    }
+
     pub fn forget(&self, run: &Run) {
         self.0.lock().remove(&run.data_dir);
     }
@@ -97,9 +105,7 @@ impl Reach {
                 let mut all = self.0.lock();
                 let Some(entry) = all.get_mut(&dir) else { continue };
                 let lookups = known(&entry.spec.storage);
-                // An agent that starts while the name server is down leaves what its computes have.
-                if !lookups.is_empty()
-                    && entry.given.as_ref() != Some(&lookups)
+                if entry.given.as_ref() != Some(&lookups)
                     && let Err(error) = entry.write(sandbox, &dir, lookups)
                 {
                     outcome = Err(error.context(dir.display().to_string()));

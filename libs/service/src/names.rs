@@ -102,8 +102,17 @@ pub async fn refresh(host: &str) {
     timeout_at(deadline, name.wait_for(|it| it.answered >= Some(asked))).await.ok();
 }
 
-/// The last definite answer, if there has been one. Another machine may have those addresses by
-/// now, so they are only for a protocol that finds out whom it has reached.
+/// Takes what an earlier process knew of a name, until there is a definite answer.
+pub fn remember(host: String, addresses: Vec<IpAddr>) {
+    NAMES
+        .lock()
+        .entry(host)
+        .or_default()
+        .send_modify(|it| _ = it.addresses.get_or_insert(addresses));
+}
+
+/// The last definite answer, if there has been one. Another node may have those addresses by now,
+/// so they are only for a protocol in which the wrong node refuses or does no harm.
 pub fn last_known(host: &str) -> Option<Vec<IpAddr>> {
     NAMES.lock().get(host)?.borrow().addresses.clone()
 }
