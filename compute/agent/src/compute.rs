@@ -46,7 +46,7 @@ pub struct Compute {
 impl Compute {
     /// `run` is what an earlier agent left running, or fenced.
     pub fn new(host: Arc<Host>, key: ComputeKey, run: Option<Run>) -> Compute {
-        run.iter().filter(|it| !it.fenced).for_each(|it| host.reach.adopt(it));
+        run.iter().filter(|it| !it.fenced).for_each(|it| host.reach.adopt(it.site(), &it.spec));
         Compute {
             host,
             key,
@@ -146,7 +146,7 @@ impl Compute {
         };
         let Some(run) = self.run.as_mut().filter(is_due) else { return Ok(false) };
         let spec = ComputeSpec { storage: order.storage.clone(), ..run.spec.clone() };
-        if let Err(error) = self.host.reach.change(&self.host.sandbox, run, &spec) {
+        if let Err(error) = self.host.reach.change(&self.host.sandbox, run.site(), &spec) {
             // The specs still differ, so the start restarts the compute if it may.
             tracing::info!("{} cannot take its new storage as it runs: {error:#}", self.key);
             return Ok(false);
@@ -169,7 +169,7 @@ impl Compute {
             return;
         }
         if let Some(guard) = run.guard.filter(|_| run.spec.outbound != order.outbound)
-            && let Err(error) = self.host.reach.change(&self.host.sandbox, run, order)
+            && let Err(error) = self.host.reach.change(&self.host.sandbox, run.site(), order)
         {
             tracing::warn!("{} is restarted to change its destinations: {error:#}", self.key);
             guard.kill();
@@ -316,7 +316,7 @@ impl Compute {
         tracing::warn!("{} was fenced by another primary, and stays stopped", self.key);
         if let Some(run) = &mut self.run {
             run.fenced = true;
-            self.host.reach.forget(run);
+            self.host.reach.forget(&run.data_dir);
             if let Err(error) = run.save(&self.host.layout) {
                 tracing::warn!("{error:#}");
             }
@@ -412,7 +412,7 @@ impl Compute {
         if let Some(run) = &self.run {
             let patience = if cleanly { CLEAN_STOP_WAIT } else { Duration::ZERO };
             run.stop(&self.host.layout, self.host.postgres.dir(), patience).await?;
-            self.host.reach.forget(run);
+            self.host.reach.forget(&run.data_dir);
             let dir = run.data_dir.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(removal_delay).await;

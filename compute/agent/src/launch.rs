@@ -107,7 +107,7 @@ impl Host {
             started: None,
             fenced: false,
         };
-        self.reach.follow(&run);
+        self.reach.follow(run.site(), spec);
         Ok((run, log))
     }
 }

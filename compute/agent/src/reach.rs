@@ -14,7 +14,6 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use crate::node_map::{self, Lookups};
-use crate::run::Run;
 use crate::sandbox::Sandbox;
 
 /// The runs whose storage has host names, by their data directories. Every change of a node map or
@@ -22,28 +21,29 @@ use crate::sandbox::Sandbox;
 #[derive(Default)]
 pub struct Reach(Mutex<HashMap<PathBuf, Entry>>);
 
+/// Where a compute runs.
+pub struct Site {
+    pub dir: PathBuf,
+    pub address: SocketAddr,
+    pub is_sandboxed: bool,
+}
+
 struct Entry {
+    site: Site,
     spec: ComputeSpec,
-    address: SocketAddr,
-    is_sandboxed: bool,
     /// What its files were last written from, if that is known.
     given: Option<Lookups>,
 }
 
 impl Entry {
-    fn new(run: &Run, spec: &ComputeSpec) -> Entry {
-        let is_sandboxed = run.guard.is_some();
-        Entry { spec: spec.clone(), address: run.address, is_sandboxed, given: None }
-    }
-
     /// The sandbox comes first, so that it allows what the map has.
-    fn write(&mut self, sandbox: &Sandbox, dir: &Path, lookups: Lookups) -> anyhow::Result<()> {
+    fn write(&mut self, sandbox: &Sandbox, lookups: Lookups) -> anyhow::Result<()> {
         let map = node_map::encode(&self.spec.storage, &lookups)?;
         self.given = None;
-        if self.is_sandboxed {
-            sandbox.update((&self.spec, self.address, &lookups), dir)?;
+        if self.site.is_sandboxed {
+            sandbox.update((&self.spec, self.site.address, &lookups), &self.site.dir)?;
         }
-        node_map::replace(dir, &map)?;
+        node_map::replace(&self.site.dir, &map)?;
         self.given = Some(lookups);
         Ok(())
     }
@@ -61,32 +61,33 @@ pub fn known(storage: &Storage) -> Lookups {
 
 impl Reach {
     /// From now on, the run is told when a name of its storage gets other addresses.
-    pub fn follow(&self, run: &Run) {
-        if !node_map::host_names(&run.spec.storage).is_empty() {
-            self.0.lock().insert(run.data_dir.clone(), Entry::new(run, &run.spec));
+    pub fn follow(&self, site: Site, spec: &ComputeSpec) {
+        if !node_map::host_names(&spec.storage).is_empty() {
+            self.0.lock().insert(site.dir.clone(), Entry { site, spec: spec.clone(), given: None });
         }
     }
 
     /// Follows a run of an earlier agent. It keeps its addresses while the name server is down.
-    pub fn adopt(&self, run: &Run) {
-        for (host, addresses) in node_map::lookups_in(&run.data_dir) {
+    pub fn adopt(&self, site: Site, spec: &ComputeSpec) {
+        for (host, addresses) in node_map::lookups_in(&site.dir) {
             names::remember(host, addresses);
         }
-        self.follow(run);
+        self.follow(site, spec);
     }
 
-    pub fn forget(&self, run: &Run) {
-        self.0.lock().remove(&run.data_dir);
+    pub fn forget(&self, dir: &Path) {
+        self.0.lock().remove(dir);
     }
 
     /// Gives a run the spec's storage and destinations.
-    pub fn change(&self, sandbox: &Sandbox, run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
-        let (mut all, mut entry) = (self.0.lock(), Entry::new(run, spec));
-        all.entry(run.data_dir.clone()).and_modify(|old| old.given = None);
-        entry.write(sandbox, &run.data_dir, known(&spec.storage))?;
+    pub fn change(&self, sandbox: &Sandbox, site: Site, spec: &ComputeSpec) -> anyhow::Result<()> {
+        let (mut all, dir) = (self.0.lock(), site.dir.clone());
+        let mut entry = Entry { site, spec: spec.clone(), given: None };
+        all.entry(dir.clone()).and_modify(|old| old.given = None);
+        entry.write(sandbox, known(&spec.storage))?;
         match node_map::host_names(&spec.storage).is_empty() {
-            true => all.remove(&run.data_dir),
-            false => all.insert(run.data_dir.clone(), entry),
+            true => all.remove(&dir),
+            false => all.insert(dir, entry),
         };
         Ok(())
     }
@@ -106,7 +107,7 @@ impl Reach {
                 let Some(entry) = all.get_mut(&dir) else { continue };
                 let lookups = known(&entry.spec.storage);
                 if entry.given.as_ref() != Some(&lookups)
-                    && let Err(error) = entry.write(sandbox, &dir, lookups)
+                    && let Err(error) = entry.write(sandbox, lookups)
                 {
                     outcome = Err(error.context(dir.display().to_string()));
                 }

@@ -75,7 +75,7 @@ pub async fn for_promotion(
 fn apply_defaults_and_host_rules(host: &Host, run: &Run, spec: &ComputeSpec) -> anyhow::Result<()> {
     put_secrets(run, spec)?;
     if run.guard.is_some() && spec.outbound != run.spec.outbound {
-        host.reach.change(&host.sandbox, run, spec)?;
+        host.reach.change(&host.sandbox, run.site(), spec)?;
     }
     let defaults = config::defaults(spec);
     if defaults != config::defaults(&run.spec) || spec.host_rules != run.spec.host_rules {

@@ -24,6 +24,7 @@ use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
 
 use crate::layout::Layout;
+use crate::reach::Site;
 use crate::{config, data_dir, leftovers, report};
 
 /// How long a primary's clean shutdown may go without progress. Its steps are the shutdown
@@ -151,6 +152,11 @@ impl Run {
             survivors.push(run);
         }
         Ok(survivors)
+    }
+
+    pub fn site(&self) -> Site {
+        let (dir, address) = (self.data_dir.clone(), self.address);
+        Site { dir, address, is_sandboxed: self.guard.is_some() }
     }
 
     pub fn is_alive(&self) -> bool {
