@@ -12,7 +12,10 @@ use flint_proto::{BranchId, TenantId};
 use crate::feedback::{DiskReport, DiskRoom, ReaderNeeds};
 use crate::member::Member;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL_MIN: Duration = Duration::from_millis(10);
+const POLL_INTERVAL_MAX: Duration = Duration::from_millis(200);
+/// This is several times the rate at which a member takes WAL.
+const FILLING_BYTES_PER_MILLISECOND: u64 = 8 << 20;
 /// A tenant is refused when it holds this many times the space that is left above the reserve.
 /// One that is alone can then use four fifths of the disk, and leaves a fifth to the others.
 const REFUSED_AT_TIMES_SPARE: u64 = 4;
@@ -83,6 +86,12 @@ fn judge(
     report
 }
 
+/// A disk that filled up between two looks would stop Raft, and with it the trimming of WAL.
+fn poll_interval(free_bytes: u64) -> Duration {
+    let until_full = Duration::from_millis(free_bytes / FILLING_BYTES_PER_MILLISECOND);
+    until_full.clamp(POLL_INTERVAL_MIN, POLL_INTERVAL_MAX)
+}
+
 /// A reserve of 0 turns the disk's refusals off.
 pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
     let mut before = DiskReport::default();
@@ -90,10 +99,12 @@ pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
         let handles = member.handles.all().into_iter();
         let branches =
             Vec::from_iter(handles.map(|(id, it)| (it.bytes_on_disk(), id, it.origin.tenant)));
+        let mut pause = POLL_INTERVAL_MAX;
         if let Some(mut disk) = DiskUsage::of(&dir).filter(|_| reserve_bytes > 0) {
             // Deferred WAL may yet have to be copied.
             disk.free_bytes =
                 disk.free_bytes.saturating_sub(member.sources.segments.deferred.bytes());
+            pause = poll_interval(disk.free_bytes);
             let now = judge(member.id as u32, disk, reserve_bytes, &branches);
             if now != before {
                 log_changes(&before, &now, &format!("the disk of {}", dir.display()));
@@ -107,7 +118,7 @@ pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
             let refused: HashSet<_> = refused.map(|(tenant, _)| tenant).collect();
             member.allowances.lock().forgive_unless(|tenant| refused.contains(&tenant));
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        tokio::time::sleep(pause).await;
     }
 }
 
@@ -129,6 +140,14 @@ fn log_changes(before: &DiskReport, now: &DiskReport, disk: &str) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_gigabyte_a_second_takes_at_most_a_quarter_of_the_free_space_between_two_looks() {
+        for megabytes in [40, 64, 160, 256, 1000, 100_000] {
+            let written = poll_interval(megabytes << 20).as_millis() as u64;
+            assert!(written <= megabytes / 4, "{written} of {megabytes} MB");
+        }
+    }
 
     #[test]
     fn a_tenant_with_many_branches_is_trimmed_and_then_refused_before_anyone_else() {
