@@ -19,6 +19,8 @@ const FILLING_BYTES_PER_MILLISECOND: u64 = 8 << 20;
 /// A tenant is refused when it holds this many times the space that is left above the reserve.
 /// One that is alone can then use four fifths of the disk, and leaves a fifth to the others.
 const REFUSED_AT_TIMES_SPARE: u64 = 4;
+/// The refusal lasts down to this, because the free space wavers as the Raft log is purged.
+const RESUMED_AT_TIMES_SPARE: u64 = 2;
 /// Trickles end when only this part of the reserve is left. What lies above it holds a primary's
 /// backlog, which a `DROP` has to wait for.
 const EXHAUSTED_AT_PART_OF_RESERVE: u64 = 4;
@@ -33,8 +35,9 @@ enum Pressure {
 }
 
 /// `spare_bytes` is the free space above the reserve.
-fn pressure(held_bytes: u64, spare_bytes: u64) -> Pressure {
-    if held_bytes > spare_bytes.saturating_mul(REFUSED_AT_TIMES_SPARE) {
+fn pressure(held_bytes: u64, spare_bytes: u64, was_refused: bool) -> Pressure {
+    let times = if was_refused { RESUMED_AT_TIMES_SPARE } else { REFUSED_AT_TIMES_SPARE };
+    if held_bytes > spare_bytes.saturating_mul(times) {
         Pressure::Refuse
     } else if held_bytes > spare_bytes {
         Pressure::Trim
@@ -43,12 +46,17 @@ fn pressure(held_bytes: u64, spare_bytes: u64) -> Pressure {
     }
 }
 
+fn refuses(report: &DiskReport, tenant: &TenantId) -> bool {
+    report.tenants.get(tenant).is_some_and(|it| it.full.is_some())
+}
+
 /// `branches` has each branch with its tenant and its bytes of WAL on the disk.
 fn judge(
     id: u32,
     disk: DiskUsage,
     reserve_bytes: u64,
     branches: &[(u64, BranchId, TenantId)],
+    before: &DiskReport,
 ) -> DiskReport {
     let crowded = ReaderNeeds { is_crowded: true, ..ReaderNeeds::default() };
     let refused = |disk_user| ReaderNeeds {
@@ -72,7 +80,7 @@ fn judge(
     let mut held = HashMap::<TenantId, u64>::new();
     branches.iter().for_each(|(bytes, _, tenant)| *held.entry(*tenant).or_default() += bytes);
     for (tenant, bytes) in held {
-        let needs = match pressure(bytes, spare_bytes) {
+        let needs = match pressure(bytes, spare_bytes, refuses(before, &tenant)) {
             Pressure::None => continue,
             Pressure::Trim => crowded.clone(),
             Pressure::Refuse => refused(
@@ -105,7 +113,7 @@ pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
             disk.free_bytes =
                 disk.free_bytes.saturating_sub(member.sources.segments.deferred.bytes());
             pause = poll_interval(disk.free_bytes);
-            let now = judge(member.id as u32, disk, reserve_bytes, &branches);
+            let now = judge(member.id as u32, disk, reserve_bytes, &branches, &before);
             if now != before {
                 log_changes(&before, &now, &format!("the disk of {}", dir.display()));
                 member.feedback.set_own_disk(now.clone());
@@ -130,9 +138,7 @@ fn log_changes(before: &DiskReport, now: &DiskReport, disk: &str) {
         (Some(_), None) => tracing::info!("{disk} has its reserve again, so writes resume"),
         _ => {}
     }
-    let refuses =
-        |report: &DiskReport, id| report.tenants.get(id).is_some_and(|it| it.full.is_some());
-    for tenant in now.tenants.keys().filter(|it| refuses(now, *it) && !refuses(before, *it)) {
+    for tenant in now.tenants.keys().filter(|it| refuses(now, it) && !refuses(before, it)) {
         tracing::warn!("{disk} is full for tenant {tenant}, whose WAL takes most of it");
     }
 }
@@ -154,8 +160,9 @@ mod tests {
         let (hog, small) = (TenantId::random(), TenantId::random());
         let mut branches = vec![(30, BranchId::random(), small)];
         branches.extend([(); 40].map(|()| (10, BranchId::random(), hog)));
-        let verdicts = |free_bytes| {
-            let report = judge(1, DiskUsage { used_bytes: 430, free_bytes }, 256, &branches);
+        let mut report = DiskReport::default();
+        let mut verdicts = |free_bytes| {
+            report = judge(1, DiskUsage { used_bytes: 430, free_bytes }, 256, &branches, &report);
             [hog, small].map(|tenant| {
                 let needs = report.tenants.get(&tenant).unwrap_or(&report.all);
                 (needs.is_crowded, needs.full.is_some())
@@ -164,6 +171,8 @@ mod tests {
         assert_eq!(verdicts(256 + 400), [(false, false); 2]);
         assert_eq!(verdicts(256 + 100), [(true, false), (false, false)]);
         assert_eq!(verdicts(256 + 99), [(true, true), (false, false)]);
+        assert_eq!(verdicts(256 + 199), [(true, true), (false, false)]);
+        assert_eq!(verdicts(256 + 200), [(true, false), (false, false)]);
         assert_eq!(verdicts(255), [(true, true); 2]);
     }
 }
