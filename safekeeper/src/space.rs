@@ -1,7 +1,7 @@
 //! Watches the member's disk, and acts against the tenants that fill it before all have to stop.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -100,6 +100,22 @@ fn poll_interval(free_bytes: u64) -> Duration {
     until_full.clamp(POLL_INTERVAL_MIN, POLL_INTERVAL_MAX)
 }
 
+/// Waits for the next round, but not while a burst eats the reserve. Deferred WAL does not count
+/// here, because in a burst it would make the disk look full for moments, and refuse every tenant.
+async fn pause(dir: &Path, reserve_bytes: u64, is_full: bool) {
+    let mut left = POLL_INTERVAL_MAX;
+    while !left.is_zero() {
+        let disk = DiskUsage::of(dir).filter(|_| reserve_bytes > 0 && !is_full);
+        let free_bytes = disk.map_or(u64::MAX, |it| it.free_bytes);
+        if free_bytes < reserve_bytes {
+            return;
+        }
+        let step = poll_interval(free_bytes).min(left);
+        tokio::time::sleep(step).await;
+        left -= step;
+    }
+}
+
 /// A reserve of 0 turns the disk's refusals off.
 pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
     let mut before = DiskReport::default();
@@ -107,12 +123,10 @@ pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
         let handles = member.handles.all().into_iter();
         let branches =
             Vec::from_iter(handles.map(|(id, it)| (it.bytes_on_disk(), id, it.origin.tenant)));
-        let mut pause = POLL_INTERVAL_MAX;
         if let Some(mut disk) = DiskUsage::of(&dir).filter(|_| reserve_bytes > 0) {
             // Deferred WAL may yet have to be copied.
             disk.free_bytes =
                 disk.free_bytes.saturating_sub(member.sources.segments.deferred.bytes());
-            pause = poll_interval(disk.free_bytes);
             let now = judge(member.id as u32, disk, reserve_bytes, &branches, &before);
             if now != before {
                 log_changes(&before, &now, &format!("the disk of {}", dir.display()));
@@ -126,7 +140,7 @@ pub async fn watch(member: Arc<Member>, dir: PathBuf, reserve_bytes: u64) {
             let refused: HashSet<_> = refused.map(|(tenant, _)| tenant).collect();
             member.allowances.lock().forgive_unless(|tenant| refused.contains(&tenant));
         }
-        tokio::time::sleep(pause).await;
+        pause(&dir, reserve_bytes, before.all.full.is_some()).await;
     }
 }
 

@@ -110,7 +110,8 @@ def test_the_tenant_that_fills_the_disk_is_stopped_first_and_comes_back(new_grou
                     _, pusher = branch.new_primary()
                 branch.push(pusher, min(pusher.accepted + 2 * MB, wal.end))
                 # Near the reserve, each step waits until the safekeeper has looked at its disk.
-                if shutil.disk_usage(member.dir).free < 50 * MB:
+                # It counts WAL twice until that is copied out of the log, so "near" begins early.
+                if shutil.disk_usage(member.dir).free < 90 * MB:
                     pusher.progress()
             assert role(pusher) == ROLE_SAFEKEEPER and "this tenant holds" in pusher.sentence
             other.push(neighbour, wal.ends[100])
