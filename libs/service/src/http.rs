@@ -57,7 +57,7 @@ pub trait Service: Send + Sync + 'static {
         Router::new()
     }
 
-    /// What answers all requests but those for `/health` and `/metrics`.
+    /// What answers all requests but those for `/live`, `/health` and `/metrics`.
     fn answer_with(self: Arc<Self>, routes: Router) -> Router {
         routes
     }
@@ -135,7 +135,9 @@ pub async fn wait_until_free(address: SocketAddr) -> anyhow::Result<()> {
     check_free(address)
 }
 
-/// Serves `routes` and `GET /metrics` behind the token, and an open `GET /health`.
+/// Serves `routes` and `GET /metrics` behind the token, and an open `GET /live` and `GET /health`.
+///
+/// `/live` depends on no other service, so a supervisor may restart a process that fails it.
 ///
 /// Axum's own rejections become JSON errors. Buffered bodies are limited to
 /// 2 MB, unless a route has its own `DefaultBodyLimit`. Returns after `shutdown`.
@@ -148,6 +150,7 @@ pub async fn serve(
     let check_token = middleware::from_fn_with_state(service.clone(), admit);
     let app = Router::new()
         .route("/metrics", get(scrape).with_state(service.clone()).layer(check_token))
+        .route("/live", get(Json(serde_json::json!({"status": "live"}))))
         .route("/health", get(health).with_state(service.clone()))
         .fallback_service(service.clone().answer_with(guarded(routes, service.clone())))
         .layer(middleware::from_fn(errors_as_json));

@@ -3,6 +3,7 @@
 mod admin;
 mod audit;
 mod branches;
+mod console;
 mod endpoints;
 mod extract;
 mod logins;

@@ -1,28 +1,18 @@
-//! What the controller serves beside `/v1`: its page, the API's document and its metrics.
+//! What the controller serves beside `/v1`: the console, the API's document and its metrics.
 
 use std::sync::Arc;
 
-use axum::http::header;
-use axum::routing::{get, put};
+use axum::routing::get;
 use axum::{Json, Router};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiResult, Token, tls};
 
 use super::router::document;
-use super::{Api, registration, usage};
+use super::{Api, console, registration, usage};
 use crate::loops::first_tenant;
 use crate::ops::credentials;
 use crate::plan::copies::Reach;
-
-/// These files hold no data, so they need no token.
-const PAGE_FILES: [(&str, &str, &str); 3] = [
-    ("/", "text/html; charset=utf-8", include_str!("../../../page/index.html")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("../../../page/page.js")),
-    ("/page.css", "text/css; charset=utf-8", include_str!("../../../page/page.css")),
-];
-const PAGE_POLICY: &str =
-    "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
 
 impl Service for Api {
     fn metrics_token(&self) -> Option<Token> {
@@ -49,13 +39,8 @@ impl Service for Api {
     }
 
     fn open_routes(self: Arc<Self>) -> Router {
-        let document = Router::new().route("/openapi.json", get(Json(document())));
-        let document = document.route("/node/{name}", put(registration::register).with_state(self));
-        PAGE_FILES.into_iter().fold(document, |routes, (path, kind, text)| {
-            let headers =
-                [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
-            routes.route(path, get((headers, text)))
-        })
+        let routes = console::routes().route("/openapi.json", get(Json(document())));
+        routes.merge(registration::routes().with_state(self))
     }
 
     fn measure(&self, scrape: &mut Scrape) {
