@@ -1,6 +1,7 @@
 import pytest
 
 from fixtures.hosts import only_loopback
+from fixtures.images import flint_image
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,9 @@ def own_ports():
 def offline():
     with only_loopback():
         yield
+
+
+@pytest.fixture(scope="session")
+def image():
+    with flint_image() as name:
+        yield name

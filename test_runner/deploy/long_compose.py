@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,44 +15,13 @@ from fixtures.flint import Routed
 from fixtures.hostile import Superuser, listeners
 from fixtures.hosts import Namespace
 from fixtures.http import request
+from fixtures.images import output, succeeds
 from fixtures.logs import assert_no_surprises
 from fixtures.paths import ROOT
 from fixtures.ports import free_port
 from fixtures.wait import wait_until
 
 pytestmark = pytest.mark.timeout(1800)
-
-
-def output(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, f"{command}:\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}"
-    return done.stdout.strip()
-
-
-def succeeds(*command):
-    return subprocess.run(command, capture_output=True).returncode == 0
-
-
-@pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    release = output("sh", "-c", ". /etc/os-release && echo $VERSION_CODENAME")
-    base = f"flint-test-base:{release}"
-    if not succeeds("docker", "image", "inspect", base):
-        root = tmp_path_factory.mktemp("base")
-        packages = output(
-            "tar", "xzOf", output(ROOT / "scripts/package", "tarball"), "flint/DEPENDS"
-        )
-        mirrors = output(
-            "apt-get", "indextargets", "--format", "$(REPO_URI)", f"Codename: {release}"
-        )
-        include = f"--include={','.join(packages.split())}"
-        output("debootstrap", "--variant=minbase", include, release, root, mirrors.split()[0])
-        output("sh", "-c", f"tar c -C {root} . | docker import - {base}")
-        shutil.rmtree(root)
-    name = f"flint-test:{secrets.token_hex(4)}"
-    output("make", "image", f"BASE={base}", f"IMAGE={name}", cwd=ROOT)
-    yield name
-    output("docker", "image", "rm", name)
 
 
 class Compose:
