@@ -110,8 +110,10 @@ async fn serve(settings: Settings, shutdown: &Shutdown) -> anyhow::Result<End> {
 async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     // The path is looked up now, before an upgrade can replace the file.
     let program = std::env::current_exe()?;
+    let mark = settings.dir.join(flint_proto::node_api::REMOVED_FILE);
     match serve(settings, &shutdown).await? {
         End::Removed => {
+            flint_host::files::write_durably(&mark, b"")?;
             tracing::info!("this controller has been removed; with an empty folder it joins again")
         }
         End::Deposed if !shutdown.is_cancelled() => {

@@ -3,6 +3,10 @@
 //! It sends its [`Registration`] with `PUT /node/{name}`, and repeats that for as long as it runs.
 //! An agent shows its own token. Storage shows the one that `Token::for_agent` derives for
 //! [`STORAGE_NAME`], because the controller's API may have no TLS while the services have.
+//!
+//! With the same token, a node that is about to go away can have itself drained, by
+//! `POST /node/{name}/drain`. `DELETE` on that path ends the drain, so that the name can serve again.
+//! Controllers use the token of storage for the first.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +14,8 @@ use crate::name::Name;
 
 /// No agent can have this name.
 pub const STORAGE_NAME: &str = "storage nodes";
+/// A controller leaves this file in its folder once it has been removed.
+pub const REMOVED_FILE: &str = "removed";
 /// The group of a safekeeper that names none.
 pub const DEFAULT_GROUP: &str = "default";
 

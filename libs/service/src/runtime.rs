@@ -85,7 +85,7 @@ fn use_one_heap() {
 /// A panic is logged as an error and ends the process in every build profile:
 /// a service that carried on without one of its tasks could serve stale state.
 /// A service that can confine a panic to one piece of work puts a hook of its own in front.
-fn init_logging(default_filter: &str, json: bool) {
+pub fn init_logging(default_filter: &str, json: bool) {
     let filter = EnvFilter::try_from_env("FLINT_LOG").unwrap_or_else(|_| default_filter.into());
     let log = tracing_subscriber::fmt()
         .with_env_filter(filter)

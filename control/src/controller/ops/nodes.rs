@@ -212,6 +212,22 @@ pub async fn drain(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     }
 }
 
+/// Forgets a drained node, which then registers as a new one if it runs. A host that is still being
+/// drained goes back to work, because it may be the only one left.
+pub async fn end_drain(fleet: &Fleet, name: &Name) -> ApiResult<()> {
+    refuse_fixed(fleet, name)?;
+    let _lock = fleet.locks.lock(Lock::Nodes).await?;
+    fleet.update_node(name, |row| {
+        row.take_if(|it| it.state == NodeState::Drained);
+        match row.as_mut().filter(|it| it.state == NodeState::Draining) {
+            Some(host) if host.is_agent() => host.state = NodeState::Active,
+            Some(_) => return Err(ApiError::unavailable(format!("\"{name}\" is being drained"))),
+            None => {}
+        }
+        Ok(())
+    })?
+}
+
 /// Drains a node and forgets it, so that its name can register again.
 pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     refuse_fixed(fleet, name)?;
