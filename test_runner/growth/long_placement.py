@@ -340,6 +340,11 @@ def test_a_registration_that_would_do_harm_is_refused(fleet, allowed):
     ]:
         call = "PUT", f"/node/{name}", body, token, {"Content-Type": "application/json"}
         assert request(fleet.controller.http, *call).status == 401
+    # Nor can it have any other node drained.
+    for name in known - {"agent-1"}:
+        for method in "POST", "DELETE":
+            call = method, f"/node/{name}/drain", None, fleet.agents[0].token
+            assert request(fleet.controller.http, *call).status == 401
     assert fleet.listed().keys() == known
 
 

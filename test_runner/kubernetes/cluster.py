@@ -29,7 +29,7 @@ _CONTROLLERS = [
     "pids",
     "systemd",
 ]
-_VOLUMES = 40
+_VOLUMES = 60
 
 
 class Cluster:
@@ -40,7 +40,12 @@ class Cluster:
             "HOME": str(state),
             "KUBECONFIG": str(state / "kubeconfig"),
         }
-        self.role_arn = ""
+        self.role_arn, self.minio = "", 0
+        self.s3_root = {
+            "AWS_ACCESS_KEY_ID": "root",
+            "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
+            "SSL_CERT_FILE": str(state / "minio/tls/ca.crt"),
+        }
 
     def run(self, *command: object, **options: Any) -> str:
         return output(*command, env=self.environment, **options)
@@ -67,7 +72,7 @@ class Cluster:
     def add_volumes(self) -> None:
         """Each is used once."""
         volumes = []
-        node = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["node"]}
+        node = {"key": "kubernetes.io/hostname", "operator": "Exists"}
         for number in range(_VOLUMES):
             folder = self.state / f"volumes/{number}"
             folder.mkdir(parents=True)
@@ -147,12 +152,12 @@ def _minio(cluster: Cluster) -> Iterator[None]:
         "minio.log",
         MINIO_UPDATE="off",
         MINIO_BROWSER="off",
-        MINIO_ROOT_USER="root",
-        MINIO_ROOT_PASSWORD=secrets.token_hex(16),
+        MINIO_ROOT_USER=cluster.s3_root["AWS_ACCESS_KEY_ID"],
+        MINIO_ROOT_PASSWORD=cluster.s3_root["AWS_SECRET_ACCESS_KEY"],
         MINIO_IDENTITY_OPENID_CONFIG_URL=discovery,
         MINIO_IDENTITY_OPENID_CLIENT_ID="minio",
         MINIO_IDENTITY_OPENID_ROLE_POLICY="readwrite",
-    ):
+    ) as cluster.minio:
         log = cluster.state / "minio.log"
         cluster.role_arn = wait_until(lambda: re.search(r"arn:\S+", log.read_text()), "MinIO")[0]
         cluster.kubectl(
@@ -171,7 +176,7 @@ def _pause_image(state: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def cluster(state: Path) -> Iterator[Cluster]:
+def new_cluster(state: Path) -> Iterator[Cluster]:
     """Moves the test into the node's network, from which it reaches pods and Services."""
     programs = Path(output(ROOT / "scripts/kubernetes", "cluster"))
     cluster = Cluster(state, programs)

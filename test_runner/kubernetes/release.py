@@ -6,8 +6,10 @@ import itertools
 import json
 import os
 import re
+import ssl
 import threading
 from collections.abc import Iterator
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ PARTS = ("safekeeper", "pageserver", "compute", "router", "controller")
 class Release:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        small = {"resources": {"requests": {"cpu": "10m", "memory": "64Mi"}}}
+        small = {"requests": {"cpu": "10m", "memory": "64Mi"}}
         identity = {"roleArn": cluster.role_arn, "audience": "minio", "stsEndpoint": S3}
         url = f"s3://flint/data?endpoint={S3}"
         self.values: dict[str, Any] = {
@@ -34,7 +36,8 @@ class Release:
             "objectStore": {"url": url, "identity": identity, "caSecret": "minio"},
             "dnsCacheSeconds": 5,
             "spread": {"safekeepersOnSeparateNodes": False},
-            **dict.fromkeys(PARTS, small),
+            **dict.fromkeys(PARTS, {"resources": small}),
+            "compute": {"resources": {**small, "limits": {"memory": "1Gi"}}},
         }
 
     def helm(self, command: str, *flags: str) -> str:
@@ -73,6 +76,32 @@ class Release:
         url = self.flint("--tenant", tenant, "branch", "url", "main", *flags)["url"]
         address = self.cluster.kubectl("get", "service/flint-sql", "-o=jsonpath={.spec.clusterIP}")
         return Routed(make_conninfo(url, hostaddr=address))
+
+    def restarts(self) -> dict[str, int]:
+        statuses = {name: it["status"]["containerStatuses"] for name, it in self.pods().items()}
+        return {name: sum(it["restartCount"] for it in all) for name, all in statuses.items()}
+
+    def processes(self, pod: str) -> list[int]:
+        """The process ids on this machine of a pod's main container."""
+        statuses = self.pods()[pod]["status"]["containerStatuses"]
+        [container] = [it["containerID"].split("/")[-1] for it in statuses if it["name"] != "token"]
+        [group] = Path("/sys/fs/cgroup/pids").glob(f"**/{container}")
+        return sorted(map(int, (group / "cgroup.procs").read_text().split()))
+
+    def fetch(self, pod: str, path: str, token: str, authority: str, name: str = "") -> str:
+        """`authority` is a key of the clients' Secret, and `name` one in the certificate."""
+        found = self.pods()[pod]
+        ports = {it["name"]: it["containerPort"] for it in found["spec"]["containers"][0]["ports"]}
+        context = ssl.create_default_context(cadata=self.secret("client")[authority])
+        context.check_hostname = bool(name)
+        with contextlib.closing(HTTPConnection(found["status"]["podIP"], ports["http"])) as http:
+            http.connect()
+            http.sock = context.wrap_socket(http.sock, server_hostname=name or None)
+            http.request("GET", path, headers={"Authorization": f"Bearer {token}"})
+            answer = http.getresponse()
+            if answer.status != 200:
+                raise ConnectionError(f"{pod} answered {answer.status}")
+            return answer.read().decode()
 
     def settle(self) -> None:
         """Waits until the pods, the nodes and the StatefulSets agree, and all of them serve."""
