@@ -8,7 +8,10 @@
  */
 #include "postgres.h"
 
+#include "access/parallel.h"
 #include "access/standbyhints.h"
+#include "access/xact.h"
+#include "executor/instrument.h"
 #include "miscadmin.h"
 #include "port/atomics.h"
 #include "storage/proc.h"
@@ -27,6 +30,9 @@ typedef union Row
 static Row *rows;
 
 const char *const counter_names[COUNTERS] = {
+	[COUNTER_TRANSACTIONS] = "transactions",
+	[COUNTER_BUFFER_HITS] = "buffer_hits",
+	[COUNTER_BUFFER_READS] = "buffer_reads",
 	[COUNTER_PAGE_REQUESTS] = "page_requests",
 	[COUNTER_PAGES_FETCHED] = "pages_fetched",
 	[COUNTER_READ_AHEAD_PAGES_USED] = "read_ahead_pages_used",
@@ -65,14 +71,43 @@ count_hints(StandbyHintEvent event, int count)
 	counter_add(counters[event], count);
 }
 
+/*
+ * Passes on what Postgres has counted in this process since the last call.  A
+ * parallel worker's counts go to its leader, and replay's are no query's.
+ */
+void
+counters_note_buffers(void)
+{
+	static int64 hits;
+	static int64 reads;
+
+	if (IsParallelWorker() || AmStartupProcess())
+		return;
+	counter_add(COUNTER_BUFFER_HITS, pgBufferUsage.shared_blks_hit - hits);
+	counter_add(COUNTER_BUFFER_READS, pgBufferUsage.shared_blks_read - reads);
+	hits = pgBufferUsage.shared_blks_hit;
+	reads = pgBufferUsage.shared_blks_read;
+}
+
+static void
+count_transaction(XactEvent event, void *argument)
+{
+	if (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT && event != XACT_EVENT_PREPARE)
+		return;
+	if (AmRegularBackendProcess())
+		counter_add(COUNTER_TRANSACTIONS, 1);
+	counters_note_buffers();
+}
+
 void
 counters_install(void)
 {
+	RegisterXactCallback(count_transaction, NULL);
 	standby_hint_count_hook = count_hints;
 }
 
 void
-counter_add(Counter counter, int amount)
+counter_add(Counter counter, int64 amount)
 {
 	pg_atomic_uint64 *value;
 

@@ -7,6 +7,9 @@
 
 typedef enum Counter
 {
+	COUNTER_TRANSACTIONS,
+	COUNTER_BUFFER_HITS,
+	COUNTER_BUFFER_READS,
 	COUNTER_PAGE_REQUESTS,
 	COUNTER_PAGES_FETCHED,
 	COUNTER_READ_AHEAD_PAGES_USED,
@@ -33,7 +36,8 @@ extern const char *const counter_names[COUNTERS];
 
 extern void counters_request_memory(void);
 extern void counters_install(void);
-extern void counter_add(Counter counter, int amount);
+extern void counter_add(Counter counter, int64 amount);
+extern void counters_note_buffers(void);
 extern uint64 counter_value(Counter counter);
 
 #endif

@@ -408,6 +408,7 @@ begin_read_request(ReadRequest *body, const BufferTag *first, int count)
 	Assert(count >= 1 && count <= REQUEST_BLOCKS_MAX);
 	counter_add(COUNTER_PAGE_REQUESTS, 1);
 	counter_add(COUNTER_PAGES_FETCHED, count);
+	counters_note_buffers();	/* or a long query's fetches would show before its hits */
 	body->locator = BufTagGetRelFileLocator(first);
 	body->fork = BufTagGetForkNum(first);
 	body->oldest_running_xid = oldest_running_xid();
