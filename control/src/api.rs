@@ -411,6 +411,17 @@ pub struct ApiToken {
     pub secret: Option<String>,
 }
 
+/// What the token of a request is for.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct TokenScope {
+    /// It is null for the admin token in the controller's token file
+    pub name: Option<Name>,
+    /// It is null for an admin token
+    pub tenant: Option<Name>,
+    pub branches: Option<BranchPattern>,
+    pub read_only: bool,
+}
+
 /// A token that Flint derives, and does not store.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct Secret {

@@ -5,6 +5,7 @@ pub mod backups;
 pub mod branch_pattern;
 pub mod data_dir;
 pub mod duration;
+pub mod events;
 pub mod export_label;
 pub mod limits;
 pub mod logins;

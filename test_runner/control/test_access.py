@@ -36,7 +36,8 @@ def test_every_route_refuses_a_missing_token_and_another_tenants(cluster):
     refusals = [("", 401), (cluster.storage_token, 401), (scraper, 401), (other, 403)]
     for route in routes:
         for token, status in refusals:
-            assert cluster.http("controller", *route, b"{", token=token)[0] == status, route
+            expected = 200 if (route, token) == (("GET", "/v1/caller"), other) else status
+            assert cluster.http("controller", *route, b"{", token=token)[0] == expected, route
 
     def status(method, path):
         return cluster.http("controller", method, f"/v1/tenants/{path}", token=own)[0]

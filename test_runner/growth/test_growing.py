@@ -30,6 +30,9 @@ def test_storage_is_added_and_replaced_under_load(cluster):
         assert cluster.http("safekeeper-2", "GET", "/v1/members")[1]["voters"].keys() == {"2", "3"}
         replica.catch_up(primary)
     assert cluster.processes("compute") == computes
+    moves = [it["message"] for it in cluster.json("events") if it["kind"] == "move"]
+    assert f"from page server pageserver-1 to {spare}, on request" in moves[1]
+    assert "because pageserver-3 was being drained" in moves[-1]
 
     assert "`flint node drain`" in cluster.error("up", "--safekeepers=1")
     cluster.down()

@@ -75,6 +75,9 @@ def test_usage_is_counted_and_the_storage_limit_holds(cluster):
     found = wait_until(lambda: cluster.api("GET", "/usage"), "the API", despite=(OSError,))
     assert found["counted_bytes"] < limit * MB <= found["stored_bytes"] and not refusal(primary)
     assert cluster.api("GET", "/branches/main")["history_start"] == history
+    # No restart of the controller has repeated an event.
+    events = [it["message"] for it in cluster.json("events") if it["kind"] == "limit"]
+    assert [f"storage limit of {limit}MB" in it for it in events[-4:]] == [True, False] * 2
 
 
 def check_usage(cluster, primary):

@@ -19,6 +19,8 @@ ROUTES = """
     POST    /reconcile                                  admin
     POST    /host-check                                 admin
     GET     /audit                                      admin   read-only
+    GET     /events                                     admin   read-only
+    GET     /caller                                     every   read-only
     GET     /metrics-token                              admin
     GET     /nodes                                      admin   read-only
     GET     /nodes/{node}                               admin   read-only
@@ -41,6 +43,7 @@ ROUTES = """
     GET     ~/usage                                     tenant  read-only
     GET     ~/audit                                     tenant  read-only
     GET     ~/status                                    any     read-only
+    GET     ~/events                                    any     read-only
     GET     ~/branches                                  any     read-only
     GET     ~/endpoints                                 any     read-only
     GET     ~/branches/{branch}                         branch  read-only
@@ -55,6 +58,7 @@ ROUTES = """
     POST    ~/branches/{branch}/databases               branch
     GET     ~/endpoints/{endpoint}                      branch  read-only
     DELETE  ~/endpoints/{endpoint}                      branch
+    GET     ~/endpoints/{endpoint}/samples              branch  read-only
     GET     ~/endpoints/{endpoint}/log                  branch
     POST    ~/endpoints/{endpoint}/start                branch
     POST    ~/endpoints/{endpoint}/stop                 branch
@@ -96,7 +100,8 @@ def check_every_route_against_each_kind_of_token(cluster):
             # A call that is let in fails on this query or this body, or else changes nothing.
             query = "?wrong" if method != "GET" or path.endswith("export") else ""
             answer = user.http(method, path.format(**names) + query, b"{")
-            is_allowed = scope in scopes and (is_for_readers or "--read-only" not in flags)
+            is_in_scope = scope in {*scopes, "every"}
+            is_allowed = is_in_scope and (is_for_readers or "--read-only" not in flags)
             assert (answer.status != 403) == is_allowed, (kind, method, path, answer)
             assert answer.status < 500 and answer.status != 401
             assert kind in ("tenant", "matching") or password.encode() not in answer.body

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, NEEDS_RESTART, NOT_IDLE, Restart, Role,
-    StartOutcome, StartQuery, Started, StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Crash, NEEDS_RESTART, NOT_IDLE, Restart,
+    Role, StartOutcome, StartQuery, Started, StopQuery,
 };
 use flint_proto::bundle::BundleFile;
 use flint_proto::safekeeper_api::BranchStatus;
@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::launch::{self, START_FAILED};
 use crate::run::{CLEAN_STOP_WAIT, Run};
 use crate::settings_check::BAD_SETTING;
-use crate::{access, data_dir, delay, log, node_map, orders, reach, reload};
+use crate::{access, data_dir, delay, history, log, node_map, orders, reach, reload};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -36,6 +36,7 @@ pub struct Compute {
     key: ComputeKey,
     /// What the API reports, and what to restart from. `None` when the compute is stopped.
     status: watch::Sender<Option<ComputeStatus>>,
+    crash: watch::Sender<Option<Crash>>,
     /// The latest run. Invariant: every process of this compute belongs to this run.
     run: Option<Run>,
     epochs: Epochs,
@@ -51,6 +52,7 @@ impl Compute {
             host,
             key,
             status: watch::Sender::new(run.as_ref().map(Run::status)),
+            crash: watch::Sender::new(None),
             epochs: Epochs::holding(run.as_ref().and_then(|run| run.epoch)),
             run,
             restart_pause: RESTART_PAUSE_MIN,
@@ -60,6 +62,10 @@ impl Compute {
 
     pub fn watch(&self) -> watch::Receiver<Option<ComputeStatus>> {
         self.status.subscribe()
+    }
+
+    pub fn watch_crashes(&self) -> watch::Receiver<Option<Crash>> {
+        self.crash.subscribe()
     }
 
     pub fn status(&self) -> Option<ComputeStatus> {
@@ -241,7 +247,7 @@ impl Compute {
     }
 
     pub async fn stop(&mut self, how: StopQuery) -> ApiResult<()> {
-        let StopQuery { force, forget, has_successor, drain_millis, if_idle_seconds } = how;
+        let StopQuery { force, forget, has_successor, drain_millis, if_idle_seconds, .. } = how;
         let was_running = !force && self.is_running();
         if let Some(seconds) = if_idle_seconds {
             match self.run.as_ref().filter(|_| was_running) {
@@ -305,6 +311,8 @@ impl Compute {
             tracing::info!("{} is restarted with its primary's new settings", self.key);
         } else {
             tracing::warn!("{} exited unexpectedly, and will be restarted", self.key);
+            let cause = self.host.limiter.killed_since(&self.key, self.running_since);
+            self.crash.send_replace(Some(Crash { at: history::now(), cause }));
         }
         if is_for_settings || self.running_since.elapsed() > STEADY_AFTER {
             self.restart_pause = RESTART_PAUSE_MIN;
@@ -378,8 +386,8 @@ impl Compute {
         block_in_place(|| access::certificates::start(&host, run))?;
         launch::wait_until_ready(run, &log, how).await?;
         let disabled_subscriptions = launch::finish(&host, run, lsn, how).await?;
-        let at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-        run.started = Some(Started { at, seconds: started.elapsed().as_secs_f64() });
+        run.started =
+            Some(Started { at: history::now(), seconds: started.elapsed().as_secs_f64() });
         run.save(&host.layout)?;
         let (key, role, total) = (&self.key, spec.role.as_str(), started.elapsed());
         let steps = format!("storage {fetched:.1?}, files {:.1?}", spawned - fetched);
@@ -437,6 +445,9 @@ impl Compute {
             report: None,
             outage: None,
             usage: None,
+            crash: None,
+            build: None,
+            is_outdated: false,
         }));
     }
 }

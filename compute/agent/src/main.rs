@@ -10,6 +10,7 @@ mod disk_users;
 mod epochs;
 mod file_settings;
 mod health;
+mod history;
 mod host;
 mod launch;
 mod layout;

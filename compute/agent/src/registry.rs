@@ -5,19 +5,23 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, StartOutcome, StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Crash, StartOutcome, StartQuery,
+    StopQuery,
 };
 use flint_service::{ApiError, ApiResult};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::compute::Compute;
+use crate::history::{self, History};
 use crate::host::Host;
 use crate::outage::{self, Evidence};
 use crate::run::Run;
 use crate::{altered, page_servers, report};
 
 const ORDERS_WAITING_MAX: usize = 16;
+/// A controller that was away for less than this still learns of a crash.
+const CRASH_SHOWN_FOR: Duration = Duration::from_secs(3600);
 
 type Reply<T> = oneshot::Sender<ApiResult<T>>;
 
@@ -31,19 +35,30 @@ pub enum Order {
 struct Handle {
     orders: mpsc::Sender<Order>,
     status: watch::Receiver<Option<ComputeStatus>>,
+    crash: watch::Receiver<Option<Crash>>,
+}
+
+impl Handle {
+    fn status(&self) -> Option<ComputeStatus> {
+        let oldest = history::now() - CRASH_SHOWN_FOR.as_micros() as i64;
+        let crash = self.crash.borrow().clone().filter(|it| it.at > oldest);
+        Some(ComputeStatus { crash, ..self.status.borrow().clone()? })
+    }
 }
 
 #[derive(Clone)]
 pub struct Registry {
     pub host: Arc<Host>,
     pub page_servers: Arc<page_servers::Answers>,
+    pub history: Arc<History>,
     /// Orders are sent, and a task retires, under this lock. So no order is lost.
     handles: Arc<Mutex<BTreeMap<ComputeKey, Handle>>>,
 }
 
 impl Registry {
     pub fn new(host: Arc<Host>, survivors: Vec<Run>) -> Registry {
-        let registry = Registry { host, page_servers: Arc::default(), handles: Arc::default() };
+        let (page_servers, history, handles) = Default::default();
+        let registry = Registry { host, page_servers, history, handles };
         for run in survivors {
             if !run.fenced {
                 tracing::info!("adopted {}, process {}", run.key, run.postmaster.pid());
@@ -60,11 +75,11 @@ impl Registry {
 
     /// This reads no file.
     pub fn list_without_reports(&self) -> Vec<ComputeStatus> {
-        self.handles.lock().values().filter_map(|handle| handle.status.borrow().clone()).collect()
+        self.handles.lock().values().filter_map(Handle::status).collect()
     }
 
     pub fn status(&self, key: &ComputeKey) -> Option<ComputeStatus> {
-        let status = self.handles.lock().get(key)?.status.borrow().clone();
+        let status = self.handles.lock().get(key)?.status();
         status.map(|status| self.completed(status))
     }
 
@@ -74,7 +89,11 @@ impl Registry {
     }
 
     pub async fn stop(&self, key: ComputeKey, how: StopQuery) -> ApiResult<()> {
-        self.order(key, |reply| Order::Stop(how, reply)).await
+        self.order(key.clone(), |reply| Order::Stop(how, reply)).await?;
+        if how.forget {
+            self.history.forget(&key);
+        }
+        Ok(())
     }
 
     /// Queues an order for the compute's task, and waits for its outcome.
@@ -95,7 +114,7 @@ impl Registry {
     fn spawn(&self, key: ComputeKey, run: Option<Run>) -> Handle {
         let mut compute = Compute::new(self.host.clone(), key.clone(), run);
         let (orders, mut inbox) = mpsc::channel(ORDERS_WAITING_MAX);
-        let handle = Handle { orders, status: compute.watch() };
+        let handle = Handle { orders, status: compute.watch(), crash: compute.watch_crashes() };
         let handles = self.handles.clone();
         tokio::spawn(async move {
             loop {

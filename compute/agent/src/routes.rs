@@ -9,9 +9,10 @@ use axum::response::NoContent;
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use flint_pg::Lsn;
+use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Creation, Restart, SetPassword, SettingsCheck,
-    StartOutcome, StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Creation, Name, Restart, Sample, SetPassword,
+    SettingsCheck, StartOutcome, StartQuery, StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
 use flint_proto::setting_rules;
@@ -39,6 +40,7 @@ pub fn router(registry: Registry) -> Router {
         .route("/v1/computes/{tenant}/{endpoint}", get(status).put(start).delete(stop))
         .route("/v1/computes/{tenant}/{endpoint}/promote", post(promote))
         .route("/v1/computes/{tenant}/{endpoint}/log", get(log))
+        .route("/v1/computes/{tenant}/{endpoint}/samples/{branch}", get(samples))
         .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
         .with_state(registry)
 }
@@ -93,6 +95,13 @@ async fn log(registry: Computes, Path(key): Key) -> ApiResult<String> {
         ErrorKind::NotFound => ApiError::not_found(format!("{key} has no log here")),
         _ => ApiError::internal(format!("cannot read {}: {error}", path.display())),
     })
+}
+
+async fn samples(
+    registry: Computes,
+    Path((tenant, endpoint, branch)): Path<(Name, Name, BranchId)>,
+) -> Json<Vec<Sample>> {
+    Json(registry.history.samples(ComputeKey { tenant, endpoint }, branch))
 }
 
 fn running_dir(registry: &Registry, key: &ComputeKey) -> ApiResult<PathBuf> {

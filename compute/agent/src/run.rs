@@ -220,6 +220,9 @@ impl Run {
             report: None,
             outage: None,
             usage: None,
+            crash: None,
+            build: None,
+            is_outdated: false,
         }
     }
 

@@ -16,6 +16,7 @@ pub fn start(registry: &Registry) {
     let (mut memory, mut disk) = (MemoryWatch::default(), DiskWatch::default());
     repeat(registry, move |it| memory.round(&it.host.limiter, &it.list_without_reports()));
     repeat(registry, move |it| disk.round(&it.host.limiter, &it.host.data_root));
+    repeat(registry, |it| it.history.round(it.list_without_reports()));
 }
 
 async fn watch_page_servers(registry: Registry) {

@@ -10,6 +10,7 @@ use flint_control::api::{
     Drain, Endpoint, ExportQuery, MoveBranch, MoveTenant, Node, PAGE_ITEMS_MAX, Page, PageQuery,
     Reconcile, Replicas, Secret, StartEndpoint, Status, Tenant,
 };
+use flint_control::events::Event;
 use flint_control::logins::{BranchUrls, CreateDatabase, CreateRole, Login, Password, UrlQuery};
 use flint_control::usage::Usage;
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
@@ -96,6 +97,10 @@ impl Api {
         pages(|| self.call(Method::GET, "/audit"), count).await
     }
 
+    pub async fn events(&self, count: usize) -> List<Event> {
+        pages(|| self.call(Method::GET, "/events"), count).await
+    }
+
     pub fn metrics_token(&self) -> Call<Secret> {
         self.call(Method::GET, "/metrics-token").json_answer()
     }
@@ -133,6 +138,10 @@ impl TenantApi {
 
     pub async fn audit(&self, count: usize) -> List<AuditEntry> {
         pages(|| self.call(Method::GET, "/audit"), count).await
+    }
+
+    pub async fn events(&self, count: usize) -> List<Event> {
+        pages(|| self.call(Method::GET, "/events"), count).await
     }
 
     pub fn change(&self, change: &ChangeTenant) -> Call<Tenant> {

@@ -93,6 +93,8 @@ enum Command {
     Token(token::Command),
     /// Show who has changed what through the API, in every tenant or in the one of --tenant
     Audit(audit::Arguments),
+    /// Show failovers, crashes, wakes, moves and the like, in every tenant or in the one of --tenant
+    Events(audit::Arguments),
     /// Make a tenant from a running or cleanly stopped PostgreSQL 18, which is left as it is
     #[command(
         after_help = "Example:\n  flint import shop --from postgresql://postgres@db.example.com"
@@ -143,6 +145,7 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
         Command::Node(command) => node::run(&target()?, command).await,
         Command::Token(command) => token::run(&target()?.api()?, chosen, command).await,
         Command::Audit(arguments) => audit::run(&target()?.api()?, chosen, arguments).await,
+        Command::Events(arguments) => audit::events(&target()?.api()?, chosen, arguments).await,
         Command::Import(arguments) => import::run(&target()?.api()?, arguments).await,
         Command::Export(arguments) => export::run(&tenant_api()?, arguments).await,
         Command::Certificate(arguments) => return certificate::run(arguments),

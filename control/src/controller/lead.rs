@@ -227,6 +227,7 @@ pub fn start(
     spawn(reconcile::keep_purging(fleet.clone()).boxed());
     spawn(reconcile::keep_restoring(fleet.clone()).boxed());
     spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
+    spawn(loops::events::forever(fleet.clone()).boxed());
     spawn(loops::replicas::forever(fleet.clone()).boxed());
     spawn(loops::routes::forever(fleet.clone()).boxed());
     spawn(loops::scaling::forever(fleet.clone(), settings.scale_down_seconds).boxed());

@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 use flint_pg::Lsn;
+use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Creation, SetPassword, SettingsCheck, StartOutcome,
-    StartQuery, StopQuery,
+    ComputeKey, ComputeSpec, ComputeStatus, Creation, Sample, SetPassword, SettingsCheck,
+    StartOutcome, StartQuery, StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
 use reqwest::Method;
@@ -51,6 +52,10 @@ impl Agent {
 
     pub fn log(&self, key: &ComputeKey) -> Call<Bytes> {
         self.compute(Method::GET, key, "/log").raw_answer()
+    }
+
+    pub fn samples(&self, key: &ComputeKey, branch: BranchId) -> Call<Vec<Sample>> {
+        self.compute(Method::GET, key, &format!("/samples/{branch}")).json_answer()
     }
 
     pub fn cached_pages(&self, key: &ComputeKey) -> Call<Bytes> {

@@ -8,6 +8,7 @@
 //! | `POST /v1/computes/{tenant}/{endpoint}/promote?`[`StartQuery`] | A primary's [`ComputeSpec`] | [`StartOutcome`], once it takes writes |
 //! | `DELETE /v1/computes/{tenant}/{endpoint}?`[`StopQuery`] | | 204, once it is stopped |
 //! | `GET /v1/computes/{tenant}/{endpoint}/log` | | The end of its log, as text |
+//! | `GET /v1/computes/{tenant}/{endpoint}/samples/{branch}` | | Its [`Sample`]s of the last hour on that branch, oldest first |
 //! | `GET /v1/computes/{tenant}/{endpoint}/pages` | | The list of the pages in its caches |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/pages` | Another's list | 204. It reads them in the background. |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/password` | [`SetPassword`] | An LSN just before the change's commit |
@@ -44,6 +45,8 @@ pub const PORT_TAKEN: &str = "port_taken";
 pub const NEEDS_RESTART: &str = "needs_restart";
 /// The error code of a stop that [`StopQuery::if_idle_seconds`] has prevented.
 pub const NOT_IDLE: &str = "not_idle";
+/// The error code of a stop with [`StopQuery::unless_unlogged`] that has found unlogged data.
+pub const HAS_UNLOGGED: &str = "has_unlogged";
 
 /// A key prints as it appears in a route.
 #[derive(Debug, Display, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -248,6 +251,24 @@ pub struct Started {
     pub seconds: f64,
 }
 
+/// An exit of a compute that nobody had ordered.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Crash {
+    pub at: Micros,
+    /// Why the agent killed the compute, if it did.
+    pub cause: Option<String>,
+}
+
+/// What a compute was doing at one moment. The rate and the ratio are since the sample before.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub at: Micros,
+    pub transactions_per_second: Option<f32>,
+    pub connections: u32,
+    pub lag: Option<Lag>,
+    pub cache_hit_ratio: Option<f32>,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ComputeStatus {
     #[serde(flatten)]
@@ -269,6 +290,13 @@ pub struct ComputeStatus {
     pub outage: Option<Outage>,
     /// What the present run uses. The figures are up to ten seconds old.
     pub usage: Option<ComputeUsage>,
+    /// The last crash, if that was lately.
+    pub crash: Option<Crash>,
+    /// Tells the programs that the run started with from any others that its host has had.
+    pub build: Option<u32>,
+    /// The compute runs, and a restart would give it other programs.
+    #[serde(default)]
+    pub is_outdated: bool,
 }
 
 impl ComputeStatus {
@@ -314,6 +342,8 @@ pub enum Restart {
     Refuse,
     /// The same spec has just been refused, so it is not checked again.
     Now,
+    /// Like `IfNeeded`, but an outdated compute is restarted whatever its spec.
+    IfOutdated,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -329,6 +359,10 @@ pub struct StopQuery {
     pub drain_millis: u32,
     /// The compute goes on running unless it has been idle for this long.
     pub if_idle_seconds: Option<u32>,
+    /// A replica is to be promoted in its place, unless it has unlogged data. If it has, it goes on
+    /// running. If it gets some while it stops, it saves that, and the answer is the same error.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unless_unlogged: bool,
 }
 
 /// A role or a database, to be made unless it exists.

@@ -198,6 +198,11 @@ impl Limiter {
         };
     }
 
+    /// Why the compute was last killed, if that was after `time`.
+    pub fn killed_since(&self, key: &ComputeKey, time: Instant) -> Option<String> {
+        self.kills.lock().get(key).filter(|(at, _)| *at > time).map(|(_, cause)| cause.clone())
+    }
+
     /// Learns the computes' postmasters and limits. Returns the runs that are over, and forgets them.
     fn observe(&self, computes: &[ComputeStatus]) -> Vec<Confined> {
         self.kills.lock().retain(|_, (at, _)| at.elapsed() < KILL_SHOWN_FOR);

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use flint_control::events::EventKind;
 use flint_proto::agent_api::Name;
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult};
 use parking_lot::RwLockReadGuard;
 
 use super::Fleet;
-use crate::model::{Layout, NodeRow, NodeState, Placement, TenantRow, WalHome};
+use crate::model::{Layout, NodeRow, NodeState, Placement, Subject, TenantRow, WalHome};
 use crate::plan::copies::{Pool, Reach, Weights};
 use crate::plan::placement::Host;
 
@@ -44,12 +45,16 @@ impl Fleet {
     }
 
     pub fn note_drained(&self, node: &Name) -> Result<()> {
-        self.update_node(node, |row| {
-            if let Some(row) = row.as_mut().filter(|it| it.state == NodeState::Draining) {
-                tracing::info!("{node} is drained");
-                row.state = NodeState::Drained;
-            }
-        })
+        let drained = self.update_node(node, |row| {
+            let draining = row.as_mut().filter(|it| it.state == NodeState::Draining);
+            draining.map(|it| it.state = NodeState::Drained)
+        })?;
+        if drained.is_some() {
+            tracing::info!("{node} is drained");
+            let message = format!("Node {node} was drained on request, and holds nothing now.");
+            self.record_event(Subject::NODE, EventKind::Node, &message);
+        }
+        Ok(())
     }
 
     /// This takes time in proportion to the number of tenants.

@@ -1,6 +1,7 @@
 //! Making the agents and storage agree with the database, one endpoint or branch at a time.
 
 pub mod computes;
+mod events;
 pub mod groups;
 mod layout;
 pub mod locks;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use flint_client::Pageserver;
+use flint_control::events::EventKind;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, Name};
 use flint_proto::pageserver_api::PositionQuery;
@@ -16,6 +17,7 @@ use super::{Fleet, computes, stored_branches};
 use crate::clients::HALTED;
 use crate::model::{ActiveTenant, BranchRow, CopyChange, Placement, Stage, TenantRow, WalHome};
 use crate::plan::copies::Reach;
+use crate::plan::events;
 
 const CALL_WAIT: Duration = Duration::from_secs(5);
 const WARMING_WAIT: Duration = Duration::from_secs(600);
@@ -32,7 +34,8 @@ pub async fn settle_copies(fleet: &Fleet, tenant: &TenantRow) -> ApiResult<()> {
         fleet.update_placement(tenant.id, |it| it.as_mut().map(change)).map(drop)
     };
     let placement = fleet.layout().placement(tenant.id);
-    if let Some(CopyChange { add, remove }) = placement.change {
+    if let Some(change) = placement.change {
+        let CopyChange { add, remove } = change.clone();
         // Without a new copy, one of those that stay must be able to serve.
         let mut heirs = Vec::from_iter(add.clone());
         heirs.extend(
@@ -49,6 +52,12 @@ pub async fn settle_copies(fleet: &Fleet, tenant: &TenantRow) -> ApiResult<()> {
         }
         update(if outcome.is_ok() { Placement::switch } else { |it| it.change = None })?;
         outcome?;
+        let cause = |old: &Name| {
+            events::leaving_cause(old, &fleet.layout(), fleet.reach(old) == Reach::Lost)
+        };
+        if let Some(message) = events::change_of_copies(&change, cause) {
+            fleet.record_event(tenant, EventKind::Move, &message);
+        }
         // A branch may have been woken meanwhile.
         if let Some(new) = add.and_then(|name| fleet.storage.pageserver(&name)) {
             attach(fleet, &new, &tenant.name).await?;
@@ -210,7 +219,14 @@ pub async fn hand_over(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     let handover = release.await?;
     storage.change_group(&to, "adopt the branch", |it| it.adopt(id, &handover)).await?;
     tracing::info!("branch {} of tenant {} is in group {to}", branch.name, branch.tenant);
+    let is_open = fleet.layout().takes_branches(&group);
+    let cause = if is_open { "on request" } else { "because its group was being drained" };
+    let message = format!(
+        "The WAL of branch \"{}\" moved from group \"{group}\" to \"{to}\", {cause}.",
+        branch.name
+    );
     fleet.set_home(id, Some(WalHome { serial, left: Some(group), ..WalHome::new(to) }))?;
+    fleet.record_event(branch, EventKind::Move, &message);
     Ok(fleet
         .update_placement(branch.tenant_id, |it| it.iter_mut().for_each(|it| it.generation += 1))?)
 }

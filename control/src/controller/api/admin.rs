@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use flint_control::api::{
-    AddNode, ApiToken, CreateToken, Node, Page, PageQuery, Reconcile, Secret, Status,
+    AddNode, ApiToken, CreateToken, Node, Page, PageQuery, Reconcile, Secret, Status, TokenScope,
 };
 use flint_proto::agent_api::Name;
 use utoipa_axum::routes;
@@ -13,6 +13,7 @@ use super::extract::{Answer, Body, Caller, Done, Paged, Shared, page};
 use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
 use crate::loops::reconcile;
+use crate::model::Access;
 use crate::ops::{credentials, nodes};
 
 pub fn routes(routes: Routes) -> Routes {
@@ -23,6 +24,7 @@ pub fn routes(routes: Routes) -> Routes {
         .add(Scope::Admin, ReadOnly::MayGet, routes!(get_node, add_node, remove_node))
         .add(Scope::Admin, ReadOnly::Refused, routes!(node_token))
         .add(Scope::Admin, ReadOnly::Refused, routes!(drain_node))
+        .add(Scope::Any, ReadOnly::MayGet, routes!(show_caller))
         .add(Scope::Admin, ReadOnly::MayGet, routes!(list_tokens))
         .add(Scope::Admin, ReadOnly::Refused, routes!(create_token, delete_token))
         .add(Scope::Admin, ReadOnly::Refused, routes!(metrics_token))
@@ -89,6 +91,14 @@ async fn drain_node(api: Shared, node: Path<Name>) -> Done {
     responses((status = 200, description = "The contents of its token file, which open that agent, and `/metrics`", body = Secret)))]
 async fn node_token(api: Shared, node: Path<Name>) -> Json<Secret> {
     Json(Secret { secret: api.fleet.agents.token(&node).lines().join("\n") })
+}
+
+/// Show what the request's own token is for
+#[utoipa::path(get, tag = "tokens", path = "/v1/caller",
+    responses((status = 200, description = "The token, without its secret", body = TokenScope)))]
+async fn show_caller(caller: Caller) -> Json<TokenScope> {
+    let Access { token, tenant, branches, read_only } = caller.0;
+    Json(TokenScope { name: token, tenant, branches, read_only })
 }
 
 /// List the tokens, without their secrets

@@ -1,16 +1,16 @@
 //! The audit log: recording each request that is not a `GET`, and the routes that show them.
 
+use axum::Extension;
 use axum::extract::{Query, Request};
 use axum::middleware::Next;
 use axum::response::Response;
-use axum::{Extension, Json};
 use flint_control::api::{AuditEntry, Page, PageQuery};
 use flint_proto::TenantId;
 use flint_proto::agent_api::Name;
-use flint_service::{ApiError, ApiResult};
+use flint_service::ApiResult;
 use utoipa_axum::routes;
 
-use super::extract::{Paged, Shared, TenantParams, TenantPath, page};
+use super::extract::{Paged, Shared, TenantParams, TenantPath, page_by_id};
 use super::scope::{ReadOnly, Routes, Scope};
 use crate::model::Access;
 
@@ -70,10 +70,7 @@ async fn tenant_audit(api: Shared, path: TenantPath, query: Query<PageQuery>) ->
     entries(&api, Some(api.fleet.store.find_tenant(&path.tenant)?.id), &query)
 }
 
-/// An entry's id serves as its name in a page.
 fn entries(api: &Shared, tenant: Option<TenantId>, query: &PageQuery) -> Paged<AuditEntry> {
-    let before = query.after.as_ref().map_or(Ok(i64::MAX), |id| id.as_str().parse());
-    let before = before.map_err(|_| ApiError::bad_request("`after` takes the id of an entry"))?;
-    let name = |entry: &AuditEntry| entry.id.to_string().parse().expect("a number is a name");
-    page(query, name, |window| api.fleet.store.audit(tenant, before, window.count)).map(Json)
+    let fetch = |before, count| api.fleet.store.audit(tenant, before, count);
+    page_by_id(query, |entry: &AuditEntry| entry.id, fetch)
 }

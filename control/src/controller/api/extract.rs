@@ -97,3 +97,16 @@ pub fn page<T>(
     items.truncate(limit as usize);
     Ok(Page { next: items.last().filter(|_| has_more).map(name), items })
 }
+
+/// A page of a list that has its newest item first. An item's id serves as its name. `fetch` gives
+/// up to a number of items before an id.
+pub fn page_by_id<T>(
+    query: &PageQuery,
+    id: fn(&T) -> u64,
+    fetch: impl FnOnce(i64, u32) -> anyhow::Result<Vec<T>>,
+) -> Paged<T> {
+    let before = query.after.as_ref().map_or(Ok(i64::MAX), |id| id.as_str().parse());
+    let before = before.map_err(|_| ApiError::bad_request("`after` takes the id of an entry"))?;
+    let name = |item: &T| id(item).to_string().parse().expect("a number is a name");
+    page(query, name, |window| fetch(before, window.count)).map(Json)
+}

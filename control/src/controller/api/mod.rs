@@ -5,6 +5,7 @@ mod audit;
 mod branches;
 mod console;
 mod endpoints;
+mod events;
 mod extract;
 mod logins;
 mod registration;

@@ -14,7 +14,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::extract::BODY_BYTES_MAX;
 use super::scope::{self, Routes};
-use super::{Api, admin, audit, branches, endpoints, logins, routers, tenants, usage};
+use super::{Api, admin, audit, branches, endpoints, events, logins, routers, tenants, usage};
 
 /// The errors with which any route can answer.
 const ERRORS: [(&str, &str); 9] = [
@@ -49,6 +49,7 @@ fn all() -> (Router<Arc<Api>>, utoipa::openapi::OpenApi) {
         endpoints::routes,
         usage::routes,
         audit::routes,
+        events::routes,
     ];
     parts.into_iter().fold(Routes::new(Document::openapi()), |all, add| add(all)).finish()
 }

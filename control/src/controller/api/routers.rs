@@ -30,7 +30,9 @@ async fn poll(api: Shared, Json(poll): Json<Poll>) -> Json<Update> {
 
 /// The task keeps its locks even if the router goes away.
 async fn wake(api: Shared, Path(branch): Path<BranchId>) -> Done {
-    let task = tokio::spawn(async move { suspension::wake(&api.fleet, branch).await.map(drop) });
+    let task = tokio::spawn(async move {
+        suspension::wake(&api.fleet, branch, suspension::FOR_A_CLIENT).await.map(drop)
+    });
     task.await.map_err(ApiError::unavailable)?.map(|()| StatusCode::NO_CONTENT)
 }
 

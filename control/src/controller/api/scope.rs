@@ -31,6 +31,8 @@ pub enum Scope {
     /// A token that has the branch of the endpoint that the path names, if that exists. The handler
     /// checks the row that it acts on again, with [`Access::endpoint`].
     Endpoint,
+    /// Any valid token.
+    Any,
 }
 
 /// Whether a read-only token may call a route's `GET`. It may never call another method.
@@ -91,7 +93,8 @@ async fn check(
 ) -> ApiResult<Response> {
     let name = |key| path.iter().find(|it| it.0 == key).and_then(|it| it.1.parse::<Name>().ok());
     let tenant = name("tenant").filter(|_| scope != Scope::Admin);
-    if let Some(own) = access.tenant.as_ref().filter(|own| tenant.as_ref() != Some(own)) {
+    let is_foreign = |own: &&Name| scope != Scope::Any && tenant.as_ref() != Some(own);
+    if let Some(own) = access.tenant.as_ref().filter(is_foreign) {
         let scope = format!("the branches, endpoints and settings of tenant \"{own}\"");
         return Err(forbidden(format!("this token is only for {scope}")));
     }
@@ -103,7 +106,7 @@ async fn check(
     }
     match (scope, tenant.zip(name("endpoint"))) {
         _ if access.branches.is_none() => {}
-        (Scope::List, _) => {}
+        (Scope::List | Scope::Any, _) => {}
         (Scope::Branch, _) => access.require_branch(name("branch").as_ref())?,
         (Scope::Endpoint, Some((tenant, endpoint))) => {
             let row = api.fleet.store.endpoint(&ComputeKey { tenant, endpoint })?;

@@ -17,6 +17,7 @@ use crate::actuate::locks::Lock;
 use crate::clients::Storage;
 use crate::model::{ADMIN, BranchRow, EndpointRow};
 use crate::ops::promotion;
+use crate::plan::events::failover_cause;
 use crate::plan::failover::{Detector, Remedy, Suspect, host_silence_max};
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -89,10 +90,13 @@ async fn is_readable(storage: &Storage, branch: &BranchRow) -> bool {
 
 async fn replace(fleet: Arc<Fleet>, primary: EndpointRow, remedy: Remedy) {
     let old = primary.key();
+    let is_host_away = fleet.agents.is_away(&primary.agent);
+    let cause = &failover_cause(&primary, &fleet.agents.last_survey(), is_host_away);
     let outcome = match remedy {
-        Remedy::Promote(new) => (promotion::promote(&fleet, &ADMIN, &new, Some(&old)).await)
+        Remedy::Promote(new) => (promotion::promote(&fleet, &ADMIN, &new, Some((&old, cause)))
+            .await)
             .map(|_| format!("{new} is the primary now")),
-        _ => (promotion::restart_primary(&fleet, &primary, remedy == Remedy::Move).await)
+        _ => (promotion::restart_primary(&fleet, &primary, remedy == Remedy::Move, cause).await)
             .map(|row| format!("it has been started again on {}", row.agent)),
     };
     match outcome {

@@ -3,6 +3,7 @@
 
 pub mod attachments;
 pub mod discovery;
+pub mod events;
 pub mod failover;
 pub mod first_tenant;
 pub mod nodes;

@@ -36,7 +36,13 @@ async fn mend(fleet: Arc<Fleet>, id: BranchId) {
     let outcome = async {
         let Some(branch) = fleet.store.branch_by_id(id)? else { return Ok(()) };
         let Some(wanted) = &branch.replicas else { return Ok(()) };
-        replicas::reach(&fleet, &branch, wanted).await
+        replicas::reach(
+            &fleet,
+            &branch,
+            wanted,
+            "the branch did not have its number of working replicas",
+        )
+        .await
     };
     if let Err(ApiError { code, .. }) = outcome.await {
         tracing::info!("branch {id} lacks replicas for now ({code})");

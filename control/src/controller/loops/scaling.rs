@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flint_control::api::{Drain, Replicas};
+use flint_control::api::Replicas;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, Role};
 use flint_service::RepeatedErrorLog;
@@ -14,7 +14,6 @@ use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::actuate::routing::{self, Withdrawal};
 use crate::model::{BranchRow, EndpointRow, Survey};
-use crate::ops::endpoints::{self, Owner};
 use crate::ops::replicas;
 use crate::plan::placement::{is_present, most_dispensable};
 use crate::plan::scaling::Loads;
@@ -89,7 +88,7 @@ impl<'a> Scaler<'a> {
                     || it.busy_sessions == 0 && since > Some(LEAVING_MAX)
             });
             if is_free {
-                tokio::spawn(remove(fleet.clone(), row.key()));
+                tokio::spawn(remove(fleet.clone(), EndpointRow::clone(row)));
             }
         } else if let Some(row) = most_dispensable(&serving).filter(|_| wanted < count) {
             tracing::info!("{} is not needed, and gets no new clients", row.key());
@@ -105,7 +104,8 @@ async fn grow(fleet: Arc<Fleet>, id: BranchId, count: u32) {
         let Some(branch) = fleet.store.branch_by_id(id)? else { return Ok(()) };
         let Some(plan) = branch.replicas.clone() else { return Ok(()) };
         tracing::info!("the load on branch {id} needs {count} replicas");
-        replicas::reach(&fleet, &branch, &Replicas { count: count.min(plan.most()), ..plan }).await
+        let wanted = Replicas { count: count.min(plan.most()), ..plan };
+        replicas::reach(&fleet, &branch, &wanted, "the load had risen").await
     };
     if let Err(error) = outcome.await {
         tracing::info!("branch {id} gets no more replicas for now ({})", error.code);
@@ -114,8 +114,8 @@ async fn grow(fleet: Arc<Fleet>, id: BranchId, count: u32) {
 }
 
 /// The stop is recorded first, so the next look no longer sees the replica.
-async fn remove(fleet: Arc<Fleet>, key: ComputeKey) {
-    if let Err(error) = endpoints::delete(&fleet, &key, Drain::default(), Owner::Controller).await {
-        tracing::info!("cannot remove {key} ({})", error.code);
+async fn remove(fleet: Arc<Fleet>, row: EndpointRow) {
+    if let Err(error) = replicas::remove(&fleet, &row, "the load had fallen").await {
+        tracing::info!("cannot remove {} ({})", row.key(), error.code);
     }
 }

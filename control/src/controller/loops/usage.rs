@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flint_client::{Pageserver, Safekeeper};
+use flint_control::events::EventKind;
 use flint_proto::agent_api::{ComputeKey, Name, Role};
 use flint_proto::pageserver_api::PageUsage;
 use flint_proto::safekeeper_api::{Refusal, Refusals};
@@ -45,7 +46,7 @@ pub async fn forever(fleet: Arc<Fleet>) {
             // A safekeeper that misses this gets the next.
             let send = |it: &Safekeeper| it.refuse(&refusals).timeout(CALL_WAIT).into_future();
             join_all(fleet.storage.groups().values().flatten().map(send)).await;
-            log_changes(&sent, &refusals);
+            error_log.note(record_changes(&fleet, &sent, &refusals));
             sent = refusals;
         }
         ticket.inspect(|ticket| fleet.meter.answer(*ticket));
@@ -54,13 +55,29 @@ pub async fn forever(fleet: Arc<Fleet>) {
     }
 }
 
-fn log_changes(old: &Refusals, new: &Refusals) {
-    for tenant in new.keys().filter(|it| !old.contains_key(it)) {
-        tracing::info!("tenant {tenant} is at its storage limit, so its writes are refused");
+fn record_changes(fleet: &Fleet, old: &Refusals, new: &Refusals) -> anyhow::Result<()> {
+    for row in fleet.store.active()?.0.values().map(|it| &it.row) {
+        let message = match (old.contains_key(&row.id), new.get(&row.id)) {
+            (false, Some(Refusal { sentence, .. })) => {
+                tracing::info!(
+                    "tenant {} is at its storage limit, so its writes are refused",
+                    row.id
+                );
+                format!("Writes are refused, because {sentence}.")
+            }
+            (true, None) => {
+                tracing::info!("tenant {} is no longer at its storage limit", row.id);
+                "Writes are taken again, because the tenant is below its storage limit.".into()
+            }
+            _ => continue,
+        };
+        // To a controller that has just started, every refusal is new.
+        let last = fleet.store.last_event(&row.name, EventKind::Limit)?;
+        if last.is_none_or(|it| it.message != message) {
+            fleet.record_event(row, EventKind::Limit, &message);
+        }
     }
-    for tenant in old.keys().filter(|it| !new.contains_key(it)) {
-        tracing::info!("tenant {tenant} is no longer at its storage limit");
-    }
+    Ok(())
 }
 
 /// Returns the refusals, unless there was nothing to measure.

@@ -9,6 +9,7 @@ mod rows;
 #[cfg(test)]
 pub mod samples;
 pub mod settings;
+mod subject;
 mod survey;
 pub mod urls;
 
@@ -21,4 +22,5 @@ pub use self::layout::{
 pub use self::policy::{Policy, over_limit};
 pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};
 pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, Writer, branch_is_gone, main_branch};
+pub use self::subject::Subject;
 pub use self::survey::Survey;

@@ -3,6 +3,7 @@
 //! Unlike a start, a promotion is recorded before it is tried, because it cannot be taken back
 //! without ending the replica's sessions. After a crash, a loop finishes it.
 
+use flint_control::events::EventKind;
 use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
 use flint_service::{ApiError, ApiResult};
 
@@ -12,13 +13,15 @@ use crate::actuate::{Fleet, computes, routing, warming};
 use crate::model::{Access, EndpointRow};
 
 /// The branch's primary is stopped, unless it is `lost`, in which case it comes back as a replica.
+/// That has its key, and the cause for the event.
 pub async fn promote(
     fleet: &Fleet,
     access: &Access,
     key: &ComputeKey,
-    lost: Option<&ComputeKey>,
+    lost: Option<(&ComputeKey, &str)>,
 ) -> ApiResult<(EndpointRow, StartOutcome)> {
     let (Fleet { store, locks, .. }, name) = (fleet, &key.endpoint);
+    let (lost, cause) = lost.unzip();
     let seen = access.endpoint(store.find_endpoint(key)?)?;
     if seen.is_suspended {
         let _lock = locks.lock(Lock::Replicas(seen.branch.id)).await?;
@@ -78,9 +81,18 @@ pub async fn promote(
         Some(_) => EndpointRow { role: Role::Replica, ..old },
         None => EndpointRow { should_run: false, stop_cause: None, ..old },
     });
+    let in_place_of = old.as_ref().map(|old| format!(" in place of \"{}\"", old.name));
+    let news = format!("Replica \"{name}\" became the primary{}", in_place_of.unwrap_or_default());
+    let event = (row.role != Role::Primary).then(|| match cause {
+        Some(cause) => (EventKind::Failover, format!("{news}, because {cause}.")),
+        None => (EventKind::Promotion, format!("{news}, on request.")),
+    });
     // The branch's settings can have changed while we waited for the old primary.
     (row.branch, row.role, row.managed) = (store.find_endpoint(key)?.branch, Role::Primary, false);
     store.save_endpoints(&Vec::from_iter(old.into_iter().chain([row.clone()])))?;
+    if let Some((kind, message)) = event {
+        fleet.record_event(&row, kind, &message);
+    }
 
     // Promotion waits for replay, which a query can block. So in a failover a lagging replica is
     // restarted instead, and loses its sessions.
@@ -98,6 +110,7 @@ pub async fn restart_primary(
     fleet: &Fleet,
     seen: &EndpointRow,
     moves: bool,
+    cause: &str,
 ) -> ApiResult<EndpointRow> {
     let _lock = lock_at_once(fleet, &seen.key())?;
     let _primary_lock = fleet.locks.lock(Lock::Primary(seen.branch.id)).await?;
@@ -112,6 +125,9 @@ pub async fn restart_primary(
         row.agent = computes::place(fleet, row.branch.id, Some(&row.agent))?;
         fleet.store.save_endpoint(&row)?;
     }
+    let EndpointRow { name, agent, .. } = &row;
+    let message = format!("Primary \"{name}\" was restarted on {agent}, because {cause}.");
+    fleet.record_event(&row, EventKind::Failover, &message);
     fleet.retries.forget(&row.key());
     match computes::run(fleet, &row, false).await {
         Err(error) if error.code == PORT_TAKEN && moves => {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use flint_control::api::{Drain, Replicas, StartEndpoint};
+use flint_control::events::EventKind;
 use flint_proto::agent_api::{ComputeKey, Name};
 use flint_proto::setting_rules::refuse_reserved;
 use flint_service::{ApiError, ApiResult};
@@ -49,13 +50,19 @@ pub async fn set(
         fleet.store.set_replicas(branch.id, Some(&Replicas::default()))?;
     }
     suspension::resume_all(fleet, branch.id).await?;
-    reach(fleet, branch, &wanted).await?;
+    reach(fleet, branch, &wanted, "the number of replicas was changed").await?;
     fleet.store.set_replicas(branch.id, Some(&wanted).filter(|it| it.most() > 0))?;
     Ok(wanted)
 }
 
 /// Adds, removes and updates replicas until none is wrong. The caller holds [`Lock::Replicas`].
-pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiResult<()> {
+/// `cause` is for the events.
+pub async fn reach(
+    fleet: &Fleet,
+    branch: &BranchRow,
+    wanted: &Replicas,
+    cause: &str,
+) -> ApiResult<()> {
     loop {
         // Replicas are started by the name of their branch, which another branch may have taken.
         fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?;
@@ -63,12 +70,10 @@ pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiR
         let (rows, away_for) =
             (active.endpoints_of(&branch.tenant), |it: &_| fleet.agents.away_for(it));
         let mut request = StartEndpoint { branch: Some(branch.name.clone()), ..Default::default() };
-        let endpoint = match next_step((branch.id, wanted), rows, &survey, away_for) {
+        let (endpoint, is_new) = match next_step((branch.id, wanted), rows, &survey, away_for) {
             None => return Ok(()),
             Some(Step::Remove(row)) => {
-                match endpoints::delete(fleet, &row.key(), Drain::default(), Owner::Controller)
-                    .await
-                {
+                match remove(fleet, row, cause).await {
                     // It may have been on its way out already.
                     Err(error) if error.status != StatusCode::NOT_FOUND => return Err(error),
                     _ => continue,
@@ -76,17 +81,28 @@ pub async fn reach(fleet: &Fleet, branch: &BranchRow, wanted: &Replicas) -> ApiR
             }
             Some(Step::Add { warm_from }) => {
                 request.warm_from = warm_from;
-                new_name(fleet, branch)?
+                (new_name(fleet, branch)?, true)
             }
             Some(Step::Update(row)) => {
                 request.settings.extend(row.settings.keys().map(|name| (name.clone(), None)));
-                row.name.clone()
+                (row.name.clone(), false)
             }
         };
         request.settings.extend(wanted.settings.clone().into_iter().map(|it| (it.0, Some(it.1))));
         let key = ComputeKey { tenant: branch.tenant.clone(), endpoint };
-        endpoints::start(fleet, &key, request, Owner::Controller).await?;
+        let (row, _) = endpoints::start(fleet, &key, request, Owner::Controller).await?;
+        if is_new {
+            let message = format!("Replica \"{}\" was added, because {cause}.", row.name);
+            fleet.record_event(&row, EventKind::Scaling, &message);
+        }
     }
+}
+
+pub async fn remove(fleet: &Fleet, row: &EndpointRow, cause: &str) -> ApiResult<()> {
+    endpoints::delete(fleet, &row.key(), Drain::default(), Owner::Controller).await?;
+    let message = format!("Replica \"{}\" was removed, because {cause}.", row.name);
+    fleet.record_event(row, EventKind::Scaling, &message);
+    Ok(())
 }
 
 /// Replaces a managed replica by one on a better host, unless that would end a client's session.
@@ -106,7 +122,12 @@ pub async fn relocate(fleet: &Fleet, row: &EndpointRow) -> ApiResult<()> {
     request.warm_from = Some(row.name.clone());
     request.settings.extend(row.settings.clone().into_iter().map(|it| (it.0, Some(it.1))));
     let new = ComputeKey { endpoint: new_name(fleet, &row.branch)?, ..row.key() };
-    endpoints::start(fleet, &new, request, Owner::Controller).await?;
+    let (new, _) = endpoints::start(fleet, &new, request, Owner::Controller).await?;
+    let message = format!(
+        "Replica \"{}\" on {} took over from \"{}\" on {}, to spread the load.",
+        new.name, new.agent, row.name, row.agent
+    );
+    fleet.record_event(&new, EventKind::Move, &message);
     endpoints::delete(fleet, &key, Drain::default(), Owner::Controller).await
 }
 

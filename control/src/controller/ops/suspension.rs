@@ -4,6 +4,7 @@
 //! a crash in between, a loop starts the compute again.
 
 use flint_control::api::StartEndpoint;
+use flint_control::events::EventKind;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, PORT_TAKEN, Role, StopQuery};
 use flint_proto::router_api::LEASE;
@@ -14,6 +15,10 @@ use super::endpoints::{self, Owner};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes, routing};
 use crate::model::{ADMIN, Access, BranchRow, EndpointRow, branch_is_gone};
+
+/// What a branch is woken for, as the end of its event's sentence.
+pub const FOR_A_CLIENT: &str = "a client connected";
+const FOR_A_REQUEST: &str = "a request to the API needed it";
 
 fn in_use() -> ApiError {
     ApiError::conflict("it is in use")
@@ -30,6 +35,11 @@ pub async fn suspend(fleet: &Fleet, id: BranchId) -> ApiResult<()> {
     for role in [Role::Replica, Role::Primary] {
         let each = rows.iter().filter(|row| row.role == role).map(|row| suspend_one(fleet, row));
         join_all(each).await.into_iter().collect::<ApiResult<()>>()?;
+    }
+    if let Some(EndpointRow { branch, .. }) = rows.first() {
+        let (name, seconds) = (&branch.name, branch.suspend_after_seconds.unwrap_or_default());
+        let message = format!("Branch \"{name}\" was suspended after being idle for {seconds} s.");
+        fleet.record_event(branch, EventKind::Suspension, &message);
     }
     Ok(())
 }
@@ -55,13 +65,14 @@ async fn suspend_one(fleet: &Fleet, seen: &EndpointRow) -> ApiResult<()> {
 
 /// The caller holds [`Lock::Replicas`].
 pub async fn resume_all(fleet: &Fleet, id: BranchId) -> ApiResult<()> {
-    let primary = resume(fleet, id, Role::Primary).await;
-    resume(fleet, id, Role::Replica).await.and(primary).map(drop)
+    let primary = resume(fleet, id, Role::Primary, FOR_A_REQUEST).await;
+    resume(fleet, id, Role::Replica, FOR_A_REQUEST).await.and(primary).map(drop)
 }
 
 /// Starts the suspended endpoints that have this role, and returns whether there were any.
-async fn resume(fleet: &Fleet, id: BranchId, role: Role) -> ApiResult<bool> {
+async fn resume(fleet: &Fleet, id: BranchId, role: Role, cause: &str) -> ApiResult<bool> {
     let mut rows = fleet.store.endpoints_on(id)?;
+    let was_asleep = !rows.iter().any(|row| row.should_run && row.role != Role::Reader);
     rows.retain(|row| row.is_suspended && row.role == role);
     let mut outcome = Ok(!rows.is_empty());
     for key in rows.iter().map(EndpointRow::key) {
@@ -69,7 +80,15 @@ async fn resume(fleet: &Fleet, id: BranchId, role: Role) -> ApiResult<bool> {
         fleet.retries.note(&key, &resumed);
         outcome = resumed.and(outcome);
     }
+    if let Some(row) = rows.first().filter(|_| was_asleep) {
+        note_wake(fleet, &row.branch, cause);
+    }
     outcome
+}
+
+fn note_wake(fleet: &Fleet, branch: &BranchRow, cause: &str) {
+    let message = format!("Branch \"{}\" was woken, because {cause}.", branch.name);
+    fleet.record_event(branch, EventKind::Wake, &message);
 }
 
 async fn resume_one(fleet: &Fleet, key: &ComputeKey) -> ApiResult<()> {
@@ -98,24 +117,25 @@ async fn resume_one(fleet: &Fleet, key: &ComputeKey) -> ApiResult<()> {
 /// Wakes a branch that can be suspended, and keeps it so for as long as the result lives.
 pub async fn keep_awake<'a>(fleet: &'a Fleet, branch: &BranchRow) -> ApiResult<Option<Guard<'a>>> {
     match branch.suspend_after_seconds {
-        Some(_) => wake(fleet, branch.id).await.map(Some),
+        Some(_) => wake(fleet, branch.id, FOR_A_REQUEST).await.map(Some),
         None => Ok(None),
     }
 }
 
 /// Returns when the branch has a server for a client that is waiting. A loop starts the others.
-pub async fn wake(fleet: &Fleet, id: BranchId) -> ApiResult<Guard<'_>> {
+pub async fn wake<'a>(fleet: &'a Fleet, id: BranchId, cause: &str) -> ApiResult<Guard<'a>> {
     let lock = fleet.locks.lock(Lock::Replicas(id)).await?;
-    if resume(fleet, id, Role::Primary).await? || fleet.store.primary_of(id)?.is_some() {
+    if resume(fleet, id, Role::Primary, cause).await? || fleet.store.primary_of(id)?.is_some() {
         return Ok(lock);
     }
     let branch = fleet.store.branch_by_id(id)?.ok_or_else(branch_is_gone)?;
     let has_primary = fleet.store.endpoints_on(id)?.iter().any(|row| row.role == Role::Primary);
-    if !resume(fleet, id, Role::Replica).await?
+    if !resume(fleet, id, Role::Replica, cause).await?
         && !has_primary
         && branch.suspend_after_seconds.is_some()
     {
         start_first_primary(fleet, &branch).await?;
+        note_wake(fleet, &branch, cause);
     }
     routing::publish(fleet)?;
     Ok(lock)

@@ -2,6 +2,7 @@
 
 pub mod copies;
 pub mod endpoint;
+pub mod events;
 pub mod failover;
 pub mod nodes;
 pub mod placement;

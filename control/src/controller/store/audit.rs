@@ -5,9 +5,9 @@ use chrono::{DateTime, TimeDelta};
 use flint_control::api::AuditEntry;
 use flint_proto::TenantId;
 use flint_proto::agent_api::Name;
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Row, params};
 
-use super::{Backup, Store, optional};
+use super::{Store, optional};
 
 /// Each token keeps this many entries about each tenant, and as many again of refused requests. So
 /// no token can push out another's entries.
@@ -67,17 +67,6 @@ impl Store {
         let query = "SELECT id, time, token, tenant, method, path, status FROM audit
                      WHERE (?1 IS NULL OR tenant_id = ?1) AND id < ?2 ORDER BY id DESC LIMIT ?3";
         self.select(query, params![tenant.map(|id| id.to_string()), before, count], read)
-    }
-
-    /// Commits without waiting for the disk. Any later change that waits makes this durable too, so
-    /// an entry is as safe as the change that it is about.
-    fn without_sync<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        self.with_backup(Backup::Later, |db| {
-            db.pragma_update(None, "synchronous", "NORMAL")?;
-            let outcome = work(db);
-            db.pragma_update(None, "synchronous", "FULL")?;
-            outcome
-        })
     }
 }
 

@@ -7,6 +7,7 @@ mod audit;
 mod branches;
 mod controllers;
 mod endpoints;
+mod events;
 mod journal;
 mod layout;
 mod passwords;
@@ -33,7 +34,7 @@ pub use self::seal::Keys;
 use crate::model::{Access, Active};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 7] = [
+const MIGRATIONS: [&str; 8] = [
     include_str!("schema.sql"),
     include_str!("schema-2.sql"),
     include_str!("schema-3.sql"),
@@ -41,6 +42,7 @@ const MIGRATIONS: [&str; 7] = [
     include_str!("schema-5.sql"),
     include_str!("schema-6.sql"),
     include_str!("schema-7.sql"),
+    include_str!("schema-8.sql"),
 ];
 
 type Read<T> = fn(&Row) -> Result<T>;
@@ -170,6 +172,17 @@ impl Store {
         self.with(|db| select(db, query, values, read))
     }
 
+    /// Commits without waiting for the disk. Any later change that waits makes this durable too, so
+    /// a note is as safe as the change that follows it.
+    fn without_sync<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        self.with_backup(Backup::Later, |db| {
+            db.pragma_update(None, "synchronous", "NORMAL")?;
+            let outcome = work(db);
+            db.pragma_update(None, "synchronous", "FULL")?;
+            outcome
+        })
+    }
+
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         self.with_backup(Backup::Now, work)
     }
@@ -267,7 +280,7 @@ mod tests {
         let path = dir.path().join("controller.db");
         Store::for_test(dir.path()).db.lock().pragma_update(None, "user_version", 99).unwrap();
         let error = format!("{:#}", Store::open(&path, &Keys::new(&[])).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 7"), "{error}");
+        assert!(error.contains("has version 99, and this build reads version 8"), "{error}");
     }
 
     #[test]
