@@ -302,6 +302,9 @@ pub struct Endpoint {
     pub lag: Option<Lag>,
     /// Whether this is a running replica that has not heard from a safekeeper for three seconds
     pub lag_is_stale: bool,
+    /// Whether it runs other programs than its host has now, so that an upgrade would restart it
+    #[serde(default)]
+    pub is_outdated: bool,
     /// Whether the endpoint is still reading the pages that another endpoint had cached
     pub warming: bool,
     /// On a primary, the standby with the oldest xmin
@@ -312,6 +315,21 @@ pub struct Endpoint {
     pub disabled_subscriptions: Vec<String>,
     /// The rows of the endpoint's view `flint_stat_counters`
     pub counters: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct UpgradeQuery {
+    /// Return after one endpoint, so that the caller can show progress
+    #[param(required = false)]
+    pub one_step: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Upgrade {
+    /// A sentence for each restart and switchover. There is none if nothing was outdated.
+    pub steps: Vec<String>,
 }
 
 /// One of Flint's services.

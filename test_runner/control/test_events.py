@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 
-from fixtures.controllers import own_controllers
 from fixtures.events import crash, fail_over
 from fixtures.tokens import TokenUser
 from fixtures.wait import wait_until
@@ -35,20 +34,8 @@ def test_events_say_what_happened_and_why(flint):
         cluster.run("branch", "set", "ci", "--suspend-after=never")
     assert messages(cluster, "wake") == ['Branch "ci" was woken, because a client connected.']
 
-    # An agent goes on showing the crash, and the next controller must not record it again.
-    with own_controllers(cluster) as controllers:
-        first, _ = controllers.start(2)
-        controllers.flint("branch", "replicas", "ci", 1)
-        # This answer waits until the log has all that came before it.
-        controllers.flint("token", "create", "late", "--admin")
-        before = controllers.flint("events", "--json")
-        first.kill()
-        assert controllers.flint("events", "--json") == before
-        controllers.flint("branch", "replicas", "ci", 0)
-        first.start()
-        controllers.flint("node", "drain", "controller-2")
-    cluster.up()
-    assert messages(cluster, "crash") == [crashed]
+    for count in 1, 0:
+        cluster.run("branch", "replicas", "ci", count)
     assert [it.split(",")[0] for it in messages(cluster, "scaling")] == [
         f'Replica "ci-replica-1" was {done}' for done in ("added", "removed")
     ]

@@ -54,6 +54,7 @@ ROUTES = """
     GET     ~/branches/{branch}/export                  branch
     PUT     ~/branches/{branch}/replicas                branch
     PUT     ~/branches/{branch}/password                branch
+    POST    ~/branches/{branch}/upgrade                 branch
     POST    ~/branches/{branch}/roles                   branch
     POST    ~/branches/{branch}/databases               branch
     GET     ~/endpoints/{endpoint}                      branch  read-only

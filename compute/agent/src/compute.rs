@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Crash, NEEDS_RESTART, NOT_IDLE, Restart,
-    Role, StartOutcome, StartQuery, Started, StopQuery,
+    ComputeKey, ComputeSpec, ComputeState, ComputeStatus, Crash, HAS_UNLOGGED, NEEDS_RESTART,
+    NOT_IDLE, Restart, Role, StartOutcome, StartQuery, Started, StopQuery,
 };
 use flint_proto::bundle::BundleFile;
 use flint_proto::safekeeper_api::BranchStatus;
@@ -19,8 +19,10 @@ use crate::epochs::{Epochs, SUPERSEDED};
 use crate::host::Host;
 use crate::launch::{self, START_FAILED};
 use crate::run::{CLEAN_STOP_WAIT, Run};
-use crate::settings_check::BAD_SETTING;
-use crate::{access, data_dir, delay, history, log, node_map, orders, reach, reload};
+use crate::settings_check::{self, BAD_SETTING};
+use crate::{
+    access, build, data_dir, delay, history, log, node_map, orders, reach, reload, unlogged,
+};
 
 const RESTART_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RESTART_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -76,11 +78,21 @@ impl Compute {
         self.status.borrow().as_ref().is_some_and(|status| status.state == ComputeState::Running)
     }
 
+    fn is_outdated(&self, status: &ComputeStatus) -> bool {
+        let installed = build::installed(self.host.postgres.dir());
+        status.state == ComputeState::Running && build::is_outdated(status.build, installed)
+    }
+
     /// Returns when the compute takes queries with this spec.
     pub async fn start(&mut self, spec: ComputeSpec, how: StartQuery) -> ApiResult<StartOutcome> {
         let has_moved = self.take_storage(&spec).await?;
         self.take_terms(&spec);
         match self.status() {
+            Some(status) if how.restart == Restart::IfOutdated && self.is_outdated(&status) => {
+                // A compute that works is not stopped for programs that do not.
+                settings_check::check_install(&self.host).await?;
+                self.host.check_spec(&spec, how).await?;
+            }
             Some(status) if status.spec == spec => {
                 if status.state == ComputeState::Running {
                     // A trial login could wait for the new servers, and the caller must not.
@@ -247,13 +259,26 @@ impl Compute {
     }
 
     pub async fn stop(&mut self, how: StopQuery) -> ApiResult<()> {
-        let StopQuery { force, forget, has_successor, drain_millis, if_idle_seconds, .. } = how;
+        let StopQuery {
+            force,
+            forget,
+            has_successor,
+            drain_millis,
+            if_idle_seconds,
+            unless_unlogged,
+        } = how;
         let was_running = !force && self.is_running();
         if let Some(seconds) = if_idle_seconds {
             match self.run.as_ref().filter(|_| was_running) {
                 Some(run) if orders::consents_to_stop(&run.data_dir, seconds).await => {}
                 _ => return Err(ApiError::conflict("it is not idle").with_code(NOT_IDLE)),
             }
+        }
+        let has_unlogged = |run: &Run| block_in_place(|| unlogged::has_data(&run.data_dir));
+        let refusal = || ApiError::conflict("it has unlogged data").with_code(HAS_UNLOGGED);
+        let watched = self.run.clone().filter(|_| unless_unlogged && was_running);
+        if watched.as_ref().is_some_and(has_unlogged) {
+            return Err(refusal());
         }
         if was_running && drain_millis > 0 {
             self.drain(Duration::from_millis(drain_millis.into())).await?;
@@ -263,14 +288,21 @@ impl Compute {
             data_dir::put(&run.data_dir, "flint_has_successor", b"").ok();
         }
         // Clients wait for a successor, whose syncs the removal would slow on a shared disk.
-        let removal_delay = if has_successor { HANDOVER_TIME } else { Duration::ZERO };
+        let removal_delay =
+            if has_successor || unless_unlogged { HANDOVER_TIME } else { Duration::ZERO };
+        // Clients that bypass the pools can write until the end, so only this second look is sure.
+        let mut outcome = Ok(());
+        if let Some(run) = watched {
+            run.stop(&self.host.layout, self.host.postgres.dir(), CLEAN_STOP_WAIT).await?;
+            outcome = if has_unlogged(&run) { Err(refusal()) } else { Ok(()) };
+        }
         self.end_run(was_running, removal_delay).await?;
         self.status.send_replace(None);
         self.epochs = Epochs::default();
         if forget {
             log::remove(&self.host.layout.log(&self.key)).context("cannot remove the log")?;
         }
-        Ok(())
+        outcome
     }
 
     async fn drain(&self, patience: Duration) -> anyhow::Result<()> {

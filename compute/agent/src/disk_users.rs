@@ -65,19 +65,23 @@ impl Kind {
 
 /// Bytes by their kind.
 #[derive(Debug, Default)]
-pub struct Space(BTreeMap<Kind, u64>);
+pub struct Space {
+    bytes: BTreeMap<Kind, u64>,
+    /// A file of an unlogged relation is not empty. It may take no space yet, or no longer.
+    pub has_unlogged_pages: bool,
+}
 
 impl Space {
     pub fn add(&mut self, kind: Kind, bytes: u64) {
-        *self.0.entry(kind).or_default() += bytes;
+        *self.bytes.entry(kind).or_default() += bytes;
     }
 
     pub fn of(&self, kind: Kind) -> u64 {
-        self.0.get(&kind).copied().unwrap_or(0)
+        self.bytes.get(&kind).copied().unwrap_or(0)
     }
 
     pub fn total(&self) -> u64 {
-        self.0.values().sum()
+        self.bytes.values().sum()
     }
 
     /// What does not go away by itself. An idle session keeps a deleted WAL segment open for a while.
@@ -86,7 +90,7 @@ impl Space {
     }
 
     pub fn largest(&self) -> Option<(u64, Kind)> {
-        self.0.iter().map(|(kind, bytes)| (*bytes, *kind)).max()
+        self.bytes.iter().map(|(kind, bytes)| (*bytes, *kind)).max()
     }
 }
 
@@ -132,6 +136,10 @@ impl Walk {
                 self.space.add(kind, found.st_blocks as u64 * 512);
                 if found.st_mode & libc::S_IFMT == libc::S_IFDIR {
                     self.folder(descriptor.as_fd(), name, kind, depth + 1)?;
+                } else if kind == Kind::UnloggedTables && found.st_size > 0 {
+                    // The names of the databases' other files begin with a letter.
+                    let first = name.to_bytes().first();
+                    self.space.has_unlogged_pages |= first.is_some_and(u8::is_ascii_digit);
                 }
             }
         }

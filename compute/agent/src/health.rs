@@ -53,12 +53,14 @@ impl Service for Registry {
                 scrape.pending(format_args!("the certificates of {}", status.key));
             }
             let is_ready = status.is_ready();
-            let ComputeStatus { key, spec, started, report, usage, .. } = status;
+            let ComputeStatus { key, spec, started, report, usage, is_outdated, .. } = status;
             let (tenant, endpoint) = (&key.tenant, &key.endpoint);
             let labels: Labels = &[("tenant", tenant), ("endpoint", endpoint)];
             let role = spec.role.as_str();
             let with_role = [labels, &[("role", &role)]].concat();
             scrape.flag("flint_compute_up", "Whether it is ready", &with_role, is_ready);
+            let help = "Whether it runs other programs than are installed";
+            scrape.flag("flint_compute_outdated", help, labels, is_outdated);
             if let Some(hold) = report.as_ref().and_then(|report| report.vacuum_held_by.as_ref()) {
                 let name = "flint_compute_vacuum_held_transactions";
                 let help = "The age of the oldest xmin that a standby needs";

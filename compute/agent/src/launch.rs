@@ -18,7 +18,7 @@ use crate::file_settings::{self, Verdict};
 use crate::host::Host;
 use crate::log::{self, RunLog};
 use crate::run::Run;
-use crate::{access, altered, config, data_dir, node_map, orders, reach, settings_check};
+use crate::{access, altered, build, config, data_dir, node_map, orders, reach, settings_check};
 
 pub const START_FAILED: &str = "start_failed";
 const READY_WAIT: Duration = Duration::from_secs(60);
@@ -85,6 +85,8 @@ impl Host {
         let stdout = log_file.try_clone().context("cannot open the log")?;
         let address = SocketAddr::new(self.listen_sql, spec.port);
         let contents = (&bundle.directories[..], &files[..]);
+        // If the programs are replaced during the start, the run counts as outdated.
+        let build = build::installed(self.postgres.dir());
         let started = self.sandbox.start((spec, address, &lookups), &dir, contents, |command| {
             self.limiter.confine(key, spec, &dir, command.stdout(stdout).stderr(log_file))
         });
@@ -104,6 +106,7 @@ impl Host {
             postmaster,
             guard,
             has_sql_tls: self.sql_tls.is_some(),
+            build,
             started: None,
             fenced: false,
         };

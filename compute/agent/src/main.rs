@@ -2,6 +2,7 @@
 
 mod access;
 mod altered;
+mod build;
 mod compute;
 mod config;
 mod data_dir;
@@ -31,6 +32,7 @@ mod run;
 mod sandbox;
 mod settings_check;
 mod storage;
+mod unlogged;
 mod warm;
 mod watch;
 

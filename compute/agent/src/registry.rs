@@ -17,7 +17,7 @@ use crate::history::{self, History};
 use crate::host::Host;
 use crate::outage::{self, Evidence};
 use crate::run::Run;
-use crate::{altered, page_servers, report};
+use crate::{altered, build, page_servers, report};
 
 const ORDERS_WAITING_MAX: usize = 16;
 /// A controller that was away for less than this still learns of a crash.
@@ -70,7 +70,8 @@ impl Registry {
     }
 
     pub fn list(&self) -> Vec<ComputeStatus> {
-        self.list_without_reports().into_iter().map(|status| self.completed(status)).collect()
+        let installed = build::installed(self.host.postgres.dir());
+        self.list_without_reports().into_iter().map(|it| self.completed(it, installed)).collect()
     }
 
     /// This reads no file.
@@ -80,7 +81,7 @@ impl Registry {
 
     pub fn status(&self, key: &ComputeKey) -> Option<ComputeStatus> {
         let status = self.handles.lock().get(key)?.status();
-        status.map(|status| self.completed(status))
+        status.map(|status| self.completed(status, build::installed(self.host.postgres.dir())))
     }
 
     /// The status of a compute that is in the state `Running`.
@@ -142,8 +143,9 @@ impl Registry {
         handle
     }
 
-    fn completed(&self, status: ComputeStatus) -> ComputeStatus {
+    fn completed(&self, status: ComputeStatus, installed: Option<u32>) -> ComputeStatus {
         let mut status = self.with_report(status);
+        status.is_outdated = status.pid.is_some() && build::is_outdated(status.build, installed);
         self.host.limiter.annotate(&mut status);
         status
     }

@@ -64,6 +64,8 @@ pub struct Run {
     /// The first process of its sandbox, if it has one. No other outlives it.
     pub guard: Option<Process>,
     pub has_sql_tls: bool,
+    /// What [`build::installed`](crate::build::installed) said just before it started.
+    pub build: Option<u32>,
     /// This is set once the server takes queries.
     pub started: Option<Started>,
     /// The postmaster is gone, and another primary has the branch.
@@ -221,7 +223,7 @@ impl Run {
             outage: None,
             usage: None,
             crash: None,
-            build: None,
+            build: self.build,
             is_outdated: false,
         }
     }

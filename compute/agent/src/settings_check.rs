@@ -80,16 +80,32 @@ pub async fn check_fit(host: &Host, settings: &Settings, limits: HostLimits) -> 
     )))
 }
 
+/// Fails unless the installed Postgres runs, and loads the installed extension.
+pub async fn check_install(host: &Host) -> ApiResult<()> {
+    let cause = match ask_for_shared_memory(host, &Settings::new()).await {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(Output { status, stderr, .. }) => {
+            format!("{} ({status})", log::cause(&String::from_utf8_lossy(&stderr)))
+        }
+        Err(error) => format!("{error:#}"),
+    };
+    Err(ApiError::conflict(format!("the programs that its host has now do not run: {cause}")))
+}
+
 async fn shared_megabytes(host: &Host, settings: &Settings) -> Option<u64> {
+    let output = ask_for_shared_memory(host, settings).await;
+    let output = output.inspect_err(|error| tracing::info!("cannot size settings: {error:#}"));
+    String::from_utf8_lossy(&output.ok()?.stdout).trim().parse().ok()
+}
+
+async fn ask_for_shared_memory(host: &Host, settings: &Settings) -> anyhow::Result<Output> {
     static BLANK: OnceCell<Vec<u8>> = OnceCell::const_new();
-    let control = BLANK.get_or_try_init(|| blank_control_file(host)).await;
-    let control = control.inspect_err(|error| tracing::info!("cannot size settings: {error:#}"));
-    let files = vec![BundleFile::whole(CONTROL_FILE, control.ok()?.clone())];
+    let control = BLANK.get_or_try_init(|| blank_control_file(host)).await?;
+    let files = vec![BundleFile::whole(CONTROL_FILE, control.clone())];
     // For this question Postgres loads the libraries, and a tenant's must not run here.
     let only_flint = ["--shared_preload_libraries=flint", "--dynamic_library_path=$libdir"];
     let arguments = [&["-C", "shared_memory_size"], &only_flint[..]].concat();
-    let output = ask(host, settings, files, &arguments).await.ok()?;
-    String::from_utf8_lossy(&output.stdout).trim().parse().ok()
+    ask(host, settings, files, &arguments).await
 }
 
 /// Postgres sizes its shared memory only in a cluster. Any control file will do, and `pg_resetwal`

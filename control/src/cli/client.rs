@@ -8,7 +8,7 @@ use flint_client::{Call, Chunks, ClientError, Server, TRANSFER_TIMEOUT};
 use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
     Drain, Endpoint, ExportQuery, MoveBranch, MoveTenant, Node, PAGE_ITEMS_MAX, Page, PageQuery,
-    Reconcile, Replicas, Secret, StartEndpoint, Status, Tenant,
+    Reconcile, Replicas, Secret, StartEndpoint, Status, Tenant, Upgrade, UpgradeQuery,
 };
 use flint_control::events::Event;
 use flint_control::logins::{BranchUrls, CreateDatabase, CreateRole, Login, Password, UrlQuery};
@@ -178,6 +178,10 @@ impl TenantApi {
 
     pub fn set_replicas(&self, branch: &Name, plan: &Replicas) -> Call<Replicas> {
         self.call(Method::PUT, &format!("/branches/{branch}/replicas")).json(plan).json_answer()
+    }
+
+    pub fn upgrade(&self, branch: &Name, how: UpgradeQuery) -> Call<Upgrade> {
+        self.call(Method::POST, &format!("/branches/{branch}/upgrade")).query(&how).json_answer()
     }
 
     pub fn set_password(&self, branch: &Name, new: &Password) -> Call<Password> {

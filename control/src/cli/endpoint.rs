@@ -144,6 +144,7 @@ pub fn print_table(endpoints: &[Endpoint], tenant: &Name) -> anyhow::Result<()> 
             },
             match &endpoint.error {
                 Some(error) => format!("{state}: {}", error.replace('\n', " ")),
+                None if endpoint.is_outdated => format!("{state}, outdated"),
                 None => state.to_string(),
             },
         ]

@@ -16,6 +16,7 @@ mod status;
 mod target;
 mod tenant;
 mod token;
+mod upgrade;
 mod usage;
 
 use std::process::ExitCode;
@@ -61,6 +62,9 @@ enum Command {
     Down,
     /// Restart the services one at a time, while the endpoints keep running
     Restart,
+    /// Give running endpoints the programs that are installed now: replicas first, then a switchover
+    #[command(after_help = "Example:\n  flint restart && flint upgrade --all")]
+    Upgrade(upgrade::Arguments),
     /// Replace secrets and certificates, while everything keeps running
     #[command(
         after_help = "Examples:\n  flint rotate all\n  flint rotate certificates --until add"
@@ -134,6 +138,7 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
             local::restart(target()?.local_dir("restart")?).await?;
             summary().await
         }
+        Command::Upgrade(arguments) => upgrade::run(&target()?.api()?, chosen, arguments).await,
         Command::Rotate(what) => local::rotate::run(target()?.local_dir("rotate")?, what).await,
         Command::Status => status::show(&target()?, &tenant).await,
         Command::Logs { name } => status::logs(&target()?, tenant.clone(), name).await,

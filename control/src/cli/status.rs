@@ -145,6 +145,10 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
             output::result(format_args!("Vacuum on {tenant}/{branch} is held back {hold}."))?;
         }
     }
+    if let count @ 1.. = endpoints.iter().filter(|it| it.is_outdated).count() {
+        let advice = "`flint upgrade` gives them the programs that are installed now";
+        output::result(format_args!("Outdated endpoints: {count}. {advice}."))?;
+    }
     for HeldHistory { tenant, branch, held_by } in &report.held_history {
         let holds = branch::list_holds(held_by);
         output::result(format_args!("The history of {tenant}/{branch} is held back by {holds}."))?;

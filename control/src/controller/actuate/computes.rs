@@ -114,6 +114,11 @@ pub async fn run_at_once(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartOut
     order_start(fleet, row, false, Restart::IfNeeded).await
 }
 
+/// Does the same, and also restarts a compute that is outdated.
+pub async fn run_upgraded(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartOutcome> {
+    order_start(fleet, row, false, Restart::IfOutdated).await
+}
+
 async fn order_start(
     fleet: &Fleet,
     row: &EndpointRow,

@@ -30,8 +30,8 @@ pub enum Lock {
     /// Held while a branch gains or loses replicas, and while it is suspended or woken.
     #[error("the replicas of branch {0}")]
     Replicas(BranchId),
-    /// Held while a branch's replicas and readers get its settings, one after the other.
-    #[error("the settings of branch {0}")]
+    /// Held while a branch's replicas and readers get its settings or new programs, one after the other.
+    #[error("the endpoints of branch {0}")]
     Rollout(BranchId),
     /// Held from reading an endpoint's row until its agent and the row agree again.
     #[error("{0}")]

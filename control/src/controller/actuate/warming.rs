@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::Fleet;
 use crate::model::EndpointRow;
 
-/// A promotion waits this long for its replica's caches, which then go on filling.
+/// A promotion or an upgrade waits this long for its replica's caches, which then go on filling.
 const WARMING_WAIT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -54,9 +54,13 @@ pub fn give(
     })
 }
 
-pub async fn warm_and_wait(fleet: &Fleet, from: &EndpointRow, to: &EndpointRow) {
+pub async fn give_and_wait(
+    fleet: &Fleet,
+    to: &EndpointRow,
+    pages: impl Future<Output = Option<Pages>> + Send + 'static,
+) {
     let warm = async {
-        give(fleet, to, list(fleet, from)).await.ok();
+        give(fleet, to, pages).await.ok();
         let is_warming =
             async || fleet.agents.status(to).await.ok()??.report.filter(|it| it.warming);
         while is_warming().await.is_some() {

@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use flint_control::api::{
     Branch, ChangeBranch, CreateBranch, ExportQuery, MoveBranch, Page, PageQuery, Replicas,
+    Upgrade, UpgradeQuery,
 };
 use flint_service::{ApiError, ApiResult};
 use futures_util::StreamExt;
@@ -19,7 +20,7 @@ use super::scope::{Place, ReadOnly, Routes, Scope};
 use super::views;
 use crate::actuate::computes;
 use crate::model::BranchRow;
-use crate::ops::{branches, export, placement, replicas, suspension};
+use crate::ops::{branches, export, placement, replicas, suspension, upgrade};
 use crate::store::Window;
 
 pub fn routes(routes: Routes) -> Routes {
@@ -31,6 +32,7 @@ pub fn routes(routes: Routes) -> Routes {
             routes!(get_branch, create_branch, change_branch, delete_branch),
         )
         .add(Scope::Branch, ReadOnly::Refused, routes!(keep_replicas))
+        .add(Scope::Branch, ReadOnly::Refused, routes!(upgrade_branch))
         .add(Scope::Branch, ReadOnly::Refused, routes!(export_branch))
         .add(Scope::Admin, ReadOnly::Refused, routes!(move_branch))
 }
@@ -124,6 +126,26 @@ async fn keep_replicas(
     body: Body<Replicas>,
 ) -> Answer<Replicas> {
     replicas::set(&api.fleet, &caller, &path.find(&api)?, body.0).await.map(Json)
+}
+
+/// Give a branch's running endpoints the programs that their hosts have now
+///
+/// Outdated replicas and readers restart one at a time. Then the primary switches over to a replica, or
+/// restarts if none is fit or it has unlogged data. After an error, the same call goes on from there.
+#[utoipa::path(post, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/upgrade", params(BranchParams, UpgradeQuery),
+    responses((status = 200, description = "What was done", body = Upgrade)))]
+async fn upgrade_branch(
+    api: Shared,
+    path: BranchPath,
+    query: Query<UpgradeQuery>,
+) -> Answer<Upgrade> {
+    let (branch, mut steps) = (path.find(&api)?, Vec::new());
+    while (steps.is_empty() || !query.one_step)
+        && let Some(step) = upgrade::step(&api.fleet, branch.id).await?
+    {
+        steps.push(step);
+    }
+    Ok(Json(Upgrade { steps }))
 }
 
 /// Download a data directory for stock PostgreSQL 18

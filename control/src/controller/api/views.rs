@@ -129,6 +129,7 @@ fn without_url(
         start_seconds: started.map(|it| it.seconds),
         lag: replica.and_then(|it| it.lag),
         lag_is_stale: replica.is_some_and(|it| it.lag.is_none()),
+        is_outdated: compute.is_some_and(|it| it.is_outdated),
         warming: report.is_some_and(|it| it.warming),
         vacuum_held_by: report.and_then(|it| it.vacuum_held_by.clone()),
         disabled_subscriptions: Vec::new(),

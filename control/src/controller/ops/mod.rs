@@ -15,3 +15,4 @@ mod quotas;
 pub mod replicas;
 pub mod suspension;
 pub mod tenants;
+pub mod upgrade;

@@ -64,7 +64,7 @@ pub async fn promote(
     }
     let planned = old.as_ref().filter(|old| lost.is_none() && !fleet.agents.is_away(&old.agent));
     if let Some(old) = planned {
-        warming::warm_and_wait(fleet, old, &row).await;
+        warming::give_and_wait(fleet, &row, warming::list(fleet, old)).await;
     }
     // Clients are held from here on. A replica with settings of its own may have to be restarted.
     let mut leaving =

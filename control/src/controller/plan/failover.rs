@@ -8,7 +8,9 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use flint_pg::Lsn;
-use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, ComputeState, OutageScope, Role};
+use flint_proto::agent_api::{
+    APPLY_DELAY, ComputeKey, ComputeState, ComputeStatus, OutageScope, Role,
+};
 use flint_proto::safekeeper_api::BranchStatus;
 
 use crate::model::{Active, EndpointRow, Survey};
@@ -23,6 +25,16 @@ const MOVE_INTERVAL_MIN: Duration = Duration::from_secs(60);
 /// How long the safekeepers must not have heard from a primary whose agent is silent too.
 pub fn host_silence_max(patience: Duration) -> Duration {
     (patience / 4).max(Duration::from_millis(1250))
+}
+
+/// A delayed replica is there to keep an earlier state, so Flint never chooses to promote it.
+pub fn may_be_promoted(row: &EndpointRow) -> bool {
+    row.runs_as(Role::Replica) && !row.settings.contains_key(APPLY_DELAY)
+}
+
+/// Whether a replica is ready, and its host has room for a primary's WAL.
+pub fn is_fit_to_promote(compute: &ComputeStatus) -> bool {
+    compute.is_ready() && compute.report.as_ref().is_some_and(|it| !it.health.own_disk_is_full)
 }
 
 /// The primary as its agent sees it.
@@ -41,7 +53,6 @@ enum Condition {
 /// A running replica without a delay, on another host.
 struct Candidate {
     key: ComputeKey,
-    /// The replica is ready, and its host has room for a primary's WAL.
     is_fit: bool,
     replayed: Lsn,
 }
@@ -172,16 +183,12 @@ impl Situation {
             None => Condition::Starting,
         };
         let replicas = active.endpoints_of(&primary.tenant.name).iter().filter(|row| {
-            row.branch.id == primary.branch.id
-                && row.agent != primary.agent
-                && row.runs_as(Role::Replica)
-                && !row.settings.contains_key(APPLY_DELAY)
+            row.branch.id == primary.branch.id && row.agent != primary.agent && may_be_promoted(row)
         });
         let candidates = replicas.filter_map(|row| {
             let status = running(row)?;
-            let report = status.report.as_ref()?;
-            let is_fit = status.is_ready() && !report.health.own_disk_is_full;
-            Some(Candidate { key: row.key(), is_fit, replayed: report.oldest_read })
+            let replayed = status.report.as_ref()?.oldest_read;
+            Some(Candidate { key: row.key(), is_fit: is_fit_to_promote(status), replayed })
         });
         let has_other_host = survey.0.keys().any(|agent| *agent != primary.agent);
         Situation { condition, candidates: candidates.collect(), has_other_host }

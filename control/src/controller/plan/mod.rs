@@ -14,4 +14,5 @@ mod simulation;
 pub mod suspension;
 #[cfg(test)]
 mod tests;
+pub mod upgrade;
 pub mod usage;
