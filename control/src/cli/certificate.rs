@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use chrono::{Datelike, Utc};
 use flint_host::files::{if_found, missing_is_fine, write_durably};
 use flint_service::certificate::{self, CertificateDer, hosts_of};
+use flint_service::rotation::Step;
 use flint_service::tls::{self, Authorities, Peer};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose,
@@ -43,17 +44,6 @@ pub struct Arguments {
     /// Take one step of the change to a new authority and certificate
     #[arg(long)]
     step: Option<Step>,
-}
-
-/// The steps of replacing a secret. Each is safe once the one before has reached every service.
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Step {
-    /// Accept the new one besides the old
-    Add,
-    /// Use the new one, and still accept the old
-    Switch,
-    /// Accept only the new one
-    Drop,
 }
 
 pub fn run(Arguments { dir, host, authority_key, renew, step }: Arguments) -> anyhow::Result<()> {

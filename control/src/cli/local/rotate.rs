@@ -8,14 +8,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use axum::http::Method;
 use flint_service::certificate::{fingerprint, read_all};
+use flint_service::rotation::{Step, step_token};
 use flint_service::{Token, tls};
 use futures_util::future::join_all;
 
 use super::{Cluster, Service};
-use crate::certificate::{self, Step};
+use crate::certificate;
 use crate::output::{self, progress};
 
 const STEP_WAIT: Duration = Duration::from_secs(120);
@@ -81,24 +82,6 @@ pub async fn run(dir: &Path, Arguments { secrets, until }: Arguments) -> anyhow:
         tokio::time::sleep(OVERLAP_MIN).await;
     }
     output::quietly(&serde_json::json!({"tokens": tokens, "certificates": folders}))
-}
-
-/// The order of the lines does not say which is the new one, so a second file does.
-fn step_token(file: &Path, step: Step) -> anyhow::Result<()> {
-    let note = file.with_extension("next");
-    let (old, new) = (Token::load(file)?.lines(), Token::load_or_create(&note)?.expose());
-    let others = old.iter().filter(|it| **it != new).cloned();
-    let lines: Vec<_> = match step {
-        Step::Add if old.contains(&new) => return Ok(()),
-        Step::Add => others.chain([new.clone()]).collect(),
-        Step::Switch => [new.clone()].into_iter().chain(others).collect(),
-        Step::Drop => vec![new.clone()],
-    };
-    Token::new(&lines.join("\n"))?.save(file)?;
-    if step == Step::Drop {
-        std::fs::remove_file(&note).with_context(|| format!("cannot remove {}", note.display()))?;
-    }
-    Ok(())
 }
 
 async fn await_services(cluster: &Cluster, dir: &Path) -> anyhow::Result<()> {
