@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use flint_service::RepeatedErrorLog;
 
-use crate::limits::{DiskWatch, MemoryWatch};
+use crate::limits::{ContainerWatch, DiskWatch, MemoryWatch};
 use crate::registry::Registry;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -16,6 +16,9 @@ pub fn start(registry: &Registry) {
     let (mut memory, mut disk) = (MemoryWatch::default(), DiskWatch::default());
     repeat(registry, move |it| memory.round(&it.host.limiter, &it.list_without_reports()));
     repeat(registry, move |it| disk.round(&it.host.limiter, &it.host.data_root));
+    if let Some(container) = ContainerWatch::new(&registry.host.limiter) {
+        repeat(registry, move |it| container.round(&it.host.limiter));
+    }
     repeat(registry, |it| it.history.round(it.list_without_reports()));
 }
 

@@ -112,7 +112,7 @@ pub fn own_memory_limit() -> Option<u64> {
 }
 
 impl Cgroup {
-    fn find(path: Option<&str>) -> Option<Cgroup> {
+    pub fn find(path: Option<&str>) -> Option<Cgroup> {
         let own = Path::new("/proc/self");
         Cgroup::locate(&read(own, "mountinfo"), &read(own, "cgroup"), path)
     }

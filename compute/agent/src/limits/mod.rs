@@ -5,9 +5,11 @@
 //! that a statement can fail with a clear error before anything has to be killed.
 //!
 //! Two loops do the work, so that a slow walk of a folder never delays a check of memory:
-//! `memory.rs` looks after memory, CPU and processes, and `disk.rs` after the disk.
+//! `memory.rs` looks after memory, CPU and processes, and `disk.rs` after the disk. In a container
+//! with a memory limit, `container.rs` is a third.
 
 mod cgroup;
+mod container;
 mod disk;
 mod disk_rules;
 mod memory;
@@ -27,6 +29,7 @@ use flint_proto::limits::{ComputeUsage, HostLimits};
 use parking_lot::Mutex;
 
 use self::cgroup::{Cgroup, Cgroups};
+pub use self::container::ContainerWatch;
 pub use self::disk::DiskWatch;
 pub use self::memory::MemoryWatch;
 pub use self::pause::{end_pauses, resume};
