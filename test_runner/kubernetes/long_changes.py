@@ -23,6 +23,8 @@ def test_an_evicted_compute_pod_first_moves_its_primary(release, cluster):
     host = release.endpoint("primary")["agent"]
     primary = release.branch("--write")
     primary.sql("create unlogged table scratch as select 42")
+    # At least one of them is on the primary's host, and comes before it in the alphabet.
+    replicas = [release.flint("endpoint", "start", f"a-{it}")["name"] for it in range(4)]
     with Writers(release).writing() as writers:
         evict(cluster, host)
         other = next(it for it in release.pods("compute") if it != host)
@@ -30,6 +32,10 @@ def test_an_evicted_compute_pod_first_moves_its_primary(release, cluster):
             evict(cluster, other)
         release.settle()
     assert release.endpoint("primary")["agent"] != host
+    moved = [it["endpoint"] for it in release.flint("events") if f"because {host}" in it["message"]]
+    assert len(moved) > 1 and moved[-1] == release.endpoint("primary")["name"]
+    for name in replicas:
+        release.flint("endpoint", "delete", name)
     assert primary.sql("table scratch") == [(42,)]
     assert writers.errors["pooled"] == []
 

@@ -9,7 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 from fixtures.computes import run
 from fixtures.flint import Flint, Routed
 from fixtures.processes import frozen
-from fixtures.wait import wait_until
+from fixtures.wait import parse_lsn, wait_until
 from kubernetes.cluster import S3
 from kubernetes.release import Writers
 
@@ -39,10 +39,14 @@ def test_the_drill_and_a_restore_from_a_copy_of_the_busy_bucket(release, cluster
     primary.sql(
         "create table drill as select generate_series(1, 1000) k", "create index on drill (k)"
     )
-    # The first complete segment after this goes to the bucket at once.
-    segment = primary.value("select pg_walfile_name(pg_switch_wal())")
+    end, branch = parse_lsn(primary.flush_wal()), release.flint("branch", "list")[0]["id"]
+
+    def is_uploaded():
+        tails = bucket.glob(f"data/v1/wal/{branch}/tails/*")
+        return any(int(it.name.split("-")[1], 16) >= end for it in tails)
+
     with Writers(release).writing():
-        wait_until(lambda: list(bucket.glob(f"data/v1/wal/*/{segment}")), "the WAL's upload")
+        wait_until(is_uploaded, "the WAL's upload", 120)
         with frozen(cluster.minio):
             for copy in "drill", "restore":
                 shutil.copytree(bucket, bucket.with_name(copy))

@@ -22,7 +22,7 @@ mod usage;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use flint_control::api::FIRST_TENANT;
+use flint_control::api::{FIRST_TENANT, Reconcile};
 use flint_proto::agent_api::Name;
 use futures_util::TryFutureExt;
 
@@ -70,6 +70,12 @@ enum Command {
         after_help = "Examples:\n  flint rotate all\n  flint rotate certificates --until add"
     )]
     Rotate(local::rotate::Arguments),
+    /// Start now whatever endpoint should be running, or say why it cannot
+    Reconcile {
+        /// Continue branches that the safekeepers have lost from the object store, without their last commits
+        #[arg(long)]
+        accept_loss: bool,
+    },
     /// Show the services, the endpoints, and what holds history back
     Status,
     /// Print the log of an endpoint, or of a service such as controller or pageserver-1
@@ -140,6 +146,10 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
         }
         Command::Upgrade(arguments) => upgrade::run(&target()?.api()?, chosen, arguments).await,
         Command::Rotate(what) => local::rotate::run(target()?.local_dir("rotate")?, what).await,
+        Command::Reconcile { accept_loss } => {
+            target()?.api()?.reconcile(&Reconcile { accept_loss }).await?;
+            summary().await
+        }
         Command::Status => status::show(&target()?, &tenant).await,
         Command::Logs { name } => status::logs(&target()?, tenant.clone(), name).await,
         Command::Endpoint(command) => endpoint::run(&tenant_api()?, command).await,

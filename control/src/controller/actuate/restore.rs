@@ -93,8 +93,8 @@ async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult
     if !is_complete && !accept_loss {
         return Err(ApiError::conflict(format!(
             "commits after {end} may have gone with it; bring the safekeepers' disks back, or \
-             continue from there with `flint up --accept-loss`, or without `flint up` by \
-             POST /v1/reconcile?accept_loss=true"
+             continue from there with `flint up --accept-loss`, or without `flint up` with \
+             `flint reconcile --accept-loss`"
         )));
     }
 

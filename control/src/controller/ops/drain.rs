@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use flint_control::api::Drain;
+use flint_control::events::EventKind;
 use flint_proto::agent_api::{Name, PORT_TAKEN};
 use flint_proto::node_api::NodeKind;
 use flint_service::{ApiError, ApiResult};
@@ -140,6 +141,9 @@ pub async fn empty_agent(fleet: &Fleet, name: &Name) -> ApiResult<()> {
             store.save_endpoint(&row)?;
             return Err(ApiError::conflict(format!("cannot move {key} to {agent}: {error}")));
         }
+        let message =
+            format!("Endpoint \"{}\" moved to {agent}, because {name} was drained.", row.name);
+        fleet.record_event(&moved, EventKind::Move, &message);
         warming::give(fleet, &moved, std::future::ready(pages));
     }
     Ok(())

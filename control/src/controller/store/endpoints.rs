@@ -69,8 +69,10 @@ impl Store {
         self.with(|db| load(db, "e.branch = ? ORDER BY e.name", [branch.to_string()]))
     }
 
+    /// Running primaries come first, because a host may not wait for the end of its drain.
     pub fn any_endpoint_at(&self, agent: &Name) -> Result<Option<EndpointRow>> {
-        let first = "e.agent = ? ORDER BY e.tenant, e.name LIMIT 1";
+        let first = "e.agent = ?
+            ORDER BY e.should_run DESC, e.role = 'primary' DESC, e.tenant, e.name LIMIT 1";
         Ok(self.with(|db| load(db, first, [agent.as_str()]))?.pop())
     }
 
