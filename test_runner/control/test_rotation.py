@@ -9,6 +9,8 @@ def test_every_secret_is_replaced_under_new_connections(flint, work_dir):
     cluster = flint.up("--tls")
     primary, replica = cluster.primary, cluster.start("replica", **NO_CACHES)
     primary.sql("create table t as select generate_series(1, 100000) k")
+    cluster.run("branch", "create", "dormant")
+    cluster.start("reader", "--branch=dormant", "--at=now")
     script = work_dir / "script"
     script.write_text("select 1")
     servers = primary, cluster.routed("--write"), cluster.routed("--read", "--pooled")

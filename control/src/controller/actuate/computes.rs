@@ -47,7 +47,7 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
     }
     let renews = compute
         .as_ref()
-        .is_some_and(|it| needs_credential(it, &fleet.storage_token, credential::now()));
+        .is_some_and(|it| needs_credential(&row, it, &fleet.storage_token, credential::now()));
     let action = next_action(&row, compute.as_ref(), &fleet.layout());
     match action {
         None if !verify && !renews => Ok(()),

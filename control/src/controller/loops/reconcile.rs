@@ -78,7 +78,7 @@ async fn settle_in_background(
             None => fleet.store.endpoint(&compute.key)?,
         };
         let Some(row) = row.filter(|row| row.agent == *agent) else { continue };
-        if needs_credential(compute, &fleet.storage_token, credential::now()) {
+        if needs_credential(&row, compute, &fleet.storage_token, credential::now()) {
             to_settle.insert((agent.clone(), compute.key.clone()));
         }
         // The controller may have died before it heard that a primary had started.

@@ -34,7 +34,7 @@ pub fn measure(fleet: &Fleet, scrape: &mut Scrape) -> anyhow::Result<()> {
         let key = row.key();
         // An order with the old secrets may be on its way, unless the endpoint fails to start.
         let fails = survey.has_answer_from(&row.agent) && fleet.retries.last_error(&key).is_some();
-        if !survey.compute_of(row).map_or(fails, |it| has_secrets_from(it, &token)) {
+        if !survey.compute_of(row).map_or(fails, |it| has_secrets_from(row, it, &token)) {
             scrape.pending(format_args!("the credential of {key}"));
         }
     }

@@ -68,14 +68,20 @@ pub fn with_password_seen(
 }
 
 /// Whether the compute should get a new credential. `now` is in seconds since 1970.
-pub fn needs_credential(compute: &ComputeStatus, storage_token: &Token, now: u64) -> bool {
+pub fn needs_credential(
+    row: &EndpointRow,
+    compute: &ComputeStatus,
+    storage_token: &Token,
+    now: u64,
+) -> bool {
     compute.spec.credential.claims().is_none_or(|claims| claims.is_due_for_renewal(now))
-        || !has_secrets_from(compute, storage_token)
+        || !has_secrets_from(row, compute, storage_token)
 }
 
-/// A compute gets its credential together with the routers' keys, so those tell of both.
-pub fn has_secrets_from(compute: &ComputeStatus, storage_token: &Token) -> bool {
-    storage_token.for_routers().gives_router_keys(compute.spec.branch, &compute.spec.router_keys)
+/// A compute gets its credential together with the routers' keys, so those tell of both. They are
+/// for the row's branch, which is not the spec's if a reader is on a dormant one.
+pub fn has_secrets_from(row: &EndpointRow, compute: &ComputeStatus, storage_token: &Token) -> bool {
+    storage_token.for_routers().gives_router_keys(row.branch.id, &compute.spec.router_keys)
 }
 
 /// Whether a running replica or reader lacks the branch's settings. A rollout gives them to one
