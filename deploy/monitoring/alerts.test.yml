@@ -292,6 +292,10 @@ tests:
         values: 1100000000x10
       - series: 'flint_compute_lag_stale{fleet="a", tenant="shop", endpoint="lost"}'
         values: 1x10
+      - series: 'flint_compute_lag_seconds{fleet="a", tenant="shop", endpoint="delayed"}'
+        values: 3600x10
+      - series: 'flint_compute_delayed{fleet="a", tenant="shop", endpoint="delayed"}'
+        values: 1x10
       - series: 'flint_compute_lag_seconds{fleet="b", tenant="shop", endpoint="slow"}'
         values: 59x10
       - series: 'flint_compute_lag_bytes{fleet="b", tenant="shop", endpoint="far"}'
@@ -356,148 +360,44 @@ tests:
               summary: Fleet a has computes that run an older build (1 in all).
               runbook_url: file:///usr/share/doc/flint/docs/monitoring.md#flintcomputesoutdated
 
-  - name: One of two groups of three loses a member, and a lone safekeeper is well
+  - name: Groups of three and of five have a bare majority, beside sound ones and a lone safekeeper
     interval: 1m
     input_series:
-      - series: 'flint_ready{fleet="a", instance="sk1", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk1", branch="x"}'
-        values: 9x10
-      - series: 'flint_safekeeper_leader{fleet="a", instance="sk1"}'
-        values: 1x10
-      - series: 'flint_ready{fleet="a", instance="sk2", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk2", branch="x"}'
-        values: 9x10
-      - series: 'up{job="flint", fleet="a", instance="sk3", service_role="safekeeper"}'
-        values: 0x10
-      - series: 'flint_ready{fleet="a", instance="sk4", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk4", branch="y"}'
-        values: 9x10
-      - series: 'flint_safekeeper_leader{fleet="a", instance="sk4"}'
-        values: 1x10
-      - series: 'flint_ready{fleet="a", instance="sk5", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk5", branch="y"}'
-        values: 9x10
-      - series: 'flint_ready{fleet="a", instance="sk6", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk6", branch="y"}'
-        values: 9x10
-      - series: 'flint_ready{fleet="b", instance="sk1", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk1", branch="x"}'
-        values: 9x10
-      - series: 'flint_safekeeper_leader{fleet="b", instance="sk1"}'
-        values: 1x10
+      - {series: 'flint_safekeeper_voters{fleet="a", instance="sk1", group="three"}', values: 3x10}
+      - {series: 'flint_ready{fleet="a", instance="sk1"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="a", instance="sk2", group="three"}', values: 3x10}
+      - {series: 'flint_ready{fleet="a", instance="sk2"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="a", instance="sk3", group="three"}', values: 3x10}
+      - {series: 'flint_ready{fleet="a", instance="sk3"}', values: 0x10}
+      - {series: 'flint_safekeeper_voters{fleet="a", instance="sk4", group="five"}', values: 5x10}
+      - {series: 'flint_ready{fleet="a", instance="sk4"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="a", instance="sk5", group="five"}', values: 5x10}
+      - {series: 'flint_ready{fleet="a", instance="sk5"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="a", instance="sk6", group="five"}', values: 5x10}
+      - {series: 'flint_ready{fleet="a", instance="sk6"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="b", instance="sk7", group="five"}', values: 5x10}
+      - {series: 'flint_ready{fleet="b", instance="sk7"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="b", instance="sk8", group="five"}', values: 5x10}
+      - {series: 'flint_ready{fleet="b", instance="sk8"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="b", instance="sk9", group="five"}', values: 5x10}
+      - {series: 'flint_ready{fleet="b", instance="sk9"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="b", instance="sk10", group="five"}', values: 5x10}
+      - {series: 'flint_ready{fleet="b", instance="sk10"}', values: 1x10}
+      - {series: 'flint_safekeeper_voters{fleet="b", instance="sk11", group="lone"}', values: 1x10}
+      - {series: 'flint_ready{fleet="b", instance="sk11"}', values: 1x10}
     alert_rule_test:
       - {alertname: FlintQuorumAtRisk, eval_time: 9m, exp_alerts: []}
       - alertname: FlintQuorumAtRisk
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {severity: critical, fleet: a, instance: sk1}
+          - exp_labels: {severity: critical, fleet: a, group: three}
             exp_annotations:
-              summary: The safekeeper group that sk1 leads is one failure from losing its quorum.
+              summary: The safekeeper group three is one failure from losing its quorum.
               runbook_url: file:///usr/share/doc/flint/docs/monitoring.md#flintquorumatrisk
-
-  - name: Service discovery drops a member of a group of three
-    interval: 1m
-    input_series:
-      - series: 'flint_ready{fleet="a", instance="sk1", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk1", branch="x"}'
-        values: 9x10
-      - series: 'flint_safekeeper_leader{fleet="a", instance="sk1"}'
-        values: 1x10
-      - series: 'flint_ready{fleet="a", instance="sk2", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk2", branch="x"}'
-        values: 9x10
-    alert_rule_test:
-      - alertname: FlintQuorumAtRisk
-        eval_time: 10m
-        exp_alerts:
-          - exp_labels: {severity: critical, fleet: a, instance: sk1}
+          - exp_labels: {severity: critical, fleet: a, group: five}
             exp_annotations:
-              summary: The safekeeper group that sk1 leads is one failure from losing its quorum.
+              summary: The safekeeper group five is one failure from losing its quorum.
               runbook_url: file:///usr/share/doc/flint/docs/monitoring.md#flintquorumatrisk
-
-  - name: A group of five loses two members, or one
-    interval: 1m
-    input_series:
-      - series: 'flint_ready{fleet="a", instance="sk1", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk1", branch="x"}'
-        values: 9x10
-      - series: 'flint_safekeeper_leader{fleet="a", instance="sk1"}'
-        values: 1x10
-      - series: 'flint_ready{fleet="a", instance="sk2", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk2", branch="x"}'
-        values: 9x10
-      - series: 'flint_ready{fleet="a", instance="sk3", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk3", branch="x"}'
-        values: 9x10
-      - series: 'up{job="flint", fleet="a", instance="sk4", service_role="safekeeper"}'
-        values: 0x10
-      - series: 'up{job="flint", fleet="a", instance="sk5", service_role="safekeeper"}'
-        values: 0x10
-      - series: 'flint_ready{fleet="b", instance="sk1", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk1", branch="x"}'
-        values: 9x10
-      - series: 'flint_safekeeper_leader{fleet="b", instance="sk1"}'
-        values: 1x10
-      - series: 'flint_ready{fleet="b", instance="sk2", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk2", branch="x"}'
-        values: 9x10
-      - series: 'flint_ready{fleet="b", instance="sk3", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk3", branch="x"}'
-        values: 9x10
-      - series: 'flint_ready{fleet="b", instance="sk4", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk4", branch="x"}'
-        values: 9x10
-      - series: 'up{job="flint", fleet="b", instance="sk5", service_role="safekeeper"}'
-        values: 0x10
-    alert_rule_test:
-      - alertname: FlintQuorumAtRisk
-        eval_time: 10m
-        exp_alerts:
-          - exp_labels: {severity: critical, fleet: a, instance: sk1}
-            exp_annotations:
-              summary: The safekeeper group that sk1 leads is one failure from losing its quorum.
-              runbook_url: file:///usr/share/doc/flint/docs/monitoring.md#flintquorumatrisk
-
-  - name: A fourth member takes long to join
-    interval: 1m
-    input_series:
-      - series: 'flint_ready{fleet="b", instance="sk1", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk1", branch="x"}'
-        values: 9x10
-      - series: 'flint_safekeeper_leader{fleet="b", instance="sk1"}'
-        values: 1x10
-      - series: 'flint_ready{fleet="b", instance="sk2", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk2", branch="x"}'
-        values: 9x10
-      - series: 'flint_ready{fleet="b", instance="sk3", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk3", branch="x"}'
-        values: 9x10
-      - series: 'up{job="flint", fleet="b", instance="sk4", service_role="safekeeper"}'
-        values: 1x10
-      - series: 'flint_ready{fleet="b", instance="sk4", service_role="safekeeper"}'
-        values: 0x10
-      - series: 'flint_safekeeper_end_lsn{fleet="b", instance="sk4", branch="x"}'
-        values: 5x10
-    alert_rule_test:
-      - {alertname: FlintQuorumAtRisk, eval_time: 10m, exp_alerts: []}
 
   - name: The only group loses its quorum, or holds an election
     interval: 1m
@@ -842,14 +742,20 @@ tests:
       # The branch is written to until minute 20, and is then suspended.
       - series: 'flint_compute_up{fleet="a", instance="db1", tenant="shop", endpoint="main", role="primary"}'
         values: 1x11 stale 1x7 stale
+      - series: 'flint_safekeeper_voters{fleet="a", instance="sk1", group="default"}'
+        values: 3x1 stale _ 3x36
       - series: 'flint_safekeeper_leader{fleet="a", instance="sk1"}'
         values: 1x1 stale _ 0x1 1x34
       - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk1", branch="x"}'
         values: 1000+100x1 stale _ 1400+100x16 3000x19
+      - series: 'flint_safekeeper_voters{fleet="a", instance="sk2", group="default"}'
+        values: 3x3 stale _ 3x34
       - series: 'flint_safekeeper_leader{fleet="a", instance="sk2"}'
         values: 0x3 stale _ 0x34
       - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk2", branch="x"}'
         values: 1000+100x3 stale _ 1600+100x14 3000x19
+      - series: 'flint_safekeeper_voters{fleet="a", instance="sk3", group="default"}'
+        values: 3x5 stale _ 3x32
       - series: 'flint_safekeeper_leader{fleet="a", instance="sk3"}'
         values: 0x1 1x3 stale _ 0x32
       - series: 'flint_safekeeper_end_lsn{fleet="a", instance="sk3", branch="x"}'
@@ -869,4 +775,4 @@ tests:
         exp_samples: []
       - expr: max(count_over_time(ALERTS{alertname="FlintQuorumAtRisk", alertstate="pending"}[1h]))
         eval_time: 40m
-        exp_samples: [{labels: "{}", value: 4}]
+        exp_samples: [{labels: "{}", value: 6}]

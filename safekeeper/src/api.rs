@@ -28,6 +28,7 @@ use crate::branch::{Action, Command, Rejection, WalOrigin};
 use crate::handle::BranchHandle;
 use crate::listen::log_client_event;
 use crate::member::Member;
+use crate::membership::is_voter;
 use crate::membership::{Addresses, check_wanted};
 use crate::offload::{OffloadScope, SharedOffloader};
 use crate::slots::Slots;
@@ -70,6 +71,13 @@ impl Service for Member {
 
     fn measure(&self, scrape: &mut Scrape) {
         scrape.flag("flint_safekeeper_leader", "Whether it leads a quorum", &[], self.leads());
+        let stored = self.membership();
+        if is_voter(stored.membership(), self.id) {
+            let (help, count) =
+                ("On each voter, how many its group has", stored.voter_ids().count());
+            let group = &self.peers.own.group_name;
+            scrape.gauge("flint_safekeeper_voters", help, &[("group", group)], count as f64);
+        }
         let (help, count) = ("Damage that scrubbing left", self.unrepaired.load(Ordering::Relaxed));
         scrape.counter("flint_safekeeper_unrepaired_total", help, &[], count);
         for (id, handle) in self.handles.all() {

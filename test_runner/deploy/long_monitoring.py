@@ -236,7 +236,7 @@ def test_lost_safekeepers(flint, watch):
 
     cluster.kill("safekeeper", "safekeeper-1")
     first = ("FlintServiceDown", "the safekeeper safekeeper-1")
-    expect_alerts(prometheus, first, ("FlintQuorumAtRisk", "that safekeeper-"))
+    expect_alerts(prometheus, first, ("FlintQuorumAtRisk", "group default"))
 
     cluster.kill("safekeeper", "safekeeper-2")
     wait_until(lambda: fired(prometheus) == {"FlintQuorumLost"}, "the alert to fire", 120)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use axum::extract::{Path, Query, State};
 use axum::routing::get;
 use axum::{Json, Router};
-use flint_proto::agent_api::{ComputeKey, ComputeStatus, Role};
+use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, ComputeStatus, Role};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiError, ApiResult, Token};
@@ -61,6 +61,8 @@ impl Service for Registry {
             scrape.flag("flint_compute_up", "Whether it is ready", &with_role, is_ready);
             let help = "Whether it runs other programs than are installed";
             scrape.flag("flint_compute_outdated", help, labels, is_outdated);
+            let is_delayed = spec.role == Role::Replica && spec.settings.contains_key(APPLY_DELAY);
+            scrape.flag("flint_compute_delayed", "Whether it lags on purpose", labels, is_delayed);
             if let Some(hold) = report.as_ref().and_then(|report| report.vacuum_held_by.as_ref()) {
                 let name = "flint_compute_vacuum_held_transactions";
                 let help = "The age of the oldest xmin that a standby needs";

@@ -127,8 +127,11 @@ groups:
 
       - alert: FlintReplicaBehind
         expr: |
-          max by (fleet, tenant, endpoint) (flint_compute_lag_seconds) > 60
-          or max by (fleet, tenant, endpoint) (flint_compute_lag_bytes) > 2 ^ 30
+          (
+            max by (fleet, tenant, endpoint) (flint_compute_lag_seconds) > 60
+            or max by (fleet, tenant, endpoint) (flint_compute_lag_bytes) > 2 ^ 30
+          )
+          unless on (fleet, tenant, endpoint) flint_compute_delayed == 1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -161,30 +164,15 @@ groups:
 
   - name: flint-safekeepers
     rules:
-      # No metric names a safekeeper's group, but the members of a group have the same branches.
-      # So this counts the ready safekeepers that share a branch with each leader.
-      - record: flint:safekeeper_group_ready_members
-        expr: |
-          max by (fleet, instance) (
-            count by (fleet, branch) (flint_safekeeper_end_lsn and on (fleet, instance) flint_ready == 1)
-            * on (fleet, branch) group_right ()
-            group by (fleet, branch, instance) (
-              flint_safekeeper_end_lsn and on (fleet, instance) flint_safekeeper_leader == 1
-            )
-          )
-
-      # Two members can spare none, even if service discovery has dropped the third. For a larger
-      # group, each safekeeper of the fleet that is not ready is taken to be one of its members.
+      # The ready voters are a bare majority. A lone safekeeper is left out.
       - alert: FlintQuorumAtRisk
         expr: |
-          flint:safekeeper_group_ready_members == 2
-          or flint:safekeeper_group_ready_members <= on (fleet) group_left () 1 + count by (fleet) (
-            up{job="flint", service_role="safekeeper"} unless on (fleet, instance) flint_ready == 1
-          )
+          count by (fleet, group) (flint_safekeeper_voters and on (fleet, instance) flint_ready == 1)
+          == floor(max by (fleet, group) (flint_safekeeper_voters > 1) / 2) + 1
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: The safekeeper group that {{ $labels.instance }} leads is one failure from losing its quorum.
+          summary: The safekeeper group {{ $labels.group }} is one failure from losing its quorum.
           runbook_url: '{{ or $externalLabels.flint_docs "file:///usr/share/doc/flint/docs" }}/monitoring.md#flintquorumatrisk'
 
       # A safekeeper is ready only while its group has a quorum. The second half finds a lost group

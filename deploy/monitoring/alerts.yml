@@ -1,0 +1,1 @@
+../helm/flint/files/alerts.yml
