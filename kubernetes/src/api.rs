@@ -29,7 +29,9 @@ pub struct Pod {
     pub name: String,
     pub uid: String,
     pub revision: String,
-    pub is_ready: bool,
+    /// Whether its service runs, and has answered `/live`.
+    pub has_started: bool,
+    pub unready_for: Option<Duration>,
     pub is_terminating: bool,
 }
 
@@ -96,13 +98,21 @@ impl Api {
         let call = call.query(&[("labelSelector", "app.kubernetes.io/name=flint")]);
         let list: Value = send(call, None).await?.unwrap_or_default();
         let pods = list["items"].as_array().into_iter().flatten().map(|pod| {
-            let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+            let list = |name| pod["status"][name].as_array().into_iter().flatten();
+            let ready = list("conditions").find(|it| it["type"] == "Ready").unwrap_or(&Value::Null);
+            let since = humantime::parse_rfc3339(&text(&ready["lastTransitionTime"])).ok();
+            let age = since.and_then(|it| it.elapsed().ok()).unwrap_or_default();
             let metadata = &pod["metadata"];
+            let is_service =
+                |it: &&Value| it["name"] == metadata["labels"]["app.kubernetes.io/component"];
             Pod {
                 name: text(&metadata["name"]),
                 uid: text(&metadata["uid"]),
                 revision: text(&metadata["labels"]["controller-revision-hash"]),
-                is_ready: conditions.any(|it| it["type"] == "Ready" && it["status"] == "True"),
+                has_started: list("containerStatuses")
+                    .filter(is_service)
+                    .any(|it| it["started"] == true),
+                unready_for: (ready["status"] != "True").then_some(age),
                 is_terminating: !metadata["deletionTimestamp"].is_null(),
             }
         });

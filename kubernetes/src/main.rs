@@ -31,7 +31,9 @@ fn main() -> ExitCode {
         let shutdown = flint_service::shutdown_signal()?;
         let finished = match command {
             Command::Run(settings) => return run::run(settings, shutdown).await,
-            Command::Secrets(settings) => return secrets::run(settings).await,
+            Command::Secrets(settings) => {
+                shutdown.run_until_cancelled(secrets::run(settings)).await
+            }
             Command::Roll(settings) => shutdown.run_until_cancelled(roll::run(settings)).await,
         };
         finished.unwrap_or_else(|| anyhow::bail!("it was stopped before the end"))

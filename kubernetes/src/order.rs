@@ -1,10 +1,15 @@
 //! Which pod an upgrade replaces next. This does no I/O.
 
+use std::time::Duration;
+
 use flint_control::api::Node;
 use flint_proto::agent_api::Name;
 
 use crate::api::{Pod, StatefulSet};
 use crate::part::{Part, split};
+
+/// A pod that runs may be unready for this long through no fault of its own.
+const UNREADY_MAX: Duration = Duration::from_secs(120);
 
 pub struct Set {
     pub part: Part,
@@ -48,24 +53,37 @@ impl Set {
         let is_listed = |pod: &Pod, test: fn(&Node) -> bool| {
             nodes.iter().any(|it| it.name.as_str() == pod.name && test(it))
         };
-        // One that the operator has drained need not serve, and is back in use once it is replaced.
-        let serves = |pod: &Pod| {
-            is_listed(pod, |it| it.drain.is_some()) || pod.is_ready && is_listed(pod, |it| it.ready)
+        let outdated = Vec::from_iter(pods.iter().copied().filter(|it| self.is_outdated(it)));
+        // One that the operator has drained holds nothing, and is back in use once it is replaced.
+        let is_drained = |pod: &Pod| is_listed(pod, |it| it.drain.is_some());
+        if let Some(pod) = outdated.iter().find(|it| is_drained(it)) {
+            return Step::Evict(pod);
+        }
+        let serves = |pod: &Pod| match is_drained(pod) {
+            true => outdated.is_empty(),
+            false => pod.unready_for.is_none() && is_listed(pod, |it| it.ready),
         };
         if let Some(pod) = pods.iter().find(|it| !serves(it)) {
-            return Step::Await(format!("{} to be ready, and known to the controller", pod.name));
+            return Step::Await(format!("{} to be ready, and in use by the controller", pod.name));
         }
-        let outdated = pods.into_iter().filter(|it| self.is_outdated(it));
-        outdated.min_by_key(|pod| is_listed(pod, |it| it.leads)).map_or(Step::Done, Step::Evict)
+        let next = outdated.iter().min_by_key(|pod| is_listed(pod, |it| it.leads));
+        next.map_or(Step::Done, |pod| Step::Evict(pod))
+    }
+
+    /// Whether the pod goes out of turn. The upgrade may be what mends it, and the others may be
+    /// unable to work without it. But one that runs is not given up for a revision that does not.
+    fn is_beyond_waiting(&self, pod: &Pod, all: &[Pod]) -> bool {
+        let fails = |it: &Pod| {
+            self.number_of(&it.name).is_some() && !self.is_outdated(it) && !it.has_started
+        };
+        let is_stuck = pod.unready_for > Some(UNREADY_MAX) && !all.iter().any(fails);
+        self.is_outdated(pod) && !pod.is_terminating && (!pod.has_started || is_stuck)
     }
 }
 
 /// `sets` are in the order of an upgrade. `nodes` is empty while no controller answers.
 pub fn next<'a>(sets: &[Set], pods: &'a [Pod], nodes: &'a [Node]) -> Step<'a> {
-    // The upgrade may be what mends such a pod, and others may be unable to work without it.
-    let is_broken = |pod: &&Pod| {
-        !pod.is_ready && !pod.is_terminating && sets.iter().any(|it| it.is_outdated(pod))
-    };
+    let is_broken = |pod: &&Pod| sets.iter().any(|it| it.is_beyond_waiting(pod, pods));
     let mut steps = sets.iter().map(|set| set.next(pods, nodes));
     let in_order = steps.find(|it| !matches!(it, Step::Done)).unwrap_or(Step::Done);
     pods.iter().find(is_broken).map_or(in_order, Step::Evict)
@@ -73,10 +91,13 @@ pub fn next<'a>(sets: &[Set], pods: &'a [Pod], nodes: &'a [Node]) -> Step<'a> {
 
 #[cfg(test)]
 mod tests {
+    use flint_control::api::DrainState;
+
     use super::*;
 
     /// Two page servers and two controllers. Each word is a pod: `o`ld or `n`ew, and then `!` if it
-    /// is not ready, `?` if the controller does not know it, or `*` if it leads.
+    /// is not ready, `!!` if it has long been so, `x` if it does not start, `?` if the controller does
+    /// not know it, `d` if it is drained, or `*` if it leads.
     fn step(words: &str, more_nodes: &[&str]) -> String {
         let sets = [Part::Pageserver, Part::Controller].map(|part| {
             let state = StatefulSet { replicas: 2, revision: Some("n".into()) };
@@ -86,10 +107,19 @@ mod tests {
         let (mut pods, mut nodes) = (vec![], Vec::from_iter(more_nodes.iter().map(|it| node(it))));
         for (index, word) in words.split(' ').enumerate() {
             let name = format!("{}-{}", sets[index / 2].name, index % 2);
-            let known = Node { ready: true, leads: word.contains('*'), ..node(&name) };
+            let drain = word.contains('d').then_some(DrainState::Drained);
+            let known = Node { ready: true, drain, leads: word.contains('*'), ..node(&name) };
             nodes.extend((!word.contains('?')).then_some(known));
-            let (revision, is_ready) = (word[..1].into(), !word.contains('!'));
-            pods.push(Pod { name, uid: String::new(), revision, is_ready, is_terminating: false });
+            pods.push(Pod {
+                name,
+                uid: String::new(),
+                revision: word[..1].into(),
+                has_started: !word.contains('x'),
+                unready_for: word
+                    .contains('!')
+                    .then(|| UNREADY_MAX * word.matches('!').count() as u32),
+                is_terminating: false,
+            });
         }
         match next(&sets, &pods, &nodes) {
             Step::Evict(pod) => format!("evict {}", pod.name),
@@ -111,7 +141,17 @@ mod tests {
 
     #[test]
     fn broken_pods_are_replaced_out_of_turn() {
-        assert_eq!(step("n? o? o!? n!?", &[]), "evict controller-0");
+        assert_eq!(step("n? o? o!x? n!x?", &[]), "evict controller-0");
+        assert_eq!(step("n? o? o!!? n!?", &[]), "evict controller-0");
+        assert_eq!(step("n? o? o!? o!?", &[]), "await pageserver-0");
+        assert_eq!(step("n!x o!! o* o", &[]), "await pageserver-0");
+    }
+
+    #[test]
+    fn a_drained_node_stands_in_for_no_other() {
+        assert_eq!(step("o od o* o", &[]), "evict pageserver-1");
+        assert_eq!(step("o nd o* o", &[]), "await pageserver-1");
+        assert_eq!(step("n nd n* n", &[]), "done");
     }
 
     #[test]

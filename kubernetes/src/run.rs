@@ -19,8 +19,9 @@ use crate::part::{FOUNDERS, Part, split};
 
 const RAFT_PORT: u16 = 7103;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// A pod gives up its drain after failing for this long. The kubelet bounds one that makes progress.
+/// A compute host gives up its drain after quick refusals for this long. The kubelet bounds all others.
 const PATIENCE: Duration = Duration::from_secs(30);
+const ATTEMPTS_MAX: u32 = 5;
 /// How long a pod waits for what only tidies up after its drain.
 const TIDY_WAIT: Duration = Duration::from_secs(10);
 
@@ -145,15 +146,31 @@ impl Settings {
         let is_leaving = match self.part {
             Part::Compute => true,
             Part::Router => false,
-            part => part.is_surplus(number, Api::open()?.stateful_set(set).await?.replicas),
+            part => part.is_surplus(number, replicas_of(set).await?),
         };
-        let mut failing_since = None;
-        while is_leaving && let Err(error) = self.call_drain(Method::POST).await {
-            if failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-                return Err(error);
+        let mut deadline = Instant::now() + PATIENCE;
+        loop {
+            let began = Instant::now();
+            let outcome = if is_leaving { self.call_drain(Method::POST).await } else { Ok(()) };
+            if began.elapsed() > PATIENCE / 3 {
+                deadline = Instant::now() + PATIENCE;
+            }
+            // Storage stays for as long as it may, since the others could lack a quorum without it.
+            if outcome.is_ok() || self.part == Part::Compute && Instant::now() > deadline {
+                return outcome.map(|()| is_leaving);
             }
             sleep(RETRY_PAUSE).await;
         }
-        Ok(is_leaving)
     }
+}
+
+async fn replicas_of(set: &str) -> Result<u32> {
+    let api = Api::open()?;
+    for _ in 1..ATTEMPTS_MAX {
+        match api.stateful_set(set).await {
+            Ok(found) => return Ok(found.replicas),
+            Err(_) => sleep(RETRY_PAUSE).await,
+        }
+    }
+    Ok(api.stateful_set(set).await?.replicas)
 }

@@ -4,6 +4,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flint_service::rotation::{self, Step};
@@ -42,6 +43,9 @@ pub struct Settings {
     /// Take this step of replacing every secret
     #[arg(long)]
     step: Option<Step>,
+    /// How long to wait after a step, so that the next does not overtake it on the way to a pod
+    #[arg(long, default_value_t = 0)]
+    step_seconds: u64,
 }
 
 pub async fn run(settings: Settings) -> Result<()> {
@@ -53,12 +57,17 @@ pub async fn run(settings: Settings) -> Result<()> {
             fs::write(folder.join(key), contents)?;
         }
     }
+    let keys = || files_in(&dir.path().join("keys"));
+    let before = keys()?;
     complete(&settings, dir.path())?;
     for (secret, folder) in KEPT {
         api.save_secret(&format!("{name}-{secret}"), &files_in(&dir.path().join(folder))?).await?;
     }
     for (secret, files) in derive(name, dir.path())? {
         api.save_secret(&format!("{name}-{secret}"), &files).await?;
+    }
+    if settings.step.is_some() && keys()? != before {
+        tokio::time::sleep(Duration::from_secs(settings.step_seconds)).await;
     }
     Ok(())
 }

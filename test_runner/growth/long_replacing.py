@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from fixtures.computes import NO_CACHES, run
+from fixtures.paths import PATCHED_PG
 from fixtures.rotation import pgbench_throughout, rotate_every_secret, verified
 from fixtures.wait import wait_until
 
@@ -89,3 +90,18 @@ def test_a_drain_through_the_api_keeps_up_from_starting_the_node(flint):
     started = {it["name"] for it in cluster.up().processes()}
     assert not started & {"safekeeper-1", "pageserver-1"}
     cluster.primary.sql("create table t ()")
+
+
+def test_an_endpoint_that_cannot_move_holds_up_no_other(flint, work_dir):
+    library = work_dir / "shared/library.so"
+    library.parent.mkdir()
+    shutil.copy(PATCHED_PG / "lib/auto_explain.so", library)
+    cluster = flint.configure(sandbox_share=library.parent).up()
+    cluster.allow_log("library.so")
+    cluster.run("tenant", "create", "ahead")
+    start = "endpoint", "start", "db", "--primary", f"-cshared_preload_libraries={library}"
+    cluster.run("--tenant=ahead", *start)
+    cluster.up("--agents=2")
+    library.unlink()
+    assert "cannot move ahead/db" in cluster.error("node", "drain", "agent-1")
+    assert cluster.primary.describe()["agent"] == "agent-2"

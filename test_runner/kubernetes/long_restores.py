@@ -26,8 +26,10 @@ def uninstall(cluster):
 
 def test_an_install_goes_on_after_a_clean_stop(release, cluster):
     release.branch("--write").sql("create unlogged table stopped as select 42")
-    cluster.kubectl("scale", "sts/flint-compute", "--replicas=0")
-    wait_until(lambda: not release.pods("compute"), "the computes to stop", 300)
+    for part in "controller", "compute":
+        cluster.kubectl("scale", f"sts/flint-{part}", "--replicas=0")
+        selector = f"-l=app.kubernetes.io/component={part}"
+        cluster.kubectl("wait", "pod", selector, "--for=delete", "--timeout=5m")
     uninstall(cluster)
     release.helm("install")
     release.settle()
@@ -59,7 +61,14 @@ def test_the_drill_and_a_restore_from_a_copy_of_the_busy_bucket(release, cluster
         restored = Routed(drill.json("branch", "url", "main", "--write")["url"])
         assert restored.value("select count(*) from drill") == 1000
         assert password(restored) == password(primary)
-        run("pg_amcheck", "--install-missing", "--heapallindexed", restored.url)
+        run(
+            "pg_amcheck",
+            "--all",
+            "--install-missing",
+            "--heapallindexed",
+            "--maintenance-db",
+            restored.url,
+        )
     finally:
         drill.down()
 

@@ -35,6 +35,7 @@ class Release:
             "image": {"repository": "localhost/flint", "tag": "1", "pullPolicy": "Never"},
             "objectStore": {"url": url, "identity": identity, "caSecret": "minio"},
             "dnsCacheSeconds": 5,
+            "secrets": {"stepSeconds": 0},
             "spread": {"safekeepersOnSeparateNodes": False},
             **dict.fromkeys(PARTS, {"resources": small}),
             "compute": {"resources": {**small, "limits": {"memory": "1Gi"}}},

@@ -109,6 +109,8 @@ monitoring:
 secrets:
   # add, switch or drop: the step of replacing every secret that this upgrade takes
   rotationStep: ""
+  # How long that upgrade then waits for the kubelets to pass the change on
+  stepSeconds: 180
 
 # How long an install or an upgrade may take to replace the pods
 rollSeconds: 7200

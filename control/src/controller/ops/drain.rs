@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use flint_control::api::Drain;
 use flint_control::events::EventKind;
-use flint_proto::agent_api::{Name, PORT_TAKEN};
+use flint_proto::agent_api::{ComputeKey, Name, PORT_TAKEN};
 use flint_proto::node_api::NodeKind;
 use flint_service::{ApiError, ApiResult};
 
@@ -24,7 +24,7 @@ pub async fn drain(fleet: &Fleet, node: &NodeRow) -> ApiResult<()> {
     let lock = fleet.locks.lock(Lock::Nodes).await?;
     let is_heir =
         |it: &NodeRow| it.name != *name && it.kind.role() == role && it.state == NodeState::Active;
-    let is_needed = !node.is_agent() || fleet.store.any_endpoint_at(name)?.is_some();
+    let is_needed = !node.is_agent() || !fleet.store.endpoints_at(name)?.is_empty();
     if node.state == NodeState::Active && is_needed && !fleet.layout().nodes.values().any(is_heir) {
         let message = format!("\"{name}\" is the last {role}; add another first");
         return Err(ApiError::conflict(message));
@@ -109,42 +109,53 @@ async fn empty_safekeeper(fleet: &Fleet, name: &Name, group: &Name) -> ApiResult
     Ok(())
 }
 
-/// Restarts each endpoint on another host. Pooled clients only pause.
+/// Restarts each endpoint on another host. One that cannot move holds up no other.
 pub async fn empty_agent(fleet: &Fleet, name: &Name) -> ApiResult<()> {
-    let Fleet { agents, store, locks, .. } = fleet;
-    while let Some(key) = store.any_endpoint_at(name)?.map(|row| row.key()) {
-        let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
-        let Some(row) = store.endpoint(&key)?.filter(|row| row.agent == *name) else { continue };
-        let agent = computes::place(fleet, row.branch.id, Some(name))?;
-        if agents.is_away(&agent) {
-            return Err(ApiError::conflict("no other agent answers, so its endpoints stay"));
+    loop {
+        let (rows, mut outcome) = (fleet.store.endpoints_at(name)?, Ok(()));
+        for row in &rows {
+            outcome = outcome.and(move_away(fleet, &row.key(), name).await);
         }
-        let is_running = row.should_run && !agents.is_away(name);
-        let pages = if is_running { warming::list(fleet, &row).await } else { None };
-        let _withdrawal = routing::withdraw(fleet, &[&row])?;
-        if !agents.is_away(name) {
-            routing::drain(fleet, &[&row], routing::DRAIN_WAIT).await;
-            // If the stop fails, a primary is fenced by its successor, and a replica is harmless.
-            let how = endpoints::stop_query(&row, Drain::default(), true)?;
-            computes::stop(fleet, &row, how).await.ok();
+        if rows.is_empty() || outcome.is_err() {
+            return outcome;
         }
-        let mut moved = EndpointRow { agent: agent.clone(), ..row.clone() };
-        store.save_endpoint(&moved)?;
-        let outcome = match computes::settle(fleet, &agent, &key, false).await {
-            Err(error) if error.code == PORT_TAKEN => {
-                computes::run_on_a_free_port(fleet, &mut moved, None).await.map(drop)
-            }
-            outcome => outcome,
-        };
-        if let Err(error) = outcome {
-            // A loop starts the endpoint again where it was.
-            store.save_endpoint(&row)?;
-            return Err(ApiError::conflict(format!("cannot move {key} to {agent}: {error}")));
-        }
-        let message =
-            format!("Endpoint \"{}\" moved to {agent}, because {name} was drained.", row.name);
-        fleet.record_event(&moved, EventKind::Move, &message);
-        warming::give(fleet, &moved, std::future::ready(pages));
     }
+}
+
+/// Takes one endpoint off the host `name`. Pooled clients only pause.
+async fn move_away(fleet: &Fleet, key: &ComputeKey, name: &Name) -> ApiResult<()> {
+    let Fleet { agents, store, locks, .. } = fleet;
+    let _lock = locks.lock(Lock::Endpoint(key.clone())).await?;
+    let Some(row) = store.endpoint(key)?.filter(|row| row.agent == *name) else { return Ok(()) };
+    let agent = computes::place(fleet, row.branch.id, Some(name))?;
+    if agents.is_away(&agent) {
+        return Err(ApiError::conflict("no other agent answers, so its endpoints stay"));
+    }
+    let is_running = row.should_run && !agents.is_away(name);
+    let pages = if is_running { warming::list(fleet, &row).await } else { None };
+    let _withdrawal = routing::withdraw(fleet, &[&row])?;
+    if !agents.is_away(name) {
+        routing::drain(fleet, &[&row], routing::DRAIN_WAIT).await;
+        // If the stop fails, a primary is fenced by its successor, and a replica is harmless.
+        let how = endpoints::stop_query(&row, Drain::default(), true)?;
+        computes::stop(fleet, &row, how).await.ok();
+    }
+    let mut moved = EndpointRow { agent: agent.clone(), ..row.clone() };
+    store.save_endpoint(&moved)?;
+    let outcome = match computes::settle(fleet, &agent, key, false).await {
+        Err(error) if error.code == PORT_TAKEN => {
+            computes::run_on_a_free_port(fleet, &mut moved, None).await.map(drop)
+        }
+        outcome => outcome,
+    };
+    if let Err(error) = outcome {
+        // A loop starts the endpoint again where it was.
+        store.save_endpoint(&row)?;
+        return Err(ApiError::conflict(format!("cannot move {key} to {agent}: {error}")));
+    }
+    let message =
+        format!("Endpoint \"{}\" moved to {agent}, because {name} was drained.", row.name);
+    fleet.record_event(&moved, EventKind::Move, &message);
+    warming::give(fleet, &moved, std::future::ready(pages));
     Ok(())
 }

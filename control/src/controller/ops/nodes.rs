@@ -232,7 +232,7 @@ pub async fn end_drain(fleet: &Fleet, name: &Name) -> ApiResult<()> {
 pub async fn remove(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     refuse_fixed(fleet, name)?;
     // An earlier release kept no row of an agent that was in the settings.
-    if find(fleet, name).is_err() && fleet.store.any_endpoint_at(name)?.is_some() {
+    if find(fleet, name).is_err() && !fleet.store.endpoints_at(name)?.is_empty() {
         return drain::empty_agent(fleet, name).await;
     }
     drain(fleet, name).await?;
@@ -260,7 +260,7 @@ pub fn apply_settings(fleet: &Fleet, listed: Vec<Listed>) -> anyhow::Result<()> 
     let mut new = with_settings(&old, listed);
     // Its endpoints can still be moved away, by draining it.
     for row in old.values().filter(|it| it.is_agent()) {
-        if fleet.store.any_endpoint_at(&row.name)?.is_some() {
+        if !fleet.store.endpoints_at(&row.name)?.is_empty() {
             new.entry(row.name.clone()).or_insert(NodeRow { in_settings: false, ..row.clone() });
         }
     }

@@ -70,10 +70,10 @@ impl Store {
     }
 
     /// Running primaries come first, because a host may not wait for the end of its drain.
-    pub fn any_endpoint_at(&self, agent: &Name) -> Result<Option<EndpointRow>> {
-        let first = "e.agent = ?
-            ORDER BY e.should_run DESC, e.role = 'primary' DESC, e.tenant, e.name LIMIT 1";
-        Ok(self.with(|db| load(db, first, [agent.as_str()]))?.pop())
+    pub fn endpoints_at(&self, agent: &Name) -> Result<Vec<EndpointRow>> {
+        let those =
+            "e.agent = ? ORDER BY e.should_run DESC, e.role = 'primary' DESC, e.tenant, e.name";
+        self.with(|db| load(db, those, [agent.as_str()]))
     }
 
     pub fn endpoint(&self, key: &ComputeKey) -> Result<Option<EndpointRow>> {

@@ -15,7 +15,7 @@ metadata:
   annotations: {{ toJson $hook }}
 spec:
   backoffLimit: 2
-  activeDeadlineSeconds: 900
+  activeDeadlineSeconds: {{ add 900 .Values.secrets.stepSeconds }}
   template:
     metadata:
       labels:
@@ -44,6 +44,7 @@ spec:
             - --compute-host=*.{{ include "flint.host" (list . "compute") }}
             {{- with .Values.secrets.rotationStep }}
             - --step={{ . }}
+            - --step-seconds={{ $.Values.secrets.stepSeconds }}
             {{- end }}
           {{- include "flint.container" . | nindent 10 }}
           resources: {requests: {cpu: 10m, memory: 32Mi}}
