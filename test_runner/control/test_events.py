@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 
-from fixtures.events import crash, fail_over
+from fixtures.events import fail_over
 from fixtures.tokens import TokenUser
 from fixtures.wait import wait_until
 
@@ -18,13 +18,14 @@ def messages(cluster, kind):
 
 
 def test_events_say_what_happened_and_why(flint):
-    cluster = flint.configure(failover_seconds=1).up("--agents=2")
+    cluster = flint.up("--agents=2")
     cluster.run("tenant", "create", "other")
     cluster.run("--tenant=other", "branch", "replicas", "main", 1)
     cluster.run("--tenant=other", "branch", "replicas", "main", 0)
-    crash(cluster, cluster.primary)
+    cluster.kill("compute", "primary")
     [crashed] = wait_until(lambda: messages(cluster, "crash"), "the crash's event")
     assert '"primary" was restarted, because Postgres had exited' in crashed
+    cluster.primary.await_readiness()
 
     cluster.fork("ci")
     cluster.run("branch", "set", "ci", "--suspend-after=1s")
@@ -63,7 +64,8 @@ def check_who_sees_what(cluster, host):
     own = {("default", "main"), ("default", "ci")}
     assert subjects(everything) == {*own, ("other", "main"), (None, None)}
     assert f"Agent {host} stopped answering." in cluster.run("events").stdout
-    assert cluster.json("events", "--last=2") == everything[-2:]
+    latest = [it for it in everything if it["tenant"] == "default"][-2:]
+    assert cluster.json("events", "--tenant=default", "--last=2") == latest
 
     tenant = TokenUser(cluster, "tenant", "--tenant=default")
     narrow = TokenUser(cluster, "narrow", "--tenant=default", "--branches=c*", "--read-only")
@@ -108,8 +110,7 @@ def test_samples_show_the_load_and_outlast_a_restart(cluster):
         return all(any(it["cache_hit_ratio"] for it in samples(n)) for n in ("primary", "replica"))
 
     wait_until(has_rates, "two samples of each")
-    for name in "primary", "replica":
-        last = samples(name)[-1]
+    for name, last in [(name, samples(name)[-1]) for name in ("primary", "replica")]:
         assert last["transactions_per_second"] > 0 and last["connections"] >= 1
         assert 0.5 < last["cache_hit_ratio"] <= 1
         assert (last["lag_bytes"] is None) == (last["lag_seconds"] is None) == (name == "primary")

@@ -9,12 +9,12 @@ from fixtures.wait import wait_until
 
 def test_events_outlast_a_takeover_and_none_is_repeated(cluster):
     crash(cluster, cluster.primary)
-    wait_until(lambda: cluster.json("events"), "the crash's event")
+    wait_until(lambda: cluster.json("events", "--tenant=default"), "the crash's event")
     replica = cluster.start("replica")
     with own_controllers(cluster) as controllers:
 
         def events():
-            found = json.loads(controllers.flint("events", "--json"))
+            found = json.loads(controllers.flint("events", "--tenant=default", "--json"))
             return [(it["kind"], it["endpoint"]) for it in found]
 
         first, second = controllers.start(2)
