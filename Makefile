@@ -4,8 +4,8 @@ ASSERT_DIST := $(CURDIR)/dist-assert
 ALSO_WITH_ASSERTIONS := features primary_pages restart slots
 PREFIX ?= /usr/local
 
-.PHONY: build run stop package install image test test-long test-upstream test-deploy
-.PHONY: test-faults test-isolation test-load test-growth
+.PHONY: build run stop package deb install image test test-long test-upstream test-deploy
+.PHONY: test-faults test-isolation test-load test-growth test-kubernetes
 .PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
 .NOTPARALLEL:
 
@@ -27,6 +27,9 @@ stop: ## Stop what "make run" started, and keep the data
 package: build ## Pack dist/ as a tarball in package/
 	@scripts/package tarball
 
+deb: build ## Build a Debian package with systemd units in package/
+	@scripts/package deb
+
 install: build ## Install into PREFIX
 	@scripts/package install "$(PREFIX)"
 
@@ -34,7 +37,7 @@ image: build ## Build the package, and from it the Docker image for docker-compo
 	@scripts/package image
 
 test: build ## Run the Rust tests and pytest; PYTEST_ARGS chooses among the latter
-	@scripts/deps libpostgresql-jdbc-java postgresql-client \
+	@scripts/deps libpostgresql-jdbc-java postgresql-client prometheus \
 		$(if $(shell command -v node),,nodejs) $(if $(shell command -v javac),,default-jdk-headless)
 	scripts/cargo test --locked --workspace
 	scripts/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
@@ -53,6 +56,10 @@ test-deploy: build ## Test Compose, the package, the page in Chromium, and the A
 	MORE_REQUIREMENTS=test_runner/deploy/requirements.txt \
 		scripts/pytest -o python_files='long_*.py' test_runner/deploy $(PYTEST_ARGS)
 
+test-kubernetes: build ## Test the Helm chart on a real kubelet, with MinIO
+	@scripts/deps catatonit conntrack debootstrap iptables nftables
+	scripts/pytest -o python_files='long_*.py' test_runner/kubernetes $(PYTEST_ARGS)
+
 test-faults: build ## Run the fault tests that are too slow for "make test"
 	scripts/pytest -o python_files='long_*.py' test_runner/faults test_runner/pageserver $(PYTEST_ARGS)
 
@@ -69,7 +76,7 @@ test-growth: build ## Run the tests of moves, drains, takeovers and rotation tha
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz
 
-lint: deps ## Run rustfmt, clippy, ruff and mypy, and check the imports among Rust modules
+lint: deps ## Run rustfmt, clippy, ruff, mypy, Biome and Helm's linter, and check the imports among Rust modules
 	scripts/cargo fmt --all --check
 	rustfmt --edition 2024 --check fuzz/*.rs
 	scripts/cargo clippy --locked --workspace --all-targets -- -D warnings
@@ -77,11 +84,15 @@ lint: deps ## Run rustfmt, clippy, ruff and mypy, and check the imports among Ru
 	scripts/venv ruff check --no-cache
 	scripts/venv mypy
 	python3 scripts/imports.py
+	scripts/lint-js
+	"$$(scripts/kubernetes helm)/bin/helm" lint --strict deploy/helm/flint \
+		--set image.repository=flint,objectStore.url=s3://bucket,monitoring.enabled=true
 
-format: ## Format the Rust and Python source
+format: ## Format the Rust, Python and JavaScript source
 	scripts/cargo fmt --all
 	rustfmt --edition 2024 fuzz/*.rs
 	scripts/venv ruff format --no-cache
+	scripts/lint-js --write
 
 check: lint test ## Run what CI runs
 
