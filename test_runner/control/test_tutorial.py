@@ -79,6 +79,7 @@ def tutorial_flint(work_dir):
 
 def test_the_tutorial_prints_what_it_shows(work_dir, tutorial_flint):
     tutorial_flint.allow_log("has stayed away", "unexpected postmaster exit")
+    tutorial_flint.allow_log("supervisor: pageserver-1 has died")
     steps = read_steps()
     shell = run_in_one_shell(steps, work_dir)
 
@@ -88,4 +89,5 @@ def test_the_tutorial_prints_what_it_shows(work_dir, tutorial_flint):
     if unfinished := steps[len(outputs) :]:
         pytest.fail(f"this step failed or hung:\n{unfinished[0].commands}\n{rest}{shell.stderr}")
     assert tutorial_flint.service_log("controller").count("reports is the primary now") == 1
+    assert tutorial_flint.service_log("pageserver-1").count("starts again in 1s") == 1
     assert tutorial_flint.processes() == []

@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use flint_client::{Client, Server};
+use flint_control::api::DrainState;
 use flint_control::backups::{self, Backup};
 use flint_objects::Objects;
 use flint_proto::agent_api::ComputeKey;
@@ -21,6 +23,7 @@ use crate::client::Api;
 const API_TOKEN: &str = "api-token";
 const STORAGE_TOKEN: &str = "storage-token";
 const ROUTER_TOKEN: &str = "router-token";
+const NODES_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Cluster {
     dir: PathBuf,
@@ -35,6 +38,15 @@ pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
         fs::write(dir.join(".gitignore"), "*\n")?;
     }
     Ok(())
+}
+
+/// Whether services get a supervisor, which `FLINT_RESTART=no` turns off.
+pub fn restarts_services() -> anyhow::Result<bool> {
+    match std::env::var("FLINT_RESTART").unwrap_or_default().as_str() {
+        "" | "yes" => Ok(true),
+        "no" => Ok(false),
+        other => bail!("FLINT_RESTART is {other:?}; it must be yes or no"),
+    }
 }
 
 fn store_location(dir: &Path, chosen: &Option<String>) -> String {
@@ -186,6 +198,25 @@ impl Cluster {
         self.save()
     }
 
+    /// The names of the nodes that the controller knows to be drained, if it answers. A node can
+    /// have been drained through the API, or by a command that was interrupted.
+    pub async fn ask_for_drained(&self) -> anyhow::Result<Vec<String>> {
+        if !self.with_role(Role::Controller).any(|it| it.is_running()) {
+            return Ok(Vec::new());
+        }
+        let Ok(Ok(nodes)) = tokio::time::timeout(NODES_WAIT, self.api()?.nodes()).await else {
+            return Ok(Vec::new());
+        };
+        let drained = nodes.iter().filter(|it| it.drain == Some(DrainState::Drained));
+        // A controller leaves the list. One that has never been started has no such file.
+        let gone = self.with_role(Role::Controller).filter(|own| {
+            own.dir.join("standing").exists()
+                && !own.is_running()
+                && nodes.iter().all(|it| it.name.as_str() != own.name)
+        });
+        Ok(drained.map(|it| it.name.to_string()).chain(gone.map(|it| it.name)).collect())
+    }
+
     /// The file with which a client on this machine can check the routers' certificate.
     pub fn sql_authority(&self) -> Option<String> {
         let file = self.tls_dir("sql").join(tls::AUTHORITY);
@@ -304,10 +335,22 @@ impl Cluster {
         service: &Service,
         install: &Install,
     ) -> anyhow::Result<()> {
-        service.ensure(goal, &self.server(service)?, self.command(service, install)).await
+        let is_supervised = restarts_services()?;
+        let command = || match is_supervised {
+            true => self.supervisor_command(service, install),
+            false => self.command(service, install),
+        };
+        service.ensure(goal, &self.server(service)?, command).await
     }
 
-    fn command(&self, service: &Service, install: &Install) -> Command {
+    fn supervisor_command(&self, service: &Service, install: &Install) -> Command {
+        let mut command = Command::new(install.bin.join("flint"));
+        command.arg("--dir").arg(&self.dir).args(["up", "--supervise", &service.name]);
+        command.args([&install.bin, &install.pg_dir]);
+        command
+    }
+
+    pub fn command(&self, service: &Service, install: &Install) -> Command {
         let mut command = Command::new(install.bin.join(format!("flint-{}", service.role)));
         let mut add = |flag: &str, value: &dyn AsRef<std::ffi::OsStr>| {
             command.arg(format!("--{flag}")).arg(value);

@@ -7,14 +7,16 @@ mod plan;
 pub mod rotate;
 mod service;
 mod shape;
+mod supervisor;
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use flint_client::{Safekeeper, first_answer};
 use flint_control::api::{
-    DrainState, EndpointState, FIRST_ENDPOINT, FIRST_TENANT, MAIN_BRANCH, Reconcile, StartEndpoint,
+    EndpointState, FIRST_ENDPOINT, FIRST_TENANT, MAIN_BRANCH, Reconcile, StartEndpoint,
 };
 use flint_host::{DirLock, StagingDir};
 use flint_proto::agent_api::{Name, Role as EndpointRole};
@@ -30,7 +32,6 @@ use crate::output::progress;
 const LOCK_WAIT: Duration = Duration::from_secs(600);
 /// Without storage a primary may never finish a clean shutdown.
 const STOP_WAIT_WITHOUT_STORAGE: Duration = Duration::from_secs(2);
-const NODES_WAIT: Duration = Duration::from_secs(3);
 const REGISTRATION_WAIT: Duration = Duration::from_secs(30);
 const OFFLOAD_WAIT: Duration = Duration::from_secs(60);
 
@@ -41,9 +42,16 @@ pub struct Up {
     /// Continue branches that the safekeepers have lost from where the object store has them
     #[arg(long)]
     accept_loss: bool,
+    /// Makes this process one service's supervisor. Only `flint` itself gives this flag.
+    #[arg(long, hide = true, num_args = 3, value_names = ["SERVICE", "BIN", "PG_DIR"])]
+    supervise: Option<Vec<OsString>>,
 }
 
-pub async fn up(dir: &Path, Up { shape, accept_loss }: Up) -> anyhow::Result<()> {
+pub async fn up(dir: &Path, Up { shape, accept_loss, supervise }: Up) -> anyhow::Result<()> {
+    if let Some(words) = supervise {
+        return supervisor::run(dir, &words).await;
+    }
+    cluster::restarts_services()?;
     let install = Install::find()?;
     cluster::create_dir(dir)?;
     let _lock = lock(dir).await?;
@@ -128,23 +136,8 @@ async fn start(
     try_join_all(chosen.map(|service| cluster.ensure(goal, service, install))).await.map(drop)
 }
 
-/// A node can have been drained through the API, or by a command that was interrupted.
 async fn learn_drains(cluster: &mut Cluster) -> anyhow::Result<()> {
-    if cluster.with_role(Role::Controller).any(|it| it.is_running())
-        && let Ok(Ok(nodes)) = tokio::time::timeout(NODES_WAIT, cluster.api()?.nodes()).await
-    {
-        for node in nodes.iter().filter(|it| it.drain == Some(DrainState::Drained)) {
-            cluster.note_drained(node.name.as_str())?;
-        }
-        // A controller leaves the list. One that has never been started has no such file.
-        for own in cluster.with_role(Role::Controller).filter(|it| it.dir.join("standing").exists())
-        {
-            if !own.is_running() && nodes.iter().all(|it| it.name.as_str() != own.name) {
-                cluster.note_drained(&own.name)?;
-            }
-        }
-    }
-    Ok(())
+    cluster.ask_for_drained().await?.iter().try_for_each(|name| cluster.note_drained(name))
 }
 
 async fn await_registrations(cluster: &Cluster) -> anyhow::Result<()> {
@@ -176,6 +169,8 @@ pub async fn note_drained(dir: &Path, name: &Name) -> anyhow::Result<()> {
 /// Each service is ready before the next is stopped, so that a quorum is never lost.
 pub async fn restart(dir: &Path) -> anyhow::Result<()> {
     let cluster = Cluster::load(dir)?;
+    // A bad value is reported before anything has been stopped.
+    cluster::restarts_services()?;
     let _lock = lock(dir).await?;
     let (install, mut services) = (Install::find()?.for_postgres_user(dir)?, cluster.services());
     for service in &services {

@@ -7,20 +7,21 @@ use std::io::{Read, Seek, SeekFrom};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use flint_client::{ClientError, Server};
 use flint_host::DirLock;
 use flint_host::process::{Process, Signal, detach};
+use tokio::process::Child;
 
 use crate::output::progress;
 
 const READY_WAIT: Duration = Duration::from_secs(120);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
-const STOP_WAIT: Duration = Duration::from_secs(30);
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+pub const STOP_WAIT: Duration = Duration::from_secs(30);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A longer log is moved aside when its service starts.
 const LOG_BYTES_MAX: u64 = 64 << 20;
 const LOG_TAIL_BYTES: u64 = 8192;
@@ -89,6 +90,8 @@ pub struct Service {
     pub name: String,
     pub dir: PathBuf,
     pub log: PathBuf,
+    /// The folder that its supervisor locks, if it has one.
+    pub supervisor_dir: PathBuf,
     pub ports: Ports,
 }
 
@@ -99,7 +102,8 @@ impl Service {
             _ => format!("{role}-{number}"),
         };
         let (dir, log) = (root.join(&name), root.join(format!("logs/{name}.log")));
-        Service { role, number, name, dir, log, ports: ports.clone() }
+        let supervisor_dir = root.join("supervisors").join(&name);
+        Service { role, number, name, dir, log, supervisor_dir, ports: ports.clone() }
     }
 
     pub fn address(&self, port: &str) -> SocketAddr {
@@ -130,12 +134,12 @@ impl Service {
 
     /// Runs `command` if the service is not running, and returns at the goal. A process that
     /// is dying keeps its lock for a moment but is never ready, so it is waited for and then
-    /// replaced.
+    /// replaced. The command may be a supervisor, which until then exits as its service does.
     pub async fn ensure(
         &self,
         goal: Goal,
         server: &Server,
-        mut command: Command,
+        command: impl Fn() -> Command,
     ) -> anyhow::Result<()> {
         let deadline = Instant::now() + READY_WAIT;
         let mut child = None;
@@ -146,7 +150,7 @@ impl Service {
         {
             if self.pid()?.is_none() {
                 match &mut child {
-                    None => child = self.start(&mut command).await?,
+                    None => child = self.start(command()).await?,
                     Some(child) => match child.try_wait()? {
                         // It has found that it was drained.
                         Some(status) if status.success() && self.role == Role::Controller => break,
@@ -166,7 +170,12 @@ impl Service {
     }
 
     /// Returns `None` if it turns out that an `up` that was killed has just started the service.
-    async fn start(&self, command: &mut Command) -> anyhow::Result<Option<Child>> {
+    async fn start(&self, command: Command) -> anyhow::Result<Option<Child>> {
+        // It may be waiting to start the service. One that it has just started is replaced, so
+        // that no service is left without a supervisor.
+        if DirLock::holder(&self.supervisor_dir)?.is_some() {
+            self.stop().await?;
+        }
         for port in self.ports.keys().filter(|port| *port != SHARED_PORT) {
             let free = flint_service::http::wait_until_free(self.address(port)).await;
             if self.pid()?.is_some() {
@@ -175,6 +184,11 @@ impl Service {
             free.with_context(|| format!("{} needs its {port} port", self.name))?;
         }
         progress(format_args!("starting {}", self.name));
+        self.spawn(command, Stdio::piped()).map(Some)
+    }
+
+    /// Runs the service or its supervisor, in a session of its own and with the service's log.
+    pub fn spawn(&self, mut command: Command, input: Stdio) -> anyhow::Result<Child> {
         if matches!(self.role, Role::Controller | Role::Agent) {
             create_passable_dir(&self.dir)?;
         }
@@ -188,16 +202,21 @@ impl Service {
 
         let passed_on = env::vars_os().filter(|(name, _)| self.role.gets(&name.to_string_lossy()));
         command.current_dir("/").env_clear().envs(passed_on);
-        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
-        let child = detach(command).spawn();
-        child.map(Some).with_context(|| format!("cannot run {}", command.get_program().display()))
+        detach(command.stdin(input).stdout(log.try_clone()?).stderr(log));
+        let program = command.get_program().display().to_string();
+        let child = tokio::process::Command::from(command).spawn();
+        child.with_context(|| format!("cannot run {program}"))
     }
 
     pub async fn stop(&self) -> anyhow::Result<()> {
         let name = &self.name;
+        let steps = [(Signal::SIGTERM, STOP_WAIT), (Signal::SIGKILL, STOP_WAIT)];
+        // The supervisor goes first, or it would start a service that has to be killed again.
+        if let Some(supervisor) = DirLock::holder(&self.supervisor_dir)?.and_then(Process::find) {
+            ensure!(supervisor.stop(&steps).await.is_some(), "{name}'s supervisor does not stop");
+        }
         if let Some(process) = self.pid()?.and_then(Process::find) {
             progress(format_args!("stopping {name}"));
-            let steps = [(Signal::SIGTERM, STOP_WAIT), (Signal::SIGKILL, STOP_WAIT)];
             if process.stop(&steps).await == Some(Signal::SIGKILL) {
                 progress(format_args!("{name} did not stop in {STOP_WAIT:?}, and was killed"));
             }
