@@ -1,4 +1,5 @@
-# Run "make image" first. docs/operating.md explains this file, and .env.example has its settings.
+# Build the image first, with "make image" or in a package with "docker build --tag flint .".
+# docs/operating.md explains this file, and .env.example has its settings.
 x-health: &health
   test: flint health 127.0.0.1:7000
   interval: 2s
@@ -72,9 +73,12 @@ x-safekeeper: &safekeeper
     FLINT_LISTEN_RAFT: 0.0.0.0:7103
     FLINT_MEMBER: 1=safekeeper-1:7103,2=safekeeper-2:7103,3=safekeeper-3:7103
 
-# Its disk is only a cache, so its volume has no name. It stops before storage does.
+# It stops before storage does.
 x-compute: &compute
   <<: *service
+  # Its disk is only a cache, which no other host may share. So /data is in the container's own
+  # layer, and goes when the container does. The programs there belong to root.
+  read_only: false
   command: flint-agent --listen-sql 0.0.0.0 --stop-computes
   # Docker's profiles forbid the namespaces of a sandbox. The container still has no capability, and
   # each sandbox has a seccomp filter of its own.
@@ -87,7 +91,7 @@ x-compute: &compute
     FLINT_SANDBOX_SHARE:
     FLINT_TRUSTED_TENANTS:
     FLINT_ALLOW_OUTBOUND:
-  volumes: [/data, "agent-secrets:/secrets"]
+  volumes: ["agent-secrets:/secrets"]
   shm_size: 1g
   depends_on: [safekeeper-1, safekeeper-2, safekeeper-3, pageserver]
 

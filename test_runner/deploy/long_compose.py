@@ -15,7 +15,7 @@ from fixtures.flint import Routed
 from fixtures.hostile import Superuser, listeners
 from fixtures.hosts import Namespace
 from fixtures.http import request
-from fixtures.images import output, succeeds
+from fixtures.images import output
 from fixtures.logs import assert_no_surprises
 from fixtures.paths import ROOT
 from fixtures.ports import free_port
@@ -27,12 +27,9 @@ pytestmark = pytest.mark.timeout(1800)
 class Compose:
     def __init__(self, folder, image):
         self.folder, self.port = folder, free_port()
-        self.program = (
-            ["docker", "compose"]
-            if succeeds("docker", "compose", "version")
-            else ["docker-compose"]
-        )
-        self.program += ["--project-name", f"flint{secrets.token_hex(4)}"]
+        self.program = [ROOT / "scripts/docker-compose", "-p", f"flint{secrets.token_hex(4)}"]
+        assert int(output(*self.program, "version", "--short").lstrip("v").split(".")[0]) >= 2
+        self.volumes_seen = set()
         shutil.copy(ROOT / "docker-compose.yml", folder)
         self.configure(FLINT_IMAGE=image, FLINT_API_PORT=self.port, FLINT_SQL_PORT=free_port())
 
@@ -58,12 +55,25 @@ class Compose:
             "health",
             300,
         )
+        self.check_volumes()
         self.controller = self("ps", "-q", "controller")
         wait_until(
             lambda: {it["state"] for it in self.flint("endpoint", "list")} == {"running"},
             "endpoints",
             120,
         )
+
+    def volumes(self):
+        """The volumes that the Compose file names, as far as they exist."""
+        label = f"label=com.docker.compose.project={self.program[-1]}"
+        return set(output("docker", "volume", "ls", "-q", "--filter", label).split())
+
+    def check_volumes(self):
+        """Fails if a container has ever had an anonymous volume, which `down` would leave."""
+        mounts = [mount for it in self.containers() for mount in it["Mounts"]]
+        self.volumes_seen |= {it["Name"] for it in mounts if it["Type"] == "volume"}
+        assert all(it.startswith(f"{self.program[-1]}_") for it in self.volumes_seen)
+        assert self.volumes_seen == self.volumes()
 
     def inside(self, *command):
         return output("docker", "exec", self.controller, *command)
@@ -92,6 +102,7 @@ def compose(work_dir, image):
         project.check_logs()
     finally:
         project("down", "--volumes", "--timeout", 10)
+    assert not project.volumes_seen & set(output("docker", "volume", "ls", "-q").split())
 
 
 def test_compose_keeps_its_data_and_credentials(compose):
@@ -108,6 +119,7 @@ def test_compose_keeps_its_data_and_credentials(compose):
     published = [it for it in compose.containers() if it["HostConfig"]["PortBindings"]]
     services = {it["Config"]["Labels"]["com.docker.compose.service"] for it in published}
     assert services == {"controller", "router"}
+    assert "PostgreSQL" in compose.inside("cat", "/opt/flint/NOTICES")
     database = "create database english template template0 locale 'en_US.UTF-8'"
     compose.sql(url, database)
     # An import's copy of its source goes there.
@@ -130,6 +142,11 @@ def test_compose_keeps_its_data_and_credentials(compose):
     started = answer.json()
     extra = started["url"]
     assert len(hosts | {started["agent"]}) == 3
+    # Each host has a folder of its own, on a disk.
+    for host in hosts | {started["agent"]}:
+        assert output("docker", "exec", host, "stat", "-f", "-c%T", "/data") != "tmpfs"
+        assert len(output("docker", "exec", host, "ls", "/data/runs").split()) <= 1
+        assert output("docker", "exec", host, "find", "/opt/flint", "-writable") == ""
 
     compose("stop", "safekeeper-1")
     compose.sql(url, "insert into t values (0)")
@@ -137,6 +154,7 @@ def test_compose_keeps_its_data_and_credentials(compose):
 
     compose.check_logs()
     compose("down")
+    assert compose.volumes_seen == compose.volumes()
     compose.up("--scale", "compute=2")
     assert compose.inside("cat", "/data/api-token") == token
     assert compose.flint("endpoint", "url", "primary")["url"] == url
