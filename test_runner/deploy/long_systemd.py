@@ -21,8 +21,6 @@ PAGE = (ROOT / "docs/systemd.md").read_text()
 BLOCK = re.compile(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
 SERVICES = ["safekeeper", "pageserver", "agent", "router", "controller"]
 WRITES = '"$(flint branch url main --write)"'
-# What services log while those that they need are starting or have been killed
-AWAY = ["cannot (reach|connect)", "onnection refused"]
 
 
 def blocks(heading):
@@ -145,10 +143,10 @@ def check_secrets_are_hidden(machine):
         assert machine.sh("\n".join(tries)).split() == expected
 
 
-def check_logs(machine, work_dir, *allowed):
+def check_logs(machine, work_dir):
     log = work_dir / f"{machine.name}.log"
     log.write_text(machine.sh("journalctl --output cat --unit 'flint*'"))
-    assert_no_surprises([log], [*AWAY, *allowed])
+    assert_no_surprises([log])
     assert not re.search("timed out. Killing|Failed at step|Unknown (key|lvalue)", log.read_text())
 
 
@@ -157,16 +155,9 @@ def test_lintian_finds_nothing(deb):
     assert output("lintian", "--allow-root", "--fail-on=error,warning", deb) == ""
 
 
-@pytest.fixture(params=["container", "virtual machine"])
-def machine(request, network, deb):
-    """A container has this machine's version of cgroups, and the virtual machine has version 2."""
-    kind = Container if request.param == "container" else VirtualMachine
-    machine = network.add(kind, "flint1")
+def test_one_machine(network, deb, newer_deb, work_dir):
+    machine = network.add(Container, "flint1")
     machine.put(deb)
-    return machine
-
-
-def test_one_machine(machine, deb, newer_deb, work_dir):
     follow(blocks("## One machine"), machine)
     assert machine.sh("systemd-analyze verify /lib/systemd/system/flint* 2>&1") == ""
     await_ready(machine)
@@ -233,13 +224,9 @@ def test_one_machine(machine, deb, newer_deb, work_dir):
     check_logs(machine, work_dir)
 
 
-def test_an_agent_that_is_root_gives_each_tenant_a_user(network, deb, work_dir):
-    machine = network.add(Container, "flint1")
-    machine.put(deb)
-    follow(blocks("### Computes") + blocks("## One machine"), machine)
+def check_restart_and_reboot(machine):
     await_ready(machine)
     computes = postmasters(machine)
-    assert int(machine.sh(f"ps -o uid:12= {computes['primary']}")) >= 1_900_000_000
     machine.sh("systemctl restart flint-agent")
     await_ready(machine)
     assert postmasters(machine) == computes
@@ -248,7 +235,24 @@ def test_an_agent_that_is_root_gives_each_tenant_a_user(network, deb, work_dir):
     machine.reboot()
     await_ready(machine)
     assert sql(machine, "table kept") == "7"
+
+
+def test_an_agent_that_is_root_gives_each_tenant_a_user(network, deb, work_dir):
+    machine = network.add(Container, "flint1")
+    machine.put(deb)
+    follow(blocks("### Computes") + blocks("## One machine"), machine)
+    check_restart_and_reboot(machine)
+    assert int(machine.sh(f"ps -o uid:12= {postmasters(machine)['primary']}")) >= 1_900_000_000
     check_logs(machine, work_dir)
+
+
+def test_with_debians_kernel_and_cgroup_v2(network, deb):
+    """A container has the cgroups of this machine, which may be of version 1."""
+    machine = network.add(VirtualMachine, "flint1")
+    assert machine.sh("stat -f -c%T /sys/fs/cgroup") == "cgroup2fs"
+    machine.put(deb)
+    follow(blocks("## One machine"), machine)
+    check_restart_and_reboot(machine)
 
 
 def start_s3(network):
