@@ -88,7 +88,7 @@ def await_ready(machine, nodes=5):
         states = [it["state"] for it in status["endpoints"]]
         return sum(it["ready"] for it in status["services"]) == nodes and states == ["running"] * 2
 
-    wait_until(is_ready, "Flint to be ready", 300, despite=(AssertionError,))
+    wait_until(is_ready, "Flint to be ready", 600, despite=(AssertionError,))
 
 
 class Writer:
@@ -251,7 +251,11 @@ def test_with_debians_kernel_and_cgroup_v2(network, deb):
     machine = network.add(VirtualMachine, "flint1")
     assert machine.sh("stat -f -c%T /sys/fs/cgroup") == "cgroup2fs"
     machine.put(deb)
-    follow(blocks("## One machine"), machine)
+    *setup, first_query = blocks("## One machine")
+    follow(setup, machine)
+    # Under emulation, initdb alone can take longer than the page's `retry` waits.
+    await_ready(machine)
+    follow([first_query], machine)
     check_restart_and_reboot(machine)
 
 
