@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { localTime } from "./format.js";
 
-/** @typedef {{name: string, points: {x: number, y: ?number}[]}} Series */
+/** @typedef {{name: string, isLive: boolean, points: {x: number, y: ?number}[]}} Series */
 
 /** Samples come about five seconds apart, so a longer gap means that the endpoint did not run. */
 const GAP_MS_MAX = 20_000;
@@ -30,13 +30,13 @@ export function lineChart(options) {
   const lines = series
     .map((it, index) => ({ ...it, index, last: it.points.findLast(({ y }) => y !== null) }))
     .filter((it) => it.last);
-  const entry = ({ name, index, last }) =>
+  const entry = ({ name, index, last, isLive }) =>
     h(
       "li",
       { key: name, class: `series-${index}` },
       name,
       " ",
-      h("b", to - last.x > GAP_MS_MAX ? "–" : format(last.y)),
+      h("b", isLive && to - last.x <= GAP_MS_MAX ? format(last.y) : "–"),
     );
   const patched = (canvas) => draw(canvas, lines, options);
   return h(
@@ -78,7 +78,12 @@ function draw(canvas, lines, { format, from, to, axis }) {
 
   const datasets = lines.map(({ name, points, index }) => {
     const hex = style.getPropertyValue(`--series-${index}`).trim();
-    const look = { borderColor: hex, backgroundColor: `${hex}18`, borderWidth: 1.75, fill: true };
+    const look = {
+      borderColor: hex,
+      backgroundColor: `${hex}18`,
+      borderWidth: 1.75,
+      fill: lines.length === 1,
+    };
     return { label: name, data: points, pointRadius: points.length === 1 ? 2 : 0, ...look };
   });
   const step = TICK_STEPS_MS.find((it) => (to - from) / it <= TICKS_MAX) ?? TICK_STEPS_MS.at(-1);

@@ -23,7 +23,7 @@ const ROUTES = [
   [/^\/tokens$/, tokensView],
   [/^\/tenants\/([^/]+)(?:\/(events|settings))?$/, tenantView],
   [/^\/tenants\/([^/]+)\/branches\/([^/]+)(?:\/(logs|events|settings))?$/, branchView],
-  [/^\/api(?:\/([^/]+))?$/, referenceView],
+  [/^\/api(?:\/([^/]+))?(?:\/([^/]+))?$/, referenceView],
 ];
 
 /** @returns {import("./dom.js").Content} */

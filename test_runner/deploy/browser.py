@@ -18,9 +18,9 @@ OTHER_HOST = "console.test"
 _FIND = """
 const [selector, name, region] = arguments;
 const root = document.querySelector("dialog[open]") ?? document;
-const within = region ? root.querySelector(`[aria-label="${region}"]`) : root;
+const within = region ? `[aria-label="${region}"]` : "";
 const nameOf = (it) => it.ariaLabel ?? (it.labels?.[0] ?? it).textContent.trim();
-return [...(within?.querySelectorAll(selector) ?? [])].find((it) => nameOf(it) === name)"""
+return [...root.querySelectorAll(`${within} :is(${selector})`)].find((it) => nameOf(it) === name)"""
 _ROWS = """
 const rows = document.querySelectorAll(`section[aria-label="${arguments[0]}"] tbody tr`);
 return [...rows].map((row) => [...row.cells].map((cell) => cell.innerText.trim()))"""
@@ -126,7 +126,8 @@ class Console:
     def check_log(self):
         """Chromium logs every uncaught error, violation of the policy, and failed request."""
         lines = [entry["message"] for entry in self.driver.get_log("browser")]
-        assert [it for it in lines if not any(re.search(p, it) for p in self.allowed)] == []
+        surprises = [it for it in lines if not any(re.search(p, it) for p in self.allowed)]
+        assert not surprises, "\n".join(surprises)
 
 
 @contextlib.contextmanager

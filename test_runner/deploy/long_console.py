@@ -112,8 +112,11 @@ def make_a_branch_and_connect(console):
     console.click("Show Writes")
     assert password in console.text("[aria-label=Writes]")
 
+    console.click("Pooled")
+    console.click("Fresh reads")
+    console.await_text("-pooled%20-cflint.fresh_reads", "[aria-label=Reads]")
     console.driver.refresh()
-    console.await_text("psql '", "[aria-label=Writes]")
+    console.await_text("-pooled'", "[aria-label=Writes]")
     assert console.text("h1") == "staging"
 
 
@@ -174,13 +177,13 @@ def watch_the_load(console, cluster):
 
 
 def see_who_holds_back_vacuum(console, cluster):
+    primary = cluster.primary
     with snapshot(cluster.endpoint("main-replica-2")):
 
         def names_it():
-            cluster.primary.sql("select pg_current_xact_id()")
-            return "Held back by main-replica-2" in console.text(
-                '[aria-label="Vacuum and history"]'
-            )
+            primary.sql(*["select pg_current_xact_id()"] * 5)
+            said = console.text('[aria-label="Vacuum and history"]')
+            return re.search(r"Held back by main-replica-2, .* is [\d,]{3,} transactions old", said)
 
         wait_until(names_it, "the replica's hold on vacuum")
 
@@ -300,7 +303,7 @@ def read_the_api_reference(console, cluster):
     paths = cluster.http("controller", "GET", "/openapi.json")[1]["paths"]
     assert sorted(shown) == sorted((it.upper(), path) for path in paths for it in paths[path])
     console.click("Branches", "API")
-    console.await_text("from string or null\nThe parent branch. The default is main.")
+    console.await_text("from string or null\n\nThe parent branch. The default is main.")
 
     console.click("its licence")
     console.await_text("Permission is hereby granted")
@@ -358,7 +361,7 @@ def test_a_token_sees_only_the_actions_that_it_allows(cluster, console):
     console.click("Sign out")
 
     sign_in("team", "--tenant=default")
-    assert buttons("tenants/default/settings", "Limits") == {"Change"}
+    assert buttons("tenants/default/settings", "Limits") == {"Change", "New branch"}
     assert console.texts('[aria-label="Change limits"]') == []
     assert buttons("tenants/default/branches/ci-1", "Reads") == of_branch
     console.click("Sign out")
@@ -387,7 +390,8 @@ def test_endpoints_and_branches_change_only_after_a_confirmation(cluster, consol
     console.submit("Start")
     console.click("reports")
     assert Routed(console.copy("URL")).value("select pg_is_in_recovery()")
-    console.await_text("index_hints_set", "dialog details dt")
+    console.click("Counters since its start")
+    console.await_text("index_hints_set", "dialog")
     console.click("Close")
 
     for action in "Stop", "Delete", "Promote":
@@ -406,6 +410,8 @@ def test_endpoints_and_branches_change_only_after_a_confirmation(cluster, consol
     console.click("Stop primary")
     console.submit("Stop")
     assert cluster.states()["primary"] == "stopped"
+    # A refresh can ask for what has just been deleted.
+    console.allow_log("primary/samples .* 404", "trial.* 404")
     console.click("Delete primary")
     console.submit("Delete")
     assert cluster.states() == {"reports": "running"}
@@ -419,9 +425,57 @@ def test_endpoints_and_branches_change_only_after_a_confirmation(cluster, consol
         console.await_text(refusal, "dialog [role=alert]")
     assert cluster.states()["trial"] == "running"
     cluster.run("branch", "delete", "child")
-    console.allow_log("trial.* 404")
     console.submit("Delete branch")
     wait_until(lambda: list(console.rows("Branches")) == ["main"], "the tree without it")
+
+
+def test_retention_suspension_tokens_and_the_end_of_a_tenant(cluster, console):
+    cluster.run("branch", "create", "old")
+    console.sign_in(cluster.api_token)
+    console.open("tenants/default/settings")
+    console.click("Change retention")
+    console.fill("History", "soon" + Keys.ENTER)
+    console.await_text("is not a duration", "dialog [role=alert]")
+    console.fill("History", "1s")
+    console.submit("Apply")
+    console.open(MAIN)
+
+    def names_the_holder():
+        cluster.primary.sql("create table t ()", "drop table t")
+        assert cluster.http("pageserver-1", "POST", "/v1/upload")[0] == 204
+        return "branch old" in console.rows("Vacuum and history")
+
+    wait_until(names_the_holder, "the child branch's hold on history")
+
+    console.click("Settings")
+    console.click("Change scale to zero")
+    console.fill("Suspend after being idle for", "2s")
+    console.submit("Apply")
+    console.click("Events", "Branch")
+    console.await_text("suspension", "[aria-label=Events]")
+    cluster.routed("--write").sql("select 1")
+    console.await_text("wake", "[aria-label=Events]")
+
+    def status_with(token):
+        return cluster.http("controller", "GET", "/v1/caller", token=token)[0]
+
+    old = cluster.run("token", "create", "ci", "--tenant=default").stdout.strip()
+    console.click("Tokens")
+    console.click("Replace secret ci")
+    console.submit("Replace secret")
+    new = console.copy("Secret")
+    assert (status_with(old), status_with(new)) == (401, 200)
+    console.click("Close")
+    console.click("Delete ci")
+    console.submit("Delete")
+    assert status_with(new) == 401
+
+    console.allow_log("tenants/default .* 404")
+    console.open("tenants/default/settings")
+    console.click("Delete tenant")
+    console.fill("Type default to confirm", "default")
+    console.submit("Delete tenant")
+    console.await_text("There are no tenants yet.")
 
 
 def test_long_lists_are_paged_and_a_refresh_disturbs_nothing(cluster, console):
@@ -443,7 +497,7 @@ def test_long_lists_are_paged_and_a_refresh_disturbs_nothing(cluster, console):
     wait_until(lambda: "sales" in console.rows("Branches"), "a refresh")
     console.press("a")
     assert list(console.rows("Branches")) == ["sales"]
-    assert len(console.requests("/usage")) == 1
+    assert len(console.requests("default/usage")) == 1
 
     cluster.primary.sql("do $$ begin for k in 1..200 loop raise log 'line %', k; end loop; end $$")
     console.open(f"{MAIN}/logs?follow=true")
@@ -477,6 +531,7 @@ def test_an_outage_is_shown_and_ends_and_a_hidden_tab_asks_nothing(cluster, cons
     console.submit("Create branch")
     console.await_text("Branch patient is ready")
 
+    console.script("performance.clearResourceTimings()")
     # The page is hidden for as long as another tab takes to refresh three times.
     console.script(
         """window.changes = [];
@@ -491,5 +546,5 @@ def test_an_outage_is_shown_and_ends_and_a_hidden_tab_asks_nothing(cluster, cons
     console.driver.switch_to.window(first)
     wait_until(lambda: len(console.script("return changes")) == 2, "the page to be shown")
     hidden, shown = console.script("return changes")
-    wait_until(lambda: max(console.requests("/status")) > shown, "a refresh")
+    wait_until(lambda: max(console.requests("/status"), default=0) > shown, "a refresh")
     assert [it for it in console.requests() if hidden < it < shown] == []

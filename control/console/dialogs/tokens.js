@@ -25,7 +25,7 @@ export function newToken() {
         field("Tenant", "tenant", { required: true, pattern: ".*\\S.*", suggestions: tenants() }),
         field("Branches", "branches", { placeholder: "all", hint }),
       ],
-      checkbox("Read-only: it changes nothing, and gets no password or log", "read_only"),
+      checkbox("Read-only, without passwords or logs", "read_only"),
     ],
     submit: "Create token",
     run: async ({ name, tenant, branches, read_only }) => {

@@ -107,7 +107,7 @@ function events({ tenant, name }) {
  * @returns {Content}
  */
 function holdsCard({ history_start: start, held_by: holds }, endpoints) {
-  const hold = endpoints.find((it) => it.vacuum_held_by)?.vacuum_held_by;
+  const hold = endpoints.find((it) => it.vacuum_held_by?.transactions > 0)?.vacuum_held_by;
   const vacuum = hold
     ? [
         "Held back by ",

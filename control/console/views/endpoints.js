@@ -11,7 +11,7 @@ import {
   stopEndpoint,
 } from "../dialogs/endpoints.js";
 import { h } from "../dom.js";
-import { duration, number, sentence, size } from "../format.js";
+import { counted, duration, number, sentence, size } from "../format.js";
 import { endpointFault } from "../health.js";
 import { watch } from "../live.js";
 import { secret } from "../secret.js";
@@ -37,7 +37,7 @@ export function endpointsCard(branch, endpoints) {
   const { count, max } = branch.replicas;
   const kept = max
     ? `Flint keeps ${count} to ${max} replicas, by load`
-    : count > 0 && `Flint keeps ${count} running`;
+    : count > 0 && `Flint keeps ${counted(count, "replica")}`;
   const actions = [
     kept && h("span.quiet", kept),
     may().change && [

@@ -9,13 +9,13 @@ import { badge, card, empty, heading, loaded, table, time } from "../widgets.js"
 
 /** @typedef {import("../dom.js").Content} Content */
 
-const LEVELS = { failover: "bad", crash: "bad", limit: "warn", suspension: "idle" };
+const LEVELS = { failover: "bad", crash: "bad", limit: "warn", node: "warn", suspension: "idle" };
 const NONE = "Nothing has happened yet. Failovers, wakes, moves and the like appear here.";
 
 /** @returns {Content} */
 export function fleetEventsView() {
   return [
-    heading({ title: "Events", note: "What has happened to every tenant." }),
+    heading({ title: "Events", note: "What has happened to the tenants and the nodes." }),
     eventsCard("v1/events"),
   ];
 }

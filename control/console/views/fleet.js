@@ -109,7 +109,8 @@ function tenantTable(tenants, endpoints, problems) {
     ["History", (it) => duration(it.history_seconds)],
     ["Page servers", (it) => it.pageservers.join(", "), "quiet"],
   ];
-  return paged(rows, (page) => table(page, columns, "No tenant matches."));
+  const none = tenants.length > 0 ? "No tenant matches." : "There are no tenants yet.";
+  return paged(rows, (page) => table(page, columns, none));
 }
 
 /**

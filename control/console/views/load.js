@@ -68,9 +68,9 @@ export function loadCard(endpoints) {
   const first = Math.min(...times, to - SPAN_MS_MIN);
   const from = Math.max(first, to - RANGE_MINUTES.get(range) * 60_000);
   const chart = ({ key, ...options }) => {
-    const series = shown.map(({ name }, index) => {
+    const series = shown.map(({ name, state }, index) => {
       const points = samples[index].map((it) => ({ x: Date.parse(it.time), y: it[key] }));
-      return { name, points: points.filter(({ x }) => x >= from) };
+      return { name, isLive: state === "running", points: points.filter(({ x }) => x >= from) };
     });
     return lineChart({ whenEmpty: "There are no samples yet.", ...options, series, from, to });
   };
@@ -83,6 +83,7 @@ export function loadCard(endpoints) {
       select({ "aria-label": "Endpoints to chart", onchange }, options, chosen?.name ?? ""),
     switcher("Time range", "range", [...RANGE_MINUTES.keys()], range),
   ];
-  const error = answers.find((it) => it.error?.status)?.error;
+  // An outage has its banner, and an endpoint that was just deleted leaves with the next status.
+  const error = answers.find(({ error }) => error && ![0, 404].includes(error.status))?.error;
   return card("Load", actions, error && failure(error.message), h("div.charts", CHARTS.map(chart)));
 }

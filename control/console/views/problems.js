@@ -1,8 +1,8 @@
 // The list of what is unhealthy, which is on top of the fleet and of a tenant.
 
 import { h } from "../dom.js";
-import { sentence } from "../format.js";
-import { rank } from "../health.js";
+import { number, sentence } from "../format.js";
+
 import { badge, card, paged } from "../widgets.js";
 
 /** @typedef {import("../health.js").Problem} Problem */
@@ -37,7 +37,7 @@ export function problemsCard(problems) {
  */
 export function healthBadge(problems, endpoints) {
   const has = (state) => endpoints.some((it) => it.state === state);
-  if (rank(problems) < rank([])) return badge(problems[0].level, LABELS[problems[0].level]);
+  if (problems.length > 0) return badge(problems[0].level, LABELS[problems[0].level]);
   if (has("running")) return badge("good", "healthy");
   if (has("starting")) return badge("info", "starting");
   return badge("idle", has("suspended") ? "suspended" : "not running");
@@ -48,6 +48,7 @@ export function healthBadge(problems, endpoints) {
  * @returns {string} Such as "2 of 3"
  */
 export function runningShare(endpoints) {
+  if (endpoints.length === 0) return "–";
   const running = endpoints.filter((it) => it.state === "running").length;
-  return `${running.toLocaleString("en")} of ${endpoints.length.toLocaleString("en")}`;
+  return `${number(running)} of ${number(endpoints.length)}`;
 }

@@ -15,9 +15,10 @@ const DEPTH_MAX = 4;
 
 /**
  * @param {string} [tag] Without one, the page is the introduction
+ * @param {string} [id] Shows only this operation
  * @returns {Content}
  */
-export function referenceView(tag) {
+export function referenceView(tag, id) {
   const view = (api) => {
     const operations = Object.entries(api.paths).flatMap(([route, methods]) =>
       Object.entries(methods).map(([method, operation]) => ({ ...operation, route, method })),
@@ -26,7 +27,8 @@ export function referenceView(tag) {
     const links = [...groups.keys()]
       .sort()
       .map((it) => [sentence(`${it} `).trim(), path`#/api/${it}`]);
-    const page = groups.get(tag)?.map((it) => operationCard(it, api.components.schemas));
+    const shown = groups.get(tag)?.filter((it) => !id || it.operationId === id);
+    const page = shown?.map((it) => operationCard(it, api.components.schemas));
     return [
       tabs("API", [["Introduction", "#/api"], ...links]),
       h("div.stack", { key: tag }, page ?? introduction(api, operations)),
@@ -53,7 +55,10 @@ function introduction(api, operations) {
   ];
   const routeColumns = [
     ["Method", methodOf],
-    ["Path", (it) => h("a", { href: path`#/api/${it.tags[0]}` }, h("code", it.route))],
+    [
+      "Path",
+      (it) => h("a", { href: path`#/api/${it.tags[0]}/${it.operationId}` }, h("code", it.route)),
+    ],
     ["What it does", (it) => prose(it.summary), "prose"],
   ];
   return [
@@ -106,10 +111,10 @@ function operationCard(operation, schemas) {
     requestBody,
     responses,
   } = operation;
-  const body = (content = {}) =>
+  const body = (content = {}, isAnswer = false) =>
     Object.entries(content).map(([type, { schema }]) =>
       type === "application/json"
-        ? fieldList(fieldsOf(schema, schemas), schemas, 0)
+        ? fieldList(fieldsOf(schema, schemas), schemas, { isAnswer })
         : h("p", h("code", type)),
     );
   const answers = Object.entries(responses).filter(([status]) => status < "400");
@@ -123,7 +128,7 @@ function operationCard(operation, schemas) {
       "div.halves",
       h(
         "div",
-        fields.length > 0 && [h("h3", "Parameters"), fieldList(fields, schemas, 0)],
+        fields.length > 0 && [h("h3", "Parameters"), fieldList(fields, schemas)],
         requestBody && [h("h3", "Body"), body(requestBody.content)],
         h("h3", "Example"),
         example(operation),
@@ -133,7 +138,7 @@ function operationCard(operation, schemas) {
         answers.map(([status, it]) => [
           h("h3", `Answer ${status}`),
           h("p", prose(it.description)),
-          body(it.content),
+          body(it.content, true),
         ]),
       ),
     ),
@@ -232,17 +237,17 @@ function typeOf(schema, schemas) {
 /**
  * @param {{name: string, schema: any, required?: boolean, description?: string, place?: string}[]} fields
  * @param {Schemas} schemas
- * @param {number} depth
+ * @param {{isAnswer?: boolean, depth?: number}} [options]
  * @returns {Content}
  */
-function fieldList(fields, schemas, depth) {
+function fieldList(fields, schemas, { isAnswer = false, depth = 0 } = {}) {
   const item = ({ name, schema, required, description, place }) => {
-    const { maximum, description: ofSchema } = resolve(schema, schemas);
+    const { maximum, pattern, description: ofType } = resolve(schema, schemas);
     const notes = [
       typeOf(schema, schemas),
       maximum && `up to ${maximum}`,
       place,
-      required && "required",
+      required && !isAnswer && "required",
     ];
     const inner = depth < DEPTH_MAX ? fieldsOf(schema, schemas) : [];
     return h(
@@ -250,9 +255,22 @@ function fieldList(fields, schemas, depth) {
       h("code", name),
       " ",
       h("small", notes.filter(Boolean).join(", ")),
-      h("p", prose(description ?? ofSchema)),
+      // What a name may consist of would be repeated under half of all fields.
+      h(
+        "p",
+        prose(
+          description ??
+            schema.description ??
+            schema.oneOf?.find((it) => it.$ref)?.description ??
+            (pattern ? "" : ofType),
+        ),
+      ),
       inner.length > 0 &&
-        h("details", h("summary", `Fields of ${name}`), fieldList(inner, schemas, depth + 1)),
+        h(
+          "details",
+          h("summary", `Fields of ${name}`),
+          fieldList(inner, schemas, { isAnswer, depth: depth + 1 }),
+        ),
     );
   };
   return h("ul.fields", fields.map(item));

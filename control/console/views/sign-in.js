@@ -1,7 +1,7 @@
 // The form that takes a token.
 
 import { call } from "../api.js";
-import { field } from "../dialog.js";
+import { closeDialog, field } from "../dialog.js";
 import { h } from "../dom.js";
 import { render, switchSession } from "../live.js";
 import { session } from "../session.js";
@@ -18,6 +18,8 @@ async function signIn(event) {
     if (!/^[ -~]+$/.test(token)) throw new Error("that is not a token");
     const caller = await call("GET", "v1/caller", undefined, token);
     refusal = null;
+    // A dialog that was open when the last token ended may show what this one must not see.
+    closeDialog();
     switchSession({ token, caller });
     document.querySelector("h1").focus();
   } catch (error) {
