@@ -2,14 +2,17 @@
 
 const SIZE_UNITS = ["B", "kB", "MB", "GB", "TB"];
 const UNIT_SECONDS = { d: 86_400, h: 3600, m: 60, s: 1 };
+const SMALL = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const LARGE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+
+export const TIME_ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 /**
  * @param {number} value
  * @returns {string} Three digits, or all of a larger whole number
  */
 export function number(value) {
-  const digits = value < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 };
-  return value.toLocaleString("en", digits);
+  return (value < 100 ? SMALL : LARGE).format(value);
 }
 
 /**

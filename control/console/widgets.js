@@ -177,12 +177,14 @@ export function filterBox(label) {
 }
 
 /**
- * @param {string} text
- * @returns {boolean}
+ * @template Row
+ * @param {Row[]} rows
+ * @param {(row: Row) => string} [textOf]
+ * @returns {Row[]} Those with the filter's text in them
  */
-export function passesFilter(text) {
+export function filtered(rows, textOf = (row) => row.name) {
   const filter = address().params.filter?.trim().toLowerCase();
-  return !filter || text.toLowerCase().includes(filter);
+  return rows.filter((row) => !filter || textOf(row).toLowerCase().includes(filter));
 }
 
 /**

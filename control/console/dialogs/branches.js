@@ -4,7 +4,7 @@ import { branchLink } from "../address.js";
 import { call, path, refuseTakenName } from "../api.js";
 import { checkbox, choice, closeDialog, field, openDialog } from "../dialog.js";
 import { h } from "../dom.js";
-import { localTime } from "../format.js";
+import { localTime, TIME_ZONE } from "../format.js";
 import { watchList } from "../live.js";
 import { session } from "../session.js";
 import { urlRow, watchUrls } from "../views/connect.js";
@@ -60,7 +60,6 @@ export function restore(branch) {
  * @returns {Content}
  */
 function pointFields({ history_start: start }, values, now) {
-  const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
   const hint = ["The history begins ", time(start.time), ", at ", h("code", start.lsn), "."];
   return [
     choice("Go back to", "by", [
@@ -69,7 +68,7 @@ function pointFields({ history_start: start }, values, now) {
     ]),
     values.by === "lsn"
       ? field("LSN", "lsn", { required: true, placeholder: start.lsn, hint })
-      : field(`Time (${zone})`, "time", {
+      : field(`Time (${TIME_ZONE})`, "time", {
           type: "datetime-local",
           step: 1,
           required: true,

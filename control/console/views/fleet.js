@@ -13,10 +13,10 @@ import {
   button,
   card,
   filterBox,
+  filtered,
   heading,
   loaded,
   paged,
-  passesFilter,
   table,
   tile,
 } from "../widgets.js";
@@ -100,7 +100,7 @@ function tenantTable(tenants, endpoints, problems) {
     const groups = Map.groupBy(all, (it) => it.tenant);
     return (tenant) => groups.get(tenant.name) ?? [];
   });
-  const rows = tenants.filter((it) => passesFilter(it.name));
+  const rows = filtered(tenants);
   rows.sort((a, b) => rank(problemsOf(a)) - rank(problemsOf(b)));
   const columns = [
     ["Tenant", (it) => h("a", { href: tenantLink(it.name) }, it.name)],

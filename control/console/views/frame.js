@@ -2,6 +2,7 @@
 
 import { address } from "../address.js";
 import { h } from "../dom.js";
+import { TIME_ZONE } from "../format.js";
 import { outage, render, switchSession } from "../live.js";
 import { describeScope, session } from "../session.js";
 import { button, select, time } from "../widgets.js";
@@ -54,7 +55,7 @@ export function frame(main) {
     h("main", main),
     h(
       "footer.credits",
-      `Times are in ${Intl.DateTimeFormat().resolvedOptions().timeZone}. Charts are drawn by Chart.js, under `,
+      `Times are in ${TIME_ZONE}. Charts are drawn by Chart.js, under `,
       h("a", { href: "console/libraries/chart.js.copyright" }, "its licence"),
       ".",
     ),

@@ -5,16 +5,7 @@ import { path } from "../api.js";
 import { h } from "../dom.js";
 import { counted, number } from "../format.js";
 import { refresh, watch } from "../live.js";
-import {
-  button,
-  card,
-  empty,
-  filterBox,
-  loaded,
-  passesFilter,
-  select,
-  toggle,
-} from "../widgets.js";
+import { button, card, empty, filterBox, filtered, loaded, select, toggle } from "../widgets.js";
 
 /** @typedef {import("../dom.js").Content} Content */
 
@@ -65,7 +56,7 @@ function linesOf(name, log) {
     .trimEnd()
     .split("\n")
     .map((text, key) => ({ text, key }));
-  const lines = all.filter(({ text }) => passesFilter(text));
+  const lines = filtered(all, (it) => it.text);
   const line = ({ text, key }) => {
     const [severity, error] = text.match(SEVERITY) ?? [];
     return h("div", { key, class: severity && (error ? "bad" : "warn") }, text);

@@ -12,10 +12,10 @@ import {
   button,
   card,
   filterBox,
+  filtered,
   heading,
   loaded,
   paged,
-  passesFilter,
   table,
   tabs,
   time,
@@ -132,6 +132,6 @@ function branchTable(tenant, branches, endpoints, problems, usage) {
     usage && ["Stored", sizeOf("stored_bytes"), "number"],
     ["Begins at", (it) => time(it.origin.time), "quiet"],
   ];
-  const rows = inTreeOrder(branches.filter((it) => passesFilter(it.name)));
+  const rows = inTreeOrder(filtered(branches));
   return paged(rows, (page) => table(page, columns, "No branch matches."));
 }

@@ -4,16 +4,7 @@ import { deleteToken, newToken, replaceSecret } from "../dialogs/tokens.js";
 import { h } from "../dom.js";
 import { watchList } from "../live.js";
 import { describeScope, may } from "../session.js";
-import {
-  button,
-  card,
-  filterBox,
-  heading,
-  loaded,
-  paged,
-  passesFilter,
-  table,
-} from "../widgets.js";
+import { button, card, filterBox, filtered, heading, loaded, paged, table } from "../widgets.js";
 
 /** @returns {import("../dom.js").Content} */
 export function tokensView() {
@@ -30,7 +21,7 @@ export function tokensView() {
     changeFleet && ["", actions],
   ];
   const view = (tokens) => {
-    const rows = tokens.filter((it) => passesFilter(`${it.name} ${describeScope(it)}`));
+    const rows = filtered(tokens, (it) => `${it.name} ${describeScope(it)}`);
     const none = tokens.length > 0 ? "No token matches." : "There are no tokens yet.";
     return paged(rows, (page) => table(page, columns, none));
   };
