@@ -14,6 +14,7 @@ from selenium.webdriver import Keys
 
 from deploy.browser import OTHER_HOST, console_of
 from fixtures.flint import Routed
+from fixtures.history import await_collection, mark, up_with_quick_uploads
 from fixtures.limits import rows
 from fixtures.paths import PATCHED_PG
 from fixtures.postgres import snapshot
@@ -429,24 +430,25 @@ def test_endpoints_and_branches_change_only_after_a_confirmation(cluster, consol
     wait_until(lambda: list(console.rows("Branches")) == ["main"], "the tree without it")
 
 
-def test_retention_suspension_tokens_and_the_end_of_a_tenant(cluster, console):
+def test_a_shorter_history_shows_who_holds_it_back(flint, work_dir):
+    cluster = up_with_quick_uploads(flint)
     cluster.run("branch", "create", "old")
+    with console_of(cluster, work_dir) as console:
+        console.sign_in(cluster.api_token)
+        console.open("tenants/default/settings")
+        console.click("Change retention")
+        console.fill("History", "soon" + Keys.ENTER)
+        console.await_text("is not a duration", "dialog [role=alert]")
+        console.fill("History", "0s")
+        console.submit("Apply")
+        await_collection(cluster, mark(cluster.primary))
+        console.open(MAIN)
+        wait_until(lambda: "branch old" in console.rows("Vacuum and history"), "the child's hold")
+
+
+def test_suspension_tokens_and_the_end_of_a_tenant(cluster, console):
     console.sign_in(cluster.api_token)
-    console.open("tenants/default/settings")
-    console.click("Change retention")
-    console.fill("History", "soon" + Keys.ENTER)
-    console.await_text("is not a duration", "dialog [role=alert]")
-    console.fill("History", "1s")
-    console.submit("Apply")
     console.open(MAIN)
-
-    def names_the_holder():
-        cluster.primary.sql("create table t ()", "drop table t")
-        assert cluster.http("pageserver-1", "POST", "/v1/upload")[0] == 204
-        return "branch old" in console.rows("Vacuum and history")
-
-    wait_until(names_the_holder, "the child branch's hold on history")
-
     console.click("Settings")
     console.click("Change scale to zero")
     console.fill("Suspend after being idle for", "2s")
