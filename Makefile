@@ -51,8 +51,8 @@ test-upstream: ## Run upstream's suites on Flint, and import and export their da
 	FLINT_DIST=$(ASSERT_DIST) scripts/pytest -n 2 --dist worksteal -o python_files='long_*.py' \
 		test_runner/upstream $(ALSO_WITH_ASSERTIONS:%=test_runner/system/test_%.py) $(PYTEST_ARGS)
 
-test-deploy: build ## Test Compose, the package, the page in Chromium, and the API with schemathesis
-	@scripts/deps chromium chromium-driver debootstrap
+test-deploy: build ## Test Compose, systemd, the packages, monitoring, the console in Chromium, and the API
+	@scripts/deps chromium chromium-driver debootstrap jq prometheus
 	MORE_REQUIREMENTS=test_runner/deploy/requirements.txt \
 		scripts/pytest -o python_files='long_*.py' test_runner/deploy $(PYTEST_ARGS)
 

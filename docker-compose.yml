@@ -1,5 +1,5 @@
 # Build the image first, with "make image" or in a package with "docker build --tag flint .".
-# docs/operating.md explains this file, and .env.example has its settings.
+# docs/compose.md explains this file, and .env.example has its settings.
 x-health: &health
   test: flint health 127.0.0.1:7000
   interval: 2s

@@ -33,6 +33,21 @@ logged() {
     [ "$status" = 0 ] || { tail -n 40 "$log" >&2; die "'$*' failed; the full log is $log"; }
 }
 
+# conda_programs PACKAGE...: installs those from conda-forge once, and prints the folder with their bin/.
+conda_programs() (
+    local install
+    install=$CACHE/conda-$(sha256sum <<<"$*" | cut -c1-16)
+    [ -f "$install/complete" ] || lock conda
+    if [ ! -f "$install/complete" ]; then
+        command -v micromamba >/dev/null || die "micromamba is needed, to install $*"
+        say "installing $* from conda-forge"
+        rm -rf "$install"
+        logged "$install.log" micromamba create -y -p "$install" -c conda-forge "$@"
+        touch "$install/complete"
+    fi
+    echo "$install"
+)
+
 has_sha256() { [ -f "$1" ] && [ "$(sha256sum <"$1" | cut -d' ' -f1)" = "$2" ]; }
 
 # download_from_debian PATH FILE SHA256: PATH is below pool/main on one of apt's mirrors.

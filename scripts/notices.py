@@ -152,9 +152,8 @@ def crates() -> Iterator[Work]:
 
 
 def console_libraries() -> Iterator[Work]:
-    if (ROOT / "scripts/console-libraries").exists():
-        for file in sorted(Path(run("scripts/console-libraries").strip()).glob("*.copyright")):
-            yield Work(f"The console's library {file.stem}", {}, {file.name: read(file)})
+    for file in sorted(Path(run("scripts/console-libraries").strip()).glob("*.copyright")):
+        yield Work(f"The console's library {file.stem}", {}, {file.name: read(file)})
 
 
 def main(dist: Path, cache: Path) -> None:
