@@ -140,7 +140,8 @@ def console_of(cluster, work_dir, host="127.0.0.1"):
         "no-sandbox",
         "no-proxy-server",
         "lang=en-US",
-        "window-size=1360,1100",
+        "hide-scrollbars",
+        "window-size=1360,1220",
         f"user-data-dir={work_dir}/chromium",
         f"host-resolver-rules=MAP {OTHER_HOST} 127.0.0.1",
     ]:

@@ -15,6 +15,7 @@ from selenium.webdriver import Keys
 from deploy.browser import OTHER_HOST, console_of
 from fixtures.flint import Routed
 from fixtures.history import await_collection, mark, up_with_quick_uploads
+from fixtures.http import request
 from fixtures.limits import rows
 from fixtures.paths import PATCHED_PG
 from fixtures.postgres import snapshot
@@ -46,6 +47,7 @@ def test_a_users_day(flint, work_dir):
         see_who_holds_back_vacuum(console, cluster)
         restore_a_dropped_table(console, cluster)
         change_a_setting(console, cluster)
+        read_the_log(console, cluster)
         see_a_failover(console, cluster)
         work_with_a_tenants_token(console)
         make_a_branch_by_keyboard(console)
@@ -232,6 +234,15 @@ def change_a_setting(console, cluster):
     assert cluster.primary.value("show work_mem") == "48MB"
 
 
+def read_the_log(console, cluster):
+    cluster.primary.sql(f"do $$ begin raise log '{MARKUP}'; end $$")
+    console.click("Logs")
+    console.await_text("database system is ready", ".log")
+    console.fill("Filter lines", "log:  <IMG")
+    [line] = console.texts(".log *")
+    assert line.endswith(f"LOG:  {MARKUP}")
+
+
 def see_a_failover(console, cluster):
     cluster.allow_log("fenced", "has stayed away", "SIGQUIT", "immediate shutdown")
     console.click("default")
@@ -306,8 +317,9 @@ def read_the_api_reference(console, cluster):
     console.click("Branches", "API")
     console.await_text("from string or null\n\nThe parent branch. The default is main.")
 
-    console.click("its licence")
-    console.await_text("Permission is hereby granted")
+    licence = urlsplit(console.find("a", "its licence").get_property("href")).path
+    answer = request(cluster.address("controller"), "GET", licence)
+    assert b"Permission is hereby granted" in answer.body
 
 
 def test_log_lines_errors_and_names_stay_text(flint, shared, work_dir):
