@@ -17,10 +17,6 @@ EXPECTED_IN_LOGS = [
     # A new pod's name is not yet in DNS.
     "cannot register, and will keep trying",
     "waiting, because (the member with the lowest id|a member with an empty disk)",
-    # Pods are killed, and one is given a bad setting.
-    "has stayed away or unready",
-    "the service failed: Exited",
-    "it was stopped before the end",
 ]
 
 
@@ -59,4 +55,4 @@ def release(installed: Release, cluster: Cluster, history: History) -> Iterator[
     made = {(parts[a], parts[b], port) for a, b, port in cluster.connections() if b in parts}
     assert ("compute", "pageserver", 7421) in made
     assert not {it for it in made if not policies.allow(rules, *it)}
-    assert_no_surprises(history.log_files(), EXPECTED_IN_LOGS)
+    assert_no_surprises(history.log_files(), EXPECTED_IN_LOGS + installed.allowed)

@@ -126,7 +126,7 @@ def test_two_tenants_cannot_reach_each_other(release, neighbour, work_dir):
             outcomes = attacker.attack(theirs, victim["pid"], agent, port)
         assert outcomes == dict.fromkeys(outcomes, False)
         addresses = {name: it["status"]["podIP"] for name, it in release.pods().items()}
-        replica = release.endpoint("replica")
+        replica = release.flint("endpoint", "url", release.endpoint("replica")["name"])
         assert attacker.reaches("tcp", addresses["flint-pageserver-0"], 7421)
         for address, port in (
             (addresses[victim["agent"]], urlsplit(victim["url"]).port),
@@ -142,6 +142,7 @@ def test_two_tenants_cannot_reach_each_other(release, neighbour, work_dir):
 
 def test_a_tenant_without_a_limit_cannot_fill_its_pods_memory(release, neighbour):
     """On cgroup v2, the kernel's first kill would take every process of the pod."""
+    release.allowed += [r"other/db-\d(: the agent killed| exited unexpectedly)"]
     host = release.endpoint("primary")["agent"]
     group = cgroup_of(release.processes(host)[0], "memory")
     assert (group / "memory.limit_in_bytes").read_text() == f"{1 << 30}\n"

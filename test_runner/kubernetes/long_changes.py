@@ -33,7 +33,7 @@ def test_an_evicted_compute_pod_first_moves_its_primary(release, cluster):
         release.settle()
     assert release.endpoint("primary")["agent"] != host
     moved = [it["endpoint"] for it in release.flint("events") if f"because {host}" in it["message"]]
-    assert len(moved) > 1 and moved[-1] == release.endpoint("primary")["name"]
+    assert len(moved) > 1 and moved[0] == release.endpoint("primary")["name"]
     for name in replicas:
         release.flint("endpoint", "delete", name)
     assert primary.sql("table scratch") == [(42,)]
@@ -42,6 +42,8 @@ def test_an_evicted_compute_pod_first_moves_its_primary(release, cluster):
 
 @pytest.mark.parametrize("way", ["deleted", "killed", "lost with its disk"])
 def test_each_kind_of_pod_goes_under_writes(release, cluster, way):
+    release.allowed += ["has stayed away or unready"]
+
     def victims():
         yield from release.pods("safekeeper")
         yield from release.pods("pageserver")
@@ -149,6 +151,7 @@ def test_an_upgrade_replaces_the_pods_in_order(release, history):
 
 
 def test_a_bad_upgrade_stops_at_the_first_pod_and_is_rolled_back(release, cluster):
+    release.allowed += ["the service failed: Exited", "it was stopped before the end"]
     before = release.uids()
     with Writers(release).writing() as writers:
         bad = "--set=safekeeper.env.FLINT_LOG_MEGABYTES=many,pageserver.env.FLINT_MEMORY_MB=much"

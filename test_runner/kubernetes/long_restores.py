@@ -20,8 +20,11 @@ def password(branch):
     return conninfo_to_dict(branch.url)["password"]
 
 
-def uninstall(cluster):
-    cluster.run("helm", "uninstall", "flint", "--wait", "--cascade=foreground", "--timeout=10m")
+def uninstall(release):
+    release.allowed += ["stops without a drain"]
+    release.cluster.run(
+        "helm", "uninstall", "flint", "--wait", "--cascade=foreground", "--timeout=10m"
+    )
 
 
 def test_an_install_goes_on_after_a_clean_stop(release, cluster):
@@ -30,7 +33,7 @@ def test_an_install_goes_on_after_a_clean_stop(release, cluster):
         cluster.kubectl("scale", f"sts/flint-{part}", "--replicas=0")
         selector = f"-l=app.kubernetes.io/component={part}"
         cluster.kubectl("wait", "pod", selector, "--for=delete", "--timeout=5m")
-    uninstall(cluster)
+    uninstall(release)
     release.helm("install")
     release.settle()
     assert release.branch("--write").sql("table stopped") == [(42,)]
@@ -72,10 +75,11 @@ def test_the_drill_and_a_restore_from_a_copy_of_the_busy_bucket(release, cluster
     finally:
         drill.down()
 
-    uninstall(cluster)
+    uninstall(release)
     cluster.kubectl("delete", "pvc", "--all")
     generated = "-l=app.kubernetes.io/name=flint", "--field-selector=metadata.name!=flint-keys"
     cluster.kubectl("delete", "secret", *generated)
+    release.allowed += ["the safekeepers have lost (the )?branch"]
     release.values["objectStore"]["url"] = f"s3://restore/data?endpoint={S3}"
     release.helm("install")
     with pytest.raises(AssertionError, match="accept-loss"):

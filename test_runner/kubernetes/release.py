@@ -28,6 +28,7 @@ PARTS = ("safekeeper", "pageserver", "compute", "router", "controller")
 class Release:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
+        self.allowed: list[str] = []
         small = {"requests": {"cpu": "10m", "memory": "64Mi"}}
         identity = {"roleArn": cluster.role_arn, "audience": "minio", "stsEndpoint": S3}
         url = f"s3://flint/data?endpoint={S3}"

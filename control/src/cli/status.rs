@@ -154,7 +154,7 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
         output::result(format_args!("The history of {tenant}/{branch} is held back by {holds}."))?;
     }
     let origin = report.api.trim_end_matches('/');
-    output::result(format_args!("The page and the API are at {origin}/"))
+    output::result(format_args!("The console and the API are at {origin}/"))
 }
 
 pub async fn logs(target: &Target, tenant: Name, name: Name) -> anyhow::Result<()> {

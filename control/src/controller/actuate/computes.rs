@@ -21,6 +21,8 @@ use crate::plan::endpoint::{
 use crate::plan::placement;
 use crate::store::Store;
 
+/// The code of an error that says that no host could start the endpoint now.
+pub const BRANCH_LOST: &str = "branch_lost";
 const PORT_ATTEMPTS_MAX: usize = 20;
 const LOST_CHECK_WAIT: Duration = Duration::from_secs(1);
 
@@ -81,7 +83,8 @@ async fn refuse_if_lost(fleet: &Fleet, branch: BranchId) -> ApiResult<()> {
     match tokio::time::timeout(LOST_CHECK_WAIT, fleet.storage.branch_status(branch)).await {
         Ok(Ok(None)) => Err(ApiError::unavailable(
             "the safekeepers have lost the branch, and it is not back from the object store",
-        )),
+        )
+        .with_code(BRANCH_LOST)),
         _ => Ok(()),
     }
 }

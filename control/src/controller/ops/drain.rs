@@ -146,6 +146,8 @@ async fn move_away(fleet: &Fleet, key: &ComputeKey, name: &Name) -> ApiResult<()
         Err(error) if error.code == PORT_TAKEN => {
             computes::run_on_a_free_port(fleet, &mut moved, None).await.map(drop)
         }
+        // It starts on its new host once the branch has been restored.
+        Err(error) if error.code == computes::BRANCH_LOST => Ok(()),
         outcome => outcome,
     };
     if let Err(error) = outcome {
