@@ -37,7 +37,7 @@ image: build ## Build the package, and from it the Docker image for docker-compo
 	@scripts/package image
 
 test: build ## Run the Rust tests and pytest; PYTEST_ARGS chooses among the latter
-	@scripts/deps libpostgresql-jdbc-java postgresql-client prometheus \
+	@scripts/deps libpostgresql-jdbc-java postgresql-client \
 		$(if $(shell command -v node),,nodejs) $(if $(shell command -v javac),,default-jdk-headless)
 	scripts/cargo test --locked --workspace
 	scripts/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
@@ -52,7 +52,7 @@ test-upstream: ## Run upstream's suites on Flint, and import and export their da
 		test_runner/upstream $(ALSO_WITH_ASSERTIONS:%=test_runner/system/test_%.py) $(PYTEST_ARGS)
 
 test-deploy: build ## Test Compose, systemd, the packages, monitoring, the console in Chromium, and the API
-	@scripts/deps chromium chromium-driver debootstrap jq prometheus
+	@scripts/deps chromium chromium-driver debootstrap jq
 	MORE_REQUIREMENTS=test_runner/deploy/requirements.txt \
 		scripts/pytest -o python_files='long_*.py' test_runner/deploy $(PYTEST_ARGS)
 

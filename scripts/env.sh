@@ -48,6 +48,18 @@ conda_programs() (
     echo "$install"
 )
 
+# unpack_from_debian PACKAGE...: unpacks those once, into the cache's folder that has the first one's name.
+unpack_from_debian() (
+    local install=$CACHE/$1 package
+    lock "$1"
+    [ ! -f "$install/complete" ] || exit 0
+    say "unpacking $1"
+    rm -rf "$install" && mkdir "$install" && cd "$install"
+    logged "$install.log" apt-get -o APT::Sandbox::User="$(id -un)" download "$@"
+    for package in *.deb; do dpkg-deb --extract "$package" .; done
+    touch complete
+)
+
 has_sha256() { [ -f "$1" ] && [ "$(sha256sum <"$1" | cut -d' ' -f1)" = "$2" ]; }
 
 # download_from_debian PATH FILE SHA256: PATH is below pool/main on one of apt's mirrors.

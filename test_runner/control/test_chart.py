@@ -1,5 +1,6 @@
 """What the chart refuses, and that its objects hang together. `make test-kubernetes` runs it."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -13,6 +14,8 @@ LEAST = "image.repository=flint,objectStore.url=s3://bucket/prefix"
 
 @pytest.fixture(scope="module")
 def template():
+    if not shutil.which("micromamba"):
+        pytest.skip("Helm needs micromamba")
     helm = f"{output(ROOT / 'scripts/kubernetes', 'helm')}/bin/helm"
 
     def run(*settings, name="flint", file=""):
