@@ -134,7 +134,8 @@ impl Watched {
                 Some(bytes) => format!("its tenant reached its memory limit of {} MB", bytes >> 20),
                 None => "its host ran out of memory".to_owned(),
             };
-            limiter.note_kill(run, "the kernel killed a process of the compute", &cause);
+            limiter.remember_kill(run, &cause);
+            limiter.log_kill(run, "the kernel killed a process of the compute", &cause);
         }
     }
 }

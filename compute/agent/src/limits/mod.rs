@@ -270,14 +270,19 @@ impl Limiter {
 
     /// Kills a run, whose compute then restarts as after any crash. `cause` follows "because".
     fn kill(&self, run: &Confined, cause: &str) {
+        // Whoever sees the compute end must find the cause.
+        self.remember_kill(run, cause);
         self.kill_processes(run);
-        self.note_kill(run, "the agent killed the compute", cause);
+        self.log_kill(run, "the agent killed the compute", cause);
     }
 
-    /// Tells the operator and the tenant. So `cause` must not name another tenant.
-    fn note_kill(&self, run: &Confined, event: &str, cause: &str) {
-        tracing::warn!("{}: {event}, because {cause}", run.key);
+    /// The tenant can read `cause`, here and in its log, so that must not name another tenant.
+    fn remember_kill(&self, run: &Confined, cause: &str) {
         self.kills.lock().insert(run.key.clone(), (Instant::now(), cause.to_owned()));
+    }
+
+    fn log_kill(&self, run: &Confined, event: &str, cause: &str) {
+        tracing::warn!("{}: {event}, because {cause}", run.key);
         // On a full disk, the status still has the cause.
         log::append(&self.layout.log(&run.key), &format!("{event}, because {cause}")).ok();
     }
