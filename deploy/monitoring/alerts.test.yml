@@ -256,6 +256,12 @@ tests:
         values: 0x5
       - series: 'flint_compute_up{fleet="a", tenant="blog", endpoint="main", role="replica"}'
         values: 0x5
+      - series: 'flint_controller_endpoint_up{fleet="a", tenant="full", endpoint="main"}'
+        values: 0x5
+      - series: 'flint_compute_up{fleet="a", tenant="full", endpoint="main", role="primary"}'
+        values: 0x5
+      - series: 'flint_tenant_at_storage_limit{fleet="a", tenant="full"}'
+        values: 1x5
       # It is being suspended, so the controller no longer expects it to run.
       - series: 'flint_controller_endpoint_up{fleet="b", tenant="shop", endpoint="main"}'
         values: 1 stale

@@ -284,6 +284,8 @@ def test_other_lost_services_and_the_storage_limit(flint, watch):
     expect_alerts(prometheus)
     shop.sql("create table t as select repeat('x', 1000) from generate_series(1, 50000)")
     cluster.run("tenant", "set", "shop", "--storage=32MB")
+    unready = 'flint_controller_endpoint_up{tenant="shop"} offset 5s == 0'
+    wait_until(lambda: prometheus.query(unready), "the rules to see an unready primary")
     expect_alerts(prometheus, ("FlintTenantAtStorageLimit", "tenant shop"))
     cluster.run("tenant", "set", "shop", "--storage=none")
     expect_alerts(prometheus)

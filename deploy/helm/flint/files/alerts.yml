@@ -109,6 +109,7 @@ groups:
         expr: |
           max by (fleet, tenant, endpoint) (flint_controller_endpoint_up) == 0
           and on (fleet, tenant, endpoint) flint_compute_up{role="primary"}
+          unless on (fleet, tenant) flint_tenant_at_storage_limit == 1
         for: 3m
         labels: {severity: critical}
         annotations:
