@@ -59,6 +59,7 @@ def test_the_operator_opens_destinations_and_the_tenant_cannot(network, flint, w
         assert open_addresses("0.0.0.0/0") == [ELSEWHERE]
         assert open_addresses(f"{ELSEWHERE}:{port - 1}", f"localhost:{port}") == ["127.0.0.1"]
         # This keeps the agent from replacing the credential, which comes with every change.
+        flint.allow_log("cannot write its file flint_token")
         assert shell(session, "mkdir flint_token.draft")
         flint.run("tenant", "set", "default", "--allow-outbound=none", check=False)
         assert not superuser.reaches("tcp", "127.0.0.1", port)

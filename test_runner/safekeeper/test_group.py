@@ -118,13 +118,18 @@ def test_member_behind_the_kept_log_catches_up_by_snapshot(new_group, wal, other
     if wiped:
         shutil.rmtree(away.dir)
 
+    def log_files(member):
+        return [int(it.stem, 16) for it in (member.dir / "log").glob("*.log")]
+
+    # The first entry that it misses goes to the newest file, or to the next.
+    needed = {member: max(log_files(member)) + 1 for member in (leader, other)}
+
     # It misses a cut, a new branch, and the start of a record that is unfinished at the snapshot.
     branch.push(branch.new_primary()[1], wal.end)
     newer = Branch.create(group, other_wal)
     leader, pusher = newer.new_primary()
     pusher.push(other_wal.between(wal.start, wal.start + 2900000))
-    for member in (leader, other):
-        wait_until(lambda m=member: len(list((m.dir / "log").iterdir())) < 8, "a purge")
+    wait_until(lambda: all(min(log_files(it)) > needed[it] for it in needed), "a purge")
     away.start()
     assert "received a snapshot" in away.log.read_text()
 
