@@ -151,5 +151,5 @@ def test_a_tenant_without_a_limit_cannot_fill_its_pods_memory(release, neighbour
             hoard_memory(neighbour, 40)
         assert "oom_kill 0" in (group / "memory.oom_control").read_text()
         bystander.execute("create table still_here ()")
-    cause = release.endpoint("primary", "other")["error"]
+    cause = wait_until(lambda: release.endpoint("primary", "other")["error"], "its restart")
     assert "its host was short of memory" in cause
