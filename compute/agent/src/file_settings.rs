@@ -14,6 +14,7 @@ use futures_util::future::poll_fn;
 use nix::libc;
 use tokio::net::UnixStream;
 use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::types::Type;
 use tokio_postgres::{AsyncMessage, Client, NoTls};
 
 use crate::run::{Run, bounded};
@@ -107,8 +108,12 @@ async fn open_socket(run: &Run) -> std::io::Result<UnixStream> {
 /// Returns the settings whose values in the files cannot be applied, and those that a restart
 /// would change.
 async fn find_not_applied(client: Client, names: &[String]) -> anyhow::Result<[Vec<String>; 2]> {
-    let not_applied = client.query_one(NOT_APPLIED, &[&names]).await?.try_get(0)?;
-    let pending = client.query_one(PENDING_RESTART, &[&names, &not_applied]).await?.try_get(0)?;
+    // A prepared statement would be closed as the session ends, and Postgres would log a lost client.
+    let names = (&names as _, Type::TEXT_ARRAY);
+    let not_applied: Vec<String> =
+        client.query_typed_one(NOT_APPLIED, std::slice::from_ref(&names)).await?.try_get(0)?;
+    let both = [names, (&not_applied as _, Type::TEXT_ARRAY)];
+    let pending = client.query_typed_one(PENDING_RESTART, &both).await?.try_get(0)?;
     Ok([not_applied, pending])
 }
 
