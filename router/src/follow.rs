@@ -82,10 +82,13 @@ pub async fn follow_controller(router: Arc<Router>, name: Name) {
                     UNSAVED.notify_one();
                 }
                 CONTROLLER.renew(asked);
+                router.current_until.send_replace(asked + LEASE);
                 heard_at = asked;
                 error_log.note(anyhow::Ok(()));
             }
             Err(error) => {
+                // The controller's next run does not wait for a router that it has not heard from.
+                router.current_until.send_replace(asked);
                 if !error.is_transient() || heard_at.elapsed() > QUIET_TIME {
                     error_log.failed(error);
                 }

@@ -21,6 +21,7 @@ use crate::peer::{self, Peer, consume};
 use crate::session;
 use crate::shared::Router;
 use crate::startup::{self, Packet, Startup};
+use crate::table::Branch;
 use crate::wire::{Failure, Result, sqlstate};
 
 const STARTUP_WAIT: Duration = Duration::from_secs(5);
@@ -28,6 +29,7 @@ const TLS_HANDSHAKE: u8 = 0x16;
 
 /// The clients that have not named a branch, oldest first. Dropping an entry ends its client.
 type Strangers = Mutex<BTreeMap<u64, oneshot::Sender<()>>>;
+type Found = (Arc<Branch>, Destination);
 
 pub async fn listen(
     router: Arc<Router>,
@@ -52,13 +54,19 @@ pub async fn listen(
         tokio::spawn(async move {
             let _permit = permit;
             let shown = router.identity.as_ref().map(Identity::current);
+            let greeting = Box::pin(async {
+                let (mut client, address, mut startup) =
+                    greet(&router, shown.as_deref(), socket).await?;
+                let found = find_branch(&router, &mut client, &mut startup).await;
+                Some((client, address, (startup, found)))
+            });
             let greeted = tokio::select! {
-                greeted = Box::pin(greet(&router, shown.as_deref(), socket)) => greeted,
+                greeted = greeting => greeted,
                 _ = evicted => None,
             };
             strangers.lock().remove(&number);
-            let Some((mut client, address, startup)) = greeted else { return };
-            if let Err(failure) = serve(&router, &mut client, (address, shown), startup).await {
+            let Some((mut client, address, request)) = greeted else { return };
+            if let Err(failure) = serve(&router, &mut client, (address, shown), request).await {
                 tracing::debug!("the connection from {address} ends: {}", failure.text());
                 failure.put("FATAL", &mut client.output);
             }
@@ -140,27 +148,37 @@ async fn read_packet(client: &mut Peer) -> Result<Packet> {
     }
 }
 
-async fn serve(
-    router: &Arc<Router>,
-    client: &mut Peer,
-    (address, shown): (SocketAddr, Option<Arc<Pair>>),
-    mut startup: Startup,
-) -> Result<()> {
+async fn find_branch(router: &Router, client: &mut Peer, startup: &mut Startup) -> Result<Found> {
     if router.identity.is_some() && tls_of(client).is_none() {
         return Err(Failure::said(
             sqlstate::BAD_AUTHORIZATION,
             "this server needs TLS; use sslmode=require",
         ));
     }
-    let label = tls_of(client).and_then(|it| it.server_name()?.split('.').next());
-    let destination = startup.destination.take().or(label.map(Destination::parse));
-    let found = destination.and_then(|it| Some((router.table.lock().find(&it.key)?, it)));
-    let (branch, Destination { reads, is_pooled, .. }) = found.ok_or_else(|| {
+    let unknown = || {
         let advice = format!(
             "use the whole URL that `flint branch url` prints, with {OPTION} in its options"
         );
         Failure::said(sqlstate::REJECTED, format!("the connection names no branch; {advice}"))
-    })?;
+    };
+    let label = tls_of(client).and_then(|it| it.server_name()?.split('.').next());
+    let destination = startup.destination.take().or(label.map(Destination::parse));
+    let destination = destination.ok_or_else(unknown)?;
+    let find = || router.table.lock().find(&destination.key);
+    let branch = match find() {
+        Some(branch) => branch,
+        None => router.await_current_routes().await.and_then(|()| find().ok_or_else(unknown))?,
+    };
+    Ok((branch, destination))
+}
+
+async fn serve(
+    router: &Arc<Router>,
+    client: &mut Peer,
+    (address, shown): (SocketAddr, Option<Arc<Pair>>),
+    (mut startup, found): (Startup, Result<Found>),
+) -> Result<()> {
+    let (branch, Destination { reads, is_pooled, .. }) = found?;
     let _share = router.connections.take(&branch.tenant, 1)?;
     if reads {
         // A write must fail the same way whether a replica or the primary gets it.

@@ -24,7 +24,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flint_client::{Client, Controller, parse_origin};
@@ -33,6 +33,7 @@ use flint_proto::agent_api::Name;
 use flint_service::accept::Acceptor;
 use flint_service::{Shutdown, Token, tls};
 use tokio::net::{TcpSocket, UdpSocket};
+use tokio::sync::watch;
 
 use crate::dial::Dialer;
 use crate::quota::Quota;
@@ -121,6 +122,7 @@ async fn run(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
         dialer: Dialer::new(token.clone(), sql_tls.is_some(), sockets)?,
         token,
         table: table.into(),
+        current_until: watch::Sender::new(Instant::now()),
         is_listening: false.into(),
         cancels: Default::default(),
         connections: Quota::new(

@@ -41,6 +41,7 @@ impl<'a> Search<'a> {
 
     /// Returns the server to try next.
     pub async fn next(&mut self) -> Result<Claim> {
+        let mut has_current_routes = false;
         loop {
             if let Some(cause) = self.cause.as_ref().filter(|_| self.began.elapsed() > HOLD_MAX) {
                 WAITS.with_label_values(&["refused"]).observe(HOLD_MAX.as_secs_f64());
@@ -54,6 +55,11 @@ impl<'a> Search<'a> {
                 match self.branch.choose(self.who.reads, self.who.purpose != Purpose::Own) {
                     Ok(claim) if pause.is_zero() || !claim.0.is_suspect() => return Ok(claim),
                     Ok(_) => (None, pause),
+                    Err(Primary::Stopped) if !has_current_routes => {
+                        Box::pin(self.router.await_current_routes()).await?;
+                        has_current_routes = true;
+                        continue;
+                    }
                     Err(Primary::Stopped) => {
                         return Err(not_now(
                             "the branch has no primary; start one with `flint endpoint start`",

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -13,13 +14,17 @@ use flint_service::metrics::{self, Scrape, Timings};
 use flint_service::{ApiError, ApiResult, Token, tls};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 
 use crate::cancel::{self, Cancels};
 use crate::dial::Dialer;
-use crate::fence;
 use crate::quota::Quota;
 use crate::table::Table;
+use crate::wire::{Failure, Result, sqlstate};
+
+/// A controller restarts, or a standby takes over, in less time than this.
+const ROUTES_WAIT: Duration = Duration::from_secs(5);
 
 /// Anyone can send a cancel request, and each with an unknown key becomes a call to every router.
 static RELAYED_CANCELS: Semaphore = Semaphore::const_new(64);
@@ -41,6 +46,8 @@ pub struct Router {
     pub identity: Option<tls::Identity>,
     pub dialer: Dialer,
     pub table: Mutex<Table>,
+    /// Until then, the table has every change that the controller has acknowledged.
+    pub current_until: watch::Sender<Instant>,
     pub is_listening: AtomicBool,
     pub cancels: Cancels,
     pub connections: Arc<Quota>,
@@ -49,6 +56,18 @@ pub struct Router {
 }
 
 impl Router {
+    /// Old routes are good enough to serve a client, but not to turn one away: its branch or its
+    /// primary may be newer than they are.
+    pub async fn await_current_routes(&self) -> Result<()> {
+        let mut until = self.current_until.subscribe();
+        let waited = timeout(ROUTES_WAIT, until.wait_for(|it| Instant::now() < *it)).await;
+        waited.map(drop).map_err(|_| {
+            let text = "the router knows no server for the connection, and cannot reach the \
+                        controller to ask for one";
+            Failure::said(sqlstate::CANNOT_CONNECT_NOW, text)
+        })
+    }
+
     pub async fn cancel(&self, key: &[u8]) {
         if !self.cancels.cancel(&self.dialer, key).await
             && let Ok(_permit) = RELAYED_CANCELS.try_acquire()
@@ -87,7 +106,7 @@ impl Service for Router {
     }
 
     fn measure(&self, scrape: &mut Scrape) {
-        let is_current = fence::CONTROLLER.lasts(Default::default());
+        let is_current = Instant::now() < *self.current_until.borrow();
         scrape.flag(
             "flint_router_has_controller",
             "Whether its routes are current",

@@ -4,6 +4,7 @@ import socket
 import struct
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import parse_qs, urlsplit
 
@@ -14,6 +15,7 @@ from fixtures.computes import run, running
 from fixtures.flint import Routed
 from fixtures.paths import PATCHED_PG
 from fixtures.postgres import value
+from fixtures.processes import frozen
 from fixtures.wait import wait_until
 
 
@@ -156,6 +158,30 @@ def test_bad_startups_and_limits(flint):
 
         cluster.run("tenant", "delete", "other")
         assert "names no branch" in refusal(other)
+
+
+def test_a_restarted_router_turns_nobody_away_on_its_old_routes(cluster):
+    cluster.run("branch", "create", "known")
+    known, saved = cluster.routed("--write", branch="known"), cluster.dir / "router-1/routes.json"
+    wait_until(lambda: saved.read_text().count('"key"') == 2, "the file", despite=(OSError,))
+
+    def is_listening():
+        return cluster.http("router-1", "GET", "/health")[0] == 200
+
+    with ThreadPoolExecutor() as threads, ExitStack() as outage:
+        with cluster.restarted("router-1"):
+            cluster.start("known", "--primary", "--branch", "known")
+            cluster.fork("new")
+            branches = [known, cluster.routed("--write", branch="new")]
+            controller = cluster.process("controller")["pid"]
+            outage.enter_context(frozen(controller))
+        wait_until(is_listening, "the router", despite=(OSError,))
+        for text in threads.map(refusal, branches):
+            assert "cannot reach the controller" in text
+        answers = [threads.submit(it.value, "select 1") for it in branches]
+        wait_until(lambda: cluster.metric("router-1", "flint_router_connections"), "a client")
+        outage.close()
+        assert [it.result() for it in answers] == [1, 1]
 
 
 def test_router_and_compute_each_prove_themselves(cluster):
