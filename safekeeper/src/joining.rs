@@ -58,20 +58,24 @@ pub async fn join(member: &Member, founders: &BTreeSet<MemberId>) -> anyhow::Res
 }
 
 async fn ask_the_others(member: &Member, founders: &BTreeSet<MemberId>) -> LogStatus {
-    let (started, mut said, mut rosters) = (Instant::now(), None, None);
+    let (mut started, mut said, mut rosters) = (Instant::now(), None, None);
     loop {
         let obstacle = match try_to_join(member, founders, &mut rosters).await {
             Ok(floor) => return floor,
             Err(obstacle) => obstacle,
         };
         let text = format!("{obstacle:#}");
+        let is_news = member.obstacle.lock().replace(text.clone()).as_ref() != Some(&text);
+        if is_news && obstacle.downcast_ref() == Some(&Obstacle::MajorityLost) {
+            // A new group looks like that too, until its first entry has reached a second disk.
+            started = Instant::now();
+        }
         if started.elapsed() > QUIET_WAIT && said.replace(text.clone()).as_ref() != Some(&text) {
             match obstacle.downcast_ref() {
                 Some(Obstacle::NotAdded) => tracing::info!("waiting, because {text}"),
                 _ => tracing::warn!("waiting, because {text}"),
             }
         }
-        *member.obstacle.lock() = Some(text);
         sleep(POLL_INTERVAL).await;
     }
 }
