@@ -148,16 +148,19 @@ impl Settings {
             Part::Router => false,
             part => part.is_surplus(number, replicas_of(set).await?),
         };
+        if !is_leaving {
+            return Ok(false);
+        }
         let mut deadline = Instant::now() + PATIENCE;
         loop {
             let began = Instant::now();
-            let outcome = if is_leaving { self.call_drain(Method::POST).await } else { Ok(()) };
+            let outcome = self.call_drain(Method::POST).await;
             if began.elapsed() > PATIENCE / 3 {
                 deadline = Instant::now() + PATIENCE;
             }
             // Storage stays for as long as it may, since the others could lack a quorum without it.
             if outcome.is_ok() || self.part == Part::Compute && Instant::now() > deadline {
-                return outcome.map(|()| is_leaving);
+                return outcome.map(|()| true);
             }
             sleep(RETRY_PAUSE).await;
         }
