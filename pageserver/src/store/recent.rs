@@ -159,12 +159,16 @@ impl Generation {
         self.put(write)
     }
 
-    /// A mark that cannot be written costs only the later generations, and only after a crash.
+    fn mark_frozen(&self) -> Result<()> {
+        let mut write = WriteBatch::default();
+        write.put(FROZEN, []);
+        self.put(write)
+    }
+
+    /// A mark that cannot be written is left to the next flush.
     pub fn freeze(&self) {
         if !self.is_frozen.load(Relaxed) {
-            let mut write = WriteBatch::default();
-            write.put(FROZEN, []);
-            self.put(write).ok();
+            self.mark_frozen().ok();
             self.is_frozen.store(true, Relaxed);
         }
     }
@@ -207,6 +211,9 @@ impl Generation {
     }
 
     pub fn flush(&self, waits: bool) -> Result<()> {
+        if self.is_frozen.load(Relaxed) && self.db.get(FROZEN)?.is_none() {
+            self.mark_frozen()?;
+        }
         let mut options = FlushOptions::default();
         options.set_wait(waits);
         Ok(self.db.flush_opt(&options)?)

@@ -199,6 +199,19 @@ fn a_crash_keeps_no_generation_after_one_that_it_has_cut_short() {
 }
 
 #[test]
+fn a_flush_keeps_what_follows_a_generation_that_was_frozen_without_its_mark() {
+    let site = Site::new();
+    let store = site.open("a", &[(BRANCH, None)]);
+    append(&store, 1);
+    // That is all that a freeze does while RocksDB refuses writes.
+    store.snapshot().unwrap().generations[0].is_frozen.store(true, Relaxed);
+    append(&store, 2);
+    store.flush().unwrap();
+    drop(store);
+    assert_eq!(appended(&site.open("a", &[(BRANCH, None)])), [1, 2]);
+}
+
+#[test]
 fn a_server_reads_on_from_a_manifest_that_ends_inside_its_own_generation() {
     let site = Site::new();
     let [leader, follower] = ["a", "b"].map(|server| site.open(server, &[(BRANCH, None)]));
