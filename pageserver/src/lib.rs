@@ -239,6 +239,9 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<End> {
     }
     tasks.close();
     tasks.wait().await;
-    uploader.flush_all(Duration::ZERO).context("cannot flush the page store")?;
+    // Nothing is lost by a failure, and RocksDB remembers a full disk after the space is back.
+    if let Err(error) = uploader.flush_all(Duration::ZERO) {
+        tracing::warn!("the next start will ingest some WAL anew: {error:#}");
+    }
     served.map(|()| End::Stopped)
 }

@@ -1,7 +1,9 @@
 """A page server that runs out of space or of open files."""
 
 import contextlib
+import os
 import resource
+import signal
 from functools import partial
 
 import pytest
@@ -18,6 +20,7 @@ from fixtures.wait import parse_lsn, wait_until
 LOAD = """insert into big select string_agg(sha512(random()::text::bytea), '')
           from generate_series(1, 5000) k, generate_series(1, 28) part group by k"""
 OUTAGE = "and will keep trying"
+UNFLUSHED = "the next start will ingest some WAL anew"
 
 
 @pytest.mark.parametrize("way_out", ["drop table", "tenant delete"])
@@ -41,8 +44,9 @@ def test_a_tenant_outgrows_the_disk_and_its_space_comes_back(flint, way_out):
         assert cluster.start("replica").value("select count(*) from t") == 100000
 
 
-def test_a_disk_that_fills_while_the_object_store_is_away_loses_nothing(flint):
-    flint.allow_log("is full", OUTAGE, "starting again")
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_disk_that_fills_while_the_object_store_is_away_loses_nothing(flint, is_stopped):
+    flint.allow_log("is full", OUTAGE, "starting again", UNFLUSHED)
     with on_small_disk(flint, "pageserver-1", 600) as disk:
         cluster = flint.configure(memory_mb=64, reserve_megabytes=0).up()
         cluster.primary.sql("create table big (filler bytea)")
@@ -50,7 +54,11 @@ def test_a_disk_that_fills_while_the_object_store_is_away_loses_nothing(flint):
             cluster.primary.sql(*[LOAD] * 5)
             log = partial(cluster.service_log, "pageserver-1")
             wait_until(lambda: "No space left" in log(), "a failure")
-        cluster.primary.await_readiness()
+            if is_stopped:
+                os.kill(cluster.process("pageserver")["pid"], signal.SIGTERM)
+                wait_until(lambda: not cluster.processes("pageserver"), "the stop")
+                assert UNFLUSHED in log()
+        cluster.up().primary.await_readiness()
         assert cluster.start("replica").value("select count(*) from big") == 25000
 
 
