@@ -52,12 +52,15 @@ test-upstream: ## Run upstream's suites on Flint, and import and export their da
 		test_runner/upstream $(ALSO_WITH_ASSERTIONS:%=test_runner/system/test_%.py) $(PYTEST_ARGS)
 
 test-deploy: build ## Test Compose, systemd, the packages, monitoring, the console in Chromium, and the API
-	@scripts/deps chromium chromium-driver debootstrap jq
+	@scripts/deps chromium chromium-driver jq
 	MORE_REQUIREMENTS=test_runner/deploy/requirements.txt \
 		scripts/pytest -o python_files='long_*.py' test_runner/deploy $(PYTEST_ARGS)
 
 test-kubernetes: build ## Test the Helm chart on a real kubelet, with MinIO
-	@scripts/deps catatonit conntrack debootstrap iptables nftables
+	@scripts/deps catatonit conntrack iptables nftables
+	@# These download, which the tests cannot do in their own network.
+	scripts/base-image
+	scripts/kubernetes cluster
 	scripts/pytest -o python_files='long_*.py' test_runner/kubernetes $(PYTEST_ARGS)
 
 test-faults: build ## Run the fault tests that are too slow for "make test"
