@@ -58,7 +58,9 @@ def test_a_disk_that_fills_while_the_object_store_is_away_loses_nothing(flint, i
                 os.kill(cluster.process("pageserver")["pid"], signal.SIGTERM)
                 wait_until(lambda: not cluster.processes("pageserver"), "the stop")
                 assert UNFLUSHED in log()
-        cluster.up().primary.await_readiness()
+        if is_stopped:
+            cluster.up()
+        cluster.primary.await_readiness()
         assert cluster.start("replica").value("select count(*) from big") == 25000
 
 
