@@ -5,7 +5,7 @@ ALSO_WITH_ASSERTIONS := features primary_pages restart slots
 PREFIX ?= /usr/local
 
 .PHONY: build run stop package deb install image test test-long test-upstream test-deploy
-.PHONY: test-faults test-isolation test-load test-growth test-kubernetes
+.PHONY: test-faults test-isolation test-load test-growth test-kubernetes test-moving-in test-branches
 .PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
 .NOTPARALLEL:
 
@@ -75,6 +75,12 @@ test-load: build ## Run the tests that keep up a load for over a minute
 test-growth: build ## Run the tests of moves, drains, takeovers and rotation that are too slow for "make test", and the long simulations
 	FLINT_LONG=1 scripts/cargo test --locked --release -p flint-control -p flint-safekeeper simulation
 	scripts/pytest -o python_files='long_*.py' test_runner/growth $(PYTEST_ARGS)
+
+test-moving-in: build ## Test stock's extensions, imports and backup tools
+	scripts/pytest -o python_files='long_*.py' test_runner/moving_in $(PYTEST_ARGS)
+
+test-branches: build ## Run the tests of restores and deletions that are too slow for "make test"
+	scripts/pytest -o python_files='long_*.py' test_runner/branches $(PYTEST_ARGS)
 
 fuzz: deps ## Fuzz the WAL decoder and the protocols for ten minutes each
 	@scripts/fuzz
