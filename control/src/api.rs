@@ -12,6 +12,7 @@ use flint_proto::{BranchId, TenantId};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use crate::branch_name::BranchName;
 use crate::branch_pattern::BranchPattern;
 use crate::limits::Limits;
 
@@ -27,7 +28,7 @@ pub const PAGE_ITEMS_MAX: u32 = 1000;
 #[into_params(parameter_in = Query)]
 pub struct PageQuery {
     /// The value of `next` in the previous page
-    pub after: Option<Name>,
+    pub after: Option<String>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
     pub limit: Option<u32>,
 }
@@ -37,7 +38,7 @@ pub struct PageQuery {
 pub struct Page<T> {
     pub items: Vec<T>,
     /// Give this as `after` to get the next page. It is null on the last page.
-    pub next: Option<Name>,
+    pub next: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -116,10 +117,10 @@ pub struct Reconcile {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Branch {
-    pub name: Name,
+    pub name: BranchName,
     #[schema(value_type = String)]
     pub id: BranchId,
-    pub parent: Option<Name>,
+    pub parent: Option<BranchName>,
     /// The safekeepers that have its WAL. It has none until it gets a primary or a replica.
     pub safekeeper_group: Option<Name>,
     /// The point at which the branch leaves its parent, or at which the tenant begins
@@ -131,6 +132,11 @@ pub struct Branch {
     pub replicas: Replicas,
     /// After being idle for this long, the branch is suspended until a client connects
     pub suspend_after_seconds: Option<u32>,
+    /// When it is deleted with its endpoints, unless it is protected or has branches of its own
+    pub expires_at: Option<DateTime<Utc>>,
+    /// Whether it is protected against deletion and reset
+    #[serde(default)]
+    pub protected: bool,
     /// The Postgres settings of all the branch's endpoints
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,
@@ -146,11 +152,19 @@ pub struct ChangeBranch {
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<u32>, minimum = 1)]
     pub suspend_after_seconds: Option<Option<u32>>,
+    /// When the branch is deleted: a duration like `7d`, or a time with its zone. Null means never.
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub expires: Option<Option<String>>,
+    /// Protects the branch against deletion and reset. A token for some branches cannot lift that.
+    pub protected: Option<bool>,
 }
 
 /// Tells a null from a field that is left out.
-fn present<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Option<u32>>, D::Error> {
-    Option::deserialize(value).map(Some)
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    value: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(value).map(Some)
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -191,9 +205,35 @@ pub struct Hold {
 #[serde(default, deny_unknown_fields)]
 pub struct CreateBranch {
     /// The parent branch. The default is `main`.
-    pub from: Option<Name>,
+    pub from: Option<BranchName>,
     /// An LSN, a time with its zone, or one like `10m ago`. The default is the parent's end.
     pub at: Option<String>,
+    /// When the branch is deleted: a duration like `7d`, or a time with its zone. A branch that
+    /// exists gets this only if it has an expiry already.
+    pub expires: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct CreatedBranch {
+    #[serde(flatten)]
+    pub branch: Branch,
+    /// It is false if the branch existed already
+    pub is_new: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RenameBranch {
+    pub to: BranchName,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct DeleteBranch {
+    /// Also delete its endpoints, and all the branches below it with theirs
+    #[param(required = false)]
+    pub cascade: bool,
 }
 
 /// The replicas that the controller keeps running on a branch.
@@ -227,7 +267,7 @@ impl Replicas {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StartEndpoint {
-    pub branch: Option<Name>,
+    pub branch: Option<BranchName>,
     pub role: Option<Role>,
     /// This makes the endpoint a reader at an LSN, a time with its zone, or one like `10m ago`
     pub at: Option<String>,
@@ -269,7 +309,7 @@ pub enum EndpointState {
 pub struct Endpoint {
     pub tenant: Name,
     pub name: Name,
-    pub branch: Name,
+    pub branch: BranchName,
     pub role: Role,
     /// The LSN at which a reader stays
     #[schema(value_type = Option<String>)]
@@ -464,7 +504,7 @@ pub struct AuditEntry {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct HeldHistory {
     pub tenant: Name,
-    pub branch: Name,
+    pub branch: BranchName,
     pub held_by: Vec<Hold>,
 }
 

@@ -3,13 +3,12 @@
 use std::str::FromStr;
 
 use derive_more::Display;
-use flint_proto::agent_api::Name;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-const BYTES_MAX: usize = 63;
+use crate::branch_name::{BYTES_MAX, BranchName, is_allowed};
 
-/// A branch's whole name, in which `*` stands for any characters and `?` for one.
+/// A branch's whole name, in which `*` stands for any characters, slashes too, and `?` for one.
 #[derive(Debug, Display, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(try_from = "String")]
 #[schema(examples("ci-*"))]
@@ -21,7 +20,7 @@ impl BranchPattern {
         &self.0
     }
 
-    pub fn matches(&self, name: &Name) -> bool {
+    pub fn matches(&self, name: &BranchName) -> bool {
         glob::Pattern::new(&self.0).is_ok_and(|pattern| pattern.matches(name.as_str()))
     }
 }
@@ -30,7 +29,7 @@ impl TryFrom<String> for BranchPattern {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> anyhow::Result<BranchPattern> {
-        let is_plain = text.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_*?".contains(&it));
+        let is_plain = text.chars().all(|it| is_allowed(it) || "*?".contains(it));
         anyhow::ensure!(
             is_plain && (1..=BYTES_MAX).contains(&text.len()) && !text.contains("**"),
             "{text:?} is not a pattern; write a branch's name with * for any characters and ? for \
@@ -59,7 +58,8 @@ mod tests {
         };
         assert!(matches("ci-*", "ci-7") && matches("ci-*", "ci-") && matches("*-pr-?", "a-pr-1"));
         assert!(!matches("ci-*", "my-ci-7") && !matches("ci", "ci-7") && !matches("ci-*", "CI-7"));
-        for text in ["", "ci-.*", "a,b", "[ab]", "ci-%", "a**"] {
+        assert!(matches("pr/*", "pr/7/a.b") && matches("?]", "é]") && !matches("v1.*", "v1-2"));
+        for text in ["", "a b", "[ab]", "a\\b", "a**"] {
             assert!(text.parse::<BranchPattern>().is_err(), "{text}");
         }
     }

@@ -6,6 +6,8 @@ use flint_proto::agent_api::Name;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use crate::branch_name::BranchName;
+
 #[derive(Debug, Display, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[display(rename_all = "snake_case")]
@@ -26,6 +28,8 @@ pub enum EventKind {
     Upgrade,
     /// A tenant has reached or left its storage limit
     Limit,
+    /// A branch has been renamed or deleted, or its protection or its expiry has changed
+    Branch,
     /// An agent has stopped or begun to answer, or a node is drained
     Node,
 }
@@ -37,7 +41,7 @@ pub struct Event {
     pub time: DateTime<Utc>,
     /// It is null for an event of a node
     pub tenant: Option<Name>,
-    pub branch: Option<Name>,
+    pub branch: Option<BranchName>,
     pub endpoint: Option<Name>,
     pub kind: EventKind,
     /// A sentence that says what happened, and why
@@ -49,11 +53,11 @@ pub struct Event {
 #[into_params(parameter_in = Query)]
 pub struct EventQuery {
     /// The value of `next` in the previous page
-    pub after: Option<Name>,
+    pub after: Option<String>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
     pub limit: Option<u32>,
     /// Only the events of this branch and its endpoints
-    pub branch: Option<Name>,
+    pub branch: Option<BranchName>,
 }
 
 /// What an endpoint was doing at one moment. The rate and the ratio are since the sample before, and

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod backups;
+pub mod branch_name;
 pub mod branch_pattern;
 pub mod data_dir;
 pub mod duration;

@@ -1,6 +1,6 @@
 //! A point in a branch's history, as people, psql and `date` write it.
 
-use chrono::{DateTime, NaiveDate, NaiveDateTime, SecondsFormat, TimeDelta, Utc};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, SecondsFormat, TimeDelta, Utc};
 use flint_pg::Lsn;
 use flint_service::parse_duration;
 
@@ -50,6 +50,23 @@ impl Point {
         let length = TimeDelta::from_std(parse_duration(&text[..text.len() - "ago".len()])?).ok();
         let time = length.and_then(|length| now.checked_sub_signed(length));
         time.map(Point::Time).ok_or_else(|| format!("{text:?} is too long ago"))
+    }
+}
+
+/// Reads a time in the future: a duration from `now`, or a time with its zone.
+pub fn parse_expiry(text: &str, now: DateTime<Utc>) -> Result<DateTime<Utc>, String> {
+    let time = parse_time(text).unwrap_or_else(|| {
+        let length = TimeDelta::from_std(parse_duration(text)?).ok();
+        let time = length.and_then(|it| now.checked_add_signed(it));
+        Ok(time.unwrap_or(DateTime::<Utc>::MAX_UTC))
+    });
+    match time {
+        Ok(time) if time <= now => Err(format!("the expiry {text:?} is not in the future")),
+        Ok(time) if time.year() > 9999 => Err(format!("the expiry {text:?} is too far away")),
+        Ok(time) => Ok(time),
+        Err(cause) => {
+            Err(format!("the expiry is wrong ({cause}); write it like 7d or {TIME_EXAMPLE}"))
+        }
     }
 }
 
@@ -129,6 +146,21 @@ mod tests {
             (parse("a/ff").unwrap(), parse("A/FF").unwrap()),
             ("A/FF".into(), "A/FF".into())
         );
+    }
+
+    #[test]
+    fn an_expiry_is_in_the_future() {
+        let parse = |text| parse_expiry(text, "2026-01-31T12:00:00Z".parse().unwrap());
+        assert_eq!(parse(" 1d").unwrap(), parse("2026-02-01 13:00+01").unwrap());
+        for (text, cause) in [
+            ("0s", "not in the future"),
+            ("2026-01-31 12:00+01", "not in the future"),
+            ("2026-02-01", "has no time zone"),
+            ("999999999y", "too far away"),
+            ("1h ago", "not a length of time"),
+        ] {
+            assert!(parse(text).unwrap_err().contains(cause), "{text}");
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ use flint_proto::agent_api::Name;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::branch_name::BranchName;
 use crate::limits::Limits;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -44,7 +45,7 @@ impl Sum for Figures {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct BranchUsage {
-    pub name: Name,
+    pub name: BranchName,
     #[serde(flatten)]
     pub figures: Figures,
 }

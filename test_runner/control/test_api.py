@@ -163,9 +163,10 @@ def test_lists_are_paged(cluster):
 
 def test_names_and_values_are_refused_or_stay_text(cluster):
     for name in ["a'b", 'a"b', "a/b", "..", "a.b", "<b>x</b>", "a b", "a\nb", "x" * 64]:
-        for path in "tenants/{}", "tenants/default/branches/{}", "tokens/{}", "nodes/{}":
+        for path in "tenants/{}", "tenants/default/endpoints/{}", "tokens/{}", "nodes/{}":
             route = "/v1/" + path.format(quote(name, ""))
-            status, error = cluster.http("controller", "PUT", route, {})
+            method = "DELETE" if "endpoints" in path else "PUT"
+            status, error = cluster.http("controller", method, route, {})
             assert status == 400 and "not a valid name" in error["message"], (name, path)
 
     text = """it's "<b>" \\' # \\"""

@@ -43,8 +43,7 @@ def test_every_command_has_json(flint, work_dir):
 
 def test_completion_offers_the_commands(flint):
     script = flint.run("completion", "bash").stdout
-    ask = (
-        'COMP_WORDS=(flint branch re); COMP_CWORD=2; _flint flint re branch; echo "${COMPREPLY[@]}"'
-    )
+    ask = "COMP_WORDS=(flint branch rep); COMP_CWORD=2; _flint flint rep branch; "
+    ask += 'echo "${COMPREPLY[@]}"'
     done = subprocess.run(["bash"], input=f"{script}\n{ask}", capture_output=True, text=True)
     assert done.stdout.split() == ["replicas"]

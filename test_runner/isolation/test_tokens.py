@@ -54,6 +54,7 @@ ROUTES = """
     GET     ~/branches/{branch}/export                  branch
     PUT     ~/branches/{branch}/replicas                branch
     PUT     ~/branches/{branch}/password                branch
+    POST    ~/branches/{branch}/rename                  branch
     POST    ~/branches/{branch}/upgrade                 branch
     POST    ~/branches/{branch}/roles                   branch
     POST    ~/branches/{branch}/databases               branch
@@ -142,7 +143,7 @@ def check_token_for_some_branches(cluster):
 
     assert "tenant default, branches ci-*" in cluster.run("token", "list").stdout
     assert "another scope" in cluster.error("token", "create", "ci", *DEFAULT)
-    assert "not a pattern" in cluster.error("token", "create", "x", *DEFAULT, "--branches=ci-.*")
+    assert "not a pattern" in cluster.error("token", "create", "x", *DEFAULT, "--branches=ci-[0-9]")
 
 
 def check_read_only_token(cluster):

@@ -145,7 +145,7 @@ def test_a_branch_copies_nothing_and_leaves_nothing(cluster):
     fill(cluster.primary, "t", 1000)
     wal = cluster.dir / "safekeeper-1/wal"
     made = cluster.json("branch", "create", "b")
-    assert cluster.json("branch", "create", "b") == made
+    assert cluster.json("branch", "create", "b") == {**made, "is_new": False}
     assert len(list(wal.iterdir())) == 1
 
     server = cluster.start("b", "--primary", "--branch", "b")

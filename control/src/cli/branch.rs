@@ -1,7 +1,12 @@
 //! `flint branch`
 
 use anyhow::ensure;
-use flint_control::api::{Branch, ChangeBranch, CreateBranch, Hold, MoveBranch, Replicas};
+use chrono::{DateTime, SecondsFormat, Utc};
+use clap::builder::BoolishValueParser;
+use flint_control::api::{
+    Branch, ChangeBranch, CreateBranch, DeleteBranch, Hold, MoveBranch, RenameBranch, Replicas,
+};
+use flint_control::branch_name::BranchName;
 use flint_control::duration;
 use flint_control::logins::Password;
 use flint_proto::agent_api::Name;
@@ -13,6 +18,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   flint branch create rescue --at '2026-01-31 14:30+01'
   flint endpoint start rescue-primary --branch rescue --primary
+  flint branch create feature/login-fix --expires 7d
   flint branch set main -c timezone=Europe/Berlin
   flint branch set rescue --suspend-after 5m
   flint branch replicas main 1 --max 8 -c shared_buffers=1GB
@@ -23,38 +29,54 @@ pub enum Command {
     /// Make a branch, which copies nothing and has no endpoint yet
     #[command(after_help = EXAMPLES)]
     Create {
-        name: Name,
+        name: BranchName,
         /// Its parent [default: main]
         #[arg(long, value_name = "BRANCH")]
-        from: Option<Name>,
+        from: Option<BranchName>,
         /// An LSN, a time with its zone, or one like "10m ago" [default: the parent's end]
         #[arg(long, value_name = "LSN|TIME")]
         at: Option<String>,
+        /// Delete it with its endpoints after a duration like 7d, or at a time with its zone
+        #[arg(long, value_name = "TIME")]
+        expires: Option<String>,
     },
     /// List the tenant's branches
     List,
-    /// Change the Postgres settings of a branch and all its endpoints, or when it is suspended
-    #[command(group = clap::ArgGroup::new("change").args(["settings", "suspend_after"]).required(true).multiple(true))]
+    /// Change the Postgres settings of a branch and all its endpoints, its protection, or when it is suspended or expires
+    #[command(group = clap::ArgGroup::new("change").args(["settings", "suspend_after", "expires", "protected"]).required(true).multiple(true))]
     Set {
-        name: Name,
+        name: BranchName,
         /// A Postgres setting; running endpoints reload, or restart in turn if they must
         #[arg(short = 'c', value_name = "SETTING=VALUE", value_parser = endpoint::setting)]
         settings: Vec<(String, String)>,
         /// Stop its servers once they have been idle for this long; a connection starts them again
         #[arg(long, value_name = "TIME|never", value_parser = idle_seconds)]
         suspend_after: Option<std::option::Option<u32>>,
+        /// Delete it with its endpoints after a duration like 7d, or at a time with its zone
+        #[arg(long, value_name = "TIME|never")]
+        expires: Option<String>,
+        /// Protect it against deletion, expiry and reset
+        #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+        protected: Option<bool>,
     },
+    /// Give a branch another name; its URLs and its endpoints stay as they are
+    Rename { old: BranchName, new: BranchName },
     /// Move a branch's WAL to another group of safekeepers, while it serves
     Move {
-        name: Name,
+        name: BranchName,
         #[arg(long, value_name = "GROUP")]
         to: Name,
     },
-    /// Delete a branch that has no endpoint and no branch of its own, for good
-    Delete { name: Name },
+    /// Delete a branch for good
+    Delete {
+        name: BranchName,
+        /// Also delete its endpoints, and all the branches below it with theirs
+        #[arg(long)]
+        cascade: bool,
+    },
     /// Keep this many replicas of a branch running, spread over the agents
     Replicas {
-        name: Name,
+        name: BranchName,
         count: u32,
         /// Let the number follow the load, from COUNT up to this
         #[arg(long, value_name = "N")]
@@ -68,7 +90,7 @@ pub enum Command {
     },
     /// Give a role a new password on a branch, and print it
     Password {
-        name: Name,
+        name: BranchName,
         /// The role [default: postgres]
         #[arg(long)]
         role: Option<String>,
@@ -80,8 +102,12 @@ pub enum Command {
     Url(logins::Url),
 }
 
+fn is_never(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case("never")
+}
+
 fn idle_seconds(text: &str) -> anyhow::Result<Option<u32>> {
-    if text.trim().eq_ignore_ascii_case("never") {
+    if is_never(text) {
         return Ok(None);
     }
     let seconds = flint_service::parse_duration(text).map_err(anyhow::Error::msg)?.as_secs();
@@ -91,26 +117,38 @@ fn idle_seconds(text: &str) -> anyhow::Result<Option<u32>> {
 
 pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Create { name, from, at } => {
-            let branch = api.create_branch(&name, &CreateBranch { from, at }).await?;
-            output::progress(
-                "any subscriptions that the branch has from its parent start disabled",
-            );
-            output::show(&branch, |one| print_table(std::slice::from_ref(one)))
+        Command::Create { name, from, at, expires } => {
+            let expires = expires.filter(|it| !is_never(it));
+            let created = api.create_branch(&name, &CreateBranch { from, at, expires }).await?;
+            output::progress(match created.is_new {
+                true => format!(
+                    "branch \"{name}\" is new; any subscriptions that it has from its parent start disabled"
+                ),
+                false => format!("branch \"{name}\" exists already, and keeps its data"),
+            });
+            output::show(&created, |it| print_table(std::slice::from_ref(&it.branch)))
         }
         Command::List => output::show(&api.branches().await?, |all| print_table(all)),
-        Command::Set { name, settings, suspend_after: suspend_after_seconds } => {
+        Command::Set {
+            name,
+            settings,
+            suspend_after: suspend_after_seconds,
+            expires,
+            protected,
+        } => {
             let settings = settings.into_iter().map(|(name, value)| (name, Some(value))).collect();
-            output::quietly(
-                &api.change_branch(&name, &ChangeBranch { settings, suspend_after_seconds })
-                    .await?,
-            )
+            let expires = expires.map(|text| Some(text).filter(|it| !is_never(it)));
+            let change = ChangeBranch { settings, suspend_after_seconds, expires, protected };
+            output::quietly(&api.change_branch(&name, &change).await?)
+        }
+        Command::Rename { old, new } => {
+            output::quietly(&api.rename_branch(&old, &RenameBranch { to: new }).await?)
         }
         Command::Move { name, to } => {
             output::quietly(&api.move_branch(&name, &MoveBranch { to }).await?)
         }
-        Command::Delete { name } => {
-            api.delete_branch(&name).await?;
+        Command::Delete { name, cascade } => {
+            api.delete_branch(&name, DeleteBranch { cascade }).await?;
             output::deleted(&name)
         }
         Command::Replicas { name, count, max, target_load, settings } => {
@@ -133,18 +171,26 @@ pub fn list_holds(holds: &[Hold]) -> String {
     each.collect::<Vec<_>>().join(", ")
 }
 
+fn in_seconds(time: DateTime<Utc>) -> String {
+    time.to_rfc3339_opts(SecondsFormat::Secs, true)
+}
+
 fn print_table(branches: &[Branch]) -> anyhow::Result<()> {
     let rows = branches.iter().map(|it| {
         [
             it.name.to_string(),
             output::or_dash(it.parent.as_ref()),
             it.origin.lsn.to_string(),
-            it.history_start.time.to_rfc3339_opts(chrono::SecondsFormat::Secs, true),
+            in_seconds(it.history_start.time),
             match it.replicas.max {
                 Some(max) => format!("{} to {max}", it.replicas.count),
                 None => it.replicas.count.to_string(),
             },
             it.suspend_after_seconds.map_or("never".into(), duration::format),
+            match it.protected {
+                true => "protected".into(),
+                false => it.expires_at.map_or("never".into(), in_seconds),
+            },
             list_holds(&it.held_by),
         ]
     });
@@ -155,6 +201,7 @@ fn print_table(branches: &[Branch]) -> anyhow::Result<()> {
         "HISTORY FROM",
         "REPLICAS KEPT",
         "SUSPEND AFTER",
+        "EXPIRES",
         "HELD BACK BY",
     ];
     output::table(header, rows)

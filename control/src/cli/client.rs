@@ -7,9 +7,11 @@ use bytes::Bytes;
 use flint_client::{Call, Chunks, ClientError, Server, TRANSFER_TIMEOUT};
 use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
-    Drain, Endpoint, ExportQuery, MoveBranch, MoveTenant, Node, PAGE_ITEMS_MAX, Page, PageQuery,
-    Reconcile, Replicas, Secret, StartEndpoint, Status, Tenant, Upgrade, UpgradeQuery,
+    CreatedBranch, DeleteBranch, Drain, Endpoint, ExportQuery, MoveBranch, MoveTenant, Node,
+    PAGE_ITEMS_MAX, Page, PageQuery, Reconcile, RenameBranch, Replicas, Secret, StartEndpoint,
+    Status, Tenant, Upgrade, UpgradeQuery,
 };
+use flint_control::branch_name::BranchName;
 use flint_control::events::Event;
 use flint_control::logins::{BranchUrls, CreateDatabase, CreateRole, Login, Password, UrlQuery};
 use flint_control::usage::Usage;
@@ -115,6 +117,10 @@ impl TenantApi {
         self.api.call(method, &format!("/tenants/{}{path}", self.name))
     }
 
+    fn on_branch(&self, method: Method, branch: &BranchName, path: &str) -> Call<()> {
+        self.call(method, &format!("/branches/{}{path}", branch.in_path()))
+    }
+
     pub fn create(&self) -> Call<Tenant> {
         self.call(Method::PUT, "").json_answer()
     }
@@ -152,8 +158,8 @@ impl TenantApi {
         self.call(Method::POST, "/move").json(request).json_answer()
     }
 
-    pub fn move_branch(&self, name: &Name, request: &MoveBranch) -> Call<Branch> {
-        self.call(Method::POST, &format!("/branches/{name}/move")).json(request).json_answer()
+    pub fn move_branch(&self, name: &BranchName, request: &MoveBranch) -> Call<Branch> {
+        self.on_branch(Method::POST, name, "/move").json(request).json_answer()
     }
 
     pub fn delete(&self) -> Call<()> {
@@ -164,48 +170,50 @@ impl TenantApi {
         all_pages(|| self.call(Method::GET, "/branches")).await
     }
 
-    pub fn create_branch(&self, name: &Name, origin: &CreateBranch) -> Call<Branch> {
-        self.call(Method::PUT, &format!("/branches/{name}")).json(origin).json_answer()
+    pub fn create_branch(&self, name: &BranchName, origin: &CreateBranch) -> Call<CreatedBranch> {
+        self.on_branch(Method::PUT, name, "").json(origin).json_answer()
     }
 
-    pub fn change_branch(&self, name: &Name, change: &ChangeBranch) -> Call<Branch> {
-        self.call(Method::PATCH, &format!("/branches/{name}")).json(change).json_answer()
+    pub fn change_branch(&self, name: &BranchName, change: &ChangeBranch) -> Call<Branch> {
+        self.on_branch(Method::PATCH, name, "").json(change).json_answer()
     }
 
-    pub fn delete_branch(&self, name: &Name) -> Call<()> {
-        self.call(Method::DELETE, &format!("/branches/{name}"))
+    pub fn rename_branch(&self, name: &BranchName, request: &RenameBranch) -> Call<Branch> {
+        self.on_branch(Method::POST, name, "/rename").json(request).json_answer()
     }
 
-    pub fn set_replicas(&self, branch: &Name, plan: &Replicas) -> Call<Replicas> {
-        self.call(Method::PUT, &format!("/branches/{branch}/replicas")).json(plan).json_answer()
+    pub fn delete_branch(&self, name: &BranchName, how: DeleteBranch) -> Call<()> {
+        self.on_branch(Method::DELETE, name, "").query(&how)
     }
 
-    pub fn upgrade(&self, branch: &Name, how: UpgradeQuery) -> Call<Upgrade> {
-        self.call(Method::POST, &format!("/branches/{branch}/upgrade")).query(&how).json_answer()
+    pub fn set_replicas(&self, branch: &BranchName, plan: &Replicas) -> Call<Replicas> {
+        self.on_branch(Method::PUT, branch, "/replicas").json(plan).json_answer()
     }
 
-    pub fn set_password(&self, branch: &Name, new: &Password) -> Call<Password> {
-        self.call(Method::PUT, &format!("/branches/{branch}/password")).json(new).json_answer()
+    pub fn upgrade(&self, branch: &BranchName, how: UpgradeQuery) -> Call<Upgrade> {
+        self.on_branch(Method::POST, branch, "/upgrade").query(&how).json_answer()
     }
 
-    pub fn create_role(&self, branch: &Name, role: &CreateRole) -> Call<Login> {
-        self.call(Method::POST, &format!("/branches/{branch}/roles")).json(role).json_answer()
+    pub fn set_password(&self, branch: &BranchName, new: &Password) -> Call<Password> {
+        self.on_branch(Method::PUT, branch, "/password").json(new).json_answer()
     }
 
-    pub fn create_database(&self, branch: &Name, database: &CreateDatabase) -> Call<Login> {
-        self.call(Method::POST, &format!("/branches/{branch}/databases"))
-            .json(database)
-            .json_answer()
+    pub fn create_role(&self, branch: &BranchName, role: &CreateRole) -> Call<Login> {
+        self.on_branch(Method::POST, branch, "/roles").json(role).json_answer()
     }
 
-    pub fn branch_urls(&self, branch: &Name, mut query: UrlQuery) -> Call<BranchUrls> {
+    pub fn create_database(&self, branch: &BranchName, database: &CreateDatabase) -> Call<Login> {
+        self.on_branch(Method::POST, branch, "/databases").json(database).json_answer()
+    }
+
+    pub fn branch_urls(&self, branch: &BranchName, mut query: UrlQuery) -> Call<BranchUrls> {
         query.sslrootcert = query.sslrootcert.or(self.sql_authority.clone());
-        self.call(Method::GET, &format!("/branches/{branch}/urls")).query(&query).json_answer()
+        self.on_branch(Method::GET, branch, "/urls").query(&query).json_answer()
     }
 
     /// The answer is a tar, for [`Call::download`].
-    pub fn export(&self, branch: &Name, query: &ExportQuery) -> Call<()> {
-        self.call(Method::GET, &format!("/branches/{branch}/export")).query(query)
+    pub fn export(&self, branch: &BranchName, query: &ExportQuery) -> Call<()> {
+        self.on_branch(Method::GET, branch, "/export").query(query)
     }
 
     pub async fn endpoints(&self) -> List<Endpoint> {

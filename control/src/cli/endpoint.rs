@@ -3,6 +3,7 @@
 use anyhow::Context;
 use axum::http::StatusCode;
 use flint_control::api::{Drain, Endpoint, StartEndpoint};
+use flint_control::branch_name::BranchName;
 use flint_proto::agent_api::{Name, Role};
 
 use crate::client::TenantApi;
@@ -33,7 +34,7 @@ pub enum Command {
         name: Name,
         /// The branch of a new endpoint [default: main]
         #[arg(long)]
-        branch: Option<Name>,
+        branch: Option<BranchName>,
         /// Make it the branch's primary
         #[arg(long, conflicts_with = "replica")]
         primary: bool,

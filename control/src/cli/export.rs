@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use flint_control::api::{ExportQuery, MAIN_BRANCH};
+use flint_control::branch_name::BranchName;
 use flint_control::data_dir;
 use flint_host::files::{create_private_dir, if_found, missing_is_fine};
-use flint_proto::agent_api::Name;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
@@ -23,7 +23,7 @@ pub struct Arguments {
     dir: PathBuf,
     /// The branch to export
     #[arg(long, default_value = MAIN_BRANCH)]
-    branch: Name,
+    branch: BranchName,
     /// An LSN, a time with its zone, or one like "10m ago" [default: its end]
     #[arg(long, value_name = "LSN|TIME")]
     at: Option<String>,

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use flint_control::api::MAIN_BRANCH;
+use flint_control::branch_name::BranchName;
 use flint_control::logins::{CreateDatabase, CreateRole, Login, UrlFormat, UrlQuery};
-use flint_proto::agent_api::Name;
 
 use crate::client::TenantApi;
 use crate::output;
@@ -19,7 +19,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("kind").args(["write", "read", "wal"]).required(true))]
 pub struct Url {
-    name: Name,
+    name: BranchName,
     /// For the primary, whichever endpoint that is
     #[arg(long)]
     write: bool,
@@ -55,7 +55,7 @@ pub enum RoleCommand {
     Create {
         name: String,
         #[arg(long, default_value = MAIN_BRANCH)]
-        branch: Name,
+        branch: BranchName,
         /// Take the password from standard input, in place of a random one
         #[arg(long)]
         stdin: bool,
@@ -68,7 +68,7 @@ pub enum DatabaseCommand {
     Create {
         name: String,
         #[arg(long, default_value = MAIN_BRANCH)]
-        branch: Name,
+        branch: BranchName,
         /// The role that owns it [default: postgres]
         #[arg(long, value_name = "ROLE")]
         owner: Option<String>,
@@ -120,7 +120,7 @@ pub async fn database(
 
 async fn print_login(
     api: &TenantApi,
-    branch: &Name,
+    branch: &BranchName,
     kind: &str,
     login: Login,
 ) -> anyhow::Result<()> {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use flint_control::api::{EndpointState, FIRST_TENANT, UpgradeQuery};
+use flint_control::branch_name::BranchName;
 use flint_proto::agent_api::Name;
 use serde::Serialize;
 
@@ -20,7 +21,7 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Outcome {
     tenant: Name,
-    branch: Name,
+    branch: BranchName,
     steps: Vec<String>,
     error: Option<String>,
 }
@@ -53,7 +54,7 @@ pub async fn run(
     Ok(())
 }
 
-async fn upgrade_branch(api: &Api, tenant: Name, branch: Name) -> Outcome {
+async fn upgrade_branch(api: &Api, tenant: Name, branch: BranchName) -> Outcome {
     let (api, mut steps) = (api.tenant(&tenant), Vec::new());
     let say = |news: &str| output::progress(format_args!("{tenant}/{branch}: {news}"));
     let error = loop {

@@ -228,6 +228,7 @@ pub fn start(
     spawn(reconcile::keep_restoring(fleet.clone()).boxed());
     spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
     spawn(loops::events::forever(fleet.clone()).boxed());
+    spawn(loops::expiry::forever(fleet.clone()).boxed());
     spawn(loops::replicas::forever(fleet.clone()).boxed());
     spawn(loops::routes::forever(fleet.clone()).boxed());
     spawn(loops::scaling::forever(fleet.clone(), settings.scale_down_seconds).boxed());

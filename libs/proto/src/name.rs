@@ -8,12 +8,12 @@ use utoipa::ToSchema;
 
 const NAME_BYTES_MAX: usize = 63;
 
-/// The name of a tenant, branch, endpoint, node or token. It needs no quoting in a path or a URL.
+/// The name of a tenant, endpoint, node or token. It needs no quoting in a path or a URL.
 #[derive(
     Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema, Display,
 )]
 #[serde(try_from = "String")]
-#[schema(pattern = "^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$", examples("main"))]
+#[schema(pattern = "^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$", examples("default"))]
 pub struct Name(String);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

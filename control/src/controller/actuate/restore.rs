@@ -102,8 +102,8 @@ async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult
     let mut children = store.branches(&row.tenant, Window::ALL)?;
     children.retain(|it| it.base == Some(branch));
     let endpoints = store.endpoints_on(branch)?;
-    let forks = children.iter().map(|it| ("branch", &it.name, it.origin.lsn));
-    let readers = endpoints.iter().filter_map(|it| Some(("endpoint", &it.name, it.at?)));
+    let forks = children.iter().map(|it| ("branch", it.name.as_str(), it.origin.lsn));
+    let readers = endpoints.iter().filter_map(|it| Some(("endpoint", it.name.as_str(), it.at?)));
     if let Some((kind, name, lsn)) = forks.chain(readers).find(|(.., lsn)| *lsn > end) {
         return Err(ApiError::conflict(format!(
             "{kind} \"{name}\" of tenant \"{}\" is at {lsn}, past the object store's {end}; delete it first",

@@ -53,7 +53,8 @@ async fn reconcile_now(api: Shared, query: Query<Reconcile>) -> Done {
 #[utoipa::path(get, tag = "nodes", path = "/v1/nodes", params(PageQuery),
     responses((status = 200, description = "A page of nodes", body = Page<Node>)))]
 async fn list_nodes(api: Shared, query: Query<PageQuery>) -> Paged<Node> {
-    let mut nodes = nodes::list(&api.fleet, |name| Some(name) > query.after.as_ref()).await?;
+    let mut nodes =
+        nodes::list(&api.fleet, |name| Some(name.as_str()) > query.after.as_deref()).await?;
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     page(&query, |node: &Node| node.name.clone(), |_| Ok(nodes)).map(Json)
 }

@@ -15,7 +15,7 @@ use super::scope::{ReadOnly, Routes, Scope};
 use crate::model::Access;
 
 /// This is longer than the path of any route.
-const TEXT_CHARS_MAX: usize = 200;
+const TEXT_CHARS_MAX: usize = 800;
 
 pub fn routes(routes: Routes) -> Routes {
     routes.add(Scope::Admin, ReadOnly::MayGet, routes!(audit)).add(

@@ -5,8 +5,8 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use flint_control::api::{
-    Branch, ChangeBranch, CreateBranch, ExportQuery, MoveBranch, Page, PageQuery, Replicas,
-    Upgrade, UpgradeQuery,
+    Branch, ChangeBranch, CreateBranch, CreatedBranch, DeleteBranch, ExportQuery, MoveBranch, Page,
+    PageQuery, RenameBranch, Replicas, Upgrade, UpgradeQuery,
 };
 use flint_service::{ApiError, ApiResult};
 use futures_util::StreamExt;
@@ -20,7 +20,7 @@ use super::scope::{Place, ReadOnly, Routes, Scope};
 use super::views;
 use crate::actuate::computes;
 use crate::model::BranchRow;
-use crate::ops::{branches, export, placement, replicas, suspension, upgrade};
+use crate::ops::{branches, deletion, export, placement, replicas, suspension, upgrade};
 use crate::store::Window;
 
 pub fn routes(routes: Routes) -> Routes {
@@ -31,6 +31,7 @@ pub fn routes(routes: Routes) -> Routes {
             ReadOnly::MayGet,
             routes!(get_branch, create_branch, change_branch, delete_branch),
         )
+        .add(Scope::Branch, ReadOnly::Refused, routes!(rename_branch))
         .add(Scope::Branch, ReadOnly::Refused, routes!(keep_replicas))
         .add(Scope::Branch, ReadOnly::Refused, routes!(upgrade_branch))
         .add(Scope::Branch, ReadOnly::Refused, routes!(export_branch))
@@ -64,21 +65,38 @@ async fn get_branch(api: Shared, path: BranchPath) -> Answer<Branch> {
 ///
 /// The same request again finds the branch that it made.
 #[utoipa::path(put, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchParams), request_body = CreateBranch,
-    responses((status = 200, description = "The branch", body = Branch)))]
+    responses((status = 200, description = "The branch", body = CreatedBranch)))]
 async fn create_branch(
     api: Shared,
     caller: Caller,
     path: BranchPath,
     body: Body<CreateBranch>,
+) -> Answer<CreatedBranch> {
+    let (row, is_new) =
+        branches::create(&api.fleet, &caller, &path.tenant, &path.branch, body.0).await?;
+    Ok(Json(CreatedBranch { branch: views::branch(&api, row), is_new }))
+}
+
+/// Give a branch another name, and keep its URLs
+///
+/// A token for some branches must be for both names.
+#[utoipa::path(post, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}/rename", params(BranchParams), request_body = RenameBranch,
+    responses((status = 200, description = "The branch", body = Branch)))]
+async fn rename_branch(
+    api: Shared,
+    caller: Caller,
+    path: BranchPath,
+    body: Body<RenameBranch>,
 ) -> Answer<Branch> {
-    let row = branches::create(&api.fleet, &caller, &path.tenant, &path.branch, body.0).await?;
+    let row =
+        branches::rename(&api.fleet, &caller, &path.tenant, (&path.branch, body.0.to)).await?;
     Ok(Json(views::branch(&api, row)))
 }
 
-/// Change a branch's Postgres settings, or when it is suspended
+/// Change a branch's Postgres settings, its protection, or when it is suspended or expires
 ///
-/// It returns when the branch's running endpoints have been given them. Those on a host that is
-/// away get them when it is back.
+/// It returns when the branch's running endpoints have been given the settings. Those on a host that
+/// is away get them when it is back.
 #[utoipa::path(patch, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchParams), request_body = ChangeBranch,
     responses((status = 200, description = "The branch", body = Branch)))]
 async fn change_branch(
@@ -87,7 +105,11 @@ async fn change_branch(
     path: BranchPath,
     body: Body<ChangeBranch>,
 ) -> Answer<Branch> {
-    let (branch, ChangeBranch { settings, suspend_after_seconds }) = (path.find(&api)?, body.0);
+    let ChangeBranch { settings, suspend_after_seconds, expires, protected } = body.0;
+    let lifetime = (expires.map(branches::expiry).transpose()?, protected);
+    let branch = path.find(&api)?;
+    // A request that is refused must not have changed the settings.
+    branches::with_lifetime(&caller, branch.clone(), lifetime)?;
     if suspend_after_seconds == Some(Some(0)) {
         return Err(ApiError::bad_request(
             "a branch is suspended after at least a second, or never",
@@ -96,6 +118,9 @@ async fn change_branch(
     branches::set_settings(&api.fleet, &caller, &branch, settings).await?;
     if let Some(seconds) = suspend_after_seconds {
         suspension::set_idle_time(&api.fleet, branch.id, seconds).await?;
+    }
+    if lifetime != (None, None) {
+        branches::set_lifetime(&api.fleet, &caller, &branch, lifetime).await?;
     }
     Ok(Json(views::branch(&api, path.find(&api)?)))
 }
@@ -109,11 +134,20 @@ async fn move_branch(api: Shared, path: BranchPath, body: Body<MoveBranch>) -> A
     Ok(Json(views::branch(&api, row)))
 }
 
-/// Delete a branch that has no endpoint and no branch of its own
-#[utoipa::path(delete, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchParams),
+/// Delete a branch
+///
+/// Without `cascade`, it must have no endpoint and no branch of its own. Nothing is deleted if any of
+/// the branches is protected, or is not among those of the token.
+#[utoipa::path(delete, tag = "branches", path = "/v1/tenants/{tenant}/branches/{branch}", params(BranchParams, DeleteBranch),
     responses((status = 204, description = "It is gone")))]
-async fn delete_branch(api: Shared, path: BranchPath) -> Done {
-    branches::delete(&api.fleet, &path.tenant, &path.branch).await.map(|()| StatusCode::NO_CONTENT)
+async fn delete_branch(
+    api: Shared,
+    caller: Caller,
+    path: BranchPath,
+    query: Query<DeleteBranch>,
+) -> Done {
+    deletion::delete(&api.fleet, &caller, (&path.tenant, &path.branch), query.cascade).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Keep a number of replicas of a branch, or have it follow the load

@@ -24,7 +24,7 @@ pub fn routes(routes: Routes) -> Routes {
 #[utoipa::path(get, tag = "admin", path = "/v1/events", params(PageQuery),
     responses((status = 200, description = "A page of events", body = Page<Event>)))]
 async fn events(api: Shared, caller: Caller, query: Query<PageQuery>) -> Paged<Event> {
-    let fetch = |before, count| api.fleet.store.events(&caller, [None, None], before, count);
+    let fetch = |before, count| api.fleet.store.events(&caller, (None, None), before, count);
     page_by_id(&query, |it: &Event| it.id, fetch)
 }
 
@@ -38,7 +38,7 @@ async fn tenant_events(
     Query(EventQuery { after, limit, branch }): Query<EventQuery>,
 ) -> Paged<Event> {
     api.fleet.store.find_tenant(&path.tenant)?;
-    let names = [Some(&path.tenant), branch.as_ref()];
+    let names = (Some(&path.tenant), branch.as_ref());
     let fetch = |before, count| api.fleet.store.events(&caller, names, before, count);
     page_by_id(&PageQuery { after, limit }, |it: &Event| it.id, fetch)
 }

@@ -7,6 +7,7 @@ use axum::extract::{FromRequest, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::{Extension, Json};
 use flint_control::api::{PAGE_ITEMS_MAX, Page, PageQuery};
+use flint_control::branch_name::BranchName;
 use flint_proto::agent_api::Name;
 use flint_service::http::bearer_token;
 use flint_service::{ApiError, ApiResult};
@@ -38,7 +39,7 @@ pub type BranchPath = Path<BranchParams>;
 #[into_params(parameter_in = Path)]
 pub struct BranchParams {
     pub tenant: Name,
-    pub branch: Name,
+    pub branch: BranchName,
 }
 
 impl BranchParams {
@@ -82,20 +83,20 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
 }
 
 /// `fetch` gives the rows in the order of their names.
-pub fn page<T>(
+pub fn page<T, N: ToString>(
     query: &PageQuery,
-    name: impl Fn(&T) -> Name,
+    name: impl Fn(&T) -> N,
     fetch: impl FnOnce(Window) -> anyhow::Result<Vec<T>>,
 ) -> ApiResult<Page<T>> {
     let limit = query.limit.unwrap_or(PAGE_ITEMS_DEFAULT);
     if !(1..=PAGE_ITEMS_MAX).contains(&limit) {
         return Err(ApiError::bad_request(format!("a page has 1 to {PAGE_ITEMS_MAX} items")));
     }
-    let after = query.after.as_ref().map_or("", Name::as_str);
+    let after = query.after.as_deref().unwrap_or_default();
     let mut items = fetch(Window { after, count: limit + 1, ..Window::ALL })?;
     let has_more = items.len() > limit as usize;
     items.truncate(limit as usize);
-    Ok(Page { next: items.last().filter(|_| has_more).map(name), items })
+    Ok(Page { next: items.last().filter(|_| has_more).map(|it| name(it).to_string()), items })
 }
 
 /// A page of a list that has its newest item first. An item's id serves as its name. `fetch` gives
@@ -105,8 +106,7 @@ pub fn page_by_id<T>(
     id: fn(&T) -> u64,
     fetch: impl FnOnce(i64, u32) -> anyhow::Result<Vec<T>>,
 ) -> Paged<T> {
-    let before = query.after.as_ref().map_or(Ok(i64::MAX), |id| id.as_str().parse());
+    let before = query.after.as_ref().map_or(Ok(i64::MAX), |id| id.parse());
     let before = before.map_err(|_| ApiError::bad_request("`after` takes the id of an entry"))?;
-    let name = |item: &T| id(item).to_string().parse().expect("a number is a name");
-    page(query, name, |window| fetch(before, window.count)).map(Json)
+    page(query, id, |window| fetch(before, window.count)).map(Json)
 }

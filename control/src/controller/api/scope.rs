@@ -91,7 +91,8 @@ async fn check(
     mut request: Request,
     next: Next,
 ) -> ApiResult<Response> {
-    let name = |key| path.iter().find(|it| it.0 == key).and_then(|it| it.1.parse::<Name>().ok());
+    let text = |key| path.iter().find(|it| it.0 == key).map(|it| it.1);
+    let name = |key| text(key)?.parse::<Name>().ok();
     let tenant = name("tenant").filter(|_| scope != Scope::Admin);
     let is_foreign = |own: &&Name| scope != Scope::Any && tenant.as_ref() != Some(own);
     if let Some(own) = access.tenant.as_ref().filter(is_foreign) {
@@ -107,7 +108,9 @@ async fn check(
     match (scope, tenant.zip(name("endpoint"))) {
         _ if access.branches.is_none() => {}
         (Scope::List | Scope::Any, _) => {}
-        (Scope::Branch, _) => access.require_branch(name("branch").as_ref())?,
+        (Scope::Branch, _) => {
+            access.require_branch(text("branch").and_then(|it| it.parse().ok()).as_ref())?
+        }
         (Scope::Endpoint, Some((tenant, endpoint))) => {
             let row = api.fleet.store.endpoint(&ComputeKey { tenant, endpoint })?;
             row.map(|row| access.endpoint(row)).transpose()?;

@@ -34,6 +34,8 @@ pub fn branch(api: &Api, row: BranchRow) -> Branch {
         history_start: moment(row.start),
         replicas: row.replicas.unwrap_or_default(),
         suspend_after_seconds: row.suspend_after_seconds,
+        expires_at: row.expires_at,
+        protected: row.is_protected,
         settings: row.settings.values(),
     }
 }

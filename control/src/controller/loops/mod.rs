@@ -4,6 +4,7 @@
 pub mod attachments;
 pub mod discovery;
 pub mod events;
+pub mod expiry;
 pub mod failover;
 pub mod first_tenant;
 pub mod nodes;

@@ -1,6 +1,7 @@
 //! What the token of a request allows.
 
 use axum::http::StatusCode;
+use flint_control::branch_name::BranchName;
 use flint_control::branch_pattern::BranchPattern;
 use flint_proto::agent_api::Name;
 use flint_service::{ApiError, ApiResult};
@@ -29,12 +30,12 @@ impl Access {
         self.tenant.is_none()
     }
 
-    pub fn has_branch(&self, name: &Name) -> bool {
+    pub fn has_branch(&self, name: &BranchName) -> bool {
         self.branches.as_ref().is_none_or(|pattern| pattern.matches(name))
     }
 
     /// Fails if the token is limited to branches, and `name` is not one of them or is `None`.
-    pub fn require_branch(&self, name: Option<&Name>) -> ApiResult<()> {
+    pub fn require_branch(&self, name: Option<&BranchName>) -> ApiResult<()> {
         match &self.branches {
             Some(pattern) if !name.is_some_and(|name| pattern.matches(name)) => Err(forbidden(
                 format!("this token is only for the branches \"{pattern}\" and their endpoints"),

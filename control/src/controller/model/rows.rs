@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use flint_control::api::{MAIN_BRANCH, Replicas};
+use flint_control::branch_name::BranchName;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeStatus, Name, Role};
 use flint_proto::pageserver_api::{BranchPoint, Position};
@@ -18,9 +20,10 @@ use super::policy::Policy;
 /// The role and the database of a URL that names no other.
 pub const SUPERUSER: &str = "postgres";
 const ROUTE_KEY_DIGITS: usize = 24;
+const STEM_BYTES_MAX: usize = 48;
 pub const FENCED: &str = "another primary took the branch, and fenced this one";
 
-pub fn main_branch() -> Name {
+pub fn main_branch() -> BranchName {
     MAIN_BRANCH.parse().expect("a valid name")
 }
 
@@ -77,9 +80,9 @@ pub struct Writer {
 pub struct BranchRow {
     pub tenant: Name,
     pub tenant_id: TenantId,
-    pub name: Name,
+    pub name: BranchName,
     pub id: BranchId,
-    pub parent: Option<Name>,
+    pub parent: Option<BranchName>,
     /// The parent in storage: the nearest ancestor that was awake when the branch was made.
     pub base: Option<BranchId>,
     /// The point as the request that made the branch wrote it, by which a repetition is known.
@@ -100,6 +103,8 @@ pub struct BranchRow {
     pub route_key: String,
     pub suspend_after_seconds: Option<u32>,
     pub writer: Option<Writer>,
+    pub expires_at: Option<DateTime<Utc>>,
+    pub is_protected: bool,
 }
 
 impl BranchRow {
@@ -124,11 +129,25 @@ impl BranchRow {
             route_key: Token::random().expose()[..ROUTE_KEY_DIGITS].into(),
             suspend_after_seconds: None,
             writer: None,
+            expires_at: None,
+            is_protected: false,
         }
     }
 
     pub fn ids(&self) -> (TenantId, BranchId) {
         (self.tenant_id, self.id)
+    }
+
+    /// How the names begin of the endpoints that the controller makes. If the branch's name does not
+    /// fit into one, a part of its id keeps two branches from asking for the same name at once.
+    pub fn endpoint_stem(&self) -> String {
+        let name = self.name.as_str();
+        if name.len() <= STEM_BYTES_MAX && name.parse::<Name>().is_ok() {
+            return name.into();
+        }
+        let words = name.split(|it: char| !it.is_ascii_alphanumeric()).filter(|it| !it.is_empty());
+        let (words, id) = (Vec::from_iter(words).join("-"), self.id.to_string());
+        format!("{words:.*}-{id:.4}", STEM_BYTES_MAX - 5).trim_start_matches('-').into()
     }
 
     pub fn branch_point(&self) -> Option<BranchPoint> {

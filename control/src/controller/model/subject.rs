@@ -1,5 +1,6 @@
 //! What an event is about.
 
+use flint_control::branch_name::BranchName;
 use flint_proto::TenantId;
 use flint_proto::agent_api::Name;
 
@@ -9,7 +10,7 @@ use super::rows::{BranchRow, EndpointRow, TenantRow};
 pub struct Subject<'a> {
     /// This is the id, because the name can pass to another tenant while an operation ends.
     pub tenant: Option<TenantId>,
-    pub branch: Option<&'a Name>,
+    pub branch: Option<&'a BranchName>,
     pub endpoint: Option<&'a Name>,
 }
 

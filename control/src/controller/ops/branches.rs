@@ -1,9 +1,13 @@
-//! Creating, changing and deleting branches.
+//! Creating, renaming and changing branches.
 //!
 //! A new branch is one row: a name for its parent as of an LSN, which retention then keeps.
 //! Storage hears of the branch when it first gets a primary or a replica.
 
+use chrono::{DateTime, Utc};
 use flint_control::api::CreateBranch;
+use flint_control::branch_name::BranchName;
+use flint_control::events::EventKind;
+use flint_control::point::{Point, parse_expiry};
 use flint_proto::BranchId;
 use flint_proto::agent_api::{Name, Role, SettingsCheck};
 use flint_proto::settings::SettingChanges;
@@ -12,28 +16,39 @@ use tokio::task::block_in_place;
 
 use super::{endpoints, points, quotas, suspension};
 use crate::actuate::locks::Lock;
-use crate::actuate::{Fleet, computes, rollout, stored_branches};
+use crate::actuate::{Fleet, computes, rollout};
 use crate::model::settings::in_lower_case;
-use crate::model::{Access, BranchRow, OwnPassword, Stage, main_branch};
+use crate::model::{Access, BranchRow, OwnPassword, Stage, forbidden, main_branch};
 
-const NAMES_SHOWN_MAX: usize = 5;
+/// A new expiry and a new protection, either of which may be left out.
+pub type Lifetime = (Option<Option<DateTime<Utc>>>, Option<bool>);
 
-/// Safe to repeat: the same request finds the branch that it made.
+pub fn expiry(text: Option<String>) -> ApiResult<Option<DateTime<Utc>>> {
+    text.map(|it| parse_expiry(&it, Utc::now())).transpose().map_err(ApiError::bad_request)
+}
+
+/// Safe to repeat: the same request finds the branch that it made. Also returns whether it is new.
 pub async fn create(
     fleet: &Fleet,
     access: &Access,
     tenant: &Name,
-    name: &Name,
-    CreateBranch { from, at }: CreateBranch,
-) -> ApiResult<BranchRow> {
-    let Fleet { store, locks, .. } = fleet;
+    name: &BranchName,
+    CreateBranch { from, at, expires }: CreateBranch,
+) -> ApiResult<(BranchRow, bool)> {
+    let (Fleet { store, locks, .. }, expires_at) = (fleet, expiry(expires)?);
     let _lock = locks.lock(Lock::Tenant(tenant.clone())).await?;
     let from = from.unwrap_or_else(main_branch);
-    if let Some(old) = store.branch(tenant, name)? {
-        let is_same = old.parent.as_ref() == Some(&from) && old.asked_at == at;
-        let other =
-            || ApiError::conflict(format!("branch \"{name}\" exists already, from another point"));
-        return is_same.then_some(old).ok_or_else(other);
+    if let Some(mut old) = store.branch(tenant, name)? {
+        if old.parent.as_ref() != Some(&from) || old.asked_at != at {
+            let message = format!("branch \"{name}\" exists already, from another point");
+            return Err(ApiError::conflict(message));
+        }
+        // A job that runs again keeps its branch alive, but a name that clashes dooms no other.
+        if old.expires_at.and(expires_at).is_some() {
+            old.expires_at = expires_at;
+            store.save_lifetime(&old)?;
+        }
+        return Ok((old, false));
     }
     quotas::check_new_branch(fleet, access, tenant)?;
     let _pin = fleet.pins.pin(tenant, access)?;
@@ -48,11 +63,89 @@ pub async fn create(
         stage: Stage::Dormant,
         settings: parent.settings.rebased(origin.lsn),
         own_password: Some(block_in_place(|| OwnPassword::new(&password))),
+        expires_at,
         ..BranchRow::root(&store.find_tenant(tenant)?, BranchId::random(), origin)
     };
     store.add_branch(&row, &password)?;
     tracing::info!("created branch {name} ({}) of tenant {tenant} at {}", row.id, origin.lsn);
+    Ok((row, true))
+}
+
+/// The branch keeps its URLs, and its endpoints keep their names.
+pub async fn rename(
+    fleet: &Fleet,
+    access: &Access,
+    tenant: &Name,
+    (name, to): (&BranchName, BranchName),
+) -> ApiResult<BranchRow> {
+    access.require_branch(Some(&to))?;
+    let _lock = fleet.locks.lock(Lock::Tenant(tenant.clone())).await?;
+    let old = fleet.store.find_branch(tenant, name)?;
+    if *name == to {
+        return Ok(old);
+    }
+    // The token could then put a branch of its own in this one's place.
+    if old.is_protected && access.branches.is_some() {
+        return Err(forbidden("a token for some branches cannot rename a protected one"));
+    }
+    if fleet.store.branch(tenant, &to)?.is_some() {
+        return Err(ApiError::conflict(format!("branch \"{to}\" exists already")));
+    }
+    fleet.store.rename_branch(&old, &to)?;
+    let message = format!("Branch \"{name}\" was renamed to \"{to}\", on request.");
+    let row = BranchRow { name: to, ..old };
+    fleet.record_event(&row, EventKind::Branch, &message);
     Ok(row)
+}
+
+/// The branch with that expiry and that protection, where they are given. It records nothing.
+pub fn with_lifetime(
+    access: &Access,
+    mut row: BranchRow,
+    (expires_at, protected): Lifetime,
+) -> ApiResult<BranchRow> {
+    if row.is_protected && protected == Some(false) {
+        if access.branches.is_some() {
+            return Err(forbidden("a token for some branches cannot lift a branch's protection"));
+        }
+        // Nobody who lifts a protection expects the branch to go in the next second.
+        row.expires_at.take_if(|time| *time <= Utc::now());
+    }
+    if row.parent.is_none() && expires_at.flatten().is_some() {
+        let message =
+            format!("branch \"{}\" goes only with its tenant, so it cannot expire", row.name);
+        return Err(ApiError::conflict(message));
+    }
+    row.expires_at = expires_at.unwrap_or(row.expires_at);
+    row.is_protected = protected.unwrap_or(row.is_protected);
+    Ok(row)
+}
+
+pub async fn set_lifetime(
+    fleet: &Fleet,
+    access: &Access,
+    BranchRow { tenant, name, .. }: &BranchRow,
+    lifetime: Lifetime,
+) -> ApiResult<()> {
+    let _lock = fleet.locks.lock(Lock::Tenant(tenant.clone())).await?;
+    let old = fleet.store.find_branch(tenant, name)?;
+    let new = with_lifetime(access, old.clone(), lifetime)?;
+    fleet.store.save_lifetime(&new)?;
+    let record = |news: &str| {
+        fleet.record_event(
+            &new,
+            EventKind::Branch,
+            &format!("Branch \"{name}\" {news}, on request."),
+        )
+    };
+    if new.is_protected != old.is_protected {
+        record(if new.is_protected { "is protected" } else { "is no longer protected" });
+    }
+    if new.expires_at != old.expires_at {
+        let at = new.expires_at.map(|time| format!("expires at {}", Point::Time(time)));
+        record(at.as_deref().unwrap_or("no longer expires"));
+    }
+    Ok(())
 }
 
 /// Returns when every running endpoint of the branch has the settings.
@@ -89,31 +182,4 @@ pub async fn set_settings(
         }
     }
     rollout::now(fleet, branch.id).await
-}
-
-/// If storage is away, the branch's data is removed when storage is back.
-pub async fn delete(fleet: &Fleet, tenant: &Name, name: &Name) -> ApiResult<()> {
-    let _lock = fleet.locks.lock(Lock::Tenant(tenant.clone())).await?;
-    let branch = fleet.store.find_branch(tenant, name)?;
-    if branch.parent.is_none() {
-        return Err(ApiError::conflict(format!("branch \"{name}\" goes only with its tenant")));
-    }
-    let refuse = |kind: &str, names: Vec<Name>| {
-        let names = Vec::from_iter(names.iter().take(NAMES_SHOWN_MAX).map(Name::as_str)).join(", ");
-        Err(ApiError::conflict(format!("branch \"{name}\" has {kind}; delete them first: {names}")))
-    };
-    let children = fleet.store.children(&branch)?;
-    if !children.is_empty() {
-        return refuse("branches", children);
-    }
-    if branch.stage == Stage::Awake {
-        // The tenant's totals get the branch's last WAL.
-        fleet.meter.refresh().await;
-    }
-    if !fleet.store.remove_branch(&branch)? {
-        let endpoints = fleet.store.endpoints_on(branch.id)?;
-        return refuse("endpoints", endpoints.into_iter().map(|row| row.name).collect());
-    }
-    tracing::info!("deleted branch {name} ({}) of tenant {tenant}", branch.id);
-    Ok(stored_branches::purge_discarded(fleet).await?)
 }

@@ -6,6 +6,8 @@
 use std::collections::HashSet;
 
 use flint_control::api::{Drain, StartEndpoint};
+use flint_control::branch_name::BranchName;
+use flint_proto::BranchId;
 use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Name, Role, StartOutcome, StopQuery};
 use flint_proto::settings::SettingChanges;
 use flint_service::{ApiError, ApiResult};
@@ -28,15 +30,19 @@ const DRAIN_SECONDS_MAX: u32 = 240;
 pub enum Owner<'a> {
     User(&'a Access),
     Controller,
+    /// The endpoint goes with this branch.
+    Branch(BranchId),
 }
 
 impl<'a> Owner<'a> {
     fn check(self, row: EndpointRow) -> ApiResult<EndpointRow> {
         let taken = format!("endpoint \"{}\" has just been taken over", row.name);
-        match self {
-            Owner::User(access) => access.endpoint(row),
-            Owner::Controller => row.managed.then_some(row).ok_or(ApiError::conflict(taken)),
-        }
+        let is_ours = match self {
+            Owner::User(access) => return access.endpoint(row),
+            Owner::Controller => row.managed,
+            Owner::Branch(id) => row.branch.id == id,
+        };
+        is_ours.then_some(row).ok_or(ApiError::conflict(taken))
     }
 
     fn access(self) -> &'a Access {
@@ -99,7 +105,7 @@ async fn new_row(
     fleet: &Fleet,
     access: &Access,
     key: &ComputeKey,
-    branch: Option<Name>,
+    branch: Option<BranchName>,
 ) -> ApiResult<EndpointRow> {
     let (branch, ComputeKey { tenant, endpoint }) = (branch.unwrap_or_else(main_branch), key);
     access.require_branch(Some(&branch))?;

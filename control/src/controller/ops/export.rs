@@ -7,6 +7,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use bytes::Bytes;
 use flint_client::ClientError;
+use flint_control::branch_name::BranchName;
 use flint_control::export_label::{EXPORT_LABEL_FILE, ExportLabel};
 use flint_control::portable;
 use flint_pg::Lsn;
@@ -40,7 +41,7 @@ pub async fn tar(
     fleet: Arc<Fleet>,
     access: &Access,
     tenant: &Name,
-    branch: &Name,
+    branch: &BranchName,
     at: Option<&str>,
 ) -> ApiResult<Body> {
     let pin = fleet.pins.pin_for_export(tenant, access)?;

@@ -3,6 +3,7 @@
 pub mod branches;
 pub mod controllers;
 pub mod credentials;
+pub mod deletion;
 pub mod drain;
 pub mod endpoints;
 pub mod export;

@@ -64,8 +64,8 @@ pub async fn reach(
     cause: &str,
 ) -> ApiResult<()> {
     loop {
-        // Replicas are started by the name of their branch, which another branch may have taken.
-        fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?;
+        // Replicas are started by the name of their branch, which can change.
+        let branch = &fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?;
         let (active, survey) = (fleet.store.active()?, fleet.agents.last_survey());
         let (rows, away_for) =
             (active.endpoints_of(&branch.tenant), |it: &_| fleet.agents.away_for(it));
@@ -132,6 +132,6 @@ pub async fn relocate(fleet: &Fleet, row: &EndpointRow) -> ApiResult<()> {
 }
 
 fn new_name(fleet: &Fleet, branch: &BranchRow) -> anyhow::Result<Name> {
-    let stem = format!("{:.48}-replica", branch.name.as_str());
+    let stem = format!("{}-replica", branch.endpoint_stem());
     endpoints::free_name(fleet, &branch.tenant, (1..).map(|it| format!("{stem}-{it}")))
 }

@@ -143,7 +143,7 @@ pub async fn wake<'a>(fleet: &'a Fleet, id: BranchId, cause: &str) -> ApiResult<
 
 /// It counts against the tenant's limit on endpoints.
 async fn start_first_primary(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
-    let stem = format!("{:.48}-primary", branch.name.as_str());
+    let stem = format!("{}-primary", branch.endpoint_stem());
     let names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
     let key = ComputeKey {
         tenant: branch.tenant.clone(),

@@ -97,10 +97,13 @@ pub fn point_holds(
     readers: &[(Name, BranchId, Lsn)],
 ) -> Vec<(BranchId, Hold)> {
     let starts: HashMap<_, _> = branches.iter().map(|it| (it.id, it.start.lsn)).collect();
-    let forks =
-        branches.iter().filter_map(|it| Some((Holder::Branch, &it.name, it.base?, it.origin.lsn)));
-    let points =
-        readers.iter().map(|(name, id, lsn)| (Holder::Reader, name, *id, *lsn)).chain(forks);
+    let forks = branches
+        .iter()
+        .filter_map(|it| Some((Holder::Branch, it.name.as_str(), it.base?, it.origin.lsn)));
+    let points = readers
+        .iter()
+        .map(|(name, id, lsn)| (Holder::Reader, name.as_str(), *id, *lsn))
+        .chain(forks);
     let old = points.filter(|(.., id, lsn)| starts.get(id).is_some_and(|start| lsn < start));
     old.map(|(kind, name, id, lsn)| (id, Hold { kind, name: name.to_string(), lsn })).collect()
 }

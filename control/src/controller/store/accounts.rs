@@ -1,6 +1,7 @@
 //! The rows of what branches have used.
 
 use anyhow::Result;
+use flint_control::branch_name::BranchName;
 use flint_proto::BranchId;
 use flint_proto::agent_api::Name;
 use rusqlite::{Connection, Row};
@@ -35,7 +36,7 @@ pub(super) fn close(db: &Connection, tenant: &Name, branch: BranchId) -> Result<
 impl Store {
     /// The tenant's accounts in the order of their branches' names. That of its deleted branches
     /// has no name.
-    pub fn accounts(&self, tenant: &Name) -> Result<Vec<(Option<Name>, Account)>> {
+    pub fn accounts(&self, tenant: &Name) -> Result<Vec<(Option<BranchName>, Account)>> {
         let query =
             "SELECT b.name, a.account FROM accounts a LEFT JOIN branches b ON b.id = a.branch
                      WHERE a.tenant = ? ORDER BY b.name";

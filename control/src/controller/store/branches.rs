@@ -1,7 +1,10 @@
 //! The rows of branches.
 
 use anyhow::{Context, Result};
+use chrono::{DateTime, Utc};
 use flint_control::api::Replicas;
+use flint_control::branch_name::BranchName;
+use flint_control::point::time_of;
 use flint_pg::Lsn;
 use flint_proto::agent_api::Name;
 use flint_proto::pageserver_api::Position;
@@ -14,8 +17,8 @@ use serde_json::to_string;
 use super::{Store, Window, accounts, json, optional, parsed, select};
 use crate::model::{BranchRow, Discarded, Stage, Writer, branch_is_gone};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer";
-pub(super) const COLUMN_COUNT: usize = 18;
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer, b.expires_at, b.is_protected";
+pub(super) const COLUMN_COUNT: usize = 20;
 
 pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
     let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
@@ -38,6 +41,8 @@ pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
         route_key: row.get(first + 15)?,
         suspend_after_seconds: row.get(first + 16)?,
         writer: json(row, first + 17)?,
+        expires_at: row.get::<_, Option<i64>>(first + 18)?.map(time_of),
+        is_protected: row.get(first + 19)?,
     })
 }
 
@@ -64,12 +69,12 @@ impl Store {
         self.with(|db| load(db, rest, values))
     }
 
-    pub fn branch(&self, tenant: &Name, name: &Name) -> Result<Option<BranchRow>> {
+    pub fn branch(&self, tenant: &Name, name: &BranchName) -> Result<Option<BranchRow>> {
         let values = [tenant.as_str(), name.as_str()];
         Ok(self.with(|db| load(db, "b.tenant = ? AND b.name = ?", values))?.pop())
     }
 
-    pub fn find_branch(&self, tenant: &Name, name: &Name) -> ApiResult<BranchRow> {
+    pub fn find_branch(&self, tenant: &Name, name: &BranchName) -> ApiResult<BranchRow> {
         self.find_tenant(tenant)?;
         let missing = || format!("there is no branch \"{name}\" in tenant \"{tenant}\"");
         self.branch(tenant, name)?.ok_or_else(|| ApiError::not_found(missing()))
@@ -79,9 +84,11 @@ impl Store {
         Ok(self.with(|db| load(db, "b.id = ?", [id.to_string()]))?.pop())
     }
 
-    pub fn children(&self, branch: &BranchRow) -> Result<Vec<Name>> {
-        let query = "SELECT name FROM branches WHERE tenant = ? AND parent = ?";
-        self.select(query, [branch.tenant.as_str(), branch.name.as_str()], |row| parsed(row, 0))
+    /// The branches whose time has come, and which are neither protected nor a parent.
+    pub fn expired_branches(&self, now: DateTime<Utc>) -> Result<Vec<BranchRow>> {
+        let due = "b.expires_at <= ? AND NOT b.is_protected AND NOT EXISTS
+                   (SELECT 1 FROM branches WHERE tenant = b.tenant AND parent = b.name)";
+        self.with(|db| load(db, due, [now.timestamp_micros()]))
     }
 
     pub fn count_branches(&self) -> Result<Vec<(Name, u32)>> {
@@ -107,7 +114,7 @@ impl Store {
             branch.id.to_string(),
             branch.tenant.as_str(),
             branch.name.as_str(),
-            branch.parent.as_ref().map(Name::as_str),
+            branch.parent.as_ref().map(BranchName::as_str),
             branch.base.map(|base| base.to_string()),
             branch.asked_at,
             branch.stage as u8,
@@ -115,8 +122,12 @@ impl Store {
             to_string(&branch.settings)?,
             branch.own_password.as_ref().map(to_string).transpose()?,
             branch.route_key,
+            branch.expires_at.map(|it| it.timestamp_micros()),
         ];
-        let row = "INSERT INTO branches VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, NULL, 0, NULL, ?9, ?10, ?11, NULL, NULL)";
+        let row =
+            "INSERT INTO branches (id, tenant, name, parent, base, asked_at, stage, origin, start,
+                       settings, own_password, route_key, expires_at)
+                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, ?9, ?10, ?11, ?12)";
         db.execute(row, values)?;
         self.write_password(db, branch.id, Lsn::ZERO, password)
     }
@@ -132,6 +143,31 @@ impl Store {
             }
             Ok(is_free)
         })
+    }
+
+    /// Its children and its events follow.
+    pub fn rename_branch(&self, branch: &BranchRow, to: &BranchName) -> Result<()> {
+        self.transaction(|db| {
+            db.pragma_update(None, "defer_foreign_keys", true)?;
+            for (table, column) in
+                [("branches", "name"), ("branches", "parent"), ("events", "branch")]
+            {
+                let statement =
+                    format!("UPDATE {table} SET {column} = ? WHERE tenant = ? AND {column} = ?");
+                db.execute(
+                    &statement,
+                    [to.as_str(), branch.tenant.as_str(), branch.name.as_str()],
+                )?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Saves the row's expiry and its protection.
+    pub fn save_lifetime(&self, branch: &BranchRow) -> Result<()> {
+        let expires_at = branch.expires_at.map(|it| it.timestamp_micros());
+        let statement = "UPDATE branches SET expires_at = ?, is_protected = ? WHERE id = ?";
+        self.change(statement, params![expires_at, branch.is_protected, branch.id.to_string()])
     }
 
     pub fn raise_stage(&self, id: BranchId, stage: Stage) -> ApiResult<()> {

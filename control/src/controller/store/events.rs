@@ -5,6 +5,7 @@
 
 use anyhow::Result;
 use chrono::{DateTime, TimeDelta, Utc};
+use flint_control::branch_name::BranchName;
 use flint_control::events::{Event, EventKind};
 use flint_control::point::time_of;
 use flint_proto::agent_api::Name;
@@ -17,7 +18,7 @@ use crate::model::{Access, Subject};
 const KEPT_OF_A_KIND: u32 = 100;
 const KEPT_OF_NODES: u32 = 1000;
 const AGE_MAX: TimeDelta = TimeDelta::days(30);
-const MESSAGE_CHARS_MAX: usize = 500;
+const MESSAGE_CHARS_MAX: usize = 800;
 
 fn read(row: &Row) -> Result<Event> {
     Ok(Event {
@@ -55,7 +56,7 @@ impl Store {
         let expire = "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE id < ? LIMIT 16)";
         let kept = if tenant.is_some() { KEPT_OF_A_KIND } else { KEPT_OF_NODES };
         let (tenant, kind) = (tenant.map(|id| id.to_string()), kind.to_string());
-        let [branch, endpoint] = [branch, endpoint].map(|it| it.map(Name::as_str));
+        let (branch, endpoint) = (branch.map(BranchName::as_str), endpoint.map(Name::as_str));
         let message = String::from_iter(message.chars().take(MESSAGE_CHARS_MAX));
         let [id, time] = [now, time].map(|it| it.timestamp_micros());
         self.without_sync(|db| {
@@ -73,7 +74,7 @@ impl Store {
     pub fn events(
         &self,
         access: &Access,
-        [tenant, branch]: [Option<&Name>; 2],
+        (tenant, branch): (Option<&Name>, Option<&BranchName>),
         before: i64,
         count: u32,
     ) -> Result<Vec<Event>> {
@@ -83,7 +84,7 @@ impl Store {
             "SELECT * FROM events WHERE {of_tenant} AND (?2 ISNULL OR branch = ?2)
              AND (?3 ISNULL OR branch GLOB ?3) AND id BETWEEN ?4 AND ?5 - 1 ORDER BY id DESC LIMIT ?6"
         );
-        let [tenant, branch] = [tenant, branch].map(|it| it.map(Name::as_str));
+        let (tenant, branch) = (tenant.map(Name::as_str), branch.map(BranchName::as_str));
         let pattern = access.branches.as_ref().map(|it| it.as_str());
         let values = params![tenant, branch, pattern, oldest_id(Utc::now()), before, count];
         self.select(&query, values, read)
@@ -112,7 +113,7 @@ mod tests {
             store.add_event(subject, (kind, message), (time, time)).unwrap();
         };
         let oldest = || {
-            let all = store.events(&ADMIN, [None, None], i64::MAX, u32::MAX).unwrap();
+            let all = store.events(&ADMIN, (None, None), i64::MAX, u32::MAX).unwrap();
             assert_eq!(store.count("SELECT count(*) FROM events", []).unwrap(), all.len() as u32);
             (all.len() as u32, Vec::from_iter(all.into_iter().rev().take(3).map(|it| it.message)))
         };

@@ -34,7 +34,7 @@ pub use self::seal::Keys;
 use crate::model::{Access, Active};
 
 /// The schema's version is the number of these that have run. Only ever add to the list.
-const MIGRATIONS: [&str; 8] = [
+const MIGRATIONS: [&str; 9] = [
     include_str!("schema.sql"),
     include_str!("schema-2.sql"),
     include_str!("schema-3.sql"),
@@ -43,6 +43,7 @@ const MIGRATIONS: [&str; 8] = [
     include_str!("schema-6.sql"),
     include_str!("schema-7.sql"),
     include_str!("schema-8.sql"),
+    include_str!("schema-9.sql"),
 ];
 
 type Read<T> = fn(&Row) -> Result<T>;
@@ -280,7 +281,7 @@ mod tests {
         let path = dir.path().join("controller.db");
         Store::for_test(dir.path()).db.lock().pragma_update(None, "user_version", 99).unwrap();
         let error = format!("{:#}", Store::open(&path, &Keys::new(&[])).err().unwrap());
-        assert!(error.contains("has version 99, and this build reads version 8"), "{error}");
+        assert!(error.contains("has version 99, and this build reads version 9"), "{error}");
     }
 
     #[test]

@@ -1,0 +1,4 @@
+-- When a branch is deleted, in microseconds since 1970, and whether it may be.
+ALTER TABLE branches ADD COLUMN expires_at INTEGER;
+ALTER TABLE branches ADD COLUMN is_protected INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX expiring ON branches (expires_at) WHERE expires_at IS NOT NULL;
