@@ -77,7 +77,8 @@ test-growth: build ## Run the tests of moves, drains, takeovers and rotation tha
 	scripts/pytest -o python_files='long_*.py' test_runner/growth $(PYTEST_ARGS)
 
 test-moving-in: build ## Test stock's extensions, imports and backup tools
-	scripts/pytest -o python_files='long_*.py' test_runner/moving_in $(PYTEST_ARGS)
+	FLINT_OLD_PG=$$(scripts/old-postgres) \
+		scripts/pytest -o python_files='long_*.py' test_runner/moving_in $(PYTEST_ARGS)
 
 test-branches: build ## Run the tests of restores and deletions that are too slow for "make test"
 	scripts/pytest -o python_files='long_*.py' test_runner/branches $(PYTEST_ARGS)

@@ -96,6 +96,9 @@ pub struct Import {
     /// The Postgres settings of the new tenant's branch `main`.
     #[serde(default)]
     pub settings: Settings,
+    /// With none, every login is asked for its password.
+    #[serde(default)]
+    pub host_rules: Vec<HostRule>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]

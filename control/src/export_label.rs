@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use flint_pg::wal::SEGMENT_SIZE;
 use flint_pg::{Lsn, control};
 use flint_proto::pageserver_api::ExportPlan;
 use serde::{Deserialize, Serialize};
@@ -21,12 +22,22 @@ pub struct ExportLabel {
     pub end: Lsn,
     /// The primary's settings at `end`. The control file has those at `redo`.
     pub settings: control::Settings,
+    /// An estimate of the export's size, for showing its progress.
+    #[serde(default)]
+    pub bytes: u64,
 }
 
 impl ExportLabel {
     pub fn encode(plan: &ExportPlan) -> Vec<u8> {
         let (redo, end, settings) = (plan.redo, plan.end, plan.settings[1]);
-        let label = ExportLabel { version: VERSION, redo, end, settings };
+        let wal_bytes = (end - redo.segment_start()).next_multiple_of(SEGMENT_SIZE as u64);
+        let label = ExportLabel {
+            version: VERSION,
+            redo,
+            end,
+            settings,
+            bytes: wal_bytes + plan.relation_bytes,
+        };
         serde_json::to_vec(&label).expect("it has only plain fields")
     }
 

@@ -17,10 +17,10 @@ use flint_proto::pageserver_api::ExportPlan;
 use flint_service::tar;
 
 use crate::branch::Branch;
-use crate::error::ReadResult;
+use crate::error::{ReadError, ReadResult};
 use crate::pages::{Pages, Recipient};
 use crate::state::{Cluster, IngestProgress, Relation, Tables, relation_keys, zero_page};
-use crate::store::{Key, StoreView};
+use crate::store::{Key, StoreError, StoreView};
 use crate::{bundle, position, slru};
 
 pub struct Export<'a> {
@@ -29,7 +29,7 @@ pub struct Export<'a> {
     control: ControlFile,
     /// The LSN as of which the files are exported.
     at: Lsn,
-    pub plan: ExportPlan,
+    plan: ExportPlan,
 }
 
 impl<'a> Export<'a> {
@@ -58,6 +58,7 @@ impl<'a> Export<'a> {
             end: progress.end,
             settings: [first.settings, last.settings],
             has_tablespaces: has_tablespaces(earlier)? || has_tablespaces(view)?,
+            relation_bytes: 0,
         };
         Ok(Export { pages, branch, control, at, plan })
     }
@@ -65,6 +66,37 @@ impl<'a> Export<'a> {
     /// Each step opens a new view, so that a slow client keeps no old files of the store alive.
     fn view(&self) -> ReadResult<StoreView<'a>> {
         Ok(self.pages.reader_at(self.branch, self.at)?.view)
+    }
+
+    /// Calls `visit` with each fork of each relation, and its number of blocks.
+    fn for_each_fork<E: From<ReadError> + From<StoreError>>(
+        &self,
+        mut visit: impl FnMut(RelFileLocator, Fork, u32) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut next = Some(relation_keys(None, None));
+        while let Some(range) = next {
+            let (keys, rest) = self.view()?.first_keys(range.clone())?;
+            next = rest.map(|first| first..=*range.end());
+            for key in keys {
+                let Key::Relation(rel) = key else { continue };
+                let relation = Relation::load(&mut self.view()?, rel)?;
+                for fork in Fork::ALL {
+                    if let Some(size) = relation.size(fork) {
+                        visit(rel, fork, size)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn measured_plan(self) -> ReadResult<ExportPlan> {
+        let mut relation_bytes = 0;
+        self.for_each_fork(|_, _, size| {
+            relation_bytes += u64::from(size) * PAGE_SIZE as u64;
+            ReadResult::Ok(())
+        })?;
+        Ok(ExportPlan { relation_bytes, ..self.plan })
     }
 
     pub fn write(&self, out: &mut impl Write) -> Result<()> {
@@ -82,20 +114,7 @@ impl<'a> Export<'a> {
         for kind in Slru::ALL {
             self.write_slru(kind, out)?;
         }
-        let mut next = Some(relation_keys(None, None));
-        while let Some(range) = next {
-            let (keys, rest) = self.view()?.first_keys(range.clone())?;
-            next = rest.map(|first| first..=*range.end());
-            for key in keys {
-                let Key::Relation(rel) = key else { continue };
-                let relation = Relation::load(&mut self.view()?, rel)?;
-                for fork in Fork::ALL {
-                    if let Some(size) = relation.size(fork) {
-                        self.write_fork(rel, fork, size, out)?;
-                    }
-                }
-            }
-        }
+        self.for_each_fork(|rel, fork, size| self.write_fork(rel, fork, size, out))?;
         // If the branch or the LSN was removed meanwhile, the lists of keys may have been short.
         self.branch.wait_for(self.at, 0)?;
         self.branch.check_retained(self.at)?;

@@ -321,7 +321,7 @@ async fn export_plan(
     query: Query<ExportQuery>,
 ) -> ApiResult<Json<ExportPlan>> {
     let branch = attached(&server, ids).await?;
-    let plan = || Ok(Export::plan(&server.pages, &branch, query.lsn)?.plan);
+    let plan = || Ok(Export::plan(&server.pages, &branch, query.lsn)?.measured_plan()?);
     in_turn(&branch, "export", plan).await.map(Json)
 }
 

@@ -82,8 +82,10 @@ pub fn primary_files(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<
 fn clean_stop(origin: &BranchOrigin, view: &mut StoreView<'_>) -> Result<Option<Bytes>> {
     let progress: IngestProgress = view.require(Key::Progress)?;
     let stop = view.chain(Key::CleanStop)?;
-    let is_last = stop.newest >= progress.last_record.canonical();
-    Ok(stop.base.filter(|_| is_last && stop.newest > origin.start_lsn))
+    let is_last = stop.newest >= progress.last_record.canonical() && stop.newest > origin.start_lsn;
+    // A first state has such a record for an import's unlogged relations.
+    let is_first_state = origin.parent.is_none() && progress.end == origin.start_lsn;
+    Ok(stop.base.filter(|_| is_last || is_first_state))
 }
 
 /// Builds a file in which each piece follows its length.

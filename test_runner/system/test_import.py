@@ -1,7 +1,9 @@
 """`flint import` and `flint tenant`."""
 
-import hashlib
+import contextlib
+import itertools
 import os
+import re
 import signal
 import subprocess
 
@@ -9,8 +11,9 @@ import psycopg
 import pytest
 
 from fixtures.computes import evict
-from fixtures.paths import give_to_postgres_user, stock_pg
-from fixtures.transfer import dump, export, start_tenant
+from fixtures.flint import Routed
+from fixtures.paths import stock_pg
+from fixtures.transfer import add_tablespace, dump, export, fingerprint, start_tenant
 from fixtures.wait import wait_until
 
 ROWS = "select count(*), sum(k) from t"
@@ -25,11 +28,6 @@ def scratch(cluster, work_dir):
 
 def fill(server):
     server.sql("create table t as select generate_series(1, 10000) k", "create index on t (k)")
-
-
-def fingerprint(folder):
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    return {it: (hashlib.sha256(it.read_bytes()).digest(), it.stat().st_mtime_ns) for it in files}
 
 
 def stored(cluster):
@@ -56,7 +54,10 @@ def test_running_server_keeps_its_roles_databases_and_settings(cluster, plain, s
     )
     plain.allow_log("setting an MD5-encrypted password")
     fill(source)
+    add_tablespace(source, "outside")
     source.sql(
+        "create table far tablespace outside as table t",
+        "create unlogged table fleeting as table t",
         "alter role postgres password 'p@ss/word'",
         "create role modern login password 'one'",
         "set password_encryption = md5",
@@ -71,6 +72,9 @@ def test_running_server_keeps_its_roles_databases_and_settings(cluster, plain, s
     url = source.url.replace("postgres@", "postgres:p%40ss%2Fword@")
     done = cluster.run("import", "moved", "--from", url)
     assert "new password" not in done.stderr and "archive_command" in done.stderr
+    assert 'database "postgres" has unlogged tables, whose rows are not imported' in done.stderr
+    for step in "taking a base backup", "sending the copy to storage":
+        assert re.search(rf"^{step}: [\d.]+MB in \d+s at [\d.]+.B/s$", done.stderr, re.M)
     assert done.stdout == "" and not list(scratch.iterdir())
     assert cluster.run("--tenant", "moved", "endpoint", "list").stdout.count("\n") == 1
 
@@ -117,6 +121,105 @@ def test_stopped_server(cluster, plain, oddity):
         assert server.value("show data_checksums") == "on"
 
 
+def test_unlogged_rows_of_a_stopped_server_last_as_after_a_clean_stop(cluster, plain):
+    source = plain.new("source", stock_pg())
+    source.run("initdb", source.dir, "-Upostgres", "-N", "--no-data-checksums", "--wal-segsize=1")
+    source.configure_for_tests()
+    folder = add_tablespace(source.start(), "outside")
+    source.sql(
+        "create unlogged table u (k serial primary key, p point) tablespace outside",
+        "create index on u using gist (p)",
+        "insert into u (p) select point(k % 173, k % 211) from generate_series(1, 30000) k",
+        "create unlogged table untouched as select 7",
+        "vacuum u",
+    )
+    source.stop()
+    before = fingerprint(source.dir, folder)
+    assert "unlogged tables" not in cluster.run("import", "moved", "--from", source.dir).stderr
+    assert fingerprint(source.dir, folder) == before
+
+    by_gist = (
+        "set enable_seqscan = off",
+        "set enable_bitmapscan = off",
+        "select count(*) from u where p <@ box '0,0,999,999'",
+    )
+    cluster.run("--tenant", "moved", "branch", "create", "child")
+    primary = start_tenant(cluster, "moved")
+    assert primary.value("insert into u (p) values ('1,1') returning k") == 30001
+    assert primary.value(*by_gist) == 30001
+    cluster.run("--tenant", "moved", "endpoint", "stop", "primary", "--drain=0s")
+    primary = start_tenant(cluster, "moved")
+    assert primary.value(*by_gist) == 30001 and primary.value("table untouched") == 7
+
+    child = cluster.run(
+        "--tenant", "moved", "endpoint", "start", "child", "--primary", "--branch=child"
+    )
+    assert Routed(child.stdout.strip()).sql("table untouched") == []
+
+
+def test_host_rules_admit_what_the_source_did_and_no_more(cluster, plain, work_dir):
+    plain.allow_log("FATAL:  .*(pg_hba.conf|authentication failed)", "MD5-encrypted password")
+    cluster.allow_log("pg_hba.conf")
+    source = plain.primary("source", stock_pg())
+    users, databases = (
+        ["app", "member", "all", "paper", "web_1", "old"],
+        ["postgres", "app", "shop"],
+    )
+    source.sql(
+        *(f"create role \"{user}\" login password 'secret'" for user in users),
+        "create role team role member",
+        "set password_encryption = md5",
+        "alter role old password 'secret'",
+        *(f"create database {name}" for name in databases[1:]),
+    )
+    # Debian has the file outside the data directory.
+    (rules := work_dir / "etc/rules.d").mkdir(parents=True)
+    (rules / "names").write_text("app # and\n  old\n")
+    (rules / "1.conf").write_text("host shop @names 127.0.0.0 \\\n 255.0.0.0 scram-sha-256\n")
+    (work_dir / "etc/hba.conf").write_text("""
+        host replication postgres all trust
+        host all postgres 127.0.0.1/32 trust
+        hostssl all all all md5
+        host all paper all ident
+        host shop +team all reject
+        host "all" all all md5
+        host postgres "all" localhost md5
+        host sameuser all all md5
+        include_dir rules.d
+        host shop, app "/^web_\\d$",+team,paper all md5
+        host shop old all md5
+    """)
+    source.stop()
+    source.configure(hba_file=work_dir / "etc/hba.conf")
+    source.start()
+
+    def admitted(server):
+        found = set()
+        for user, database in itertools.product(users, databases):
+            with contextlib.suppress(psycopg.OperationalError):
+                server.connect(user=user, dbname=database, password="secret").close()
+                found.add(f"{user} to {database}")
+        return found
+
+    expected = {
+        "all to postgres",
+        "app to app",
+        "app to shop",
+        "member to app",
+        "web_1 to app",
+        "web_1 to shop",
+    }
+    assert admitted(source) == expected
+    said = cluster.run("import", "moved", "--from", source.url).stderr
+    assert admitted(start_tenant(cluster, "moved")) == expected
+    assert "hba.conf line 5 (host all paper all ident): now refuses" in said
+    assert (
+        '1.conf line 1 (host shop app,old 127.0.0.0 255.0.0.0 scram-sha-256): still refuses "old"'
+        in said
+    )
+    assert "flint tenant set moved --host-rule" in said
+
+
 def test_password_that_the_source_did_not_check_is_not_believed(cluster, plain):
     source = plain.primary("source", stock_pg())
     source.sql("alter role postgres password 'right'")
@@ -144,8 +247,8 @@ def test_what_cannot_be_imported_is_named_and_leaves_nothing(cluster, plain, scr
     source = plain.primary("source", stock_pg())
     plain.allow_log("was not properly shut down")
 
-    def refused(origin, name="moved"):
-        complaint = cluster.error("import", name, "--from", origin)
+    def refused(origin, name="moved", *flags):
+        complaint = cluster.error("import", name, "--from", origin, *flags)
         assert stored(cluster) == before and not list(scratch.iterdir())
         return complaint
 
@@ -154,8 +257,12 @@ def test_what_cannot_be_imported_is_named_and_leaves_nothing(cluster, plain, scr
     assert "does not exist" in refused(source.url.replace("postgres@", "nobody@"))
     plain.allow_log('role "nobody" does not exist')
     assert "cannot read PG_VERSION" in refused(work_dir)
+    (work_dir / "PG_VERSION").write_text("13\n")
+    assert "PostgreSQL 13, and Flint imports versions 14 to 18" in refused(work_dir)
     (work_dir / "PG_VERSION").write_text("17\n")
-    assert "PostgreSQL 17, and Flint runs version 18" in refused(work_dir)
+    assert "apt install postgresql-17" in refused(
+        work_dir, "moved", "--old-bindir", stock_pg() / "bin"
+    )
 
     source.sql("create database d")
     for damage, repair, complaint in [
@@ -186,14 +293,7 @@ def test_what_cannot_be_imported_is_named_and_leaves_nothing(cluster, plain, scr
     assert '"timescaledb"' in refused(source.dir)
     source.configure(shared_preload_libraries="")
 
-    (plain.dir / "elsewhere").mkdir()
-    give_to_postgres_user(plain.dir / "elsewhere")
-    source.start().sql(f"create tablespace far location '{plain.dir}/elsewhere'")
-    assert 'tablespace "far" is outside' in refused(source.url)
-    source.stop()
-    assert "is outside the data directory" in refused(source.dir)
-    source.start().sql("drop tablespace far")
-    fill(source)
+    fill(source.start())
     file = source.dir / source.value("select pg_relation_filepath('t')")
     source.stop(immediate=True)
     assert "not shut down cleanly" in refused(source.dir)

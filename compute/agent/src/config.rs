@@ -48,7 +48,8 @@ pub fn hba(rules: &[HostRule], requires_tls: bool) -> Result<String, String> {
     let kind = if requires_tls { "hostssl" } else { "host" };
     let own = format!("local all all trust\nhost \"{PROBE_NAME}\" \"{PROBE_NAME}\" all md5\n");
     let everyone = [HostRule::default()];
-    let mut rules = if rules.is_empty() { &everyone } else { rules }.iter();
+    let rules = if rules.is_empty() { &everyone } else { rules }.iter();
+    let mut rules = rules.filter(|rule| rule.tls.is_none_or(|tls| tls == requires_tls));
     rules.try_fold(own, |text, rule| Ok(format!("{text}{kind} {}\n", rule.line()?)))
 }
 

@@ -39,6 +39,7 @@ export function tenantSettings(name) {
     ["Database", any("database")],
     ["Role", any("user")],
     ["Address", any("address")],
+    ["TLS", (rule) => ({ true: "with", false: "without" })[rule.tls] ?? any("tls")(rule)],
     ["A login is", (rule) => (rule.reject ? "refused" : "asked for its password")],
   ];
   return loaded(watch(path`v1/tenants/${name}`, 10), (tenant) => [

@@ -9,12 +9,14 @@ use anyhow::{Context, ensure};
 use flint_control::api::{ExportQuery, MAIN_BRANCH};
 use flint_control::branch_name::BranchName;
 use flint_control::data_dir;
+use flint_control::export_label::{EXPORT_LABEL_FILE, ExportLabel};
 use flint_host::files::{create_private_dir, if_found, missing_is_fine};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::client::TenantApi;
-use crate::output::{self, Meter};
+use crate::meter::Meter;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -40,10 +42,10 @@ pub async fn run(api: &TenantApi, Arguments { dir, branch, at }: Arguments) -> a
     let tar = tar.take_until(interrupted.clone().cancelled_owned());
     let target = dir.clone();
     let unpacked = tokio::task::spawn_blocking(move || {
-        let mut meter = Meter::new("received");
+        let meter = Meter::start("receiving the files");
         let tar = StreamReader::new(tar.inspect_ok(|chunk| meter.add(chunk.len())).boxed());
-        unpack(SyncIoBridge::new(tar), &target)?;
-        meter.report();
+        unpack(SyncIoBridge::new(tar), &target, &meter)?;
+        meter.finish();
         anyhow::Ok(())
     });
     let Err(error) = unpacked.await? else {
@@ -58,10 +60,16 @@ pub async fn run(api: &TenantApi, Arguments { dir, branch, at }: Arguments) -> a
     }
 }
 
-fn unpack(tar: impl io::Read, dir: &Path) -> anyhow::Result<()> {
+fn unpack(tar: impl io::Read, dir: &Path, meter: &Meter) -> anyhow::Result<()> {
     create_private_dir(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o700))?;
-    tar::Archive::new(tar).unpack(dir)?;
+    for entry in tar::Archive::new(tar).entries()? {
+        let mut entry = entry?;
+        entry.unpack_in(dir)?;
+        if *entry.path_bytes() == *EXPORT_LABEL_FILE.as_bytes() {
+            meter.expect(ExportLabel::read(dir)?.map_or(0, |label| label.bytes));
+        }
+    }
     // The control file comes last in the tar, so it shows that nothing was cut off.
     data_dir::read_control_file(dir).context("the transfer was cut off")?;
     Ok(nix::unistd::syncfs(File::open(dir)?)?)

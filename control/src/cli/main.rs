@@ -10,6 +10,7 @@ mod import;
 mod limits;
 mod local;
 mod logins;
+mod meter;
 mod node;
 mod output;
 mod status;
@@ -105,11 +106,14 @@ enum Command {
     Audit(audit::Arguments),
     /// Show failovers, crashes, wakes, moves and the like, in every tenant or in the one of --tenant
     Events(audit::Arguments),
-    /// Make a tenant from a running or cleanly stopped PostgreSQL 18, which is left as it is
+    /// Make a tenant from a running or cleanly stopped PostgreSQL 14 to 18, which is left as it is
     #[command(
         after_help = "Example:\n  flint import shop --from postgresql://postgres@db.example.com"
     )]
     Import(import::Arguments),
+    /// Run a program for an import, and stop all its processes when the input closes
+    #[command(hide = true)]
+    Supervise(import::supervised::Arguments),
     /// Write a branch as a data directory for stock PostgreSQL 18
     #[command(after_help = "Example:\n  flint export /srv/copy --at '2026-01-31 14:30+01'")]
     Export(export::Arguments),
@@ -162,6 +166,7 @@ async fn run(Arguments { target, tenant: chosen, json, command }: Arguments) -> 
         Command::Audit(arguments) => audit::run(&target()?.api()?, chosen, arguments).await,
         Command::Events(arguments) => audit::events(&target()?.api()?, chosen, arguments).await,
         Command::Import(arguments) => import::run(&target()?.api()?, arguments).await,
+        Command::Supervise(arguments) => return import::supervised::supervise(arguments).await,
         Command::Export(arguments) => export::run(&tenant_api()?, arguments).await,
         Command::Certificate(arguments) => return certificate::run(arguments),
         Command::Health(arguments) => return node::health(arguments).await,

@@ -1,10 +1,12 @@
 //! Results go to stdout, and progress to stderr.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
+const ERASE_LINE: &str = "\r\x1b[K";
+
+static LINE_IS_OPEN: AtomicBool = AtomicBool::new(false);
 static JSON: AtomicBool = AtomicBool::new(false);
 
 pub fn choose_json(json: bool) {
@@ -42,34 +44,19 @@ pub fn result(text: impl Display) -> anyhow::Result<()> {
 
 /// Prints a line on stderr. A closed stderr is no reason to stop the work, so errors are ignored.
 pub fn progress(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+    let mut stderr = io::stderr().lock();
+    let erase = if LINE_IS_OPEN.swap(false, Ordering::Relaxed) { ERASE_LINE } else { "" };
+    let _ = writeln!(stderr, "{erase}{text}");
 }
 
-/// Reports a transfer's bytes every few seconds, and at its end.
-pub struct Meter {
-    verb: &'static str,
-    bytes: u64,
-    reported_at: Instant,
-}
-
-impl Meter {
-    const INTERVAL: Duration = Duration::from_secs(2);
-
-    pub fn new(verb: &'static str) -> Meter {
-        Meter { verb, bytes: 0, reported_at: Instant::now() }
+/// Like [`progress`], but on a terminal the next line takes this one's place.
+pub fn progress_in_place(text: impl Display) {
+    let mut stderr = io::stderr().lock();
+    if !stderr.is_terminal() {
+        return progress(text);
     }
-
-    pub fn add(&mut self, bytes: usize) {
-        self.bytes += bytes as u64;
-        if self.reported_at.elapsed() >= Meter::INTERVAL {
-            self.report();
-        }
-    }
-
-    pub fn report(&mut self) {
-        progress(format_args!("{} {} MB", self.verb, self.bytes.div_ceil(1 << 20)));
-        self.reported_at = Instant::now();
-    }
+    LINE_IS_OPEN.store(true, Ordering::Relaxed);
+    let _ = write!(stderr, "{ERASE_LINE}{text}");
 }
 
 /// Whether the reader of our output, such as `head`, has seen enough.

@@ -36,7 +36,7 @@ pub enum Command {
         #[arg(long, value_name = "TIME", value_parser = seconds)]
         replica_lease: Option<u32>,
         /// Replaces the rules, of which the first that matches a login decides: "all", or some
-        /// of database=NAME, user=NAME, address=NETWORK and reject, with commas between
+        /// of database=NAME, user=NAME, address=NETWORK, tls or no-tls, and reject, with commas between
         #[arg(long, value_name = "RULE", value_parser = host_rule)]
         host_rule: Vec<HostRule>,
         #[command(flatten)]
@@ -65,9 +65,10 @@ fn host_rule(text: &str) -> anyhow::Result<HostRule> {
             Some(("user", name)) => rule.user = Some(name.into()),
             Some(("address", network)) => rule.address = Some(network.into()),
             None if word == "reject" => rule.reject = true,
+            None if word == "tls" || word == "no-tls" => rule.tls = Some(word == "tls"),
             None if word == "all" => {}
             _ => bail!(
-                "{word:?} is none of all, database=NAME, user=NAME, address=NETWORK and reject"
+                "{word:?} is none of all, database=NAME, user=NAME, address=NETWORK, tls, no-tls and reject"
             ),
         }
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{get, offset, set};
+use crate::layout::{Scalar, get, offset, set};
 use crate::lsn::{SEGMENT_SIZE, WAL_PAGE_SIZE};
 use crate::{FullXid, Lsn, MultiXactId, Oid, PAGE_SIZE, Xid, sys};
 
@@ -130,6 +130,18 @@ pub enum ControlFileError {
     Incompatible { what: &'static str, found: u32, expected: u32 },
 }
 
+/// The control file's versions in PostgreSQL 14 to 16, and in 17. Their fields are where ours are,
+/// up to the one for the signedness of `char`, which they lack.
+const OLDER_VERSIONS: [u32; 2] = [1300, 1700];
+
+fn require(what: &'static str, found: u32, expected: u32) -> Result<(), ControlFileError> {
+    if found == expected {
+        Ok(())
+    } else {
+        Err(ControlFileError::Incompatible { what, found, expected })
+    }
+}
+
 /// A control file. The fields that have no accessor are kept as they were.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ControlFile {
@@ -139,40 +151,68 @@ pub struct ControlFile {
 impl ControlFile {
     /// Checks the CRC, the versions, and the sizes that this build assumes.
     pub fn parse(file: &[u8]) -> Result<ControlFile, ControlFileError> {
+        let control = ControlFile::parse_source(file)?;
+        require("version", control.version(), sys::PG_CONTROL_VERSION)?;
+        require("WAL segment size", control.segment_size(), SEGMENT_SIZE as u32)?;
+        Ok(control)
+    }
+
+    /// Also takes what an import can convert: PostgreSQL 14 to 17, and any size of WAL segments.
+    pub fn parse_source(file: &[u8]) -> Result<ControlFile, ControlFileError> {
         let bytes = *file.first_chunk().ok_or(ControlFileError::TooShort(file.len()))?;
         let control = ControlFile { bytes };
-        let require = |what, found, expected| {
-            let error = ControlFileError::Incompatible { what, found, expected };
-            if found == expected { Ok(()) } else { Err(error) }
-        };
+        let is_older = OLDER_VERSIONS.contains(&control.version());
         // Another version has its CRC elsewhere, so the version goes first.
-        let version = get!(bytes, ControlFileData.pg_control_version);
-        require("version", version, sys::PG_CONTROL_VERSION)?;
-        if get!(bytes, ControlFileData.crc) != control.crc()
+        if !is_older {
+            require("version", control.version(), sys::PG_CONTROL_VERSION)?;
+        }
+        if u32::read(&bytes[control.crc_offset()..]) != control.crc()
             || DbState::try_from(get!(bytes, ControlFileData.state)).is_err()
         {
             return Err(ControlFileError::Damaged);
         }
-        let catalog = get!(bytes, ControlFileData.catalog_version_no);
-        require("catalog version", catalog, sys::CATALOG_VERSION_NO)?;
+        if !is_older {
+            let catalog = get!(bytes, ControlFileData.catalog_version_no);
+            require("catalog version", catalog, sys::CATALOG_VERSION_NO)?;
+        }
         require("block size", get!(bytes, ControlFileData.blcksz), PAGE_SIZE as u32)?;
         require("blocks per file", get!(bytes, ControlFileData.relseg_size), sys::RELSEG_SIZE)?;
         require("WAL block size", get!(bytes, ControlFileData.xlog_blcksz), WAL_PAGE_SIZE as u32)?;
-        let segment = get!(bytes, ControlFileData.xlog_seg_size);
-        require("WAL segment size", segment, SEGMENT_SIZE as u32)?;
         Ok(control)
     }
 
     /// Encodes the whole file, with a fresh CRC.
     pub fn encode(&self) -> Vec<u8> {
         let mut file = self.bytes.to_vec();
-        set!(file, ControlFileData.crc, self.crc());
+        self.crc().write(&mut file[self.crc_offset()..]);
         file.resize(sys::PG_CONTROL_FILE_SIZE as usize, 0);
         file
     }
 
+    fn version(&self) -> u32 {
+        get!(self.bytes, ControlFileData.pg_control_version)
+    }
+
+    fn crc_offset(&self) -> usize {
+        let is_older = OLDER_VERSIONS.contains(&self.version());
+        offset!(ControlFileData.crc) - if is_older { size_of::<u32>() } else { 0 }
+    }
+
     fn crc(&self) -> u32 {
-        crc32c::crc32c(&self.bytes[..offset!(ControlFileData.crc)])
+        crc32c::crc32c(&self.bytes[..self.crc_offset()])
+    }
+
+    pub fn segment_size(&self) -> u32 {
+        get!(self.bytes, ControlFileData.xlog_seg_size)
+    }
+
+    /// The next of the fake LSNs that the pages of unlogged GiST indexes have.
+    pub fn unlogged_lsn(&self) -> u64 {
+        get!(self.bytes, ControlFileData.unloggedLSN)
+    }
+
+    pub fn set_unlogged_lsn(&mut self, lsn: u64) {
+        set!(self.bytes, ControlFileData.unloggedLSN, lsn);
     }
 
     pub fn system_id(&self) -> u64 {

@@ -1,10 +1,12 @@
 //! Who may log in from where.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub const HOST_RULES_MAX: usize = 256;
 const IDENTIFIER_BYTES_MAX: usize = 63;
 
 /// The first rule that matches a login decides, and one that none matches is refused.
@@ -17,6 +19,9 @@ pub struct HostRule {
     pub user: Option<String>,
     /// The network that the rule matches, such as `10.0.0.0/8`. If it is left out, any matches.
     pub address: Option<String>,
+    /// Match only where the endpoints use TLS, or only where they do not. If it is left out, both match.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<bool>,
     /// Refuse the login, in place of asking for its password
     pub reject: bool,
 }
@@ -28,6 +33,19 @@ impl HostRule {
         let address = self.address.as_deref().map_or(Ok("all".into()), network)?;
         // The method md5 uses SCRAM, except for an imported role that has only an MD5 password.
         Ok(format!("{database} {user} {address} {}", if self.reject { "reject" } else { "md5" }))
+    }
+}
+
+/// Writes the rule as `--host-rule` takes it.
+impl fmt::Display for HostRule {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts =
+            [("database", &self.database), ("user", &self.user), ("address", &self.address)];
+        let parts = parts.iter().filter_map(|(name, it)| Some(format!("{name}={}", it.as_ref()?)));
+        let tls = self.tls.map(|tls| if tls { "tls" } else { "no-tls" });
+        let flags = tls.into_iter().chain(self.reject.then_some("reject")).map(str::to_owned);
+        let words = parts.chain(flags).collect::<Vec<_>>().join(",");
+        out.write_str(if words.is_empty() { "all" } else { &words })
     }
 }
 

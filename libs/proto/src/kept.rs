@@ -5,7 +5,7 @@
 //! `docs/protocols.md` has the layouts, and `compute/extension/kept.c` writes them.
 
 use bytes::{Buf, Bytes, TryGetError};
-use flint_pg::{BlockNumber, BlockTag, Fork, Lsn, RelFileLocator};
+use flint_pg::{BlockNumber, BlockTag, Fork, Lsn, Oid, RelFileLocator};
 use serde::{Deserialize, Serialize};
 
 pub const PREFIX: &[u8] = b"flint";
@@ -53,6 +53,15 @@ pub struct Unlogged {
 }
 
 impl Unlogged {
+    /// The body of a clean stop that leaves only these relations, and the next fake LSN.
+    pub fn clean_stop(relations: &[Unlogged], fake_lsn: u64) -> Bytes {
+        let words = relations.iter().flat_map(|Unlogged { rel, sizes }| {
+            [rel.tablespace, rel.database, rel.relation].map(Oid::get).into_iter().chain(*sizes)
+        });
+        let words = [relations.len() as u32].into_iter().chain(words);
+        words.flat_map(u32::to_le_bytes).chain(fake_lsn.to_le_bytes()).collect()
+    }
+
     pub fn has_chunk(&self, fork: Fork, chunk: u32) -> bool {
         let size = self.sizes.get(usize::from(fork.number()));
         size.is_some_and(|size| chunk < size.div_ceil(CHUNK_BLOCKS))

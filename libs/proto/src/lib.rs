@@ -5,7 +5,7 @@ pub mod bundle;
 pub mod credential;
 pub mod frame;
 pub mod host_needs;
-mod host_rule;
+pub mod host_rule;
 mod id;
 pub mod kept;
 pub mod limits;

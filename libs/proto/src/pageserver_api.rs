@@ -207,6 +207,9 @@ pub struct ExportPlan {
     /// The primary's settings at `redo` and at `end`.
     pub settings: [control::Settings; 2],
     pub has_tablespaces: bool,
+    /// The size of the relations' files.
+    #[serde(default)]
+    pub relation_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,4 +1,6 @@
 //! Reading a tar of a data directory, in one pass and in any order of entries.
+//!
+//! The order matters only for an unlogged relation. Its rows are kept if its init fork comes first.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +16,7 @@ use flint_pg::{
     BLOCKS_PER_FILE, BlockNumber, BlockTag, ControlFile, Fork, Lsn, MAJOR_VERSION, Oid, PAGE_SIZE,
     RelFileLocator, files, page,
 };
+use flint_proto::kept::CHUNK_BLOCKS;
 
 use super::error::FirstStateError::{self, Invalid};
 use crate::slru::kind_of;
@@ -32,6 +35,8 @@ const TAR_BLOCK_BYTES: u64 = 512;
 #[derive(Default)]
 pub struct Contents {
     pub relations: BTreeMap<RelFileLocator, Relation>,
+    /// The unlogged relations whose rows are kept.
+    pub unlogged: BTreeSet<RelFileLocator>,
     pub folders: BTreeMap<Folder, FolderFiles>,
     pub tablespaces: BTreeSet<Oid>,
     pub prepared: Vec<Prepare>,
@@ -64,8 +69,8 @@ enum Item {
 }
 
 /// Reads the tar to its end and checks it. `on_page` gets each page of a relation
-/// or an SLRU, and `on_hold` the memory that each file adds. With `checkpoint`,
-/// the WAL at that LSN is kept.
+/// or an SLRU, or each chunk of an unlogged relation, and `on_hold` the memory that each
+/// file adds. With `checkpoint`, the WAL at that LSN is kept.
 pub fn read(
     tar: impl Read,
     checkpoint: Option<Lsn>,
@@ -210,6 +215,9 @@ impl Contents {
                 let count =
                     self.pages_in(path, length, BLOCKS_PER_FILE.min(u32::MAX - first).into());
                 let end = first + count as u32;
+                if fork == Fork::Init && !self.relations.contains_key(&rel) {
+                    self.unlogged.insert(rel);
+                }
                 *self.blocks_seen.entry((rel, fork)).or_default() += count;
                 self.folders.entry(Folder::of(rel)).or_default();
                 // Truncation leaves a fork's later files behind, empty.
@@ -217,13 +225,22 @@ impl Contents {
                     let relation = self.relations.entry(rel).or_default();
                     relation.resize(fork, relation.size(fork).unwrap_or(0).max(end));
                 }
-                for block in first..end {
-                    let page = read_bytes(file, PAGE_SIZE as u64)?;
-                    // Reads set a fresh checksum, which would hide the damage for good.
-                    if self.first_damage.is_none() && !page::verify(&page, block) {
-                        self.damage(format!("block {block} in {path} fails its checksum"));
+                let is_chunked = fork != Fork::Init && self.unlogged.contains(&rel);
+                let step = if is_chunked { CHUNK_BLOCKS } else { 1 };
+                for start in (first..end).step_by(step as usize) {
+                    let pages =
+                        read_bytes(file, u64::from(step.min(end - start)) * PAGE_SIZE as u64)?;
+                    for (page, block) in pages.chunks(PAGE_SIZE).zip(start..end) {
+                        // Reads set a fresh checksum, which would hide the damage for good.
+                        if self.first_damage.is_none() && !page::verify(page, block) {
+                            self.damage(format!("block {block} in {path} fails its checksum"));
+                        }
                     }
-                    on_page(Key::Page(BlockTag { rel, fork, block }), page.into())?;
+                    let tag = BlockTag { rel, fork, block: start / step };
+                    on_page(
+                        if is_chunked { Key::Unlogged(tag) } else { Key::Page(tag) },
+                        pages.into(),
+                    )?;
                 }
             }
         }

@@ -6,15 +6,19 @@ use std::io::Read;
 
 use flint_pg::slru::{Slru, XactStatus};
 use flint_pg::{BlockTag, ControlFile, Effect, Fork, FullXid, Lsn, Record, WalDecoder, Xid};
+use flint_proto::kept::Unlogged;
 
 use super::archive::{self, Contents};
 use super::error::{FirstStateError, Result};
+use crate::kept::Chunks;
 use crate::pages::version_of;
 use crate::slru::{Edit, Page, csn_key_of, key_of};
 use crate::state::{Clock, Cluster, IngestProgress, Lock, Tables};
-use crate::store::{Batch, Extent, ExtentWriter, Key, Store, Version};
+use crate::store::{Batch, Extent, ExtentWriter, Key, Store, StoreError, TableId, Version};
 
 const BATCH_BYTES_MAX: usize = 12 << 20;
+/// A primary packs its chunks at this level too.
+const ZSTD_LEVEL: i32 = 1;
 const LSN: Lsn = Lsn::ZERO;
 /// A version at this LSN replaces one that the tar or a template has.
 const CORRECTION_LSN: Lsn = Lsn::new(1);
@@ -41,14 +45,24 @@ pub fn set_clock(store: &Store, clock: Clock) -> Result<Vec<Extent>> {
 /// Returns the end of the first state's last record, and the extents.
 pub fn load(tar: impl Read, control: &ControlFile, store: &Store) -> Result<(Lsn, Vec<Extent>)> {
     let (mut pages, mut expected) = (writer(store)?, None);
+    let (mut chunks, mut batch) = (Chunks::new(TableId::Chunks), Batch::default());
     // The decoder starts at the end of the record before, which can be ahead of a page header.
     let wal_from = control.checkpoint_lsn().canonical();
     // What the tar has besides pages was bounded when it was stored.
     let hold = |_| Ok(());
     let (_, contents) = archive::read(tar, Some(wal_from), usize::MAX, hold, |key, page| {
-        let version =
-            if matches!(key, Key::Page(_)) { version_of(page) } else { Version::Whole(page) };
+        let version = match key {
+            Key::Page(_) => version_of(page),
+            Key::Unlogged(tag) => {
+                chunks.insert(&mut batch, LSN, tag, ());
+                Version::Whole(
+                    zstd::bulk::compress(&page, ZSTD_LEVEL).map_err(StoreError::from)?.into(),
+                )
+            }
+            _ => Version::Whole(page),
+        };
         let next = match key {
+            Key::Unlogged(tag) => Key::Unlogged(BlockTag { block: tag.block + 1, ..tag }),
             Key::Page(tag) => Key::Page(BlockTag { block: tag.block.wrapping_add(1), ..tag }),
             Key::Slru(kind, number) => Key::Slru(kind, number.wrapping_add(1)),
             other => other,
@@ -59,7 +73,7 @@ pub fn load(tar: impl Read, control: &ControlFile, store: &Store) -> Result<(Lsn
         }
         Ok(pages.push(key.id(), LSN, &version)?)
     })?;
-    let mut loader = Loader { store, batch: Batch::default(), extents: pages.finish()? };
+    let mut loader = Loader { store, batch, extents: pages.finish()? };
     let checkpoint = checkpoint_record(control, &contents).map_err(|reason| {
         FirstStateError::Invalid(format!("cannot read its shutdown checkpoint: {reason}"))
     })?;
@@ -83,6 +97,7 @@ pub fn load(tar: impl Read, control: &ControlFile, store: &Store) -> Result<(Lsn
     let clock = Clock { lsn: progress.end, time: counters.time.saturating_mul(1_000_000) };
     loader.write_csns(&progress)?;
     loader.write_next_offset(&cluster)?;
+    loader.write_clean_stop(&contents, control);
     loader.write_contents(contents, next_xid)?;
     loader.batch.put(Key::Cluster, LSN, &cluster);
     loader.batch.put(Key::Clock, LSN, &clock);
@@ -150,9 +165,23 @@ impl Loader<'_> {
         Ok(())
     }
 
+    /// The first primary gets the unlogged relations as if it had stopped cleanly itself.
+    fn write_clean_stop(&mut self, contents: &Contents, control: &ControlFile) {
+        let listed = contents.unlogged.iter().filter_map(|rel| {
+            let relation = contents.relations.get(rel)?;
+            let sizes = [Fork::Main, Fork::Fsm, Fork::Vm].map(|it| relation.size(it).unwrap_or(0));
+            (sizes != [0; 3]).then_some(Unlogged { rel: *rel, sizes })
+        });
+        let listed = Vec::from_iter(listed);
+        if !listed.is_empty() {
+            let body = Unlogged::clean_stop(&listed, control.unlogged_lsn());
+            self.batch.push(Key::CleanStop, LSN, Version::Whole(body));
+        }
+    }
+
     fn write_contents(&mut self, contents: Contents, next_xid: FullXid) -> Result<()> {
         for (rel, mut relation) in contents.relations {
-            // A first state keeps only the init fork of an unlogged relation.
+            // Of an unlogged relation, only the init fork is stored as pages.
             if let Some(blocks) = relation.size(Fork::Init) {
                 relation.sizes = [None; 4];
                 relation.resize(Fork::Init, blocks);

@@ -22,8 +22,4 @@ begin
     loop
         execute format('select ''a'' < ''b'' collate %s', found);
     end loop;
-    if exists (select from pg_class where relpersistence = 'u') then
-        raise warning 'database "%" has unlogged tables, whose rows are not imported',
-            current_database();
-    end if;
 end $check$;

@@ -5,17 +5,18 @@
 //! that runs our Postgres may have no right to read them.
 
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use flint_host::files::if_found;
 use flint_proto::agent_api::Settings;
 
+use super::files::names_in;
 use super::offline::{FIRST_DATABASE, OfflineCluster, in_hex};
 
 /// Postgres has the same limit on nested includes.
-const DEPTH_MAX: usize = 10;
+pub const DEPTH_MAX: usize = 10;
+pub const HBA_FILE: &str = "hba_file";
 /// This goes before each name, so that Postgres knows none of them and acts on none.
 const PREFIX: &str = "_";
 /// `pg_file_settings` parses the configuration file anew. Postgres would not start with names that
@@ -24,17 +25,49 @@ const REPLACE_FILE: &str = "select lo_import('input.conf', 1);\n\n\
     select lo_export(1, 'postgresql.conf');\n\nselect lo_unlink(1);\n\n";
 const ENTRIES: &str = "select json_build_array(sourceline, name, setting) from pg_file_settings";
 
-/// Returns the settings in the files of `data`. The empty cluster is made in the folder of
-/// `parser`.
+/// Returns the settings in the files of `data`, and in the last arguments of its server. They always
+/// have `hba_file`. The empty cluster is made in the folder of `parser`.
 pub async fn read(data: &Path, parser: &OfflineCluster) -> anyhow::Result<Settings> {
-    parser.initdb().await?;
+    parser.initdb(&[]).await?;
     // Debian keeps postgresql.conf elsewhere, and a stopped server's last arguments say where.
     let arguments = fs::read_to_string(data.join("postmaster.opts")).unwrap_or_default();
-    let elsewhere = arguments.split('"').find_map(|argument| argument.split_once("config_file="));
-    let main = data.join(elsewhere.map_or("postgresql.conf", |(_, path)| path));
+    let (folder, given) = parse_arguments(&arguments);
+    // If -D names a data directory, that is this one or the one that it was copied from.
+    let is_configuration = |it: &&Path| {
+        it.is_absolute() && it.join("postgresql.conf").exists() && !it.join("PG_VERSION").exists()
+    };
+    let folder = folder.map(Path::new).filter(is_configuration).unwrap_or(data);
+    let main = given.get("config_file").map_or(folder.join("postgresql.conf"), |it| data.join(it));
     let mut settings = read_file(&main, parser, 0).await?;
     settings.extend(read_file(&data.join("postgresql.auto.conf"), parser, 0).await?);
+    settings.extend(given);
+    let hba = settings.get(HBA_FILE).map_or(folder.join("pg_hba.conf"), |it| data.join(it));
+    settings.insert(HBA_FILE.into(), hba.to_string_lossy().into());
     Ok(settings)
+}
+
+/// Returns the folder after `-D` in the text of `postmaster.opts`, and the settings.
+fn parse_arguments(text: &str) -> (Option<&str>, Settings) {
+    let (mut folder, mut settings) = (None, Settings::new());
+    let mut words = text.trim_end().split(" \"").skip(1).map(|it| it.trim_end_matches('"'));
+    while let Some(word) = words.next() {
+        let Some((flag @ ("-D" | "-c" | "--"), rest)) = word.split_at_checked(2) else { continue };
+        let value = if rest.is_empty() { words.next().unwrap_or_default() } else { rest };
+        if flag == "-D" {
+            folder = Some(value);
+        } else if let Some((name, value)) = value.split_once('=') {
+            settings.insert(name.replace('-', "_").to_ascii_lowercase(), value.into());
+        }
+    }
+    (folder, settings)
+}
+
+/// Returns the files that `include_dir` takes from a folder with these names in it, in their order.
+pub fn included_from_folder(folder: &Path, mut names: Vec<String>) -> Vec<PathBuf> {
+    // Postgres passes over hidden files, and does not go into folders.
+    names.retain(|name| !name.starts_with('.') && name.ends_with(".conf"));
+    names.sort();
+    names.iter().map(|name| folder.join(name)).filter(|file| !file.is_dir()).collect()
 }
 
 async fn read_file(path: &Path, parser: &OfflineCluster, depth: usize) -> anyhow::Result<Settings> {
@@ -49,12 +82,7 @@ async fn read_file(path: &Path, parser: &OfflineCluster, depth: usize) -> anyhow
         match name.as_str() {
             "include" | "include_if_exists" => files.push(included),
             "include_dir" => {
-                let listed = fs::read_dir(included).into_iter().flatten().flatten();
-                // Postgres passes over hidden files, and does not go into folders.
-                let visible = listed.filter(|it| !it.file_name().as_bytes().starts_with(b"."));
-                files.extend(visible.map(|entry| entry.path()));
-                files.retain(|file| file.extension() == Some("conf".as_ref()) && !file.is_dir());
-                files.sort();
+                files = included_from_folder(&included, names_in(&included).unwrap_or_default())
             }
             _ => drop(settings.insert(name, value)),
         }

@@ -101,13 +101,9 @@ impl Directory {
             "{name} is set up to recover from a WAL archive, whose commits an import would not \
              have; let its server finish that recovery first"
         );
-        // In a base backup, the links to outside tablespaces are only made when recovery starts.
-        ensure!(
-            !matches!(found, Directory::BaseBackup)
-                || !fs::metadata(dir.join("tablespace_map")).is_ok_and(|map| map.len() > 0),
-            "the backup has a tablespace that is outside the data directory, which Flint does \
-             not support; move its contents to pg_default and drop it"
-        );
+        if matches!(found, Directory::BaseBackup) {
+            check_tablespace_map(dir)?;
+        }
         Ok(found)
     }
 
@@ -115,12 +111,38 @@ impl Directory {
     pub fn check_copy(&self, dir: &Path, control: &ControlFile, copy: &Path) -> anyhow::Result<()> {
         match self {
             Directory::ShutDown => Ok(()),
-            Directory::BaseBackup => check_backup(dir, copy).context("the backup is incomplete"),
+            Directory::BaseBackup => check_backup(dir).context("the backup is incomplete"),
             Directory::Export(label) => {
                 check_wal(copy, control, label).context("the export is incomplete")
             }
         }
     }
+}
+
+/// The paths in the map are the source's own, so the files there are not the backup's.
+fn check_tablespace_map(dir: &Path) -> anyhow::Result<()> {
+    let map = if_found(fs::read(dir.join("tablespace_map")))?.unwrap_or_default();
+    for line in String::from_utf8_lossy(&map).lines() {
+        let tablespace = line.split(' ').next().unwrap_or_default();
+        let folder = dir.join("pg_tblspc").join(tablespace);
+        ensure!(
+            tablespace.parse::<u32>().is_err() || folder.exists(),
+            "the backup lacks a tablespace; unpack {tablespace}.tar into {}",
+            folder.display()
+        );
+    }
+    Ok(())
+}
+
+/// Returns the LSN at which the recovery of a base backup starts, and the name of its segment.
+pub fn backup_start(dir: &Path) -> anyhow::Result<(Lsn, String)> {
+    // The label begins like "START WAL LOCATION: 0/2000028 (file 000000010000000000000002)".
+    let label = fs::read(dir.join("backup_label")).context("cannot read backup_label")?;
+    let label = String::from_utf8_lossy(&label);
+    let [_, _, _, start, _, segment, ..] = label.split([' ', ')']).collect::<Vec<_>>()[..] else {
+        bail!("backup_label is damaged");
+    };
+    Ok((start.parse().context("backup_label is damaged")?, segment.into()))
 }
 
 fn check_wal(data: &Path, control: &ControlFile, label: &ExportLabel) -> anyhow::Result<()> {
@@ -137,16 +159,11 @@ fn check_wal(data: &Path, control: &ControlFile, label: &ExportLabel) -> anyhow:
     Ok(())
 }
 
-fn check_backup(dir: &Path, data: &Path) -> anyhow::Result<()> {
-    // The label begins like "START WAL LOCATION: 0/2000028 (file 000000010000000000000002)".
-    let label = fs::read(data.join("backup_label")).context("cannot read backup_label")?;
-    let label = String::from_utf8_lossy(&label);
-    let [_, _, _, start, _, segment, ..] = label.split([' ', ')']).collect::<Vec<_>>()[..] else {
-        bail!("backup_label is damaged");
-    };
+fn check_backup(dir: &Path) -> anyhow::Result<()> {
+    let (start, segment) = backup_start(dir)?;
     // Without this check, Postgres would fail and advise removing backup_label.
     ensure!(
-        data.join("pg_wal").join(segment).exists(),
+        dir.join("pg_wal").join(&segment).exists(),
         "it lacks pg_wal/{segment}; take it with --wal-method=stream, and unpack pg_wal.tar if \
          it has one"
     );
@@ -156,7 +173,7 @@ fn check_backup(dir: &Path, data: &Path) -> anyhow::Result<()> {
     let manifest: Manifest =
         serde_json::from_reader(BufReader::new(file)).context("cannot read backup_manifest")?;
     // A server that was itself restored keeps that older backup's manifest.
-    if !manifest.wal_ranges.iter().any(|range| start.parse() == Ok(range.start)) {
+    if !manifest.wal_ranges.iter().any(|range| start == range.start) {
         return Ok(());
     }
     for ManifestFile { path, size } in manifest.files {
@@ -164,7 +181,7 @@ fn check_backup(dir: &Path, data: &Path) -> anyhow::Result<()> {
             && CONTENTS.iter().any(|entry| Path::new(&path).starts_with(entry))
         {
             ensure!(
-                fs::metadata(data.join(&path)).is_ok_and(|file| file.len() == size),
+                fs::metadata(dir.join(&path)).is_ok_and(|file| file.len() == size),
                 "{path} is missing, or does not have the {size} bytes that backup_manifest gives"
             );
         }

@@ -1,34 +1,47 @@
 //! `flint import`
 //!
-//! The source is copied to a scratch folder, and only read. Our Postgres recovers the copy and
-//! checks it, and the result goes to the controller as the new tenant's data.
+//! The source is copied to a scratch folder, and only read. A copy of an older version is upgraded
+//! there. Our Postgres recovers the copy and checks it, and the result goes to the controller as the
+//! new tenant's data.
 
 mod conf;
 mod directory;
+mod files;
+mod hba;
+mod host_rules;
 mod needs;
 mod offline;
+mod old_postgres;
 mod password;
 mod prepare;
 mod scratch;
+mod server;
 mod source;
+pub mod supervised;
+mod tablespaces;
+mod upgrade;
 
 use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use bytes::Bytes;
 use flint_control::api::Import;
 use flint_control::{data_dir, portable};
 use flint_host::PgInstall;
+use flint_pg::control::{self, DbState};
 use flint_proto::agent_api::{Name, Settings};
 use flint_service::{Shutdown, tar};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use self::offline::OfflineCluster;
 use self::scratch::Scratch;
 use self::source::{Copied, Copier, Source};
+use self::upgrade::Upgrade;
 use crate::client::Api;
 use crate::local::Install;
-use crate::output::{Meter, progress};
+use crate::meter::Meter;
+use crate::output::progress;
 use crate::tenant;
 
 #[derive(clap::Args)]
@@ -43,6 +56,10 @@ pub struct Arguments {
     /// A folder with room for a copy of the source
     #[arg(long, value_name = "DIR", default_value = "/var/tmp", env = "TMPDIR")]
     scratch: PathBuf,
+    /// For a source older than 18, the folder with that version's programs [default: the usual
+    /// places of packages, and PATH]
+    #[arg(long, value_name = "DIR", env = "PGBINOLD")]
+    old_bindir: Option<PathBuf>,
 }
 
 pub async fn run(api: &Api, arguments: Arguments) -> anyhow::Result<()> {
@@ -61,41 +78,77 @@ pub async fn run(api: &Api, arguments: Arguments) -> anyhow::Result<()> {
 async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> anyhow::Result<()> {
     let source = Source::parse(&arguments.from)?;
     let postgres = PgInstall::open(Install::find()?.pg_dir)?;
+    let major = interrupted.run_until_cancelled(source.major_version(&postgres)).await;
+    let major = major.context("interrupted")??;
+    let old = old_postgres::find(major, arguments.old_bindir.as_deref())?;
     let scratch = Scratch::new(&arguments.scratch)?;
     let open = |name| OfflineCluster { postgres: postgres.clone(), data: scratch.path.join(name) };
     let (copy, parser) = (open(scratch::DATA), open(scratch::PARSER));
     let copier = Copier { data: &copy.data, parser, interrupted };
-    let Copied { settings: found, primary } = copier.copy(&source).await?;
+    let Copied { settings: found, primary, hba, platform } = copier.copy(&source).await?;
 
     let rest = async {
-        let (kept, left): (Settings, Settings) =
-            found.into_iter().partition(|(name, _)| portable::is_portable(name));
-        let control = data_dir::read_control_file(&copy.data)?;
-        // Recovery needs the limits that the primary had at either end of the WAL.
-        let settings = flint_proto::setting_rules::with_minimums(&kept, &control.settings());
-        let settings = portable::with_primarys(&settings, &primary.unwrap_or(control.settings()));
-        let left: Vec<_> = left.into_keys().filter(|name| !settings.contains_key(name)).collect();
-
-        prepare::recover(&copy, &settings).await?.check_hosts(api, &postgres).await?;
-        let notices = prepare::disable_subscriptions(&copy).await?;
-        let password = prepare::finish(&copy, source.superuser_password()).await?;
-        upload(api, &arguments.name, Import { password, settings }, copy.data.clone()).await?;
-        if !left.is_empty() {
-            progress(format_args!("these settings were not kept: {}", left.join(", ")));
+        let control = data_dir::read_source_control_file(&copy.data)?;
+        let limits = [control.settings(), primary.unwrap_or(control.settings())];
+        let (settings, mut notices) = kept_settings(&found, major, limits);
+        if let Some(old) = old {
+            let (platform, work) = (platform.as_deref(), scratch.path.join(scratch::UPGRADE));
+            notices.extend(
+                Upgrade { old, major, platform, settings: &settings, work }.run(&copy).await?,
+            );
         }
-        notices.into_iter().for_each(progress);
+        let has_unlogged_rows = control.state() == DbState::ShutDown;
+        prepare::recover(&copy, &settings, has_unlogged_rows)
+            .await?
+            .check_hosts(api, &postgres)
+            .await?;
+        notices.extend(prepare::disable_subscriptions(&copy).await?);
+        let password = prepare::finish(&copy, source.superuser_password()).await?;
+        let (host_rules, remarks) =
+            host_rules::translate(hba, (major, &found), &copy, &arguments.name).await?;
+        upload(api, &arguments.name, Import { password, settings, host_rules }, copy.data.clone())
+            .await?;
+        notices.into_iter().chain(remarks).for_each(progress);
         Ok(())
     };
     interrupted.run_until_cancelled(rest).await.context("interrupted")?
 }
 
+/// Returns the settings of the new branch, and a notice about the others. Recovery needs the
+/// `limits` that the primary had at either end of the WAL.
+fn kept_settings(
+    found: &Settings,
+    major: u32,
+    limits: [control::Settings; 2],
+) -> (Settings, Vec<String>) {
+    let mut kept = found.clone();
+    kept.retain(|name, _| portable::is_portable(name));
+    // Before version 18, the one setting limited both slots and origins.
+    if let Some(slots) = found.get("max_replication_slots").filter(|_| major < 18) {
+        kept.insert("max_active_replication_origins".into(), slots.clone());
+    }
+    let kept = flint_proto::setting_rules::with_minimums(&kept, &limits[0]);
+    let kept = portable::with_primarys(&kept, &limits[1]);
+    let is_left = |name: &&str| !kept.contains_key(*name) && *name != conf::HBA_FILE;
+    let left = Vec::from_iter(found.keys().map(String::as_str).filter(is_left)).join(", ");
+    let notice = (!left.is_empty()).then(|| format!("these settings were not kept: {left}"));
+    (kept, notice.into_iter().collect())
+}
+
 async fn upload(api: &Api, name: &Name, import: Import, data: PathBuf) -> anyhow::Result<()> {
+    let meter = Meter::start("sending the copy to storage");
+    meter.expect(data_dir::tar_bytes(&data)?);
     let body = tar::written_by(move |out| {
         writeln!(out, "{}", serde_json::to_string(&import)?)?;
         data_dir::write_tar(&data, out)
     });
-    progress("sending the copy to storage");
-    let mut meter = Meter::new("sent");
-    let body = body.inspect_ok(move |chunk| meter.add(chunk.len())).boxed();
-    Ok(api.tenant(name).import(body).await?)
+    let (sending, sent) = (meter.clone(), meter.clone());
+    let end = stream::once(async move {
+        sent.next("waiting for storage to load the copy");
+        Ok(Bytes::new())
+    });
+    let body = body.inspect_ok(move |chunk| sending.add(chunk.len())).chain(end);
+    api.tenant(name).import(body.boxed()).await?;
+    meter.finish();
+    Ok(())
 }

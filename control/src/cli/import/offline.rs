@@ -6,7 +6,7 @@ use std::fs::DirBuilder;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 use flint_host::PgInstall;
@@ -20,12 +20,15 @@ use crate::output::progress;
 /// This database is in every cluster, and nobody has changed it.
 pub const FIRST_DATABASE: &[u8] = b"template0";
 /// These override the source's settings, which were chosen for its users and not for an import.
-const OWN_SETTINGS: [&str; 8] = [
+const OWN_SETTINGS: [&str; 10] = [
     "allow_in_place_tablespaces=on",
     "default_transaction_read_only=off",
     "exit_on_error=on",
     "fsync=off",
     "log_line_prefix=",
+    // Each has to be at least two of the source's WAL segments.
+    "max_wal_size=2GB",
+    "min_wal_size=2GB",
     "search_path=pg_catalog",
     "standard_conforming_strings=on",
     "statement_timeout=0",
@@ -38,10 +41,10 @@ pub struct OfflineCluster {
 
 impl OfflineCluster {
     /// Makes an empty cluster in `data`, which must not exist.
-    pub async fn initdb(&self) -> anyhow::Result<()> {
+    pub async fn initdb(&self, options: &[&OsStr]) -> anyhow::Result<()> {
         DirBuilder::new().mode(0o700).create(&self.data)?;
         self.postgres.hand_over(&self.data)?;
-        self.run("initdb", &["--no-sync".as_ref()], "").await.map(drop)
+        self.run("initdb", &[&["--no-sync".as_ref()], options].concat(), "").await.map(drop)
     }
 
     /// Writes a file for Postgres to read. A link that its user has put there is not followed.
@@ -66,15 +69,21 @@ impl OfflineCluster {
         Ok(values.map(hex::decode).collect::<Result<_, _>>()?)
     }
 
-    /// Runs a program on the copy, passes on its warnings, and returns its output.
-    pub async fn run(&self, program: &str, args: &[&OsStr], input: &str) -> anyhow::Result<String> {
+    /// A command for one of Postgres's programs, which finds this cluster by itself.
+    pub fn command(&self, program: &str) -> Command {
         let mut command = self.postgres.command(program);
-        command.args(args).env("PGDATA", &self.data);
+        command.env("PGDATA", &self.data);
         // Without TZ, initdb reads every time zone file to guess the machine's zone.
         command.env("TZ", "UTC");
         // A library that links libpq gets ours, as it does on a compute.
         command.env("LD_LIBRARY_PATH", self.postgres.dir().join("lib"));
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    /// Runs a program on the copy, passes on its warnings, and returns its output.
+    pub async fn run(&self, program: &str, args: &[&OsStr], input: &str) -> anyhow::Result<String> {
+        let mut command = self.command(program);
+        command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         die_with_parent(&mut command);
         let child = tokio::process::Command::from(command).kill_on_drop(true).spawn();
         let mut child = child.with_context(|| format!("cannot run {program}"))?;

@@ -3,31 +3,43 @@
 
 use std::fs;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use flint_control::data_dir::{self, CONTROL_FILE};
-use flint_pg::CheckPoint;
-use flint_pg::wal::TIMELINE;
+use flint_pg::wal::{SEGMENT_SIZE, TIMELINE};
+use flint_pg::{CheckPoint, ControlFile};
 use flint_proto::agent_api::Settings;
 use flint_service::Token;
 
 use super::needs::Inventory;
 use super::offline::{FIRST_DATABASE, OfflineCluster, in_hex};
-use super::password;
+use super::{password, supervised};
+use crate::meter::Meter;
 use crate::output::progress;
 
 /// This lists every database but those whose `DROP DATABASE` was interrupted.
 const DATABASES: &str = "select datname from pg_database where datconnlimit <> -2";
+const UNLOGGED_WARNING: &str =
+    "do $$ begin if exists (select from pg_class where relpersistence = 'u') then
+    raise warning 'database \"%\" has unlogged tables, whose rows are not imported; \
+    only the data directory of a cleanly stopped primary has them', current_database();
+    end if; end $$;\n\n";
 
 /// Recovers the copy and checks each database. Returns what they need of a host.
-pub async fn recover(copy: &OfflineCluster, settings: &Settings) -> anyhow::Result<Inventory> {
+pub async fn recover(
+    copy: &OfflineCluster,
+    settings: &Settings,
+    has_unlogged_rows: bool,
+) -> anyhow::Result<Inventory> {
     // The settings go in a file, because every user can read a program's arguments.
     copy.write("postgresql.conf", &flint_proto::setting_rules::render(settings))?;
     copy.postgres.hand_over(&copy.data)?;
 
-    progress("recovering and checking the copy");
+    let meter = Meter::start("recovering and checking the copy");
     let mut inventory = Inventory::default();
     settings.iter().for_each(|(name, value)| inventory.add(name, value));
-    let check = format!("{}\n{}", include_str!("check.sql"), in_hex(include_str!("needs.sql")));
+    let warning = if has_unlogged_rows { "" } else { UNLOGGED_WARNING };
+    let check =
+        format!("{}\n{warning}{}", include_str!("check.sql"), in_hex(include_str!("needs.sql")));
     for database in copy.select(DATABASES).await? {
         let name = String::from_utf8_lossy(&database);
         let rows = copy.sql(&database, &check).await;
@@ -37,6 +49,7 @@ pub async fn recover(copy: &OfflineCluster, settings: &Settings) -> anyhow::Resu
             }
         }
     }
+    meter.finish();
     Ok(inventory)
 }
 
@@ -50,19 +63,41 @@ pub async fn disable_subscriptions(copy: &OfflineCluster) -> anyhow::Result<Vec<
     Ok(notices.iter().map(|notice| String::from_utf8_lossy(notice).into_owned()).collect())
 }
 
+/// Moves a recovered cluster to timeline 1, and to WAL segments of our size.
+pub async fn normalise_wal(cluster: &OfflineCluster) -> anyhow::Result<()> {
+    let mut control = data_dir::read_source_control_file(&cluster.data)?;
+    if control.checkpoint().timeline == TIMELINE && control.segment_size() as usize == SEGMENT_SIZE
+    {
+        return Ok(());
+    }
+    // pg_resetwal keeps the timeline that it finds, and writes a checkpoint on it.
+    let (timeline, previous_timeline) = (TIMELINE, TIMELINE);
+    control.set_checkpoint(&CheckPoint { timeline, previous_timeline, ..control.checkpoint() });
+    fs::write(cluster.data.join(CONTROL_FILE), control.encode())?;
+    let size = format!("--wal-segsize={}", SEGMENT_SIZE >> 20);
+    cluster.run("pg_resetwal", &[size.as_ref(), cluster.data.as_ref()], "").await?;
+    set_unlogged_lsn(cluster, &control)
+}
+
+/// pg_resetwal restarts the counter from which unlogged GiST indexes take their pages' LSNs. A scan
+/// would then take old splits for concurrent ones, and return rows twice.
+pub fn set_unlogged_lsn(cluster: &OfflineCluster, before: &ControlFile) -> anyhow::Result<()> {
+    let mut control = data_dir::read_source_control_file(&cluster.data)?;
+    control.set_unlogged_lsn(before.unlogged_lsn());
+    Ok(fs::write(cluster.data.join(CONTROL_FILE), control.encode())?)
+}
+
 /// Gives the recovered copy what a tenant must have. Returns the password of the role `postgres`.
 pub async fn finish(copy: &OfflineCluster, offered: Option<&str>) -> anyhow::Result<String> {
-    let mut control = data_dir::read_control_file(&copy.data)?;
-    if control.checkpoint().timeline != TIMELINE {
-        // pg_resetwal keeps the timeline that it finds, and writes a checkpoint on it.
-        let (timeline, previous_timeline) = (TIMELINE, TIMELINE);
-        control.set_checkpoint(&CheckPoint { timeline, previous_timeline, ..control.checkpoint() });
-        fs::write(copy.data.join(CONTROL_FILE), control.encode())?;
-        copy.run("pg_resetwal", &[copy.data.as_ref()], "").await?;
-    }
-    if !control.has_checksums() {
-        progress("turning on data checksums in the copy");
-        copy.run("pg_checksums", &["--enable".as_ref(), "--no-sync".as_ref()], "").await?;
+    normalise_wal(copy).await?;
+    if !data_dir::read_control_file(&copy.data)?.has_checksums() {
+        let (meter, mut command) =
+            (Meter::start("turning on data checksums"), copy.command("pg_checksums"));
+        command.args(["--enable", "--no-sync", "--progress"]);
+        let (succeeded, output) =
+            supervised::run(&command, Some(copy.postgres.ids()), &meter).await?;
+        ensure!(succeeded, "{output}");
+        meter.finish();
     }
 
     let (password, mut statements) = superuser(copy, offered).await?;

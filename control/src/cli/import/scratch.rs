@@ -15,6 +15,8 @@ const PREFIX: &str = "flint-import-";
 pub const DATA: &str = "data";
 /// The data directory of the empty cluster that parses the source's configuration.
 pub const PARSER: &str = "parser";
+/// The folder in which an older cluster is upgraded.
+pub const UPGRADE: &str = "upgrade";
 
 /// The folder is removed when this is dropped, or by the next import if this one is killed.
 pub struct Scratch {

@@ -1,27 +1,31 @@
 //! Copying the cluster that is imported.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use flint_control::data_dir;
-use flint_host::process::die_with_parent;
-use flint_pg::{ControlFile, MAJOR_VERSION, control};
+use flint_host::PgInstall;
+use flint_pg::control;
 use flint_proto::agent_api::Settings;
 use flint_service::Shutdown;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
-use tokio::process::Command;
 
-use super::conf;
-use super::directory::{CONTENTS, Directory};
+use super::conf::{self, HBA_FILE};
+use super::directory::{CONTENTS, Directory, backup_start};
+use super::hba::{self, Files};
 use super::offline::OfflineCluster;
-use crate::output::{Meter, progress};
+use super::old_postgres::supported_major;
+use super::server::Server;
+use super::tablespaces::{self, Creations};
+use super::{files, supervised};
+use crate::meter::Meter;
+use crate::output::progress;
 
-const COPY_BUFFER_BYTES: usize = 1 << 20;
+/// pg_basebackup writes the tablespaces that are outside the data directory to this folder of the copy.
+const MAPPED: &str = "flint_tablespaces";
 const EMPTY_FOLDERS: [&str; 8] = [
     "pg_dynshmem",
     "pg_notify",
@@ -32,19 +36,22 @@ const EMPTY_FOLDERS: [&str; 8] = [
     "pg_stat_tmp",
     "pg_subtrans",
 ];
-const SURVEY: &str = "
-    select json_build_object(
-        'version', current_setting('server_version'),
-        'outside', (select min(spcname::text) from pg_tablespace
-                    where pg_tablespace_location(oid) like '/%'),
-        'settings', (select json_object_agg(lower(name), current_setting(name)) from pg_settings
-                     where source in ('configuration file', 'command line')))";
+const SURVEY: &str = "json_build_object(
+    'platform', version(),
+    'hba_file', (select setting from pg_settings
+                 where name = 'hba_file' and current_setting('is_superuser')::bool),
+    'outside', (select json_object_agg(oid, pg_tablespace_location(oid)) from pg_tablespace
+                where pg_tablespace_location(oid) like '/%'),
+    'settings', (select json_object_agg(lower(name), current_setting(name)) from pg_settings
+                 where source in ('configuration file', 'command line')))";
 
 #[derive(Deserialize)]
 struct Survey {
-    version: String,
-    /// The name of a tablespace that is outside the data directory, if there is one.
-    outside: Option<String>,
+    platform: String,
+    /// This is `None` unless the role may read the server's files.
+    hba_file: Option<PathBuf>,
+    /// The path of each tablespace that is outside the data directory, by its OID.
+    outside: Option<BTreeMap<String, String>>,
     settings: Option<Settings>,
 }
 
@@ -53,6 +60,10 @@ pub struct Copied {
     pub settings: Settings,
     /// The primary's settings at the end of the WAL, if the control file's may be older.
     pub primary: Option<control::Settings>,
+    /// The lines of `pg_hba.conf`, or why they cannot be read.
+    pub hba: anyhow::Result<Vec<hba::Line>>,
+    /// What `version()` returns on a running source.
+    pub platform: Option<String>,
 }
 
 pub enum Source {
@@ -85,6 +96,17 @@ impl Source {
         Ok(Source::Running { url, user: decode(user), password })
     }
 
+    /// Returns the source's major version, if it can be imported.
+    pub async fn major_version(&self, postgres: &PgInstall) -> anyhow::Result<u32> {
+        match self {
+            Source::Stopped(dir) => major_version_of(dir),
+            Source::Running { url, password, .. } => {
+                let server = Server { postgres, url, password: password.as_deref() };
+                supported_major(&server.value::<String>("current_setting('server_version')").await?)
+            }
+        }
+    }
+
     /// Returns the login's password if it was given for the role `postgres`. It may be wrong.
     pub fn superuser_password(&self) -> Option<&str> {
         match self {
@@ -94,7 +116,8 @@ impl Source {
     }
 }
 
-/// Copies a source to `data`, without its configuration files, which `parser` reads.
+/// Copies a source to `data`, with its tablespaces in place. The copy has no configuration files:
+/// `parser` reads those.
 pub struct Copier<'a> {
     pub data: &'a Path,
     pub parser: OfflineCluster,
@@ -117,33 +140,20 @@ impl Copier<'_> {
     }
 
     async fn copy_running(&self, url: &str, password: Option<&str>) -> anyhow::Result<Copied> {
-        let client = |program: &str| {
-            // The program runs as the caller, whose password file and certificates it may need.
-            let mut command = Command::new(self.parser.postgres.dir().join("bin").join(program));
-            command.args(["--no-password", "--dbname", url]).stdin(Stdio::null());
-            command.envs(password.map(|password| ("PGPASSWORD", password)));
-            if std::env::var_os("PGCONNECT_TIMEOUT").is_none() {
-                command.env("PGCONNECT_TIMEOUT", "30");
-            }
-            die_with_parent(command.kill_on_drop(true).as_std_mut());
-            command
-        };
-        let answer = client("psql").args(["-XAt", "-c", SURVEY]).output().await?;
-        ensure!(answer.status.success(), "{}", String::from_utf8_lossy(&answer.stderr).trim());
-        let survey: Survey = serde_json::from_slice(&answer.stdout)?;
-        check_version(&survey.version)?;
-        if let Some(tablespace) = survey.outside {
-            return Err(outside_tablespace_error(format_args!("\"{tablespace}\"")));
-        }
-
-        progress("taking a base backup");
-        let mut backup = client("pg_basebackup");
-        backup.args(["--checkpoint=fast", "--no-sync", "--no-manifest", "--progress", "-D"]);
-        ensure!(backup.arg(self.data).status().await?.success(), "pg_basebackup failed");
+        let server = Server { postgres: &self.parser.postgres, url, password };
+        let survey: Survey = server.value(SURVEY).await?;
+        self.take_backup(&server, &survey.outside.unwrap_or_default()).await?;
 
         // Only the files have the settings that no loaded library knows.
         let mut settings = conf::read(self.data, &self.parser).await?;
         settings.extend(survey.settings.unwrap_or_default());
+        let hba = match survey.hba_file {
+            Some(path) => Files::Server(&server).lines(&path).await,
+            None => Files::Within(self.data)
+                .lines(settings[HBA_FILE].as_ref())
+                .await
+                .context("only a superuser can read files that are not in the base backup"),
+        };
         for entry in fs::read_dir(self.data)? {
             let entry = entry?;
             if !CONTENTS.iter().any(|name| entry.file_name() == *name) {
@@ -153,90 +163,87 @@ impl Copier<'_> {
                 }
             }
         }
-        Ok(Copied { settings, primary: None })
+        Ok(Copied { settings, primary: None, hba, platform: Some(survey.platform) })
+    }
+
+    async fn take_backup(
+        &self,
+        server: &Server<'_>,
+        outside: &BTreeMap<String, String>,
+    ) -> anyhow::Result<()> {
+        let (meter, mut backup) =
+            (Meter::start("taking a base backup"), server.command("pg_basebackup"));
+        backup
+            .args(["--checkpoint=fast", "--no-sync", "--no-manifest", "--progress", "-D"])
+            .arg(self.data);
+        let mapped = self.data.join(MAPPED);
+        for (name, path) in outside {
+            let [from, to] = [path.as_ref(), &*mapped.join(name)]
+                .map(|it: &Path| it.to_string_lossy().replace('=', "\\="));
+            backup.arg(format!("--tablespace-mapping={from}={to}"));
+        }
+        let (succeeded, output) = supervised::run(&backup, None, &meter).await?;
+        ensure!(succeeded, "{output}");
+        meter.finish();
+        output.lines().filter(|line| *line != "waiting for checkpoint").for_each(progress);
+
+        let (creations, (start, _)) = (Creations::find(self.data)?, backup_start(self.data)?);
+        creations.make_in_place(self.data)?;
+        let links = self.data.join(tablespaces::FOLDER);
+        for name in files::names_in(&links)? {
+            let Ok(target) = fs::read_link(links.join(&name)) else { continue };
+            fs::remove_file(links.join(&name))?;
+            if !creations.rebuilds(&name, start) {
+                let complaint = "was created just as the backup began; run the import again";
+                ensure!(
+                    outside.contains_key(&name),
+                    "the tablespace in {} {complaint}",
+                    target.display()
+                );
+                fs::rename(mapped.join(&name), links.join(&name))?;
+            }
+        }
+        Ok(())
     }
 
     async fn copy_stopped(&self, dir: &Path) -> anyhow::Result<Copied> {
-        let control = read_control_file(dir)?;
+        let (major, control) = (major_version_of(dir)?, data_dir::read_source_control_file(dir)?);
         let settings = self.interrupted.run_until_cancelled(conf::read(dir, &self.parser)).await;
         let settings = settings.context("interrupted")??;
+        let hba = Files::Local.lines(settings[HBA_FILE].as_ref()).await;
         let (dir, data, interrupted) =
             (dir.to_owned(), self.data.to_owned(), self.interrupted.clone());
         let copy = move || {
             let directory = Directory::inspect(&dir, &control, &settings)?;
-            copy_files(&dir, &data, &interrupted)?;
-            let is_unchanged = data_dir::read_control_file(&dir)? == control;
+            let creations = match control.state() {
+                control::DbState::ShutDown => Creations::default(),
+                _ => Creations::find(&dir)?,
+            };
+            // The link of a tablespace that was created during a backup leads to the source's own folder.
+            let start = matches!(directory, Directory::BaseBackup)
+                .then(|| backup_start(&dir))
+                .transpose()?;
+            let is_wanted =
+                |name: &str| !start.as_ref().is_some_and(|(lsn, _)| creations.rebuilds(name, *lsn));
+            files::copy(&dir, &files::list(&dir, major, is_wanted)?, &data, &interrupted)?;
+            let is_unchanged = data_dir::read_source_control_file(&dir)? == control;
             ensure!(is_unchanged, "its server was started during the copy");
             directory.check_copy(&dir, &control, &data)?;
+            creations.make_in_place(&data)?;
             let primary = match directory {
                 Directory::Export(label) => Some(label.settings),
                 Directory::ShutDown | Directory::BaseBackup => None,
             };
-            Ok(Copied { settings, primary })
+            Ok(Copied { settings, primary, hba, platform: None })
         };
         tokio::task::spawn_blocking(copy).await?
     }
 }
 
-fn check_version(version: &str) -> anyhow::Result<()> {
-    let major = version.split(|it: char| !it.is_ascii_digit()).next().unwrap_or_default();
-    ensure!(
-        major == MAJOR_VERSION.to_string(),
-        "the source is PostgreSQL {version:.16}, and Flint runs version {MAJOR_VERSION}; \
-         upgrade it first, or use pg_dump"
-    );
-    Ok(())
-}
-
-fn outside_tablespace_error(tablespace: impl std::fmt::Display) -> anyhow::Error {
-    anyhow::anyhow!(
-        "tablespace {tablespace} is outside the data directory, which Flint does not support; \
-         move its contents to pg_default and drop it"
-    )
-}
-
-/// Checks first that `dir` is a data directory of our major version.
-fn read_control_file(dir: &Path) -> anyhow::Result<ControlFile> {
+fn major_version_of(dir: &Path) -> anyhow::Result<u32> {
     let is_tar = !dir.join("PG_VERSION").exists() && dir.join("backup_manifest").exists();
     ensure!(!is_tar, "{} is a backup in the tar format; unpack it first", dir.display());
     let version = fs::read_to_string(dir.join("PG_VERSION"))
         .with_context(|| format!("cannot read PG_VERSION in {}", dir.display()))?;
-    check_version(version.trim())?;
-    data_dir::read_control_file(dir)
-}
-
-fn copy_files(dir: &Path, data: &Path, interrupted: &Shutdown) -> anyhow::Result<()> {
-    let mut builder = DirBuilder::new();
-    builder.mode(0o700).create(data)?;
-    let (mut meter, mut buffer) = (Meter::new("copied"), vec![0; COPY_BUFFER_BYTES]);
-    for name in CONTENTS.map(Path::new).into_iter().filter(|name| dir.join(name).exists()) {
-        // This one link is followed: pg_wal is often on another disk.
-        let top = fs::metadata(dir.join(name))?;
-        let below = if top.is_dir() { data_dir::walk(dir, name)? } else { Vec::new() };
-        for (path, metadata) in [(name.to_owned(), top)].into_iter().chain(below) {
-            if metadata.is_dir() {
-                builder.create(data.join(&path))?;
-                continue;
-            } else if !metadata.is_file() && path.starts_with("pg_tblspc") {
-                let tablespace = path.file_name().unwrap_or_default();
-                return Err(outside_tablespace_error(tablespace.display()));
-            } else if !metadata.is_file() {
-                bail!("{} is a link or a special file", dir.join(path).display());
-            }
-            let mut copy = || {
-                let mut from = File::open(dir.join(&path))?;
-                let mut to = File::create_new(data.join(&path))?;
-                while let bytes @ 1.. = from.read(&mut buffer)? {
-                    ensure!(!interrupted.is_cancelled(), "interrupted");
-                    to.write_all(&buffer[..bytes])?;
-                    meter.add(bytes);
-                }
-                Ok(())
-            };
-            copy()
-                .with_context(|| format!("cannot copy {} to {}", path.display(), data.display()))?;
-        }
-    }
-    meter.report();
-    Ok(())
+    supported_major(version.trim())
 }

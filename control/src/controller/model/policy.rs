@@ -4,12 +4,12 @@ use flint_control::api::ChangeTenant;
 use flint_control::duration;
 use flint_control::limits::Limits;
 use flint_proto::agent_api::{DEFAULT_SLOT_WAL, HostRule};
+use flint_proto::host_rule::HOST_RULES_MAX;
 use flint_service::{ApiError, ApiResult};
 use serde::{Deserialize, Serialize};
 
 use super::settings;
 
-const HOST_RULES_MAX: usize = 256;
 const HISTORY_SECONDS_MAX_DEFAULT: u32 = 7 * 24 * 3600;
 
 #[derive(Clone, Serialize, Deserialize)]

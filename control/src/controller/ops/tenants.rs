@@ -26,7 +26,11 @@ pub async fn create(fleet: &Fleet, name: &Name) -> ApiResult<TenantRow> {
     if let Some(tenant) = fleet.store.tenant(name)? {
         return Ok(tenant);
     }
-    let import = Import { password: Token::random().expose(), settings: Settings::new() };
+    let import = Import {
+        password: Token::random().expose(),
+        settings: Settings::new(),
+        host_rules: Vec::new(),
+    };
     // The template has no password, so the branch's first primary stores this one.
     let own_password = Some(block_in_place(|| OwnPassword::new(&import.password)));
     let store = |id, main| first_state::create(&fleet.storage, &fleet.initdb, id, main);
@@ -55,10 +59,12 @@ pub async fn import(
 async fn make<F: Future<Output = ApiResult<Position>>>(
     fleet: &Fleet,
     name: &Name,
-    (Import { password, settings }, own_password): (Import, Option<OwnPassword>),
+    (Import { password, settings, host_rules }, own_password): (Import, Option<OwnPassword>),
     store: impl FnOnce(TenantId, BranchId) -> F,
     abandoned: &CancellationToken,
 ) -> ApiResult<TenantRow> {
+    let rules = ChangeTenant { host_rules: Some(host_rules), ..ChangeTenant::default() };
+    let policy = Policy::default().changed(rules, true)?;
     let (id, main) = (TenantId::random(), BranchId::random());
     let _lock = fleet.locks.lock(Lock::Storage(id)).await?;
     fleet.store.discard_root(id, main)?;
@@ -67,7 +73,7 @@ async fn make<F: Future<Output = ApiResult<Position>>>(
     if abandoned.is_cancelled() {
         return Err(ApiError::conflict("the import was interrupted"));
     }
-    let tenant = TenantRow { name: name.clone(), id, policy: Policy::default() };
+    let tenant = TenantRow { name: name.clone(), id, policy };
     let mut branch = BranchRow { own_password, ..BranchRow::root(&tenant, main, origin) };
     let settings = settings.into_iter().map(|(name, value)| (name, Some(value)));
     branch.settings.change(&settings.collect(), origin.lsn);

@@ -7,6 +7,7 @@ mod rmgr;
 mod scanner;
 mod segment;
 mod shorten;
+mod tablespace;
 mod xact;
 
 pub use decoder::WalDecoder;
@@ -16,6 +17,7 @@ pub use record::{BlockRef, Image, Record};
 pub use rmgr::RecordType;
 pub use scanner::WalScanner;
 pub use segment::{parse_segment_file_name, segment_file_name, set_system_id, start_headers};
+pub use tablespace::{TablespaceCreation, tablespace_creations};
 pub use xact::{ExclusiveLock, OriginProgress, Prepare, XactEnd};
 
 pub use crate::lsn::{LONG_PAGE_HEADER_SIZE, SEGMENT_SIZE, SHORT_PAGE_HEADER_SIZE, WAL_PAGE_SIZE};
