@@ -43,6 +43,7 @@
 #define STALLS_PER_CHECK 25
 
 static bool fresh_reads;
+static bool follows_source;
 static uint32 wait_event;
 static statement_start_hook_type next_start_hook;
 static function_snapshot_hook_type next_snapshot_hook;
@@ -149,6 +150,12 @@ catch_up(void)
 				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("a reader cannot give fresh reads, because it stays at one point in history"),
 				errhint("Use a replica, or set \"flint.fresh_reads\" to off."));
+	if (follows_source && RecoveryInProgress())
+		ereport(ERROR,
+				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("a branch that follows an outside primary cannot give fresh reads"),
+				errdetail("That primary acknowledges commits before Flint has them."),
+				errhint("Call flint_wait_for_lsn() with the primary's LSN, or set \"flint.fresh_reads\" to off."));
 
 	InvalidateCatalogSnapshotConditionally();
 	wait_to_reach(branch_end());
@@ -261,6 +268,8 @@ fresh_reads_install(void)
 	DefineCustomBoolVariable("flint.fresh_reads",
 							 "Makes each query see every commit that was acknowledged before it began.",
 							 NULL, &fresh_reads, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable("flint.follows_source", "Whether the branch follows an outside primary.",
+							 NULL, &follows_source, false, PGC_SIGHUP, 0, NULL, NULL, NULL);
 	next_start_hook = statement_start_hook;
 	statement_start_hook = start_statement;
 	next_snapshot_hook = function_snapshot_hook;

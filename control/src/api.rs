@@ -99,6 +99,40 @@ pub struct Import {
     /// With none, every login is asked for its password.
     #[serde(default)]
     pub host_rules: Vec<HostRule>,
+    /// The running primary of which the directory is a copy, if the tenant is to follow that.
+    pub follow: Option<Follow>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Follow {
+    pub login: crate::upstream::Login,
+    pub timeline: u32,
+    /// The physical slot that keeps the primary's WAL until the import has ended.
+    pub slot: String,
+    /// When the copy began, by the primary's clock, in seconds since 1970.
+    pub copied_at: i64,
+}
+
+/// A branch that follows a stock primary
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Following {
+    pub tenant: Name,
+    pub branch: BranchName,
+    /// The primary's host and port
+    pub address: String,
+    /// How much of the primary's WAL the safekeepers lack. It is null while none arrives.
+    pub lag_bytes: Option<u64>,
+    /// Why no WAL arrives
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Promotion {
+    /// Cut over from a followed primary even if it has data that the branch lacks
+    pub accept_loss: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
@@ -518,4 +552,5 @@ pub struct Status {
     pub endpoints: Vec<Endpoint>,
     /// The branches that keep more history than their tenants' history windows
     pub held_history: Vec<HeldHistory>,
+    pub following: Vec<Following>,
 }

@@ -30,6 +30,8 @@ pub enum EventKind {
     Limit,
     /// A branch has been renamed or deleted, or its protection or its expiry has changed
     Branch,
+    /// A branch has stopped getting WAL from the stock primary that it follows, or has been cut over
+    Source,
     /// An agent has stopped or begun to answer, or a node is drained
     Node,
 }

@@ -15,5 +15,6 @@ pub mod portable;
 pub mod ports;
 pub mod size;
 mod time_zone;
+pub mod upstream;
 pub mod usage;
 pub mod versioned_json;

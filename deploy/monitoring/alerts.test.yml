@@ -216,6 +216,23 @@ tests:
               summary: The router r1 does not hear from the controller.
               runbook_url: file:///usr/share/doc/flint/docs/monitoring.md#flintrouterwithoutcontroller
 
+  - name: A followed primary stays away
+    interval: 1m
+    input_series:
+      - series: 'flint_controller_source_up{fleet="a", instance="c1", tenant="shop"}'
+        values: 0x6
+      - series: 'flint_controller_source_up{fleet="a", instance="c1", tenant="blog"}'
+        values: 0x2 1x4
+    alert_rule_test:
+      - {alertname: FlintSourceNotFollowed, eval_time: 4m, exp_alerts: []}
+      - alertname: FlintSourceNotFollowed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, fleet: a, tenant: shop}
+            exp_annotations:
+              summary: Tenant shop gets no WAL from the primary that it follows.
+              runbook_url: file:///usr/share/doc/flint/docs/monitoring.md#flintsourcenotfollowed
+
   - name: Agents stay away through a takeover
     interval: 1m
     input_series:

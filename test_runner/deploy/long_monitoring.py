@@ -144,12 +144,13 @@ def unknown_names(prometheus):
             yield name
 
 
-def test_a_healthy_fleet_with_tls_fills_the_dashboard_and_raises_no_alert(flint, watch):
+def test_a_healthy_fleet_with_tls_fills_the_dashboard_and_raises_no_alert(plain, flint, watch):
     cluster = flint.up(*FLEET, "--tls")
     cluster.start("replica", "--replica")
     cluster.run("branch", "create", "dormant")
     cluster.start("past", "--branch=dormant", "--at=now")
     cluster.run("tenant", "set", "default", "--storage=10GB")
+    cluster.run("import", "shop", "--from", plain.primary().url, "--follow")
     prometheus = watch(cluster)
     suspended_tenant(cluster, "sleepy")
     write, read = cluster.routed("--write").url, cluster.routed("--read").url

@@ -59,6 +59,9 @@ pub fn defaults(spec: &ComputeSpec) -> String {
     if spec.has_stock_readers {
         all.insert("full_page_writes".into(), "on".into());
     }
+    if spec.follows_source {
+        all.insert("flint.follows_source".into(), "on".into());
+    }
     format!("{}include '{FIXED_FILE}'\n", render(&all))
 }
 

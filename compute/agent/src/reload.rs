@@ -21,13 +21,14 @@ const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
 /// Whether two specs differ in no more than their roles and what a reload can change.
 pub fn is_same_server(one: &ComputeSpec, other: &ComputeSpec) -> bool {
-    let ComputeSpec { role, has_stock_readers, delayed_from, .. } = *one;
+    let ComputeSpec { role, has_stock_readers, follows_source, delayed_from, .. } = *one;
     let with_changes = ComputeSpec {
         role,
         settings: one.settings.clone(),
         branch_settings: one.branch_settings.clone(),
         host_rules: one.host_rules.clone(),
         has_stock_readers,
+        follows_source,
         delayed_from,
         credential: one.credential.clone(),
         router_keys: one.router_keys.clone(),

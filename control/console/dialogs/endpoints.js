@@ -154,7 +154,8 @@ export function stopEndpoint(endpoint) {
 /** @param {any} endpoint */
 export function promote(endpoint) {
   const text =
-    "The branch's primary stops, which ends its sessions, and this replica takes its place.";
+    "The branch's primary stops, which ends its sessions, and this replica takes its place. " +
+    "If the tenant follows a primary outside Flint, that one is closed for writes.";
   confirmFirst(`Promote ${endpoint.name}?`, text, "Promote", async () => {
     await call("POST", `${urlOf(endpoint)}/promote`);
     return `Endpoint ${endpoint.name} is the primary.`;

@@ -8,8 +8,8 @@ use flint_client::{Call, Chunks, ClientError, Server, TRANSFER_TIMEOUT};
 use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
     CreatedBranch, DeleteBranch, Drain, Endpoint, ExportQuery, MoveBranch, MoveTenant, Node,
-    PAGE_ITEMS_MAX, Page, PageQuery, Reconcile, RenameBranch, Replicas, Secret, StartEndpoint,
-    Status, Tenant, Upgrade, UpgradeQuery,
+    PAGE_ITEMS_MAX, Page, PageQuery, Promotion, Reconcile, RenameBranch, Replicas, Secret,
+    StartEndpoint, Status, Tenant, Upgrade, UpgradeQuery,
 };
 use flint_control::branch_name::BranchName;
 use flint_control::events::Event;
@@ -228,8 +228,8 @@ impl TenantApi {
         self.call(Method::POST, &format!("/endpoints/{name}/start")).json(how).json_answer()
     }
 
-    pub fn promote_endpoint(&self, name: &Name) -> Call<Endpoint> {
-        self.call(Method::POST, &format!("/endpoints/{name}/promote")).json_answer()
+    pub fn promote_endpoint(&self, name: &Name, how: Promotion) -> Call<Endpoint> {
+        self.call(Method::POST, &format!("/endpoints/{name}/promote")).query(&how).json_answer()
     }
 
     pub fn stop_endpoint(&self, name: &Name, drain: Drain) -> Call<Endpoint> {

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use flint_control::api::{Drain, Endpoint, StartEndpoint};
+use flint_control::api::{Drain, Endpoint, Promotion, StartEndpoint};
 use flint_control::branch_name::BranchName;
 use flint_proto::agent_api::{Name, Role};
 
@@ -57,8 +57,14 @@ pub enum Command {
     List,
     /// Stop the branch's primary and make this replica the next
     ///
-    /// It keeps its connections, unless the branch's settings need a restart.
-    Promote { name: Name },
+    /// It keeps its connections, unless the branch's settings need a restart. In a tenant that follows
+    /// a stock primary, this is the cutover: it ends the writes there, and waits for the last commit.
+    Promote {
+        name: Name,
+        /// Cut over even if the followed primary is unreachable, or has data that Flint lacks
+        #[arg(long)]
+        accept_loss: bool,
+    },
     /// Stop an endpoint; it keeps its URL and its settings
     Stop(StopArguments),
     /// Stop an endpoint and free its name; the branch keeps the data
@@ -80,7 +86,9 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
         }
         Command::Url { name } => print_url(api.endpoint(&name).await?),
         Command::List => output::show(&api.endpoints().await?, |all| print_table(all, &api.name)),
-        Command::Promote { name } => print_url(api.promote_endpoint(&name).await?),
+        Command::Promote { name, accept_loss } => {
+            print_url(api.promote_endpoint(&name, Promotion { accept_loss }).await?)
+        }
         Command::Stop(StopArguments { name, drain }) => {
             output::quietly(&api.stop_endpoint(&name, Drain { drain_seconds: drain }).await?)
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use flint_control::api::{Endpoint, HeldHistory, Node, Status};
+use flint_control::api::{Endpoint, Following, HeldHistory, Node, Status};
 use flint_proto::agent_api::{ComputeKey, Name, VacuumHold};
 use futures_util::future::try_join_all;
 use serde::Serialize;
@@ -28,6 +28,7 @@ struct Report {
     /// This is `None` if the controller does not answer.
     endpoints: Option<Vec<Endpoint>>,
     held_history: Vec<HeldHistory>,
+    following: Vec<Following>,
 }
 
 #[derive(Serialize)]
@@ -53,7 +54,7 @@ fn first_origin(api: &Api) -> String {
 }
 
 async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
-    let Status { services, endpoints, held_history } =
+    let Status { services, endpoints, held_history, following } =
         match api.status().timeout(STATUS_TIMEOUT).await {
             // A tenant's token may see only that tenant's part.
             Err(error) if error.status() == Some(StatusCode::FORBIDDEN) => {
@@ -65,7 +66,7 @@ async fn remote_report(api: &Api, tenant: &Name) -> anyhow::Result<Report> {
         Process::compute(ComputeKey { tenant: it.tenant, endpoint: it.name }, it.pid, it.dir)
     });
     let (api, processes) = (first_origin(api), computes.collect());
-    Ok(Report { api, processes, services, endpoints: Some(endpoints), held_history })
+    Ok(Report { api, processes, services, endpoints: Some(endpoints), held_history, following })
 }
 
 async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
@@ -92,7 +93,7 @@ async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
     let status = async { if controller_runs { status.await.ok() } else { None } };
     let (services, status) = tokio::join!(services, status);
     let mut services = services?;
-    let (endpoints, held_history) = status.map_or((None, Vec::new()), |status| {
+    let (endpoints, held_history, following) = status.map_or_else(Default::default, |status| {
         let is_added = |node: &Node| all.iter().all(|own| own.name != node.name.as_str());
         for node in status.services {
             match services.iter_mut().find(|own| own.name == node.name) {
@@ -100,9 +101,9 @@ async fn local_report(cluster: &Cluster) -> anyhow::Result<Report> {
                 None => services.extend(Some(node).filter(is_added)),
             }
         }
-        (Some(status.endpoints), status.held_history)
+        (Some(status.endpoints), status.held_history, status.following)
     });
-    Ok(Report { api: first_origin(&api), processes, services, endpoints, held_history })
+    Ok(Report { api: first_origin(&api), processes, services, endpoints, held_history, following })
 }
 
 pub async fn show(target: &Target, tenant: &Name) -> anyhow::Result<()> {
@@ -152,6 +153,15 @@ fn print_tables(report: &Report, tenant: &Name) -> anyhow::Result<()> {
     for HeldHistory { tenant, branch, held_by } in &report.held_history {
         let holds = branch::list_holds(held_by);
         output::result(format_args!("The history of {tenant}/{branch} is held back by {holds}."))?;
+    }
+    for Following { tenant, address, lag_bytes, error, .. } in &report.following {
+        let state = match error {
+            Some(cause) => format!("gets no WAL: {cause}"),
+            None => format!("is {} bytes behind", lag_bytes.unwrap_or_default()),
+        };
+        output::result(format_args!(
+            "Tenant {tenant} follows the primary at {address}, and {state}."
+        ))?;
     }
     let origin = report.api.trim_end_matches('/');
     output::result(format_args!("The console and the API are at {origin}/"))

@@ -204,6 +204,7 @@ pub fn start(
         pins: Default::default(),
         retries: Default::default(),
         meter: Default::default(),
+        relays: Default::default(),
         route_sources: Default::default(),
         new_endpoints: Default::default(),
         page_lists: Default::default(),
@@ -229,6 +230,7 @@ pub fn start(
     spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
     spawn(loops::events::forever(fleet.clone()).boxed());
     spawn(loops::expiry::forever(fleet.clone()).boxed());
+    spawn(loops::following::forever(fleet.clone()).boxed());
     spawn(loops::replicas::forever(fleet.clone()).boxed());
     spawn(loops::routes::forever(fleet.clone()).boxed());
     spawn(loops::scaling::forever(fleet.clone(), settings.scale_down_seconds).boxed());

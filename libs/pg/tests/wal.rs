@@ -2,7 +2,9 @@
 //!
 //! The writer here spells the format out in numbers, so that it shares no mistake with the crate.
 
-use flint_pg::wal::{SEGMENT_SIZE, parse_segment_file_name, segment_file_name, start_headers};
+use flint_pg::wal::{
+    ForeignDecoder, SEGMENT_SIZE, parse_segment_file_name, segment_file_name, start_headers,
+};
 use flint_pg::{Effect, Lsn, Record, WalDecoder, WalError, WalScanner, Xid, page};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -123,6 +125,60 @@ fn wal_decodes_wherever_it_is_split() {
     wal.assert_decodes(wal.bytes.chunks(1));
     for split in 0..wal.bytes.len() {
         wal.assert_decodes(<[_; 2]>::from(wal.bytes.split_at(split)));
+    }
+}
+
+/// Gives what a branch stores for a stock primary's WAL from `origin` on.
+fn adapted<'a>(
+    (origin, last_record): (Lsn, Lsn),
+    chunks: impl IntoIterator<Item = &'a [u8]>,
+) -> Result<bytes::BytesMut, WalError> {
+    let mut decoder = ForeignDecoder::new(origin, Some(last_record), SYSTEM);
+    let mut out = bytes::BytesMut::new();
+    for mut chunk in chunks {
+        while let Some(record) = decoder.next_record(&mut chunk)? {
+            record.encode(SYSTEM, &mut out);
+        }
+    }
+    Ok(out)
+}
+
+#[test]
+fn wal_of_another_timeline_becomes_the_same_wal_on_the_first() {
+    let wal = edges();
+    let (mut foreign, start) = (wal.bytes.clone(), (Lsn::new(wal.origin), Wal::PREVIOUS));
+    for page in foreign[48..].chunks_mut(8192).filter(|page| page[0] != 0) {
+        page[4] = 9;
+    }
+    assert!(wal.decode(&[&foreign]).is_err());
+    for size in [1, 7, 8192, foreign.len()] {
+        assert!(adapted(start, foreign.chunks(size)).unwrap() == wal.bytes);
+    }
+    let error = adapted((start.0, Wal::PREVIOUS + 8), [&foreign[..]]).unwrap_err();
+    assert!(error.reason.contains("does not continue"), "{error}");
+}
+
+#[test]
+fn a_record_that_a_crash_left_unfinished_becomes_a_filler() {
+    // The unfinished record has part of its header, some of its page, or more than a segment's end.
+    for (room, pages) in [(8, 0), (1000, 0), (1000, 3)] {
+        let mut wal = Wal::at(2 * SEGMENT - 8192 - room - 40);
+        wal.message(40).message(50_000).records.pop();
+        wal.bytes.truncate((40 + room + pages * 8192) as usize);
+        let page = wal.bytes.len();
+        wal.push(0, 0xD0, &[&[255, 16][..], &[0; 16]].concat()).message(60).message(70);
+        wal.bytes[page + 2] |= 8;
+
+        let all = adapted((Lsn::new(wal.origin), Wal::PREVIOUS), wal.bytes.chunks(100)).unwrap();
+        let records = wal.decode(&[&all]).unwrap();
+        assert!(records.iter().map(Record::end).eq(wal.records.iter().map(|it| it.1)));
+        assert_eq!(records[1].effect(), Ok(Effect::None));
+        // A later connection continues after any of them with the same bytes.
+        for record in &records {
+            let offset = (record.end().get() - wal.origin) as usize;
+            let rest = adapted((record.end(), record.start()), [&wal.bytes[offset..]]).unwrap();
+            assert!(rest == all[offset..]);
+        }
     }
 }
 

@@ -115,6 +115,9 @@ pub struct ComputeSpec {
     /// Stock Postgres may replay the branch's WAL, and needs full-page writes.
     #[serde(default)]
     pub has_stock_readers: bool,
+    /// The branch's commits are acknowledged by a stock primary, so no read here can be fresh.
+    #[serde(default)]
+    pub follows_source: bool,
     /// A replica with an apply delay never starts before this.
     pub delayed_from: Option<Lsn>,
     /// Opens the branch's storage to the compute and its agent. A running compute takes a new one.

@@ -13,7 +13,7 @@ pub const PROTOCOL: Protocol = Protocol { name: "push", magic: *b"FLWP", version
 const TAG_APPEND: u8 = b'A';
 const TAG_KEEPALIVE: u8 = b'K';
 const TAG_GOODBYE: u8 = b'G';
-const TAG_PROGRESS: u8 = b'P';
+pub const TAG_PROGRESS: u8 = b'P';
 const TAG_NAMES: u8 = b'N';
 const TAG_STANDBYS: u8 = b'S';
 
@@ -51,6 +51,14 @@ pub enum Push {
 }
 
 impl Push {
+    pub fn encode(&self, out: &mut BytesMut) {
+        match self {
+            Push::Append(append) => append.encode(out),
+            Push::Keepalive => put_frame(out, TAG_KEEPALIVE, |_| {}),
+            Push::Goodbye => put_frame(out, TAG_GOODBYE, |_| {}),
+        }
+    }
+
     pub fn decode(mut frame: Frame) -> Result<Push, FrameError> {
         match frame.tag {
             TAG_KEEPALIVE => return frame.finish().map(|()| Push::Keepalive),

@@ -20,6 +20,7 @@ const RESERVED: [(&[&str], &str); 9] = [
             "flint.pageservers",
             "flint.safekeepers",
             "flint.has_parent",
+            "flint.follows_source",
             "flint.port_is_reused",
             "flint.epoch",
             "flint.epoch_start",

@@ -19,6 +19,7 @@ use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
@@ -318,6 +319,24 @@ pub async fn connect(socket: TcpStream) -> io::Result<Stream> {
     let handshake =
         TlsConnector::from(services.client.clone()).connect(Peer::Service.server_name(), socket);
     Ok(Either::Right(Box::new(timeout(HANDSHAKE_WAIT, handshake).await??.into())))
+}
+
+/// Begins a connection to a server outside Flint. With `authorities`, in PEM format, its certificate
+/// must be from one of them and for `host`.
+pub async fn connect_to_host(
+    socket: TcpStream,
+    host: &str,
+    authorities: Option<&str>,
+) -> anyhow::Result<Stream> {
+    let read = |pem: &str| {
+        let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+        anyhow::Ok(tokio::sync::watch::channel(Arc::new(Authorities::new(all)?)).1)
+    };
+    let config =
+        client_with(Verifier { authorities: authorities.map(read).transpose()?, peer: None })?;
+    let handshake =
+        TlsConnector::from(Arc::new(config)).connect(host.to_owned().try_into()?, socket);
+    Ok(Either::Right(Box::new(handshake.await?.into())))
 }
 
 /// Makes a handshake with a server of any certificate, and returns the certificates that it shows.

@@ -85,14 +85,17 @@ pub fn load(tar: impl Read, control: &ControlFile, store: &Store) -> Result<(Lsn
         counters.newest_commit_ts_xid = Xid::INVALID;
     }
     let prepared = contents.prepared.iter().map(|prepare| next_xid.widen(prepare.xid));
+    // A copy of a primary that goes on running has its open transactions.
+    let is_open = checkpoint.ended_backup().is_some();
+    let retired_below = if is_open { next_xid.widen(counters.oldest_active_xid) } else { next_xid };
     let progress = IngestProgress {
         end: checkpoint.end(),
         last_record: checkpoint.start(),
         next_xid,
-        oldest_running_xid: prepared.min().unwrap_or(next_xid),
+        oldest_running_xid: prepared.fold(retired_below, FullXid::min),
     };
     let last_checkpoint = (checkpoint.start(), control.checkpoint());
-    let (retired_below, checkpoint_began) = (next_xid, Lsn::ZERO);
+    let checkpoint_began = Lsn::ZERO;
     let cluster = Cluster { counters, settings, retired_below, last_checkpoint, checkpoint_began };
     let clock = Clock { lsn: progress.end, time: counters.time.saturating_mul(1_000_000) };
     loader.write_csns(&progress)?;
@@ -106,6 +109,8 @@ pub fn load(tar: impl Read, control: &ControlFile, store: &Store) -> Result<(Lsn
     Ok((progress.end, loader.extents))
 }
 
+/// The last record is a shutdown checkpoint, or for a tenant that follows a primary the end of a
+/// base backup. The control file then has the counters at that point, and the backup's redo point.
 fn checkpoint_record(control: &ControlFile, contents: &Contents) -> Result<Record, String> {
     let start = control.checkpoint_lsn().canonical();
     let wal: Vec<u8> = contents.checkpoint_wal.values().flatten().copied().collect();
@@ -116,6 +121,7 @@ fn checkpoint_record(control: &ControlFile, contents: &Contents) -> Result<Recor
         Effect::Checkpoint { shutdown: true, checkpoint } if checkpoint == control.checkpoint() => {
             Ok(record)
         }
+        _ if record.ended_backup() == Some(control.checkpoint().redo) => Ok(record),
         _ => Err(format!("the record at {start} is not the one in pg_control")),
     }
 }

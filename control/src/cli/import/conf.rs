@@ -99,7 +99,7 @@ async fn parse(text: &str, parser: &OfflineCluster) -> anyhow::Result<Vec<(Strin
         line if line.is_empty() || line.starts_with('#') => "\n".into(),
         line => format!("{PREFIX}{line}\n"),
     });
-    parser.write("input.conf", &lines.collect::<String>())?;
+    parser.write("input.conf", lines.collect::<String>())?;
     parser.write("postgresql.conf", "")?;
     let rows = parser.sql(FIRST_DATABASE, &format!("{REPLACE_FILE}{}", in_hex(ENTRIES))).await?;
     let entry = |row: &Vec<u8>| {

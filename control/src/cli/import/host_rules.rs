@@ -44,7 +44,7 @@ pub async fn translate(
         notices.push(format!("the source's host rules are unknown: {error:#}"));
         Vec::new()
     });
-    copy.write("pg_hba.conf", &lines.iter().map(|it| it.for_parser(major)).collect::<String>())?;
+    copy.write("pg_hba.conf", lines.iter().map(|it| it.for_parser(major)).collect::<String>())?;
     let text = |row: &Vec<u8>| String::from_utf8_lossy(row).into_owned();
     let md5_roles = Vec::from_iter(copy.select(MD5_ROLES).await?.iter().map(text));
     let is_on =

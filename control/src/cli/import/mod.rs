@@ -7,6 +7,7 @@
 mod conf;
 mod directory;
 mod files;
+mod follow;
 mod hba;
 mod host_rules;
 mod needs;
@@ -53,6 +54,9 @@ pub struct Arguments {
     /// a base backup or an export
     #[arg(long, value_name = "URL|DIR")]
     from: String,
+    /// Keep the tenant following the source, a PostgreSQL 18 primary, until a replica is promoted
+    #[arg(long)]
+    follow: bool,
     /// A folder with room for a copy of the source
     #[arg(long, value_name = "DIR", default_value = "/var/tmp", env = "TMPDIR")]
     scratch: PathBuf,
@@ -78,11 +82,15 @@ pub async fn run(api: &Api, arguments: Arguments) -> anyhow::Result<()> {
 async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> anyhow::Result<()> {
     let source = Source::parse(&arguments.from)?;
     let postgres = PgInstall::open(Install::find()?.pg_dir)?;
+    let followed = match arguments.follow {
+        true => Some(follow::Followed::begin(&arguments.from).await?),
+        false => None,
+    };
     let major = interrupted.run_until_cancelled(source.major_version(&postgres)).await;
     let major = major.context("interrupted")??;
     let old = old_postgres::find(major, arguments.old_bindir.as_deref())?;
     let scratch = Scratch::new(&arguments.scratch)?;
-    let open = |name| OfflineCluster { postgres: postgres.clone(), data: scratch.path.join(name) };
+    let open = |name| OfflineCluster::new(postgres.clone(), scratch.path.join(name));
     let (copy, parser) = (open(scratch::DATA), open(scratch::PARSER));
     let copier = Copier { data: &copy.data, parser, interrupted };
     let Copied { settings: found, primary, hba, platform } = copier.copy(&source).await?;
@@ -97,17 +105,30 @@ async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> any
                 Upgrade { old, major, platform, settings: &settings, work }.run(&copy).await?,
             );
         }
-        let has_unlogged_rows = control.state() == DbState::ShutDown;
-        prepare::recover(&copy, &settings, has_unlogged_rows)
-            .await?
-            .check_hosts(api, &postgres)
-            .await?;
-        notices.extend(prepare::disable_subscriptions(&copy).await?);
-        let password = prepare::finish(&copy, source.superuser_password()).await?;
-        let (host_rules, remarks) =
-            host_rules::translate(hba, (major, &found), &copy, &arguments.name).await?;
-        upload(api, &arguments.name, Import { password, settings, host_rules }, copy.data.clone())
-            .await?;
+        let translate =
+            async |it: &_| host_rules::translate(hba, (major, &found), it, &arguments.name).await;
+        let (password, (host_rules, remarks)) = if let Some(followed) = &followed {
+            followed.request_checkpoint().await?;
+            let inspect = async |standby: &OfflineCluster| {
+                follow::check(standby, &settings).await?.check_hosts(api, &postgres).await?;
+                translate(standby).await
+            };
+            let rules =
+                follow::prepare(&copy, &settings, followed.follow.timeline, inspect).await?;
+            (source.superuser_password().map_or_else(prepare::new_password, str::to_owned), rules)
+        } else {
+            let has_unlogged_rows = control.state() == DbState::ShutDown;
+            let needs = prepare::recover(&copy, &settings, has_unlogged_rows).await?;
+            needs.check_hosts(api, &postgres).await?;
+            notices.extend(prepare::disable_subscriptions(&copy).await?);
+            (prepare::finish(&copy, source.superuser_password()).await?, translate(&copy).await?)
+        };
+        let follow = followed.as_ref().map(|it| it.follow.clone());
+        let import = Import { password, settings, host_rules, follow };
+        upload(api, &arguments.name, import, copy.data.clone()).await?;
+        if let Some(followed) = followed {
+            followed.end().await;
+        }
         notices.into_iter().chain(remarks).for_each(progress);
         Ok(())
     };

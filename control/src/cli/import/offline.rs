@@ -12,6 +12,7 @@ use anyhow::{Context, ensure};
 use flint_host::PgInstall;
 use flint_host::files::write_durably;
 use flint_host::process::die_with_parent;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use tokio::io::AsyncWriteExt;
 
 use super::needs::LOCALE_ADVICE;
@@ -34,12 +35,25 @@ const OWN_SETTINGS: [&str; 10] = [
     "statement_timeout=0",
 ];
 
+/// These also override what a role or a database has. The standby replays no further, so a lock
+/// that it holds would never be released.
+const STANDBY_SESSION: &str = "-c search_path=pg_catalog -c event_triggers=off -c role=none \
+    -c session_preload_libraries= -c local_preload_libraries= -c statement_timeout=0 \
+    -c lock_timeout=1s -c default_transaction_isolation=read\\ committed \
+    -c standard_conforming_strings=on -c client_min_messages=error";
+
 pub struct OfflineCluster {
     pub postgres: PgInstall,
     pub data: PathBuf,
+    /// The folder of a socket, while the cluster runs as a standby. SQL then goes there.
+    pub standby: Option<String>,
 }
 
 impl OfflineCluster {
+    pub fn new(postgres: PgInstall, data: PathBuf) -> OfflineCluster {
+        OfflineCluster { postgres, data, standby: None }
+    }
+
     /// Makes an empty cluster in `data`, which must not exist.
     pub async fn initdb(&self, options: &[&OsStr]) -> anyhow::Result<()> {
         DirBuilder::new().mode(0o700).create(&self.data)?;
@@ -48,8 +62,8 @@ impl OfflineCluster {
     }
 
     /// Writes a file for Postgres to read. A link that its user has put there is not followed.
-    pub fn write(&self, file: &str, text: &str) -> anyhow::Result<()> {
-        write_durably(&self.data.join(file), text.as_bytes())?;
+    pub fn write(&self, file: &str, bytes: impl AsRef<[u8]>) -> anyhow::Result<()> {
+        write_durably(&self.data.join(file), bytes.as_ref())?;
         Ok(self.postgres.hand_over(&self.data.join(file))?)
     }
 
@@ -61,12 +75,31 @@ impl OfflineCluster {
     /// Single-user mode listens nowhere, and starts none of the cluster's background work.
     /// A statement ends with a semicolon and an empty line. Returns the rows of [`in_hex`] queries.
     pub async fn sql(&self, database: &[u8], statements: &str) -> anyhow::Result<Vec<Vec<u8>>> {
+        if let Some(socket) = &self.standby {
+            return self.sql_on_standby(socket, database, statements).await;
+        }
         let mut arguments = vec![OsStr::new("--single"), "-j".as_ref()];
         arguments.extend(OWN_SETTINGS.iter().flat_map(|it| ["-c".as_ref(), OsStr::new(it)]));
         arguments.extend(["--".as_ref(), OsStr::from_bytes(database)]);
         let output = self.run("postgres", &arguments, statements).await?;
         let values = output.split("found = \"").skip(1).filter_map(|rest| rest.split('"').next());
         Ok(values.map(hex::decode).collect::<Result<_, _>>()?)
+    }
+
+    async fn sql_on_standby(
+        &self,
+        socket: &str,
+        database: &[u8],
+        statements: &str,
+    ) -> anyhow::Result<Vec<Vec<u8>>> {
+        // Only single-user mode can enter the first database.
+        let database = if database == FIRST_DATABASE { b"postgres" } else { database };
+        let [database, socket, options] = [database, socket.as_bytes(), STANDBY_SESSION.as_bytes()]
+            .map(|it| percent_encode(it, NON_ALPHANUMERIC));
+        let url = format!("postgresql://postgres@{socket}:5432/{database}?options={options}");
+        let output =
+            self.run("psql", &["-XAt", "-d", &url, "-c", statements].map(OsStr::new), "").await?;
+        Ok(output.lines().map(hex::decode).collect::<Result<_, _>>()?)
     }
 
     /// A command for one of Postgres's programs, which finds this cluster by itself.

@@ -31,7 +31,7 @@ pub async fn recover(
     has_unlogged_rows: bool,
 ) -> anyhow::Result<Inventory> {
     // The settings go in a file, because every user can read a program's arguments.
-    copy.write("postgresql.conf", &flint_proto::setting_rules::render(settings))?;
+    copy.write("postgresql.conf", flint_proto::setting_rules::render(settings))?;
     copy.postgres.hand_over(&copy.data)?;
 
     let meter = Meter::start("recovering and checking the copy");
@@ -126,13 +126,17 @@ async fn superuser(
     {
         return Ok((offered.to_owned(), String::new()));
     }
-    progress(
-        "Flint has set a new password for the superuser \"postgres\"; \
-         it is in the URL of each endpoint",
-    );
-    let password = Token::random().expose();
+    let password = new_password();
     let verifier = postgres_protocol::password::scram_sha_256(password.as_bytes());
     let verb = if stored.is_some() { "alter" } else { "create" };
     let options = format!("superuser login password '{verifier}' valid until 'infinity'");
     Ok((password, format!("{verb} role postgres {options};\n\n")))
+}
+
+pub fn new_password() -> String {
+    progress(
+        "Flint has set a new password for the superuser \"postgres\"; \
+         it is in the URL of each endpoint",
+    );
+    Token::random().expose()
 }

@@ -53,9 +53,9 @@ impl Upgrade<'_> {
         let (major, work) = (self.major, &self.work);
         let meter = Meter::start(format!("recovering the copy with PostgreSQL {major}"));
         create_private_dir(work)?;
-        let old = OfflineCluster { postgres: self.old.clone(), data: work.join("old") };
+        let old = OfflineCluster::new(self.old.clone(), work.join("old"));
         fs::rename(&new.data, &old.data)?;
-        old.write("postgresql.conf", &render(&old_settings(self.settings, major)))?;
+        old.write("postgresql.conf", render(&old_settings(self.settings, major)))?;
         old.write("pg_hba.conf", "local all all trust\n")?;
         old.postgres.hand_over(work)?;
 
@@ -85,7 +85,7 @@ impl Upgrade<'_> {
         let (user, locale) = ("--username".as_ref(), "--locale=C".as_ref());
         new.initdb(&[user, superuser, "--encoding".as_ref(), encoding, locale, checksums.as_ref()])
             .await?;
-        new.write("postgresql.conf", &render(&new_settings(self.settings)))?;
+        new.write("postgresql.conf", render(&new_settings(self.settings)))?;
         // pg_upgrade cannot handle tablespaces that are in place.
         let (old_links, new_links) =
             (old.data.join(tablespaces::FOLDER), new.data.join(tablespaces::FOLDER));

@@ -36,6 +36,9 @@ pub enum Lock {
     /// Held from reading an endpoint's row until its agent and the row agree again.
     #[error("{0}")]
     Endpoint(ComputeKey),
+    /// Held while a branch is cut over from the stock primary that it follows.
+    #[error("the source of branch {0}")]
+    Source(BranchId),
     /// Held from checking that a branch has no primary until the new one is recorded.
     #[error("the primary of branch {0}")]
     Primary(BranchId),

@@ -9,6 +9,7 @@ mod meter;
 pub mod moves;
 mod own_password;
 mod pins;
+pub mod relay;
 pub mod restore;
 mod retries;
 pub mod rollout;
@@ -19,10 +20,13 @@ pub mod stored_branches;
 mod succession;
 pub mod warming;
 
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use flint_proto::BranchId;
+use flint_proto::agent_api::Name;
 use flint_service::Token;
 use parking_lot::Mutex;
 
@@ -54,11 +58,13 @@ pub struct Fleet {
     pub lost_after: Duration,
     pub weights: Mutex<Arc<Weights>>,
     /// The nodes that have registered with this leader.
-    pub registered: Mutex<std::collections::HashSet<flint_proto::agent_api::Name>>,
+    pub registered: Mutex<HashSet<Name>>,
     pub locks: Locks,
     pub pins: Pins,
     pub retries: Retries,
     pub meter: Meter,
+    /// For each followed branch, how many bytes it is behind its source, or why it gets no WAL.
+    pub relays: Mutex<HashMap<BranchId, Result<u64, String>>>,
     pub route_sources: Mutex<RouteSources>,
     /// The endpoints that each tenant's tokens are making, and that are not recorded yet.
     pub new_endpoints: Shares<{ u16::MAX as usize }>,

@@ -82,7 +82,8 @@ pub async fn attach_all(
     let branches = tenants.iter().flat_map(|it| &it.branches).filter(|it| it.stage == Stage::Awake);
     let mut failures = Vec::new();
     for branch in Vec::from_iter(branches) {
-        let wanted = storage.attachment(branch, !written.contains(&branch.id));
+        let wanted =
+            storage.attachment(branch, !written.contains(&branch.id) && branch.source.is_none());
         if known.get(&branch.id).map(|it| &it.how) != Some(&wanted)
             && !wanted.safekeepers.is_empty()
         {

@@ -39,7 +39,8 @@ async fn status(api: Shared, caller: Caller) -> Answer<Status> {
         nodes::list(&api.fleet, |_| true),
         views::endpoints(&api.fleet, &caller, &rows)
     );
-    Ok(Json(Status { services: services?, endpoints, held_history: api.holds.all() }))
+    let (held_history, following) = (api.holds.all(), views::following(&api.fleet)?);
+    Ok(Json(Status { services: services?, endpoints, held_history, following }))
 }
 
 /// Start now whatever should be running

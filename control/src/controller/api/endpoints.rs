@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Path, Query};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use flint_control::api::{Drain, Endpoint, Page, PageQuery, StartEndpoint};
+use flint_control::api::{Drain, Endpoint, Page, PageQuery, Promotion, StartEndpoint};
 use flint_proto::agent_api::{ComputeKey, Name};
 use flint_service::ApiResult;
 use utoipa_axum::routes;
@@ -82,10 +82,17 @@ async fn start_endpoint(
 }
 
 /// Stop the branch's primary, and make this replica the next
-#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/promote", params(TenantParams, ("endpoint" = Name, Path)),
+///
+/// If the branch follows a stock primary, this ends the writes there, and waits for its last commit.
+#[utoipa::path(post, tag = "endpoints", path = "/v1/tenants/{tenant}/endpoints/{endpoint}/promote", params(TenantParams, ("endpoint" = Name, Path), Promotion),
     responses((status = 200, description = "It takes writes", body = Endpoint)))]
-async fn promote_endpoint(api: Shared, caller: Caller, key: EndpointPath) -> Answer<Endpoint> {
-    let promoted = promotion::promote(&api.fleet, &caller, &key, None).await?;
+async fn promote_endpoint(
+    api: Shared,
+    caller: Caller,
+    key: EndpointPath,
+    how: Query<Promotion>,
+) -> Answer<Endpoint> {
+    let promoted = promotion::promote(&api.fleet, &caller, &key, None, how.accept_loss).await?;
     views::started(&api.fleet, &caller, promoted).map(Json)
 }
 

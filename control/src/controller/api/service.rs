@@ -9,7 +9,7 @@ use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiResult, Token, tls};
 
 use super::router::document;
-use super::{Api, console, registration, usage};
+use super::{Api, console, registration, usage, views};
 use crate::loops::first_tenant;
 use crate::ops::credentials;
 use crate::plan::copies::Reach;
@@ -72,6 +72,14 @@ fn measure(Api { fleet, holds, .. }: &Api, scrape: &mut Scrape) -> anyhow::Resul
             let help = "The LSN that one of those keeps";
             let labels = [labels, &[("kind", &hold.kind), ("holder", &hold.name)]].concat();
             scrape.gauge("flint_controller_history_hold_lsn", help, &labels, hold.lsn.get() as f64);
+        }
+    }
+    for it in views::following(fleet)? {
+        let (labels, help): (Labels, _) = (&[("tenant", &it.tenant)], "Whether its WAL arrives");
+        scrape.flag("flint_controller_source_up", help, labels, it.error.is_none());
+        if let Some(bytes) = it.lag_bytes {
+            let help = "Its WAL that the safekeepers lack";
+            scrape.gauge("flint_controller_source_lag_bytes", help, labels, bytes as f64);
         }
     }
     for (tenant, count) in fleet.store.count_branches()? {

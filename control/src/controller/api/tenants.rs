@@ -54,7 +54,9 @@ async fn tenant_status(api: Shared, caller: Caller, path: TenantPath) -> Answer<
     let mut held_history = api.holds.all();
     held_history.retain(|it| it.tenant == path.tenant && caller.has_branch(&it.branch));
     let endpoints = views::endpoints(&api.fleet, &caller, &rows).await;
-    Ok(Json(Status { services: Vec::new(), endpoints, held_history }))
+    let mut following = views::following(&api.fleet)?;
+    following.retain(|it| it.tenant == path.tenant && caller.has_branch(&it.branch));
+    Ok(Json(Status { services: Vec::new(), endpoints, held_history, following }))
 }
 
 /// Make an empty cluster with the branch `main`, unless it exists
@@ -103,6 +105,7 @@ async fn delete_tenant(api: Shared, path: TenantPath) -> Done {
 /// The body has any length. It is a line of JSON, `{"password": ..., "settings": {...}}`, and then a tar
 /// of a cleanly stopped data directory with checksums, on timeline 1. The tar begins with
 /// `global/pg_control` and the WAL of its checkpoint. If the client goes away, the import is undone.
+/// `flint import --follow` adds `follow` to the JSON, and sends the cluster as of a base backup's end.
 #[utoipa::path(post, tag = "tenants", path = "/v1/tenants/{tenant}/import", params(TenantParams),
     request_body(content = String, content_type = "application/octet-stream"),
     responses((status = 200, description = "The tenant", body = Tenant)))]

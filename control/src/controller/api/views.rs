@@ -1,6 +1,6 @@
 //! Rows as the API shows them.
 
-use flint_control::api::{Branch, Endpoint, EndpointState, Moment, Tenant};
+use flint_control::api::{Branch, Endpoint, EndpointState, Following, Moment, Tenant};
 use flint_control::point::time_of;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeState, ComputeStatus, LAPSED, Role, StartOutcome};
@@ -38,6 +38,23 @@ pub fn branch(api: &Api, row: BranchRow) -> Branch {
         protected: row.is_protected,
         settings: row.settings.values(),
     }
+}
+
+pub fn following(fleet: &Fleet) -> anyhow::Result<Vec<Following>> {
+    let show = |row: &BranchRow| {
+        let address = row.source.as_ref()?.address.clone();
+        let state = fleet.relays.lock().get(&row.id).cloned();
+        let state = state.unwrap_or_else(|| Err("the controller is connecting".into()));
+        let (lag_bytes, error) = (state.clone().ok(), state.err());
+        Some(Following {
+            tenant: row.tenant.clone(),
+            branch: row.name.clone(),
+            address,
+            lag_bytes,
+            error,
+        })
+    };
+    Ok(fleet.store.active()?.awake().filter_map(show).collect())
 }
 
 pub fn wal_url(fleet: &Fleet, access: &Access, branch: &BranchRow) -> String {

@@ -4,7 +4,9 @@ mod agents;
 mod controllers;
 pub mod first_state;
 mod initdb;
+pub mod push;
 mod routers;
+pub mod source;
 mod storage;
 
 pub use self::agents::{AgentTokens, Agents};

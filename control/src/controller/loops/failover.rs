@@ -93,9 +93,10 @@ async fn replace(fleet: Arc<Fleet>, primary: EndpointRow, remedy: Remedy) {
     let is_host_away = fleet.agents.is_away(&primary.agent);
     let cause = &failover_cause(&primary, &fleet.agents.last_survey(), is_host_away);
     let outcome = match remedy {
-        Remedy::Promote(new) => (promotion::promote(&fleet, &ADMIN, &new, Some((&old, cause)))
-            .await)
-            .map(|_| format!("{new} is the primary now")),
+        Remedy::Promote(new) => {
+            (promotion::promote(&fleet, &ADMIN, &new, Some((&old, cause)), false).await)
+                .map(|_| format!("{new} is the primary now"))
+        }
         _ => (promotion::restart_primary(&fleet, &primary, remedy == Remedy::Move, cause).await)
             .map(|row| format!("it has been started again on {}", row.agent)),
     };

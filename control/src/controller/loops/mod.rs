@@ -7,6 +7,7 @@ pub mod events;
 pub mod expiry;
 pub mod failover;
 pub mod first_tenant;
+pub mod following;
 pub mod nodes;
 pub mod placement;
 pub mod reconcile;

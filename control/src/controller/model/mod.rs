@@ -9,6 +9,7 @@ mod rows;
 #[cfg(test)]
 pub mod samples;
 pub mod settings;
+mod source;
 mod subject;
 mod survey;
 pub mod urls;
@@ -22,5 +23,6 @@ pub use self::layout::{
 pub use self::policy::{Policy, over_limit};
 pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};
 pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, Writer, branch_is_gone, main_branch};
+pub use self::source::{Source, SourceLogin, slot_name};
 pub use self::subject::Subject;
 pub use self::survey::Survey;

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
 use super::policy::Policy;
+use super::source::Source;
 
 /// The role and the database of a URL that names no other.
 pub const SUPERUSER: &str = "postgres";
@@ -105,6 +106,8 @@ pub struct BranchRow {
     pub writer: Option<Writer>,
     pub expires_at: Option<DateTime<Utc>>,
     pub is_protected: bool,
+    /// The stock primary that the branch follows. It then has no primary of its own.
+    pub source: Option<Source>,
 }
 
 impl BranchRow {
@@ -131,6 +134,7 @@ impl BranchRow {
             writer: None,
             expires_at: None,
             is_protected: false,
+            source: None,
         }
     }
 
@@ -278,6 +282,7 @@ impl EndpointRow {
             has_parent: branch.parent.is_some(),
             port_is_reused: self.port_is_reused,
             has_stock_readers: *role != Role::Reader && branch.stock_reader_seen.is_some(),
+            follows_source: *role == Role::Replica && branch.source.is_some(),
             delayed_from: self.delayed_from.filter(|_| *role == Role::Replica),
             // Each order gets these anew.
             credential: Default::default(),

@@ -12,7 +12,7 @@ use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Name, Role, StartOutcome, 
 use flint_proto::settings::SettingChanges;
 use flint_service::{ApiError, ApiResult};
 
-use super::{points, quotas};
+use super::{following, points, quotas};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes, rollout, routing, stored_branches, warming};
 use crate::clients::Storage;
@@ -229,6 +229,7 @@ pub async fn lock_if_primary<'a>(
     if row.role != Role::Primary {
         return Ok(None);
     }
+    following::refuse_if_following(&row.branch, "have a primary")?;
     let lock = fleet.locks.lock(Lock::Primary(row.branch.id)).await?;
     let mut all = fleet.store.endpoints_on(row.branch.id)?.into_iter();
     match all

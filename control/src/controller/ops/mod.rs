@@ -7,6 +7,7 @@ pub mod deletion;
 pub mod drain;
 pub mod endpoints;
 pub mod export;
+pub mod following;
 pub mod logins;
 pub mod nodes;
 pub mod placement;

@@ -7,18 +7,19 @@ use flint_control::events::EventKind;
 use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
 use flint_service::{ApiError, ApiResult};
 
-use super::{quotas, suspension};
+use super::{following, quotas, suspension};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes, routing, warming};
 use crate::model::{Access, EndpointRow};
 
 /// The branch's primary is stopped, unless it is `lost`, in which case it comes back as a replica.
-/// That has its key, and the cause for the event.
+/// That has its key, and the cause for the event. A branch that follows a stock primary is cut over.
 pub async fn promote(
     fleet: &Fleet,
     access: &Access,
     key: &ComputeKey,
     lost: Option<(&ComputeKey, &str)>,
+    accept_loss: bool,
 ) -> ApiResult<(EndpointRow, StartOutcome)> {
     let (Fleet { store, locks, .. }, name) = (fleet, &key.endpoint);
     let (lost, cause) = lost.unzip();
@@ -42,6 +43,9 @@ pub async fn promote(
         .filter(|it| row.should_run && it.state == ComputeState::Running)
         .ok_or_else(not_running)?;
     fleet.storage.known_status(row.branch.id).await?;
+    if row.branch.source.is_some() {
+        following::cut_over(fleet, row.branch.id, accept_loss).await?;
+    }
 
     let primary = || store.primary_of(row.branch.id).map(|old| old.filter(|it| it.name != *name));
     let old_key = primary()?.map(|old| old.key());

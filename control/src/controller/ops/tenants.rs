@@ -13,11 +13,13 @@ use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 use super::endpoints::{self, Owner};
-use super::placement;
+use super::{following, placement};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, stored_branches};
 use crate::clients::first_state;
-use crate::model::{ADMIN, Access, BranchRow, OwnPassword, Policy, TenantRow, settings};
+use crate::model::{
+    ADMIN, Access, BranchRow, OwnPassword, Policy, Source, SourceLogin, TenantRow, settings,
+};
 use crate::store::Window;
 
 /// Returns when the tenant exists. Safe to repeat.
@@ -30,6 +32,7 @@ pub async fn create(fleet: &Fleet, name: &Name) -> ApiResult<TenantRow> {
         password: Token::random().expose(),
         settings: Settings::new(),
         host_rules: Vec::new(),
+        follow: None,
     };
     // The template has no password, so the branch's first primary stores this one.
     let own_password = Some(block_in_place(|| OwnPassword::new(&import.password)));
@@ -49,17 +52,23 @@ pub async fn import(
     }
     let (mut first_line, mut line) = ((&mut body).take(settings::BYTES_MAX as u64), Vec::new());
     first_line.read_until(b'\n', &mut line).await.map_err(ApiError::bad_request)?;
-    let import = serde_json::from_slice(&line).map_err(|error| {
+    let import: Import = serde_json::from_slice(&line).map_err(|error| {
         ApiError::bad_request(format!("the JSON on the body's first line is wrong: {error}"))
     })?;
+    // Nothing can be stored in the catalog of a branch that follows a primary.
+    let own_password =
+        import.follow.is_some().then(|| block_in_place(|| OwnPassword::new(&import.password)));
     let store = |id, main| first_state::import(&fleet.storage, id, main, body);
-    make(fleet, name, (import, None), store, client_gone).await
+    make(fleet, name, (import, own_password), store, client_gone).await
 }
 
 async fn make<F: Future<Output = ApiResult<Position>>>(
     fleet: &Fleet,
     name: &Name,
-    (Import { password, settings, host_rules }, own_password): (Import, Option<OwnPassword>),
+    (Import { password, settings, host_rules, follow }, own_password): (
+        Import,
+        Option<OwnPassword>,
+    ),
     store: impl FnOnce(TenantId, BranchId) -> F,
     abandoned: &CancellationToken,
 ) -> ApiResult<TenantRow> {
@@ -69,7 +78,13 @@ async fn make<F: Future<Output = ApiResult<Position>>>(
     let _lock = fleet.locks.lock(Lock::Storage(id)).await?;
     fleet.store.discard_root(id, main)?;
     placement::place_new(fleet, id, main).await?;
-    let origin = store(id, main).await?;
+    let mut origin = store(id, main).await?;
+    let login =
+        follow.as_ref().map(|it| SourceLogin { login: it.login.clone(), timeline: it.timeline });
+    if let Some(login) = &login {
+        let caught_up = following::catch_up(fleet, (id, main), origin, login);
+        origin = abandoned.run_until_cancelled(caught_up).await.unwrap_or(Ok(origin))?;
+    }
     if abandoned.is_cancelled() {
         return Err(ApiError::conflict("the import was interrupted"));
     }
@@ -77,7 +92,11 @@ async fn make<F: Future<Output = ApiResult<Position>>>(
     let mut branch = BranchRow { own_password, ..BranchRow::root(&tenant, main, origin) };
     let settings = settings.into_iter().map(|(name, value)| (name, Some(value)));
     branch.settings.change(&settings.collect(), origin.lsn);
-    fleet.store.add_tenant(&tenant, &branch, &password)?;
+    if let Some(follow) = follow {
+        following::make_slot(id, &follow).await?;
+        branch.source = Some(Source { address: follow.login.address, copied_at: follow.copied_at });
+    }
+    fleet.store.add_tenant(&tenant, &branch, &password, login.as_ref())?;
     tracing::info!("created tenant {name} ({id}) with branch {main}");
     Ok(tenant)
 }
@@ -126,6 +145,12 @@ pub async fn delete(fleet: &Fleet, name: &Name) -> ApiResult<()> {
     for row in store.endpoints(name, Window::ALL)? {
         endpoints::delete(fleet, &row.key(), Drain { drain_seconds: Some(0) }, Owner::User(&ADMIN))
             .await?;
+    }
+    // A slot that nobody reads would fill the source's disk.
+    for branch in store.branches(name, Window::ALL)? {
+        if let Some(source) = &branch.source {
+            following::leave(fleet, &branch, source).await?.await.ok();
+        }
     }
     if !store.remove_tenant(name)? {
         return Err(ApiError::conflict(format!("tenant \"{name}\" has just got a new endpoint")));

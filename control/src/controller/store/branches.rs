@@ -17,8 +17,8 @@ use serde_json::to_string;
 use super::{Store, Window, accounts, json, optional, parsed, select};
 use crate::model::{BranchRow, Discarded, Stage, Writer, branch_is_gone};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer, b.expires_at, b.is_protected";
-pub(super) const COLUMN_COUNT: usize = 20;
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer, b.expires_at, b.is_protected, b.source";
+pub(super) const COLUMN_COUNT: usize = 21;
 
 pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
     let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
@@ -43,6 +43,7 @@ pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
         writer: json(row, first + 17)?,
         expires_at: row.get::<_, Option<i64>>(first + 18)?.map(time_of),
         is_protected: row.get(first + 19)?,
+        source: json(row, first + 20)?,
     })
 }
 

@@ -15,6 +15,7 @@ mod replica;
 mod restore;
 mod role_passwords;
 mod seal;
+mod sources;
 mod tenants;
 
 use std::os::unix::fs::OpenOptionsExt;

@@ -29,16 +29,21 @@ impl Store {
         })
     }
 
-    /// Encrypts each with the present keys. One that no key opens is left out of URLs.
+    /// Encrypts these and the logins to sources with the present keys, if any key opens them.
     pub(super) fn reseal_role_passwords(&self) -> Result<()> {
         self.transaction(|db| {
-            let read = |row: &Row| Ok((row.get(0)?, row.get(1)?, row.get(2)?));
-            let all: Vec<(i64, String, String)> =
-                select(db, "SELECT rowid, branch, sealed FROM role_passwords", [], read)?;
-            for (row, branch, sealed) in all {
-                if let Some((password, false)) = self.keys.open(&branch, &sealed) {
-                    let values = params![self.keys.seal(&branch, &password)?, row];
-                    db.execute("UPDATE role_passwords SET sealed = ? WHERE rowid = ?", values)?;
+            for table in ["role_passwords", "source_logins"] {
+                let read = |row: &Row| Ok((row.get(0)?, row.get(1)?, row.get(2)?));
+                let all: Vec<(i64, String, String)> =
+                    select(db, &format!("SELECT rowid, branch, sealed FROM {table}"), [], read)?;
+                for (row, branch, sealed) in all {
+                    if let Some((password, false)) = self.keys.open(&branch, &sealed) {
+                        let values = params![self.keys.seal(&branch, &password)?, row];
+                        db.execute(
+                            &format!("UPDATE {table} SET sealed = ? WHERE rowid = ?"),
+                            values,
+                        )?;
+                    }
                 }
             }
             Ok(())

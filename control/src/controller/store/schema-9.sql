@@ -2,3 +2,9 @@
 ALTER TABLE branches ADD COLUMN expires_at INTEGER;
 ALTER TABLE branches ADD COLUMN is_protected INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX expiring ON branches (expires_at) WHERE expires_at IS NOT NULL;
+-- The stock primary that a branch follows, and the encrypted login to it.
+ALTER TABLE branches ADD COLUMN source TEXT;
+CREATE TABLE source_logins (
+    branch TEXT PRIMARY KEY REFERENCES branches ON DELETE CASCADE,
+    sealed TEXT NOT NULL
+) STRICT;

@@ -307,3 +307,11 @@ groups:
         annotations:
           summary: The {{ $labels.kind }} {{ $labels.holder }} holds back the history of branch {{ $labels.branch_name }} of tenant {{ $labels.tenant }}.
           runbook_url: '{{ or $externalLabels.flint_docs "file:///usr/share/doc/flint/docs" }}/monitoring.md#flinthistoryheld'
+
+      - alert: FlintSourceNotFollowed
+        expr: max by (fleet, tenant) (flint_controller_source_up) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} gets no WAL from the primary that it follows.
+          runbook_url: '{{ or $externalLabels.flint_docs "file:///usr/share/doc/flint/docs" }}/monitoring.md#flintsourcenotfollowed'

@@ -6,7 +6,7 @@ Each row is a part, one of its ports, and who may connect there: parts, and list
 */}}
 {{- $rows := list
   (list "safekeeper" 7100 "controller compute router pageserver safekeeper prometheus")
-  (list "safekeeper" 7101 "compute")
+  (list "safekeeper" 7101 "compute controller")
   (list "safekeeper" 7102 "compute pageserver controller directClients")
   (list "safekeeper" 7103 "safekeeper")
   (list "pageserver" 7420 "controller compute prometheus")

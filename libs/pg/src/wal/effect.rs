@@ -136,10 +136,13 @@ fn decode(record: &Record, data: &mut Reader) -> Result<Effect, String> {
         }
         sys::RM_MULTIXACT_ID => multixact(info, data)?,
         sys::RM_DBASE_ID => database(info, data)?,
-        sys::RM_TBLSPC_ID if info == sys::XLOG_TBLSPC_CREATE => Effect::CreateTablespace {
-            tablespace: Oid::new(data.scalar()?),
-            path: Bytes::copy_from_slice(data.c_string()?),
-        },
+        sys::RM_TBLSPC_ID if info == sys::XLOG_TBLSPC_CREATE => {
+            let tablespace = Oid::new(data.scalar()?);
+            let path = Bytes::copy_from_slice(data.c_string()?);
+            // A path that has been emptied keeps its room.
+            data.0 = &[];
+            Effect::CreateTablespace { tablespace, path }
+        }
         sys::RM_TBLSPC_ID => Effect::DropTablespace { tablespace: Oid::new(data.scalar()?) },
         sys::RM_RELMAP_ID => {
             let bytes = data.take(offset!(xl_relmap_update.data))?;

@@ -2,6 +2,7 @@
 
 mod decoder;
 mod effect;
+mod foreign;
 mod record;
 mod rmgr;
 mod scanner;
@@ -12,6 +13,7 @@ mod xact;
 
 pub use decoder::WalDecoder;
 pub use effect::{Effect, RunningXacts};
+pub use foreign::ForeignDecoder;
 pub(crate) use record::read_locator;
 pub use record::{BlockRef, Image, Record};
 pub use rmgr::RecordType;

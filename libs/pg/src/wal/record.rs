@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::{RECORD_HEADER_SIZE, WalError};
-use crate::layout::{Reader, get, offset};
+use crate::layout::{Reader, get, offset, set};
 use crate::{BlockTag, Fork, Lsn, PAGE_SIZE, RelFileLocator, Xid, page, sys};
 
 /// One whole record, checked against its CRC and split into its parts.
@@ -60,11 +60,9 @@ impl Record {
 
     /// Checks and splits what [`bytes`](Self::bytes) once gave. Its start is not known.
     pub(crate) fn from_stored(end: Lsn, bytes: Bytes) -> Option<Record> {
-        let (header, body) = bytes.split_at_checked(RECORD_HEADER_SIZE)?;
-        let summed = &header[..offset!(XLogRecord.xl_crc)];
+        let header = bytes.get(..RECORD_HEADER_SIZE)?;
         let is_whole = get!(header, XLogRecord.xl_tot_len) as usize == bytes.len()
-            && crc32c::crc32c_append(crc32c::crc32c(body), summed)
-                == get!(header, XLogRecord.xl_crc);
+            && crc(&bytes) == get!(header, XLogRecord.xl_crc);
         is_whole.then(|| Record::parse(Lsn::ZERO, end, bytes).ok())?
     }
 
@@ -206,6 +204,17 @@ impl Record {
     pub(crate) fn is_xlog(&self, info: u32) -> bool {
         (u32::from(self.rmgr_id()), u32::from(self.info())) == (sys::RM_XLOG_ID, info)
     }
+}
+
+pub(super) fn crc(record: &[u8]) -> u32 {
+    let body = crc32c::crc32c(&record[RECORD_HEADER_SIZE..]);
+    crc32c::crc32c_append(body, &record[..offset!(XLogRecord.xl_crc)])
+}
+
+/// Gives a record that has been changed its new CRC.
+pub(super) fn seal(record: &mut [u8]) {
+    let sum = crc(record);
+    set!(record, XLogRecord.xl_crc, sum);
 }
 
 /// The ranges count from the end of the record's headers; this block's begin at `payload`.

@@ -4,8 +4,8 @@
 //! update or a delete logs for logical decoding. Both are at the end of the record's main data.
 
 use super::RECORD_HEADER_SIZE;
-use super::record::{BlockRef, parse_block};
-use crate::layout::{Reader, Scalar, get, offset, set};
+use super::record::{BlockRef, parse_block, seal};
+use crate::layout::{Reader, Scalar, get, set};
 use crate::sys;
 
 /// Records up to this length are left as they are.
@@ -61,9 +61,7 @@ impl Cut {
     pub fn seal(self, record: &mut [u8]) {
         (MAIN_DATA_BYTES as u32).write(&mut record[self.length_field..]);
         set!(record, XLogRecord.xl_tot_len, self.length as u32);
-        let body = crc32c::crc32c(&record[RECORD_HEADER_SIZE..]);
-        let crc = crc32c::crc32c_append(body, &record[..offset!(XLogRecord.xl_crc)]);
-        set!(record, XLogRecord.xl_crc, crc);
+        seal(record);
     }
 }
 

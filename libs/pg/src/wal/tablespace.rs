@@ -3,8 +3,9 @@
 //! This reads the WAL of PostgreSQL 14 to 18, with any segment size. It follows no chain of
 //! records, because a page's header says where the first record on that page begins.
 
+use super::record::{crc, seal};
 use super::{LONG_PAGE_HEADER_SIZE, RECORD_HEADER_SIZE, SHORT_PAGE_HEADER_SIZE, WAL_PAGE_SIZE};
-use crate::layout::{Scalar, get, max_align, offset, set};
+use crate::layout::{Scalar, get, max_align, offset};
 use crate::{Lsn, Oid, sys};
 
 /// A record that creates a tablespace.
@@ -55,10 +56,6 @@ pub fn tablespace_creations(
 
 /// Returns `None` unless this is a valid record of a creation.
 fn empty_path(record: &mut [u8]) -> Option<Oid> {
-    let crc = |record: &[u8]| {
-        let body = crc32c::crc32c(&record[RECORD_HEADER_SIZE..]);
-        crc32c::crc32c_append(body, &record[..offset!(XLogRecord.xl_crc)])
-    };
     let kind = u32::from(get!(record, XLogRecord.xl_info)) & sys::XLR_RMGR_INFO_MASK;
     if kind != sys::XLOG_TBLSPC_CREATE || crc(record) != get!(record, XLogRecord.xl_crc) {
         return None;
@@ -75,8 +72,7 @@ fn empty_path(record: &mut [u8]) -> Option<Oid> {
         }
     };
     *record.get_mut(data + offset!(xl_tblspc_create_rec.ts_path))? = 0;
-    let new_crc = crc(record);
-    set!(record, XLogRecord.xl_crc, new_crc);
+    seal(record);
     Some(Oid::new(u32::read(&record[data..])))
 }
 
@@ -84,6 +80,7 @@ fn empty_path(record: &mut [u8]) -> Option<Oid> {
 mod tests {
     use super::super::segment::page_header;
     use super::*;
+    use crate::layout::set;
 
     #[test]
     fn a_record_is_found_and_changed_wherever_the_page_ends() {
@@ -93,9 +90,7 @@ mod tests {
         let length = record.len();
         set!(record, XLogRecord.xl_tot_len, length as u32);
         set!(record, XLogRecord.xl_rmid, sys::RM_TBLSPC_ID as u8);
-        let body = crc32c::crc32c(&record[RECORD_HEADER_SIZE..]);
-        let crc = crc32c::crc32c_append(body, &record[..offset!(XLogRecord.xl_crc)]);
-        set!(record, XLogRecord.xl_crc, crc);
+        seal(&mut record);
 
         for next in [Lsn::of_segment(2), Lsn::of_segment(2) + 2 * WAL_PAGE_SIZE as u64] {
             for room in (8..64).step_by(8) {
