@@ -94,7 +94,11 @@ def test_tablespace_of_a_tar_backup_is_not_taken_from_the_source(cluster, plain)
     unpack("base", ".")
     unpack("pg_wal", "pg_wal")
     [link] = (source.dir / "pg_tblspc").iterdir()
-    assert f"unpack {link.name}.tar into" in cluster.error("import", "moved", "--from", backup)
+    assert f"{link.name}.tar, into" in cluster.error("import", "moved", "--from", backup)
+    # A backup that was made by copying files has the source's link.
+    (copied := backup / "pg_tblspc" / link.name).symlink_to(link.readlink())
+    assert "lacks its own copy" in cluster.error("import", "moved", "--from", backup)
+    copied.unlink()
     unpack(link.name, f"pg_tblspc/{link.name}")
     cluster.run("import", "moved", "--from", backup)
     assert start_tenant(cluster, "moved").sql(ROWS) == [(10000, 50005000)]

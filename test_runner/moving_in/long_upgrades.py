@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from fixtures.computes import run
-from fixtures.paths import PATCHED_PG, as_postgres_user, postgres_of, stock_pg
+from fixtures.paths import BIN, PATCHED_PG, as_postgres_user, postgres_of, stock_pg
 from fixtures.sources import import_from, new_source
 from fixtures.transfer import add_tablespace, fingerprint, start_tenant
 from fixtures.wait import wait_until
@@ -131,6 +132,41 @@ def test_cluster_dumps_as_stock_pg_upgrade_leaves_it(cluster, plain, major, kind
         == 3000
     )
     assert replica.value("show timezone") == "Asia/Tokyo"
+
+
+@pytest.mark.parametrize("is_promoted", [False, True])
+def test_running_standby_and_later_timeline(cluster, plain, is_promoted):
+    source = new_source(plain, 14).start()
+    source.sql("create table t as select 7")
+    standby = plain.standby(source)
+    if is_promoted:
+        standby.promote()
+    import_from(cluster, standby.url, 14)
+    assert start_tenant(cluster, "moved").value("table t") == 7
+
+
+def test_ordinary_user_imports_and_root_uses_programs_that_only_root_can_reach(
+    cluster, plain, work_dir
+):
+    source = new_source(plain, 16).start()
+    source.sql("create table t as select 7")
+    command = [
+        BIN / "flint",
+        "--api",
+        cluster.status()["api"],
+        "import",
+        "one",
+        "--from",
+        source.url,
+    ]
+    environment = {"FLINT_TOKEN": cluster.api_token, "PGBINOLD": source.install / "bin"}
+    subprocess.run(command, env=environment, check=True, **as_postgres_user())
+
+    (private := work_dir / "private").mkdir(mode=0o700)
+    shutil.copytree(source.install, private / "pg", symlinks=True)
+    cluster.run("import", "other", "--from", source.url, "--old-bindir", private / "pg/bin")
+    for tenant in "one", "other":
+        assert start_tenant(cluster, tenant).value("table t") == 7
 
 
 def test_odd_cluster(cluster, plain):

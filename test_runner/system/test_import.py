@@ -145,7 +145,8 @@ def test_unlogged_rows_of_a_stopped_server_last_as_after_a_clean_stop(cluster, p
     )
     cluster.run("--tenant", "moved", "branch", "create", "child")
     primary = start_tenant(cluster, "moved")
-    assert primary.value("insert into u (p) values ('1,1') returning k") == 30001
+    # This point changes the index's root, whose LSN must stay above those of its children's splits.
+    assert primary.value("insert into u (p) values ('900,900') returning k") == 30001
     assert primary.value(*by_gist) == 30001
     cluster.run("--tenant", "moved", "endpoint", "stop", "primary", "--drain=0s")
     primary = start_tenant(cluster, "moved")

@@ -123,11 +123,13 @@ impl Directory {
 fn check_tablespace_map(dir: &Path) -> anyhow::Result<()> {
     let map = if_found(fs::read(dir.join("tablespace_map")))?.unwrap_or_default();
     for line in String::from_utf8_lossy(&map).lines() {
-        let tablespace = line.split(' ').next().unwrap_or_default();
+        let (tablespace, original) = line.split_once(' ').unwrap_or_default();
         let folder = dir.join("pg_tblspc").join(tablespace);
+        let is_original = fs::read_link(&folder).is_ok_and(|it| it == Path::new(original));
         ensure!(
-            tablespace.parse::<u32>().is_err() || folder.exists(),
-            "the backup lacks a tablespace; unpack {tablespace}.tar into {}",
+            tablespace.parse::<u32>().is_err() || folder.exists() && !is_original,
+            "the backup lacks its own copy of the tablespace in {original}; put that, such as the \
+             contents of {tablespace}.tar, into the folder {}",
             folder.display()
         );
     }

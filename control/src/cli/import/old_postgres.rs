@@ -34,7 +34,9 @@ pub fn find(major: u32, chosen: Option<&Path>) -> anyhow::Result<Option<PgInstal
     let path = std::env::var_os("PATH").unwrap_or_default();
     let mut folders = usual.iter().map(PathBuf::from).chain(std::env::split_paths(&path));
     let found = match chosen {
-        Some(folder) => install_at(folder, major),
+        Some(folder) => {
+            install_at(folder, major).or_else(|| install_at(&folder.join("bin"), major))
+        }
         None => folders.find_map(|folder| install_at(&folder, major)),
     };
     let looked =
