@@ -56,6 +56,34 @@ pub struct Tenant {
     pub pageservers: Vec<Name>,
 }
 
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct DeleteTenant {
+    /// Remove the data now, so that the tenant cannot be undeleted
+    #[param(required = false)]
+    pub now: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct DeletedTenant {
+    /// The name that it had, which another tenant may have now
+    pub name: Name,
+    #[schema(value_type = String)]
+    pub id: TenantId,
+    pub deleted_at: DateTime<Utc>,
+    /// It can be undeleted until then
+    pub purge_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct UndeleteTenant {
+    /// The deleted tenant, whatever its name was. The default is the last that was deleted with the path's name.
+    #[schema(value_type = Option<String>, pattern = "^[0-9a-f]{32}$")]
+    pub id: Option<TenantId>,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MoveTenant {

@@ -32,6 +32,8 @@ pub enum EventKind {
     Branch,
     /// A branch has stopped getting WAL from the stock primary that it follows, or has been cut over
     Source,
+    /// A tenant has been deleted, undeleted or purged
+    Deletion,
     /// An agent has stopped or begun to answer, or a node is drained
     Node,
 }
@@ -41,7 +43,7 @@ pub struct Event {
     /// A later event has a higher id
     pub id: u64,
     pub time: DateTime<Utc>,
-    /// It is null for an event of a node
+    /// It is null for an event of a node, and for the purge of a tenant
     pub tenant: Option<Name>,
     pub branch: Option<BranchName>,
     pub endpoint: Option<Name>,

@@ -1,6 +1,6 @@
 //! The HTTP API, which `flint_proto::safekeeper_api` describes, and a member's health and metrics.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -11,13 +11,13 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use flint_pg::wal::{SEGMENT_SIZE, WAL_PAGE_SIZE};
 use flint_pg::{Lsn, WalScanner};
-use flint_proto::BranchId;
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::push::APPEND_BYTES_MAX;
 use flint_proto::safekeeper_api::{
     BranchMove, BranchStatus, ComputePort, CreateBranch, Handover, Identity, KeptWal, Members,
     NewEpoch, Offload, Refusals, StatusQuery, WalRange, WalUsage,
 };
+use flint_proto::{BranchId, TenantId};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::Scrape;
 use flint_service::{ApiError, ApiResult, Token};
@@ -110,6 +110,7 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
         .route("/v1/stock-readers", get(stock_readers))
         .route("/v1/usage", get(usage))
         .route("/v1/refusals", put(refuse))
+        .route("/v1/deleted-tenants", put(set_deleted_tenants))
         .route("/router/epochs", post(epochs))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
         .with_state(member)
@@ -209,6 +210,14 @@ async fn usage(member: AppState) -> ApiResult<Json<BTreeMap<BranchId, WalUsage>>
 async fn refuse(member: AppState, Json(refusals): Json<Refusals>) -> StatusCode {
     member.feedback.set_refusals(refusals);
     StatusCode::NO_CONTENT
+}
+
+async fn set_deleted_tenants(
+    member: AppState,
+    Json(all): Json<BTreeSet<TenantId>>,
+) -> ApiResult<StatusCode> {
+    member.deleted_tenants.replace(all).await.map_err(ApiError::unavailable)?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn new_epoch(member: AppState, Path(branch): Path<BranchId>, new: Query<NewEpoch>) -> Reply {

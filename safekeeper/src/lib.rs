@@ -8,6 +8,7 @@ mod branch;
 mod checksums;
 mod compaction;
 mod deferred;
+mod deleted_tenants;
 mod disk;
 mod election;
 mod feedback;

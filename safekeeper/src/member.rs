@@ -22,6 +22,7 @@ use crate::admission::{Admission, LogStatus, Report};
 use crate::allowance::Allowances;
 use crate::branch::{Command, Outcome, Rejection};
 use crate::compaction::Compaction;
+use crate::deleted_tenants::DeletedTenants;
 use crate::disk;
 use crate::feedback::FeedbackRegistry;
 use crate::handle::{BranchHandle, BranchHandles};
@@ -83,6 +84,7 @@ pub struct Member {
     pub handles: BranchHandles,
     pub feedback: FeedbackRegistry,
     pub standbys: Standbys,
+    pub deleted_tenants: DeletedTenants,
     pub ports: ClientPorts,
     pub allowances: parking_lot::Mutex<Allowances>,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
@@ -174,6 +176,7 @@ impl Member {
             handles,
             feedback: FeedbackRegistry::default(),
             standbys: Standbys::default(),
+            deleted_tenants: DeletedTenants::open(dir)?,
             ports,
             allowances: allowances.into(),
             incoming: Arc::new(Mutex::new(incoming)),

@@ -56,7 +56,7 @@ def test_two_hundred_tenants(flint: Flint) -> None:
     settle(cluster)
     times, written = [], written_bytes()
     for number in range(5):
-        times.append(seconds(partial(cluster.run, "tenant", "delete", f"t{number}")))
+        times.append(seconds(partial(cluster.run, "tenant", "delete", f"t{number}", "--now")))
         # The controller's backup and the safekeeper's removal of WAL follow the call.
         time.sleep(3)
     each = {name: round(size / 5e6, 2) for name, size in (written_bytes() - written).items()}

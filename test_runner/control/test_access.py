@@ -27,6 +27,7 @@ def test_every_route_refuses_a_missing_token_and_another_tenants(cluster):
     scraper = cluster.run("token", "metrics").stdout.strip()
     _, document = cluster.http("controller", "GET", "/openapi.json", token="")
     names = dict(tenant="default", branch="main", endpoint="primary", node="n", token="t")
+    names["id"] = "0" * 32
     routes = [
         (method.upper(), path.format(**names))
         for path, methods in document["paths"].items()

@@ -31,6 +31,7 @@ def test_every_service_has_metrics_and_json_logs(flint):
 def test_every_command_has_json(flint, work_dir):
     commands = ["up", "status", "restart", "logs primary"]
     commands += ["tenant create t", "tenant set t --history 2h", "tenant list", "tenant delete t"]
+    commands += ["tenant list --deleted", "tenant undelete t", "tenant delete t", "tenant purge t"]
     commands += ["branch create b", "branch list", "branch url main --read", "branch replicas b 0"]
     commands += ["branch password main", "branch delete b"]
     commands += ["endpoint start r", "endpoint url r", "endpoint list", "endpoint promote r"]

@@ -38,7 +38,7 @@ def test_a_tenant_outgrows_the_disk_and_its_space_comes_back(flint, way_out):
             hog.sql("drop table big")
             cluster.run("tenant", "set", "hog", "--history", "0s")
         else:
-            cluster.run("tenant", "delete", "hog")
+            cluster.run("tenant", "delete", "hog", "--now")
         wait_until(lambda: stored() < 20, "the space")
         assert cluster.process("pageserver")["pid"] == pid
         assert cluster.start("replica").value("select count(*) from t") == 100000

@@ -54,7 +54,7 @@ def test_the_object_store_alone_brings_back_every_tenant(network, work_dir, stor
         load(old.primary, 40)
         assert upload(old) == (204, None)
         wait_until(lambda: not local_segments(old)[0].endswith("02"), "the first segment to go")
-        old.run("tenant", "delete", "deleted")
+        old.run("tenant", "delete", "deleted", "--now")
         load(old.primary, 20)
         old.start("replica", work_mem="7MB")
         digest, port = old.primary.sql(DIGEST), old.primary.port

@@ -88,7 +88,7 @@ def test_tenants_are_spread_over_zones_and_survive_a_lost_server(fleet):
     # It comes back with tenants that are elsewhere now, and one that is gone.
     gone = next(name for name in placements(fleet) if name.startswith("t"))
     gone_id = fleet.admin("GET", f"/tenants/{gone}")["id"]
-    fleet.admin("DELETE", f"/tenants/{gone}")
+    fleet.admin("DELETE", f"/tenants/{gone}?now=true")
     fleet.start()
     wait_until(lambda: counts()[only] >= 4, "tenants to move to the lightest server")
     await_attachments(fleet)

@@ -35,6 +35,9 @@ ROUTES = """
     GET     /tenants                                    admin   read-only
     PUT     ~                                           admin
     DELETE  ~                                           admin
+    POST    ~/undelete                                  admin
+    GET     /deleted-tenants                            admin   read-only
+    DELETE  /deleted-tenants/{id}                       admin
     POST    ~/import                                    admin
     POST    ~/move                                      admin
     POST    ~/branches/{branch}/move                    admin
@@ -95,6 +98,7 @@ def check_every_route_against_each_kind_of_token(cluster):
         "stranger": (["--tenant", "other"], set()),
     }
     names = dict(tenant="default", branch="main", endpoint="primary", node="n", token="t")
+    names["id"] = "0" * 32
     password = urlsplit(cluster.primary.url).password
     for kind, (flags, scopes) in kinds.items():
         user = TokenUser(cluster, kind, *flags)

@@ -259,7 +259,7 @@ def test_a_lost_or_replaced_source_needs_consent(cluster, plain, source):
     insert(standby)
 
 
-def test_replicas_hold_back_the_sources_vacuum_and_branches_take_writes(cluster, source):
+def test_replicas_hold_back_the_sources_vacuum_and_branches_take_writes(cluster, plain, source):
     replica = follow(cluster, source.url)
     old = snapshot(replica)
     xmin = "select xmin is not null from pg_replication_slots"
@@ -275,6 +275,10 @@ def test_replicas_hold_back_the_sources_vacuum_and_branches_take_writes(cluster,
     assert state(cluster)["error"] is None
     cluster.run("tenant", "delete", "shop")
     assert source.sql("select from pg_replication_slots") == []
+    plain.allow_log("replication slot .* does not exist")
+    cluster.run("tenant", "undelete", "shop")
+    wait_until(lambda: "does not exist" in (state(cluster)["error"] or ""), "the missing slot")
+    assert replica.value("select count(*) from acknowledged") == 10
 
 
 def test_an_import_that_fails_leaves_no_slot(cluster, plain, source):

@@ -246,7 +246,7 @@ def test_new_tenants_share_initdbs_pages_and_nothing_else(flint):
     assert megabytes(folder_of(cluster, "other")) < 0.5
 
     # The pages that they share outlive the first tenant that used them.
-    cluster.run("tenant", "delete", "default")
+    cluster.run("tenant", "delete", "default", "--now")
     assert cluster.http("pageserver-1", "POST", "/v1/scrub")[1]["lost"] == 0
     with cluster.restarted("pageserver-1"):
         cluster.wipe("pageserver-1")

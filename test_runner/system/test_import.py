@@ -354,7 +354,7 @@ def test_tenants_are_apart_and_go_for_good(flint, safekeepers):
     assert cluster.primary.value("select to_regclass('t')") is None
     assert stored(cluster)[0] == ["default", "other"]
 
-    cluster.run("tenant", "delete", "other")
+    cluster.run("tenant", "delete", "other", "--now")
     with pytest.raises(psycopg.OperationalError):
         other.connect()
     assert 'no tenant "other"' in cluster.error("tenant", "delete", "other")

@@ -81,7 +81,8 @@ impl Host {
             files.push(BundleFile::whole("standby.signal", ""));
         }
 
-        let (log, log_file) = RunLog::open(self.layout.log(key)).context("cannot open the log")?;
+        let (log, log_file) =
+            RunLog::open(self.layout.log(key), spec.tenant).context("cannot open the log")?;
         let stdout = log_file.try_clone().context("cannot open the log")?;
         let address = SocketAddr::new(self.listen_sql, spec.port);
         let contents = (&bundle.directories[..], &files[..]);

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use flint_host::files::{create_private_dir, missing_is_fine};
+use flint_proto::TenantId;
 
 const TAIL_BYTES_MAX: u64 = 4 << 20;
 const LOG_BYTES_MAX: u64 = 64 << 20;
@@ -27,8 +28,16 @@ pub struct RunLog {
 
 impl RunLog {
     /// Marks the present end of the log, and also returns the file, open for appending.
-    pub fn open(path: PathBuf) -> io::Result<(RunLog, File)> {
+    pub fn open(path: PathBuf, tenant: TenantId) -> io::Result<(RunLog, File)> {
         create_private_dir(path.parent().expect("a log is in a folder"))?;
+        if is_foreign(&path, tenant) {
+            remove(&path)?;
+        }
+        // A link is made whole or not at all, and takes no block of a full disk.
+        match std::os::unix::fs::symlink(tenant.to_string(), owner(&path)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            outcome => outcome?,
+        }
         let file = File::options().append(true).create(true).open(&path)?;
         Ok((RunLog { path, start: file.metadata()?.len() }, file))
     }
@@ -36,6 +45,17 @@ impl RunLog {
     pub fn text(&self) -> String {
         tail(&self.path, self.start).unwrap_or_else(|error| format!("cannot read the log: {error}"))
     }
+}
+
+/// The path of a symbolic link whose target is the id of the log's tenant.
+fn owner(path: &Path) -> PathBuf {
+    path.with_extension("tenant")
+}
+
+/// Whether the log is that of an earlier tenant with the same name, which was deleted while this
+/// agent was away.
+pub fn is_foreign(path: &Path, tenant: TenantId) -> bool {
+    owner(path).read_link().is_ok_and(|id| id != Path::new(&tenant.to_string()))
 }
 
 /// The path to which [`rotate`] moves a log's lines.
@@ -78,8 +98,8 @@ pub fn append(path: &Path, message: &str) -> io::Result<()> {
 
 /// Removes a log, and the lines that were moved aside from it.
 pub fn remove(path: &Path) -> io::Result<()> {
-    missing_is_fine(std::fs::remove_file(rotated(path)))?;
-    missing_is_fine(std::fs::remove_file(path))
+    let files = [rotated(path), path.into(), owner(path)];
+    files.into_iter().try_for_each(|file| missing_is_fine(std::fs::remove_file(file)))
 }
 
 fn open_tail(path: &Path, start: u64, bytes_max: u64) -> io::Result<io::Take<File>> {

@@ -11,7 +11,7 @@ use axum::{Json, Router};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Creation, Name, Restart, Sample, SetPassword,
+    ComputeKey, ComputeSpec, ComputeStatus, Creation, LogQuery, Name, Restart, Sample, SetPassword,
     SettingsCheck, StartOutcome, StartQuery, StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
@@ -89,9 +89,13 @@ async fn stop(registry: Computes, Path(key): Key, how: Query<StopQuery>) -> ApiR
     registry.stop(key, how.0).await.map(|()| NoContent)
 }
 
-async fn log(registry: Computes, Path(key): Key) -> ApiResult<String> {
+async fn log(registry: Computes, Path(key): Key, query: Query<LogQuery>) -> ApiResult<String> {
     let path = registry.host.layout.log(&key);
-    tokio::task::block_in_place(|| crate::log::tail(&path, 0)).map_err(|error| match error.kind() {
+    let read = || match query.tenant.is_some_and(|id| crate::log::is_foreign(&path, id)) {
+        true => Err(ErrorKind::NotFound.into()),
+        false => crate::log::tail(&path, 0),
+    };
+    tokio::task::block_in_place(read).map_err(|error| match error.kind() {
         ErrorKind::NotFound => ApiError::not_found(format!("{key} has no log here")),
         _ => ApiError::internal(format!("cannot read {}: {error}", path.display())),
     })

@@ -123,7 +123,13 @@ export function deleteTenant(name) {
   openDialog({
     title: `Delete tenant ${name}?`,
     body: () => [
-      h("p", "Its endpoints, its tokens and all its data are lost for good."),
+      h("p", "Its endpoints stop, and its URLs and tokens stop working at once."),
+      h(
+        "p",
+        "Its data is removed after a day, unless the controller is set to another time. Until then, ",
+        h("code", `flint tenant undelete ${name}`),
+        " brings it all back.",
+      ),
       field(`Type ${name} to confirm`, "name", { required: true }),
     ],
     submit: "Delete tenant",

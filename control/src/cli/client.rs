@@ -7,14 +7,16 @@ use bytes::Bytes;
 use flint_client::{Call, Chunks, ClientError, Server, TRANSFER_TIMEOUT};
 use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
-    CreatedBranch, DeleteBranch, Drain, Endpoint, ExportQuery, MoveBranch, MoveTenant, Node,
-    PAGE_ITEMS_MAX, Page, PageQuery, Promotion, Reconcile, RenameBranch, Replicas, Secret,
-    StartEndpoint, Status, Tenant, Upgrade, UpgradeQuery,
+    CreatedBranch, DeleteBranch, DeleteTenant, DeletedTenant, Drain, Endpoint, ExportQuery,
+    MoveBranch, MoveTenant, Node, PAGE_ITEMS_MAX, Page, PageQuery, Promotion, Reconcile,
+    RenameBranch, Replicas, Secret, StartEndpoint, Status, Tenant, UndeleteTenant, Upgrade,
+    UpgradeQuery,
 };
 use flint_control::branch_name::BranchName;
 use flint_control::events::Event;
 use flint_control::logins::{BranchUrls, CreateDatabase, CreateRole, Login, Password, UrlQuery};
 use flint_control::usage::Usage;
+use flint_proto::TenantId;
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
 use flint_proto::host_needs::{HostCheck, Needs};
 use serde::de::DeserializeOwned;
@@ -49,6 +51,14 @@ impl Api {
 
     pub async fn tenants(&self) -> List<Tenant> {
         all_pages(|| self.call(Method::GET, "/tenants")).await
+    }
+
+    pub async fn deleted_tenants(&self) -> List<DeletedTenant> {
+        all_pages(|| self.call(Method::GET, "/deleted-tenants")).await
+    }
+
+    pub fn purge_tenant(&self, id: TenantId) -> Call<()> {
+        self.call(Method::DELETE, &format!("/deleted-tenants/{id}"))
     }
 
     pub fn status(&self) -> Call<Status> {
@@ -162,8 +172,12 @@ impl TenantApi {
         self.on_branch(Method::POST, name, "/move").json(request).json_answer()
     }
 
-    pub fn delete(&self) -> Call<()> {
-        self.call(Method::DELETE, "")
+    pub fn delete(&self, how: &DeleteTenant) -> Call<()> {
+        self.call(Method::DELETE, "").query(how)
+    }
+
+    pub fn undelete(&self, which: &UndeleteTenant) -> Call<Tenant> {
+        self.call(Method::POST, "/undelete").json(which).json_answer()
     }
 
     pub async fn branches(&self) -> List<Branch> {

@@ -1,8 +1,12 @@
 //! `flint tenant`
 
-use anyhow::bail;
-use flint_control::api::{ChangeTenant, MoveTenant, Tenant};
+use anyhow::{bail, ensure};
+use flint_control::api::{
+    ChangeTenant, DeleteTenant, DeletedTenant, MoveTenant, Tenant, UndeleteTenant,
+};
 use flint_control::duration;
+use flint_control::point::Point;
+use flint_proto::TenantId;
 use flint_proto::agent_api::{HostRule, Name};
 
 use crate::client::Api;
@@ -16,6 +20,7 @@ Examples:
   flint tenant set shop --cpu 1.5 --memory 2GB --disk 20GB --storage 100GB
   flint tenant usage shop
   flint tenant move shop --to pageserver-3
+  flint tenant undelete shop --as shop-before
   flint tenant set shop --host-rule user=postgres,address=10.0.0.0/8 \\
       --host-rule user=postgres,reject --host-rule all";
 
@@ -24,7 +29,11 @@ pub enum Command {
     /// Make an empty cluster with the branch main and no endpoint, unless it exists
     Create { name: Name },
     /// List the tenants
-    List,
+    List {
+        /// List those that can be undeleted instead
+        #[arg(long)]
+        deleted: bool,
+    },
     /// Change a tenant's history window, host rules or limits
     #[command(after_help = EXAMPLES)]
     Set {
@@ -53,8 +62,30 @@ pub enum Command {
         #[arg(long, value_name = "PAGESERVER")]
         from: Option<Name>,
     },
-    /// Delete a tenant with its endpoints and all its data, for good
-    Delete { name: Name },
+    /// Stop a tenant's endpoints, URLs and tokens and free its name; its data goes after a day
+    Delete {
+        name: Name,
+        /// Remove its data now, so that it cannot be undeleted
+        #[arg(long)]
+        now: bool,
+    },
+    /// Bring a deleted tenant back, with its branches, endpoints, URLs and tokens
+    Undelete {
+        name: Name,
+        /// Which one, if several were deleted with that name [default: the last]
+        #[arg(long)]
+        id: Option<TenantId>,
+        /// Give it this name, for instance because its own has been taken
+        #[arg(long = "as", value_name = "NEW")]
+        new_name: Option<Name>,
+    },
+    /// Remove a deleted tenant's data now, so that it cannot be undeleted
+    Purge {
+        name: Name,
+        /// Which one, if several were deleted with that name
+        #[arg(long)]
+        id: Option<TenantId>,
+    },
 }
 
 fn host_rule(text: &str) -> anyhow::Result<HostRule> {
@@ -78,7 +109,16 @@ fn host_rule(text: &str) -> anyhow::Result<HostRule> {
 pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Create { name } => announce(&api.tenant(&name).create().await?),
-        Command::List => output::show(&api.tenants().await?, |all| print_table(all)),
+        Command::List { deleted: false } => {
+            output::show(&api.tenants().await?, |all| print_table(all))
+        }
+        Command::List { deleted: true } => output::show(&deleted(api).await?, |all| {
+            let rows = all.iter().map(|it| {
+                let [at, until] = [it.deleted_at, it.purge_at].map(Point::Time);
+                [it.name.to_string(), it.id.to_string(), at.to_string(), until.to_string()]
+            });
+            output::table(["TENANT", "ID", "DELETED", "KEPT UNTIL"], rows)
+        }),
         Command::Set { name, history, replica_lease, host_rule, limits } => {
             let change = ChangeTenant {
                 history_seconds: history,
@@ -100,11 +140,54 @@ pub async fn run(api: &Api, command: Command) -> anyhow::Result<()> {
             let tenant = api.tenant(&name).move_to(&MoveTenant { to, from }).await?;
             output::show(&tenant, |one| print_table(std::slice::from_ref(one)))
         }
-        Command::Delete { name } => {
-            api.tenant(&name).delete().await?;
+        Command::Delete { name, now } => {
+            api.tenant(&name).delete(&DeleteTenant { now }).await?;
+            if !now && let Ok([.., last]) = deleted_as(api, &name, None).await.as_deref() {
+                let until = Point::Time(last.purge_at);
+                output::progress(format_args!(
+                    "`flint tenant undelete {name}` brings it back until {until}"
+                ));
+            }
             output::deleted(&name)
         }
+        Command::Undelete { name, mut id, new_name } => {
+            if id.is_some() || new_name.is_some() {
+                id = deleted_as(api, &name, id).await?.pop().map(|it| it.id);
+            }
+            let tenant = api.tenant(&new_name.unwrap_or(name)).undelete(&UndeleteTenant { id });
+            output::show(&tenant.await?, |one| print_table(std::slice::from_ref(one)))
+        }
+        Command::Purge { name, id } => match &deleted_as(api, &name, id).await?[..] {
+            [only] => {
+                api.purge_tenant(only.id).await?;
+                output::deleted(&name)
+            }
+            all => bail!(
+                "{} tenants were deleted as \"{name}\"; give the --id that `flint tenant list --deleted` shows",
+                all.len()
+            ),
+        },
     }
+}
+
+/// The oldest deletion is first.
+async fn deleted(api: &Api) -> anyhow::Result<Vec<DeletedTenant>> {
+    let mut all = api.deleted_tenants().await?;
+    all.sort_by_key(|it| it.deleted_at);
+    Ok(all)
+}
+
+/// Fails if there is none.
+async fn deleted_as(
+    api: &Api,
+    name: &Name,
+    id: Option<TenantId>,
+) -> anyhow::Result<Vec<DeletedTenant>> {
+    let mut all = deleted(api).await?;
+    all.retain(|it| it.name == *name && id.is_none_or(|id| id == it.id));
+    let with_id = id.map(|id| format!(" with the id {id}")).unwrap_or_default();
+    ensure!(!all.is_empty(), "there is no deleted tenant \"{name}\"{with_id}");
+    Ok(all)
 }
 
 fn print_table(tenants: &[Tenant]) -> anyhow::Result<()> {

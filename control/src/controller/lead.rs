@@ -22,7 +22,7 @@ use crate::api::Api;
 use crate::clients::{AgentTokens, Agents, Controllers, Initdb, Storage};
 use crate::loops::{self, reconcile};
 use crate::model::urls::Front;
-use crate::model::{check_address as address, default_group};
+use crate::model::{UNDELETE_SECONDS_DEFAULT, check_address as address, default_group};
 use crate::ops::nodes;
 use crate::plan::nodes::Listed;
 use crate::store::Store;
@@ -87,6 +87,9 @@ pub struct Settings {
     /// The time between rounds of balancing tenants and managed replicas; 0 for never
     #[arg(long, default_value_t = 60)]
     balance_seconds: u32,
+    /// How long a deleted tenant can be undeleted, before its data is removed
+    #[arg(long, default_value_t = UNDELETE_SECONDS_DEFAULT)]
+    undelete_seconds: u32,
     #[command(flatten)]
     postgres: PgSettings,
 }
@@ -198,6 +201,7 @@ pub fn start(
         endpoint_ports: settings.endpoint_ports.unwrap_or(flint_control::ports::ENDPOINT_PORTS),
         default_copies: settings.tenant_copies,
         lost_after: Duration::from_secs(settings.lost_seconds.into()),
+        undelete_seconds: settings.undelete_seconds,
         weights: Default::default(),
         registered: Default::default(),
         locks: Default::default(),
@@ -228,6 +232,7 @@ pub fn start(
     spawn(reconcile::keep_purging(fleet.clone()).boxed());
     spawn(reconcile::keep_restoring(fleet.clone()).boxed());
     spawn(loops::retention::forever(fleet.clone(), api.holds.clone()).boxed());
+    spawn(loops::deleted_tenants::forever(fleet.clone()).boxed());
     spawn(loops::events::forever(fleet.clone()).boxed());
     spawn(loops::expiry::forever(fleet.clone()).boxed());
     spawn(loops::following::forever(fleet.clone()).boxed());

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{
-    ComputeKey, ComputeSpec, ComputeStatus, Creation, Sample, SetPassword, SettingsCheck,
+    ComputeKey, ComputeSpec, ComputeStatus, Creation, LogQuery, Sample, SetPassword, SettingsCheck,
     StartOutcome, StartQuery, StopQuery,
 };
 use flint_proto::host_needs::{Needs, Unmet};
@@ -50,8 +50,8 @@ impl Agent {
         self.compute(Method::DELETE, key, "").query(&how)
     }
 
-    pub fn log(&self, key: &ComputeKey) -> Call<Bytes> {
-        self.compute(Method::GET, key, "/log").raw_answer()
+    pub fn log(&self, key: &ComputeKey, query: LogQuery) -> Call<Bytes> {
+        self.compute(Method::GET, key, "/log").query(&query).raw_answer()
     }
 
     pub fn samples(&self, key: &ComputeKey, branch: BranchId) -> Call<Vec<Sample>> {

@@ -7,7 +7,7 @@
 //! | `PUT /v1/computes/{tenant}/{endpoint}?`[`StartQuery`] | [`ComputeSpec`] | [`StartOutcome`], once it takes queries with that spec |
 //! | `POST /v1/computes/{tenant}/{endpoint}/promote?`[`StartQuery`] | A primary's [`ComputeSpec`] | [`StartOutcome`], once it takes writes |
 //! | `DELETE /v1/computes/{tenant}/{endpoint}?`[`StopQuery`] | | 204, once it is stopped |
-//! | `GET /v1/computes/{tenant}/{endpoint}/log` | | The end of its log, as text |
+//! | `GET /v1/computes/{tenant}/{endpoint}/log?`[`LogQuery`] | | The end of its log, as text |
 //! | `GET /v1/computes/{tenant}/{endpoint}/samples/{branch}` | | Its [`Sample`]s of the last hour on that branch, oldest first |
 //! | `GET /v1/computes/{tenant}/{endpoint}/pages` | | The list of the pages in its caches |
 //! | `PUT /v1/computes/{tenant}/{endpoint}/pages` | Another's list | 204. It reads them in the background. |
@@ -347,6 +347,12 @@ pub enum Restart {
     Now,
     /// Like `IfNeeded`, but an outdated compute is restarted whatever its spec.
     IfOutdated,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct LogQuery {
+    /// The log of another tenant that had the same name counts as missing.
+    pub tenant: Option<TenantId>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

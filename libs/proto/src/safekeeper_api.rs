@@ -20,6 +20,7 @@
 //! | `GET /v1/stock-readers` | | The ids of the branches that stock tools have streamed from any member in the last seconds |
 //! | `GET /v1/usage` | | Each branch's [`WalUsage`], by its id |
 //! | `PUT /v1/refusals` | [`Refusals`] | 204, once this member has them in place of its earlier ones |
+//! | `PUT /v1/deleted-tenants` | A list of tenant ids | 204, once this member refuses stock tools on those tenants' branches, and on no others |
 //! | `POST /v1/offload?`[`Offload`] | | 204, once the object store has all WAL that was acknowledged before the call |
 //! | `POST /v1/scrub` | | 204, once this member has checked its WAL, and the object store's if it leads |
 //!

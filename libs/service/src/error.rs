@@ -7,6 +7,8 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 
+use crate::token::BadToken;
+
 pub type ApiResult<T> = Result<T, ApiError>;
 
 /// An HTTP error: a status, and the body `{"code": ..., "message": ...}`.
@@ -68,7 +70,10 @@ impl ApiError {
 
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> ApiError {
-        ApiError::internal(error)
+        match error.downcast_ref() {
+            Some(BadToken::Wrong) => ApiError::wrong_token(),
+            _ => ApiError::internal(error),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use bytes::BufMut;
 use flint_proto::BranchId;
+use flint_proto::credential::Grant;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
@@ -100,11 +101,15 @@ async fn converse(
     catch_up(member).await?;
     let handle = find().ok_or_else(missing)?;
 
-    wire.out.message(b'R', |out| out.put_u32(0));
-    for (name, value) in REPORTED {
-        wire.out.parameter(name, value);
+    let is_stock = login.claims.is_some_and(|claims| claims.grant == Grant::Wal);
+    let session = Session { member, wire, branch, handle, login, seat, reported_epoch: None };
+    tokio::select! {
+        biased;
+        () = member.deleted_tenants.wait_for(tenant), if is_stock => {
+            Err(Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, "the tenant has been deleted".into()))
+        }
+        stop = session.run() => stop,
     }
-    Session { member, wire, branch, handle, login, seat, reported_epoch: None }.run().await
 }
 
 /// Without this a restarted or lagging member would report an old end or an old epoch.
@@ -117,6 +122,10 @@ async fn catch_up(member: &Member) -> Result<(), Stop> {
 
 impl Session<'_> {
     async fn run(mut self) -> Result<Infallible, Stop> {
+        self.wire.out.message(b'R', |out| out.put_u32(0));
+        for (name, value) in REPORTED {
+            self.wire.out.parameter(name, value);
+        }
         loop {
             let epoch = *self.handle.epoch.borrow();
             self.report_epoch(epoch);

@@ -41,7 +41,8 @@ pub async fn settle(fleet: &Fleet, agent: &Name, key: &ComputeKey, verify: bool)
     let how = StopQuery { forget: row.is_none(), ..StopQuery::default() };
     let stop = || fleet.agents.order(agent, |it| it.stop(key, how));
     // A start may be on its way to the agent, so the stop is sent whatever the agent shows.
-    let Some(mut row) = row.filter(|row| row.should_run) else { return stop().await };
+    let row = row.filter(|row| row.should_run && !row.tenant.is_deleted());
+    let Some(mut row) = row else { return stop().await };
     let compute = fleet.agents.status(&row).await?;
     if let Some(newer) = with_password_seen(&row, compute.as_ref()) {
         fleet.store.save_endpoint(&newer)?;
@@ -128,6 +129,9 @@ async fn order_start(
     check_branch_settings: bool,
     restart: Restart,
 ) -> ApiResult<StartOutcome> {
+    if row.tenant.is_deleted() {
+        return Err(branch_is_gone());
+    }
     if row.role == Role::Primary {
         succession::prepare(fleet, row).await?;
     }
@@ -240,7 +244,8 @@ pub async fn run_and_record(
         fleet.store.update_settings(row.branch.id, |old| change.applied_to(old))?;
     }
     if let Err(error) = fleet.store.save_endpoint(row) {
-        fleet.store.branch_by_id(row.branch.id)?.ok_or_else(branch_is_gone)?;
+        let branch = fleet.store.branch_by_id(row.branch.id)?;
+        branch.filter(|it| it.tenant == row.tenant.name).ok_or_else(branch_is_gone)?;
         return Err(error.into());
     }
     fleet.retries.forget(&row.key());

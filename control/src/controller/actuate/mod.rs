@@ -56,6 +56,8 @@ pub struct Fleet {
     pub default_copies: u32,
     /// A page server that has been silent for this long is lost.
     pub lost_after: Duration,
+    /// A deleted tenant is purged after this long.
+    pub undelete_seconds: u32,
     pub weights: Mutex<Arc<Weights>>,
     /// The nodes that have registered with this leader.
     pub registered: Mutex<HashSet<Name>>,

@@ -25,7 +25,9 @@ pub fn publish(fleet: &Fleet) -> anyhow::Result<()> {
         };
         let mut routes: HashMap<_, _> =
             old.iter().flat_map(|it| &it.branches).map(|it| (it.id, None)).collect();
-        for (branch, rows) in new.iter().flat_map(|it| it.by_branch()) {
+        for (branch, rows) in
+            new.iter().filter(|it| !it.row.is_deleted()).flat_map(|it| it.by_branch())
+        {
             routes.insert(
                 branch.id,
                 Some(route((branch, &rows), &survey, address, |it| fleet.agents.away_for(it))),

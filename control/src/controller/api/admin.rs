@@ -34,7 +34,8 @@ pub fn routes(routes: Routes) -> Routes {
 /// Show the services, every endpoint, and what holds history back
 #[utoipa::path(get, tag = "admin", path = "/v1/status", responses((status = 200, description = "The status", body = Status)))]
 async fn status(api: Shared, caller: Caller) -> Answer<Status> {
-    let rows = api.fleet.store.all_endpoints()?;
+    let mut rows = api.fleet.store.all_endpoints()?;
+    rows.retain(|row| !row.tenant.is_deleted());
     let (services, endpoints) = tokio::join!(
         nodes::list(&api.fleet, |_| true),
         views::endpoints(&api.fleet, &caller, &rows)

@@ -5,7 +5,7 @@ use axum::extract::{Path, Query};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flint_control::api::{Drain, Endpoint, Page, PageQuery, Promotion, StartEndpoint};
-use flint_proto::agent_api::{ComputeKey, Name};
+use flint_proto::agent_api::{ComputeKey, LogQuery, Name};
 use flint_service::ApiResult;
 use utoipa_axum::routes;
 
@@ -114,6 +114,7 @@ async fn stop_endpoint(
     responses((status = 200, description = "Postgres's log", body = String, content_type = "text/plain")))]
 async fn endpoint_log(api: Shared, caller: Caller, key: EndpointPath) -> ApiResult<Response> {
     let row = caller.endpoint(api.fleet.store.find_endpoint(&key)?)?;
-    let log = api.fleet.agents.ask(&row.agent, |agent| agent.log(&row.key())).await?;
+    let query = LogQuery { tenant: Some(row.tenant.id) };
+    let log = api.fleet.agents.ask(&row.agent, |agent| agent.log(&row.key(), query)).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], log).into_response())
 }

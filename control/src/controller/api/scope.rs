@@ -16,6 +16,7 @@ use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter, UtoipaMethodRouterE
 
 use super::{Api, REQUESTS_MAX};
 use crate::model::{Access, forbidden};
+use crate::store::TOKEN_TENANT;
 
 /// The narrowest token that may call a route. A path that lacks the names which its scope needs
 /// admits only wider tokens.
@@ -117,13 +118,23 @@ async fn check(
         }
         _ => access.require_branch(None)?,
     }
-    let permit =
-        access.tenant.map(|tenant| api.requests.of(&tenant).try_acquire_owned().map(Arc::new));
+    let named = name("tenant").map(|name| api.fleet.store.tenant(&name)).transpose()?.flatten();
+    if let Some(row) = named.as_ref().filter(|row| row.is_deleted()) {
+        return Err(ApiError::not_found(format!("tenant \"{}\" is deleted", row.id)));
+    }
+    let permit = access
+        .tenant
+        .as_ref()
+        .map(|tenant| api.requests.of(tenant).try_acquire_owned().map(Arc::new));
     let place = Place(permit.transpose().map_err(|_| {
         let message =
             format!("a tenant's tokens have a limit of {REQUESTS_MAX} requests at a time");
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
     })?);
     request.extensions_mut().insert(place.clone());
-    Ok(next.run(request).await)
+    match (access.tenant, named) {
+        (Some(own), Some(row)) => Ok(TOKEN_TENANT.scope((own, row.id), next.run(request)).await),
+        (Some(_), None) if scope != Scope::Any => Err(ApiError::wrong_token()),
+        _ => Ok(next.run(request).await),
+    }
 }

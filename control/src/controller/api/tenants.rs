@@ -1,9 +1,14 @@
 //! The routes of tenants.
 
-use axum::extract::Query;
+use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use flint_control::api::{ChangeTenant, MoveTenant, Page, PageQuery, Status, Tenant};
+use flint_control::api::{
+    ChangeTenant, DeleteTenant, DeletedTenant, MoveTenant, Page, PageQuery, Status, Tenant,
+    UndeleteTenant,
+};
+use flint_control::point::time_of;
+use flint_proto::TenantId;
 use flint_proto::host_needs::{HostCheck, Needs};
 use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +17,8 @@ use utoipa_axum::routes;
 use super::extract::{Answer, Body, Caller, Done, Paged, Shared, TenantParams, TenantPath, page};
 use super::scope::{ReadOnly, Routes, Scope};
 use super::views;
-use crate::ops::{nodes, placement, tenants};
+use crate::model::{Deletion, TenantRow};
+use crate::ops::{nodes, placement, tenant_deletion, tenants};
 use crate::store::Window;
 
 pub fn routes(routes: Routes) -> Routes {
@@ -20,6 +26,9 @@ pub fn routes(routes: Routes) -> Routes {
         .add(Scope::Admin, ReadOnly::MayGet, routes!(list_tenants))
         .add(Scope::Tenant, ReadOnly::MayGet, routes!(get_tenant, change_tenant))
         .add(Scope::Admin, ReadOnly::Refused, routes!(create_tenant, delete_tenant))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(undelete_tenant))
+        .add(Scope::Admin, ReadOnly::MayGet, routes!(list_deleted_tenants))
+        .add(Scope::Admin, ReadOnly::Refused, routes!(purge_tenant))
         .add(Scope::List, ReadOnly::MayGet, routes!(tenant_status))
         .add(Scope::Admin, ReadOnly::Refused, routes!(move_tenant))
         .add(Scope::Admin, ReadOnly::Refused, routes!(import_tenant))
@@ -93,11 +102,48 @@ async fn move_tenant(api: Shared, path: TenantPath, body: Body<MoveTenant>) -> A
     Ok(Json(views::tenant(&api.fleet, row)))
 }
 
-/// Delete a tenant with its endpoints, its tokens and all its data
-#[utoipa::path(delete, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams),
-    responses((status = 204, description = "It is gone")))]
-async fn delete_tenant(api: Shared, path: TenantPath) -> Done {
-    tenants::delete(&api.fleet, &path.tenant).await.map(|()| StatusCode::NO_CONTENT)
+/// Delete a tenant with its endpoints and its tokens
+///
+/// Its name is free at once. Unless `now` is given, its data stays for a day, in which it can be undeleted.
+#[utoipa::path(delete, tag = "tenants", path = "/v1/tenants/{tenant}", params(TenantParams, DeleteTenant),
+    responses((status = 204, description = "Its endpoints have stopped")))]
+async fn delete_tenant(api: Shared, path: TenantPath, query: Query<DeleteTenant>) -> Done {
+    let outcome = tenant_deletion::delete(&api.fleet, &path.tenant, query.now).await;
+    api.holds.forget(&path.tenant);
+    outcome.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Bring a deleted tenant back with this name, and with its branches, endpoints and tokens
+#[utoipa::path(post, tag = "tenants", path = "/v1/tenants/{tenant}/undelete", params(TenantParams), request_body = UndeleteTenant,
+    responses((status = 200, description = "Its endpoints take connections", body = Tenant)))]
+async fn undelete_tenant(
+    api: Shared,
+    path: TenantPath,
+    body: Body<UndeleteTenant>,
+) -> Answer<Tenant> {
+    let row = tenant_deletion::undelete(&api.fleet, &path.tenant, body.0.id).await?;
+    Ok(Json(views::tenant(&api.fleet, row)))
+}
+
+/// List the tenants that can be undeleted, in the order of their ids
+#[utoipa::path(get, tag = "tenants", path = "/v1/deleted-tenants", params(PageQuery),
+    responses((status = 200, description = "A page of deleted tenants", body = Page<DeletedTenant>)))]
+async fn list_deleted_tenants(api: Shared, query: Query<PageQuery>) -> Paged<DeletedTenant> {
+    let view = |TenantRow { id, deletion, .. }| {
+        let Deletion { name, at, until } = deletion?;
+        Some(DeletedTenant { name, id, deleted_at: time_of(at), purge_at: time_of(until) })
+    };
+    let fetch = |window: Window| {
+        Ok(api.fleet.store.deleted_tenants(window)?.into_iter().filter_map(view).collect())
+    };
+    page(&query, |it: &DeletedTenant| it.id, fetch).map(Json)
+}
+
+/// Remove a deleted tenant's data now
+#[utoipa::path(delete, tag = "tenants", path = "/v1/deleted-tenants/{id}", params(("id" = String, Path, pattern = "^[0-9a-f]{32}$")),
+    responses((status = 204, description = "It can no longer be undeleted")))]
+async fn purge_tenant(api: Shared, Path(id): Path<TenantId>) -> Done {
+    tenant_deletion::purge(&api.fleet, id).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Make a tenant from a data directory

@@ -71,7 +71,7 @@ pub fn measure(fleet: &Fleet, scrape: &mut Scrape) -> anyhow::Result<()> {
         memory_bytes "memory_bytes" "Memory that the endpoints use"
         disk_bytes "disk_bytes" "Local disk space that the endpoints use"
     };
-    for tenant in fleet.store.active()?.0.values() {
+    for tenant in fleet.store.active()?.0.values().filter(|it| !it.row.is_deleted()) {
         let Usage { tenant, total, counted_bytes, refusal, limits, branches } =
             view(fleet, tenant)?;
         let labels: Labels = &[("tenant", &tenant)];

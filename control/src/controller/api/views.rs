@@ -15,7 +15,7 @@ use crate::model::{
     Access, BranchRow, EndpointRow, FENCED, Policy, SUPERUSER, Stage, TenantRow, urls,
 };
 
-pub fn tenant(fleet: &Fleet, TenantRow { name, id, policy }: TenantRow) -> Tenant {
+pub fn tenant(fleet: &Fleet, TenantRow { name, id, policy, .. }: TenantRow) -> Tenant {
     let Policy { history_seconds, replica_lease_seconds, host_rules, limits, .. } = policy;
     let pageservers = fleet.layout().placement(id).serving;
     Tenant { name, id, history_seconds, replica_lease_seconds, host_rules, limits, pageservers }

@@ -2,6 +2,7 @@
 //! with what the services report. Only a round of retention reads all of a tenant's branches.
 
 pub mod attachments;
+pub mod deleted_tenants;
 pub mod discovery;
 pub mod events;
 pub mod expiry;

@@ -41,6 +41,10 @@ impl Holds {
         held.map(|it| it.held_by.clone()).unwrap_or_default()
     }
 
+    pub fn forget(&self, tenant: &Name) {
+        self.0.lock().remove(tenant);
+    }
+
     pub fn all(&self) -> Vec<HeldHistory> {
         let mut all: Vec<_> = self.0.lock().values().flat_map(HashMap::values).cloned().collect();
         all.sort_by(|a, b| (&a.tenant, &a.branch).cmp(&(&b.tenant, &b.branch)));
@@ -60,6 +64,8 @@ pub async fn forever(fleet: Arc<Fleet>, holds: Arc<Holds>) {
         expired.retain(|name, _| active.0.contains_key(name));
         last_rounds.retain(|_, at| at.elapsed() < ROUND_INTERVAL_MAX);
         let mut due = Vec::from_iter(active.0.values().map(|tenant| &tenant.row));
+        // A deleted tenant keeps the history that it had.
+        due.retain(|tenant| !tenant.is_deleted());
         due.retain(|tenant| {
             let interval = Duration::from_secs(tenant.policy.history_seconds.into()) / 4;
             last_rounds.get(&tenant.id).is_none_or(|at| at.elapsed() >= interval)
@@ -128,6 +134,10 @@ impl Round<'_> {
 
         // The branches are read first: a point that is recorded later is at or after their starts.
         let (branches, readers) = (store.branches(name, Window::ALL)?, store.readers(name)?);
+        // A tenant that has been deleted meanwhile would seem to have no readers.
+        if store.tenant(name)?.is_none_or(|now| now.id != tenant.row.id) {
+            return Ok(());
+        }
         holds.extend(plan::point_holds(&branches, &readers));
         self.publish(name, &branches, holds);
         let readers = Vec::from_iter(readers.into_iter().map(|(_, branch, lsn)| (branch, lsn)));

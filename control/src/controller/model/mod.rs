@@ -23,6 +23,7 @@ pub use self::layout::{
 pub use self::policy::{Policy, over_limit};
 pub use self::rows::{Active, BranchRow, Discarded, EndpointRow, OwnPassword, Stage, TenantRow};
 pub use self::rows::{ActiveTenant, FENCED, SUPERUSER, Writer, branch_is_gone, main_branch};
+pub use self::rows::{Deletion, UNDELETE_SECONDS_DEFAULT};
 pub use self::source::{Source, SourceLogin, slot_name};
 pub use self::subject::Subject;
 pub use self::survey::Survey;

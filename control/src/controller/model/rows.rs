@@ -8,7 +8,7 @@ use flint_control::api::{MAIN_BRANCH, Replicas};
 use flint_control::branch_name::BranchName;
 use flint_pg::Lsn;
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, ComputeStatus, Name, Role};
-use flint_proto::pageserver_api::{BranchPoint, Position};
+use flint_proto::pageserver_api::{BranchPoint, Micros, Position};
 use flint_proto::settings::{BranchSettings, Settings};
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, Token};
@@ -20,6 +20,7 @@ use super::source::Source;
 
 /// The role and the database of a URL that names no other.
 pub const SUPERUSER: &str = "postgres";
+pub const UNDELETE_SECONDS_DEFAULT: u32 = 24 * 3600;
 const ROUTE_KEY_DIGITS: usize = 24;
 const STEM_BYTES_MAX: usize = 48;
 pub const FENCED: &str = "another primary took the branch, and fenced this one";
@@ -37,6 +38,28 @@ pub struct TenantRow {
     pub name: Name,
     pub id: TenantId,
     pub policy: Policy,
+    pub deletion: Option<Deletion>,
+}
+
+/// A deleted tenant keeps its rows until it is purged, under [`TenantRow::name_while_deleted`]. So
+/// drains, moves and restores look after its data as they do any other tenant's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Deletion {
+    /// The name that the tenant had.
+    pub name: Name,
+    pub at: Micros,
+    /// When it is purged.
+    pub until: Micros,
+}
+
+impl TenantRow {
+    pub fn is_deleted(&self) -> bool {
+        self.deletion.is_some()
+    }
+
+    pub fn name_while_deleted(&self) -> Name {
+        format!("deleted-{}", self.id).parse().expect("a valid name")
+    }
 }
 
 /// The superuser's password of a branch whose data began with another, such as its parent's. A

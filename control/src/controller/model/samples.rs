@@ -9,7 +9,12 @@ use super::rows::{BranchRow, EndpointRow, TenantRow};
 
 pub fn tenant() -> TenantRow {
     let policy = Policy { history_seconds: 100, replica_lease_seconds: 50, ..Policy::default() };
-    TenantRow { name: "t".parse().unwrap(), id: TenantId::from_bytes([0; 16]), policy }
+    TenantRow {
+        name: "t".parse().unwrap(),
+        id: TenantId::from_bytes([0; 16]),
+        policy,
+        deletion: None,
+    }
 }
 
 pub fn at(segment: u64) -> Lsn {

@@ -14,7 +14,6 @@ use flint_pg::Lsn;
 use flint_proto::pageserver_api::Position;
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult};
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::actuate::locks::Lock;
@@ -98,8 +97,7 @@ pub async fn cut_over(fleet: &Fleet, branch: BranchId, accept_loss: bool) -> Api
         }
     };
     let message = format!("The branch left the primary at {}, {outcome}.", source.address);
-    // The source may be gone, so this does not wait for its slot to be removed.
-    drop(leave(fleet, &row, source).await?);
+    leave(fleet, &row, source).await?;
     fleet.record_event(&row, EventKind::Source, &message);
     Ok(())
 }
@@ -171,15 +169,25 @@ async fn await_wal(fleet: &Fleet, row: &BranchRow, end: Lsn, wait: Duration) -> 
     })?
 }
 
-/// Records that the branch follows no more. Returns the task that removes the source's slot.
-pub async fn leave(fleet: &Fleet, row: &BranchRow, from: &Source) -> ApiResult<JoinHandle<()>> {
+/// Records that the branch follows no more. The source may be gone, so this does not wait for its
+/// slot to be removed.
+async fn leave(fleet: &Fleet, row: &BranchRow, from: &Source) -> ApiResult<()> {
+    let removal = remove_slot(fleet, row, from);
+    let _lock = fleet.locks.lock(Lock::Primary(row.id)).await?;
+    fleet.store.remove_source(row.id)?;
+    tokio::spawn(removal);
+    Ok(())
+}
+
+/// The result waits for the relay to end, and then removes the source's slot.
+pub fn remove_slot(
+    fleet: &Fleet,
+    row: &BranchRow,
+    from: &Source,
+) -> impl Future<Output = ()> + use<> {
     let address = from.address.clone();
     let (source, slot) = (fleet.store.source_login(row.id), slot_name(row.tenant_id));
-    {
-        let _lock = fleet.locks.lock(Lock::Primary(row.id)).await?;
-        fleet.store.remove_source(row.id)?;
-    }
-    Ok(tokio::spawn(async move {
+    async move {
         let dropped = async { timeout(SLOT_WAIT, source::drop_slot(&source?.login, &slot)).await? };
         if let Err(error) = dropped.await {
             tracing::warn!(
@@ -187,7 +195,7 @@ pub async fn leave(fleet: &Fleet, row: &BranchRow, from: &Source) -> ApiResult<J
                  pg_drop_replication_slot(): {error:#}"
             );
         }
-    }))
+    }
 }
 
 fn failure(error: anyhow::Error) -> ApiError {

@@ -16,5 +16,6 @@ pub mod promotion;
 mod quotas;
 pub mod replicas;
 pub mod suspension;
+pub mod tenant_deletion;
 pub mod tenants;
 pub mod upgrade;

@@ -1,9 +1,9 @@
-//! Creating, importing, changing and deleting tenants.
+//! Creating, importing and changing tenants.
 //!
 //! A tenant's row is the commit point. Before it is written and after it is removed, the
 //! tenant's branches are listed as discarded, and whatever storage has of them is purged.
 
-use flint_control::api::{ChangeTenant, Drain, Import};
+use flint_control::api::{ChangeTenant, Import};
 use flint_proto::agent_api::{Name, Settings};
 use flint_proto::pageserver_api::Position;
 use flint_proto::{BranchId, TenantId};
@@ -12,15 +12,13 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
-use super::endpoints::{self, Owner};
-use super::{following, placement};
+use super::{endpoints, following, placement};
+use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
-use crate::actuate::{Fleet, stored_branches};
 use crate::clients::first_state;
 use crate::model::{
-    ADMIN, Access, BranchRow, OwnPassword, Policy, Source, SourceLogin, TenantRow, settings,
+    Access, BranchRow, OwnPassword, Policy, Source, SourceLogin, TenantRow, settings,
 };
-use crate::store::Window;
 
 /// Returns when the tenant exists. Safe to repeat.
 pub async fn create(fleet: &Fleet, name: &Name) -> ApiResult<TenantRow> {
@@ -88,7 +86,7 @@ async fn make<F: Future<Output = ApiResult<Position>>>(
     if abandoned.is_cancelled() {
         return Err(ApiError::conflict("the import was interrupted"));
     }
-    let tenant = TenantRow { name: name.clone(), id, policy };
+    let tenant = TenantRow { name: name.clone(), id, policy, deletion: None };
     let mut branch = BranchRow { own_password, ..BranchRow::root(&tenant, main, origin) };
     let settings = settings.into_iter().map(|(name, value)| (name, Some(value)));
     branch.settings.change(&settings.collect(), origin.lsn);
@@ -124,37 +122,4 @@ pub async fn change(
         endpoints::update_running(fleet, active.endpoints_of(name), change).await?;
     }
     Ok(tenant)
-}
-
-/// Deletes the tenant's endpoints too. If storage is away, the data is removed when it is back.
-pub async fn delete(fleet: &Fleet, name: &Name) -> ApiResult<()> {
-    let Fleet { store, locks, .. } = fleet;
-    let _lock = locks.lock(Lock::Tenant(name.clone())).await?;
-    let tenant = store.find_tenant(name)?;
-    let starts_endpoints =
-        |it: &&BranchRow| it.replicas.is_some() || it.suspend_after_seconds.is_some();
-    for branch in store.branches(name, Window::ALL)?.iter().filter(starts_endpoints) {
-        let _lock = locks.lock(Lock::Replicas(branch.id)).await?;
-        store.set_replicas(branch.id, None)?;
-        // These would wake once the branch may no longer be suspended.
-        for row in store.endpoints_on(branch.id)?.iter().filter(|row| row.is_suspended) {
-            endpoints::delete(fleet, &row.key(), Drain::default(), Owner::User(&ADMIN)).await?;
-        }
-        store.set_suspend_after(branch.id, None)?;
-    }
-    for row in store.endpoints(name, Window::ALL)? {
-        endpoints::delete(fleet, &row.key(), Drain { drain_seconds: Some(0) }, Owner::User(&ADMIN))
-            .await?;
-    }
-    // A slot that nobody reads would fill the source's disk.
-    for branch in store.branches(name, Window::ALL)? {
-        if let Some(source) = &branch.source {
-            following::leave(fleet, &branch, source).await?.await.ok();
-        }
-    }
-    if !store.remove_tenant(name)? {
-        return Err(ApiError::conflict(format!("tenant \"{name}\" has just got a new endpoint")));
-    }
-    tracing::info!("deleted tenant {name} ({})", tenant.id);
-    Ok(stored_branches::purge_discarded(fleet).await?)
 }

@@ -31,10 +31,18 @@ fn reload_changed(db: &Connection, active: &mut Arc<Active>) -> Result<()> {
             // Stage 2 is awake. The plus keeps SQLite from choosing the index of all awake branches.
             let watched = "b.tenant = ? AND (+b.stage = 2 OR b.replicas NOTNULL OR
                            b.suspend_after_seconds NOTNULL) ORDER BY b.rowid";
-            let branches = branches::load(db, watched, key)?;
+            let mut branches = branches::load(db, watched, key)?;
             let watched = "e.tenant = ? AND (e.should_run OR e.managed OR e.is_suspended OR
                            e.role = 'primary' AND b.suspend_after_seconds NOTNULL) ORDER BY e.name";
-            let endpoints = endpoints::load(db, watched, key)?;
+            let mut endpoints = endpoints::load(db, watched, key)?;
+            // The rows say what is to run once the tenant is back. Until then it is only in storage.
+            if row.is_deleted() {
+                endpoints.clear();
+                for branch in &mut branches {
+                    (branch.replicas, branch.suspend_after_seconds) = (None, None);
+                    branch.source = None;
+                }
+            }
             all.insert(name.clone(), Arc::new(ActiveTenant { row, branches, endpoints }));
         }
         db.execute("DELETE FROM changed WHERE tenant = ?", key)?;

@@ -87,13 +87,14 @@ impl Store {
 
     /// The branches whose time has come, and which are neither protected nor a parent.
     pub fn expired_branches(&self, now: DateTime<Utc>) -> Result<Vec<BranchRow>> {
-        let due = "b.expires_at <= ? AND NOT b.is_protected AND NOT EXISTS
+        let due = "b.expires_at <= ? AND NOT b.is_protected AND t.deletion ISNULL AND NOT EXISTS
                    (SELECT 1 FROM branches WHERE tenant = b.tenant AND parent = b.name)";
         self.with(|db| load(db, due, [now.timestamp_micros()]))
     }
 
     pub fn count_branches(&self) -> Result<Vec<(Name, u32)>> {
-        let query = "SELECT tenant, count(*) FROM branches GROUP BY tenant";
+        let query = "SELECT tenant, count(*) FROM branches b JOIN tenants t ON t.name = b.tenant
+                     WHERE t.deletion ISNULL GROUP BY tenant";
         self.select(query, [], |row| Ok((parsed(row, 0)?, row.get(1)?)))
     }
 

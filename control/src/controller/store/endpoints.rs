@@ -118,8 +118,10 @@ impl Store {
 
     /// Saves the rows in this order, in one transaction.
     pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> Result<()> {
+        // This fails for a row that was read before its tenant's name passed to another.
         let statement = "
-            INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
+            INSERT INTO endpoints VALUES ((SELECT tenant FROM branches WHERE id = ?3 AND tenant = ?1),
+                ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
             ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, port = ?6, settings = ?7,
                 should_run = ?8, stop_cause = ?9, at = ?10, managed = ?11, delayed_from = ?12,
                 port_is_reused = ?13, password_seen = ?14, is_suspended = ?15";

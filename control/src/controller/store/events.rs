@@ -81,8 +81,9 @@ impl Store {
         // A test for null in the query would keep SQLite from using the index.
         let of_tenant = if tenant.is_some() { "tenant = ?1" } else { "?1 ISNULL" };
         let query = format!(
-            "SELECT * FROM events WHERE {of_tenant} AND (?2 ISNULL OR branch = ?2)
-             AND (?3 ISNULL OR branch GLOB ?3) AND id BETWEEN ?4 AND ?5 - 1 ORDER BY id DESC LIMIT ?6"
+            "SELECT e.id, time, coalesce(deletion ->> 'name', tenant), branch, endpoint, kind, message
+             FROM events e LEFT JOIN tenants t ON t.name = tenant WHERE {of_tenant} AND (?2 ISNULL OR branch = ?2)
+             AND (?3 ISNULL OR branch GLOB ?3) AND e.id BETWEEN ?4 AND ?5 - 1 ORDER BY e.id DESC LIMIT ?6"
         );
         let (tenant, branch) = (tenant.map(Name::as_str), branch.map(BranchName::as_str));
         let pattern = access.branches.as_ref().map(|it| it.as_str());

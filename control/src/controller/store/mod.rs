@@ -6,6 +6,7 @@ mod active;
 mod audit;
 mod branches;
 mod controllers;
+mod deleted_tenants;
 mod endpoints;
 mod events;
 mod journal;
@@ -25,6 +26,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use flint_proto::TenantId;
+use flint_proto::agent_api::Name;
+use flint_service::BadToken;
 use parking_lot::Mutex;
 use rusqlite::{Connection, Params, Row, Transaction};
 use tokio::sync::watch;
@@ -46,6 +50,12 @@ const MIGRATIONS: [&str; 9] = [
     include_str!("schema-8.sql"),
     include_str!("schema-9.sql"),
 ];
+
+tokio::task_local! {
+    /// The tenant whose token has made this task's request. Requests find rows by the tenant's name,
+    /// which can pass to another tenant while they wait. From then on the store refuses them.
+    pub static TOKEN_TENANT: (Name, TenantId);
+}
 
 type Read<T> = fn(&Row) -> Result<T>;
 
@@ -196,6 +206,11 @@ impl Store {
     ) -> Result<T> {
         tokio::task::block_in_place(|| {
             let mut db = self.db.lock();
+            if let Ok((name, id)) = TOKEN_TENANT.try_get() {
+                let mut query =
+                    db.prepare_cached("SELECT 1 FROM tenants WHERE name = ? AND id = ?")?;
+                ensure!(query.exists([name.as_str(), &id.to_string()])?, BadToken::Wrong);
+            }
             let (before, outcome) = (db.total_changes(), work(&mut db));
             match backup {
                 _ if db.total_changes() == before => {}

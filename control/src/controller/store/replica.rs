@@ -136,7 +136,7 @@ mod tests {
             },
             &|| sql("BEGIN; DELETE FROM audit; ROLLBACK; DELETE FROM tokens"),
             &|| store.remove_endpoint(&row.key()).unwrap(),
-            &|| assert!(store.remove_tenant(&row.tenant.name).unwrap()),
+            &|| store.remove_tenant(&row.tenant.name).unwrap(),
         ];
         let mut copy = Replica::new(dir.path().join("copy.db"), &[]).unwrap();
         for (number, step) in steps.into_iter().enumerate() {

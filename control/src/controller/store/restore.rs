@@ -4,7 +4,7 @@ use anyhow::Result;
 use flint_proto::agent_api::Name;
 
 use super::{Store, branches};
-use crate::model::{EndpointRow, Stage};
+use crate::model::{EndpointRow, Stage, UNDELETE_SECONDS_DEFAULT};
 
 impl Store {
     /// Moves the endpoints of agents that this Flint no longer has to those in the settings.
@@ -27,6 +27,11 @@ impl Store {
     pub fn allow_for_lost_changes(&self, with_wal: &[String]) -> Result<()> {
         // A tenant that was being made may have been finished since, and must not be purged.
         self.change("DELETE FROM discarded", [])?;
+        // A tenant may have been undeleted since, so it gets another day before it is purged.
+        let extend = "UPDATE tenants SET deletion = json_set(deletion, '$.until',
+                      max(deletion ->> 'until', ? + ?)) WHERE deletion ->> 'until' > deletion ->> 'at'";
+        let time = i64::from(UNDELETE_SECONDS_DEFAULT) * 1_000_000;
+        self.change(extend, [chrono::Utc::now().timestamp_micros(), time])?;
         // A branch that has been woken since must not be begun a second time.
         for branch in self.with(|db| branches::load(db, "b.stage < ?", [Stage::Awake as u8]))? {
             if with_wal.binary_search(&branch.id.to_string()).is_ok() {

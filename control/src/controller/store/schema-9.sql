@@ -8,3 +8,14 @@ CREATE TABLE source_logins (
     branch TEXT PRIMARY KEY REFERENCES branches ON DELETE CASCADE,
     sealed TEXT NOT NULL
 ) STRICT;
+
+-- A deleted tenant keeps its rows under a name of its own, until it is purged. Its tokens are set
+-- aside, so that they open nothing and their names are free.
+ALTER TABLE tenants ADD COLUMN deletion TEXT;
+CREATE TABLE deleted_tokens (
+    name TEXT NOT NULL,
+    tenant TEXT NOT NULL REFERENCES tenants ON DELETE CASCADE,
+    hash BLOB NOT NULL,
+    branches TEXT,
+    read_only INTEGER NOT NULL
+) STRICT;

@@ -9,11 +9,12 @@ use serde_json::to_string;
 use super::{Store, Window, branches, json, parsed, select};
 use crate::model::{BranchRow, Policy, SourceLogin, TenantRow};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, t.policy";
-pub(super) const COLUMN_COUNT: usize = 3;
+pub(super) const COLUMNS: &str = "t.name, t.id, t.policy, t.deletion";
+pub(super) const COLUMN_COUNT: usize = 4;
 
 pub(super) fn read(row: &Row) -> Result<TenantRow> {
-    Ok(TenantRow { name: parsed(row, 0)?, id: parsed(row, 1)?, policy: json(row, 2)? })
+    let (name, id) = (parsed(row, 0)?, parsed(row, 1)?);
+    Ok(TenantRow { name, id, policy: json(row, 2)?, deletion: json(row, 3)? })
 }
 
 pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<Vec<TenantRow>> {
@@ -26,15 +27,17 @@ fn missing(name: &Name) -> ApiError {
 
 impl Store {
     pub fn tenants(&self, Window { after, count, .. }: Window) -> Result<Vec<TenantRow>> {
-        self.with(|db| load(db, "name > ? ORDER BY name LIMIT ?", params![after, count]))
+        let those = "name > ? AND deletion ISNULL ORDER BY name LIMIT ?";
+        self.with(|db| load(db, those, params![after, count]))
     }
 
+    /// This also finds a deleted tenant, by the name under which it is kept.
     pub fn tenant(&self, name: &Name) -> Result<Option<TenantRow>> {
         Ok(self.with(|db| load(db, "name = ?", [name.as_str()]))?.pop())
     }
 
     pub fn find_tenant(&self, name: &Name) -> ApiResult<TenantRow> {
-        self.tenant(name)?.ok_or_else(|| missing(name))
+        self.tenant(name)?.filter(|row| !row.is_deleted()).ok_or_else(|| missing(name))
     }
 
     /// `login` is for the source of `main`, if that has one.
@@ -48,7 +51,7 @@ impl Store {
         self.transaction(|db| {
             let (name, id) = (tenant.name.as_str(), tenant.id.to_string());
             let values = [name, &id, &to_string(&tenant.policy)?];
-            db.execute("INSERT INTO tenants VALUES (?, ?, ?)", values)?;
+            db.execute("INSERT INTO tenants VALUES (?, ?, ?, NULL)", values)?;
             db.execute("DELETE FROM discarded WHERE tenant = ?", [&id])?;
             self.insert_branch(db, main, password)?;
             login.map_or(Ok(()), |login| self.insert_source(db, main, login))
@@ -72,15 +75,12 @@ impl Store {
         })?
     }
 
-    /// Lists the tenant's branches as discarded. Returns false if the tenant has an endpoint.
-    pub fn remove_tenant(&self, name: &Name) -> Result<bool> {
+    /// Lists the tenant's branches as discarded.
+    pub fn remove_tenant(&self, name: &Name) -> Result<()> {
         self.transaction(|db| {
-            if db.prepare("SELECT 1 FROM endpoints WHERE tenant = ?")?.exists([name.as_str()])? {
-                return Ok(false);
-            }
+            db.execute("DELETE FROM endpoints WHERE tenant = ?", [name.as_str()])?;
             branches::remove(db, "b.tenant = ?", name.as_str())?;
-            db.execute("DELETE FROM tenants WHERE name = ?", [name.as_str()])?;
-            Ok(true)
+            Ok(db.execute("DELETE FROM tenants WHERE name = ?", [name.as_str()]).map(drop)?)
         })
     }
 }
