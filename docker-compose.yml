@@ -72,6 +72,8 @@ x-safekeeper: &safekeeper
     FLINT_LISTEN_REPLICATION: 0.0.0.0:7102
     FLINT_LISTEN_RAFT: 0.0.0.0:7103
     FLINT_MEMBER: 1=safekeeper-1:7103,2=safekeeper-2:7103,3=safekeeper-3:7103
+    FLINT_CONTROLLER: ${FLINT_CONTROLLER:-http://controller:7400}
+    FLINT_CA_FILE: ${FLINT_CA_FILE:-}
 
 # It stops before storage does.
 x-compute: &compute

@@ -1,6 +1,7 @@
 //! What the controller and the `flint` command share.
 
 pub mod api;
+pub mod backup_manifest;
 pub mod backups;
 pub mod branch_name;
 pub mod branch_pattern;

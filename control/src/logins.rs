@@ -38,8 +38,8 @@ pub struct UrlQuery {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct BranchUrls {
-    /// The URL for stock tools that stream WAL. Its password reads this branch's WAL, and nothing
-    /// else.
+    /// The URL for stock tools that stream WAL. Its password reads this branch's WAL and takes its base
+    /// backups, and does nothing else.
     pub wal: String,
     /// The URL of the primary. It is null if the controller has no `--router-address`.
     pub write: Option<String>,

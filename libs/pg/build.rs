@@ -19,7 +19,7 @@ const CONSTANTS: &[&str] = &[
     "BT_(IS_POSTING|OFFSET_MASK)|INDEX_SIZE_MASK|MovedPartitionsOffsetNumber",
     "AccessExclusiveLock|BITS_PER_HEAPBLOCK|BLCKSZ|BTREE_MAGIC|CATALOG_VERSION_NO",
     "(DEFAULT|GLOBAL)TABLESPACE_OID|MAXIMUM_ALIGNOF|MAX_BT_CYCLE_ID|PG_PAGE_LAYOUT_VERSION",
-    "PG_CONTROL_(FILE_SIZE|VERSION)|PG_MAJORVERSION_NUM|RELSEG_SIZE|SLRU_PAGES_PER_SEGMENT",
+    "PG_CONTROL_(FILE_SIZE|VERSION)|PG_MAJORVERSION_NUM|PG_VERSION|RELSEG_SIZE|SLRU_PAGES_PER_SEGMENT",
     "(GIST|HASHO)_PAGE_ID|HEAP_(COMBOCID|(HOT|KEYS)_UPDATED|MOVED|LOCK_MASK|XM(IN|AX)_.*)",
     "F_(DELETED|HAS_GARBAGE|LEAF)|LH_.*|XLogRecordMaxSize",
 ];
@@ -35,6 +35,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .allowlist_type(TYPES.join("|"))
         .allowlist_var(CONSTANTS.join("|"))
         .prepend_enum_name(false)
+        .generate_cstr(true)
         .generate_comments(false)
         .layout_tests(false)
         .derive_debug(false)

@@ -171,10 +171,11 @@ impl<'a> Export<'a> {
             out.write_all(&tar::header(&path, u64::from(end - first) * PAGE_SIZE as u64))?;
             for block in (first..end).step_by(READ_BLOCKS_MAX.into()) {
                 let blocks = block..end.min(block.saturating_add(READ_BLOCKS_MAX.into()));
+                let turn = self.branch.tenant.export_turn.lock();
                 let mut reader = self.pages.reader_at(self.branch, self.at)?;
                 let pages =
                     reader.read_to_send(rel, fork, &Vec::from_iter(blocks), Recipient::Stock)?;
-                drop(reader);
+                drop((reader, turn));
                 out.write_all(&pages)?;
             }
         }

@@ -263,7 +263,10 @@ async fn slots(
     Path(branch): Path<BranchId>,
 ) -> ApiResult<Json<BTreeMap<String, Lsn>>> {
     let slots = Slots::of(&member.sources.objects, branch);
-    slots.restart_lsns().await.map(Json).map_err(ApiError::unavailable)
+    let mut all = slots.restart_lsns().await.map_err(ApiError::unavailable)?;
+    let temporary = member.standbys.temporary_slots(branch).into_iter();
+    all.extend(temporary.filter_map(|(name, slot)| Some((name, slot.restart_lsn?))));
+    Ok(Json(all))
 }
 
 async fn stock_readers(member: AppState) -> Json<HashSet<BranchId>> {

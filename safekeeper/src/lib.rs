@@ -207,13 +207,15 @@ async fn run(settings: Settings, readers: Handle, pulses: Handle) -> anyhow::Res
     readers.spawn(space::watch(member.clone(), dir.clone(), reserve_bytes));
     readers.spawn(scrub::run(member.clone()));
 
+    let controllers = settings.registration.controllers(&dir)?;
     settings.registration.start(&dir, settings.token_file, node)?;
     let mut servers = JoinSet::new();
     servers.spawn(http::serve(http_port, routes, member.clone(), shutdown));
     servers.spawn(push::serve(member.clone(), push_port, readers.clone()));
     let serving = member.clone();
-    let replication =
-        async { replication::serve(serving, TcpListener::from_std(replication_port)?).await };
+    let replication = async {
+        replication::serve(serving, controllers, TcpListener::from_std(replication_port)?).await
+    };
     servers.spawn_on(replication, &readers);
     servers.spawn(peer_port::serve(member.clone(), raft_port));
     let serving = async {

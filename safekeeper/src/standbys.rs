@@ -4,7 +4,7 @@
 //! The list goes to the other members with each report of feedback. A standby's positions change
 //! with every commit, so they cause no report of their own.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use flint_proto::BranchId;
@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use crate::slots::Slot;
+
 /// Another member's report counts for this long. Members report every second.
 const REPORT_LIFETIME: Duration = Duration::from_secs(3);
 
@@ -20,7 +22,8 @@ const REPORT_LIFETIME: Duration = Duration::from_secs(3);
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct StandbyReport {
     standbys: HashMap<BranchId, HashMap<u32, Standby>>,
-    slots: HashSet<(BranchId, String)>,
+    /// A temporary slot is nowhere else, so it is here with its position.
+    slots: HashMap<(BranchId, String), Option<Slot>>,
 }
 
 #[derive(Default)]
@@ -64,13 +67,19 @@ impl Standbys {
         StandbyRow { standbys: self, branch, id }
     }
 
+    pub fn temporary_slots(&self, branch: BranchId) -> BTreeMap<String, Slot> {
+        let state = self.0.lock();
+        let all = state.all().flat_map(|report| &report.slots).filter(|((id, _), _)| *id == branch);
+        all.filter_map(|((_, name), slot)| Some((name.clone(), (*slot)?))).collect()
+    }
+
     /// Takes a slot unless it is in use. Clients of two members can both get it within a second.
     pub fn use_slot(&self, branch: BranchId, name: &str) -> Option<SlotInUse<'_>> {
         let (mut state, slot) = (self.0.lock(), (branch, name.to_owned()));
-        if state.all().any(|streams| streams.slots.contains(&slot)) {
+        if state.all().any(|streams| streams.slots.contains_key(&slot)) {
             return None;
         }
-        state.own.slots.insert(slot.clone());
+        state.own.slots.insert(slot.clone(), None);
         Some(SlotInUse { standbys: self, slot })
     }
 }
@@ -103,6 +112,16 @@ impl Drop for StandbyRow<'_> {
 pub struct SlotInUse<'a> {
     standbys: &'a Standbys,
     slot: (BranchId, String),
+}
+
+impl SlotInUse<'_> {
+    pub fn name(&self) -> &str {
+        &self.slot.1
+    }
+
+    pub fn set_temporary(&self, slot: Slot) {
+        self.standbys.0.lock().own.slots.insert(self.slot.clone(), Some(slot));
+    }
 }
 
 impl Drop for SlotInUse<'_> {

@@ -75,10 +75,10 @@ def test_wrong_token_and_newer_version(member, branch):
         Pusher(member.push_port, token, branch.tenant, branch.id, 1, version=3)
 
     for version, sender, receiver, offered, expected in [
-        (5, 2, 1, "wrong", "the token is wrong"),
-        (6, 2, 1, token, "version 6 of the peer protocol.* version 5"),
-        (5, 2, 3, token, "this is member 1, not member 3"),
-        (5, 1, 1, token, "both have the id 1"),
+        (6, 2, 1, "wrong", "the token is wrong"),
+        (7, 2, 1, token, "version 7 of the peer protocol.* version 6"),
+        (6, 2, 3, token, "this is member 1, not member 3"),
+        (6, 1, 1, token, "both have the id 1"),
     ]:
         peer = Frames(member.raft_port)
         with peer, pytest.raises(FrameError, match=f"REFUSED: .*{expected}"):

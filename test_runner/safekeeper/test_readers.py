@@ -66,7 +66,7 @@ def test_psql(branch, wal, version):
     errors = {
         "select 1": "has only IDENTIFY_SYSTEM",
         "show work_mem": "unrecognized configuration parameter",
-        "CREATE_REPLICATION_SLOT s LOGICAL pgoutput": "only permanent physical slots",
+        "CREATE_REPLICATION_SLOT s LOGICAL pgoutput": "only physical slots",
         'CREATE_REPLICATION_SLOT "../s" PHYSICAL': "lower-case letters",
         "START_REPLICATION 0/8": "before the branch begins",
         "START_REPLICATION 0/1000000 TIMELINE 2": "timeline 2 is not in",

@@ -212,6 +212,7 @@ pub fn start(
         route_sources: Default::default(),
         new_endpoints: Default::default(),
         page_lists: Default::default(),
+        backups: Default::default(),
     });
     nodes::apply_settings(&fleet, listed)?;
     // A router takes its first answer for all the routes that there are.

@@ -18,7 +18,7 @@ pub use call::{Call, Chunks, Client, ClientError, Server, TRANSFER_TIMEOUT};
 pub use controllers::{CONTROLLERS_HEADER, NO_LEADER_HEADER, TAKEOVER_WAIT, parse_origin};
 pub use gate::{Gate, await_gate, install_gate};
 pub use pageserver::Pageserver;
-pub use registration::RegistrationSettings;
+pub use registration::{ControllerAccess, RegistrationSettings};
 pub use retry::{Failures, ask_any, first_answer};
 pub use router::{Controller, Router};
 pub use safekeeper::Safekeeper;

@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flint_proto::agent_api::Name;
+use flint_proto::base_backup;
+use flint_proto::credential::Credential;
 use flint_proto::node_api::{NodeKind, Registration, STORAGE_NAME};
 use flint_service::{RepeatedErrorLog, Token, tls};
 use reqwest::Method;
 
-use crate::call::Client;
+use crate::call::{Call, Client, Server};
 use crate::controllers::parse_origin;
 
 /// The controllers that this service has learnt of.
@@ -40,6 +42,24 @@ pub struct RegistrationSettings {
     advertise_host: Option<String>,
 }
 
+#[derive(Clone)]
+pub struct ControllerAccess {
+    client: Client,
+    origins: Vec<String>,
+    file: PathBuf,
+}
+
+impl ControllerAccess {
+    fn with_token(&self, token: Token) -> Server {
+        self.client.with_token(token).any_of(&self.origins).remembering(self.file.clone())
+    }
+
+    /// The answer is for [`Call::download`].
+    pub fn base_backup(&self, password: &Credential, request: &base_backup::Request) -> Call<()> {
+        self.with_token(password.into()).call(Method::GET, base_backup::PATH).query(request)
+    }
+}
+
 impl RegistrationSettings {
     /// The address at which the others reach a port that listens on `local`.
     pub fn address(&self, local: SocketAddr) -> anyhow::Result<String> {
@@ -52,10 +72,21 @@ impl RegistrationSettings {
         Ok(format!("{host}:{}", local.port()))
     }
 
+    /// Returns a way to call the controllers with any token, if there are any. It has connections
+    /// of its own, which run on the runtime of their first call.
+    pub fn controllers(&self, dir: &Path) -> anyhow::Result<Option<ControllerAccess>> {
+        let Some(first) = self.controller.first() else {
+            return Ok(None);
+        };
+        let client = Client::for_api(first, Token::random(), tls::chosen(&self.ca_file))?;
+        let (origins, file) = (self.controller.clone(), dir.join(CONTROLLERS_FILE));
+        Ok(Some(ControllerAccess { client, origins, file }))
+    }
+
     /// Keeps the service registered for as long as it runs, if there is a controller to tell.
     /// `node` is given without its zone.
     pub fn start(self, dir: &Path, token_file: PathBuf, node: Registration) -> anyhow::Result<()> {
-        let Some(first) = self.controller.first() else {
+        let Some(controllers) = self.controllers(dir)? else {
             return Ok(());
         };
         let default = match node.kind.id() {
@@ -63,9 +94,7 @@ impl RegistrationSettings {
             None => dns_lookup::get_hostname()?.split('.').take(1).collect(),
         };
         let name = self.name.map_or_else(|| default.parse(), Ok).context("give it a --name")?;
-        let client = Client::for_api(first, Token::random(), tls::chosen(&self.ca_file))?;
         let (path, node) = (format!("/node/{name}"), Registration { zone: self.zone, ..node });
-        let file = dir.join(CONTROLLERS_FILE);
         tokio::spawn(async move {
             let (mut error_log, started) = (RepeatedErrorLog::new("register"), Instant::now());
             // An agent can be given its token after it has started.
@@ -76,8 +105,7 @@ impl RegistrationSettings {
                     Err(_) => tokio::time::sleep(INTERVAL / 10).await,
                 }
             };
-            let (controller, mut is_known) =
-                (client.with_token(token).any_of(&self.controller).remembering(file), false);
+            let (controller, mut is_known) = (controllers.with_token(token), false);
             loop {
                 match controller.call(Method::PUT, &path).json(&node).timeout(INTERVAL).await {
                     // Nothing depends on a repetition.

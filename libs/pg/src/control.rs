@@ -247,6 +247,12 @@ impl ControlFile {
         set!(self.bytes, ControlFileData.checkPoint, lsn.get());
     }
 
+    /// Makes recovery refuse to end before `lsn`, on timeline 1.
+    pub fn set_min_recovery_point(&mut self, lsn: Lsn) {
+        set!(self.bytes, ControlFileData.minRecoveryPoint, lsn.get());
+        set!(self.bytes, ControlFileData.minRecoveryPointTLI, 1);
+    }
+
     /// The contents of the last checkpoint record, which Postgres calls `checkPointCopy`.
     pub fn checkpoint(&self) -> CheckPoint {
         CheckPoint::read(&self.bytes[offset!(ControlFileData.checkPointCopy)..])

@@ -33,6 +33,11 @@ pub const PAGE_SIZE: usize = sys::BLCKSZ as usize;
 pub const BLOCKS_PER_FILE: u32 = sys::RELSEG_SIZE;
 /// The major version, which `PG_VERSION` files hold.
 pub const MAJOR_VERSION: u32 = sys::PG_MAJORVERSION_NUM;
+/// The release, as `server_version` shows it.
+pub const VERSION: &str = match sys::PG_VERSION.to_str() {
+    Ok(text) => text,
+    Err(_) => panic!("a version is ASCII"),
+};
 pub const CATALOG_VERSION: u32 = sys::CATALOG_VERSION_NO;
 
 /// A time as Postgres stores it, in microseconds since 2000.

@@ -1,6 +1,7 @@
 //! Flint's wire protocols and API types. `docs/protocols.md` describes them.
 
 pub mod agent_api;
+pub mod base_backup;
 pub mod bundle;
 pub mod credential;
 pub mod frame;

@@ -85,6 +85,8 @@ pub struct Tenant {
     pub calls: Semaphore,
     /// This lock is held while a bundle or an export has a branch's tables in memory.
     pub table_reader: Mutex<()>,
+    /// An export holds this while it reads pages, so all of a tenant's take one CPU together.
+    pub export_turn: Mutex<()>,
     /// The number of branches that are applying WAL.
     pub batches: Tally,
     pub exports: Tally,
@@ -153,6 +155,7 @@ impl Tenants {
             fetches_ahead: Semaphore::new(FETCHES_AHEAD_MAX).into(),
             calls: Semaphore::new(CALLS_MAX),
             table_reader: Mutex::default(),
+            export_turn: Mutex::default(),
             batches: self.batches.tally(),
             exports: self.exports.tally(),
             uploads: self.uploads.tally(),

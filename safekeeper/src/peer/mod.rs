@@ -35,7 +35,7 @@ use crate::membership::Addresses;
 use crate::raft::{MemberId, Types};
 use crate::standbys::StandbyReport;
 
-pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 5 };
+pub const PROTOCOL: Protocol = Protocol { name: "peer", magic: *b"FLRP", version: 6 };
 const TAG_MESSAGE: u8 = b'M';
 /// This limit bounds a snapshot, which has 20 kB of checksums for each untrimmed gigabyte.
 const FRAME_BYTES_MAX: usize = 64 << 20;

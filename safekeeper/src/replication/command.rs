@@ -1,12 +1,14 @@
 //! The replication commands that a safekeeper has, and its settings.
 
 use flint_pg::Lsn;
+use flint_proto::base_backup;
 
-use super::wire::{Stop, sqlstate};
+use super::backup_options;
+use super::wire::{Stop, sqlstate, unsupported};
 
 /// The settings that are reported at login. Clients check some, and choose a host by others.
 pub const REPORTED: &[(&str, &str)] = &[
-    ("server_version", "18.6"),
+    ("server_version", flint_pg::VERSION),
     ("server_encoding", "UTF8"),
     ("client_encoding", "UTF8"),
     ("DateStyle", "ISO, MDY"),
@@ -27,13 +29,15 @@ pub enum Command {
     ShowEpoch,
     Start(Lsn),
     StartWithSlot(String, Lsn),
-    CreateSlot { name: String, reserves_wal: bool },
+    CreateSlot { name: String, is_temporary: bool, reserves_wal: bool },
     ReadSlot(String),
     DropSlot(String),
+    BaseBackup(base_backup::Request),
 }
 
 pub fn parse(text: &str) -> Result<Command, Stop> {
-    let text = text.trim().trim_end_matches(';').to_lowercase().replace(['(', ')', ','], " ");
+    let typed = text.trim().trim_end_matches(';');
+    let text = typed.to_lowercase().replace(['(', ')', ','], " ");
     let words: Vec<&str> = text.split_whitespace().collect();
     match words[..] {
         [] => Ok(Command::Empty),
@@ -44,21 +48,22 @@ pub fn parse(text: &str) -> Result<Command, Stop> {
         }
         ["start_replication", ref rest @ ..] => start_lsn(rest).map(Command::Start),
         ["create_replication_slot", name, ref rest @ ..] => {
-            Ok(Command::CreateSlot { name: slot_name(name)?, reserves_wal: reserves_wal(rest)? })
+            let after = rest.strip_prefix(&["temporary"]);
+            let (is_temporary, reserves_wal) =
+                (after.is_some(), reserves_wal(after.unwrap_or(rest))?);
+            Ok(Command::CreateSlot { name: slot_name(name)?, is_temporary, reserves_wal })
         }
+        ["base_backup", ..] => backup_options::parse(typed).map(Command::BaseBackup),
+        ["upload_manifest"] => Err(backup_options::no_increments()),
         ["read_replication_slot", name] => slot_name(name).map(Command::ReadSlot),
         ["drop_replication_slot", name] | ["drop_replication_slot", name, "wait"] => {
             slot_name(name).map(Command::DropSlot)
         }
         _ => Err(unsupported(
-            "a safekeeper has only IDENTIFY_SYSTEM, SHOW, START_REPLICATION and the commands for \
-             physical slots",
+            "a safekeeper has only IDENTIFY_SYSTEM, SHOW, START_REPLICATION, BASE_BACKUP and the \
+             commands for physical slots",
         )),
     }
-}
-
-fn unsupported(text: &str) -> Stop {
-    Stop::Error(sqlstate::FEATURE_NOT_SUPPORTED, text.into())
 }
 
 fn slot_name(word: &str) -> Result<String, Stop> {
@@ -76,7 +81,7 @@ fn reserves_wal(words: &[&str]) -> Result<bool, Stop> {
         ["physical"] | ["physical", "reserve_wal", "false" | "off" | "0"] => Ok(false),
         ["physical", "reserve_wal"] | ["physical", "reserve_wal", "true" | "on" | "1"] => Ok(true),
         _ => Err(unsupported(
-            "a safekeeper has only permanent physical slots; a logical one belongs on the primary",
+            "a safekeeper has only physical slots; a logical one belongs on the primary",
         )),
     }
 }

@@ -1,7 +1,7 @@
 //! Takes a new connection through TLS and the check of its token.
 
 use bytes::{Buf, BufMut, Bytes};
-use flint_proto::credential::{Claims, Grant};
+use flint_proto::credential::{Claims, Credential, Grant};
 use flint_service::{BadToken, Token, tls};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -11,7 +11,7 @@ use super::wire::{Stop, Wire, put_string, sqlstate, take_string, violation};
 const CANCEL_REQUEST: (u16, u16) = (1234, 5678);
 const SSL_REQUEST: (u16, u16) = (1234, 5679);
 const GSS_REQUEST: (u16, u16) = (1234, 5680);
-/// Protocol 3.2 differs from 3.0 only in allowing longer cancel keys, and none is ever sent.
+/// Protocol 3.2 differs from 3.0 only in allowing longer cancel keys, and ours is short.
 const NEWEST_MINOR: u16 = 2;
 const NAME_CHARACTERS_MAX: usize = 63;
 const AUTH_CLEARTEXT_PASSWORD: u32 = 3;
@@ -38,8 +38,16 @@ pub async fn negotiate(mut socket: TcpStream) -> std::io::Result<(tls::Stream, b
 pub struct Login {
     pub user: String,
     pub application_name: String,
+    pub password: Credential,
     /// What the password is for, unless it is the storage token itself.
     pub claims: Option<Claims>,
+}
+
+impl Login {
+    /// Whether the password is that of a `--wal` URL.
+    pub fn is_stock(&self) -> bool {
+        self.claims.is_some_and(|claims| claims.grant == Grant::Wal)
+    }
 }
 
 #[derive(Default)]
@@ -93,7 +101,9 @@ pub async fn authenticate(wire: &mut Wire, token: &Token) -> Result<Login, Stop>
     let password = take_string(&mut body)?;
     let refusal = match token.verify(password.as_bytes()) {
         Ok(Some(Claims { grant: Grant::Reader(_), .. })) => "a reader gets no WAL".into(),
-        Ok(claims) => return Ok(Login { user, application_name, claims }),
+        Ok(claims) => {
+            return Ok(Login { user, application_name, password: Credential(password), claims });
+        }
         Err(BadToken::Wrong) => "`flint branch url --wal` has the password".into(),
         Err(expired) => expired.to_string(),
     };

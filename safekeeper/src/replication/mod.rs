@@ -1,5 +1,7 @@
 //! The port on which readers get WAL, by Postgres's physical replication protocol.
 
+mod backup;
+mod backup_options;
 mod command;
 mod lag;
 mod login;
@@ -13,8 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BufMut;
+use flint_client::ControllerAccess;
 use flint_proto::BranchId;
-use flint_proto::credential::Grant;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
@@ -29,12 +31,21 @@ use crate::seats::Seat;
 /// How long a client that is not streaming may say nothing.
 const IDLE_WAIT: Duration = Duration::from_secs(600);
 
-pub async fn serve(member: Arc<Member>, listener: TcpListener) -> anyhow::Result<()> {
-    let handle = |socket, visitor| handle(member.clone(), socket, visitor);
+pub async fn serve(
+    member: Arc<Member>,
+    controllers: Option<ControllerAccess>,
+    listener: TcpListener,
+) -> anyhow::Result<()> {
+    let handle = |socket, visitor| handle(member.clone(), controllers.clone(), socket, visitor);
     member.ports.replication.serve(listener, member.shutdown.clone(), handle).await
 }
 
-async fn handle(member: Arc<Member>, socket: TcpStream, visitor: Visitor) {
+async fn handle(
+    member: Arc<Member>,
+    controllers: Option<ControllerAccess>,
+    socket: TcpStream,
+    visitor: Visitor,
+) {
     let Ok(client) = socket.peer_addr() else { return };
     let Ok(Ok((socket, may_go_on))) = timeout(HANDSHAKE_WAIT, login::negotiate(socket)).await
     else {
@@ -53,7 +64,7 @@ async fn handle(member: Arc<Member>, socket: TcpStream, visitor: Visitor) {
             Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, text.into())
         }
         limit = visitor.eviction() => Stop::Fatal(sqlstate::TOO_MANY_CONNECTIONS, limit),
-        Err(stop) = converse(&member, &mut wire, &visitor, &mut seat) => stop,
+        Err(stop) = converse(&member, controllers, &mut wire, &visitor, &mut seat) => stop,
     };
     if let Stop::Error(code, text) | Stop::Fatal(code, text) = stop {
         log_client_event(format_args!("closing the replication connection from {client}: {text}"));
@@ -64,6 +75,7 @@ async fn handle(member: Arc<Member>, socket: TcpStream, visitor: Visitor) {
 
 async fn converse(
     member: &Member,
+    controllers: Option<ControllerAccess>,
     wire: &mut Wire,
     visitor: &Visitor,
     seat: &mut Option<Seat>,
@@ -101,8 +113,19 @@ async fn converse(
     catch_up(member).await?;
     let handle = find().ok_or_else(missing)?;
 
-    let is_stock = login.claims.is_some_and(|claims| claims.grant == Grant::Wal);
-    let session = Session { member, wire, branch, handle, login, seat, reported_epoch: None };
+    let is_stock = login.is_stock();
+    let session = Session {
+        member,
+        wire,
+        branch,
+        handle,
+        login,
+        seat,
+        controllers,
+        id: session::new_id(),
+        reported_epoch: None,
+        temporary_slots: Vec::new(),
+    };
     tokio::select! {
         biased;
         () = member.deleted_tenants.wait_for(tenant), if is_stock => {
@@ -126,6 +149,10 @@ impl Session<'_> {
         for (name, value) in REPORTED {
             self.wire.out.parameter(name, value);
         }
+        // pg_basebackup names its temporary slot after this id. Nothing can be cancelled with the key.
+        self.wire.out.message(b'K', |out| [self.id, 0].into_iter().for_each(|it| out.put_u32(it)));
+        // A backup's WAL is kept until its client leaves, or sends another command.
+        let mut _last_backup = None;
         loop {
             let epoch = *self.handle.epoch.borrow();
             self.report_epoch(epoch);
@@ -133,7 +160,7 @@ impl Session<'_> {
             self.wire.flush().await?;
             let query = self.next_query().await?;
             match self.execute(&query).await {
-                Ok(()) => {}
+                Ok(backup) => _last_backup = backup,
                 Err(Stop::Error(code, text)) => self.wire.out.error("ERROR", code, &text),
                 Err(stop) => return Err(stop),
             }
@@ -165,7 +192,7 @@ impl Session<'_> {
         }
     }
 
-    async fn execute(&mut self, query: &str) -> Result<(), Stop> {
+    async fn execute(&mut self, query: &str) -> Result<Option<backup::Frames>, Stop> {
         match command::parse(query)? {
             Command::Empty => self.wire.out.message(b'I', |_| {}),
             Command::IdentifySystem => {
@@ -191,14 +218,15 @@ impl Session<'_> {
                 self.stream(start, None).await?;
             }
             Command::StartWithSlot(slot, start) => self.stream_with_slot(&slot, start).await?,
-            Command::CreateSlot { name, reserves_wal } => {
+            Command::CreateSlot { name, is_temporary, reserves_wal } => {
                 self.catch_up().await?;
-                self.create_slot(&name, reserves_wal).await?;
+                self.create_slot(&name, is_temporary, reserves_wal).await?;
             }
             Command::ReadSlot(name) => self.read_slot(&name).await?,
             Command::DropSlot(name) => self.drop_slot(&name).await?,
+            Command::BaseBackup(request) => return self.base_backup(&request).await.map(Some),
         }
-        Ok(())
+        Ok(None)
     }
 
     fn show(&mut self, name: &str, value: &str) {

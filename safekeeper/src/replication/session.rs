@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use flint_client::ControllerAccess;
 use flint_proto::BranchId;
 
 use super::command::EPOCH;
@@ -11,6 +12,7 @@ use crate::branch::Rejection;
 use crate::handle::BranchHandle;
 use crate::member::Member;
 use crate::seats::Seat;
+use crate::standbys::SlotInUse;
 
 pub struct Session<'a> {
     pub member: &'a Member,
@@ -19,7 +21,17 @@ pub struct Session<'a> {
     pub handle: Arc<BranchHandle>,
     pub login: Login,
     pub seat: &'a Seat,
+    pub controllers: Option<ControllerAccess>,
+    /// This stands for a process id.
+    pub id: u32,
     pub reported_epoch: Option<u64>,
+    pub temporary_slots: Vec<SlotInUse<'a>>,
+}
+
+/// Linux gives no process such an id.
+pub fn new_id() -> u32 {
+    const IDS: std::ops::Range<u64> = 1 << 23..1 << 30;
+    (IDS.start + flint_host::random_number() % (IDS.end - IDS.start)) as u32
 }
 
 /// The error for a branch that this group does not serve. A reader tries again after either.

@@ -38,17 +38,34 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    pub(super) async fn create_slot(&mut self, name: &str, reserves: bool) -> Result<(), Stop> {
+    /// A temporary slot is in use, and exists, until its connection ends.
+    pub(super) async fn create_slot(
+        &mut self,
+        name: &str,
+        is_temporary: bool,
+        reserves: bool,
+    ) -> Result<(), Stop> {
         self.check_may_change_slots()?;
-        let names = self.slots().names().await.map_err(store_failed)?;
-        if names.len() >= SLOTS_MAX && !names.iter().any(|other| other == name) {
+        let mut names = self.slots().names().await.map_err(store_failed)?;
+        names.extend(self.member.standbys.temporary_slots(self.branch).into_keys());
+        let exists = || {
+            let text = format!("replication slot \"{name}\" already exists");
+            Stop::Error(sqlstate::DUPLICATE_OBJECT, text)
+        };
+        if names.iter().any(|other| other == name) {
+            return Err(exists());
+        }
+        if names.len() >= SLOTS_MAX {
             let text = format!("a branch can have {SLOTS_MAX} slots on its safekeepers");
             return Err(Stop::Error(sqlstate::CONFIGURATION_LIMIT_EXCEEDED, text));
         }
-        let restart_lsn = reserves.then(|| self.handle.position.borrow().end);
-        if !self.slots().create(name, Slot { restart_lsn }).await.map_err(store_failed)? {
-            let text = format!("replication slot \"{name}\" already exists");
-            return Err(Stop::Error(sqlstate::DUPLICATE_OBJECT, text));
+        let slot = Slot { restart_lsn: reserves.then(|| self.handle.position.borrow().end) };
+        if is_temporary {
+            let own = self.member.standbys.use_slot(self.branch, name).ok_or_else(exists)?;
+            own.set_temporary(slot);
+            self.temporary_slots.push(own);
+        } else if !self.slots().create(name, slot).await.map_err(store_failed)? {
+            return Err(exists());
         }
         self.wire.out.row(&[
             ("slot_name", TEXT_OID, Some(name)),
@@ -61,7 +78,10 @@ impl<'a> Session<'a> {
     }
 
     pub(super) async fn read_slot(&mut self, name: &str) -> Result<(), Stop> {
-        let slot = self.slots().get(name).await.map_err(store_failed)?;
+        let slot = match self.member.standbys.temporary_slots(self.branch).remove(name) {
+            None => self.slots().get(name).await.map_err(store_failed)?,
+            temporary => temporary,
+        };
         let lsn = slot.and_then(|slot| slot.restart_lsn).map(|lsn| lsn.to_string());
         self.wire.out.row(&[
             ("slot_type", TEXT_OID, slot.map(|_| "physical")),
@@ -73,21 +93,34 @@ impl<'a> Session<'a> {
     }
 
     pub(super) async fn drop_slot(&mut self, name: &str) -> Result<(), Stop> {
-        let _in_use = self.acquire(name).await?;
-        self.slots().delete(name).await.map_err(store_failed)?;
+        if self.take_temporary(name).is_none() {
+            let _in_use = self.acquire(name).await?;
+            self.slots().delete(name).await.map_err(store_failed)?;
+        }
         self.wire.out.complete("DROP_REPLICATION_SLOT");
         Ok(())
     }
 
+    fn take_temporary(&mut self, name: &str) -> Option<SlotInUse<'a>> {
+        self.temporary_slots.extract_if(.., |it| it.name() == name).next()
+    }
+
     /// Streams WAL, and moves the slot along with what the client has flushed.
     pub(super) async fn stream_with_slot(&mut self, name: &str, start: Lsn) -> Result<(), Stop> {
-        let ((_in_use, stored), slots) = (self.acquire(name).await?, self.slots());
         self.check_start(start).await?;
+        if let Some(own) = self.take_temporary(name) {
+            let advance = |lsn| own.set_temporary(Slot { restart_lsn: Some(lsn) });
+            advance(start);
+            let outcome = self.stream(start, Some(&advance)).await;
+            self.temporary_slots.push(own);
+            return outcome;
+        }
+        let ((_in_use, stored), slots) = (self.acquire(name).await?, self.slots());
         let flushed = watch::Sender::new(stored.restart_lsn.unwrap_or(start));
         let ended = CancellationToken::new();
         let streaming = async {
             let _ending = ended.drop_guard_ref();
-            self.stream(start, Some(&flushed)).await
+            self.stream(start, Some(&|lsn| flushed.send_modify(|it| *it = lsn))).await
         };
         let saving = async {
             let mut stored = stored;

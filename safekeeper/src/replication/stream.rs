@@ -7,7 +7,6 @@ use bytes::{Buf, BufMut, Bytes};
 use flint_pg::{FullXid, Lsn, Xid};
 use flint_proto::credential::Grant;
 use flint_proto::push::{Feedback, FeedbackNames, FullDisk, Standby};
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::lag::Lags;
@@ -26,15 +25,13 @@ const STANDBY_SILENCE_MAX: Duration = Duration::from_secs(60);
 /// A page server collects small amounts of WAL for a while anyway. So once it has all, it gets more
 /// when it next reports, or after this long, and commits do not wake this thread meanwhile.
 const PAGE_SERVER_PAUSE_MAX: Duration = Duration::from_millis(50);
-/// Standbys get their ids from this range, in which Linux gives no process an id.
-const STANDBY_IDS: std::ops::Range<u64> = 1 << 23..1 << 30;
 
 impl Session<'_> {
     /// `slot` gets each position that the client has flushed.
     pub(super) async fn stream(
         &mut self,
         start: Lsn,
-        slot: Option<&watch::Sender<Lsn>>,
+        slot: Option<&(dyn Fn(Lsn) + Sync)>,
     ) -> Result<(), Stop> {
         let (tenant, branch) = (self.handle.origin.tenant, self.branch);
         self.wire.out.message(b'W', |out| out.put_slice(&[0; 3]));
@@ -42,7 +39,7 @@ impl Session<'_> {
         let mut reader = self.member.sources.reader(self.branch, self.handle.clone());
         let mut position = self.handle.position.subscribe();
         let (registry, grant) = (&self.member.feedback, self.login.claims.map(|it| it.grant));
-        let is_stock = matches!(grant, Some(Grant::Wal));
+        let is_stock = self.login.is_stock();
         let mut standby = registry.add_standby(self.branch, &self.login.application_name, is_stock);
         let (mut xids, mut replayed) = (Feedback::default(), Lsn::MAX);
         // A replica that has outlasted its lease can read no page, so it needs no row either.
@@ -89,7 +86,7 @@ impl Session<'_> {
                                     row.replied_at = time;
                                 }
                                 if let Some(slot) = slot.filter(|_| flushed != Lsn::ZERO) {
-                                    slot.send_replace(flushed.clamp(self.handle.origin.first, now.end));
+                                    slot(flushed.clamp(self.handle.origin.first, now.end));
                                 }
                                 replayed = applied;
                                 is_lapsed = may_have_lapsed && has_lapsed(replayed);
@@ -141,9 +138,8 @@ impl Session<'_> {
     }
 
     fn new_row(&self) -> Standby {
-        let id = flint_host::random_number() % (STANDBY_IDS.end - STANDBY_IDS.start);
         Standby {
-            id: (STANDBY_IDS.start + id) as u32,
+            id: self.id,
             name: self.login.application_name.clone(),
             address: self.wire.client,
             is_catching_up: true,

@@ -18,6 +18,7 @@ const POSTGRES_EPOCH: Duration = Duration::from_secs(946_684_800);
 
 pub const TEXT_OID: u32 = 25;
 pub const INT8_OID: u32 = 20;
+pub const OID_OID: u32 = 26;
 
 pub mod sqlstate {
     pub const PROTOCOL_VIOLATION: &str = "08P01";
@@ -61,6 +62,10 @@ impl From<bytes::TryGetError> for Stop {
 
 pub fn violation(text: impl Into<String>) -> Stop {
     Stop::Fatal(sqlstate::PROTOCOL_VIOLATION, text.into())
+}
+
+pub fn unsupported(text: impl Into<String>) -> Stop {
+    Stop::Error(sqlstate::FEATURE_NOT_SUPPORTED, text.into())
 }
 
 /// Takes a string with its terminator from the front of `body`.
@@ -145,7 +150,7 @@ impl Output {
     }
 
     pub fn error(&mut self, severity: &str, code: &str, text: &str) {
-        self.message(b'E', |out| {
+        self.message(if severity == "WARNING" { b'N' } else { b'E' }, |out| {
             for (field, value) in [(b'S', severity), (b'V', severity), (b'C', code), (b'M', text)] {
                 out.put_u8(field);
                 put_string(out, value);
@@ -167,7 +172,11 @@ impl Output {
                 out.put_u32(0); // of no table,
                 out.put_u16(0); // so of no column
                 out.put_u32(type_oid);
-                out.put_i16(if type_oid == INT8_OID { 8 } else { -1 });
+                out.put_i16(match type_oid {
+                    INT8_OID => 8,
+                    OID_OID => 4,
+                    _ => -1,
+                });
                 out.put_i32(-1); // no type modifier
                 out.put_u16(0); // text format
             }

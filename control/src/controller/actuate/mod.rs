@@ -40,6 +40,8 @@ use crate::clients::{Agents, Controllers, Initdb, Routers, Storage};
 use crate::plan::copies::Weights;
 use crate::store::Store;
 
+pub const BACKUPS_MAX: usize = 4;
+
 /// The database, the services that it describes, and what keeps concurrent changes apart.
 pub struct Fleet {
     pub store: Store,
@@ -72,4 +74,6 @@ pub struct Fleet {
     pub new_endpoints: Shares<{ u16::MAX as usize }>,
     /// Each tenant's lists of cached pages that are on their way from one compute to another.
     pub page_lists: Shares<8>,
+    /// Each tenant's base backups that are in progress.
+    pub backups: Shares<BACKUPS_MAX>,
 }

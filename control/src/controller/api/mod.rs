@@ -2,6 +2,7 @@
 
 mod admin;
 mod audit;
+mod base_backup;
 mod branches;
 mod console;
 mod endpoints;

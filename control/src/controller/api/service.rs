@@ -9,7 +9,7 @@ use flint_service::metrics::{Labels, Scrape};
 use flint_service::{ApiResult, Token, tls};
 
 use super::router::document;
-use super::{Api, console, registration, usage, views};
+use super::{Api, base_backup, console, registration, usage, views};
 use crate::loops::first_tenant;
 use crate::ops::credentials;
 use crate::plan::copies::Reach;
@@ -40,7 +40,7 @@ impl Service for Api {
 
     fn open_routes(self: Arc<Self>) -> Router {
         let routes = console::routes().route("/openapi.json", get(Json(document())));
-        routes.merge(registration::routes().with_state(self))
+        routes.merge(registration::routes().merge(base_backup::routes()).with_state(self))
     }
 
     fn measure(&self, scrape: &mut Scrape) {

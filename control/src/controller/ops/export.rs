@@ -2,11 +2,12 @@
 //! the page server's files, in one tar.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use axum::body::Body;
 use bytes::Bytes;
-use flint_client::ClientError;
+use flint_client::{Chunks, ClientError};
 use flint_control::branch_name::BranchName;
 use flint_control::export_label::{EXPORT_LABEL_FILE, ExportLabel};
 use flint_control::portable;
@@ -21,7 +22,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::points;
 use crate::actuate::{Fleet, computes};
-use crate::model::Access;
+use crate::model::{Access, BranchRow};
 
 /// What initdb would have written.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -37,6 +38,50 @@ local replication all           md5
 host  replication all localhost md5
 ";
 
+/// The parts of an export. The caller keeps its tenant pinned until it has sent them.
+pub struct Export {
+    pub plan: ExportPlan,
+    /// The entries of the configuration files.
+    pub configuration: Bytes,
+    /// A whole tar of the page server's files, of which the control file is the last.
+    pub files: Chunks,
+    branch: BranchId,
+}
+
+impl Export {
+    /// The caller pinned the tenant before it read the branch.
+    pub async fn begin(fleet: &Fleet, row: BranchRow, at: Option<&str>) -> ApiResult<Export> {
+        let row = computes::with_latest_settings(fleet, row).await?;
+        let query = ExportQuery { lsn: points::resolve(&fleet.storage, &row, at).await?.lsn };
+        let ids @ (_, branch) = (row.tenant_id, row.stored_at(query.lsn));
+
+        let server = fleet.storage.ready_pageserver(row.tenant_id).await?;
+        let relay = |error| match error {
+            ClientError::Api(error) => error,
+            other => ApiError::unavailable(other),
+        };
+        let plan = server.export_plan(ids, &query).await.map_err(relay)?;
+        let files = server.export(ids, &query).download().await.map_err(relay)?;
+        let configuration = configuration(row.settings.values(), &plan);
+        Ok(Export { plan, configuration, files, branch })
+    }
+
+    /// The numbers of the segments that have the WAL from the redo point to `until`.
+    pub fn segments(&self, until: Lsn) -> Range<u64> {
+        self.plan.redo.segment_number()..until.get().div_ceil(SEGMENT_SIZE as u64)
+    }
+
+    /// The entries of those segments' files.
+    pub fn wal(&self, fleet: Arc<Fleet>, until: Lsn) -> Chunks {
+        let (branch, end) = (self.branch, self.plan.end);
+        let files = stream::iter(self.segments(until)).then(move |number| {
+            let fleet = fleet.clone();
+            async move { wal_file(&fleet, branch, number, end).await }
+        });
+        files.map_err(io::Error::other).boxed()
+    }
+}
+
 pub async fn tar(
     fleet: Arc<Fleet>,
     access: &Access,
@@ -45,27 +90,11 @@ pub async fn tar(
     at: Option<&str>,
 ) -> ApiResult<Body> {
     let pin = fleet.pins.pin_for_export(tenant, access)?;
-    let row =
-        computes::with_latest_settings(&fleet, fleet.store.find_branch(tenant, branch)?).await?;
-    let query = ExportQuery { lsn: points::resolve(&fleet.storage, &row, at).await?.lsn };
-    let ids @ (_, branch) = (row.tenant_id, row.stored_at(query.lsn));
-
-    let server = fleet.storage.ready_pageserver(row.tenant_id).await?;
-    let relay = |error| match error {
-        ClientError::Api(error) => error,
-        other => ApiError::unavailable(other),
-    };
-    let plan = server.export_plan(ids, &query).await.map_err(relay)?;
-    let files = server.export(ids, &query).download().await.map_err(relay)?;
-    let configuration = configuration(row.settings.values(), &plan);
-
-    let last = Lsn::new(plan.end.get() - 1).segment_number();
-    let wal = stream::iter(plan.redo.segment_number()..=last).then(move |number| {
-        let fleet = fleet.clone();
-        async move { wal_file(&fleet, branch, number, plan.end).await }
-    });
-    let start = stream::iter([Ok(configuration)]).chain(wal.map_err(io::Error::other));
-    Ok(Body::from_stream(start.chain(files).inspect(move |_| {
+    let export = Export::begin(&fleet, fleet.store.find_branch(tenant, branch)?, at).await?;
+    let label = tar::file(EXPORT_LABEL_FILE, &ExportLabel::encode(&export.plan));
+    let wal = export.wal(fleet, export.plan.end);
+    let start = stream::iter([Ok(export.configuration), Ok(label.into())]).chain(wal);
+    Ok(Body::from_stream(start.chain(export.files).inspect(move |_| {
         let _until_the_end = &pin;
     })))
 }
@@ -83,7 +112,6 @@ fn configuration(chosen: Settings, plan: &ExportPlan) -> Bytes {
         tar::file("postgresql.auto.conf", b""),
         tar::file("pg_hba.conf", HBA.as_bytes()),
         tar::file("pg_ident.conf", b""),
-        tar::file(EXPORT_LABEL_FILE, &ExportLabel::encode(plan)),
     ];
     files.concat().into()
 }

@@ -1,5 +1,6 @@
 //! What the API does. Operations take the locks that they need, and return rows.
 
+pub mod base_backup;
 pub mod branches;
 pub mod controllers;
 pub mod credentials;
