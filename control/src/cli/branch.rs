@@ -12,7 +12,7 @@ use flint_control::logins::Password;
 use flint_proto::agent_api::Name;
 
 use crate::client::TenantApi;
-use crate::{endpoint, logins, output};
+use crate::{diff, endpoint, logins, output};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -98,6 +98,8 @@ pub enum Command {
         #[arg(long)]
         stdin: bool,
     },
+    /// Show how a branch's schema differs from its parent's, or from another branch's
+    Diff(diff::Arguments),
     /// Print a URL of a branch, with its password
     Url(logins::Url),
 }
@@ -162,6 +164,7 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
                 set.password.as_ref().filter(|_| !stdin).map_or(Ok(()), output::result)
             })
         }
+        Command::Diff(arguments) => diff::run(api, arguments).await,
         Command::Url(arguments) => logins::print_url(api, arguments).await,
     }
 }

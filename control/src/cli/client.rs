@@ -9,8 +9,8 @@ use flint_control::api::{
     AddNode, ApiToken, AuditEntry, Branch, ChangeBranch, ChangeTenant, CreateBranch, CreateToken,
     CreatedBranch, DeleteBranch, DeleteTenant, DeletedTenant, Drain, Endpoint, ExportQuery,
     MoveBranch, MoveTenant, Node, PAGE_ITEMS_MAX, Page, PageQuery, Promotion, Reconcile,
-    RenameBranch, Replicas, Secret, StartEndpoint, Status, Tenant, UndeleteTenant, Upgrade,
-    UpgradeQuery,
+    RenameBranch, Replicas, Secret, StartEndpoint, Status, Tenant, TokenScope, UndeleteTenant,
+    Upgrade, UpgradeQuery,
 };
 use flint_control::branch_name::BranchName;
 use flint_control::events::Event;
@@ -182,6 +182,14 @@ impl TenantApi {
 
     pub async fn branches(&self) -> List<Branch> {
         all_pages(|| self.call(Method::GET, "/branches")).await
+    }
+
+    pub fn caller(&self) -> Call<TokenScope> {
+        self.api.call(Method::GET, "/caller").json_answer()
+    }
+
+    pub fn branch(&self, name: &BranchName) -> Call<Branch> {
+        self.on_branch(Method::GET, name, "").json_answer()
     }
 
     pub fn create_branch(&self, name: &BranchName, origin: &CreateBranch) -> Call<CreatedBranch> {

@@ -4,6 +4,7 @@ mod audit;
 mod branch;
 mod certificate;
 mod client;
+mod diff;
 mod endpoint;
 mod export;
 mod import;
