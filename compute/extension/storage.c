@@ -220,7 +220,7 @@ storage_create(SMgrRelation relation, ForkNumber fork, bool is_redo)
 	if (!is_redo && fork == MAIN_FORKNUM && IsTransactionState())
 		(void) GetCurrentTransactionId();
 
-	if (relation->smgr_create_unlogged && fork == MAIN_FORKNUM)
+	if (fork == MAIN_FORKNUM && RelFileLocatorEquals(smgr_new_unlogged, LOCATOR(relation)))
 	{
 		mdcreate(relation, fork, is_redo);
 		relation_note_local_file(LOCATOR(relation));
