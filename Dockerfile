@@ -3,13 +3,19 @@
 ARG BASE=debian:bookworm-slim
 FROM $BASE
 
-COPY DEPENDS /opt/flint/
-RUN if ! xargs dpkg -s </opt/flint/DEPENDS >/dev/null 2>&1; then \
-        apt-get update && xargs apt-get install -y --no-install-recommends </opt/flint/DEPENDS && \
+COPY DEPENDS RECOMMENDS /opt/flint/
+RUN packages=$(cat /opt/flint/DEPENDS /opt/flint/RECOMMENDS) && \
+    if ! dpkg -s $packages >/dev/null 2>&1; then \
+        apt-get update && apt-get install -y --no-install-recommends $packages && \
         rm -rf /var/lib/apt/lists/*; \
     fi && \
     useradd --uid 7400 --user-group --no-create-home --home-dir /data flint && \
     install -d -o flint -g flint -m 700 /data /objects /secrets /agent-secrets /router-secrets
+
+# Further Debian packages, such as "postgresql-18-pgvector postgresql-18-cron"
+ARG EXTRA_PACKAGES=
+COPY deploy/install-packages /opt/flint/deploy/
+RUN /opt/flint/deploy/install-packages "$EXTRA_PACKAGES"
 
 COPY . /opt/flint/
 # The package may have been unpacked under a strict umask.

@@ -6,7 +6,7 @@ PREFIX ?= /usr/local
 
 .PHONY: build run stop package deb install image test test-long test-upstream test-deploy
 .PHONY: test-faults test-isolation test-load test-growth test-kubernetes test-moving-in test-branches
-.PHONY: fuzz lint format check bench pg-tree pg-patches pg-check deps clean help
+.PHONY: fuzz lint format check bench pg-tree pg-patches pg-check pg-abi deps clean help
 .NOTPARALLEL:
 
 build: deps ## Build everything into dist/
@@ -33,7 +33,7 @@ deb: build ## Build a Debian package with systemd units in package/
 install: build ## Install into PREFIX
 	@scripts/package install "$(PREFIX)"
 
-image: build ## Build the package, and from it the Docker image for docker-compose.yml
+image: build ## Build the package, and from it the Docker image for docker-compose.yml, with EXTRA_PACKAGES
 	@scripts/package image
 
 test: build ## Run the Rust tests and pytest; PYTEST_ARGS chooses among the latter
@@ -53,6 +53,7 @@ test-upstream: ## Run upstream's suites on Flint, and import and export their da
 
 test-deploy: build ## Test Compose, systemd, the packages, monitoring, the console in Chromium, and the API
 	@scripts/deps chromium chromium-driver jq
+	scripts/stock-extensions
 	MORE_REQUIREMENTS=test_runner/deploy/requirements.txt \
 		scripts/pytest -o python_files='long_*.py' test_runner/deploy $(PYTEST_ARGS)
 
@@ -77,6 +78,8 @@ test-growth: build ## Run the tests of moves, drains, takeovers and rotation tha
 	scripts/pytest -o python_files='long_*.py' test_runner/growth $(PYTEST_ARGS)
 
 test-moving-in: build ## Test stock's extensions, imports and backup tools
+	scripts/stock-extensions
+	scripts/directory-servers
 	FLINT_OLD_PG=$$(scripts/old-postgres) \
 		scripts/pytest -o python_files='long_*.py' test_runner/moving_in $(PYTEST_ARGS)
 
@@ -118,6 +121,10 @@ pg-patches: ## Write that tree's commits back to the series
 pg-check: ## Run upstream's check-world on the patched tree, on a plain disk
 	@FLAVOR=assert scripts/deps
 	@FLAVOR=assert scripts/postgres check
+
+pg-abi: ## Check that the patches only add to stock's ABI
+	@scripts/deps abigail-tools
+	@FLAVOR=abi scripts/postgres abi
 
 deps: ## Install missing Debian packages
 	@scripts/deps

@@ -93,6 +93,8 @@ x-compute: &compute
     FLINT_SANDBOX_SHARE:
     FLINT_TRUSTED_TENANTS:
     FLINT_ALLOW_OUTBOUND:
+    FLINT_EXTENSION_CONTROL_PATH:
+    FLINT_DYNAMIC_LIBRARY_PATH:
   volumes: ["agent-secrets:/secrets"]
   shm_size: 1g
   depends_on: [safekeeper-1, safekeeper-2, safekeeper-3, pageserver]
@@ -131,6 +133,8 @@ services:
 
   controller:
     <<: *service
+    # In a package's folder, "docker compose build" makes the image of all the services.
+    build: {context: ., args: {EXTRA_PACKAGES: "${FLINT_EXTRA_PACKAGES:-}"}}
     command: flint-controller --first-tenant
     environment:
       <<: [*common, *objects]
@@ -151,6 +155,8 @@ services:
       # For the flint command in this container
       FLINT_API: ${FLINT_API:-http://localhost:7400}
       FLINT_CA_FILE: ${FLINT_CA_FILE:-}
+      FLINT_EXTENSION_CONTROL_PATH:
+      FLINT_DYNAMIC_LIBRARY_PATH:
     healthcheck:
       <<: *health
       test: flint health $$FLINT_API

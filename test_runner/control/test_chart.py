@@ -41,6 +41,7 @@ def pods(done):
         ("objectStore.url=s3://key:secret@bucket", "/objectStore/url"),
         ("safekeeper.replicas=2", "/safekeeper/replicas"),
         ("compute.replica=5", "'replica' not allowed"),
+        ("extraPackages[0]=two words", "/extraPackages/0"),
         ("router.address=db.example.com", "/router/address"),
     ],
 )
@@ -56,6 +57,7 @@ def test_scaling_changes_no_pod(template):
 def test_values_as_people_write_them(template):
     file = """
         image: {tag: 20270102}
+        extraPackages: [postgresql-18-cron, postgresql-18-pgvector=0.8.1-2.pgdg12+1]
         pageserver: {env: {FLINT_DISK_MEGABYTES: 2000000, FLINT_LOG: "a: b, #c"}}
         compute: {storage: {size: 1.5Ti}}
         objectStore: {credentialsSecret: "123"}
@@ -68,6 +70,10 @@ def test_values_as_people_write_them(template):
     assert variables["FLINT_CONTROLLER"].startswith("https://db-flint-controller.")
     has_keys = {part for part, pod in made.items() if "envFrom" in pod["containers"][0]}
     assert has_keys == {"safekeeper", "pageserver", "controller"}
+    assert {part for part, pod in made.items() if "initContainers" in pod} == {
+        "compute",
+        "controller",
+    }
     for pod in made.values():
         mounted = {it["name"] for one in pod["containers"] for it in one["volumeMounts"]}
         assert mounted - {"data"} == {it["name"] for it in pod["volumes"]} - {"data"}

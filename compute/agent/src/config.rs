@@ -7,7 +7,7 @@ use std::path::Path;
 
 use flint_pg::Lsn;
 use flint_proto::agent_api::{ComputeKey, ComputeSpec, DEFAULT_SLOT_WAL, HostRule, Role, Settings};
-use flint_proto::setting_rules::render;
+use flint_proto::setting_rules::{ALWAYS_PRELOADED, render};
 
 use crate::host::Host;
 
@@ -22,7 +22,7 @@ pub const USERS_FILE: &str = "postgresql.auto.conf";
 
 /// A user can override these. Flint's own come first, and then what initdb would have written.
 const DEFAULTS: [(&str, &str); 13] = [
-    ("shared_preload_libraries", "flint"),
+    ("shared_preload_libraries", ALWAYS_PRELOADED),
     // Only with this method does a scan announce the scattered blocks that it will read.
     ("io_method", "sync"),
     ("effective_io_concurrency", "256"),
@@ -54,8 +54,9 @@ pub fn hba(rules: &[HostRule], requires_tls: bool) -> Result<String, String> {
 }
 
 /// The text of [`MAIN_FILE`].
-pub fn defaults(spec: &ComputeSpec) -> String {
+pub fn defaults(host: &Host, spec: &ComputeSpec) -> String {
     let mut all: Settings = DEFAULTS.map(|(name, value)| (name.into(), value.into())).into();
+    all.extend(host.postgres.extensions().settings());
     if spec.has_stock_readers {
         all.insert("full_page_writes".into(), "on".into());
     }

@@ -70,7 +70,7 @@ impl Host {
         bundle.directories.extend([altered::NOTES, node_map::FOLDER].map(String::from));
         let (mut files, lookups) = (bundle.files, reach::known(&spec.storage));
         files.extend([
-            BundleFile::whole(config::MAIN_FILE, config::defaults(spec)),
+            BundleFile::whole(config::MAIN_FILE, config::defaults(self, spec)),
             BundleFile::whole(config::FIXED_FILE, setting_rules::render(&fixed)),
             BundleFile::whole(config::USERS_FILE, setting_rules::render(&started_with)),
             BundleFile::whole(node_map::FILE, node_map::encode(&spec.storage, &lookups)?),

@@ -42,7 +42,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use flint_client::{Client, RegistrationSettings};
-use flint_host::{DirLock, PgSettings};
+use flint_host::{DirLock, ExtensionPaths, PgSettings};
 use flint_proto::agent_api::{ComputeStatus, StopQuery};
 use flint_proto::node_api::{NodeKind, Registration};
 use flint_service::{Shutdown, Token, tls};
@@ -84,6 +84,8 @@ struct Settings {
     #[command(flatten)]
     postgres: PgSettings,
     #[command(flatten)]
+    extensions: ExtensionPaths,
+    #[command(flatten)]
     registration: RegistrationSettings,
 }
 
@@ -99,7 +101,7 @@ async fn serve(settings: Settings, shutdown: Shutdown) -> anyhow::Result<()> {
     let _lock = DirLock::acquire(&settings.dir)?;
     flint_service::term::keep_in(&settings.dir)?;
     let listener = flint_service::bind(&settings.listen_http).await?;
-    let postgres = settings.postgres.open(&settings.dir)?;
+    let postgres = settings.postgres.open(&settings.dir)?.with_extensions(settings.extensions)?;
     let sql_tls = tls::chosen(&settings.sql_tls);
     let identity = sql_tls.map(tls::Identity::load).transpose()?;
     let data_root = postgres.work_dir(&settings.dir, layout::DATA)?;

@@ -78,8 +78,8 @@ fn apply_defaults_and_host_rules(host: &Host, run: &Run, spec: &ComputeSpec) -> 
     if run.guard.is_some() && spec.outbound != run.spec.outbound {
         host.reach.change(&host.sandbox, run.site(), spec)?;
     }
-    let defaults = config::defaults(spec);
-    if defaults != config::defaults(&run.spec) || spec.host_rules != run.spec.host_rules {
+    let defaults = config::defaults(host, spec);
+    if defaults != config::defaults(host, &run.spec) || spec.host_rules != run.spec.host_rules {
         let hba = config::hba(&spec.host_rules, run.has_sql_tls).map_err(anyhow::Error::msg)?;
         data_dir::put(&run.data_dir, "pg_hba.conf", hba.as_bytes())?;
         data_dir::put(&run.data_dir, config::MAIN_FILE, defaults.as_bytes())?;

@@ -103,8 +103,8 @@ async fn ask_for_shared_memory(host: &Host, settings: &Settings) -> anyhow::Resu
     let control = BLANK.get_or_try_init(|| blank_control_file(host)).await?;
     let files = vec![BundleFile::whole(CONTROL_FILE, control.clone())];
     // For this question Postgres loads the libraries, and a tenant's must not run here.
-    let only_flint = ["--shared_preload_libraries=flint", "--dynamic_library_path=$libdir"];
-    let arguments = [&["-C", "shared_memory_size"], &only_flint[..]].concat();
+    let only_ours = format!("--shared_preload_libraries={}", setting_rules::ALWAYS_PRELOADED);
+    let arguments = ["-C", "shared_memory_size", &only_ours, "--dynamic_library_path=$libdir"];
     ask(host, settings, files, &arguments).await
 }
 

@@ -8,6 +8,10 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# Debian packages of extensions, such as postgresql-18-pgvector. Each compute host and controller installs
+# them as it starts, in a container that is root. docs/extensions.md compares this with building them into the image.
+extraPackages: []
+
 objectStore:
   # s3://BUCKET/PREFIX[?endpoint=URL&region=NAME]. Required, and fixed once there is data.
   url: ""

@@ -1,6 +1,7 @@
 //! Files, processes and Postgres's programs on the local host. The README has the list.
 
 pub mod descriptors;
+mod extensions;
 pub mod files;
 mod lock;
 mod needs;
@@ -10,6 +11,7 @@ mod random;
 mod space;
 mod staging;
 
+pub use extensions::ExtensionPaths;
 pub use lock::DirLock;
 pub use needs::unmet_needs;
 pub use postgres::{PgInstall, PgSettings};

@@ -29,7 +29,7 @@ async fn check(postgres: &PgInstall, need: &Need) -> anyhow::Result<Option<Unmet
     Ok(match need.kind {
         NeedKind::LibcLocale => lacks_libc_locale(postgres, &need.name).await?.then(|| unmet(None)),
         NeedKind::IcuLocale => lacks_icu_locale(postgres, &need.name).await?.then(|| unmet(None)),
-        NeedKind::Library => match find_library(&postgres.dir().join("lib"), &need.name) {
+        NeedKind::Library => match find_library(postgres, &need.name) {
             Some(file) => why_unloadable(postgres, &file).await?.map(|cause| unmet(Some(cause))),
             None => Some(unmet(None)),
         },
@@ -61,10 +61,13 @@ async fn lacks_icu_locale(postgres: &PgInstall, name: &str) -> anyhow::Result<bo
     Ok(!is_known)
 }
 
-/// Looks for a library as Postgres does, with the default `dynamic_library_path`.
-fn find_library(libdir: &Path, name: &str) -> Option<PathBuf> {
+/// Looks for a library as Postgres does, with the host's `dynamic_library_path`.
+fn find_library(postgres: &PgInstall, name: &str) -> Option<PathBuf> {
     let name = name.strip_prefix("$libdir/").unwrap_or(name);
-    [libdir.join(name), libdir.join(format!("{name}.so"))].into_iter().find(|file| file.is_file())
+    let others = postgres.extensions().libraries().into_iter().filter(|_| !name.contains('/'));
+    let folders = [postgres.dir().join("lib")].into_iter().chain(others.map(PathBuf::from));
+    let mut files = folders.flat_map(|it| [it.join(name), it.join(format!("{name}.so"))]);
+    files.find(|file| file.is_file())
 }
 
 /// Has the dynamic loader list what Postgres would load with this library. None of it is run.

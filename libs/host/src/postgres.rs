@@ -14,8 +14,8 @@ use anyhow::{Context, ensure};
 use nix::unistd::{User, getegid, geteuid};
 use walkdir::WalkDir;
 
-use crate::StagingDir;
 use crate::files::missing_is_fine;
+use crate::{ExtensionPaths, StagingDir};
 
 const USER_DEFAULT: &str = "nobody";
 const READ: u32 = 0o4;
@@ -56,6 +56,7 @@ pub struct PgInstall {
     dir: PathBuf,
     /// This is `None` unless this process is root.
     user: Option<User>,
+    extensions: ExtensionPaths,
     _copy: Option<Arc<RemoveOnDrop>>,
 }
 
@@ -71,12 +72,13 @@ impl Drop for RemoveOnDrop {
 }
 
 impl PgInstall {
-    /// Opens an install for the user `FLINT_PG_USER`, or `nobody`. If that user cannot reach it, a
-    /// copy is made, which is removed when the last clone is dropped. A service uses
+    /// Opens an install for the user `FLINT_PG_USER`, or `nobody`, with the environment's
+    /// [`ExtensionPaths`]. If that user cannot reach it, a copy is made, which is removed when the
+    /// last clone is dropped. A service uses
     /// [`PgSettings::open`], whose copy is found again after a crash.
     pub fn open(pg_dir: impl AsRef<Path>) -> anyhow::Result<PgInstall> {
         let PgSettings { pg_dir, pg_user } = PgSettings::from_environment(pg_dir.as_ref());
-        PgInstall::open_as(&pg_dir, &pg_user)
+        PgInstall::open_as(&pg_dir, &pg_user)?.with_extensions(ExtensionPaths::from_environment())
     }
 
     /// Does the same for another user. The name counts only if this process is root.
@@ -104,7 +106,25 @@ impl PgInstall {
             ensure!(!found.uid.is_root(), "Postgres cannot run as {user_name:?}, who is root");
             user = Some(found);
         }
-        Ok(PgInstall { dir: pg_dir.canonicalize()?, user, _copy: None })
+        let extensions = ExtensionPaths::default();
+        Ok(PgInstall { dir: pg_dir.canonicalize()?, user, extensions, _copy: None })
+    }
+
+    /// The same install, with the operator's folders of extensions.
+    pub fn with_extensions(self, extensions: ExtensionPaths) -> anyhow::Result<PgInstall> {
+        extensions.check()?;
+        for name in extensions.named() {
+            let folder = Path::new(name);
+            ensure!(
+                self.can_enter(folder) && self.can_enter(&folder.canonicalize()?),
+                "the Postgres user cannot reach the extension folder {name:?}"
+            );
+        }
+        Ok(PgInstall { extensions, ..self })
+    }
+
+    pub fn extensions(&self) -> &ExtensionPaths {
+        &self.extensions
     }
 
     /// Where the programs run from: the install, or its copy.

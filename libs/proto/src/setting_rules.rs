@@ -7,6 +7,7 @@ use flint_pg::control;
 use crate::agent_api::{APPLY_DELAY, ComputeSpec, Role};
 use crate::settings::{BranchSettings, Settings};
 
+pub const ALWAYS_PRELOADED: &str = "flint,pg_stat_statements";
 const PRELOAD: &str = "shared_preload_libraries";
 const PREPARED: &str = "max_prepared_transactions";
 const ISOLATION: &str = "default_transaction_isolation";
@@ -171,9 +172,18 @@ pub fn chosen(
         all = with_minimums(&all, primary);
     }
     if let Some(list) = all.remove(PRELOAD).filter(|list| !["", "\"\""].contains(&list.trim())) {
-        all.insert(PRELOAD.to_owned(), format!("flint,{list}"));
+        all.insert(PRELOAD.to_owned(), with_our_libraries(&list));
     }
     all
+}
+
+/// A list that has `pg_stat_statements` keeps its order, which matters to some extensions.
+fn with_our_libraries(list: &str) -> String {
+    let mut names = list.split(',').map(|name| name.trim().trim_matches('"'));
+    match names.any(|name| name.trim_start_matches("$libdir/") == "pg_stat_statements") {
+        true => format!("flint,{list}"),
+        false => format!("{ALWAYS_PRELOADED},{list}"),
+    }
 }
 
 /// The settings that a running compute must have in effect before `new` counts as done, with a

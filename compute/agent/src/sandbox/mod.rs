@@ -134,7 +134,8 @@ impl Sandbox {
     fn require_hidden(&self, path: &Path) -> anyhow::Result<()> {
         let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path));
         let shared = self.settings.sandbox_share.iter().map(PathBuf::as_path);
-        for shown in view::SYSTEM.iter().map(Path::new).chain(shared).chain([self.postgres.dir()]) {
+        let read_only = view::SYSTEM.into_iter().chain(self.postgres.extensions().named());
+        for shown in read_only.map(Path::new).chain(shared).chain([self.postgres.dir()]) {
             let (name, folder) = (path.display(), shown.display());
             ensure!(
                 !real(path)?.starts_with(real(shown)?),
@@ -203,7 +204,7 @@ impl Sandbox {
             None => command.arg("--die-with-parent"),
             Some(_) => command.args(["--block-fd", "0"]),
         };
-        command.args(view::arguments(install, &self.settings.sandbox_share, dir));
+        command.args(view::arguments(&self.postgres, &self.settings.sandbox_share, dir));
         command.arg(install.join(program));
         Ok(command)
     }

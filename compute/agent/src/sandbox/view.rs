@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use flint_host::PgInstall;
+
 /// A folder in the data directory that only the agent can change.
 pub use crate::node_map::FOLDER;
 
@@ -31,8 +33,8 @@ const TMP_BYTES: u32 = 64 << 20;
 
 /// The arguments up to the program that the guard runs. The network is the host's, so that no
 /// query passes through a proxy. There is no `/proc`, which a container would not let us mount.
-pub fn arguments(pg_dir: &Path, shared: &[PathBuf], data_dir: &Path) -> Vec<OsString> {
-    let mut all = Vec::new();
+pub fn arguments(postgres: &PgInstall, shared: &[PathBuf], data_dir: &Path) -> Vec<OsString> {
+    let (pg_dir, mut all) = (postgres.dir(), Vec::new());
     let mut add = |words: &[&dyn AsRef<std::ffi::OsStr>]| {
         all.extend(words.iter().map(|word| word.as_ref().to_owned()));
     };
@@ -45,12 +47,19 @@ pub fn arguments(pg_dir: &Path, shared: &[PathBuf], data_dir: &Path) -> Vec<OsSt
     DEVICES.iter().for_each(|path| add(&[&"--dev-bind", path, path]));
     add(&[&"--tmpfs", &"/dev/shm", &"--size", &TMP_BYTES.to_string(), &"--tmpfs", &"/tmp"]);
     shared.iter().for_each(|path| add(&[&"--bind-try", path, path]));
+    // These are the agent's. A tenant's own value of the two settings shows it nothing more.
+    let is_shown = |path: &str| SYSTEM.iter().any(|it| Path::new(path).starts_with(it));
+    let extensions = postgres.extensions().named().filter(|path| !is_shown(path));
+    extensions.for_each(|path| add(&[&"--ro-bind-try", &path, &path]));
     add(&[&"--ro-bind", &pg_dir, &pg_dir, &"--bind", &data_dir, &data_dir]);
     // A mount point cannot be renamed or removed from inside.
     add(&[&"--ro-bind", &data_dir.join(FOLDER), &data_dir.join(FOLDER)]);
     add(&[&"--remount-ro", &"/", &"--chdir", &data_dir]);
     // Without /proc, the loader needs this to find libpq for Postgres's client programs.
     add(&[&"--setenv", &"LD_ORIGIN_PATH", &pg_dir.join("bin")]);
+    // These libraries' own defaults are in /etc/ldap and /var/tmp.
+    add(&[&"--setenv", &"LDAPTLS_CACERT", &"/etc/ssl/certs/ca-certificates.crt"]);
+    add(&[&"--setenv", &"KRB5RCACHEDIR", &"/tmp"]);
     // The path is relative, because a tenant can rename the data directory's parents in its /tmp.
     add(&[&"--", &pg_dir.join(GUARD), &POLICY]);
     all

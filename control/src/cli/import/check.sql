@@ -8,13 +8,16 @@ begin
         raise 'an extension''s own WAL resource manager, "%", is not supported on Flint', found;
     end if;
     select min(probin) into found
-    from pg_proc, pg_config,
-         regexp_replace(probin, '^(\$libdir/|(?!/))', setting || '/') as path
-    where probin is not null and name = 'PKGLIBDIR'
-      and (pg_stat_file(path || '.so', true)).size is null
-      and (pg_stat_file(path, true)).size is null;
+    from (select distinct probin from pg_proc where probin is not null) as libraries
+    where not exists (
+        select from pg_config,
+            string_to_table(current_setting('dynamic_library_path'), ':') as folder,
+            regexp_replace(probin, '^(\$libdir/|(?!/))', replace(folder, '$libdir', setting) || '/') as path,
+            unnest(array[path, path || '.so']) as file
+        where name = 'PKGLIBDIR' and (pg_stat_file(file, true)).size is not null);
     if found is not null then
-        raise 'it needs the library "%", which is missing from Flint''s Postgres', found;
+        raise 'it needs the library "%", which is missing on this machine', found
+            using hint = 'Install its package, or name its folder in FLINT_DYNAMIC_LIBRARY_PATH.';
     end if;
     for found in
         select distinct refobjid::regcollation from pg_depend

@@ -15,8 +15,8 @@ pub const LOCALE_ADVICE: &str = "Install the locale on the machine that runs the
     builds others.";
 const ICU_ADVICE: &str = "ICU would sort that language by other rules than the source's did. \
     Change to a locale that it knows, or move the data with pg_dump.";
-const LIBRARY_ADVICE: &str = "Install the extension, with what it depends on, into Flint's \
-    Postgres on every compute host.";
+const LIBRARY_ADVICE: &str = "Install the extension, with what it depends on, on every \
+    compute host. If it is not in Debian's folders, give the agents --dynamic-library-path.";
 
 /// The locales and libraries that the settings and the databases have been found to need.
 #[derive(Default)]

@@ -12,6 +12,8 @@ use anyhow::{Context, ensure};
 use flint_host::PgInstall;
 use flint_host::files::write_durably;
 use flint_host::process::die_with_parent;
+use flint_proto::agent_api::Settings;
+use flint_proto::setting_rules::render;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use tokio::io::AsyncWriteExt;
 
@@ -65,6 +67,12 @@ impl OfflineCluster {
     pub fn write(&self, file: &str, bytes: impl AsRef<[u8]>) -> anyhow::Result<()> {
         write_durably(&self.data.join(file), bytes.as_ref())?;
         Ok(self.postgres.hand_over(&self.data.join(file))?)
+    }
+
+    /// Gives Flint's Postgres these settings, and this machine's folders of extensions.
+    pub fn configure(&self, mut settings: Settings) -> anyhow::Result<()> {
+        settings.extend(self.postgres.extensions().settings());
+        self.write("postgresql.conf", render(&settings))
     }
 
     /// Runs a query with one column on the shared catalogs, and returns the bytes of each row.

@@ -31,7 +31,7 @@ pub async fn recover(
     has_unlogged_rows: bool,
 ) -> anyhow::Result<Inventory> {
     // The settings go in a file, because every user can read a program's arguments.
-    copy.write("postgresql.conf", flint_proto::setting_rules::render(settings))?;
+    copy.configure(settings.clone())?;
     copy.postgres.hand_over(&copy.data)?;
 
     let meter = Meter::start("recovering and checking the copy");

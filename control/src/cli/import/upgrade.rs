@@ -85,7 +85,7 @@ impl Upgrade<'_> {
         let (user, locale) = ("--username".as_ref(), "--locale=C".as_ref());
         new.initdb(&[user, superuser, "--encoding".as_ref(), encoding, locale, checksums.as_ref()])
             .await?;
-        new.write("postgresql.conf", render(&new_settings(self.settings)))?;
+        new.configure(new_settings(self.settings))?;
         // pg_upgrade cannot handle tablespaces that are in place.
         let (old_links, new_links) =
             (old.data.join(tablespaces::FOLDER), new.data.join(tablespaces::FOLDER));

@@ -18,6 +18,8 @@ No pod's template depends on a number of replicas, so scaling restarts nothing.
 {{- $values := get $.Values $it.part }}
 {{- $store := $.Values.objectStore }}
 {{- $isCompute := eq $it.part "compute" }}
+{{- /* "flint import" runs Postgres in a controller's pod. */}}
+{{- $hasPackages := and $.Values.extraPackages (has $it.part (list "compute" "controller")) }}
 {{- $secrets := merge (dict "client" (print $name "-client")) $it.secrets }}
 {{- $env := dict
   "FLINT_DIR" "/data/flint"
@@ -106,6 +108,25 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             - {topologyKey: kubernetes.io/hostname, labelSelector: {{ $peers }}}
       {{- end }}
+      {{- if $hasPackages }}
+      # This installs them in its own copy of the image, and hands the result to the service. It gets no secret.
+      initContainers:
+        - name: packages
+          command:
+            - sh
+            - -ec
+            - /opt/flint/deploy/install-packages "$0"; cp -a /usr /etc/alternatives /etc/ld.so.cache /packages/
+            - {{ join " " $.Values.extraPackages | quote }}
+          {{- include "flint.image" $ | nindent 10 }}
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            runAsGroup: 0
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, SETGID, SETUID]}
+          resources: {{ toJson $values.resources }}
+          volumeMounts: [{name: packages, mountPath: /packages}]
+      {{- end }}
       containers:
         - name: {{ $it.part }}
           command: [flint-kubernetes, run, {{ $it.part }}]
@@ -154,6 +175,11 @@ spec:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
             - {name: tmp, mountPath: /var/tmp}
+            {{- if $hasPackages }}
+            {{- range list "/usr" "/etc/alternatives" "/etc/ld.so.cache" }}
+            - {name: packages, subPath: {{ base . }}, mountPath: {{ . }}, readOnly: true}
+            {{- end }}
+            {{- end }}
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /secrets/{{ $folder }}, readOnly: true}
             {{- end }}
@@ -186,6 +212,9 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- if $hasPackages }}
+        - {name: packages, emptyDir: {}}
+        {{- end }}
         {{- range $folder, $secret := $secrets }}
         - {name: {{ $folder }}, secret: {secretName: {{ quote $secret }}, defaultMode: 288}}
         {{- end }}

@@ -19,12 +19,16 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* securityContext comes last, so that a container can add to it. */}}
-{{- define "flint.container" -}}
+{{- define "flint.image" -}}
 {{- $repository := required "image.repository must name the image that \"make image\" builds" .Values.image.repository -}}
 image: {{ printf "%s:%s" $repository (include "flint.text" (.Values.image.tag | default .Chart.AppVersion)) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* securityContext comes last, so that a container can add to it. */}}
+{{- define "flint.container" -}}
+{{ include "flint.image" . }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

@@ -50,7 +50,7 @@ pub async fn prepare<T>(
     let mut all = settings.clone();
     all.extend(STANDBY.map(|(name, value)| (name.into(), value.into())));
     all.insert("recovery_target_lsn".into(), last.start().to_string());
-    copy.write("postgresql.conf", flint_proto::setting_rules::render(&all))?;
+    copy.configure(all)?;
     copy.write("pg_hba.conf", "local all all trust\n")?;
     copy.write("pg_ident.conf", "")?;
     copy.write("standby.signal", "")?;
