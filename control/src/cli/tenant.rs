@@ -45,7 +45,8 @@ pub enum Command {
         #[arg(long, value_name = "TIME", value_parser = seconds)]
         replica_lease: Option<u32>,
         /// Replaces the rules, of which the first that matches a login decides: "all", or some
-        /// of database=NAME, user=NAME, address=NETWORK, tls or no-tls, and reject, with commas between
+        /// of database=NAME, user=NAME, address=NETWORK, tls or no-tls, and a final reject,
+        /// gss=REALM or ldap=URL, with commas between
         #[arg(long, value_name = "RULE", value_parser = host_rule)]
         host_rule: Vec<HostRule>,
         #[command(flatten)]
@@ -89,17 +90,25 @@ pub enum Command {
 }
 
 fn host_rule(text: &str) -> anyhow::Result<HostRule> {
-    let mut rule = HostRule::default();
-    for word in text.split(',').map(str::trim) {
+    // An LDAP name has commas, so it takes the rest of the text.
+    let (text, ldap) = match text.split_once("ldap=") {
+        Some((before, url)) => (before.trim_end(), Some(url.trim().into())),
+        None => (text, None),
+    };
+    ensure!(ldap.is_some() || !text.is_empty(), "the rule is empty");
+    let mut rule = HostRule { ldap, ..HostRule::default() };
+    for word in text.split_terminator(',').map(str::trim) {
         match word.split_once('=') {
             Some(("database", name)) => rule.database = Some(name.into()),
             Some(("user", name)) => rule.user = Some(name.into()),
             Some(("address", network)) => rule.address = Some(network.into()),
+            Some(("gss", realm)) => rule.gss = Some(realm.into()),
             None if word == "reject" => rule.reject = true,
             None if word == "tls" || word == "no-tls" => rule.tls = Some(word == "tls"),
             None if word == "all" => {}
             _ => bail!(
-                "{word:?} is none of all, database=NAME, user=NAME, address=NETWORK, tls, no-tls and reject"
+                "{word:?} is none of all, database=NAME, user=NAME, address=NETWORK, tls, no-tls, \
+                 reject, gss=REALM and ldap=URL"
             ),
         }
     }

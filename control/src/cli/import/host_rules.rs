@@ -108,7 +108,10 @@ fn rules_for(line: &Parsed, has_tls: bool, md5_roles: &[String]) -> (Vec<HostRul
             return (Vec::new(), vec!["not kept, because the source has no TLS".into()]);
         }
         Some("hostgssenc") => {
-            return (Vec::new(), vec!["not kept, because host rules have no GSSAPI".into()]);
+            return (
+                Vec::new(),
+                vec!["not kept, because host rules have no GSSAPI encryption".into()],
+            );
         }
         Some(_) => None,
     };
@@ -130,6 +133,7 @@ fn rules_for(line: &Parsed, has_tls: bool, md5_roles: &[String]) -> (Vec<HostRul
                 address: address.clone(),
                 tls,
                 reject,
+                ..HostRule::default()
             }
         };
         // SCRAM refuses a role that has only an MD5 password, and a host rule would admit it.
