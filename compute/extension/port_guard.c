@@ -28,6 +28,7 @@
 #define OWN_PASSWORD_FILE "flint_own_password"
 
 static bool port_is_reused;
+static char *url_branch;
 static char *expected_branch;
 static ClientAuthentication_hook_type next_authentication_hook;
 static role_password_hook_type next_password_hook;
@@ -60,7 +61,6 @@ choose_password(const char *role)
 static void
 check_login(Port *port, int status)
 {
-	const char *branch = GetConfigOption("flint.branch", false, false);
 	const char *named = port->cmdline_options ? strstr(port->cmdline_options, OPTION "=") : NULL;
 
 	if (next_authentication_hook)
@@ -69,7 +69,7 @@ check_login(Port *port, int status)
 		return;
 
 	/* With this SQLSTATE, libpq goes on to the URL's next host. */
-	if (named ? strncmp(named + strlen(OPTION "="), branch, strlen(branch)) != 0 : port_is_reused)
+	if (named ? strncmp(named + strlen(OPTION "="), url_branch, strlen(url_branch)) != 0 : port_is_reused)
 		ereport(FATAL,
 				errcode(ERRCODE_CANNOT_CONNECT_NOW),
 				errmsg("this URL may be that of a deleted endpoint, which had the same port"),
@@ -81,6 +81,8 @@ port_guard_install(void)
 {
 	DefineCustomBoolVariable("flint.port_is_reused", "Whether a login must name the branch.",
 							 NULL, &port_is_reused, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
+	DefineCustomStringVariable("flint.url_branch", "The id by which a login names the branch.",
+							   NULL, &url_branch, "", PGC_POSTMASTER, 0, NULL, NULL, NULL);
 	DefineCustomStringVariable(OPTION, "The id of the branch that this session was meant for.",
 							   NULL, &expected_branch, "", PGC_BACKEND, 0, NULL, NULL, NULL);
 	next_authentication_hook = ClientAuthentication_hook;

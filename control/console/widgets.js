@@ -259,3 +259,12 @@ export function select(props, options, chosen) {
     h("option", { key: value, value, selected: value === chosen }, label);
   return h("select", props, options.map(option));
 }
+
+/**
+ * @param {{protected: boolean, expires_at: string | null}} branch
+ * @returns {Content} Whether the branch is protected, or else when it expires
+ */
+export function lifetime(branch) {
+  if (branch.protected) return badge("good", "protected");
+  return branch.expires_at && badge("idle", `expires ${localTime(branch.expires_at).slice(0, 16)}`);
+}

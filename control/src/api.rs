@@ -188,7 +188,8 @@ pub struct Branch {
     pub parent: Option<BranchName>,
     /// The safekeepers that have its WAL. It has none until it gets a primary or a replica.
     pub safekeeper_group: Option<Name>,
-    /// The point at which the branch leaves its parent, or at which the tenant begins
+    /// The point at which the branch leaves its parent, to which it was restored, or at which the
+    /// tenant begins
     pub origin: Moment,
     /// The earliest point that can be asked for
     pub history_start: Moment,
@@ -202,6 +203,11 @@ pub struct Branch {
     /// Whether it is protected against deletion and reset
     #[serde(default)]
     pub protected: bool,
+    /// When it was last restored or reset. Its history from before that is in its backups.
+    pub restored_at: Option<DateTime<Utc>>,
+    /// Whether it is its parent's state from before a restore or a reset, and is deleted with it
+    #[serde(default)]
+    pub is_backup: bool,
     /// The Postgres settings of all the branch's endpoints
     #[schema(value_type = BTreeMap<String, String>)]
     pub settings: Settings,

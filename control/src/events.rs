@@ -34,6 +34,8 @@ pub enum EventKind {
     Source,
     /// A tenant has been deleted, undeleted or purged
     Deletion,
+    /// A branch has been restored or reset
+    Restore,
     /// An agent has stopped or begun to answer, or a node is drained
     Node,
 }

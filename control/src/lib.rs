@@ -14,6 +14,7 @@ pub mod logins;
 pub mod point;
 pub mod portable;
 pub mod ports;
+pub mod restores;
 pub mod size;
 mod time_zone;
 pub mod upstream;

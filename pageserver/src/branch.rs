@@ -217,6 +217,9 @@ impl Branch {
         if let Some(facts) = known.filter(|it| it.lsn == lsn) {
             return Ok(facts);
         }
+        if self.retention().has_only_points() {
+            return Ok(Facts { lsn, last_commit: Lsn::ZERO, slots: Default::default() });
+        }
         let is_whole =
             |(child, parent): (&Branch, &Branch)| parent.ingested() >= child.origin.start_lsn;
         if !self.has_ancestors.load(Relaxed)
@@ -312,7 +315,8 @@ impl Branch {
         let mut deadline = None;
         let mut state = self.state.lock();
         loop {
-            let lsn = lsn.max(state.retention.from);
+            let lsn =
+                if state.retention.has_only_points() { lsn } else { lsn.max(state.retention.from) };
             // The epoch is checked under the same lock as `ingested`. Otherwise a fenced primary
             // could be given its successor's pages.
             if epoch != 0 && epoch < state.epoch {
@@ -364,6 +368,9 @@ impl Branch {
     /// The size of all relations, once they have been added up.
     pub fn blocks(&self) -> Option<u64> {
         let state = self.state.lock();
+        if state.retention.has_only_points() {
+            return Some(0);
+        }
         Some((state.blocks_before? + state.blocks_added).max(0) as u64)
     }
 

@@ -230,7 +230,9 @@ impl Server {
         order.points.extend(self.branches.forks(branch));
         order.points.retain(|point| *point < order.from);
         Ok(block_in_place(|| {
-            branch.wait_for(order.from, 0)?;
+            if !order.has_only_points() {
+                branch.wait_for(order.from, 0)?;
+            }
             branch.take_over(0, &order)?;
             branch.tenant.wants_merging.store(true, Relaxed);
             branch.tenant.store.snapshot().map(drop).map_err(ReadError::from)

@@ -78,6 +78,16 @@ impl Epochs {
     pub fn end(&self) {
         self.note(u64::MAX);
     }
+
+    pub fn check_end(&self) -> Result<()> {
+        match self.current.load(SeqCst) {
+            u64::MAX => Err(Failure::said(
+                sqlstate::ADMIN_SHUTDOWN,
+                "the branch has been restored or deleted",
+            )),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Stands between one session and its client.
@@ -94,8 +104,9 @@ impl<'a> Fence<'a> {
     }
 
     pub fn check(&self) -> Result<()> {
+        self.epochs.check_end()?;
         let (own, current) = (self.epoch.load(SeqCst), self.epochs.current.load(SeqCst));
-        match (1..current).contains(&own) || current == u64::MAX {
+        match (1..current).contains(&own) {
             true => Err(Failure::said(sqlstate::ADMIN_SHUTDOWN, "the branch has a new primary")),
             false => Ok(()),
         }

@@ -58,6 +58,7 @@ pub async fn serve(
                 return Err(failure);
             }
             Err(failure) => {
+                branch.epochs.check_end()?;
                 fail_batch(client, &failure).await?;
                 continue;
             }

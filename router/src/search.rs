@@ -50,6 +50,7 @@ impl<'a> Search<'a> {
                 return Err(not_now(text));
             }
             let mut changes = self.branch.state.subscribe();
+            self.branch.epochs.check_end()?;
             let pause = std::mem::take(&mut self.pause);
             let (cause, pause) =
                 match self.branch.choose(self.who.reads, self.who.purpose != Purpose::Own) {

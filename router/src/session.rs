@@ -30,10 +30,19 @@ pub async fn serve(
     (mut startup, who): (Startup, Introduction),
 ) -> Result<()> {
     let is_pooled = who.purpose == Purpose::Trial;
-    let search = Search::new(router, branch, who.clone());
+    let branch = &mut branch.clone();
     // The box is freed after the login, so an idle client does not keep the room for it.
-    let (claim, mut link, Login { cancel_key: key, proof, .. }) =
-        Box::pin(log_in(search, branch, client, &startup, is_pooled)).await?;
+    let (claim, mut link, Login { cancel_key: key, proof, .. }) = loop {
+        let search = Search::new(router, branch, who.clone());
+        if let Some(done) = Box::pin(log_in(search, branch, client, &startup, is_pooled)).await? {
+            break done;
+        }
+        let heir = router.table.lock().find(&branch.state.borrow().route.key);
+        match heir {
+            Some(heir) => *branch = heir,
+            None => return branch.epochs.check_end(),
+        }
+    };
     if is_pooled {
         drop((claim, link));
         startup.add(PROOF, &proof);
@@ -56,17 +65,21 @@ pub async fn serve(
 }
 
 /// A pooled client also logs in to a server, so its password, its host rules and its settings are
-/// checked exactly as without a pool.
+/// checked exactly as without a pool. Returns `None` if the branch is restored or deleted while the
+/// client waits.
 async fn log_in(
     mut search: Search<'_>,
     branch: &Branch,
     client: &mut Peer,
     startup: &Startup,
     is_pooled: bool,
-) -> Result<(Claim, Link, Login)> {
+) -> Result<Option<(Claim, Link, Login)>> {
     let body = startup.body();
     loop {
-        let claim = search.next().await?;
+        let claim = match search.next().await {
+            Err(_) if branch.epochs.check_end().is_err() => return Ok(None),
+            claim => claim?,
+        };
         let server = claim.0.clone();
         let open = search.open(&server, startup.version, &body);
         let begin = async {
@@ -84,6 +97,6 @@ async fn log_in(
             wire::put(&mut link.peer.output, b'X', &[]);
             link.peer.close().await;
         }
-        return Ok((claim, link, login));
+        return Ok(Some((claim, link, login)));
     }
 }

@@ -113,13 +113,24 @@ impl Table {
         let Some(branch) = self.branches.get(&id) else { return false };
         let route = branch.state.borrow().route.clone();
         branch.epochs.end();
-        self.set(id, Route { primary: Primary::Stopped, replicas: Vec::new(), ..route.clone() });
-        self.ids.remove(&route.key);
+        self.update(id, Route { primary: Primary::Stopped, replicas: Vec::new(), ..route.clone() });
+        if self.ids.get(&route.key) == Some(&id) {
+            self.ids.remove(&route.key);
+        }
         self.branches.remove(&id).is_some()
     }
 
+    /// A restore gives a branch's key to another. The clients that came by that key must leave.
     fn set(&mut self, id: BranchId, route: Route) -> bool {
-        let mut has_changed = self.ids.insert(route.key.clone(), id).is_none();
+        if self.branches.get(&id).is_some_and(|it| it.state.borrow().route.key != route.key) {
+            self.remove(id);
+        }
+        let is_new = self.ids.insert(route.key.clone(), id) != Some(id);
+        self.update(id, route) || is_new
+    }
+
+    fn update(&mut self, id: BranchId, route: Route) -> bool {
+        let mut has_changed = false;
         let branch = self.branches.entry(id).or_insert_with(|| {
             Arc::new(Branch {
                 id,

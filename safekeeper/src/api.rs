@@ -15,7 +15,7 @@ use flint_proto::credential::{Claims, Grant};
 use flint_proto::push::APPEND_BYTES_MAX;
 use flint_proto::safekeeper_api::{
     BranchMove, BranchStatus, ComputePort, CreateBranch, Handover, Identity, KeptWal, Members,
-    NewEpoch, Offload, Refusals, StatusQuery, WalRange, WalUsage,
+    NewEpoch, Offload, Refusals, StatusQuery, WalRange, WalUrlSerials, WalUsage,
 };
 use flint_proto::{BranchId, TenantId};
 use flint_service::http::{Caller, Service};
@@ -109,6 +109,7 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
         .route("/v1/scrub", post(scrub))
         .route("/v1/stock-readers", get(stock_readers))
         .route("/v1/usage", get(usage))
+        .route("/v1/wal-url-serials", put(set_wal_url_serials))
         .route("/v1/refusals", put(refuse))
         .route("/v1/deleted-tenants", put(set_deleted_tenants))
         .route("/router/epochs", post(epochs))
@@ -218,6 +219,11 @@ async fn set_deleted_tenants(
 ) -> ApiResult<StatusCode> {
     member.deleted_tenants.replace(all).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn set_wal_url_serials(member: AppState, Json(serials): Json<WalUrlSerials>) -> StatusCode {
+    *member.wal_url_serials.lock() = serials;
+    StatusCode::NO_CONTENT
 }
 
 async fn new_epoch(member: AppState, Path(branch): Path<BranchId>, new: Query<NewEpoch>) -> Reply {

@@ -85,6 +85,7 @@ pub struct Member {
     pub feedback: FeedbackRegistry,
     pub standbys: Standbys,
     pub deleted_tenants: DeletedTenants,
+    pub wal_url_serials: parking_lot::Mutex<flint_proto::safekeeper_api::WalUrlSerials>,
     pub ports: ClientPorts,
     pub allowances: parking_lot::Mutex<Allowances>,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
@@ -177,6 +178,7 @@ impl Member {
             feedback: FeedbackRegistry::default(),
             standbys: Standbys::default(),
             deleted_tenants: DeletedTenants::open(dir)?,
+            wal_url_serials: Default::default(),
             ports,
             allowances: allowances.into(),
             incoming: Arc::new(Mutex::new(incoming)),

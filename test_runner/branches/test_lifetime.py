@@ -4,6 +4,7 @@ import subprocess
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
+from fixtures.restores import branches
 from fixtures.tokens import TokenUser
 from fixtures.wait import wait_until
 
@@ -11,10 +12,6 @@ ODD = "ünï/<b>'\"#%2F&+;=${x}/v1.2"
 NAMES = ["feature/login-fix", "release-1.2", "JIRA-123_Fix", "_x", "a@b", "a./b", "a/-b", "a]", ODD]
 NAMES += ["a..b", "a/../b", "/a", "a/", "a//b", ".a", "a/.b", "a.", "a.lock", "a.lock/b", "-a"]
 NAMES += ["a b", "a\nb", "a\x7f", "a~1", "a^", "a:b", "a?", "a*", "a[", "a\\b", "a@{1}"]
-
-
-def branches(cluster):
-    return {it["name"]: it for it in cluster.json("branch", "list")}
 
 
 def messages(cluster, branch):

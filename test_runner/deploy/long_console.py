@@ -199,9 +199,10 @@ def restore_a_dropped_table(console, cluster):
     before = primary.value("select date_trunc('second', now())") + timedelta(seconds=1)
     primary.sql(f"select pg_sleep_until('{before}')", "drop table orders")
 
-    console.allow_log("branches/rescue .* 409")
+    console.allow_log("branches/rescue%2Forders .* 409")
     console.click("Restore")
-    console.fill("Name of the new branch", "rescue")
+    console.choose("Restore into", "A new branch")
+    console.fill("Name of the new branch", "rescue/orders")
     field = console.find("input", "Time (Europe/Berlin)")
     set_time = "arguments[0].value = arguments[1]"
     console.script(set_time, field, "2001-01-01T12:00:00")
@@ -216,8 +217,33 @@ def restore_a_dropped_table(console, cluster):
     console.choose("Go back to", "An LSN")
     console.fill("LSN", lsn)
     console.submit("Restore")
-    assert Routed(console.copy("Writes")).value("select count(*) from orders") == 1000
+    assert primary.value("select count(*) from orders") == 1000
+    [backup] = [it["name"] for it in cluster.json("branch", "list") if it["is_backup"]]
+    console.click(backup)
+    console.await_text("expires", "main")
+    console.click("Undo the restore")
+    console.submit("Restore")
+    assert primary.value("select to_regclass('orders')") is None
     console.click("Close")
+    cluster.run("branch", "restore", "main", "--at", lsn)
+
+    console.open("tenants/default/branches/rescue%2Forders")
+    console.click("Reset to parent")
+    console.submit("Reset")
+    assert (
+        cluster.routed("--write", branch="rescue/orders").value("select count(*) from orders")
+        == 1000
+    )
+    console.click("Close")
+    console.click("Settings")
+    console.click("Change protection and expiry")
+    console.find("input", "Protect it against deletion and reset").click()
+    console.fill("Delete it with its endpoints after", "7d")
+    console.submit("Apply")
+    console.await_text("It is protected", "main")
+    console.await_text("It expires", "main")
+    assert not {"Reset to parent", "Delete branch"} & set(console.texts("main button"))
+    console.open("tenants/default/branches/main")
 
 
 def change_a_setting(console, cluster):
@@ -353,7 +379,7 @@ def test_a_token_sees_only_the_actions_that_it_allows(cluster, console):
     cluster.run("token", "create", "other", "--admin")
     viewing = {"Copy", "ci-1"}
     of_branch = viewing | {"Show", "Restore", "New branch", "Replicas", "New endpoint"}
-    of_branch |= {"Stop", "Delete"}
+    of_branch |= {"Stop", "Delete", "Reset to parent"}
 
     def buttons(place, last_text):
         console.open(place)

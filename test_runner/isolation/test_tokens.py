@@ -58,6 +58,8 @@ ROUTES = """
     PUT     ~/branches/{branch}/replicas                branch
     PUT     ~/branches/{branch}/password                branch
     POST    ~/branches/{branch}/rename                  branch
+    POST    ~/branches/{branch}/restore                 branch
+    POST    ~/branches/{branch}/reset                   branch
     POST    ~/branches/{branch}/upgrade                 branch
     POST    ~/branches/{branch}/roles                   branch
     POST    ~/branches/{branch}/databases               branch

@@ -130,6 +130,10 @@ impl Compute {
         if was_running && spec.role != Role::Primary {
             self.drain(RESTART_DRAIN).await?;
         }
+        // After a restore the endpoint has another branch, which counts its own epochs.
+        if self.status().is_none_or(|status| status.spec.branch != spec.branch) {
+            self.epochs = Epochs::default();
+        }
         self.set_starting(&spec, None);
         let clean = was_running && self.run.as_ref().is_some_and(Run::has_data_dir);
         let attempt = async {

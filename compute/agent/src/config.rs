@@ -82,6 +82,7 @@ pub fn fixed(
     set("flint.branch", &spec.branch);
     set("flint.has_parent", &spec.has_parent);
     set("flint.port_is_reused", &spec.port_is_reused);
+    set("flint.url_branch", &spec.url_branch.unwrap_or(spec.branch));
     set("cluster_name", &dir.file_name().unwrap_or_default().display());
     set("listen_addresses", &host.listen_sql);
     set("port", &spec.port);

@@ -2,7 +2,7 @@
 
 import { tenantLink } from "../address.js";
 import { call, list, path } from "../api.js";
-import { confirmFirst, field, openDialog } from "../dialog.js";
+import { checkbox, confirmFirst, field, openDialog } from "../dialog.js";
 import { h } from "../dom.js";
 import { duration, parseDuration } from "../format.js";
 
@@ -70,6 +70,26 @@ export function changeSuspension(branch) {
 }
 
 /** @param {any} branch */
+export function changeLifetime(branch) {
+  const hint = "Give a duration such as 7d or a time with its zone, or leave this empty for never.";
+  const before = branch.expires_at ?? "";
+  openDialog({
+    title: "Protection and expiry",
+    body: () => [
+      checkbox("Protect it against deletion and reset", "protects", branch.protected),
+      branch.parent &&
+        field("Delete it with its endpoints after", "expires", { value: before, hint }),
+    ],
+    submit: "Apply",
+    run: async ({ protects, expires = before }) => {
+      const expiry = expires === before ? {} : { expires: expires || null };
+      await change(branch, { protected: Boolean(protects), ...expiry });
+      return "The change is applied.";
+    },
+  });
+}
+
+/** @param {any} branch */
 export function deleteBranch({ tenant, name, replicas }) {
   const url = path`v1/tenants/${tenant}`;
   openDialog({
@@ -86,7 +106,10 @@ export function deleteBranch({ tenant, name, replicas }) {
     run: async (values) => {
       if (values.name !== name) throw new Error("that is not the branch's name");
       // The controller would refuse the branch for this, but only after its endpoints were gone.
-      const child = (await list(`${url}/branches`)).find((it) => it.parent === name);
+      const all = await list(`${url}/branches`);
+      if (all.some((it) => it.name === name && it.protected))
+        throw new Error(`branch "${name}" is protected`);
+      const child = all.find((it) => it.parent === name && !it.is_backup);
       if (child)
         throw new Error(
           `branch "${name}" has branches, such as "${child.name}"; delete them first`,

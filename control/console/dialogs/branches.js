@@ -1,4 +1,4 @@
-// Making a branch: from its parent's end, or from its history to restore what was lost.
+// Making a branch, and restoring or resetting one.
 
 import { branchLink } from "../address.js";
 import { call, path, refuseTakenName } from "../api.js";
@@ -33,23 +33,93 @@ export function newBranch(tenant, parent) {
   });
 }
 
+const IN_PLACE =
+  "Its sessions end, and its URLs, settings and endpoints stay. Its present state is kept as a backup branch.";
+
 /** @param {any} branch */
 export function restore(branch) {
   const [make, now] = [branchMaker(branch.tenant), localTime(Date.now())];
   const suggested = `${branch.name.slice(0, 44)}-restored-${now.slice(11).replaceAll(":", "")}`;
+  const inPlace = restorer(branch, "restore");
   openDialog({
     title: `Restore ${branch.name}`,
     body: (values) => [
+      choice("Restore into", "into", [
+        ["place", "This branch"],
+        ["new", "A new branch"],
+      ]),
       h(
         "p",
-        `This makes a new branch with the data as it was, and starts a primary on it. It does not change ${branch.name}.`,
+        values.into === "new"
+          ? `This makes a new branch with the data as it was, and starts a primary on it. It does not change ${branch.name}.`
+          : `This takes ${branch.name} back to the data as it was. ${IN_PLACE}`,
       ),
       pointFields(branch, values, now),
-      nameField("Name of the new branch", suggested),
+      values.into === "new" && nameField("Name of the new branch", suggested),
     ],
     submit: "Restore",
-    run: (values) => make(values.name, { from: branch.name, at: pointOf(values) }, true),
+    run: (values) =>
+      values.into === "new"
+        ? make(values.name, { from: branch.name, at: pointOf(values) }, true)
+        : inPlace({ at: pointOf(values) }),
   });
+}
+
+/** @param {any} branch */
+export function reset(branch) {
+  const inPlace = restorer(branch, "reset");
+  openDialog({
+    title: `Reset ${branch.name}?`,
+    body: () => h("p", `It gets all that ${branch.parent} has now. ${IN_PLACE}`),
+    submit: "Reset",
+    isDestructive: true,
+    run: () => inPlace({}),
+  });
+}
+
+/** @param {any} backup */
+export function undo({ tenant, name, parent }) {
+  const inPlace = restorer({ tenant, name: parent }, "restore");
+  openDialog({
+    title: `Restore ${parent} from this backup?`,
+    body: () => h("p", `${parent} gets all that ${name} has. ${IN_PLACE}`),
+    submit: "Restore",
+    isDestructive: true,
+    run: () => inPlace({ from: name }),
+  });
+}
+
+/**
+ * If the answer is lost, submitting the same form again does not restore the branch twice.
+ * @param {{tenant: string, name: string}} branch
+ * @param {"restore" | "reset"} action
+ * @returns {(request: object) => Promise<import("../dialog.js").Dialog>}
+ */
+function restorer({ tenant, name }, action) {
+  const ids = new Map();
+  return async (request) => {
+    const key = JSON.stringify(request);
+    if (!ids.has(key)) ids.set(key, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+    const url = path`v1/tenants/${tenant}/branches/${name}/${action}`;
+    const answer = await call("POST", url, { ...request, request_id: ids.get(key) });
+    const { origin, backup } = answer;
+    const disabled = answer.disabled_subscriptions.join(", ");
+    const link = backup && { href: branchLink(tenant, backup.name), onclick: closeDialog };
+    return {
+      title: `Branch ${name} is ${action === "reset" ? "reset" : "restored"}`,
+      body: () => [
+        h("p", "It has the data as of ", time(origin.time), ", at ", h("code", origin.lsn), "."),
+        link &&
+          h(
+            "p",
+            "Its earlier state is in ",
+            h("a", link, backup.name),
+            ", where you can undo this.",
+          ),
+        disabled && h("p.notice.warn", `These subscriptions are now disabled: ${disabled}.`),
+      ],
+    };
+  };
 }
 
 /**
@@ -59,8 +129,9 @@ export function restore(branch) {
  * @param {string} now
  * @returns {Content}
  */
-function pointFields({ history_start: start }, values, now) {
+function pointFields({ history_start: start, restored_at: restored }, values, now) {
   const hint = ["The history begins ", time(start.time), ", at ", h("code", start.lsn), "."];
+  if (restored) hint.push(" A time before its last restore needs the backup that has it.");
   return [
     choice("Go back to", "by", [
       ["time", "A time"],

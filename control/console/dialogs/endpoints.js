@@ -24,7 +24,7 @@ function urlOf({ tenant, name }) {
  */
 export async function startFirstPrimary({ tenant, name: branch }) {
   const endpoints = await list(path`v1/tenants/${tenant}/endpoints`);
-  const stem = `${branch.replace(/[^\w-]/g, "-").slice(0, 48)}-primary`;
+  const stem = `${branch.replace(/[^\w-]/g, "-").slice(0, 48)}-primary`.replace(/^[-_]+/, "");
   const isTaken = (name) =>
     endpoints.some((it) => it.name === name && (it.branch !== branch || it.role !== "primary"));
   let name = stem;

@@ -2,12 +2,12 @@
 
 import { branchLink, tenantLink } from "../address.js";
 import { path } from "../api.js";
-import { newBranch, restore } from "../dialogs/branches.js";
+import { newBranch, reset, restore, undo } from "../dialogs/branches.js";
 import { h } from "../dom.js";
 import { counted } from "../format.js";
 import { watch } from "../live.js";
 import { may } from "../session.js";
-import { button, card, facts, heading, loaded, table, tabs, time } from "../widgets.js";
+import { button, card, facts, heading, lifetime, loaded, table, tabs, time } from "../widgets.js";
 import { connectCard } from "./connect.js";
 import { endpointsCard } from "./endpoints.js";
 import { eventsCard } from "./events.js";
@@ -47,9 +47,14 @@ export function branchView(tenant, name, tab = "overview") {
     heading({
       title: name,
       trail: [...(may().seeFleet ? [["Fleet", "#/"]] : []), [tenant, tenantLink(tenant)]],
-      note: branch && origin(branch),
+      note: branch && [origin(branch), " ", lifetime(branch)],
       actions: branch &&
         may().change && [
+          branch.is_backup && button("Undo the restore", () => undo(branch)),
+          branch.parent &&
+            !branch.is_backup &&
+            !branch.protected &&
+            button("Reset to parent", () => reset(branch)),
           button("Restore", () => restore(branch)),
           button("New branch", () => newBranch(tenant, name), { class: "primary" }),
         ],
@@ -72,11 +77,12 @@ export function branchView(tenant, name, tab = "overview") {
  * @param {any} branch
  * @returns {Content}
  */
-function origin({ tenant, parent, origin }) {
+function origin({ tenant, parent, origin, restored_at: restored, is_backup: isBackup }) {
   const at = [time(origin.time), ", at ", h("code", origin.lsn)];
-  if (!parent) return ["The tenant's first branch, begun ", at];
+  if (!parent) return ["The tenant's first branch, ", restored ? "restored to " : "begun ", at];
   const from = may().seeTenant ? h("a", { href: branchLink(tenant, parent) }, parent) : parent;
-  return ["A branch of ", from, " as of ", at];
+  if (isBackup) return ["The state of ", from, " before a restore or a reset"];
+  return ["A branch of ", from, restored ? ", restored to " : " as of ", at];
 }
 
 /**

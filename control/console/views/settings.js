@@ -2,6 +2,7 @@
 
 import { path } from "../api.js";
 import {
+  changeLifetime,
   changeSetting,
   changeSuspension,
   deleteBranch,
@@ -18,7 +19,7 @@ import { h } from "../dom.js";
 import { duration } from "../format.js";
 import { watch } from "../live.js";
 import { may } from "../session.js";
-import { button, card, facts, loaded, table } from "../widgets.js";
+import { button, card, facts, loaded, table, time } from "../widgets.js";
 
 /** @typedef {import("../dom.js").Content} Content */
 
@@ -107,8 +108,18 @@ export function branchSettings(branch) {
           : "The branch is never suspended.",
       ),
     ),
+    card(
+      "Protection and expiry",
+      change && button("Change", () => changeLifetime(branch), { of: "protection and expiry" }),
+      h("p", `It is ${branch.protected ? "" : "not "}protected against deletion and reset.`),
+      h(
+        "p",
+        branch.expires_at ? ["It expires ", time(branch.expires_at), "."] : "It does not expire.",
+      ),
+    ),
     change &&
       branch.parent &&
+      !branch.protected &&
       card(
         "Delete this branch",
         button("Delete branch", () => deleteBranch(branch), { class: "danger" }),

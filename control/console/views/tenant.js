@@ -14,6 +14,7 @@ import {
   filterBox,
   filtered,
   heading,
+  lifetime,
   loaded,
   paged,
   table,
@@ -131,6 +132,7 @@ function branchTable(tenant, branches, endpoints, problems, usage) {
     usage && ["Size", sizeOf("logical_bytes"), "number"],
     usage && ["Stored", sizeOf("stored_bytes"), "number"],
     ["Begins at", (it) => time(it.origin.time), "quiet"],
+    branches.some(lifetime) && ["Lifetime", lifetime],
   ];
   const rows = inTreeOrder(filtered(branches));
   return paged(rows, (page) => table(page, columns, "No branch matches."));

@@ -9,6 +9,7 @@ use flint_control::api::{
 use flint_control::branch_name::BranchName;
 use flint_control::duration;
 use flint_control::logins::Password;
+use flint_control::restores::{RestoreBranch, RestoredBranch};
 use flint_proto::agent_api::Name;
 
 use crate::client::TenantApi;
@@ -19,6 +20,7 @@ Examples:
   flint branch create rescue --at '2026-01-31 14:30+01'
   flint endpoint start rescue-primary --branch rescue --primary
   flint branch create feature/login-fix --expires 7d
+  flint branch restore main --at '10m ago'
   flint branch set main -c timezone=Europe/Berlin
   flint branch set rescue --suspend-after 5m
   flint branch replicas main 1 --max 8 -c shared_buffers=1GB
@@ -59,6 +61,18 @@ pub enum Command {
         #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
         protected: Option<bool>,
     },
+    /// Take a branch back to a point; its URLs stay, and its state from before becomes a backup branch
+    Restore {
+        name: BranchName,
+        /// An LSN, a time with its zone, or one like "10m ago" [default with --from: its end]
+        #[arg(long, value_name = "LSN|TIME", required_unless_present = "from")]
+        at: Option<String>,
+        /// The branch whose history has the point, such as a backup [default: the branch itself]
+        #[arg(long, value_name = "BRANCH")]
+        from: Option<BranchName>,
+    },
+    /// Give a branch all that its parent has now; its URLs stay, and its state from before becomes a backup branch
+    Reset { name: BranchName },
     /// Give a branch another name; its URLs and its endpoints stay as they are
     Rename { old: BranchName, new: BranchName },
     /// Move a branch's WAL to another group of safekeepers, while it serves
@@ -143,6 +157,11 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
             let change = ChangeBranch { settings, suspend_after_seconds, expires, protected };
             output::quietly(&api.change_branch(&name, &change).await?)
         }
+        Command::Restore { name, at, from } => {
+            let request = RestoreBranch { from, at, request_id: None };
+            print_restored(&api.restore_branch(&name, &request).await?)
+        }
+        Command::Reset { name } => print_restored(&api.reset_branch(&name).await?),
         Command::Rename { old, new } => {
             output::quietly(&api.rename_branch(&old, &RenameBranch { to: new }).await?)
         }
@@ -167,6 +186,30 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
         Command::Diff(arguments) => diff::run(api, arguments).await,
         Command::Url(arguments) => logins::print_url(api, arguments).await,
     }
+}
+
+fn print_restored(restored: &RestoredBranch) -> anyhow::Result<()> {
+    let RestoredBranch { branch, backup, disabled_subscriptions } = restored;
+    let Branch { name, origin, .. } = branch;
+    output::progress(format!(
+        "branch \"{name}\" has the data as of {} ({})",
+        origin.lsn,
+        in_seconds(origin.time)
+    ));
+    if let Some(Branch { name, expires_at: Some(time), .. }) = backup {
+        output::progress(format!(
+            "its earlier state is in branch \"{name}\" until {}; to undo this, restore it --from that branch",
+            in_seconds(*time)
+        ));
+    }
+    for subscription in disabled_subscriptions {
+        output::progress(format!(
+            "{subscription} is disabled, because its slot on the publisher is past this point or is another branch's"
+        ));
+    }
+    output::show(restored, |_| {
+        print_table(&Vec::from_iter([branch].into_iter().chain(backup).cloned()))
+    })
 }
 
 pub fn list_holds(holds: &[Hold]) -> String {

@@ -15,6 +15,7 @@ use flint_control::api::{
 use flint_control::branch_name::BranchName;
 use flint_control::events::Event;
 use flint_control::logins::{BranchUrls, CreateDatabase, CreateRole, Login, Password, UrlQuery};
+use flint_control::restores::{RestoreBranch, RestoredBranch};
 use flint_control::usage::Usage;
 use flint_proto::TenantId;
 use flint_proto::agent_api::{Name, STOP_SECONDS_MAX};
@@ -202,6 +203,14 @@ impl TenantApi {
 
     pub fn rename_branch(&self, name: &BranchName, request: &RenameBranch) -> Call<Branch> {
         self.on_branch(Method::POST, name, "/rename").json(request).json_answer()
+    }
+
+    pub fn restore_branch(&self, name: &BranchName, to: &RestoreBranch) -> Call<RestoredBranch> {
+        self.on_branch(Method::POST, name, "/restore").json(to).json_answer()
+    }
+
+    pub fn reset_branch(&self, name: &BranchName) -> Call<RestoredBranch> {
+        self.on_branch(Method::POST, name, "/reset").json_answer()
     }
 
     pub fn delete_branch(&self, name: &BranchName, how: DeleteBranch) -> Call<()> {

@@ -126,7 +126,7 @@ fn nearest<'a>(name: &Name, endpoints: &'a [Endpoint]) -> Option<&'a Name> {
 fn print_url(endpoint: Endpoint) -> anyhow::Result<()> {
     for subscription in &endpoint.disabled_subscriptions {
         output::progress(format_args!(
-            "{subscription} is disabled on this branch, because its slot is the parent's"
+            "{subscription} is disabled on this branch, because its slot is the parent's or has moved on"
         ));
     }
     output::show(&endpoint, |it| {

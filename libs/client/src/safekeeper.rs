@@ -6,7 +6,7 @@ use bytes::Bytes;
 use flint_pg::Lsn;
 use flint_proto::safekeeper_api::{
     BranchMove, BranchStatus, CreateBranch, Handover, Identity, KeptWal, Members, NewEpoch,
-    Offload, Refusals, WalRange, WalUsage,
+    Offload, Refusals, WalRange, WalUrlSerials, WalUsage,
 };
 use flint_proto::{BranchId, TenantId};
 use reqwest::Method;
@@ -99,6 +99,10 @@ impl Safekeeper {
 
     pub fn set_deleted_tenants(&self, all: &BTreeSet<TenantId>) -> Call<()> {
         self.0.call(Method::PUT, "/v1/deleted-tenants").json(all)
+    }
+
+    pub fn set_wal_url_serials(&self, serials: &WalUrlSerials) -> Call<()> {
+        self.0.call(Method::PUT, "/v1/wal-url-serials").json(serials)
     }
 
     pub fn offload(&self, how: Offload) -> Call<()> {

@@ -112,6 +112,9 @@ pub struct ComputeSpec {
     /// Another branch has had this port, so a login must name the branch.
     #[serde(default)]
     pub port_is_reused: bool,
+    /// The id by which a login names the branch, if a restore has given the branch another since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url_branch: Option<BranchId>,
     /// Stock Postgres may replay the branch's WAL, and needs full-page writes.
     #[serde(default)]
     pub has_stock_readers: bool,

@@ -34,7 +34,7 @@ pub struct Claims {
     pub tenant: TenantId,
     pub branch: BranchId,
     pub grant: Grant,
-    /// In seconds since 1970, like `expires`.
+    /// In seconds since 1970, like `expires`. With [`Grant::Wal`] it is the serial number of the URL.
     pub issued: u64,
     /// From this time on the credential opens no connection. 0 means never.
     pub expires: u64,

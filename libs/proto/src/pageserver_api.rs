@@ -121,6 +121,12 @@ pub struct Retention {
 }
 
 impl Retention {
+    /// A branch that is deleted keeps only the points that others need, and not even its end. It
+    /// takes no more WAL.
+    pub fn has_only_points(&self) -> bool {
+        self.from == Lsn::MAX
+    }
+
     pub fn has(&self, lsn: Lsn) -> bool {
         lsn >= self.from || self.points.contains(&lsn)
     }

@@ -23,6 +23,7 @@ const RESERVED: [(&[&str], &str); 9] = [
             "flint.has_parent",
             "flint.follows_source",
             "flint.port_is_reused",
+            "flint.url_branch",
             "flint.epoch",
             "flint.epoch_start",
             "primary_conninfo",

@@ -72,6 +72,17 @@ impl BranchSettings {
         });
         self
     }
+
+    /// The same values for a branch from `lsn` whose WAL is another's, which had the settings
+    /// `theirs`. No `ALTER SYSTEM` in that WAL counts.
+    pub fn in_place_of(mut self, theirs: &BranchSettings, lsn: Lsn) -> BranchSettings {
+        for name in theirs.0.keys() {
+            let removed = BranchSetting { value: None, lsn, is_pending: false };
+            self.0.entry(name.clone()).or_insert(removed);
+        }
+        self.0.values_mut().for_each(|it| (it.lsn, it.is_pending) = (lsn, false));
+        self
+    }
 }
 
 #[cfg(test)]

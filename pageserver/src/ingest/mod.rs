@@ -88,7 +88,7 @@ impl Ingest {
             })),
         }
         let mut memory_wanted = None;
-        loop {
+        while !branch.retention().has_only_points() {
             let mut memory = branch.tenant.memory.lease();
             if let Some(bytes) = memory_wanted.take() {
                 memory.wait_for(bytes).await;

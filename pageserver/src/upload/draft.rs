@@ -186,6 +186,11 @@ impl<'a> Drafting<'a> {
             *bytes += inputs.iter().map(|it| it.bytes).sum::<u64>();
             *is_complete
         };
+        if retention.has_only_points() {
+            // Only an extent that has an end is trimmed.
+            let own = entry.extents.iter_mut().filter(|it| it.owner == self.tenant.id);
+            own.for_each(|extent| extent.until = extent.until.min(entry.end + 1));
+        }
         entry.extents.retain(|extent| plan::is_retained(extent, &retention));
         let is_sound = |it: &Extent| !self.tenant.store.files.damaged.lock().contains(&it.id);
 

@@ -145,6 +145,7 @@ async fn catch_up(member: &Member) -> Result<(), Stop> {
 
 impl Session<'_> {
     async fn run(mut self) -> Result<Infallible, Stop> {
+        self.check_branch()?;
         self.wire.out.message(b'R', |out| out.put_u32(0));
         for (name, value) in REPORTED {
             self.wire.out.parameter(name, value);

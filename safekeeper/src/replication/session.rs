@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use flint_client::ControllerAccess;
 use flint_proto::BranchId;
+use flint_proto::credential::Grant;
 
 use super::command::EPOCH;
 use super::login::Login;
@@ -46,6 +47,14 @@ pub fn withdrawn(member: &Member, branch: BranchId) -> Stop {
 
 impl Session<'_> {
     pub fn check_branch(&self) -> Result<(), Stop> {
+        if let Some(claims) = self.login.claims.filter(|it| it.grant == Grant::Wal)
+            && self.member.wal_url_serials.lock().get(&self.branch) > Some(&claims.issued)
+        {
+            let text = "the branch has been restored or deleted, so the WAL at this URL is no longer \
+                        its history; start again from a new base backup, with the URL that \
+                        `flint branch url --wal` prints now";
+            return Err(Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text.into()));
+        }
         match self.handle.is_withdrawn() {
             true => Err(withdrawn(self.member, self.branch)),
             false => Ok(()),

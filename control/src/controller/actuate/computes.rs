@@ -208,7 +208,7 @@ async fn start_query(fleet: &Fleet, row: &EndpointRow) -> ApiResult<StartQuery> 
     let epoch = fleet.storage.known_status(row.branch.id).await?.epoch;
     // The row may have been read before another primary started.
     let branch = fleet.store.branch_by_id(row.branch.id)?.ok_or_else(branch_is_gone)?;
-    let disable_subscriptions = branch.parent.is_some() && branch.epoch == 0;
+    let disable_subscriptions = branch.must_disable_subscriptions();
     Ok(StartQuery { epoch: Some(epoch), disable_subscriptions, ..StartQuery::default() })
 }
 
@@ -244,8 +244,7 @@ pub async fn run_and_record(
         fleet.store.update_settings(row.branch.id, |old| change.applied_to(old))?;
     }
     if let Err(error) = fleet.store.save_endpoint(row) {
-        let branch = fleet.store.branch_by_id(row.branch.id)?;
-        branch.filter(|it| it.tenant == row.tenant.name).ok_or_else(branch_is_gone)?;
+        fleet.store.current_branch(&row.branch)?;
         return Err(error.into());
     }
     fleet.retries.forget(&row.key());
@@ -277,7 +276,7 @@ pub async fn run_on_a_free_port(
         }
         // Another endpoint can have had the port since the list was read.
         row.port_is_reused = fleet.store.used_ports(port..=port)?.values().any(is_foreign);
-        row.port = port;
+        (row.port, row.url_branch) = (port, None);
         match run_and_record(fleet, row, change).await {
             Err(error) if error.code == PORT_TAKEN => failure = error,
             outcome => return outcome,

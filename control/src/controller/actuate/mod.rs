@@ -17,7 +17,7 @@ mod route_sources;
 pub mod routing;
 pub mod shares;
 pub mod stored_branches;
-mod succession;
+pub mod succession;
 pub mod warming;
 
 use std::collections::{HashMap, HashSet};

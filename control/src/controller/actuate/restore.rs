@@ -16,7 +16,6 @@ use futures_util::future::join_all;
 use super::locks::Lock;
 use super::{Fleet, computes};
 use crate::model::{BranchRow, WalHome};
-use crate::store::Window;
 
 const STATUS_WAIT: Duration = Duration::from_secs(5);
 
@@ -99,11 +98,15 @@ async fn restore(fleet: &Fleet, row: &BranchRow, accept_loss: bool) -> ApiResult
     }
 
     // The branch will have another history after `end`.
-    let mut children = store.branches(&row.tenant, Window::ALL)?;
+    let mut children = store.stored_branches(&row.tenant)?;
     children.retain(|it| it.base == Some(branch));
     let endpoints = store.endpoints_on(branch)?;
     let forks = children.iter().map(|it| ("branch", it.name.as_str(), it.origin.lsn));
-    let readers = endpoints.iter().filter_map(|it| Some(("endpoint", it.name.as_str(), it.at?)));
+    let readers = store.readers(&row.tenant)?;
+    let readers = readers
+        .iter()
+        .filter(|it| it.1 == branch)
+        .map(|(name, _, lsn)| ("endpoint", name.as_str(), *lsn));
     if let Some((kind, name, lsn)) = forks.chain(readers).find(|(.., lsn)| *lsn > end) {
         return Err(ApiError::conflict(format!(
             "{kind} \"{name}\" of tenant \"{}\" is at {lsn}, past the object store's {end}; delete it first",

@@ -117,7 +117,7 @@ async fn change_branch(
     }
     branches::set_settings(&api.fleet, &caller, &branch, settings).await?;
     if let Some(seconds) = suspend_after_seconds {
-        suspension::set_idle_time(&api.fleet, branch.id, seconds).await?;
+        suspension::set_idle_time(&api.fleet, &branch, seconds).await?;
     }
     if lifetime != (None, None) {
         branches::set_lifetime(&api.fleet, &caller, &branch, lifetime).await?;

@@ -10,6 +10,7 @@ mod events;
 mod extract;
 mod logins;
 mod registration;
+mod restores;
 mod router;
 mod routers;
 mod scope;

@@ -14,7 +14,9 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::extract::BODY_BYTES_MAX;
 use super::scope::{self, Routes};
-use super::{Api, admin, audit, branches, endpoints, events, logins, routers, tenants, usage};
+use super::{
+    Api, admin, audit, branches, endpoints, events, logins, restores, routers, tenants, usage,
+};
 
 /// The errors with which any route can answer.
 const ERRORS: [(&str, &str); 9] = [
@@ -45,6 +47,7 @@ fn all() -> (Router<Arc<Api>>, utoipa::openapi::OpenApi) {
         admin::routes,
         tenants::routes,
         branches::routes,
+        restores::routes,
         logins::routes,
         endpoints::routes,
         usage::routes,

@@ -27,6 +27,8 @@ pub fn branch(api: &Api, row: BranchRow) -> Branch {
         held_by: api.holds.on(&row),
         safekeeper_group: (row.stage == Stage::Awake)
             .then(|| api.fleet.layout().home(row.id).group),
+        is_backup: row.is_backup(),
+        restored_at: row.restored.map(|it| time_of(it.at)),
         name: row.name,
         id: row.id,
         parent: row.parent,
@@ -61,7 +63,8 @@ pub fn wal_url(fleet: &Fleet, access: &Access, branch: &BranchRow) -> String {
     let hosts = fleet.storage.replication_addresses(branch.id).join(",");
     let (tenant, grant) = (branch.tenant_id, Grant::Wal);
     // A stock standby has no way to get a new password, so this one does not expire.
-    let claims = Claims { tenant, branch: branch.id, grant, issued: 0, expires: 0 };
+    let claims =
+        Claims { tenant, branch: branch.id, grant, issued: branch.wal_url_serial(), expires: 0 };
     let password = fleet.storage_token.issue(claims).0;
     // Without the timeout, a frozen safekeeper would keep its client from trying the next.
     let mut wal = url(access, &branch.id.to_string(), &password, &hosts) + "?connect_timeout=10";
@@ -85,11 +88,12 @@ pub fn endpoint(
     row: &EndpointRow,
     seen: Option<Option<&ComputeStatus>>,
 ) -> ApiResult<Endpoint> {
-    let password = fleet.store.password(row.branch.id, row.password_lsn())?;
+    let (branch, lsn) = row.password_at();
+    let password = fleet.store.password(branch, lsn)?;
     let endpoint = without_url(fleet, access, row, seen);
     let mut url = format!("{}/postgres", url(access, SUPERUSER, &password, &endpoint.address));
     if row.port_is_reused {
-        url += &format!("?{}", branch_option(row.stored_branch()));
+        url += &format!("?{}", branch_option(row.url_branch.unwrap_or(row.stored_branch())));
     }
     Ok(Endpoint { url: Some(url), ..endpoint })
 }

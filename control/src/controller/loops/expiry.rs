@@ -1,4 +1,4 @@
-//! Deleting the branches that have expired.
+//! Deleting the branches that have expired, and the hidden ones that nothing needs.
 
 use std::collections::HashMap;
 use std::sync::Arc;

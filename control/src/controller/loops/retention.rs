@@ -18,9 +18,8 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use crate::actuate::Fleet;
-use crate::model::{ActiveTenant, BranchRow, EndpointRow, Stage};
+use crate::model::{ActiveTenant, BranchRow, EndpointRow, Presence, Stage};
 use crate::plan::retention::{self as plan, Evidence};
-use crate::store::Window;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A tenant has four rounds in each window, and at least one in this time.
@@ -133,7 +132,7 @@ impl Round<'_> {
         }
 
         // The branches are read first: a point that is recorded later is at or after their starts.
-        let (branches, readers) = (store.branches(name, Window::ALL)?, store.readers(name)?);
+        let (branches, readers) = (store.stored_branches(name)?, store.readers(name)?);
         // A tenant that has been deleted meanwhile would seem to have no readers.
         if store.tenant(name)?.is_none_or(|now| now.id != tenant.row.id) {
             return Ok(());
@@ -160,6 +159,9 @@ impl Round<'_> {
         let (window, lease) =
             plan::cutoffs(&tenant.row.policy, chrono::Utc::now().timestamp_micros());
         let pageservers = self.histories_of(branch);
+        if branch.presence == Presence::Deleted {
+            return Ok((self.last_start(branch, &pageservers).await?.unwrap_or(start), Vec::new()));
+        }
         let end = pageservers.iter().filter_map(|it| it.1).map(|it| it.ingested_lsn).max();
         // Without a later commit the start cannot move, and asking would open an idle tenant's store.
         let has_commits =
@@ -187,10 +189,28 @@ impl Round<'_> {
         })
     }
 
+    async fn last_start(
+        &self,
+        branch: &BranchRow,
+        pageservers: &[(Name, Option<&History>)],
+    ) -> ApiResult<Option<Position>> {
+        let storage = &self.fleet.storage;
+        if branch.start.lsn == Lsn::MAX {
+            return Ok(None);
+        }
+        let status = storage.known_status(branch.id).await?;
+        if plan::last_start(branch, status.end_lsn, pageservers).is_none() {
+            return Ok(None);
+        }
+        // A primary whose host was away when it was deleted may still run.
+        storage.fence(branch.id, status.epoch).await?;
+        Ok(plan::last_start(branch, storage.known_status(branch.id).await?.end_lsn, pageservers))
+    }
+
     fn publish(&self, tenant: &Name, branches: &[BranchRow], holds: Vec<(BranchId, Hold)>) {
         let mut by_branch = HashMap::<_, Vec<_>>::new();
         holds.into_iter().for_each(|(id, hold)| by_branch.entry(id).or_default().push(hold));
-        let held = branches.iter().filter_map(|it| {
+        let held = branches.iter().filter(|it| it.presence == Presence::Listed).filter_map(|it| {
             let held_by = by_branch.remove(&it.id)?.into_iter().take(HOLDS_SHOWN_MAX).collect();
             Some((it.id, HeldHistory { tenant: tenant.clone(), branch: it.name.clone(), held_by }))
         });

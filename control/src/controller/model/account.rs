@@ -61,4 +61,11 @@ impl Account {
         self.compute_seconds += deleted.compute_seconds;
         self.cpu_seconds += deleted.cpu_seconds;
     }
+
+    /// Also adds what storage still has of that branch.
+    pub fn absorb_with_storage(&mut self, deleted: &Account) {
+        self.absorb(deleted);
+        self.page_bytes += deleted.page_bytes;
+        self.wal_bytes += deleted.wal_bytes;
+    }
 }

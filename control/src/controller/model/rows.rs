@@ -15,6 +15,7 @@ use flint_service::{ApiError, Token};
 use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
+use super::line::{Presence, Replaced, Restored};
 use super::policy::Policy;
 use super::source::Source;
 
@@ -31,6 +32,15 @@ pub fn main_branch() -> BranchName {
 
 pub fn branch_is_gone() -> ApiError {
     ApiError::not_found("the branch has just been deleted")
+}
+
+/// The name of a row that is not [listed](Presence::Listed).
+pub fn hidden_name() -> BranchName {
+    format!("deleted/{}", BranchId::random()).parse().expect("a valid name")
+}
+
+pub fn new_route_key() -> String {
+    Token::random().expose()[..ROUTE_KEY_DIGITS].into()
 }
 
 #[derive(Clone)]
@@ -98,6 +108,9 @@ pub struct Writer {
     pub address: Option<String>,
     /// The last epoch that the controller itself began, to fence a primary, or 0.
     pub fence: u64,
+    /// A restore fences it. If that restore does not come about, the endpoint must start again.
+    #[serde(default)]
+    pub is_replaced: bool,
 }
 
 #[derive(derive_more::Debug, Clone)]
@@ -107,7 +120,7 @@ pub struct BranchRow {
     pub name: BranchName,
     pub id: BranchId,
     pub parent: Option<BranchName>,
-    /// The parent in storage: the nearest ancestor that was awake when the branch was made.
+    /// The parent in storage: the branch that had the state at `origin` when this one was made.
     pub base: Option<BranchId>,
     /// The point as the request that made the branch wrote it, by which a repetition is known.
     pub asked_at: Option<String>,
@@ -131,6 +144,11 @@ pub struct BranchRow {
     pub is_protected: bool,
     /// The stock primary that the branch follows. It then has no primary of its own.
     pub source: Option<Source>,
+    /// The id that the branch had before its first restore.
+    pub line: BranchId,
+    pub restored: Option<Restored>,
+    pub replaced: Option<Replaced>,
+    pub presence: Presence,
 }
 
 impl BranchRow {
@@ -152,12 +170,16 @@ impl BranchRow {
             stock_reader_seen: None,
             settings: BranchSettings::default(),
             own_password: None,
-            route_key: Token::random().expose()[..ROUTE_KEY_DIGITS].into(),
+            route_key: new_route_key(),
             suspend_after_seconds: None,
             writer: None,
             expires_at: None,
             is_protected: false,
             source: None,
+            line: id,
+            restored: None,
+            replaced: None,
+            presence: Presence::Listed,
         }
     }
 
@@ -175,6 +197,33 @@ impl BranchRow {
         let words = name.split(|it: char| !it.is_ascii_alphanumeric()).filter(|it| !it.is_empty());
         let (words, id) = (Vec::from_iter(words).join("-"), self.id.to_string());
         format!("{words:.*}-{id:.4}", STEM_BYTES_MAX - 5).trim_start_matches('-').into()
+    }
+
+    /// Whether this is a backup that goes with its parent, and has the expiry that Flint gave it.
+    pub fn is_backup(&self) -> bool {
+        self.replaced.is_some_and(|it| !it.is_kept)
+    }
+
+    /// Makes a backup a branch like any other.
+    pub fn kept(self) -> BranchRow {
+        let expires_at = self.expires_at.filter(|_| !self.is_backup());
+        let replaced = self.replaced.map(|it| Replaced { is_kept: true, ..it });
+        BranchRow { expires_at, replaced, ..self }
+    }
+
+    /// The URL of the WAL has this number, and one with a lower number is refused.
+    pub fn wal_url_serial(&self) -> u64 {
+        match self.presence {
+            Presence::Deleted => u64::MAX,
+            _ => self.replaced.map_or(0, |it| it.fence + 1),
+        }
+    }
+
+    /// Whether no primary has run since the branch was made, restored or replaced. The publishers'
+    /// slots are then another branch's, or ahead of this one.
+    pub fn must_disable_subscriptions(&self) -> bool {
+        self.base.is_some() && self.epoch == 0
+            || self.replaced.is_some_and(|it| self.epoch <= it.fence)
     }
 
     pub fn branch_point(&self) -> Option<BranchPoint> {
@@ -219,8 +268,13 @@ pub struct EndpointRow {
     pub delayed_from: Option<Lsn>,
     /// An old URL with this port may be meant for other data, so the new URL names the branch.
     pub port_is_reused: bool,
-    /// If this is [`OwnPassword::stored_at`], the replica never again shows an earlier state.
+    /// If this is [`OwnPassword::stored_at`], the replica never again shows an earlier state. A
+    /// reader with `stored_in` has it if it goes by the password in that branch's catalog.
     pub password_seen: Option<Lsn>,
+    /// The branch in storage that has a reader's LSN, if that is from before a restore.
+    pub stored_in: Option<BranchId>,
+    /// The id that the URL names on a reused port, if that is from before a restore.
+    pub url_branch: Option<BranchId>,
 }
 
 impl EndpointRow {
@@ -242,6 +296,8 @@ impl EndpointRow {
             delayed_from: None,
             port_is_reused: false,
             password_seen: None,
+            stored_in: None,
+            url_branch: None,
         }
     }
 
@@ -254,13 +310,15 @@ impl EndpointRow {
     }
 
     pub fn is_writer(&self) -> bool {
-        (self.branch.writer.as_ref())
-            .is_some_and(|it| (&it.agent, &it.endpoint) == (&self.agent, &self.name))
+        (self.branch.writer.as_ref()).is_some_and(|it| {
+            (&it.agent, &it.endpoint) == (&self.agent, &self.name) && !it.is_replaced
+        })
     }
 
     /// Whether the compute is a replica that reads from before its branch's history.
     pub fn has_lapsed(&self, compute: &ComputeStatus) -> bool {
-        compute.reads_at().is_some_and(|lsn| lsn < self.branch.start.lsn)
+        compute.spec.branch == self.branch.id
+            && compute.reads_at().is_some_and(|lsn| lsn < self.branch.start.lsn)
     }
 
     /// `None` for a reader, which shows other data than the rest of its branch.
@@ -270,13 +328,16 @@ impl EndpointRow {
 
     /// The branch in storage from which the endpoint reads.
     pub fn stored_branch(&self) -> BranchId {
-        self.at.map_or(self.branch.id, |lsn| self.branch.stored_at(lsn))
+        self.stored_in.unwrap_or(self.at.map_or(self.branch.id, |lsn| self.branch.stored_at(lsn)))
     }
 
     /// The hash that logins are checked against, while the endpoint could see an inherited password
     /// if it had this role.
     pub fn own_password_as(&self, role: Role) -> Option<&String> {
         let own = self.branch.own_password.as_ref()?;
+        if self.stored_in.is_some() {
+            return self.password_seen.is_none().then_some(&own.verifier);
+        }
         let is_in_catalog = own.stored_at.is_some_and(|stored| match role {
             Role::Primary => true,
             Role::Replica => self.password_seen == Some(stored),
@@ -285,9 +346,10 @@ impl EndpointRow {
         (!is_in_catalog).then_some(&own.verifier)
     }
 
-    /// The LSN as of which the endpoint has the branch's password, or `None` if it has the newest.
-    pub fn password_lsn(&self) -> Option<Lsn> {
-        self.at.filter(|_| self.own_password_as(self.role).is_none())
+    /// The branch whose password the endpoint has, and as of which LSN unless it has the newest.
+    pub fn password_at(&self) -> (BranchId, Option<Lsn>) {
+        let lsn = self.at.filter(|_| self.own_password_as(self.role).is_none());
+        (lsn.and(self.stored_in).unwrap_or(self.branch.id), lsn)
     }
 
     pub fn spec(&self, layout: &Layout) -> ComputeSpec {
@@ -304,6 +366,7 @@ impl EndpointRow {
             storage: layout.storage(tenant.id, self.stored_branch()),
             has_parent: branch.parent.is_some(),
             port_is_reused: self.port_is_reused,
+            url_branch: self.url_branch,
             has_stock_readers: *role != Role::Reader && branch.stock_reader_seen.is_some(),
             follows_source: *role == Role::Replica && branch.source.is_some(),
             delayed_from: self.delayed_from.filter(|_| *role == Role::Replica),

@@ -18,7 +18,7 @@ use super::{endpoints, points, quotas, suspension};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, computes, rollout};
 use crate::model::settings::in_lower_case;
-use crate::model::{Access, BranchRow, OwnPassword, Stage, forbidden, main_branch};
+use crate::model::{Access, BranchRow, OwnPassword, Stage, forbidden, hidden_name, main_branch};
 
 /// A new expiry and a new protection, either of which may be left out.
 pub type Lifetime = (Option<Option<DateTime<Utc>>>, Option<bool>);
@@ -52,23 +52,34 @@ pub async fn create(
     }
     quotas::check_new_branch(fleet, access, tenant)?;
     let _pin = fleet.pins.pin(tenant, access)?;
-    let parent = computes::with_latest_settings(fleet, store.find_branch(tenant, &from)?).await?;
-    let origin = points::resolve(&fleet.storage, &parent, at.as_deref()).await?;
+    let (row, password) = fork(fleet, store.find_branch(tenant, &from)?, at.as_deref()).await?;
+    let row = BranchRow { name: name.clone(), parent: Some(from), asked_at: at, expires_at, ..row };
+    store.add_branch(&row, &password)?;
+    tracing::info!("created branch {name} ({}) of tenant {tenant} at {}", row.id, row.origin.lsn);
+    Ok((row, true))
+}
+
+/// The row of a new branch from that point, which has no name yet, and its password.
+pub async fn fork(
+    fleet: &Fleet,
+    parent: BranchRow,
+    at: Option<&str>,
+) -> ApiResult<(BranchRow, String)> {
+    let parent = computes::with_latest_settings(fleet, parent).await?;
+    let (holder, origin) = points::locate(fleet, &parent, at).await?;
     let password = Token::random().expose();
     let row = BranchRow {
-        name: name.clone(),
-        parent: Some(from),
-        base: Some(parent.stored_at(origin.lsn)),
-        asked_at: at,
+        name: hidden_name(),
+        base: Some(holder.stored_at(origin.lsn)),
         stage: Stage::Dormant,
-        settings: parent.settings.rebased(origin.lsn),
+        settings: match holder.id == parent.id {
+            true => parent.settings.rebased(origin.lsn),
+            false => parent.settings.in_place_of(&holder.settings, origin.lsn),
+        },
         own_password: Some(block_in_place(|| OwnPassword::new(&password))),
-        expires_at,
-        ..BranchRow::root(&store.find_tenant(tenant)?, BranchId::random(), origin)
+        ..BranchRow::root(&fleet.store.find_tenant(&parent.tenant)?, BranchId::random(), origin)
     };
-    store.add_branch(&row, &password)?;
-    tracing::info!("created branch {name} ({}) of tenant {tenant} at {}", row.id, origin.lsn);
-    Ok((row, true))
+    Ok((row, password))
 }
 
 /// The branch keeps its URLs, and its endpoints keep their names.
@@ -91,6 +102,8 @@ pub async fn rename(
     if fleet.store.branch(tenant, &to)?.is_some() {
         return Err(ApiError::conflict(format!("branch \"{to}\" exists already")));
     }
+    let old = old.kept();
+    fleet.store.save_lifetime(&old)?;
     fleet.store.rename_branch(&old, &to)?;
     let message = format!("Branch \"{name}\" was renamed to \"{to}\", on request.");
     let row = BranchRow { name: to, ..old };
@@ -104,6 +117,9 @@ pub fn with_lifetime(
     mut row: BranchRow,
     (expires_at, protected): Lifetime,
 ) -> ApiResult<BranchRow> {
+    if expires_at.is_some() || protected == Some(true) {
+        row = row.kept();
+    }
     if row.is_protected && protected == Some(false) {
         if access.branches.is_some() {
             return Err(forbidden("a token for some branches cannot lift a branch's protection"));
@@ -181,5 +197,7 @@ pub async fn set_settings(
             fleet.store.update_settings(branch.id, |old| change.applied_to(old))?;
         }
     }
+    // A restore in between would have left the change with the backup.
+    fleet.store.current_branch(branch)?;
     rollout::now(fleet, branch.id).await
 }

@@ -13,7 +13,7 @@ use flint_service::{ApiError, ApiResult};
 use super::endpoints::{self, Owner};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, stored_branches};
-use crate::model::{Access, BranchRow, Stage, forbidden};
+use crate::model::{Access, BranchRow, Presence, Stage, forbidden};
 use crate::store::Window;
 
 const NAMES_SHOWN_MAX: usize = 5;
@@ -29,6 +29,12 @@ fn is_in_the_way<'a>(
     ))
 }
 
+fn refuse_endpoints(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
+    let rows = fleet.store.endpoints_on(branch.id)?;
+    let names = rows.iter().map(|it| it.name.as_str());
+    if rows.is_empty() { Ok(()) } else { Err(is_in_the_way(branch, "endpoints", names)) }
+}
+
 /// The branch and all those below it, each after its parent.
 fn family(fleet: &Fleet, branch: BranchRow) -> anyhow::Result<Vec<BranchRow>> {
     let mut others = fleet.store.branches(&branch.tenant, Window::ALL)?;
@@ -40,7 +46,7 @@ fn family(fleet: &Fleet, branch: BranchRow) -> anyhow::Result<Vec<BranchRow>> {
     Ok(family)
 }
 
-/// If storage is away, the data is removed when storage is back.
+/// A branch's backups go with it. If storage is away, the data is removed when storage is back.
 pub async fn delete(
     fleet: &Fleet,
     access: &Access,
@@ -53,6 +59,7 @@ pub async fn delete(
     if branch.parent.is_none() {
         return Err(ApiError::conflict(format!("branch \"{name}\" goes only with its tenant")));
     }
+    let below = Vec::from_iter(below.iter().filter(|it| !it.is_backup()));
     if !below.iter().all(|it| access.has_branch(&it.name)) {
         return Err(forbidden(format!(
             "branch \"{name}\" has branches that this token is not for"
@@ -66,6 +73,9 @@ pub async fn delete(
     if !cascade && !below.is_empty() {
         return Err(is_in_the_way(branch, "branches", below.iter().map(|it| it.name.as_str())));
     }
+    for branch in family.iter().filter(|_| !cascade) {
+        refuse_endpoints(fleet, branch)?;
+    }
     remove(fleet, &family, cascade, "on request").await
 }
 
@@ -74,9 +84,12 @@ pub async fn expire(fleet: &Fleet, seen: &BranchRow) -> ApiResult<()> {
     let Some(_lock) = fleet.locks.try_lock(Lock::Tenant(seen.tenant.clone())) else {
         return Ok(());
     };
-    match fleet.store.expired_branches(Utc::now())?.into_iter().find(|it| it.id == seen.id) {
-        Some(branch) => remove(fleet, &[branch], true, "because it had expired").await,
-        None => Ok(()),
+    let due = fleet.store.expired_branches(Utc::now())?.into_iter().find(|it| it.id == seen.id);
+    match due.map(|branch| family(fleet, branch)).transpose()? {
+        Some(family) if family[1..].iter().all(BranchRow::is_backup) => {
+            remove(fleet, &family, true, "because it had expired").await
+        }
+        _ => Ok(()),
     }
 }
 
@@ -99,13 +112,17 @@ async fn remove(
             fleet.meter.refresh().await;
         }
         if !fleet.store.remove_branch(branch)? {
-            let rows = fleet.store.endpoints_on(branch.id)?;
-            return Err(is_in_the_way(branch, "endpoints", rows.iter().map(|it| it.name.as_str())));
+            return Err(ApiError::conflict(format!(
+                "branch \"{}\" has just got an endpoint",
+                branch.name
+            )));
         }
         let BranchRow { name, id, tenant, .. } = branch;
         tracing::info!("deleted branch {name} ({id}) of tenant {tenant}");
         let message = format!("Branch \"{name}\" was deleted, {cause}.");
-        fleet.record_event(branch, EventKind::Branch, &message);
+        if branch.presence == Presence::Listed {
+            fleet.record_event(branch, EventKind::Branch, &message);
+        }
     }
     Ok(stored_branches::purge_discarded(fleet).await?)
 }

@@ -9,6 +9,7 @@ use flint_control::api::{Drain, StartEndpoint};
 use flint_control::branch_name::BranchName;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{APPLY_DELAY, ComputeKey, Name, Role, StartOutcome, StopQuery};
+use flint_proto::pageserver_api::Position;
 use flint_proto::settings::SettingChanges;
 use flint_service::{ApiError, ApiResult};
 
@@ -71,7 +72,7 @@ pub async fn start(
         request.warm_from.clone().map(|endpoint| ComputeKey { endpoint, ..key.clone() });
     let warm_from =
         warm_from.map(|other| access.endpoint(store.find_endpoint(&other)?)).transpose()?;
-    let for_branch = apply(storage, &mut row, request).await?;
+    let for_branch = apply(fleet, &mut row, request).await?;
     quotas::check_settings(fleet, access, &key.tenant, &for_branch)?;
     row.managed = matches!(owner, Owner::Controller);
     // An endpoint that is recorded as stopped can still be running, and be behind.
@@ -83,6 +84,10 @@ pub async fn start(
     }
 
     let primary_lock = lock_if_primary(fleet, &row).await?;
+    if row.role == Role::Primary && row.branch.is_backup() {
+        // What is written here must not expire.
+        store.save_lifetime(&row.branch.clone().kept())?;
+    }
     if row.role != Role::Reader {
         stored_branches::wake(fleet, &row.branch).await?;
     }
@@ -122,7 +127,7 @@ async fn new_row(
 
 /// Changes the row as the request says, and returns the settings that are for the branch.
 async fn apply(
-    storage: &Storage,
+    fleet: &Fleet,
     row: &mut EndpointRow,
     request: StartEndpoint,
 ) -> ApiResult<SettingChanges> {
@@ -145,16 +150,21 @@ async fn apply(
         };
     }
     settings::check_size(&row.settings)?;
-    row.at = match (row.role, request.at.as_deref(), row.at) {
-        (Role::Reader, None, Some(lsn)) => Some(lsn),
-        (Role::Reader, at, _) => Some(points::resolve(storage, &row.branch, at).await?.lsn),
-        (_, None, _) => None,
+    match (row.role, request.at.as_deref(), row.at) {
+        (Role::Reader, None, Some(_)) => {}
+        (Role::Reader, at, _) => {
+            let (holder, Position { lsn, .. }) = points::locate(fleet, &row.branch, at).await?;
+            let stored_in = (holder.id != row.branch.id).then(|| holder.stored_at(lsn));
+            (row.at, row.stored_in, row.password_seen) = (Some(lsn), stored_in, None);
+        }
+        (_, None, None) => {}
+        (_, None, Some(_)) => (row.at, row.stored_in, row.password_seen) = (None, None, None),
         (_, Some(_), _) => return Err(ApiError::bad_request("only a reader stays at one point")),
-    };
+    }
     if !is_delayed(row) {
         row.delayed_from = None;
     } else if !was_delayed {
-        row.delayed_from = Some(points::resolve(storage, &row.branch, None).await?.lsn);
+        row.delayed_from = Some(points::locate(fleet, &row.branch, None).await?.1.lsn);
     }
     (row.should_run, row.is_suspended, row.stop_cause) = (true, false, None);
     Ok(for_branch)
@@ -231,6 +241,7 @@ pub async fn lock_if_primary<'a>(
     }
     following::refuse_if_following(&row.branch, "have a primary")?;
     let lock = fleet.locks.lock(Lock::Primary(row.branch.id)).await?;
+    fleet.store.current_branch(&row.branch)?;
     let mut all = fleet.store.endpoints_on(row.branch.id)?.into_iter();
     match all
         .find(|it| it.role == Role::Primary && (it.should_run || it.is_suspended))

@@ -52,8 +52,9 @@ impl Export {
     /// The caller pinned the tenant before it read the branch.
     pub async fn begin(fleet: &Fleet, row: BranchRow, at: Option<&str>) -> ApiResult<Export> {
         let row = computes::with_latest_settings(fleet, row).await?;
-        let query = ExportQuery { lsn: points::resolve(&fleet.storage, &row, at).await?.lsn };
-        let ids @ (_, branch) = (row.tenant_id, row.stored_at(query.lsn));
+        let (holder, position) = points::locate(fleet, &row, at).await?;
+        let query = ExportQuery { lsn: position.lsn };
+        let ids @ (_, branch) = (row.tenant_id, holder.stored_at(query.lsn));
 
         let server = fleet.storage.ready_pageserver(row.tenant_id).await?;
         let relay = |error| match error {

@@ -1,6 +1,7 @@
 //! Making Postgres roles and databases, and changing passwords. Only a hash leaves the controller.
 
 use flint_control::logins::{CreateDatabase, CreateRole, Password};
+use flint_pg::Lsn;
 use flint_proto::agent_api::{Creation, SetPassword};
 use flint_service::{ApiError, ApiResult, Token};
 
@@ -42,6 +43,17 @@ pub fn password(fleet: &Fleet, branch: &BranchRow, role: &str) -> ApiResult<Opti
     }
 }
 
+/// Call this once the catalog has the password.
+async fn record_password(
+    fleet: &Fleet,
+    branch: &BranchRow,
+    role: &str,
+    password: &str,
+) -> anyhow::Result<()> {
+    let end = fleet.storage.known_status(branch.id).await.map_or(Lsn::MAX, |it| it.end_lsn);
+    fleet.store.set_role_password(branch.id, role, password, end)
+}
+
 /// If the controller dies half way, repeating the call mends the URLs.
 pub async fn set_password(
     fleet: &Fleet,
@@ -70,7 +82,7 @@ pub async fn set_password(
             tracing::info!("{error}");
         }
     } else {
-        fleet.store.set_role_password(branch.id, &role, &password)?;
+        record_password(fleet, branch, &role, &password).await?;
     }
     Ok(Password { role: Some(role), password: Some(password) })
 }
@@ -87,7 +99,7 @@ pub async fn create_role(
         return Err(ApiError::bad_request(format!("Postgres reserves the role name \"{name}\"")));
     }
     let password = chosen.clone().unwrap_or_else(|| Token::random().expose());
-    let record = || fleet.store.set_role_password(branch.id, &name, &password);
+    let record = record_password(fleet, branch, &name, &password);
     let is_new = create(fleet, branch, &Creation::Role(hashed(&name, &password)?), record).await?;
     if is_new && name == SUPERUSER || !is_new && chosen.is_some() {
         set_password(
@@ -109,20 +121,22 @@ pub async fn create_database(
 ) -> ApiResult<bool> {
     let (name, owner) = (request.name, request.owner.unwrap_or(SUPERUSER.into()));
     check_text("database", &name).and(check_text("role", &owner))?;
-    create(fleet, branch, &Creation::Database { name, owner }, || Ok(())).await
+    create(fleet, branch, &Creation::Database { name, owner }, async { Ok(()) }).await
 }
 
-/// `record` is called under the lock, if the order has made something.
+/// `record` runs under the lock, if the order has made something.
 async fn create(
     fleet: &Fleet,
     branch: &BranchRow,
     order: &Creation,
-    record: impl FnOnce() -> anyhow::Result<()>,
+    record: impl Future<Output = anyhow::Result<()>>,
 ) -> ApiResult<bool> {
     let _awake = suspension::keep_awake(fleet, branch).await?;
     let _lock = fleet.locks.lock(Lock::Password(branch.id)).await?;
     let primary = primary(fleet, branch)?;
     let is_new = fleet.agents.order(&primary.agent, |it| it.create(&primary.key(), order)).await?;
-    is_new.then(record).transpose()?;
+    if is_new {
+        record.await?;
+    }
     Ok(is_new)
 }

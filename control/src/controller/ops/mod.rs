@@ -16,6 +16,7 @@ mod points;
 pub mod promotion;
 mod quotas;
 pub mod replicas;
+pub mod restores;
 pub mod suspension;
 pub mod tenant_deletion;
 pub mod tenants;

@@ -8,19 +8,41 @@ use flint_pg::Lsn;
 use flint_proto::pageserver_api::Position;
 use flint_service::{ApiError, ApiResult};
 
+use crate::actuate::Fleet;
 use crate::clients::Storage;
 use crate::model::{BranchRow, Stage};
+use crate::plan::lines;
 
 /// A primary can name an LSN that has yet to reach the quorum.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 const CLOCK_SKEW_MAX: TimeDelta = TimeDelta::seconds(5);
 
+/// Finds a point of the branch, and the row that has it: the branch's own, or that of a backup.
 /// The default is the branch's end. The caller pinned the tenant before it read the branch.
-pub async fn resolve(
-    storage: &Storage,
+pub async fn locate(
+    fleet: &Fleet,
     branch: &BranchRow,
     at: Option<&str>,
-) -> ApiResult<Position> {
+) -> ApiResult<(BranchRow, Position)> {
+    let mut holder = branch.clone();
+    if let Some((text, restored)) = at.zip(branch.restored.as_ref()) {
+        let point = Point::parse(text, Utc::now()).map_err(ApiError::bad_request)?;
+        let all = fleet.store.stored_branches(&branch.tenant)?;
+        holder = lines::holder(branch, &all, point).cloned().ok_or_else(|| {
+            let message = format!(
+                "{point} is outside branch \"{}\": the branch was restored at {}, and no backup has \
+                 that point any more",
+                branch.name,
+                Point::Time(time_of(restored.at))
+            );
+            ApiError::conflict(message).with_code("outside_history")
+        })?;
+    }
+    let position = resolve(&fleet.storage, &holder, at).await?;
+    Ok((holder, position))
+}
+
+async fn resolve(storage: &Storage, branch: &BranchRow, at: Option<&str>) -> ApiResult<Position> {
     let (now, start) = (Utc::now(), branch.start);
     let point =
         at.map(|text| Point::parse(text, now)).transpose().map_err(ApiError::bad_request)?;

@@ -22,6 +22,7 @@ fn refuse<T>(tenant: &Name, limit: u32, kind: &str) -> ApiResult<T> {
     )))
 }
 
+/// Deleted branches count for as long as others have their pages, which bounds how deep a read goes.
 /// The caller holds the tenant's lock until the branch is recorded.
 pub fn check_new_branch(fleet: &Fleet, access: &Access, tenant: &Name) -> ApiResult<()> {
     let limit = fleet.store.find_tenant(tenant)?.policy.limits.branches.unwrap_or(BRANCHES_DEFAULT);
@@ -80,7 +81,8 @@ pub fn check_settings(
 }
 
 pub fn check_new_password(fleet: &Fleet, access: &Access, branch: &BranchRow) -> ApiResult<()> {
-    let readers = fleet.store.endpoints_on(branch.id)?.into_iter().filter_map(|row| row.at);
+    let readers = fleet.store.readers(&branch.tenant)?.into_iter();
+    let readers = readers.filter(|(_, id, _)| *id == branch.id).map(|(.., lsn)| lsn);
     let kept = fleet.store.prune_passwords(branch.id, readers.fold(branch.start.lsn, Ord::min))?;
     match access.is_admin() || kept < PASSWORDS_MAX {
         true => Ok(()),

@@ -14,7 +14,7 @@ use super::{quotas, suspension};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, routing};
 use crate::model::settings::in_lower_case;
-use crate::model::{Access, BranchRow, EndpointRow, branch_is_gone};
+use crate::model::{Access, BranchRow, EndpointRow};
 use crate::plan::placement::{Step, next_step};
 
 const COUNT_MAX: u32 = 64;
@@ -42,7 +42,7 @@ pub async fn set(
     let wanted = Replicas { settings: in_lower_case(wanted.settings).collect(), ..wanted };
     refuse_reserved(&wanted.settings).map_err(ApiError::bad_request)?;
     let _lock = fleet.locks.lock(Lock::Replicas(branch.id)).await?;
-    let old = fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?.replicas;
+    let old = fleet.store.current_branch(branch)?.replicas;
     let more = wanted.most().saturating_sub(old.as_ref().map_or(0, Replicas::most));
     let _room = quotas::reserve_endpoints(fleet, access, &branch.tenant, more)?;
     // With a number of zero on record, the loop removes what a failure or a crash leaves.
@@ -65,7 +65,7 @@ pub async fn reach(
 ) -> ApiResult<()> {
     loop {
         // Replicas are started by the name of their branch, which can change.
-        let branch = &fleet.store.branch_by_id(branch.id)?.ok_or_else(branch_is_gone)?;
+        let branch = &fleet.store.current_branch(branch)?;
         let (active, survey) = (fleet.store.active()?, fleet.agents.last_survey());
         let (rows, away_for) =
             (active.endpoints_of(&branch.tenant), |it: &_| fleet.agents.away_for(it));

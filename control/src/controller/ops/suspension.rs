@@ -160,8 +160,13 @@ async fn start_first_primary(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()>
 }
 
 /// Returns when a branch that may no longer be suspended is awake.
-pub async fn set_idle_time(fleet: &Fleet, id: BranchId, seconds: Option<u32>) -> ApiResult<()> {
-    let _lock = fleet.locks.lock(Lock::Replicas(id)).await?;
+pub async fn set_idle_time(
+    fleet: &Fleet,
+    branch: &BranchRow,
+    seconds: Option<u32>,
+) -> ApiResult<()> {
+    let _lock = fleet.locks.lock(Lock::Replicas(branch.id)).await?;
+    let id = fleet.store.current_branch(branch)?.id;
     fleet.store.set_suspend_after(id, seconds)?;
     if seconds.is_none() { resume_all(fleet, id).await } else { Ok(()) }
 }

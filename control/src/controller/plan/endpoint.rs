@@ -27,7 +27,10 @@ pub fn next_action(
     compute: Option<&ComputeStatus>,
     layout: &Layout,
 ) -> Option<Action> {
-    let Some(compute) = compute else { return Some(Action::Run) };
+    // After a restore, the compute may still be one of the backup.
+    let Some(compute) = compute.filter(|it| it.spec.branch == row.stored_branch()) else {
+        return Some(Action::Run);
+    };
     let mut spec = row.spec(layout);
     spec.credential = compute.spec.credential.clone();
     spec.router_keys = compute.spec.router_keys.clone();
@@ -54,7 +57,7 @@ pub fn with_password_seen(
 ) -> Option<EndpointRow> {
     let stored = row.branch.own_password.as_ref()?.stored_at?;
     let is_past = match compute.filter(|it| it.spec.role == Role::Replica) {
-        Some(compute) => compute.reads_at() >= Some(stored),
+        Some(compute) => compute.spec.branch == row.branch.id && compute.reads_at() >= Some(stored),
         // A new run begins at the branch's end, unless it has a delay.
         None => row.delayed_from.is_none_or(|lsn| lsn >= stored),
     };
@@ -90,6 +93,7 @@ pub fn awaits_rollout(row: &EndpointRow, compute: &ComputeStatus) -> bool {
     row.should_run
         && row.role != Role::Primary
         && (compute.state, compute.spec.role) == (ComputeState::Running, row.role)
+        && compute.spec.branch == row.stored_branch()
         && compute.spec.branch_settings != row.branch.settings
 }
 

@@ -4,6 +4,7 @@ pub mod copies;
 pub mod endpoint;
 pub mod events;
 pub mod failover;
+pub mod lines;
 pub mod nodes;
 pub mod placement;
 pub mod retention;

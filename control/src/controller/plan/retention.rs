@@ -9,7 +9,7 @@ use flint_control::api::{Hold, Holder};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{DEFAULT_SLOT_WAL, Name, Role, Settings};
-use flint_proto::pageserver_api::{History, Micros, Retention};
+use flint_proto::pageserver_api::{History, Micros, Position, Retention};
 use flint_proto::safekeeper_api::KeptWal;
 
 use crate::model::settings::{SLOT_WAL, slot_bytes};
@@ -89,6 +89,20 @@ pub fn next_start(branch: &BranchRow, evidence: Evidence) -> (Lsn, Vec<Hold>) {
     }));
     holds.retain(|hold| hold.lsn < window_start);
     (holds.iter().map(|hold| hold.lsn).min().unwrap_or(window_start).max(start), holds)
+}
+
+/// The start of a deleted branch that ends at `end`, from which on it keeps only others' points.
+/// It is `None` until no page server could need the branch's WAL again.
+pub fn last_start(
+    branch: &BranchRow,
+    end: Lsn,
+    pageservers: &[(Name, Option<&History>)],
+) -> Option<Position> {
+    let is_uploaded =
+        |(_, it): &(Name, Option<&History>)| it.is_some_and(|it| it.uploaded_lsn >= end);
+    let start =
+        Position { lsn: Lsn::MAX, export_points: [Lsn::MAX; 2], export_wal: end, ..branch.start };
+    (!pageservers.is_empty() && pageservers.iter().all(is_uploaded)).then_some(start)
 }
 
 /// The readers and child branches that keep one LSN from before their branch's history.

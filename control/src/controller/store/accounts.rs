@@ -1,5 +1,7 @@
 //! The rows of what branches have used.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use flint_control::branch_name::BranchName;
 use flint_proto::BranchId;
@@ -35,12 +37,20 @@ pub(super) fn close(db: &Connection, tenant: &Name, branch: BranchId) -> Result<
 
 impl Store {
     /// The tenant's accounts in the order of their branches' names. That of its deleted branches
-    /// has no name.
+    /// has no name. A deleted backup that its branch still needs counts towards that branch.
     pub fn accounts(&self, tenant: &Name) -> Result<Vec<(Option<BranchName>, Account)>> {
-        let query =
-            "SELECT b.name, a.account FROM accounts a LEFT JOIN branches b ON b.id = a.branch
-                     WHERE a.tenant = ? ORDER BY b.name";
-        self.select(query, [tenant.as_str()], |row: &Row| Ok((optional(row, 0)?, json(row, 1)?)))
+        let query = "SELECT iif(b.presence = 0, b.name, (SELECT name FROM branches WHERE tenant = b.tenant
+                         AND line = b.line AND presence = 0 AND replaced ISNULL)), a.account, b.presence IS 0
+                     FROM accounts a LEFT JOIN branches b ON b.id = a.branch WHERE a.tenant = ? ORDER BY 3 DESC";
+        let read = |row: &Row| Ok((optional(row, 0)?, json(row, 1)?, row.get::<_, bool>(2)?));
+        let mut all = BTreeMap::<_, Account>::new();
+        for (name, account, is_listed) in self.select(query, [tenant.as_str()], read)? {
+            match is_listed {
+                true => drop(all.insert(name, account)),
+                false => all.entry(name).or_default().absorb_with_storage(&account),
+            }
+        }
+        Ok(all.into_iter().collect())
     }
 
     /// Changes the accounts of these branches in one transaction, which causes no backup at once.

@@ -15,13 +15,20 @@ use rusqlite::{Connection, Params, Row, Transaction, params};
 use serde_json::to_string;
 
 use super::{Store, Window, accounts, json, optional, parsed, select};
-use crate::model::{BranchRow, Discarded, Stage, Writer, branch_is_gone};
+use crate::model::{
+    BranchRow, Discarded, Presence, Stage, Writer, branch_is_gone, hidden_name, new_route_key,
+};
 
-pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer, b.expires_at, b.is_protected, b.source";
-pub(super) const COLUMN_COUNT: usize = 21;
+pub(super) const COLUMNS: &str = "t.name, t.id, b.name, b.id, b.parent, b.base, b.asked_at, b.stage, b.origin, b.start, b.replicas, b.epoch, b.stock_reader_seen, b.settings, b.own_password, b.route_key, b.suspend_after_seconds, b.writer, b.expires_at, b.is_protected, b.line, b.restored, b.replaced, b.presence, b.source";
+pub(super) const COLUMN_COUNT: usize = 25;
+
+/// Whether another branch or a reader has pages of branch `b`.
+const IS_NEEDED: &str = "(EXISTS (SELECT 1 FROM branches WHERE base = b.id) OR
+                          EXISTS (SELECT 1 FROM endpoints WHERE stored_in = b.id))";
 
 pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
     let stages = [Stage::Dormant, Stage::Waking, Stage::Awake];
+    let presences = [Presence::Listed, Presence::Pending, Presence::Deleted];
     Ok(BranchRow {
         tenant: parsed(row, first)?,
         tenant_id: parsed(row, first + 1)?,
@@ -43,7 +50,13 @@ pub(super) fn read(row: &Row, first: usize) -> Result<BranchRow> {
         writer: json(row, first + 17)?,
         expires_at: row.get::<_, Option<i64>>(first + 18)?.map(time_of),
         is_protected: row.get(first + 19)?,
-        source: json(row, first + 20)?,
+        line: parsed(row, first + 20)?,
+        restored: json(row, first + 21)?,
+        replaced: json(row, first + 22)?,
+        presence: *presences
+            .get(row.get::<_, usize>(first + 23)?)
+            .context("a presence is unknown")?,
+        source: json(row, first + 24)?,
     })
 }
 
@@ -63,16 +76,61 @@ pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<V
     select(db, &format!("SELECT {COLUMNS} FROM {from} WHERE {rest}"), values, |row| read(row, 0))
 }
 
+/// Saves all that a restore passes from one row to another, and all that it sets.
+pub(super) fn save_identity(db: &Connection, branch: &BranchRow) -> Result<()> {
+    let values = params![
+        branch.name.as_str(),
+        branch.parent.as_ref().map(BranchName::as_str),
+        branch.asked_at,
+        json_or_null(&branch.replicas)?,
+        to_string(&branch.settings)?,
+        json_or_null(&branch.own_password)?,
+        branch.route_key,
+        branch.suspend_after_seconds,
+        json_or_null(&branch.writer)?,
+        branch.expires_at.map(|it| it.timestamp_micros()),
+        branch.is_protected,
+        branch.line.to_string(),
+        json_or_null(&branch.restored)?,
+        json_or_null(&branch.replaced)?,
+        branch.presence as u8,
+        branch.id.to_string(),
+    ];
+    let statement = "UPDATE branches SET (name, parent, asked_at, replicas, settings, own_password, route_key,
+                         suspend_after_seconds, writer, expires_at, is_protected, line, restored, replaced, presence)
+                     = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE id = ?";
+    Ok(db.execute(statement, values).map(drop)?)
+}
+
+fn json_or_null(value: &Option<impl serde::Serialize>) -> serde_json::Result<Option<String>> {
+    value.as_ref().map(to_string).transpose()
+}
+
 impl Store {
+    /// All of the tenant's rows, listed or not, the oldest first.
+    pub fn stored_branches(&self, tenant: &Name) -> Result<Vec<BranchRow>> {
+        self.with(|db| load(db, "b.tenant = ? ORDER BY b.rowid", [tenant.as_str()]))
+    }
+
+    /// The row as it is now. The route key tells whether it still stands for the same branch.
+    pub fn current_branch(&self, seen: &BranchRow) -> ApiResult<BranchRow> {
+        let gone = || ApiError::not_found("the branch has just been deleted or restored");
+        self.branch_by_id(seen.id)?
+            .filter(|it| (&it.tenant, &it.route_key) == (&seen.tenant, &seen.route_key))
+            .ok_or_else(gone)
+    }
+
     pub fn branches(&self, tenant: &Name, window: Window) -> Result<Vec<BranchRow>> {
         let values = params![tenant.as_str(), window.after, window.branches, window.count];
-        let rest = "b.tenant = ? AND b.name > ? AND b.name GLOB ? ORDER BY b.name LIMIT ?";
+        let rest = "b.tenant = ? AND b.presence = 0 AND b.name > ? AND b.name GLOB ? ORDER BY b.name LIMIT ?";
         self.with(|db| load(db, rest, values))
     }
 
     pub fn branch(&self, tenant: &Name, name: &BranchName) -> Result<Option<BranchRow>> {
         let values = [tenant.as_str(), name.as_str()];
-        Ok(self.with(|db| load(db, "b.tenant = ? AND b.name = ?", values))?.pop())
+        Ok(self
+            .with(|db| load(db, "b.tenant = ? AND b.name = ? AND b.presence = 0", values))?
+            .pop())
     }
 
     pub fn find_branch(&self, tenant: &Name, name: &BranchName) -> ApiResult<BranchRow> {
@@ -85,16 +143,20 @@ impl Store {
         Ok(self.with(|db| load(db, "b.id = ?", [id.to_string()]))?.pop())
     }
 
-    /// The branches whose time has come, and which are neither protected nor a parent.
+    /// The branches whose time has come, and which are not protected and have no child but backups.
+    /// The rows that are neither listed nor needed follow them.
     pub fn expired_branches(&self, now: DateTime<Utc>) -> Result<Vec<BranchRow>> {
-        let due = "b.expires_at <= ? AND NOT b.is_protected AND t.deletion ISNULL AND NOT EXISTS
-                   (SELECT 1 FROM branches WHERE tenant = b.tenant AND parent = b.name)";
-        self.with(|db| load(db, due, [now.timestamp_micros()]))
+        let due = "b.expires_at <= ? AND NOT b.is_protected AND t.deletion ISNULL AND NOT EXISTS (SELECT 1 FROM branches
+                   WHERE tenant = b.tenant AND parent = b.name AND coalesce(replaced ->> 'is_kept', true))";
+        let unused = format!("b.presence > 0 AND t.deletion ISNULL AND NOT {IS_NEEDED}");
+        self.with(|db| {
+            Ok([load(db, due, [now.timestamp_micros()])?, load(db, &unused, [])?].concat())
+        })
     }
 
     pub fn count_branches(&self) -> Result<Vec<(Name, u32)>> {
         let query = "SELECT tenant, count(*) FROM branches b JOIN tenants t ON t.name = b.tenant
-                     WHERE t.deletion ISNULL GROUP BY tenant";
+                     WHERE t.deletion ISNULL AND presence = 0 GROUP BY tenant";
         self.select(query, [], |row| Ok((parsed(row, 0)?, row.get(1)?)))
     }
 
@@ -116,30 +178,37 @@ impl Store {
             branch.id.to_string(),
             branch.tenant.as_str(),
             branch.name.as_str(),
-            branch.parent.as_ref().map(BranchName::as_str),
             branch.base.map(|base| base.to_string()),
-            branch.asked_at,
             branch.stage as u8,
             to_string(&branch.origin)?,
-            to_string(&branch.settings)?,
-            branch.own_password.as_ref().map(to_string).transpose()?,
-            branch.route_key,
-            branch.expires_at.map(|it| it.timestamp_micros()),
         ];
-        let row =
-            "INSERT INTO branches (id, tenant, name, parent, base, asked_at, stage, origin, start,
-                       settings, own_password, route_key, expires_at)
-                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, ?9, ?10, ?11, ?12)";
+        let row = "INSERT INTO branches (id, tenant, name, base, stage, origin, start)
+                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6)";
         db.execute(row, values)?;
+        save_identity(db, branch)?;
         self.write_password(db, branch.id, Lsn::ZERO, password)
     }
 
-    /// Lists the branch as discarded. Returns false if the branch has an endpoint.
+    /// Lists the branch as discarded, or hides it for as long as others have its pages. Returns
+    /// false if the branch has an endpoint.
     pub fn remove_branch(&self, branch: &BranchRow) -> Result<bool> {
         self.transaction(|db| {
             let id = branch.id.to_string();
             let is_free = !db.prepare("SELECT 1 FROM endpoints WHERE branch = ?")?.exists([&id])?;
-            if is_free {
+            let is_needed = !load(db, &format!("b.id = ? AND {IS_NEEDED}"), [&id])?.is_empty();
+            if is_free && is_needed {
+                let hidden = BranchRow {
+                    name: hidden_name(),
+                    parent: None,
+                    replicas: None,
+                    route_key: new_route_key(),
+                    suspend_after_seconds: None,
+                    expires_at: None,
+                    presence: Presence::Deleted,
+                    ..branch.clone()
+                };
+                save_identity(db, &hidden)?;
+            } else if is_free {
                 remove(db, "b.id = ?", &id)?;
                 accounts::close(db, &branch.tenant, branch.id)?;
             }
@@ -165,11 +234,15 @@ impl Store {
         })
     }
 
-    /// Saves the row's expiry and its protection.
+    /// Saves the row's expiry and its protection, and whether a backup is kept.
     pub fn save_lifetime(&self, branch: &BranchRow) -> Result<()> {
         let expires_at = branch.expires_at.map(|it| it.timestamp_micros());
-        let statement = "UPDATE branches SET expires_at = ?, is_protected = ? WHERE id = ?";
-        self.change(statement, params![expires_at, branch.is_protected, branch.id.to_string()])
+        let (replaced, id) = (json_or_null(&branch.replaced)?, branch.id.to_string());
+        let statement = "UPDATE branches SET expires_at = ?, is_protected = ?, replaced = ? WHERE id = ? AND route_key = ?";
+        self.change(
+            statement,
+            params![expires_at, branch.is_protected, replaced, id, branch.route_key],
+        )
     }
 
     pub fn raise_stage(&self, id: BranchId, stage: Stage) -> ApiResult<()> {

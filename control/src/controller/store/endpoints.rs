@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use flint_pg::Lsn;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{ComputeKey, Name};
@@ -11,7 +11,7 @@ use flint_service::{ApiError, ApiResult};
 use rusqlite::{Connection, Params, Row, params};
 
 use super::{Store, Window, branches, json, optional, parsed, select, tenants};
-use crate::model::EndpointRow;
+use crate::model::{BranchRow, EndpointRow};
 
 fn read(row: &Row) -> Result<EndpointRow> {
     let first = tenants::COLUMN_COUNT + branches::COLUMN_COUNT;
@@ -31,6 +31,8 @@ fn read(row: &Row) -> Result<EndpointRow> {
         port_is_reused: row.get(first + 10)?,
         password_seen: optional(row, first + 11)?,
         is_suspended: row.get(first + 12)?,
+        stored_in: optional(row, first + 13)?,
+        url_branch: optional(row, first + 14)?,
     })
 }
 
@@ -39,11 +41,54 @@ pub(super) fn load(db: &Connection, rest: &str, values: impl Params) -> Result<V
     let query = format!(
         "SELECT {tenant}, {branch}, e.name, e.role, e.agent, e.port, e.settings, e.should_run,
                 e.stop_cause, e.at, e.managed, e.delayed_from, e.port_is_reused, e.password_seen,
-                e.is_suspended
+                e.is_suspended, e.stored_in, e.url_branch
          FROM endpoints e CROSS JOIN tenants t ON t.name = e.tenant
          CROSS JOIN branches b ON b.id = e.branch WHERE {rest}"
     );
     select(db, &query, values, read)
+}
+
+pub(super) fn save(db: &Connection, endpoints: &[EndpointRow]) -> Result<()> {
+    let statement = "
+        INSERT INTO endpoints VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17)
+        ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, port = ?6, settings = ?7,
+            should_run = ?8, stop_cause = ?9, at = ?10, managed = ?11, delayed_from = ?12,
+            port_is_reused = ?13, password_seen = ?14, is_suspended = ?15, stored_in = ?16,
+            url_branch = ?17, branch = ?3";
+    let note_port = "INSERT INTO used_ports VALUES (?1, ?2)
+                     ON CONFLICT DO UPDATE SET branch = NULL WHERE branch IS NOT ?2";
+    for endpoint in endpoints {
+        // An endpoint that was starting during a restore must not end up on the backup, nor one that
+        // was read before its tenant's deletion on the next tenant of that name.
+        let BranchRow { id, route_key, tenant, .. } = &endpoint.branch;
+        let is_current = db
+            .prepare_cached("SELECT 1 FROM branches WHERE id = ? AND route_key = ? AND tenant = ?")?
+            .exists([&id.to_string(), route_key.as_str(), tenant.as_str()])?;
+        ensure!(is_current, "the endpoint's branch has just been deleted or restored");
+        let values = params![
+            endpoint.tenant.name.as_str(),
+            endpoint.name.as_str(),
+            endpoint.branch.id.to_string(),
+            endpoint.role.as_str(),
+            endpoint.agent.as_str(),
+            endpoint.port,
+            serde_json::to_string(&endpoint.settings)?,
+            endpoint.should_run,
+            endpoint.stop_cause,
+            endpoint.at.map(|lsn| lsn.to_string()),
+            endpoint.managed,
+            endpoint.delayed_from.map(|lsn| lsn.to_string()),
+            endpoint.port_is_reused,
+            endpoint.password_seen.map(|lsn| lsn.to_string()),
+            endpoint.is_suspended,
+            endpoint.stored_in.map(|id| id.to_string()),
+            endpoint.url_branch.map(|id| id.to_string()),
+        ];
+        db.execute(statement, values)?;
+        let branch = endpoint.followed_branch().map(|id| id.to_string());
+        db.execute(note_port, params![endpoint.port, branch])?;
+    }
+    Ok(())
 }
 
 impl Store {
@@ -94,9 +139,9 @@ impl Store {
         Ok(self.with(|db| load(db, primary, [branch.to_string()]))?.pop())
     }
 
-    /// The name, branch and LSN of each of a tenant's readers, running or not.
+    /// The name of each of a tenant's readers, running or not, and the branch and LSN that it reads.
     pub fn readers(&self, tenant: &Name) -> Result<Vec<(Name, BranchId, Lsn)>> {
-        let query = "SELECT name, branch, at FROM endpoints WHERE tenant = ? AND at NOTNULL";
+        let query = "SELECT name, coalesce(stored_in, branch), at FROM endpoints WHERE tenant = ? AND at NOTNULL";
         let read = |row: &Row| Ok((parsed(row, 0)?, parsed(row, 1)?, parsed(row, 2)?));
         self.select(query, [tenant.as_str()], read)
     }
@@ -118,40 +163,7 @@ impl Store {
 
     /// Saves the rows in this order, in one transaction.
     pub fn save_endpoints(&self, endpoints: &[EndpointRow]) -> Result<()> {
-        // This fails for a row that was read before its tenant's name passed to another.
-        let statement = "
-            INSERT INTO endpoints VALUES ((SELECT tenant FROM branches WHERE id = ?3 AND tenant = ?1),
-                ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
-            ON CONFLICT (tenant, name) DO UPDATE SET role = ?4, agent = ?5, port = ?6, settings = ?7,
-                should_run = ?8, stop_cause = ?9, at = ?10, managed = ?11, delayed_from = ?12,
-                port_is_reused = ?13, password_seen = ?14, is_suspended = ?15";
-        let note_port = "INSERT INTO used_ports VALUES (?1, ?2)
-                         ON CONFLICT DO UPDATE SET branch = NULL WHERE branch IS NOT ?2";
-        self.transaction(|db| {
-            for endpoint in endpoints {
-                let values = params![
-                    endpoint.tenant.name.as_str(),
-                    endpoint.name.as_str(),
-                    endpoint.branch.id.to_string(),
-                    endpoint.role.as_str(),
-                    endpoint.agent.as_str(),
-                    endpoint.port,
-                    serde_json::to_string(&endpoint.settings)?,
-                    endpoint.should_run,
-                    endpoint.stop_cause,
-                    endpoint.at.map(|lsn| lsn.to_string()),
-                    endpoint.managed,
-                    endpoint.delayed_from.map(|lsn| lsn.to_string()),
-                    endpoint.port_is_reused,
-                    endpoint.password_seen.map(|lsn| lsn.to_string()),
-                    endpoint.is_suspended,
-                ];
-                db.execute(statement, values)?;
-                let branch = endpoint.followed_branch().map(|id| id.to_string());
-                db.execute(note_port, params![endpoint.port, branch])?;
-            }
-            Ok(())
-        })
+        self.transaction(|db| save(db, endpoints))
     }
 
     pub fn remove_endpoint(&self, key: &ComputeKey) -> Result<()> {

@@ -11,6 +11,7 @@ mod endpoints;
 mod events;
 mod journal;
 mod layout;
+mod lines;
 mod passwords;
 mod replica;
 mod restore;
@@ -34,6 +35,7 @@ use rusqlite::{Connection, Params, Row, Transaction};
 use tokio::sync::watch;
 
 pub use self::journal::Taken;
+pub use self::lines::Swap;
 pub use self::replica::Replica;
 pub use self::seal::Keys;
 use crate::model::{Access, Active};

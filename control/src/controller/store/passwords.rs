@@ -18,7 +18,7 @@ const CLEAR: &str = "clear:";
 pub(super) const CLEAR_BACKUPS: &str = "backups in the clear";
 
 /// An LSN as text that sorts as the LSNs do.
-fn sortable(lsn: Lsn) -> String {
+pub(super) fn sortable(lsn: Lsn) -> String {
     format!("{:016X}", lsn.get())
 }
 

@@ -94,6 +94,7 @@ impl Keys {
 
 #[cfg(test)]
 mod tests {
+    use flint_pg::Lsn;
     use rusqlite::Row;
 
     use super::super::{Store, select};
@@ -124,10 +125,10 @@ mod tests {
                 sql("INSERT INTO tokens (name, hash) VALUES ('a', x'01'), ('b', x'02');
                      INSERT INTO audit (time, method, path) VALUES (1, 'PUT', '/')");
                 for role in ["x", "y"] {
-                    store.set_role_password(row.branch.id, role, "1").unwrap();
+                    store.set_role_password(row.branch.id, role, "1", Lsn::ZERO).unwrap();
                 }
             },
-            &|| store.set_role_password(row.branch.id, "x", "2").unwrap(),
+            &|| store.set_role_password(row.branch.id, "x", "2", Lsn::ZERO).unwrap(),
             // Two rows swap a unique value, and one gets another rowid.
             &|| {
                 sql("UPDATE tokens SET hash = x'' WHERE name = 'a';

@@ -19,3 +19,18 @@ CREATE TABLE deleted_tokens (
     branches TEXT,
     read_only INTEGER NOT NULL
 ) STRICT;
+
+-- What restores have made of a branch.
+ALTER TABLE branches ADD COLUMN line TEXT NOT NULL DEFAULT '';
+ALTER TABLE branches ADD COLUMN restored TEXT;
+ALTER TABLE branches ADD COLUMN replaced TEXT;
+ALTER TABLE branches ADD COLUMN presence INTEGER NOT NULL DEFAULT 0;
+UPDATE branches SET line = id;
+CREATE INDEX bases ON branches (base);
+CREATE INDEX hidden ON branches (presence) WHERE presence > 0;
+ALTER TABLE endpoints ADD COLUMN stored_in TEXT REFERENCES branches;
+ALTER TABLE endpoints ADD COLUMN url_branch TEXT;
+CREATE INDEX stored_elsewhere ON endpoints (stored_in) WHERE stored_in IS NOT NULL;
+
+-- The catalog has the password from this LSN on. It is null until a restored branch's primary has stored it.
+ALTER TABLE role_passwords ADD COLUMN since TEXT DEFAULT 'FFFFFFFFFFFFFFFF';
