@@ -161,6 +161,9 @@ pub struct Following {
 pub struct Promotion {
     /// Cut over from a followed primary even if it has data that the branch lacks
     pub accept_loss: bool,
+    /// The followed primary has been shut down, with its last checkpoint at this LSN
+    #[param(value_type = Option<String>)]
+    pub stopped_at: Option<Lsn>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]

@@ -29,7 +29,7 @@ const TAG_COPY_BOTH: u8 = b'W';
 const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 /// These override what the server, the role or the database has for ordinary sessions.
 const OPTIONS: &str = "-c search_path=pg_catalog -c statement_timeout=0 -c idle_session_timeout=0 \
-    -c default_transaction_read_only=off -c synchronous_commit=local -c role=none";
+    -c role=none";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

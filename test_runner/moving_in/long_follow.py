@@ -19,6 +19,7 @@ from fixtures.following import (
     writing,
 )
 from fixtures.paths import give_to_postgres_user, stock_pg
+from fixtures.ports import free_port
 from fixtures.postgres import snapshot
 from fixtures.processes import frozen
 from fixtures.transfer import dump, export, start_tenant
@@ -46,6 +47,27 @@ def import_error(cluster, url):
     error = cluster.error("import", "shop", "--from", url, "--follow")
     assert "shop" not in cluster.run("tenant", "list").stdout
     return error
+
+
+def kill_the_cutover(cluster, source):
+    """Leaves the source closed, and the tenant following it."""
+    # The cutover waits for this lock when it has caught up, just before it closes the source.
+    sender = source.value("select pid from pg_stat_replication")
+    closed = "select current_setting('default_transaction_read_only') = 'on'"
+    locks = source.begin("lock pg_file_settings")
+    cutover = cluster.background(*CUT_OVER)
+    wait_until(lambda: source.sql("select from pg_locks where not granted"), "the cutover")
+    with frozen(sender):
+        locks.execute("rollback")
+        wait_until(
+            lambda: source.value(closed), "the source to be closed", despite=(psycopg.Error,)
+        )
+        cluster.kill("controller")
+    assert cutover.wait() != 0
+    cluster.up()
+    assert "follows the primary" in cluster.error(
+        "--tenant", "shop", "endpoint", "start", "p", "--primary"
+    )
 
 
 def test_the_regression_suite_runs_on_the_source(cluster, plain, shared):
@@ -132,23 +154,7 @@ def test_the_relay_outlasts_flints_faults_and_a_killed_cutover(flint, source):
         cluster.up()
         replica.catch_up(source)
 
-        # The cutover waits for this lock when it has caught up, just before it closes the source.
-        sender = source.value("select pid from pg_stat_replication")
-        closed = "select current_setting('default_transaction_read_only') = 'on'"
-        locks = source.begin("lock pg_file_settings")
-        cutover = cluster.background(*CUT_OVER)
-        wait_until(lambda: source.sql("select from pg_locks where not granted"), "the cutover")
-        with frozen(sender):
-            locks.execute("rollback")
-            wait_until(
-                lambda: source.value(closed), "the source to be closed", despite=(psycopg.Error,)
-            )
-            cluster.kill("controller")
-        assert cutover.wait() != 0
-        cluster.up()
-        assert "follows the primary" in cluster.error(
-            "--tenant", "shop", "endpoint", "start", "p", "--primary"
-        )
+        kill_the_cutover(cluster, source)
         cluster.run(*CUT_OVER)
     assert missing(replica, done) == set()
     insert(replica)
@@ -161,6 +167,7 @@ def test_a_cutover_that_cannot_finish_opens_the_source_again(cluster, plain):
     replica = follow(cluster, source.url)
     source.sql("begin", "drop sequence s", "prepare transaction 'p'")
     before = sorted((source.dir / "postgresql.auto.conf").read_text().splitlines())
+    kill_the_cutover(cluster, source)
     assert "The source takes writes again" in cluster.error(*CUT_OVER)
     assert sorted((source.dir / "postgresql.auto.conf").read_text().splitlines()) == before
     source.sql("rollback prepared 'p'", "create table t as select 1")
@@ -175,7 +182,8 @@ def test_what_wal_does_not_carry_stops_a_cutover(cluster, plain, source):
     source.sql(
         "create table brin as select generate_series(1, 10000) k",
         "create index early on brin using brin (k)",
-        "create unlogged table u as select 1 k",
+        "create unlogged table u (k serial)",
+        "insert into u default values",
     )
     assert (
         "unlogged tables" in cluster.run("import", "shop", "--from", source.url, "--follow").stderr
@@ -186,14 +194,20 @@ def test_what_wal_does_not_carry_stops_a_cutover(cluster, plain, source):
         "create subscription s connection 'host=127.0.0.1 port=1' publication p "
         "with (connect = off)",
         "alter subscription s enable",
+        "create unlogged sequence ids",
+        "create role hasty",
+        "alter role hasty in database postgres set synchronous_commit = OFF",
     )
     error = cluster.error(*CUT_OVER)
     assert 'unlogged table public.u in database "postgres"' in error
+    assert "unlogged sequence public.ids" in error and "u_k_seq" not in error
+    assert "synchronous_commit=off of role hasty" in error
     assert 'subscription "s" in database "postgres"' in error
     assert 'BRIN index public.early in database "copied"' in error
     assert 'BRIN index public.early in database "postgres"' not in error
 
     source.sql("alter table u set logged", "alter subscription s disable")
+    source.sql("alter sequence ids set logged", "drop role hasty")
     source.sql("truncate u", "reindex index early", dbname="copied")
     cluster.run(*CUT_OVER)
     assert replica.sql("table u") == [(1,)]
@@ -229,12 +243,26 @@ def test_a_replication_role_over_tls_cuts_over_from_a_stopped_source(
     assert not any(b"p@ss" in file.read_bytes() for file in secrets)
     assert "no superuser" in cluster.error(*CUT_OVER)
 
-    insert(source)
+    source.stop()
+    assert "--stopped-at" in cluster.error(*CUT_OVER)
+
+    # Flint's WAL ends with a shutdown checkpoint, but the source goes on where Flint cannot see it.
+    port, url = source.port, source.url
+    source.port = free_port()
+    source.url = url.replace(str(port), str(source.port))
+    insert(source.start())
     expected = source.sql(ROWS)
     source.stop()
-    cluster.run(*CUT_OVER)
+    error = cluster.error(*CUT_OVER, "--stopped-at", source.last_checkpoint())
+    assert "does not end with a shutdown checkpoint" in error
+
+    source.port, source.url = port, url
+    replica.catch_up(source.start())
+    source.stop()
+    cluster.run(*CUT_OVER, "--stopped-at", source.last_checkpoint())
     assert replica.sql(ROWS) == expected
-    cluster.allow_log("the slot flint_.* keeps WAL")
+    cluster.allow_log("cannot remove a slot from a source")
+    await_no_slot(source.start())
 
 
 def test_a_lost_or_replaced_source_needs_consent(cluster, plain, source):
@@ -274,10 +302,10 @@ def test_replicas_hold_back_the_sources_vacuum_and_branches_take_writes(cluster,
     assert trial.value("select count(*) from acknowledged") == 1010
     assert state(cluster)["error"] is None
     cluster.run("tenant", "delete", "shop")
-    assert source.sql("select from pg_replication_slots") == []
+    await_no_slot(source)
     plain.allow_log("replication slot .* does not exist")
     cluster.run("tenant", "undelete", "shop")
-    wait_until(lambda: "does not exist" in (state(cluster)["error"] or ""), "the missing slot")
+    await_error(cluster, "slot")
     assert replica.value("select count(*) from acknowledged") == 10
 
 
@@ -285,6 +313,9 @@ def test_an_import_that_fails_leaves_no_slot(cluster, plain, source):
     standby = plain.standby(source)
     assert "give the URL of its primary" in import_error(cluster, standby.url)
     standby.stop()
+    source.sql("alter system set synchronous_standby_names = '*'", "select pg_reload_conf()")
+    assert "stand in for its real standbys" in import_error(cluster, source.url)
+    source.sql("alter system reset synchronous_standby_names", "select pg_reload_conf()")
     assert "one running primary" in import_error(cluster, source.dir)
 
     plain.allow_log("has a collation version mismatch", "connection to client lost")
@@ -307,3 +338,16 @@ def test_an_import_that_fails_leaves_no_slot(cluster, plain, source):
     await_no_slot(source)
     wait_until(lambda: not source.sql(relay), "the controller to give up")
     assert "shop" not in cluster.run("tenant", "list").stdout
+
+
+def test_a_cutover_waits_until_commits_hang_on_the_source(cluster, source):
+    """A checkpointer that is busy does not tell the sessions to wait for a standby."""
+    replica = follow(cluster, source.url)
+    checkpointer = source.value(
+        "select pid from pg_stat_activity where backend_type = 'checkpointer'"
+    )
+    with writing(source, "set default_transaction_read_only = off") as done:
+        with frozen(checkpointer):
+            assert "The source takes writes again" in cluster.error(*CUT_OVER)
+        cluster.run(*CUT_OVER)
+    assert missing(replica, done) == set()

@@ -64,6 +64,9 @@ pub enum Command {
         /// Cut over even if the followed primary is unreachable, or has data that Flint lacks
         #[arg(long)]
         accept_loss: bool,
+        /// Cut over from a primary that you have shut down: its "Latest checkpoint location"
+        #[arg(long, value_name = "LSN", conflicts_with = "accept_loss")]
+        stopped_at: Option<flint_pg::Lsn>,
     },
     /// Stop an endpoint; it keeps its URL and its settings
     Stop(StopArguments),
@@ -86,8 +89,8 @@ pub async fn run(api: &TenantApi, command: Command) -> anyhow::Result<()> {
         }
         Command::Url { name } => print_url(api.endpoint(&name).await?),
         Command::List => output::show(&api.endpoints().await?, |all| print_table(all, &api.name)),
-        Command::Promote { name, accept_loss } => {
-            print_url(api.promote_endpoint(&name, Promotion { accept_loss }).await?)
+        Command::Promote { name, accept_loss, stopped_at } => {
+            print_url(api.promote_endpoint(&name, Promotion { accept_loss, stopped_at }).await?)
         }
         Command::Stop(StopArguments { name, drain }) => {
             output::quietly(&api.stop_endpoint(&name, Drain { drain_seconds: drain }).await?)

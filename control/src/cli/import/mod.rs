@@ -115,7 +115,8 @@ async fn import(api: &Api, arguments: &Arguments, interrupted: &Shutdown) -> any
             };
             let rules =
                 follow::prepare(&copy, &settings, followed.follow.timeline, inspect).await?;
-            (source.superuser_password().map_or_else(prepare::new_password, str::to_owned), rules)
+            // Whoever gets a replica's URL must not have the source's password with it.
+            (prepare::new_password(), rules)
         } else {
             let has_unlogged_rows = control.state() == DbState::ShutDown;
             let needs = prepare::recover(&copy, &settings, has_unlogged_rows).await?;

@@ -45,6 +45,9 @@ pub enum Lock {
     /// Held while a tenant or one of its branches is put into storage, or purged from it.
     #[error("the storage of tenant {0}")]
     Storage(TenantId),
+    /// Held from recording an import's slot on its source until the branch has its row.
+    #[error("the slot of branch {0}")]
+    Slot(BranchId),
     /// Held from checking that a branch exists until the page server at an address has attached it.
     #[error("branch {0} on {1}")]
     Attach(BranchId, String),

@@ -31,26 +31,26 @@ const SILENCE_MAX: Duration = Duration::from_secs(10);
 /// The same as the default of `flint.max_ingest_lag`.
 const INGEST_LAG_MAX: u64 = 128 << 20;
 
-/// Runs until a connection fails. A branch has no row while it is being imported, and then `slot`
-/// is `None`, because the import holds the WAL with a slot of its own.
+/// Runs until a connection fails. A branch has no row while it is being imported, and no slot either,
+/// because the import holds the WAL with one of its own.
 pub async fn run(
     fleet: &Fleet,
     ids @ (tenant, branch): (TenantId, BranchId),
     source: &SourceLogin,
-    slot: Option<&str>,
+    has_row: bool,
 ) -> Result<Infallible> {
     let storage = &fleet.storage;
     let status = storage.known_status(branch).await?;
     let end = storage.position(ids, status.end_lsn, None).await?;
     let mut connection = source::replicate(source, end.system_id).await?.0;
-    let through = slot.map(|name| format!("SLOT {name}")).unwrap_or_default();
+    let through = if has_row { format!("SLOT {}", source.slot) } else { String::new() };
     let start = format!("START_REPLICATION {through} {} TIMELINE {}", end.lsn, source.timeline);
     connection.query(&start).await?;
 
     let epoch = {
         // A cutover is recorded under this lock, so the relay never fences a real primary.
         let _lock;
-        if slot.is_some() {
+        if has_row {
             _lock = fleet.locks.lock(Lock::Primary(branch)).await?;
             let row = fleet.store.branch_by_id(branch)?;
             ensure!(row.is_some_and(|it| it.source.is_some()), "it has been cut over");

@@ -92,7 +92,7 @@ async fn promote_endpoint(
     key: EndpointPath,
     how: Query<Promotion>,
 ) -> Answer<Endpoint> {
-    let promoted = promotion::promote(&api.fleet, &caller, &key, None, how.accept_loss).await?;
+    let promoted = promotion::promote(&api.fleet, &caller, &key, None, how.0).await?;
     views::started(&api.fleet, &caller, promoted).map(Json)
 }
 

@@ -1,7 +1,20 @@
--- What this database has that its WAL does not carry over, each with the way to mend that.
+-- What this database has that a cutover would lose, each with the way to mend that.
 select format('%s in database "%s" %s', what, current_database(), problem) from (
     select 'unlogged table ' || oid::regclass, 'has data; run ALTER TABLE ... SET LOGGED, or TRUNCATE it'
     from pg_class where relkind = 'r' and relpersistence = 'u' and pg_relation_size(oid) > 0
+    union all
+    -- One that belongs to an unlogged table starts again with that.
+    select 'unlogged sequence ' || s.oid::regclass, 'would start again; run ALTER SEQUENCE ... SET LOGGED'
+    from pg_class s
+    where relkind = 'S' and relpersistence = 'u' and not exists (
+        select from pg_depend join pg_class t on t.oid = refobjid
+        where classid = 'pg_class'::regclass and refclassid = classid and objid = s.oid and t.relpersistence = 'u')
+    union all
+    select format('the setting %s of %s', setting, coalesce('role ' || nullif(setrole, 0)::regrole, 'all roles')),
+           'would let sessions commit after the cutover; RESET it'
+    from pg_db_role_setting, unnest(setconfig) as setting, pg_database d
+    where datname = current_database() and setdatabase in (0, d.oid)
+      and setting ~* '^synchronous_commit=(off|local|false|no|0)$'
     union all
     -- A worker would go on taking the publisher's changes, which then never reach Flint.
     select format('subscription "%s"', subname), 'is enabled; disable it, and enable it on Flint afterwards'

@@ -19,11 +19,13 @@ const CLOSED: [(&str, &str); 3] = [
 const POLL: Duration = Duration::from_millis(5);
 const OTHER_SESSIONS: &str = "from pg_stat_activity \
     where backend_type = 'client backend' and pid != pg_backend_pid()";
+const MAY_WRITE: &str = "set default_transaction_read_only = off; set synchronous_commit = local";
 const DATABASES: &str = "select datname from pg_database where datallowconn and datconnlimit != -2";
 /// Stock logs the next 32 values at once, and none at all for a sequence that it has just copied.
+/// This goes by OIDs, because a name could pass to a view with its owner's code meanwhile.
 const LOG_SEQUENCES: &str = "do $$ declare it regclass; begin
     for it in select oid from pg_class where relkind = 'S' and relpersistence = 'p' loop
-        execute format('select setval(%s, last_value, is_called) from %s', it::oid, it);
+        perform setval(it, last_value, is_called) from pg_get_sequence_data(it);
         commit;
     end loop; end $$";
 
@@ -70,6 +72,7 @@ async fn in_each_database(login: &Login, statement: &str) -> Result<Vec<String>>
     let (mut first, mut rows) = (login.connect(&login.database, true).await?, Vec::new());
     for database in first.column(DATABASES).await? {
         let mut session = login.connect(&database, true).await?;
+        session.query(MAY_WRITE).await?;
         let found = session.column(statement).await;
         rows.extend(found.with_context(|| format!("database \"{database}\""))?);
         session.close().await;
@@ -112,11 +115,13 @@ pub async fn close(login: &Login) -> Result<Lsn> {
     // The postmaster reloads before it takes this connection, so later sessions have the settings.
     let mut session = login.connect(&login.database, true).await?;
     for (name, value) in CLOSED {
-        let [from, setting] = session
-            .row(&format!("select source, setting from pg_settings where name = '{name}'"))
-            .await?;
-        ensure!(from == "client" || setting == value, "its command line sets {name}");
+        let is_set = session.column(&format!("show {name}")).await? == [value];
+        ensure!(
+            is_set,
+            "its command line, or a setting of the role or the database, overrides {name}"
+        );
     }
+    await_hanging_commits(login, &mut session).await?;
     // A transaction that began before the reload can still write.
     let end =
         format!("select case when pg_terminate_backend(pid) then pid else 0 end {OTHER_SESSIONS}");
@@ -131,4 +136,27 @@ pub async fn close(login: &Login) -> Result<Lsn> {
     let [end] = session.row("select pg_switch_wal()").await?;
     session.close().await;
     Ok(end.parse::<Lsn>()?.canonical())
+}
+
+/// Commits wait for a standby only once the checkpointer has reloaded, which it may put off.
+async fn await_hanging_commits(login: &Login, watcher: &mut Connection) -> Result<()> {
+    let mut probe = login.connect(&login.database, true).await?;
+    let [pid] = probe.row("select pg_backend_pid()").await?;
+    let commit = async {
+        loop {
+            probe.query("select pg_current_xact_id(), pg_log_standby_snapshot()").await?;
+            tokio::time::sleep(POLL).await;
+        }
+    };
+    let hangs = format!(
+        "select pid {OTHER_SESSIONS} and pid = {} and wait_event = 'SyncRep'",
+        pid.parse::<u32>()?
+    );
+    let watch = async {
+        while watcher.column(&hangs).await?.is_empty() {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    };
+    tokio::select! { outcome = commit => outcome, outcome = watch => outcome }
 }

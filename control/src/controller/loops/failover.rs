@@ -94,7 +94,8 @@ async fn replace(fleet: Arc<Fleet>, primary: EndpointRow, remedy: Remedy) {
     let cause = &failover_cause(&primary, &fleet.agents.last_survey(), is_host_away);
     let outcome = match remedy {
         Remedy::Promote(new) => {
-            (promotion::promote(&fleet, &ADMIN, &new, Some((&old, cause)), false).await)
+            (promotion::promote(&fleet, &ADMIN, &new, Some((&old, cause)), Default::default())
+                .await)
                 .map(|_| format!("{new} is the primary now"))
         }
         _ => (promotion::restart_primary(&fleet, &primary, remedy == Remedy::Move, cause).await)

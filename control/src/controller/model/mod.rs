@@ -29,6 +29,6 @@ pub use self::rows::{
     new_route_key,
 };
 pub use self::rows::{Deletion, UNDELETE_SECONDS_DEFAULT};
-pub use self::source::{Source, SourceLogin, slot_name};
+pub use self::source::{Source, SourceLogin};
 pub use self::subject::Subject;
 pub use self::survey::Survey;

@@ -4,37 +4,59 @@
 //! then a crash leaves the branch following, perhaps a source that is closed, and the cutover can
 //! be repeated. From then on it is an ordinary promotion on a branch without a primary.
 
-use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use flint_control::api::Follow;
+use flint_control::api::{Follow, Promotion};
 use flint_control::events::EventKind;
 use flint_pg::Lsn;
 use flint_proto::pageserver_api::Position;
 use flint_proto::{BranchId, TenantId};
 use flint_service::{ApiError, ApiResult};
+use postgres_protocol::escape::escape_literal;
 use tokio::time::{sleep, timeout};
 
-use crate::actuate::locks::Lock;
+use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, relay};
 use crate::clients::source;
-use crate::model::{BranchRow, Source, SourceLogin, slot_name};
+use crate::model::{BranchRow, Source, SourceLogin};
 
 const POLL: Duration = Duration::from_millis(10);
 /// How long the branch gets to catch up while the source still takes writes.
 const CATCH_UP_WAIT: Duration = Duration::from_secs(60);
 /// A source that has been closed for this long without a cutover is opened again.
 const CLOSED_WAIT: Duration = Duration::from_secs(30);
-const SLOT_WAIT: Duration = Duration::from_secs(15);
+const ADVICE: &str = "If you have shut the source down, give --stopped-at the \"Latest checkpoint \
+    location\" that pg_controldata prints. --accept-loss cuts over with what Flint has.";
 /// Postgres's highest `checkpoint_timeout`.
 const CHECKPOINT_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+/// Returns where the history of a new root branch begins, and gives the branch a slot of its own.
+/// A loop removes that slot again, unless the branch gets its row while the caller holds the guard.
+pub async fn begin<'a>(
+    fleet: &'a Fleet,
+    ids @ (tenant, branch): (TenantId, BranchId),
+    first: Position,
+    follow: &Follow,
+) -> ApiResult<(Position, Guard<'a>)> {
+    let slot = format!("flint_{tenant}");
+    let copy = format!(
+        "select pg_copy_physical_replication_slot({}, '{slot}', false)",
+        escape_literal(&follow.slot)
+    );
+    let source = SourceLogin { login: follow.login.clone(), timeline: follow.timeline, slot };
+    let start = catch_up(fleet, ids, first, &source).await?;
+    let guard = fleet.locks.lock(Lock::Slot(branch)).await?;
+    fleet.store.add_source_login(branch, &source)?;
+    let made = source::run(&source.login, &copy).await.context("cannot make a slot on the source");
+    made.map(|()| (start, guard)).map_err(failure)
+}
 
 /// Relays WAL to a new root branch until its history can begin, and returns that point.
 ///
 /// The first state is the end of a base backup, which does not say who holds exclusive locks. The
 /// source's next checkpoint lists those, and an export needs a checkpoint too.
-pub async fn catch_up(
+async fn catch_up(
     fleet: &Fleet,
     ids: (TenantId, BranchId),
     first: Position,
@@ -54,21 +76,10 @@ pub async fn catch_up(
         found = timeout(CHECKPOINT_WAIT, checkpointed) => {
             found.unwrap_or_else(|_| Err(ApiError::conflict("the source makes no checkpoint")))
         }
-        Err(error) = relay::run(fleet, ids, source, None) => Err(failure(error)),
+        Err(error) = relay::run(fleet, ids, source, false) => Err(failure(error)),
     };
     fleet.relays.lock().remove(&ids.1);
     outcome.map_err(|error| error.context("the controller cannot follow the source"))
-}
-
-/// Makes the tenant's own slot. That is the last step before its row, so that an import which fails
-/// leaves nothing on the source that could fill its disk.
-pub async fn make_slot(tenant: TenantId, follow: &Follow) -> ApiResult<()> {
-    let (from, to) = (postgres_protocol::escape::escape_literal(&follow.slot), slot_name(tenant));
-    let copy = format!("select pg_copy_physical_replication_slot({from}, '{to}', false)");
-    source::run(&follow.login, &copy)
-        .await
-        .context("cannot make a slot on the source")
-        .map_err(failure)
 }
 
 pub fn refuse_if_following(branch: &BranchRow, what: &str) -> ApiResult<()> {
@@ -81,23 +92,28 @@ pub fn refuse_if_following(branch: &BranchRow, what: &str) -> ApiResult<()> {
 }
 
 /// Returns when the branch has all the source's commits, and follows it no more.
-pub async fn cut_over(fleet: &Fleet, branch: BranchId, accept_loss: bool) -> ApiResult<()> {
+pub async fn cut_over(fleet: &Fleet, branch: BranchId, how: Promotion) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Source(branch)).await?;
     let Some(row) = fleet.store.branch_by_id(branch)? else { return Ok(()) };
     let Some(source) = &row.source else { return Ok(()) };
-    let outcome = match take_all_commits(fleet, &row, source, accept_loss).await {
+    let taken = match how.stopped_at {
+        Some(checkpoint) => check_shutdown(fleet, &row, checkpoint).await,
+        None => take_all_commits(fleet, &row, source, how.accept_loss).await,
+    };
+    let outcome = match taken {
         Ok(()) => "with all its commits",
-        Err(error) if accept_loss => {
+        Err(error) if how.accept_loss => {
             tracing::info!("tenant {} leaves its source, although {error:#}", row.tenant);
             "on request, without knowing that it has all its commits"
         }
         Err(error) => {
-            let advice = "--accept-loss cuts over with what Flint has";
-            return Err(ApiError::conflict(format!("cannot cut over: {error:#}\n{advice}")));
+            return Err(ApiError::conflict(format!("cannot cut over: {error:#}\n{ADVICE}")));
         }
     };
+    // A loop then removes the slot from the source.
+    let _primary_lock = fleet.locks.lock(Lock::Primary(branch)).await?;
+    fleet.store.change_source(branch, None)?;
     let message = format!("The branch left the primary at {}, {outcome}.", source.address);
-    leave(fleet, &row, source).await?;
     fleet.record_event(&row, EventKind::Source, &message);
     Ok(())
 }
@@ -109,16 +125,12 @@ async fn take_all_commits(
     accept_loss: bool,
 ) -> anyhow::Result<()> {
     let source = fleet.store.source_login(row.id)?;
-    let (connection, end) = match source::replicate(&source, row.origin.system_id).await {
-        Err(error) if is_refused(&error) && ends_with_shutdown(fleet, row).await? => return Ok(()),
-        reached => reached?,
-    };
+    let (connection, end) = source::replicate(&source, row.origin.system_id).await?;
     let (is_superuser, login) = (connection.is_superuser, &source.login);
     connection.close().await;
     ensure!(
         is_superuser,
-        "the role \"{}\" cannot end the writes on the source, because it is no superuser; make it \
-         one, or shut the source down with `pg_ctl stop`, and try again",
+        "the role \"{}\" is no superuser, so it cannot end the writes on the source",
         login.user
     );
     let check = async || {
@@ -129,31 +141,38 @@ async fn take_all_commits(
     check().await?;
     await_wal(fleet, row, end, CATCH_UP_WAIT).await?;
 
-    let reopening = source::reopening(login).await?;
+    // After a crash, the source may have been closed already.
+    let reopening = match &from.reopening {
+        Some(statements) => statements.clone(),
+        None => source::reopening(login).await?,
+    };
+    let record =
+        |reopening| fleet.store.change_source(row.id, Some(&Source { reopening, ..from.clone() }));
+    record(Some(reopening.clone()))?;
     let closed = async {
         let end = source::close(login).await.context("cannot end the writes on the source")?;
         tokio::try_join!(check(), await_wal(fleet, row, end, CLOSED_WAIT)).map(drop)
     };
     let closed = timeout(CLOSED_WAIT, closed).await.context("it takes too long").and_then(|it| it);
     let (Err(error), false) = (&closed, accept_loss) else { return closed };
-    match source::configure(login, &reopening).await {
+    match source::configure(login, &reopening).await.and_then(|()| record(None)) {
         Ok(()) => anyhow::bail!("{error:#}\nThe source takes writes again."),
         Err(also) => anyhow::bail!("{error:#}\nThe source may still refuse writes: {also:#}"),
     }
 }
 
-fn is_refused(error: &anyhow::Error) -> bool {
-    error
-        .downcast_ref::<std::io::Error>()
-        .is_some_and(|it| it.kind() == ErrorKind::ConnectionRefused)
-}
-
-/// Only a shutdown checkpoint is its own redo point.
-async fn ends_with_shutdown(fleet: &Fleet, row: &BranchRow) -> ApiResult<bool> {
+/// The branch's WAL cannot show that its last shutdown was the source's last, so the user says that.
+async fn check_shutdown(fleet: &Fleet, row: &BranchRow, checkpoint: Lsn) -> anyhow::Result<()> {
     let end = fleet.storage.known_status(row.id).await?.end_lsn;
     let Position { last_record, export_wal, .. } =
         fleet.storage.position(row.ids(), end, None).await?;
-    Ok(last_record == export_wal)
+    // Only a shutdown checkpoint is its own redo point.
+    ensure!(
+        [last_record, export_wal] == [checkpoint; 2],
+        "the branch does not end with a shutdown checkpoint at {checkpoint}; start the source, \
+         let the tenant catch up, and shut the source down again"
+    );
+    Ok(())
 }
 
 async fn await_wal(fleet: &Fleet, row: &BranchRow, end: Lsn, wait: Duration) -> anyhow::Result<()> {
@@ -167,35 +186,6 @@ async fn await_wal(fleet: &Fleet, row: &BranchRow, end: Lsn, wait: Duration) -> 
         Some(Err(cause)) => format!("the branch gets no WAL from the source: {cause}"),
         _ => format!("the branch has not caught up with the source in {wait:?}"),
     })?
-}
-
-/// Records that the branch follows no more. The source may be gone, so this does not wait for its
-/// slot to be removed.
-async fn leave(fleet: &Fleet, row: &BranchRow, from: &Source) -> ApiResult<()> {
-    let removal = remove_slot(fleet, row, from);
-    let _lock = fleet.locks.lock(Lock::Primary(row.id)).await?;
-    fleet.store.remove_source(row.id)?;
-    tokio::spawn(removal);
-    Ok(())
-}
-
-/// The result waits for the relay to end, and then removes the source's slot.
-pub fn remove_slot(
-    fleet: &Fleet,
-    row: &BranchRow,
-    from: &Source,
-) -> impl Future<Output = ()> + use<> {
-    let address = from.address.clone();
-    let (source, slot) = (fleet.store.source_login(row.id), slot_name(row.tenant_id));
-    async move {
-        let dropped = async { timeout(SLOT_WAIT, source::drop_slot(&source?.login, &slot)).await? };
-        if let Err(error) = dropped.await {
-            tracing::warn!(
-                "the slot {slot} keeps WAL on {address} until you remove it there with \
-                 pg_drop_replication_slot(): {error:#}"
-            );
-        }
-    }
 }
 
 fn failure(error: anyhow::Error) -> ApiError {

@@ -3,6 +3,7 @@
 //! Unlike a start, a promotion is recorded before it is tried, because it cannot be taken back
 //! without ending the replica's sessions. After a crash, a loop finishes it.
 
+use flint_control::api::Promotion;
 use flint_control::events::EventKind;
 use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
 use flint_service::{ApiError, ApiResult};
@@ -19,7 +20,7 @@ pub async fn promote(
     access: &Access,
     key: &ComputeKey,
     lost: Option<(&ComputeKey, &str)>,
-    accept_loss: bool,
+    how: Promotion,
 ) -> ApiResult<(EndpointRow, StartOutcome)> {
     let (Fleet { store, locks, .. }, name) = (fleet, &key.endpoint);
     let (lost, cause) = lost.unzip();
@@ -44,7 +45,7 @@ pub async fn promote(
         .ok_or_else(not_running)?;
     fleet.storage.known_status(row.branch.id).await?;
     if row.branch.source.is_some() {
-        following::cut_over(fleet, row.branch.id, accept_loss).await?;
+        following::cut_over(fleet, row.branch.id, how).await?;
     }
 
     let primary = || store.primary_of(row.branch.id).map(|old| old.filter(|it| it.name != *name));

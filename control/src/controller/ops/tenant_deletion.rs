@@ -14,7 +14,7 @@ use flint_proto::agent_api::{Name, StopQuery};
 use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 
-use super::{endpoints, following};
+use super::endpoints;
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, computes, routing, stored_branches};
 use crate::model::{Deletion, EndpointRow, Subject, TenantRow};
@@ -57,13 +57,6 @@ pub async fn delete(fleet: &Fleet, name: &Name, now: bool) -> ApiResult<()> {
     let stops =
         rows.into_iter().map(|row| stop(fleet, EndpointRow { tenant: tenant.clone(), ..row }));
     let stopped = join_all(stops).await.into_iter().collect();
-    // A slot that nobody reads would fill the source's disk. The branch stays a follower, so that
-    // after an undeletion no promotion takes it for complete.
-    for branch in store.branches(&tenant.name_while_deleted(), Window::ALL)? {
-        if let Some(source) = &branch.source {
-            following::remove_slot(fleet, &branch, source).await;
-        }
-    }
     if now {
         remove(fleet, tenant.id, &deletion, "it was deleted for good")?;
         stored_branches::purge_discarded(fleet).await?;

@@ -16,9 +16,7 @@ use super::{endpoints, following, placement};
 use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
 use crate::clients::first_state;
-use crate::model::{
-    Access, BranchRow, OwnPassword, Policy, Source, SourceLogin, TenantRow, settings,
-};
+use crate::model::{Access, BranchRow, OwnPassword, Policy, Source, TenantRow, settings};
 
 /// Returns when the tenant exists. Safe to repeat.
 pub async fn create(fleet: &Fleet, name: &Name) -> ApiResult<TenantRow> {
@@ -77,11 +75,13 @@ async fn make<F: Future<Output = ApiResult<Position>>>(
     fleet.store.discard_root(id, main)?;
     placement::place_new(fleet, id, main).await?;
     let mut origin = store(id, main).await?;
-    let login =
-        follow.as_ref().map(|it| SourceLogin { login: it.login.clone(), timeline: it.timeline });
-    if let Some(login) = &login {
-        let caught_up = following::catch_up(fleet, (id, main), origin, login);
-        origin = abandoned.run_until_cancelled(caught_up).await.unwrap_or(Ok(origin))?;
+    let mut _slot = None;
+    if let Some(follow) = &follow {
+        let begun =
+            abandoned.run_until_cancelled(following::begin(fleet, (id, main), origin, follow));
+        if let Some((start, guard)) = begun.await.transpose()? {
+            (origin, _slot) = (start, Some(guard));
+        }
     }
     if abandoned.is_cancelled() {
         return Err(ApiError::conflict("the import was interrupted"));
@@ -90,11 +90,12 @@ async fn make<F: Future<Output = ApiResult<Position>>>(
     let mut branch = BranchRow { own_password, ..BranchRow::root(&tenant, main, origin) };
     let settings = settings.into_iter().map(|(name, value)| (name, Some(value)));
     branch.settings.change(&settings.collect(), origin.lsn);
-    if let Some(follow) = follow {
-        following::make_slot(id, &follow).await?;
-        branch.source = Some(Source { address: follow.login.address, copied_at: follow.copied_at });
-    }
-    fleet.store.add_tenant(&tenant, &branch, &password, login.as_ref())?;
+    branch.source = follow.map(|it| Source {
+        address: it.login.address,
+        copied_at: it.copied_at,
+        reopening: None,
+    });
+    fleet.store.add_tenant(&tenant, &branch, &password)?;
     tracing::info!("created tenant {name} ({id}) with branch {main}");
     Ok(tenant)
 }

@@ -85,7 +85,7 @@ mod tests {
         let (dir, main) = (tempfile::tempdir().unwrap(), root_branch());
         let child = BranchRow { name: "child".parse().unwrap(), ..root_branch() };
         let store = Store::for_test(dir.path());
-        store.add_tenant(&tenant(), &main, "one", None).unwrap();
+        store.add_tenant(&tenant(), &main, "one").unwrap();
         store.add_branch(&child, "two").unwrap();
         let count = || {
             let both = [main.id, child.id].map(|id| (&main.tenant, id));

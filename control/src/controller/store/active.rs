@@ -65,7 +65,7 @@ mod tests {
             all.running().map(|it| (it.tenant.policy.history_seconds, it.branch.epoch)).collect()
         };
         let (store, mut row) = (open(), endpoint("e", root_branch(), "a"));
-        store.add_tenant(&tenant(), &row.branch, "password", None).unwrap();
+        store.add_tenant(&tenant(), &row.branch, "password").unwrap();
         assert_eq!(store.active().unwrap().awake().count(), 1);
         store.save_endpoint(&row).unwrap();
         assert_eq!(running(&store), [(100, 0)]);

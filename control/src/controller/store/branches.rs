@@ -181,9 +181,10 @@ impl Store {
             branch.base.map(|base| base.to_string()),
             branch.stage as u8,
             to_string(&branch.origin)?,
+            branch.source.as_ref().map(to_string).transpose()?,
         ];
-        let row = "INSERT INTO branches (id, tenant, name, base, stage, origin, start)
-                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6)";
+        let row = "INSERT INTO branches (id, tenant, name, base, stage, origin, start, source)
+                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7)";
         db.execute(row, values)?;
         save_identity(db, branch)?;
         self.write_password(db, branch.id, Lsn::ZERO, password)

@@ -107,7 +107,7 @@ mod tests {
     fn events_go_by_kind_by_age_and_with_their_tenant() {
         let dir = tempfile::tempdir().unwrap();
         let (store, main, start) = (Store::for_test(dir.path()), root_branch(), Utc::now());
-        store.add_tenant(&tenant(), &main, "password", None).unwrap();
+        store.add_tenant(&tenant(), &main, "password").unwrap();
         let changes = store.changes();
         let add = |subject, kind, message: &str, age_days| {
             let time = start - TimeDelta::days(age_days);

@@ -197,7 +197,7 @@ mod tests {
             let own = store.branch_by_id(branch.id).unwrap().unwrap().own_password;
             (store.password(branch.id, None).unwrap() == "secret", own.map(|it| it.stored_at))
         };
-        open(["a", "b"]).add_tenant(&tenant(), &branch, "secret", None).unwrap();
+        open(["a", "b"]).add_tenant(&tenant(), &branch, "secret").unwrap();
         assert_eq!([state(open(["a", "c"])), state(open(["d", "c"]))], [(true, None); 2]);
         assert_eq!(state(open(["e", "f"])), (false, Some(None)));
     }
@@ -206,7 +206,7 @@ mod tests {
     fn a_branch_that_loses_wal_stores_its_earlier_password_again() {
         let (dir, branch) = (tempfile::tempdir().unwrap(), root_branch());
         let store = Store::for_test(dir.path());
-        store.add_tenant(&tenant(), &branch, "first", None).unwrap();
+        store.add_tenant(&tenant(), &branch, "first").unwrap();
         let stored = OwnPassword { verifier: "first".into(), stored_at: Some(at(5)) };
         store.set_own_password(branch.id, &stored).unwrap();
         for segment in [6, 7, 8] {

@@ -120,7 +120,7 @@ mod tests {
         let steps: [&dyn Fn(); 7] = [
             &|| {},
             &|| {
-                store.add_tenant(&tenant(), &row.branch, "password", None).unwrap();
+                store.add_tenant(&tenant(), &row.branch, "password").unwrap();
                 store.save_endpoint(&row).unwrap();
                 sql("INSERT INTO tokens (name, hash) VALUES ('a', x'01'), ('b', x'02');
                      INSERT INTO audit (time, method, path) VALUES (1, 'PUT', '/')");

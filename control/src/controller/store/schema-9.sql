@@ -2,12 +2,10 @@
 ALTER TABLE branches ADD COLUMN expires_at INTEGER;
 ALTER TABLE branches ADD COLUMN is_protected INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX expiring ON branches (expires_at) WHERE expires_at IS NOT NULL;
--- The stock primary that a branch follows, and the encrypted login to it.
+-- The stock primary that a branch follows, and the encrypted login to it. The login stays until the
+-- branch's slot has been removed from that primary.
 ALTER TABLE branches ADD COLUMN source TEXT;
-CREATE TABLE source_logins (
-    branch TEXT PRIMARY KEY REFERENCES branches ON DELETE CASCADE,
-    sealed TEXT NOT NULL
-) STRICT;
+CREATE TABLE source_logins (branch TEXT PRIMARY KEY, sealed TEXT NOT NULL) STRICT;
 
 -- A deleted tenant keeps its rows under a name of its own, until it is purged. Its tokens are set
 -- aside, so that they open nothing and their names are free.

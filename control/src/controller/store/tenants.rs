@@ -7,7 +7,7 @@ use rusqlite::{Connection, Params, Row, params};
 use serde_json::to_string;
 
 use super::{Store, Window, branches, json, parsed, select};
-use crate::model::{BranchRow, Policy, SourceLogin, TenantRow};
+use crate::model::{BranchRow, Policy, TenantRow};
 
 pub(super) const COLUMNS: &str = "t.name, t.id, t.policy, t.deletion";
 pub(super) const COLUMN_COUNT: usize = 4;
@@ -40,21 +40,13 @@ impl Store {
         self.tenant(name)?.filter(|row| !row.is_deleted()).ok_or_else(|| missing(name))
     }
 
-    /// `login` is for the source of `main`, if that has one.
-    pub fn add_tenant(
-        &self,
-        tenant: &TenantRow,
-        main: &BranchRow,
-        password: &str,
-        login: Option<&SourceLogin>,
-    ) -> Result<()> {
+    pub fn add_tenant(&self, tenant: &TenantRow, main: &BranchRow, password: &str) -> Result<()> {
         self.transaction(|db| {
             let (name, id) = (tenant.name.as_str(), tenant.id.to_string());
             let values = [name, &id, &to_string(&tenant.policy)?];
             db.execute("INSERT INTO tenants VALUES (?, ?, ?, NULL)", values)?;
             db.execute("DELETE FROM discarded WHERE tenant = ?", [&id])?;
-            self.insert_branch(db, main, password)?;
-            login.map_or(Ok(()), |login| self.insert_source(db, main, login))
+            self.insert_branch(db, main, password)
         })
     }
 

@@ -12,3 +12,6 @@ from pg_get_wal_resource_managers() where not rm_builtin
 union all
 select 'its WAL segments are not of 16 MB; import it without --follow'
 where current_setting('wal_segment_size') != '16MB'
+union all
+select 'its synchronous_standby_names has "*", so Flint would stand in for its real standbys; name them there'
+where current_setting('synchronous_standby_names') ~ '\*'
