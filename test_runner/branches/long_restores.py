@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
@@ -14,9 +15,11 @@ import pytest
 from fixtures.computes import run
 from fixtures.flint import Routed
 from fixtures.history import forget_the_past, megabytes, now, up_with_quick_uploads
+from fixtures.http import request
 from fixtures.ports import free_port
 from fixtures.processes import arguments, is_alive, processes_in, send_signal
 from fixtures.restores import branches, restore, rows
+from fixtures.tokens import TokenUser
 from fixtures.wait import wait_until
 from fixtures.workloads import start_publisher, subscribe_to
 
@@ -318,3 +321,24 @@ def test_subscriptions_stop_on_both_sides_and_slots_stay_behind(cluster, plain):
     # The slot on the publisher is main's own, so main may drop it.
     main.sql("drop subscription s")
     assert publisher.value("select count(*) from pg_replication_slots") == 0
+
+
+def test_a_backup_is_safe_from_expiry_once_written_and_from_tokens_for_patterns(cluster):
+    cluster.run("branch", "set", "main", "--protected=yes")
+    old_password = urlsplit(cluster.wal_url()).password
+    backup = restore(cluster, "--at=now")
+    route = "/base-backup?label=a&wal=Fetch&encodes_paths=false"
+    answer = request(cluster.address("controller"), "GET", route, token=old_password)
+    assert answer.status == 401
+
+    job = TokenUser(cluster, "job", "--tenant=default", "--branches=main*")
+    for command in ["delete", backup], ["set", backup, "--expires=1s"]:
+        assert "protected one's backup" in job.error("branch", *command)
+
+    assert branches(cluster)[backup]["expires_at"] is not None
+    replica = cluster.start("heir", "--replica", "--branch", backup)
+    cluster.run("endpoint", "promote", "heir")
+    replica.sql("create table t as select 1")
+    assert branches(cluster)[backup]["expires_at"] is None
+    refusal = cluster.error("branch", "restore", "main", "--from", backup, "--at=now")
+    assert "is protected" in refusal

@@ -62,6 +62,8 @@ def test_a_busy_primary_is_followed_and_cut_over_without_loss(cluster, plain):
             replica.sql(*FRESH)
         refusal = cluster.error("--tenant", "shop", "endpoint", "start", "p", "--primary")
         assert "flint endpoint promote" in refusal
+        restore = ["--tenant", "shop", "branch", "restore", "main", "--at=now"]
+        assert "cannot be restored" in cluster.error(*restore)
         other = start_tenant(cluster, "shop", "other")
 
         insisting = "set default_transaction_read_only = off"

@@ -21,11 +21,14 @@ pub fn routes() -> Router<Arc<Api>> {
 
 async fn take(api: Shared, request: Request) -> ApiResult<Body> {
     let offered = bearer_token(&request).unwrap_or_default().as_bytes();
-    let Ok(Some(Claims { grant: Grant::Wal, branch, .. })) =
+    let Ok(Some(Claims { grant: Grant::Wal, branch, issued, .. })) =
         api.fleet.storage_token.verify(offered)
     else {
         return Err(ApiError::wrong_token());
     };
+    if api.fleet.store.branch_by_id(branch)?.is_some_and(|row| issued < row.wal_url_serial()) {
+        return Err(ApiError::wrong_token());
+    }
     let Query(options) = Query::try_from_uri(request.uri()).map_err(ApiError::bad_request)?;
     ops::base_backup::frames(api.fleet.clone(), branch, options).await
 }

@@ -137,6 +137,23 @@ pub fn with_lifetime(
     Ok(row)
 }
 
+/// A protected branch's backups have its history, so a token that cannot delete it cannot end them.
+pub fn refuse_protected_backups(
+    fleet: &Fleet,
+    access: &Access,
+    rows: &[BranchRow],
+) -> ApiResult<()> {
+    for backup in rows.iter().filter(|it| it.replaced.is_some() && access.branches.is_some()) {
+        let all = fleet.store.stored_branches(&backup.tenant)?;
+        if all.iter().any(|it| it.line == backup.line && it.is_protected) {
+            return Err(forbidden(
+                "a token for some branches cannot remove a protected one's backup",
+            ));
+        }
+    }
+    Ok(())
+}
+
 pub async fn set_lifetime(
     fleet: &Fleet,
     access: &Access,
@@ -145,6 +162,9 @@ pub async fn set_lifetime(
 ) -> ApiResult<()> {
     let _lock = fleet.locks.lock(Lock::Tenant(tenant.clone())).await?;
     let old = fleet.store.find_branch(tenant, name)?;
+    if lifetime.0.is_some() {
+        refuse_protected_backups(fleet, access, std::slice::from_ref(&old))?;
+    }
     let new = with_lifetime(access, old.clone(), lifetime)?;
     fleet.store.save_lifetime(&new)?;
     let record = |news: &str| {

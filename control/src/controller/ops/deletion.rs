@@ -10,6 +10,7 @@ use flint_control::events::EventKind;
 use flint_proto::agent_api::Name;
 use flint_service::{ApiError, ApiResult};
 
+use super::branches;
 use super::endpoints::{self, Owner};
 use crate::actuate::locks::Lock;
 use crate::actuate::{Fleet, stored_branches};
@@ -70,6 +71,7 @@ pub async fn delete(
             "branch \"{name}\" is protected; lift that first with `flint branch set --protected no`"
         )));
     }
+    branches::refuse_protected_backups(fleet, access, &family)?;
     if !cascade && !below.is_empty() {
         return Err(is_in_the_way(branch, "branches", below.iter().map(|it| it.name.as_str())));
     }

@@ -84,9 +84,8 @@ pub async fn start(
     }
 
     let primary_lock = lock_if_primary(fleet, &row).await?;
-    if row.role == Role::Primary && row.branch.is_backup() {
-        // What is written here must not expire.
-        store.save_lifetime(&row.branch.clone().kept())?;
+    if row.role == Role::Primary {
+        keep_if_backup(fleet, &row.branch)?;
     }
     if row.role != Role::Reader {
         stored_branches::wake(fleet, &row.branch).await?;
@@ -104,6 +103,11 @@ pub async fn start(
         tracing::info!("{error}");
     }
     Ok((row, outcome))
+}
+
+/// Call this before the branch gets a primary, because what that writes must not expire.
+pub fn keep_if_backup(fleet: &Fleet, branch: &BranchRow) -> anyhow::Result<()> {
+    if branch.is_backup() { fleet.store.save_lifetime(&branch.clone().kept()) } else { Ok(()) }
 }
 
 async fn new_row(

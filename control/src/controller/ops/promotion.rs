@@ -8,7 +8,7 @@ use flint_control::events::EventKind;
 use flint_proto::agent_api::{ComputeKey, ComputeState, PORT_TAKEN, Role, StartOutcome, StopQuery};
 use flint_service::{ApiError, ApiResult};
 
-use super::{following, quotas, suspension};
+use super::{endpoints, following, quotas, suspension};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::{Fleet, computes, routing, warming};
 use crate::model::{Access, EndpointRow};
@@ -94,6 +94,7 @@ pub async fn promote(
     });
     // The branch's settings can have changed while we waited for the old primary.
     (row.branch, row.role, row.managed) = (store.find_endpoint(key)?.branch, Role::Primary, false);
+    endpoints::keep_if_backup(fleet, &row.branch)?;
     store.save_endpoints(&Vec::from_iter(old.into_iter().chain([row.clone()])))?;
     if let Some((kind, message)) = event {
         fleet.record_event(&row, kind, &message);

@@ -19,7 +19,7 @@ use flint_service::{ApiError, ApiResult};
 use futures_util::future::join_all;
 use tokio::task::block_in_place;
 
-use super::{branches, endpoints, points, quotas};
+use super::{branches, endpoints, following, points, quotas};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::routing::{self, Withdrawal};
 use crate::actuate::{Fleet, computes, stored_branches, succession};
@@ -57,7 +57,11 @@ pub async fn restore(
         false => from.unwrap_or(name.clone()),
     };
     let source = store.find_branch(tenant, &from)?;
-    check_protection(access, &old, is_reset || source.line != old.line)?;
+    following::refuse_if_following(&old, "be restored")?;
+    // A backup that has had a primary has data that the branch never had.
+    let has_diverged =
+        source.id != old.id && source.replaced.is_some_and(|it| source.epoch > it.fence);
+    check_protection(access, &old, is_reset || source.line != old.line || has_diverged)?;
     quotas::check_new_branch(fleet, access, tenant)?;
     let (pending, password) = branches::fork(fleet, source, at.as_deref()).await?;
     let pending = BranchRow { presence: Presence::Pending, ..pending };

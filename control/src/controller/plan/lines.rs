@@ -10,7 +10,7 @@ use flint_proto::agent_api::{Name, Role};
 
 use crate::model::{BranchRow, EndpointRow, Policy, Presence, Replaced, Restored};
 
-/// A backup lasts for the tenant's history window, or for this long if that is shorter.
+/// A backup lasts for the tenant's history window, and at least for this long.
 const BACKUP_LIFE_MIN: TimeDelta = TimeDelta::days(1);
 /// A branch keeps this many backups from resets. Those from restores go only when they expire,
 /// because a user who is looking for the right time needs the first one most.
