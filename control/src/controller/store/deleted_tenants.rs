@@ -93,13 +93,13 @@ mod tests {
             let find = || store.find_tenant(&old.name).map(drop);
             TOKEN_TENANT.sync_scope((old.name.clone(), old.id), find)
         };
-        store.add_tenant(&old, &row.branch, "one", None).unwrap();
+        store.add_tenant(&old, &row.branch, "one").unwrap();
         assert_eq!(as_old_token(), Ok(()));
 
         store.delete_tenant(&old, &Deletion { name: old.name.clone(), at: 0, until: 0 }).unwrap();
         let new = TenantRow { id: TenantId::random(), ..tenant() };
         let main = BranchRow::root(&new, flint_proto::BranchId::random(), position((1, 1)));
-        store.add_tenant(&new, &main, "two", None).unwrap();
+        store.add_tenant(&new, &main, "two").unwrap();
         assert_eq!(as_old_token(), Err(ApiError::wrong_token()));
         assert!(store.save_endpoint(&row).is_err());
         assert!(store.endpoint(&row.key()).unwrap().is_none());
