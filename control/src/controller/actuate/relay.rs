@@ -42,6 +42,13 @@ pub async fn run(
     let storage = &fleet.storage;
     let status = storage.known_status(branch).await?;
     let end = storage.position(ids, status.end_lsn, None).await?;
+    let check_follows = || {
+        let follows = fleet.store.branch_by_id(branch)?.is_some_and(|it| it.source.is_some());
+        ensure!(follows || !has_row, "it has been cut over");
+        Ok(())
+    };
+    // After a cutover, the branch's end is one that the source never had.
+    check_follows()?;
     let mut connection = source::replicate(source, end.system_id).await?.0;
     let through = if has_row { format!("SLOT {}", source.slot) } else { String::new() };
     let start = format!("START_REPLICATION {through} {} TIMELINE {}", end.lsn, source.timeline);
@@ -49,12 +56,9 @@ pub async fn run(
 
     let epoch = {
         // A cutover is recorded under this lock, so the relay never fences a real primary.
-        let _lock;
-        if has_row {
-            _lock = fleet.locks.lock(Lock::Primary(branch)).await?;
-            let row = fleet.store.branch_by_id(branch)?;
-            ensure!(row.is_some_and(|it| it.source.is_some()), "it has been cut over");
-        }
+        let _lock =
+            if has_row { Some(fleet.locks.lock(Lock::Primary(branch)).await?) } else { None };
+        check_follows()?;
         storage.fence(branch, status.epoch).await?
     };
     let hello = Hello { tenant, branch, epoch, token: fleet.storage_token.expose().into() };
