@@ -19,9 +19,6 @@ use serde::{Deserialize, Serialize};
 use crate::branch::{Action, Command};
 use crate::log::LogReader;
 
-/// A shorter append is copied at once, which costs less than keeping track of it.
-pub const PIECE_BYTES_MIN: usize = 16 << 10;
-
 /// The part of an append that has been neither trimmed nor cut off.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {

@@ -20,12 +20,13 @@ use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
 use tokio::sync::Notify;
 
 use crate::branch::{Accepted, Action, Branches, Command, Outcome};
-use crate::deferred::{Deferred, PIECE_BYTES_MIN, Piece};
+use crate::deferred::{Deferred, Piece};
 use crate::disk;
 use crate::handle::BranchHandles;
 use crate::log::LogReader;
 use crate::raft::{LogId, SnapshotMeta, Types, weight};
 use crate::segments::{SegmentWriter, Segments};
+use crate::shares::PIECE_BYTES_MIN;
 use crate::snapshot::{IncomingWal, Manifest, SnapshotStore, Stored};
 
 const SYNC_POLL_INTERVAL: Duration = Duration::from_millis(2);

@@ -13,6 +13,8 @@ use flint_proto::TenantId;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
+/// A shorter append is copied from the log at once, which costs less than keeping track of it.
+pub const PIECE_BYTES_MIN: usize = 16 << 10;
 /// The window of a tenant that is alone. A neighbour's first commit can wait for this much.
 const WINDOW_BYTES_MAX: usize = 4 << 20;
 const WINDOW_BYTES_MIN: usize = 64 << 10;
@@ -50,6 +52,11 @@ impl Activity {
     fn note_commit(&mut self, took: Duration) {
         self.quickest_commit = Some(self.quickest_commit.map_or(took, |best| best.min(took)));
     }
+}
+
+/// A cut leaves no rest that is too short to stay in the log, because that would be written twice.
+fn first_piece(wanted: usize, window: usize) -> usize {
+    if wanted <= window { wanted } else { window.min(wanted - PIECE_BYTES_MIN) }
 }
 
 pub struct Shares {
@@ -97,7 +104,7 @@ impl Share {
         let _turn = self.turn.lock().await;
         let (bytes, charge) = loop {
             let window = self.activity.lock().note_append(self.tenant, Instant::now());
-            let bytes = wanted.min(window);
+            let bytes = first_piece(wanted, window);
             let charge = bytes.max(CHARGE_BYTES_MIN);
             if self.in_flight.load(Ordering::Relaxed) + charge <= window {
                 break (bytes, charge);
@@ -138,6 +145,18 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn a_cut_leaves_no_sliver() {
+        for window in (WINDOW_BYTES_MIN..2 << 20).step_by(1000) {
+            let mut rest = 1 << 20;
+            while rest > 0 {
+                let piece = first_piece(rest, window);
+                assert!((PIECE_BYTES_MIN..=window).contains(&piece));
+                rest -= piece;
+            }
+        }
+    }
 
     #[test]
     fn a_window_shrinks_beside_a_neighbour_and_grows_back_while_that_is_silent() {
