@@ -107,15 +107,18 @@ impl<'a> Session<'a> {
 
     /// Streams WAL, and moves the slot along with what the client has flushed.
     pub(super) async fn stream_with_slot(&mut self, name: &str, start: Lsn) -> Result<(), Stop> {
-        self.check_start(start).await?;
         if let Some(own) = self.take_temporary(name) {
             let advance = |lsn| own.set_temporary(Slot { restart_lsn: Some(lsn) });
-            advance(start);
-            let outcome = self.stream(start, Some(&advance)).await;
+            let mut outcome = self.check_start(start).await;
+            if outcome.is_ok() {
+                advance(start);
+                outcome = self.stream(start, Some(&advance)).await;
+            }
             self.temporary_slots.push(own);
             return outcome;
         }
         let ((_in_use, stored), slots) = (self.acquire(name).await?, self.slots());
+        self.check_start(start).await?;
         let flushed = watch::Sender::new(stored.restart_lsn.unwrap_or(start));
         let ended = CancellationToken::new();
         let streaming = async {
