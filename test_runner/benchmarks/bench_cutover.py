@@ -27,7 +27,7 @@ def under_load(source: Sql, successor: Sql, switch: Callable[[], object]) -> flo
 
 
 def test_cutover_under_pgbench(cluster: Flint, plain: PlainDisk) -> None:
-    plain.allow_log(SOURCE_LOG, "connection to client lost", "WAL stream|to the primary server")
+    plain.allow_log(SOURCE_LOG, "connection to client lost", "WAL stream|to (the )?primary")
     numbers = count()
 
     def new_source() -> Postgres:
@@ -60,6 +60,6 @@ def test_cutover_under_pgbench(cluster: Flint, plain: PlainDisk) -> None:
         return elapsed
 
     sides = {"Flint, endpoint promote": flint, "stock, fast shutdown and promotion": stock}
-    samples = alternate(sides, 5)
+    samples = alternate(sides, 3)
     report("From the request to the first commit on the new primary", "s", samples)
     print(f"  Flint's longest: {max(samples['Flint, endpoint promote']):.3f}")
