@@ -82,6 +82,7 @@ def test_the_regression_suite_runs_on_the_source(cluster, plain, shared):
     assert dump(replica, "regression") == expected
     cluster.run(*CUT_OVER, "--accept-loss")
     assert run(*AMCHECK, replica.url) == ""
+    await_no_slot(source)
 
 
 def test_a_source_with_a_past_and_a_crash(cluster, plain, work_dir):
@@ -91,7 +92,7 @@ def test_a_source_with_a_past_and_a_crash(cluster, plain, work_dir):
     first.start().sql("create table acknowledged as select generate_series(-1000, -1) k")
     source = plain.backup(first, "source", primary_conninfo="")
     first.stop()
-    plain.allow_log("could not connect to the primary", "connection to client lost")
+    plain.allow_log(SOURCE_LOG, "could not connect to the primary", "connection to client lost")
     source.start().promote()
 
     def make_tablespace(name):
@@ -133,6 +134,7 @@ def test_a_source_with_a_past_and_a_crash(cluster, plain, work_dir):
     assert dump(copy.start()) == dump(source)
     cluster.run(*CUT_OVER)
     assert run(*AMCHECK, replica.url) == ""
+    await_no_slot(source)
     replica.sql("create extension pg_visibility")
     assert replica.sql("select pg_check_visible('early')") == []
 
@@ -157,6 +159,7 @@ def test_the_relay_outlasts_flints_faults_and_a_killed_cutover(flint, source):
         kill_the_cutover(cluster, source)
         cluster.run(*CUT_OVER)
     assert missing(replica, done) == set()
+    await_no_slot(source)
     insert(replica)
 
 
@@ -211,6 +214,7 @@ def test_what_wal_does_not_carry_stops_a_cutover(cluster, plain, source):
     source.sql("truncate u", "reindex index early", dbname="copied")
     cluster.run(*CUT_OVER)
     assert replica.sql("table u") == [(1,)]
+    await_no_slot(source)
 
 
 def test_a_replication_role_over_tls_cuts_over_from_a_stopped_source(
@@ -282,6 +286,7 @@ def test_a_lost_or_replaced_source_needs_consent(cluster, plain, source):
     standby.start()
     await_error(cluster, "has had a failover")
     assert "has had a failover" in cluster.error(*CUT_OVER)
+    cluster.allow_log("cannot remove a slot from a source")
     cluster.run(*CUT_OVER, "--accept-loss")
     assert replica.value("select count(*) from acknowledged") == 2000
     insert(standby)
@@ -351,3 +356,4 @@ def test_a_cutover_waits_until_commits_hang_on_the_source(cluster, source):
             assert "The source takes writes again" in cluster.error(*CUT_OVER)
         cluster.run(*CUT_OVER)
     assert missing(replica, done) == set()
+    await_no_slot(source)

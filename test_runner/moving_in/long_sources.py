@@ -110,7 +110,10 @@ def test_kill_amid_a_base_backup_ends_its_wal_stream(cluster, plain):
         threading.Event(),
         threading.Event(),
     )
-    plain.allow_log("base backup could not send data|connection to client lost")
+    plain.allow_log(
+        "aborting backup due to backend exiting",
+        "base backup could not send data|connection to client lost",
+    )
     streams = "select from pg_stat_replication where state = 'streaming'"
     with amid_a_backup(source, lambda: (is_paused.set(), may_go_on.wait())) as url:
         importing = cluster.background("import", "moved", "--from", url, "--scratch", plain.dir)
