@@ -56,7 +56,8 @@ def scrub(cluster):
 
 
 def test_a_tenant_is_ten_times_the_disk_and_waits_out_the_object_store(flint):
-    cluster = flint.configure(disk_megabytes=8, memory_mb=256).up()
+    # With less memory, the changes that wait for a seal do not always fit in a memtable.
+    cluster = flint.configure(disk_megabytes=8, memory_mb=512).up()
     primary = restart_primary(cluster, autovacuum="off", **NO_CACHES)
     disk, done, sizes = cluster.dir / "pageserver-1", threading.Event(), []
 
@@ -77,6 +78,8 @@ def test_a_tenant_is_ten_times_the_disk_and_waits_out_the_object_store(flint):
     # A chunk is written before another makes room for it.
     assert max(sizes) <= 8 + 2
 
+    with cluster.restarted("pageserver-1"):
+        pass
     cluster.allow_log(OUTAGE, "canceling statement due to user request")
     with primary.connect() as cold, primary.connect() as warm, ThreadPoolExecutor() as threads:
         read_small = "select pg_buffercache_evict_relation('small'); table small"
