@@ -9,7 +9,8 @@ use crate::wire::{self, HEADER_BYTES, Result};
 /// A server reports this setting at a trial login, and wants it back for each session of the pool.
 pub const PROOF: &[u8] = b"flint.login";
 const PROOF_BYTES_MAX: usize = 64;
-const ANSWER_BYTES_MAX: usize = 10_000;
+/// Postgres's own limit, which leaves room for a Kerberos ticket with many groups.
+const ANSWER_BYTES_MAX: usize = 65_535;
 
 #[derive(Default)]
 pub struct Login {
@@ -62,6 +63,10 @@ impl Filter for Login {
             consume(input, length);
         }
         Ok(())
+    }
+
+    fn needs_more(&self, input: &[u8]) -> bool {
+        input.starts_with(b"p")
     }
 
     fn is_done(&self) -> bool {

@@ -96,8 +96,10 @@ def test_ldap_decides_a_login(cluster, directory):
     cluster.allow_loopback()
     for server in ways:
         assert server.value("select user", user="alice", password="wonderland") == "alice"
-        with pytest.raises(psycopg.OperationalError, match="LDAP authentication failed"):
-            server.connect(user="alice", password="local")
+        # The second is as long as a large Kerberos ticket, which uses the same kind of message.
+        for wrong in "local", "x" * 60_000:
+            with pytest.raises(psycopg.OperationalError, match="LDAP authentication failed"):
+                server.connect(user="alice", password=wrong)
 
 
 def test_kerberos_decides_a_login(cluster, directory, shared):
