@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
-use flint_pg::Lsn;
+use flint_pg::{Lsn, POSTGRES_EPOCH_MICROS};
 use flint_proto::push::Feedback;
 use flint_service::{names, tls};
 use postgres_protocol::authentication::md5_hash;
@@ -19,14 +19,15 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 use tokio_util::either::Either;
 
+/// The databases that take connections. The limit -2 marks one whose removal was interrupted.
+pub const DATABASES: &str =
+    "select datname from pg_database where datallowconn and datconnlimit <> -2";
 /// Earlier releases clear bits of the visibility map without naming its page in the record.
 const OLDEST_RELEASE: (u32, u32) = (18, 6);
 const LOGIN_WAIT: Duration = Duration::from_secs(10);
 const ANSWER_WAIT: Duration = Duration::from_secs(600);
 const MESSAGE_BYTES_MAX: usize = 64 << 20;
 const TAG_COPY_BOTH: u8 = b'W';
-/// The Unix time at which Postgres's clock begins.
-const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 /// These override what the server, the role or the database has for ordinary sessions.
 const OPTIONS: &str = "-c search_path=pg_catalog -c statement_timeout=0 -c idle_session_timeout=0 \
     -c role=none";

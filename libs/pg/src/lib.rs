@@ -42,3 +42,5 @@ pub const CATALOG_VERSION: u32 = sys::CATALOG_VERSION_NO;
 
 /// A time as Postgres stores it, in microseconds since 2000.
 pub type Timestamp = i64;
+/// The Unix time, in microseconds, at which a [`Timestamp`] is zero.
+pub const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;

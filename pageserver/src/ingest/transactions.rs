@@ -8,7 +8,7 @@ use bytes::Bytes;
 use flint_pg::files::two_phase_file;
 use flint_pg::slru::{self as layout, MultiXactMember, PAGES_PER_SEGMENT, Slru, XactStatus};
 use flint_pg::wal::{ExclusiveLock, Prepare, XactEnd};
-use flint_pg::{FullXid, Lsn, MultiXactId, Oid, Xid};
+use flint_pg::{FullXid, Lsn, MultiXactId, Oid, POSTGRES_EPOCH_MICROS, Xid};
 
 use super::writer::Writer;
 use crate::error::IngestResult;
@@ -16,8 +16,6 @@ use crate::slru::{Edit, Page, csn_key_of, key_of, kind_of};
 use crate::state::{Clock, Lock};
 use crate::store::{Key, StoreError, Version};
 
-/// The time from the Unix epoch to Postgres's.
-const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 /// A record that sets more entries of one SLRU than this has its pages written ahead.
 pub const EDITS_HELD_MAX: usize = 4096;
 /// Each time that this many more pages are cached, those without unwritten edits are dropped.

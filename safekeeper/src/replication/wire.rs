@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use flint_pg::POSTGRES_EPOCH_MICROS;
 use flint_service::tls;
 use tokio::io::AsyncReadExt;
 
@@ -13,8 +14,6 @@ use crate::listen::flush;
 /// The longest message from a client, as Postgres has it for the startup packet.
 const MESSAGE_BYTES_MAX: usize = 10_000;
 const WRITE_WAIT: Duration = Duration::from_secs(60);
-/// The time from the Unix epoch to Postgres's.
-const POSTGRES_EPOCH: Duration = Duration::from_secs(946_684_800);
 
 pub const TEXT_OID: u32 = 25;
 pub const INT8_OID: u32 = 20;
@@ -135,8 +134,8 @@ pub fn put_string(out: &mut BytesMut, text: &str) {
 
 /// The current time, as a Postgres timestamp.
 pub fn now() -> u64 {
-    let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH + POSTGRES_EPOCH);
-    since.unwrap_or_default().as_micros() as u64
+    let epoch = SystemTime::UNIX_EPOCH + Duration::from_micros(POSTGRES_EPOCH_MICROS as u64);
+    epoch.elapsed().unwrap_or_default().as_micros() as u64
 }
 
 impl Output {

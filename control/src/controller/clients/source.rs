@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use flint_control::upstream::{Connection, Login};
+use flint_control::upstream::{Connection, DATABASES, Login};
 use flint_pg::Lsn;
 use postgres_protocol::escape::escape_literal;
 
@@ -20,7 +20,6 @@ const POLL: Duration = Duration::from_millis(5);
 const OTHER_SESSIONS: &str = "from pg_stat_activity \
     where backend_type = 'client backend' and pid != pg_backend_pid()";
 const MAY_WRITE: &str = "set default_transaction_read_only = off; set synchronous_commit = local";
-const DATABASES: &str = "select datname from pg_database where datallowconn and datconnlimit != -2";
 /// Stock logs the next 32 values at once, and none at all for a sequence that it has just copied.
 /// This goes by OIDs, because a name could pass to a view with its owner's code meanwhile.
 const LOG_SEQUENCES: &str = "do $$ declare it regclass; begin

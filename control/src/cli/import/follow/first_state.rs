@@ -14,9 +14,10 @@ use anyhow::{Context, ensure};
 use bytes::BytesMut;
 use flint_control::data_dir::{self, CONTROL_FILE};
 use flint_pg::wal::{ForeignDecoder, SEGMENT_SIZE, TIMELINE, segment_file_name, start_headers};
-use flint_pg::{CheckPoint, ControlFile, Effect, Lsn, Record};
+use flint_pg::{CheckPoint, ControlFile, Effect, Record};
 use flint_proto::agent_api::Settings;
 
+use crate::import::directory::backup_start;
 use crate::import::offline::OfflineCluster;
 use crate::output::progress;
 
@@ -82,10 +83,7 @@ pub async fn prepare<T>(
 
 /// Returns the checkpoint with which the backup began, and the record with which it ended.
 fn find_end(data: &Path, system_id: u64, timeline: u32) -> anyhow::Result<(CheckPoint, Record)> {
-    let label = fs::read(data.join("backup_label"))?;
-    let label = String::from_utf8_lossy(&label);
-    let start = label.strip_prefix("START WAL LOCATION: ").and_then(|it| it.split(' ').next());
-    let start: Lsn = start.context("the backup's label has no start")?.parse()?;
+    let (start, _) = backup_start(data)?;
     let (mut decoder, mut began) = (ForeignDecoder::new(start.canonical(), None, system_id), None);
     loop {
         let at = decoder.position();

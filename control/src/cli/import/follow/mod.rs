@@ -5,7 +5,7 @@ mod login;
 
 use anyhow::{Context, ensure};
 use flint_control::api::Follow;
-use flint_control::upstream::Connection;
+use flint_control::upstream::{Connection, DATABASES};
 use flint_proto::agent_api::Settings;
 use flint_service::{Token, certificate};
 
@@ -16,7 +16,6 @@ use crate::output::progress;
 
 const COLLATION_ADVICE: &str = "Run Flint on the same release of the operating system as the source. \
     Or import without --follow, and then rebuild the indexes on text.";
-const DATABASES: &str = "select datname from pg_database where datallowconn and datconnlimit <> -2";
 
 /// A primary that is being copied.
 pub struct Followed {
