@@ -1,6 +1,6 @@
 //! The HTTP API, which `flint_proto::safekeeper_api` describes, and a member's health and metrics.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -11,13 +11,13 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use flint_pg::wal::{SEGMENT_SIZE, WAL_PAGE_SIZE};
 use flint_pg::{Lsn, WalScanner};
+use flint_proto::BranchId;
 use flint_proto::credential::{Claims, Grant};
 use flint_proto::push::APPEND_BYTES_MAX;
 use flint_proto::safekeeper_api::{
     BranchMove, BranchStatus, ComputePort, CreateBranch, Handover, Identity, KeptWal, Members,
-    NewEpoch, Offload, Refusals, StatusQuery, WalRange, WalUrlSerials, WalUsage,
+    NewEpoch, Offload, Refusals, Revocations, StatusQuery, WalRange, WalUsage,
 };
-use flint_proto::{BranchId, TenantId};
 use flint_service::http::{Caller, Service};
 use flint_service::metrics::Scrape;
 use flint_service::{ApiError, ApiResult, Token};
@@ -109,9 +109,8 @@ pub fn routes(member: Arc<Member>, offloader: SharedOffloader) -> Router {
         .route("/v1/scrub", post(scrub))
         .route("/v1/stock-readers", get(stock_readers))
         .route("/v1/usage", get(usage))
-        .route("/v1/wal-url-serials", put(set_wal_url_serials))
         .route("/v1/refusals", put(refuse))
-        .route("/v1/deleted-tenants", put(set_deleted_tenants))
+        .route("/v1/revocations", put(revoke))
         .route("/router/epochs", post(epochs))
         .layer(DefaultBodyLimit::max(PREFIX_BYTES_MAX))
         .with_state(member)
@@ -213,17 +212,9 @@ async fn refuse(member: AppState, Json(refusals): Json<Refusals>) -> StatusCode 
     StatusCode::NO_CONTENT
 }
 
-async fn set_deleted_tenants(
-    member: AppState,
-    Json(all): Json<BTreeSet<TenantId>>,
-) -> ApiResult<StatusCode> {
-    member.deleted_tenants.replace(all).await.map_err(ApiError::unavailable)?;
+async fn revoke(member: AppState, Json(all): Json<Revocations>) -> ApiResult<StatusCode> {
+    member.revoked.replace(all).await.map_err(ApiError::unavailable)?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-async fn set_wal_url_serials(member: AppState, Json(serials): Json<WalUrlSerials>) -> StatusCode {
-    *member.wal_url_serials.lock() = serials;
-    StatusCode::NO_CONTENT
 }
 
 async fn new_epoch(member: AppState, Path(branch): Path<BranchId>, new: Query<NewEpoch>) -> Reply {

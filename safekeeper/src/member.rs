@@ -22,7 +22,6 @@ use crate::admission::{Admission, LogStatus, Report};
 use crate::allowance::Allowances;
 use crate::branch::{Command, Outcome, Rejection};
 use crate::compaction::Compaction;
-use crate::deleted_tenants::DeletedTenants;
 use crate::disk;
 use crate::feedback::FeedbackRegistry;
 use crate::handle::{BranchHandle, BranchHandles};
@@ -35,6 +34,7 @@ use crate::peer::{Answer, Call, OwnIdentity, Peers, Unavailable};
 use crate::raft::{self, HEARTBEAT_INTERVAL, MemberId, StoredMembership, VOTE_LEASE};
 use crate::reader::WalSources;
 use crate::regroup::{self, Regrouping};
+use crate::revoked::Revoked;
 use crate::standbys::Standbys;
 use crate::usage::Usage;
 
@@ -84,8 +84,7 @@ pub struct Member {
     pub handles: BranchHandles,
     pub feedback: FeedbackRegistry,
     pub standbys: Standbys,
-    pub deleted_tenants: DeletedTenants,
-    pub wal_url_serials: parking_lot::Mutex<flint_proto::safekeeper_api::WalUrlSerials>,
+    pub revoked: Revoked,
     pub ports: ClientPorts,
     pub allowances: parking_lot::Mutex<Allowances>,
     /// The folder for WAL that comes with a snapshot, locked during a transfer.
@@ -177,8 +176,7 @@ impl Member {
             handles,
             feedback: FeedbackRegistry::default(),
             standbys: Standbys::default(),
-            deleted_tenants: DeletedTenants::open(dir)?,
-            wal_url_serials: Default::default(),
+            revoked: Revoked::open(dir)?,
             ports,
             allowances: allowances.into(),
             incoming: Arc::new(Mutex::new(incoming)),

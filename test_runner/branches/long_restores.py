@@ -323,6 +323,25 @@ def test_subscriptions_stop_on_both_sides_and_slots_stay_behind(cluster, plain):
     assert publisher.value("select count(*) from pg_replication_slots") == 0
 
 
+def test_an_old_wal_url_stays_refused_after_a_restart_without_the_controller(flint):
+    cluster = flint.configure(safekeepers=1).up()
+    old = cluster.wal_url()
+    restore(cluster, "--at=now")
+    new = cluster.wal_url()
+    cluster.kill("controller")
+    with cluster.restarted("safekeeper-1"):
+        pass
+
+    def serves():
+        with contextlib.suppress(psycopg.OperationalError):
+            psycopg.connect(new, replication="true").close()
+            return True
+
+    wait_until(serves, "the safekeeper to serve")
+    with pytest.raises(psycopg.OperationalError, match="the branch has been restored"):
+        psycopg.connect(old, replication="true")
+
+
 def test_a_backup_is_safe_from_expiry_once_written_and_from_tokens_for_patterns(cluster):
     cluster.run("branch", "set", "main", "--protected=yes")
     old_password = urlsplit(cluster.wal_url()).password

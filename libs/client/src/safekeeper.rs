@@ -1,14 +1,14 @@
 //! The client of [`flint_proto::safekeeper_api`].
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use bytes::Bytes;
 use flint_pg::Lsn;
+use flint_proto::BranchId;
 use flint_proto::safekeeper_api::{
     BranchMove, BranchStatus, CreateBranch, Handover, Identity, KeptWal, Members, NewEpoch,
-    Offload, Refusals, WalRange, WalUrlSerials, WalUsage,
+    Offload, Refusals, Revocations, WalRange, WalUsage,
 };
-use flint_proto::{BranchId, TenantId};
 use reqwest::Method;
 
 use crate::call::{Call, Server};
@@ -97,12 +97,8 @@ impl Safekeeper {
         self.0.call(Method::PUT, "/v1/refusals").json(refusals)
     }
 
-    pub fn set_deleted_tenants(&self, all: &BTreeSet<TenantId>) -> Call<()> {
-        self.0.call(Method::PUT, "/v1/deleted-tenants").json(all)
-    }
-
-    pub fn set_wal_url_serials(&self, serials: &WalUrlSerials) -> Call<()> {
-        self.0.call(Method::PUT, "/v1/wal-url-serials").json(serials)
+    pub fn revoke(&self, all: &Revocations) -> Call<()> {
+        self.0.call(Method::PUT, "/v1/revocations").json(all)
     }
 
     pub fn offload(&self, how: Offload) -> Call<()> {

@@ -19,9 +19,8 @@
 //! | `PUT /v1/members` | The Raft address of each wanted voter, by its id | 204, once those are the only members. After 503, repeat the call. |
 //! | `GET /v1/stock-readers` | | The ids of the branches that stock tools have streamed from any member in the last seconds |
 //! | `GET /v1/usage` | | Each branch's [`WalUsage`], by its id |
-//! | `PUT /v1/wal-url-serials` | [`WalUrlSerials`] | 204, once this member has them in place of its earlier ones |
 //! | `PUT /v1/refusals` | [`Refusals`] | 204, once this member has them in place of its earlier ones |
-//! | `PUT /v1/deleted-tenants` | A list of tenant ids | 204, once this member refuses stock tools on those tenants' branches, and on no others |
+//! | `PUT /v1/revocations` | [`Revocations`] | 204, once this member has stored them in place of its earlier ones |
 //! | `POST /v1/offload?`[`Offload`] | | 204, once the object store has all WAL that was acknowledged before the call |
 //! | `POST /v1/scrub` | | 204, once this member has checked its WAL, and the object store's if it leads |
 //!
@@ -183,9 +182,14 @@ pub struct WalUsage {
 /// The tenants that are at their limit of stored bytes.
 pub type Refusals = BTreeMap<TenantId, Refusal>;
 
-/// A stock tool's credential for one of these branches is refused if its `issued` is lower. A member
-/// keeps them only in memory, so the controller repeats them every second.
-pub type WalUrlSerials = BTreeMap<BranchId, u64>;
+/// The credentials of stock tools that a member refuses.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revocations {
+    /// Their WAL stays because they can be undeleted.
+    pub deleted_tenants: BTreeSet<TenantId>,
+    /// A credential for one of these branches is refused if its `issued` is lower.
+    pub serials: BTreeMap<BranchId, u64>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {

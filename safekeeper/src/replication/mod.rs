@@ -113,7 +113,7 @@ async fn converse(
     catch_up(member).await?;
     let handle = find().ok_or_else(missing)?;
 
-    let is_stock = login.is_stock();
+    let claims = login.claims;
     let session = Session {
         member,
         wire,
@@ -128,9 +128,7 @@ async fn converse(
     };
     tokio::select! {
         biased;
-        () = member.deleted_tenants.wait_for(tenant), if is_stock => {
-            Err(Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, "the tenant has been deleted".into()))
-        }
+        why = member.revoked.wait_for(claims) => Err(session::revoked(why)),
         stop = session.run() => stop,
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use flint_client::ControllerAccess;
 use flint_proto::BranchId;
-use flint_proto::credential::Grant;
 
 use super::command::EPOCH;
 use super::login::Login;
@@ -12,6 +11,7 @@ use super::wire::{Stop, Wire, sqlstate};
 use crate::branch::Rejection;
 use crate::handle::BranchHandle;
 use crate::member::Member;
+use crate::revoked::Revocation;
 use crate::seats::Seat;
 use crate::standbys::SlotInUse;
 
@@ -45,16 +45,22 @@ pub fn withdrawn(member: &Member, branch: BranchId) -> Stop {
     }
 }
 
-impl Session<'_> {
-    pub fn check_branch(&self) -> Result<(), Stop> {
-        if let Some(claims) = self.login.claims.filter(|it| it.grant == Grant::Wal)
-            && self.member.wal_url_serials.lock().get(&self.branch) > Some(&claims.issued)
-        {
+pub fn revoked(why: Revocation) -> Stop {
+    match why {
+        Revocation::TenantDeleted => {
+            Stop::Fatal(sqlstate::ADMIN_SHUTDOWN, "the tenant has been deleted".into())
+        }
+        Revocation::BranchReplaced => {
             let text = "the branch has been restored or deleted, so the WAL at this URL is no longer \
                         its history; start again from a new base backup, with the URL that \
                         `flint branch url --wal` prints now";
-            return Err(Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text.into()));
+            Stop::Fatal(sqlstate::INVALID_AUTHORIZATION, text.into())
         }
+    }
+}
+
+impl Session<'_> {
+    pub fn check_branch(&self) -> Result<(), Stop> {
         match self.handle.is_withdrawn() {
             true => Err(withdrawn(self.member, self.branch)),
             false => Ok(()),

@@ -57,9 +57,9 @@ pub enum Lock {
     /// Held from ordering a primary to set a password, or to make a role or a database, until that is recorded.
     #[error("a password of branch {0}")]
     Password(BranchId),
-    /// Held from reading which tenants are deleted until the safekeepers have been told.
-    #[error("the list of deleted tenants")]
-    DeletedTenants,
+    /// Held from reading which URLs are revoked until the safekeepers have been told.
+    #[error("the list of revoked URLs")]
+    Revocations,
 }
 
 #[derive(Default)]

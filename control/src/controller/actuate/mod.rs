@@ -12,6 +12,7 @@ mod pins;
 pub mod relay;
 pub mod restore;
 mod retries;
+pub mod revocations;
 pub mod rollout;
 mod route_sources;
 pub mod routing;

@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use flint_client::{Pageserver, Safekeeper};
+use flint_client::Pageserver;
 use flint_proto::BranchId;
 use flint_proto::agent_api::{Name, Role};
 use flint_proto::pageserver_api::{Attached, Position};
-use flint_proto::safekeeper_api::{CreateBranch, WalUrlSerials};
+use flint_proto::safekeeper_api::CreateBranch;
 use flint_service::{ApiError, ApiResult};
-use futures_util::future::join_all;
 
 use super::Fleet;
 use super::locks::Lock;
@@ -20,7 +19,6 @@ use crate::model::{
 use crate::plan::copies::Reach;
 
 const CALL_WAIT: Duration = Duration::from_secs(2);
-const REVOCATION_WAIT: Duration = Duration::from_millis(250);
 
 /// Gives the branch WAL of its own, which begins with its base's last segment.
 pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
@@ -49,20 +47,6 @@ pub async fn wake(fleet: &Fleet, branch: &BranchRow) -> ApiResult<()> {
     // A loop tells the other page servers.
     storage.attach_anywhere(branch).await?;
     store.raise_stage(branch.id, Stage::Awake)
-}
-
-/// Has the safekeepers refuse the URLs of the WAL from before a restore or a deletion. One that
-/// misses this gets the next.
-pub async fn revoke_wal_urls(fleet: &Fleet) -> anyhow::Result<()> {
-    let active = fleet.store.active()?;
-    let serials = active.awake().map(|it| (it.id, it.wal_url_serial()));
-    let serials = WalUrlSerials::from_iter(serials.filter(|(_, serial)| *serial > 0));
-    let send =
-        |it: &Safekeeper| it.set_wal_url_serials(&serials).timeout(REVOCATION_WAIT).into_future();
-    if !serials.is_empty() {
-        join_all(fleet.storage.groups().values().flatten().map(send)).await;
-    }
-    Ok(())
 }
 
 /// Each page server with the tenants that it should have. One that is drained is left out, since its

@@ -1,12 +1,12 @@
-//! Purging the deleted tenants whose time is over, and reminding the safekeepers of the others.
+//! Purging the deleted tenants whose time is over, and reminding the safekeepers of what is revoked.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use flint_service::{ApiResult, RepeatedErrorLog};
 
-use crate::actuate::Fleet;
 use crate::actuate::locks::Lock;
+use crate::actuate::{Fleet, revocations};
 use crate::ops::tenant_deletion;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -20,7 +20,7 @@ pub async fn forever(fleet: Arc<Fleet>) {
 }
 
 async fn round(fleet: &Fleet) -> ApiResult<()> {
-    tenant_deletion::tell_safekeepers(fleet).await?;
+    revocations::publish(fleet).await?;
     let now = chrono::Utc::now().timestamp_micros();
     for tenant in fleet.store.active()?.0.values() {
         if let Some(due) = tenant.row.deletion.as_ref().filter(|it| it.until <= now)

@@ -11,7 +11,7 @@ use std::time::Duration;
 use flint_proto::BranchId;
 use flint_service::RepeatedErrorLog;
 
-use crate::actuate::{Fleet, stored_branches};
+use crate::actuate::Fleet;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Each change of the database is backed up, so a reader is noted only so often in each window.
@@ -21,7 +21,6 @@ const NOTE_SECONDS_MIN: i64 = 5;
 pub async fn forever(fleet: Arc<Fleet>) {
     let mut error_log = RepeatedErrorLog::new("note the readers of the WAL");
     loop {
-        error_log.note(stored_branches::revoke_wal_urls(&fleet).await);
         tokio::time::sleep(INTERVAL).await;
         if let Some(seen) =
             fleet.storage.ask_groups(|it| it.stock_readers().timeout(INTERVAL)).await

@@ -22,7 +22,7 @@ use tokio::task::block_in_place;
 use super::{branches, endpoints, following, points, quotas};
 use crate::actuate::locks::{Guard, Lock};
 use crate::actuate::routing::{self, Withdrawal};
-use crate::actuate::{Fleet, computes, stored_branches, succession};
+use crate::actuate::{Fleet, computes, revocations, stored_branches, succession};
 use crate::model::{Access, BranchRow, EndpointRow, OwnPassword, Presence, Stage, forbidden};
 use crate::plan::lines::{self, Succession};
 use crate::store::Swap;
@@ -218,14 +218,16 @@ async fn start(
         })?;
         ApiResult::Ok(outcome.disabled_subscriptions)
     };
-    stored_branches::revoke_wal_urls(fleet).await?;
     let (rows, mut outcomes) = (fleet.store.endpoints_on(branch.id)?, Vec::new());
-    for role in [Role::Primary, Role::Replica] {
-        let keys = rows.iter().filter(|row| row.runs_as(role)).map(EndpointRow::key);
-        outcomes.extend(join_all(keys.map(&start)).await);
-        // Clients need not wait for the replicas.
-        drop(withdrawal.take());
-    }
+    let start_all = async {
+        for role in [Role::Primary, Role::Replica] {
+            let keys = rows.iter().filter(|row| row.runs_as(role)).map(EndpointRow::key);
+            outcomes.extend(join_all(keys.map(&start)).await);
+            // Clients need not wait for the replicas.
+            drop(withdrawal.take());
+        }
+    };
+    tokio::join!(revocations::publish(fleet), start_all).0?;
     let disabled_subscriptions = outcomes.into_iter().collect::<ApiResult<Vec<_>>>()?.concat();
     Ok(Outcome { branch: fleet.store.current_branch(branch)?, backup, disabled_subscriptions })
 }

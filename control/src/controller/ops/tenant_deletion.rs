@@ -4,9 +4,7 @@
 //! name that the tenant was deleted with, so that nobody takes the name while its computes stop.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use flint_client::Safekeeper;
 use flint_control::events::EventKind;
 use flint_control::point::{Point, time_of};
 use flint_proto::TenantId;
@@ -16,11 +14,9 @@ use futures_util::future::join_all;
 
 use super::endpoints;
 use crate::actuate::locks::Lock;
-use crate::actuate::{Fleet, computes, routing, stored_branches};
+use crate::actuate::{Fleet, computes, revocations, routing, stored_branches};
 use crate::model::{Deletion, EndpointRow, Subject, TenantRow};
 use crate::store::Window;
-
-const CALL_WAIT: Duration = Duration::from_secs(1);
 
 /// Returns when the tenant's computes have stopped. An agent that is away stops its own when it is back.
 pub async fn delete(fleet: &Fleet, name: &Name, now: bool) -> ApiResult<()> {
@@ -50,7 +46,7 @@ pub async fn delete(fleet: &Fleet, name: &Name, now: bool) -> ApiResult<()> {
     let message = format!("Tenant \"{name}\" was deleted, and can be undeleted until {until}.");
     fleet.record_event(&tenant, EventKind::Deletion, &message);
     routing::publish(fleet)?;
-    tell_safekeepers(fleet).await?;
+    revocations::publish(fleet).await?;
 
     // The agents know the computes by the old name.
     let rows = store.endpoints(&tenant.name_while_deleted(), Window::ALL)?;
@@ -111,7 +107,7 @@ pub async fn undelete(fleet: &Fleet, name: &Name, id: Option<TenantId>) -> ApiRe
             fleet.record_event(&row, EventKind::Deletion, &message);
         }
     }
-    tell_safekeepers(fleet).await?;
+    revocations::publish(fleet).await?;
     let mut rows = store.endpoints(name, Window::ALL)?;
     rows.retain(|row| row.should_run);
     drop(held);
@@ -156,15 +152,4 @@ pub fn remove(fleet: &Fleet, id: TenantId, deletion: &Deletion, cause: &str) -> 
     // The tenant's own events have gone with it.
     fleet.record_event(Subject::NODE, EventKind::Deletion, &message);
     Ok(true)
-}
-
-/// The safekeepers check a `--wal` URL's password by themselves, so they must know whose to refuse.
-/// One that misses this gets it from a loop.
-pub async fn tell_safekeepers(fleet: &Fleet) -> ApiResult<()> {
-    let _lock = fleet.locks.lock(Lock::DeletedTenants).await?;
-    let active = fleet.store.active()?;
-    let deleted = active.0.values().filter(|it| it.row.is_deleted()).map(|it| it.row.id).collect();
-    let send = |it: &Safekeeper| it.set_deleted_tenants(&deleted).timeout(CALL_WAIT).into_future();
-    join_all(fleet.storage.groups().values().flatten().map(send)).await;
-    Ok(())
 }
