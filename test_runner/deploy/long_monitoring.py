@@ -167,7 +167,7 @@ def test_a_healthy_fleet_with_tls_fills_the_dashboard_and_raises_no_alert(plain,
     ):
         expect_alerts(prometheus)
         found, variables = variable_values(prometheus)
-        assert found == {"fleet": ["main"], "tenant": ["default", "sleepy"]}
+        assert found == {"fleet": ["main"], "tenant": ["default", "shop", "sleepy"]}
 
         # Some series exist only while something is amiss: a held client, a hold and an alert.
         wait_until(has_timed_a_wake, "a router to hold a client")
