@@ -325,12 +325,14 @@ def test_sigkill_and_a_lost_disk_lose_nothing(plain, follow, pageserver):
         pageserver.start()
     assert start < resumed_at() < parse_lsn(primary.flush_wal())
     oracle.mark()
-    oracle.compare_all()
 
     lsn = oracle.bundles[-1].lsn
     pageserver.stop()
+    # The comparison waits for a collection, which takes an upload interval.
+    pageserver.flags += ("--upload-seconds=1",)
     pageserver.start()
     assert resumed_at() >= lsn
+    oracle.compare_all()
 
     pageserver.stop()
     shutil.rmtree(pageserver.dir)
