@@ -9,7 +9,13 @@ import pytest
 
 from fixtures.postgres import PlainDisk
 
-pytest_plugins = ["fixtures.flint", "fixtures.computes", "fixtures.hosts", "fixtures.upgrades"]
+pytest_plugins = [
+    "fixtures.flint",
+    "fixtures.computes",
+    "fixtures.hosts",
+    "fixtures.imports",
+    "fixtures.upgrades",
+]
 
 _FAILED = pytest.StashKey[bool]()
 _WORK_DIR = pytest.StashKey[Path]()

@@ -1,10 +1,13 @@
 """A member whose disk stops answering, or loses what was not synced."""
 
 import os
+import sys
+from contextlib import ExitStack
 
 import pytest
 
 from faults.power_loss import Disk
+from fixtures.computes import running
 from fixtures.replication import Reader, ServerError
 from fixtures.stock_wal import Branch
 from fixtures.wait import wait_until
@@ -50,3 +53,20 @@ def test_readers_leave_a_follower_whose_sync_hangs(new_group, wal):
     branch.push(pusher, wal.end)
     with pytest.raises(ServerError, match="cut off from its leader"):
         reader.read_to(wal.end)
+
+
+def test_bulk_load_on_busy_cores_causes_no_election_and_a_member_comes_back(new_group, wal):
+    group = new_group(3).start()
+    leader, _ = Branch.create(group, wal).new_primary()
+    away = leader.others()[0]
+    away.kill()
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            stack.enter_context(running(sys.executable, "-c", "while True: pass"))
+        for _ in range((1 << 30) // (wal.end - wal.first) + 1):
+            branch = Branch.create(group, wal)
+            branch.push(branch.new_primary()[1], wal.end)
+    away.start()
+    assert "received a snapshot" in away.log.read_text()
+    branch.assert_served_by(away)
+    assert leader.log.read_text().count("leads the group") == 1

@@ -1,13 +1,9 @@
 """A member whose disk is emptied or goes bad, and calls that arrive late."""
 
-import os
 import shutil
-import sys
-from contextlib import ExitStack
 
 import pytest
 
-from fixtures.computes import running
 from fixtures.http import HttpError
 from fixtures.replication import ServerError
 from fixtures.safekeeper import Status
@@ -109,23 +105,6 @@ def test_a_new_epoch_that_is_repeated_or_late_fences_nobody(branch, wal):
     with pytest.raises(HttpError, match="409: the branch is in epoch 1, not 0"):
         member.new_epoch(branch.id, after=0, claim=8)
     branch.push(pusher, wal.ends[100])
-
-
-def test_bulk_load_on_busy_cores_causes_no_election_and_a_member_comes_back(new_group, wal):
-    group = new_group(3).start()
-    leader, _ = Branch.create(group, wal).new_primary()
-    away = leader.others()[0]
-    away.kill()
-    with ExitStack() as stack:
-        for _ in os.sched_getaffinity(0):
-            stack.enter_context(running(sys.executable, "-c", "while True: pass"))
-        for _ in range((1 << 30) // (wal.end - wal.first) + 1):
-            branch = Branch.create(group, wal)
-            branch.push(branch.new_primary()[1], wal.end)
-    away.start()
-    assert "received a snapshot" in away.log.read_text()
-    branch.assert_served_by(away)
-    assert leader.log.read_text().count("leads the group") == 1
 
 
 def test_disk_of_an_earlier_group_is_turned_away(new_group, wal):
