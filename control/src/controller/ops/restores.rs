@@ -219,15 +219,14 @@ async fn start(
         ApiResult::Ok(outcome.disabled_subscriptions)
     };
     let (rows, mut outcomes) = (fleet.store.endpoints_on(branch.id)?, Vec::new());
-    let start_all = async {
-        for role in [Role::Primary, Role::Replica] {
-            let keys = rows.iter().filter(|row| row.runs_as(role)).map(EndpointRow::key);
-            outcomes.extend(join_all(keys.map(&start)).await);
-            // Clients need not wait for the replicas.
-            drop(withdrawal.take());
-        }
-    };
-    tokio::join!(revocations::publish(fleet), start_all).0?;
+    for role in [Role::Primary, Role::Replica] {
+        let keys = rows.iter().filter(|row| row.runs_as(role)).map(EndpointRow::key);
+        outcomes.extend(join_all(keys.map(&start)).await);
+        // Clients need not wait for the replicas.
+        drop(withdrawal.take());
+    }
+    // A safekeeper that is slow to answer this delays no client.
+    revocations::publish(fleet).await?;
     let disabled_subscriptions = outcomes.into_iter().collect::<ApiResult<Vec<_>>>()?.concat();
     Ok(Outcome { branch: fleet.store.current_branch(branch)?, backup, disabled_subscriptions })
 }
